@@ -1,0 +1,28 @@
+cmake_minimum_required(VERSION 3.25)
+project(gradcoord VERSION 0.1.0 LANGUAGES C CXX)
+
+option(GRADCOORD_TESTS "Build the tests" ON)
+option(GRADCOORD_BENCHMARKS "Build the benchmarks" ON)
+option(GRADCOORD_WERROR "Treat compiler warnings as errors" OFF)
+set(GRADCOORD_SANITIZE "" CACHE STRING "Sanitizers to build with, as -fsanitize takes them")
+
+include(cmake/Toolchain.cmake)
+include(cmake/Room.cmake)
+include(cmake/Dependencies.cmake)
+
+add_subdirectory(core)
+add_subdirectory(kernels)
+add_subdirectory(proto)
+add_subdirectory(server)
+add_subdirectory(client)
+add_subdirectory(worker)
+add_subdirectory(trainer)
+add_subdirectory(cli)
+
+if(GRADCOORD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()
+if(GRADCOORD_BENCHMARKS)
+  add_subdirectory(bench)
+endif()

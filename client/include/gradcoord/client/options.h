@@ -1,0 +1,32 @@
+#pragma once
+
+#include <chrono>
+#include <functional>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "gradcoord/core/error.h"
+
+namespace gradcoord {
+
+struct JobOptions {
+  std::string address;  // The coordinator's HOST:PORT.
+  std::string job = "default";
+  int rank = 0;
+  int world_size = 1;
+
+  // The longest wait for an epoch to form, or for a coordinator that has gone away.
+  std::chrono::milliseconds timeout = std::chrono::seconds(60);
+
+  // Told of a failure while this rank may be busy elsewhere, so that it can abort its tensor
+  // engine. The rank's next call on the failed group returns the same error. It runs on the
+  // connection's thread: it must return promptly, and must not call the job.
+  std::function<void(const Error&)> on_failure;
+};
+
+// Options from GRADCOORD_ADDRESS and GRADCOORD_JOB, with the rank and world size of the launcher:
+// `gradcoord run`, torchrun, Open MPI or Slurm. With no launcher, rank 0 of 1. The address is left
+// empty if it is not set.
+absl::StatusOr<JobOptions> OptionsFromEnvironment();
+
+}  // namespace gradcoord

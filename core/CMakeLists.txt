@@ -1,0 +1,13 @@
+gradcoord_room(core SOURCES
+  src/error.cc
+  src/exact_sum.cc
+  src/float_sum.cc
+  src/quotient.cc
+  src/shard.cc
+  src/sketch.cc
+  src/step.cc
+  src/text.cc
+  src/version.cc
+  src/wide_float.cc)
+set_source_files_properties(src/version.cc
+  PROPERTIES COMPILE_DEFINITIONS GRADCOORD_VERSION="${PROJECT_VERSION}")

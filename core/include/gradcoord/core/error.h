@@ -1,0 +1,32 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace gradcoord {
+
+// docs/errors.md gives each kind's causes and remedies. The numbers are those of the wire.
+enum class ErrorKind {
+  kArgument = 1,
+  kLayout = 2,
+  kReplica = 3,
+  kOrder = 4,
+  kStall = 5,
+  kMembershipChanged = 6,
+  kJoin = 7,
+  kAuth = 8,
+  kUnavailable = 9,
+};
+
+// "ArgumentError", "MembershipChanged" and so on.
+const char* ErrorKindName(ErrorKind kind);
+
+struct Error {
+  ErrorKind kind = ErrorKind::kArgument;
+  std::string message;
+  std::vector<int> ranks;  // The job's ranks at fault, ascending.
+
+  bool operator==(const Error&) const = default;
+};
+
+}  // namespace gradcoord

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <span>
+
+#include "gradcoord/core/wide_float.h"
+
+namespace gradcoord {
+
+// A signed fixed-point integer that holds any sum of float64 values, or of their squares, without
+// rounding. Adding is integer addition, so order never matters. It does not allocate, and every
+// operation but copying costs only as much as the span of exponents that it has seen.
+class ExactSum {
+ public:
+  static constexpr int kLowestExponent = -2176;   // The weight of limb 0's lowest bit.
+  static constexpr int kHighestExponent = 2048;   // The largest that AddScaled takes.
+  static constexpr int kInputLimbs = 69;          // AddLimbs takes limbs below this index.
+  static constexpr int kLimbs = kInputLimbs + 1;  // One more holds the carries.
+
+  // The value as a sign and 64-bit limbs, least significant first, with no zero limb at an end.
+  class Digits {
+   public:
+    bool negative() const { return negative_; }
+    int first_limb() const { return first_; }
+    std::span<const uint64_t> limbs() const { return {limbs_.data() + first_, count_}; }
+
+   private:
+    friend class ExactSum;
+    bool negative_ = false;
+    int first_ = 0;
+    size_t count_ = 0;
+    std::array<uint64_t, kLimbs> limbs_{};
+  };
+
+  // `value` is finite.
+  void Add(double value);
+  void AddSquare(double value);
+
+  // Adds integer * 2^exponent, for an exponent from kLowestExponent to kHighestExponent.
+  void AddScaled(Int128 integer, int exponent);
+
+  void Add(const ExactSum& other);
+
+  // Adds a value in the form of Digits. Returns false, and adds nothing, if it is out of range.
+  [[nodiscard]] bool AddLimbs(bool negative, uint32_t first_limb, std::span<const uint64_t> limbs);
+
+  void Clear();
+
+  Digits ToDigits() const;
+  bool IsZero() const { return ToDigits().limbs().empty(); }
+  bool IsNegative() const { return ToDigits().negative(); }
+  WideFloat Magnitude() const;
+  double ToDouble() const;  // The nearest float64.
+
+  friend bool operator==(const ExactSum& a, const ExactSum& b);
+
+ private:
+  void Touch(int begin, int end);
+
+  int begin_ = kLimbs;  // Lanes outside [begin_, end_) are zero.
+  int end_ = 0;
+  // Carries wait in each lane's upper half, which takes 2^63 additions to fill.
+  std::array<Int128, kInputLimbs> lanes_{};
+};
+
+}  // namespace gradcoord

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <cstddef>
+
+// Limits that workers and the coordinator share. docs/coordinator.md lists them.
+namespace gradcoord::limits {
+
+inline constexpr int kWorldSize = 65536;
+inline constexpr size_t kNameBytes = 256;  // Jobs, groups, tags, hosts and keys.
+inline constexpr size_t kPartitionNameBytes = 1024;
+inline constexpr size_t kDimensions = 16;
+inline constexpr size_t kShardsPerRank = 32768;
+inline constexpr size_t kReplicaCounts = 64;  // Distinct values of `replicas` in one layout.
+inline constexpr size_t kValuesPerRank = 4096;
+inline constexpr size_t kGatheredValues = size_t{1} << 20;
+inline constexpr size_t kKeyValueBytes = size_t{1} << 20;
+inline constexpr size_t kRequestBytes = size_t{4} << 20;
+inline constexpr size_t kReplyBytes = size_t{64} << 20;
+inline constexpr size_t kReasonBytes = 600;  // One rank's own words inside an error.
+inline constexpr size_t kErrorBytes = 1600;  // Twenty lines of 80 columns.
+
+}  // namespace gradcoord::limits

@@ -1,0 +1,83 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "gradcoord/core/exact_sum.h"
+#include "gradcoord/core/factor.h"
+#include "gradcoord/core/float_sum.h"
+#include "gradcoord/core/quotient.h"
+
+namespace gradcoord {
+
+// What a step does when copies of a partition differ.
+enum class ReplicaCheck { kError = 0, kWarn = 1, kOff = 2 };
+
+// A step's settings. They must be equal on all ranks.
+struct StepSettings {
+  std::optional<double> max_norm = 1.0;  // None turns clipping off.
+  double epsilon = 1e-6;
+  double loss_scale = 1;        // Gradients are divided by it; the loss is passed unscaled.
+  int loss_replicas = 1;        // How many ranks report the same loss.
+  std::optional<int64_t> step;  // If given, ranks that disagree on it are caught.
+  ReplicaCheck replica_check = ReplicaCheck::kError;
+  double replica_tolerance = 1e-2;  // A share of the larger norm.
+
+  bool operator==(const StepSettings&) const = default;
+};
+
+// Why the settings are wrong, or nothing.
+std::optional<std::string> CheckSettings(const StepSettings& settings);
+
+// Why a loss cannot have this weight and count, or nothing.
+std::optional<std::string> CheckLoss(double weight, int64_t count);
+
+// A loss before it is divided, from one rank or from many.
+struct LossTotals {
+  FloatSum sum;
+  ExactSum weight;
+  Int128 count = 0;
+
+  // `added_weight` and `added_count` have passed CheckLoss.
+  void Add(double loss_sum, double added_weight, int64_t added_count);
+  void Add(const LossTotals& other);
+  void Clear();
+};
+
+// Why the totals cannot be divided among `loss_replicas`, or nothing.
+std::optional<std::string> CheckTotals(const LossTotals& totals, int loss_replicas);
+
+// What the read pass found, on one rank or on many.
+struct GradientTotals {
+  std::vector<CopiedSum> squares;  // One sum of squares for each replica count.
+  double maximum = 0;              // NaN or infinity if any element is.
+
+  // The sum for shards with this many replicas, added if it is new.
+  ExactSum& SquaresFor(uint32_t replicas);
+};
+
+// A step's outcome, the same on every rank.
+struct StepResult {
+  double norm = 0;         // Of the unscaled, normalised gradient, before clipping.
+  double maximum = 0;      // The largest absolute value, as stored.
+  double coefficient = 1;  // min(1, max_norm / (norm + epsilon))
+  bool clipped = false;
+  bool finite = true;                // If false, no gradient was written.
+  std::vector<int> nonfinite_ranks;  // The job's ranks that hold NaN or infinity, ascending,
+  std::string nonfinite_partition;   // and a partition of the first that does.
+  double loss = 0;
+  double loss_sum = 0;
+  double weight = 0;
+  int64_t count = 0;
+  Factor factor;        // coefficient / (weight * loss_scale)
+  std::string warning;  // Copies that differ, under ReplicaCheck::kWarn.
+};
+
+// Rounds the totals into a result. With no `loss` the gradients are not divided by a weight.
+// The settings have passed CheckSettings, and the loss CheckTotals.
+StepResult ResolveStep(const GradientTotals& gradients, const LossTotals* loss,
+                       const StepSettings& settings);
+
+}  // namespace gradcoord

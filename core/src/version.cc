@@ -1,0 +1,7 @@
+#include "gradcoord/core/version.h"
+
+namespace gradcoord {
+
+const char* Version() { return GRADCOORD_VERSION; }
+
+}  // namespace gradcoord

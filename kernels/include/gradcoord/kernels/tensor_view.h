@@ -1,0 +1,57 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+namespace gradcoord {
+
+enum class DType { kFloat16, kBFloat16, kFloat32, kFloat64 };
+
+constexpr size_t ElementBytes(DType dtype) {
+  return dtype == DType::kFloat64 ? 8 : dtype == DType::kFloat32 ? 4 : 2;
+}
+
+constexpr const char* DTypeName(DType dtype) {
+  switch (dtype) {
+    case DType::kFloat16:
+      return "float16";
+    case DType::kBFloat16:
+      return "bfloat16";
+    case DType::kFloat32:
+      return "float32";
+    case DType::kFloat64:
+      return "float64";
+  }
+  return "unknown";
+}
+
+enum class DeviceType { kCpu, kCuda };
+
+struct Device {
+  DeviceType type = DeviceType::kCpu;
+  int index = 0;
+
+  bool operator==(const Device&) const = default;
+};
+
+// Contiguous elements that the caller owns, at any address. An empty view may be null.
+struct TensorView {
+  void* data = nullptr;
+  int64_t size = 0;  // In elements.
+  DType dtype = DType::kFloat32;
+  Device device;
+  void* stream = nullptr;  // The device's stream that orders work on `data`; unused on a CPU.
+
+  size_t bytes() const { return static_cast<size_t>(size) * ElementBytes(dtype); }
+};
+
+inline TensorView ViewOf(std::span<float> values) {
+  return {values.data(), static_cast<int64_t>(values.size()), DType::kFloat32};
+}
+
+inline TensorView ViewOf(std::span<double> values) {
+  return {values.data(), static_cast<int64_t>(values.size()), DType::kFloat64};
+}
+
+}  // namespace gradcoord

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+
+namespace gradcoord::server {
+
+// Time on the coordinator's monotonic clock, from any origin.
+using Time = std::chrono::microseconds;
+
+// The coordinator's timers and limits. docs/coordinator.md explains each.
+struct Config {
+  Time grace = std::chrono::milliseconds(500);  // For a closed stream to come back.
+  Time silence_timeout = std::chrono::seconds(10);
+  Time stall_warning = std::chrono::seconds(60);
+  Time stall_timeout = std::chrono::minutes(10);
+  Time settle = std::chrono::seconds(1);  // A failing round waits this long to hear from the rest.
+
+  size_t max_jobs = 1024;
+  size_t max_ranks = 131072;  // Over all jobs.
+  size_t max_job_bytes = size_t{512} << 20;
+  size_t max_bytes = size_t{2048} << 20;
+};
+
+}  // namespace gradcoord::server

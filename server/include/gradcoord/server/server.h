@@ -1,0 +1,25 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "gradcoord/server/config.h"
+
+namespace gradcoord::server {
+
+// A coordinator served over gRPC, on one thread of its own. It logs through spdlog's default
+// logger. Destroying it closes every stream and stops the thread.
+class Server {
+ public:
+  // Listens on HOST:PORT; port 0 picks a free one. Fails, with the cause, on a malformed address,
+  // one that is not this machine's, or a port in use.
+  static absl::StatusOr<std::unique_ptr<Server>> Start(const std::string& listen,
+                                                       const Config& config = {});
+  virtual ~Server() = default;
+
+  // HOST:PORT, with the port that was bound.
+  virtual const std::string& address() const = 0;
+};
+
+}  // namespace gradcoord::server

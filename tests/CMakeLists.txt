@@ -1,0 +1,34 @@
+find_package(GTest CONFIG REQUIRED)
+find_package(rapidcheck CONFIG REQUIRED)
+find_package(PkgConfig REQUIRED)
+# GMP's rationals are the reference that the exact arithmetic is tested against.
+pkg_check_modules(GMP REQUIRED IMPORTED_TARGET gmpxx)
+include(GoogleTest)
+
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/tests/bin")
+# Test code is mostly assertions, which take far longer to optimise than to run.
+add_compile_options(-O0)
+
+add_library(gradcoord_test_support INTERFACE)
+target_include_directories(gradcoord_test_support INTERFACE "${CMAKE_CURRENT_SOURCE_DIR}")
+target_link_libraries(gradcoord_test_support INTERFACE GTest::gtest)
+
+# gradcoord_test(NAME SOURCES ... LIBRARIES ... [LABEL label])
+function(gradcoord_test name)
+  cmake_parse_arguments(TEST "" "LABEL" "SOURCES;LIBRARIES" ${ARGN})
+  add_executable(${name} ${TEST_SOURCES})
+  target_link_libraries(${name} PRIVATE gradcoord_test_support GTest::gtest_main ${TEST_LIBRARIES})
+  if(NOT TEST_LABEL)
+    set(TEST_LABEL unit)
+  endif()
+  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
+    PROPERTIES LABELS ${TEST_LABEL})
+endfunction()
+
+add_subdirectory(core)
+add_subdirectory(kernels)
+add_subdirectory(server)
+add_subdirectory(client)
+add_subdirectory(worker)
+add_subdirectory(trainer)
+add_subdirectory(e2e)

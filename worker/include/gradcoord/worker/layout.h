@@ -1,0 +1,66 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "gradcoord/core/shard.h"
+#include "gradcoord/core/step.h"
+#include "gradcoord/kernels/tensor_view.h"
+
+namespace gradcoord {
+
+namespace worker {
+class Stepper;
+}
+
+// A shard's gradient. Leave out a shard that has none.
+struct Gradient {
+  std::string_view name;
+  TensorView values;  // The owned elements, then any padding up to Slots(shard).
+  // A float32 or float64 buffer to write instead of `values`, under the same rule for its length.
+  std::optional<TensorView> out;
+};
+
+// One rank's part of a step's loss: sums, never means.
+struct LocalLoss {
+  double loss_sum = 0;
+  double weight = 0;
+  int64_t count = 0;
+};
+
+// The shards that a group has declared. Each call is one round of that group, and one round trip
+// while copies are equal. After an error, or if any value is not finite, no rank has written
+// anything. One call at a time.
+class Layout {
+ public:
+  Layout(Layout&&) noexcept;
+  Layout& operator=(Layout&&) noexcept;
+  ~Layout();
+
+  const std::vector<Shard>& shards() const;
+
+  // The global norm. Writes nothing, and ignores max_norm and epsilon.
+  absl::StatusOr<StepResult> Measure(std::span<const Gradient> gradients,
+                                     const StepSettings& settings = {});
+
+  // Measures, then multiplies by coefficient / loss_scale.
+  absl::StatusOr<StepResult> Clip(std::span<const Gradient> gradients,
+                                  const StepSettings& settings = {});
+
+  // Totals the loss and measures, then multiplies by coefficient / (weight * loss_scale).
+  absl::StatusOr<StepResult> FinishStep(std::span<const Gradient> gradients, const LocalLoss& loss,
+                                        const StepSettings& settings = {});
+
+ private:
+  friend class Group;
+  explicit Layout(std::unique_ptr<worker::Stepper> stepper);
+
+  std::unique_ptr<worker::Stepper> stepper_;
+};
+
+}  // namespace gradcoord
