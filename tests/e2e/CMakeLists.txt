@@ -1,0 +1,15 @@
+# The distribution's interpreter, which is the one that its pytest package serves.
+set(GRADCOORD_TEST_PYTHON /usr/bin/python3 CACHE FILEPATH "A Python that has pytest")
+
+file(GLOB e2e_tests CONFIGURE_DEPENDS "${CMAKE_CURRENT_SOURCE_DIR}/test_*.py")
+foreach(file IN LISTS e2e_tests)
+  cmake_path(GET file STEM name)
+  add_test(NAME e2e.${name} COMMAND "${GRADCOORD_TEST_PYTHON}" -B -m pytest "${file}")
+  set_tests_properties(e2e.${name} PROPERTIES
+    LABELS e2e
+    ENVIRONMENT "GRADCOORD_BUILD_DIR=${PROJECT_BINARY_DIR}")
+endforeach()
+
+if(EXISTS "${CMAKE_CURRENT_SOURCE_DIR}/puppet/CMakeLists.txt")
+  add_subdirectory(puppet)
+endif()

@@ -1,0 +1,86 @@
+"""Fixtures for tests that drive the built programs.
+
+CTest runs each test_*.py here. To run one by hand:
+
+    GRADCOORD_BUILD_DIR=build /usr/bin/python3 -m pytest tests/e2e/test_run.py
+"""
+
+import os
+import signal
+import socket
+from pathlib import Path
+
+import pytest
+
+from processes import Processes
+
+_KEPT_VARIABLES = (
+    "PATH",
+    "LD_LIBRARY_PATH",
+    "TMPDIR",
+    "ASAN_OPTIONS",
+    "LSAN_OPTIONS",
+    "TSAN_OPTIONS",
+    "UBSAN_OPTIONS",
+)
+
+
+@pytest.fixture(scope="session")
+def build_dir():
+    default = Path(__file__).parents[2] / "build"
+    return Path(os.environ.get("GRADCOORD_BUILD_DIR", default)).resolve()
+
+
+@pytest.fixture(scope="session")
+def bin_dir(build_dir):
+    """Holds gradcoord and gradcoord-worker."""
+    return build_dir / "bin"
+
+
+@pytest.fixture(scope="session")
+def helper_bin_dir(build_dir):
+    """Holds the programs that only tests use."""
+    return build_dir / "tests" / "bin"
+
+
+@pytest.fixture(scope="session")
+def clean_env():
+    """No launcher's rank, coordinator's address or proxy leaks in from the caller."""
+    kept = {name: os.environ[name] for name in _KEPT_VARIABLES if name in os.environ}
+    return kept | {"LC_ALL": "C.UTF-8"}
+
+
+@pytest.fixture
+def processes(tmp_path_factory, clean_env):
+    """Starts processes with `start` or `run`, and ends them with the test."""
+    started = Processes(tmp_path_factory.mktemp("processes"), clean_env)
+    yield started
+    started.close()
+
+
+@pytest.fixture
+def serve(processes, bin_dir):
+    """`serve(*flags)` starts a coordinator and returns its process, which has an `address`."""
+    servers = []
+
+    def start(*flags, listen="127.0.0.1:0"):
+        server = processes.start(bin_dir / "gradcoord", "serve", "--listen", listen, *flags)
+        server.address = server.wait_for_output(r"listening on (\S+)\n").group(1)
+        servers.append(server)
+        return server
+
+    yield start
+    # A clean stop is what lets the leak checker run.
+    for server in servers:
+        if server.returncode is None:
+            server.send_signal(signal.SIGTERM)
+            server.send_signal(signal.SIGCONT)
+            assert server.wait() in (0, -signal.SIGKILL), server
+
+
+@pytest.fixture
+def closed_address():
+    """A loopback address that refuses connections. Its port stays reserved for the test."""
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        yield f"127.0.0.1:{reserved.getsockname()[1]}"
