@@ -1,0 +1,36 @@
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(OpenBLAS REQUIRED IMPORTED_TARGET openblas)
+
+# Distributions put Gloo's CMake config, and the paths inside it, in different places. Its header
+# and library are all that is needed.
+find_path(GLOO_INCLUDE_DIR gloo/context.h REQUIRED)
+find_library(GLOO_LIBRARY gloo REQUIRED)
+add_library(gradcoord_gloo UNKNOWN IMPORTED)
+set_target_properties(gradcoord_gloo PROPERTIES
+  IMPORTED_LOCATION "${GLOO_LIBRARY}"
+  INTERFACE_INCLUDE_DIRECTORIES "${GLOO_INCLUDE_DIR}")
+
+# The parts that need no coordinator.
+gradcoord_room(trainer
+  SOURCES
+    src/adamw.cc
+    src/batch.cc
+    src/breaker.cc
+    src/corpus.cc
+    src/encoding.cc
+    src/engine.cc
+    src/matrix.cc
+    src/mesh.cc
+    src/model.cc
+    src/progress.cc
+    src/settings.cc
+    src/sharding.cc
+    src/step_log.cc
+  PUBLIC gradcoord::core absl::status absl::statusor
+  PRIVATE absl::str_format absl::strings gradcoord_gloo PkgConfig::OpenBLAS Threads::Threads)
+
+if(TARGET gradcoord::worker)
+add_executable(gradcoord-worker src/flags.cc src/main.cc src/train.cc)
+target_link_libraries(gradcoord-worker
+  PRIVATE gradcoord::trainer gradcoord::worker absl::strings CLI11::CLI11)
+endif()

@@ -1,0 +1,120 @@
+#include "gradcoord/trainer/model.h"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cmath>
+#include <string>
+#include <vector>
+
+#include "gradcoord/trainer/adamw.h"
+#include "gradcoord/trainer/random.h"
+
+namespace gradcoord::trainer {
+namespace {
+
+constexpr ModelShape kTiny = {.context = 3, .width = 2, .hidden = 5};
+
+Batch Pack(const std::string& text, const std::vector<size_t>& documents) {
+  return PackDocuments(Corpus(text), documents);
+}
+
+// Unlike the starting values, these have biases and reach the curved part of tanh.
+std::vector<double> RandomValues(int64_t size) {
+  Random random(3, Purpose::kParameters, 0);
+  std::vector<double> values(size);
+  for (double& value : values) value = random.Signed();
+  return values;
+}
+
+TEST(Model, GradientMatchesFiniteDifferencesInEveryElement) {
+  Model<double> model(kTiny);
+  const Batch batch = Pack("banana\n\xff", {0, 1});
+  std::vector<double> values = RandomValues(model.size());
+  std::vector<double> gradient(model.size());
+  model.Backpropagate(batch, values, gradient);
+
+  std::vector<double> unused(model.size());
+  const auto loss_at = [&](int64_t index, double shift) {
+    std::vector<double> shifted = values;
+    shifted[index] += shift;
+    return model.Backpropagate(batch, shifted, unused);
+  };
+  for (const Parameter& parameter : model.parameters()) {
+    double largest = 0;
+    for (int64_t i = parameter.offset; i < parameter.offset + parameter.size; ++i) {
+      const double slope = (loss_at(i, 1e-5) - loss_at(i, -1e-5)) / 2e-5;
+      ASSERT_NEAR(gradient[i], slope, 1e-7) << parameter.name << " " << i - parameter.offset;
+      largest = std::max(largest, std::abs(slope));
+    }
+    EXPECT_GT(largest, 0.01) << parameter.name;
+  }
+}
+
+TEST(Model, BatchOfSeveralBlocksIsTheSumOfItsDocuments) {
+  Model<double> model(kTiny);
+  std::string text;
+  for (int i = 0; i < 1100; ++i) text += static_cast<char>('a' + i * i % 23);
+  const std::vector<size_t> documents = {0, 4, 1, 2, 3};
+  const std::vector<double> values = RandomValues(model.size());
+
+  std::vector<double> together(model.size());
+  const double loss = model.Backpropagate(Pack(text, documents), values, together);
+  std::vector<double> apart(model.size());
+  double loss_apart = model.Backpropagate({}, values, apart);
+  for (const size_t document : documents) {
+    loss_apart += model.Backpropagate(Pack(text, {document}), values, apart);
+  }
+  EXPECT_NEAR(loss, loss_apart, 1e-9);
+  for (size_t i = 0; i < apart.size(); ++i) ASSERT_NEAR(together[i], apart[i], 1e-9) << i;
+}
+
+TEST(Model, InFloat32FollowsFloat64) {
+  Model<float> narrow;
+  Model<double> wide;
+  const Batch batch = Pack("the quick brown fox", {0});
+  std::vector<float> narrow_gradient(narrow.size());
+  std::vector<double> wide_gradient(wide.size());
+  EXPECT_NEAR(narrow.Backpropagate(batch, narrow.InitialValues(5), narrow_gradient),
+              wide.Backpropagate(batch, wide.InitialValues(5), wide_gradient), 1e-4);
+  for (int64_t i = 0; i < wide.size(); ++i) {
+    ASSERT_NEAR(narrow_gradient[i], wide_gradient[i], 1e-5) << i;
+  }
+}
+
+TEST(Model, WithZeroParametersLosesTheLogOfTheVocabularyOnEachTarget) {
+  Model<double> model(kTiny);
+  const std::vector<double> zeros(model.size());
+  std::vector<double> gradient(model.size());
+  EXPECT_NEAR(model.Backpropagate(Pack("abc", {0}), zeros, gradient), 4 * std::log(257), 1e-12);
+}
+
+TEST(CrossEntropy, SmoothsTheTargetAndSurvivesLargeLogits) {
+  std::vector<double> logits = {1000, 1000 + std::log(3)};  // Probabilities 1/4 and 3/4.
+  const double loss = MatrixOps<double>::CrossEntropy({logits.data(), 1, 2}, std::vector{0}, 0.2);
+  EXPECT_NEAR(loss, -0.9 * std::log(0.25) - 0.1 * std::log(0.75), 1e-12);
+  EXPECT_NEAR(logits[0], 0.25 - 0.9, 1e-12);
+  EXPECT_NEAR(logits[1], 0.75 - 0.1, 1e-12);
+}
+
+TEST(AdamW, TwoUpdatesMatchTheFormula) {
+  AdamW optimizer(2, {.beta1 = 0.5, .beta2 = 0.75, .epsilon = 1, .weight_decay = 0.5});
+  std::vector<float> values = {2, 4};
+  optimizer.Update(std::vector<float>{3, 0}, 0.1, values);
+  EXPECT_FLOAT_EQ(values[0], 2 - 0.1 * (3.0 / (3 + 1) + 0.5 * 2));
+  EXPECT_FLOAT_EQ(values[1], 4 * 0.95);
+
+  // The moments are now -1/4 and 43/16, and their corrections 3/4 and 7/16.
+  optimizer.Update(std::vector<float>{-2, 0}, 0.1, values);
+  EXPECT_FLOAT_EQ(values[0], 1.825 * 0.95 + 0.1 / 3 / (std::sqrt(43.0 / 7) + 1));
+  EXPECT_FLOAT_EQ(values[1], 4 * 0.95 * 0.95);
+}
+
+TEST(ScheduledRate, RisesForTenStepsThenFalls) {
+  EXPECT_DOUBLE_EQ(ScheduledRate(2, 1), 0.2);
+  EXPECT_DOUBLE_EQ(ScheduledRate(2, 10), 2);
+  EXPECT_DOUBLE_EQ(ScheduledRate(2, 40), 1);
+}
+
+}  // namespace
+}  // namespace gradcoord::trainer

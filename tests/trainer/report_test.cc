@@ -1,0 +1,100 @@
+#include <gtest/gtest.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+
+#include <csignal>
+#include <limits>
+#include <string>
+#include <vector>
+
+#include "gradcoord/trainer/settings.h"
+#include "gradcoord/trainer/step_log.h"
+#include "scratch.h"
+
+namespace gradcoord::trainer {
+namespace {
+
+const StepRecord kRecord = {3, 4, 2, {.norm = 1e-7, .clipped = true, .loss = 2.5, .weight = 257}};
+const std::string kLine = R"({"step":3,"loss":2.5,"grad_norm":1e-07,"weight":257,"world_size":4,)"
+                          R"("epoch":2,"clipped":true,"skipped":false})"
+                          "\n";
+
+TEST(StepLog, AppendsWholeLinesAfterAnUnfinishedOne) {
+  const Scratch scratch;
+  absl::StatusOr<StepLog> log = StepLog::Open(scratch.Write("log", "{}"));
+  ASSERT_TRUE(log.ok()) << log.status();
+  ASSERT_TRUE(log->Append(kRecord).ok());
+  ASSERT_TRUE(log->Append(kRecord).ok());
+  EXPECT_EQ(scratch.Read("log"), "{}\n" + kLine + kLine);
+}
+
+TEST(StepLog, WritesNullForWhatIsNotFinite) {
+  const Scratch scratch;
+  using Limits = std::numeric_limits<double>;
+  const StepResult result = {
+      .norm = Limits::infinity(), .finite = false, .loss = Limits::quiet_NaN()};
+  ASSERT_TRUE(StepLog::Open(scratch.Path("log"))->Append({1, 1, 1, result}).ok());
+  EXPECT_EQ(scratch.Read("log"), R"({"step":1,"loss":null,"grad_norm":null,"weight":0,)"
+                                 R"("world_size":1,"epoch":1,"clipped":false,"skipped":true})"
+                                 "\n");
+}
+
+TEST(StepLog, AppendThatRunsOutOfRoomLeavesNoPartOfItsLine) {
+  const Scratch scratch;
+  absl::StatusOr<StepLog> log = StepLog::Open(scratch.Write("log", kLine));
+  ASSERT_TRUE(log.ok()) << log.status();
+  std::signal(SIGXFSZ, SIG_IGN);
+  rlimit usual{};
+  ASSERT_EQ(getrlimit(RLIMIT_FSIZE, &usual), 0);
+  const rlimit tight = {kLine.size() + 10, usual.rlim_max};
+  ASSERT_EQ(setrlimit(RLIMIT_FSIZE, &tight), 0);
+  const absl::Status status = log->Append(kRecord);
+  ASSERT_EQ(setrlimit(RLIMIT_FSIZE, &usual), 0);
+  EXPECT_NE(status.message().find("File too large"), std::string::npos) << status;
+  EXPECT_EQ(scratch.Read("log"), kLine);
+}
+
+TEST(StepLog, OpenOnAFifoWithNoReaderFailsAtOnce) {
+  const Scratch scratch;
+  ASSERT_EQ(mkfifo(scratch.Path("log").c_str(), 0600), 0);
+  const absl::Status status = StepLog::Open(scratch.Path("log")).status();
+  EXPECT_NE(status.message().find("nothing is reading it"), std::string::npos) << status;
+}
+
+std::string Disagreement(const std::vector<Settings>& ranks) {
+  std::vector<std::vector<double>> numbers(ranks.size());
+  for (size_t rank = 0; rank < ranks.size(); ++rank) numbers[rank] = EncodeSettings(ranks[rank], 9);
+  return FindDisagreement(numbers).value_or("none");
+}
+
+TEST(FindDisagreement, FindsNoneAmongEqualRanks) { EXPECT_EQ(Disagreement({{}, {}, {}}), "none"); }
+
+TEST(FindDisagreement, NamesTheFlagAndTheMinorityFirst) {
+  const std::vector<std::pair<Settings, std::string>> cases = {
+      {{.steps = 7}, "--steps: rank 0 has 7, but ranks 1, 2 have 100"},
+      {{.seed = 0}, "--seed: rank 0 has 0, but ranks 1, 2 have 1"},
+      {{.batch = 7}, "--batch: rank 0 has 7, but ranks 1, 2 have 32"},
+      {{.learning_rate = 0.5}, "--learning-rate: rank 0 has 0.5, but ranks 1, 2 have 0.01"},
+      {{.max_norm = std::nullopt}, "--max-norm: rank 0 has none, but ranks 1, 2 have 1"},
+      {{.replicas = 3}, "--replicas: rank 0 has 3, but ranks 1, 2 have 1"}};
+  for (const auto& [odd, words] : cases) {
+    EXPECT_EQ(Disagreement({odd, {}, {}}),
+              "the ranks differ in " + words + ". Give every rank the same");
+  }
+}
+
+TEST(FindDisagreement, TellsApartSeedsThatOneDoubleCannot) {
+  const std::string message = Disagreement({{.seed = ~uint64_t{0}}, {.seed = ~uint64_t{1}}});
+  EXPECT_NE(message.find("rank 1 has 18446744073709551614"), std::string::npos) << message;
+}
+
+TEST(FindDisagreement, StaysShortWhenEveryRankDiffers) {
+  std::vector<Settings> ranks(1000);
+  for (size_t rank = 0; rank < ranks.size(); ++rank) ranks[rank].seed = rank;
+  EXPECT_EQ(Disagreement(ranks),
+            "the ranks differ in --seed: rank 1 has 1, rank 2 has 2, rank 3 has 3, other ranks "
+            "have other values, but rank 0 has 0. Give every rank the same");
+}
+
+}  // namespace
+}  // namespace gradcoord::trainer

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "gradcoord/trainer/batch.h"
+#include "gradcoord/trainer/matrix.h"
+#include "gradcoord/trainer/parameter.h"
+
+namespace gradcoord::trainer {
+
+// Keeps the loss above 0.11 on a text that can be learned by heart. Without it the logits grow for
+// ever, and the loss falls until it is mostly rounding error.
+inline constexpr double kLabelSmoothing = 0.01;
+
+struct ModelShape {
+  int context = 8;   // Tokens that a prediction sees.
+  int width = 32;    // Of an embedding.
+  int hidden = 128;  // Units.
+};
+
+// Predicts each token from the few before it in its document:
+//
+//   x      = their embeddings, side by side
+//   state  = tanh(x hidden.weight + hidden.bias) output.weight
+//   logits = state embedding^T + head.bias
+//
+// It holds working memory but no parameters. Real is float, or double for checking gradients.
+template <typename Real>
+class Model {
+ public:
+  explicit Model(ModelShape shape = {});
+
+  const std::vector<Parameter>& parameters() const { return parameters_; }
+  int64_t size() const { return parameters_.back().offset + parameters_.back().size; }
+
+  // Starting values, which depend on the seed alone.
+  std::vector<Real> InitialValues(uint64_t seed) const;
+
+  // Returns the batch's cross-entropy, summed over its targets, and adds the gradient of that sum
+  // to `gradient`. Both spans have size() elements.
+  double Backpropagate(const Batch& batch, std::span<const Real> values, std::span<Real> gradient);
+
+ private:
+  template <typename Element>
+  struct Tensors;
+  struct Activations;
+
+  template <typename Element>
+  Tensors<Element> Split(std::span<Element> flat) const;
+  void FindContexts(const Batch& batch, size_t begin, int rows);
+  Activations Reserve(int rows);
+
+  void Forward(const Tensors<const Real>& values, const Activations& block) const;
+  // Leaves the gradient of the states in `block`.
+  double Head(const Tensors<const Real>& values, std::span<const Token> targets,
+              const Activations& block, const Tensors<Real>& gradient) const;
+  void Backward(const Tensors<const Real>& values, const Activations& block,
+                const Tensors<Real>& gradient) const;
+
+  ModelShape shape_;
+  std::vector<Parameter> parameters_;
+  std::vector<Token> contexts_;  // For each row of a block, its tokens from the latest back.
+  std::vector<Real> scratch_;
+};
+
+}  // namespace gradcoord::trainer

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <string>
+#include <utility>
+
+#include "absl/status/statusor.h"
+#include "gradcoord/trainer/descriptor.h"
+#include "gradcoord/trainer/step_record.h"
+
+namespace gradcoord::trainer {
+
+// A file of JSON lines, one for each step. Nothing is buffered.
+class StepLog {
+ public:
+  // Creates the file, or keeps what it holds and appends.
+  static absl::StatusOr<StepLog> Open(const std::string& path);
+
+  // Writes a whole line or, on an error, leaves a regular file as it was.
+  absl::Status Append(const StepRecord& record);
+
+ private:
+  StepLog(std::string path, Descriptor file, bool mid_line)
+      : path_(std::move(path)), file_(std::move(file)), mid_line_(mid_line) {}
+
+  std::string path_;
+  Descriptor file_;
+  bool mid_line_;  // What was there before has no final newline.
+};
+
+}  // namespace gradcoord::trainer

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <chrono>
+#include <optional>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "gradcoord/kernels/tensor_view.h"
+#include "gradcoord/trainer/settings.h"
+
+namespace gradcoord::trainer {
+
+struct Flags {
+  std::string data;
+  std::optional<std::string> log;
+  std::optional<std::string> address;
+  std::chrono::milliseconds timeout = std::chrono::seconds(20);
+  DeviceType device = DeviceType::kCpu;
+  Settings settings;
+};
+
+// Nothing if the command line asked for the help or the version, which has then been printed.
+absl::StatusOr<std::optional<Flags>> ParseFlags(int argc, const char* const* argv);
+
+}  // namespace gradcoord::trainer

@@ -1,0 +1,132 @@
+// gradcoord-worker, the reference worker. docs/reference-worker.md describes it.
+
+#include <csignal>
+#include <cstdio>
+#include <filesystem>
+#include <new>
+#include <optional>
+#include <stop_token>
+#include <string>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "flags.h"
+#include "gradcoord/core/text.h"
+#include "gradcoord/trainer/corpus.h"
+#include "gradcoord/trainer/progress.h"
+#include "gradcoord/trainer/step_log.h"
+#include "gradcoord/worker/job.h"
+#include "train.h"
+
+namespace gradcoord::trainer {
+namespace {
+
+constexpr int kFailed = 1;
+constexpr int kBadFlags = 2;
+
+absl::StatusOr<JobOptions> FindJob(const Flags& flags) {
+  absl::StatusOr<JobOptions> options = OptionsFromEnvironment();
+  if (!options.ok()) return options;
+  if (options->world_size % flags.settings.replicas != 0) {
+    return absl::InvalidArgumentError(absl::StrCat("--replicas ", flags.settings.replicas,
+                                                   " does not divide the world size, ",
+                                                   options->world_size));
+  }
+  if (flags.address) options->address = *flags.address;
+  options->timeout = flags.timeout;
+  return options;
+}
+
+absl::StatusOr<StepLog> OpenLog(const std::string& path, const std::string& data_path) {
+  std::error_code missing;
+  if (std::filesystem::equivalent(path, data_path, missing)) {
+    return absl::InvalidArgumentError("the log file " + Quote(path) + " is the data file");
+  }
+  return StepLog::Open(path);
+}
+
+std::string Count(int64_t number, const char* noun) {
+  return absl::StrCat(number, " ", noun, number == 1 ? "" : "s");
+}
+
+std::string Headline(int64_t parameters, const Corpus& corpus, int world_size, int replicas) {
+  return absl::StrCat("training ", Count(parameters, "parameter"), " on ",
+                      Count(corpus.size(), "document"), " (", Count(corpus.bytes(), "byte"),
+                      ") with ", Count(world_size, "worker"),
+                      replicas > 1 ? " in " + Count(replicas, "replica") : "");
+}
+
+absl::Status JoinAndTrain(const Flags& flags, JobOptions job_options, const Corpus& corpus,
+                          std::optional<StepLog> log) {
+  const std::stop_source failure;
+  job_options.on_failure = [source = failure](const Error&) mutable { source.request_stop(); };
+  absl::StatusOr<Job> job = Connect(std::move(job_options));
+  if (!job.ok()) return job.status();
+
+  std::optional<Progress> progress;
+  if (job->rank() == 0) progress.emplace(stdout, flags.settings.steps);
+  TrainOptions options = {flags.settings, flags.timeout, failure.get_token()};
+  options.on_start = [&](int64_t parameters) {
+    if (!progress) return;
+    progress->Start(Headline(parameters, corpus, job->world_size(), flags.settings.replicas));
+  };
+  options.on_step = [&](const StepRecord& record) {
+    if (progress) progress->Show(record);
+    return log ? log->Append(record) : absl::OkStatus();
+  };
+  absl::Status status = Train(*job, corpus, options);
+  if (status.ok() && progress) progress->Summarize();
+  return status;
+}
+
+// Checks all that it can before it makes anyone wait.
+absl::Status Run(const Flags& flags) {
+  if (flags.device == DeviceType::kCuda) {
+    return absl::UnimplementedError("this build has no CUDA back end; use --device cpu");
+  }
+  absl::StatusOr<JobOptions> job_options = FindJob(flags);
+  if (!job_options.ok()) return job_options.status();
+  const absl::StatusOr<Corpus> corpus = Corpus::Load(flags.data);
+  if (!corpus.ok()) return corpus.status();
+
+  std::optional<StepLog> log;
+  if (flags.log && job_options->rank == 0) {
+    absl::StatusOr<StepLog> opened = OpenLog(*flags.log, flags.data);
+    if (!opened.ok()) return opened.status();
+    log = *std::move(opened);
+  }
+  if (job_options->address.empty()) {
+    return absl::InvalidArgumentError(
+        "no coordinator address. Start workers with `gradcoord run -n N -- gradcoord-worker ...`, "
+        "or run `gradcoord serve` and put its HOST:PORT in GRADCOORD_ADDRESS or --address");
+  }
+  return JoinAndTrain(flags, *std::move(job_options), *corpus, std::move(log));
+}
+
+int Report(const absl::Status& status, int exit_code) {
+  const std::string message = ErrorOf(status) ? Describe(status) : std::string(status.message());
+  std::fprintf(stderr, "%sgradcoord-worker: %s\n", LineStart(stderr), message.c_str());
+  return exit_code;
+}
+
+int Main(int argc, const char* const* argv) {
+  // A dead peer, a closed pipe and a limit on file size become errors that can be reported.
+  std::signal(SIGPIPE, SIG_IGN);
+  std::signal(SIGXFSZ, SIG_IGN);
+
+  const absl::StatusOr<std::optional<Flags>> flags = ParseFlags(argc, argv);
+  if (!flags.ok()) return Report(flags.status(), kBadFlags);
+  if (!flags->has_value()) return 0;
+  try {
+    const absl::Status status = Run(**flags);
+    return status.ok() ? 0 : Report(status, kFailed);
+  } catch (const std::bad_alloc&) {
+    return Report(absl::ResourceExhaustedError("out of memory; each rank holds all of --data"),
+                  kFailed);
+  }
+}
+
+}  // namespace
+}  // namespace gradcoord::trainer
+
+int main(int argc, char** argv) { return gradcoord::trainer::Main(argc, argv); }

@@ -1,0 +1,168 @@
+#include "gradcoord/trainer/model.h"
+
+#include <algorithm>
+#include <cmath>
+#include <functional>
+#include <numeric>
+#include <utility>
+
+#include "gradcoord/core/check.h"
+#include "gradcoord/trainer/random.h"
+
+namespace gradcoord::trainer {
+namespace {
+
+// Positions that are worked on together. Memory does not grow with the batch.
+constexpr size_t kBlockRows = 512;
+
+enum Index { kEmbedding, kHiddenWeight, kHiddenBias, kOutputWeight, kHeadBias };
+
+}  // namespace
+
+template <typename Real>
+template <typename Element>
+struct Model<Real>::Tensors {
+  Matrix<Element> embedding, hidden_weight, hidden_bias, output_weight, head_bias;
+};
+
+template <typename Real>
+struct Model<Real>::Activations {
+  Matrix<Real> inputs, hidden, states, logits;
+  Matrix<Real> input_gradient, hidden_gradient, state_gradient;
+};
+
+template <typename Real>
+Model<Real>::Model(ModelShape shape) : shape_(shape) {
+  const auto add = [this](const char* name, std::vector<int64_t> extents) {
+    const int64_t offset = parameters_.empty() ? 0 : size();
+    const int64_t elements =
+        std::accumulate(extents.begin(), extents.end(), int64_t{1}, std::multiplies());
+    parameters_.push_back({name, std::move(extents), offset, elements});
+  };
+  add("embedding", {kVocabulary, shape.width});
+  add("hidden.weight", {shape.context * shape.width, shape.hidden});
+  add("hidden.bias", {shape.hidden});
+  add("output.weight", {shape.hidden, shape.width});
+  add("head.bias", {kVocabulary});
+}
+
+template <typename Real>
+std::vector<Real> Model<Real>::InitialValues(uint64_t seed) const {
+  std::vector<Real> values(size());
+  const auto fill = [&](Index index, double bound) {
+    Random random(seed, Purpose::kParameters, index);
+    const Parameter& parameter = parameters_[index];
+    for (Real& value : std::span(values).subspan(parameter.offset, parameter.size)) {
+      value = random.Signed() * bound;
+    }
+  };
+  // The hidden units start in tanh's linear range, and the first predictions are nearly uniform.
+  fill(kEmbedding, 0.5);
+  fill(kHiddenWeight, std::sqrt(3.0 / (shape_.context * shape_.width)));
+  fill(kOutputWeight, std::sqrt(0.5 / shape_.hidden));
+  return values;
+}
+
+template <typename Real>
+double Model<Real>::Backpropagate(const Batch& batch, std::span<const Real> values,
+                                  std::span<Real> gradient) {
+  GRADCOORD_CHECK(std::ssize(values) == size() && std::ssize(gradient) == size());
+  const Tensors<const Real> value_tensors = Split(values);
+  const Tensors<Real> gradient_tensors = Split(gradient);
+  double loss_sum = 0;
+  for (size_t begin = 0; begin < batch.targets.size(); begin += kBlockRows) {
+    const int rows = std::min(kBlockRows, batch.targets.size() - begin);
+    FindContexts(batch, begin, rows);
+    const Activations block = Reserve(rows);
+    Forward(value_tensors, block);
+    loss_sum +=
+        Head(value_tensors, std::span(batch.targets).subspan(begin, rows), block, gradient_tensors);
+    Backward(value_tensors, block, gradient_tensors);
+  }
+  return loss_sum;
+}
+
+template <typename Real>
+template <typename Element>
+auto Model<Real>::Split(std::span<Element> flat) const -> Tensors<Element> {
+  const auto matrix = [&](Index index) {
+    const Parameter& parameter = parameters_[index];
+    const int columns = parameter.shape.back();
+    return Matrix<Element>{&flat[parameter.offset], static_cast<int>(parameter.size / columns),
+                           columns};
+  };
+  return {matrix(kEmbedding), matrix(kHiddenWeight), matrix(kHiddenBias), matrix(kOutputWeight),
+          matrix(kHeadBias)};
+}
+
+template <typename Real>
+void Model<Real>::FindContexts(const Batch& batch, size_t begin, int rows) {
+  contexts_.clear();
+  for (size_t position = begin; position < begin + rows; ++position) {
+    // The walk stops at the document's opening boundary, which then fills the rest.
+    for (size_t back = position, left = shape_.context; left > 0; --left) {
+      contexts_.push_back(batch.inputs[back]);
+      if (batch.inputs[back] != kBoundary) --back;
+    }
+  }
+}
+
+template <typename Real>
+auto Model<Real>::Reserve(int rows) -> Activations {
+  const int inputs = shape_.context * shape_.width;
+  scratch_.resize(kBlockRows * (2 * (inputs + shape_.hidden + shape_.width) + kVocabulary));
+  Real* next = scratch_.data();
+  const auto take = [&](int columns) {
+    return Matrix<Real>{std::exchange(next, next + rows * columns), rows, columns};
+  };
+  return {take(inputs), take(shape_.hidden), take(shape_.width), take(kVocabulary),
+          take(inputs), take(shape_.hidden), take(shape_.width)};
+}
+
+template <typename Real>
+void Model<Real>::Forward(const Tensors<const Real>& values, const Activations& block) const {
+  using Ops = MatrixOps<Real>;
+  Ops::GatherRows(values.embedding, contexts_, block.inputs);
+  Ops::RepeatRow(values.hidden_bias, block.hidden);
+  Ops::Multiply(block.inputs.Const(), values.hidden_weight, block.hidden, Output::kAdd);
+  Ops::Tanh(block.hidden);
+  Ops::Multiply(block.hidden.Const(), values.output_weight, block.states, Output::kReplace);
+}
+
+template <typename Real>
+double Model<Real>::Head(const Tensors<const Real>& values, std::span<const Token> targets,
+                         const Activations& block, const Tensors<Real>& gradient) const {
+  using Ops = MatrixOps<Real>;
+  Ops::RepeatRow(values.head_bias, block.logits);
+  Ops::Multiply(block.states.Const(), values.embedding.Transposed(), block.logits, Output::kAdd);
+  const double loss_sum = Ops::CrossEntropy(block.logits, targets, kLabelSmoothing);
+
+  const Matrix<const Real> upstream = block.logits.Const();
+  Ops::AddRows(upstream, gradient.head_bias);
+  Ops::Multiply(upstream.Transposed(), block.states.Const(), gradient.embedding, Output::kAdd);
+  Ops::Multiply(upstream, values.embedding, block.state_gradient, Output::kReplace);
+  return loss_sum;
+}
+
+template <typename Real>
+void Model<Real>::Backward(const Tensors<const Real>& values, const Activations& block,
+                           const Tensors<Real>& gradient) const {
+  using Ops = MatrixOps<Real>;
+  const Matrix<const Real> at_states = block.state_gradient.Const();
+  Ops::Multiply(block.hidden.Const().Transposed(), at_states, gradient.output_weight, Output::kAdd);
+  Ops::Multiply(at_states, values.output_weight.Transposed(), block.hidden_gradient,
+                Output::kReplace);
+  Ops::TanhBackward(block.hidden.Const(), block.hidden_gradient);
+
+  const Matrix<const Real> at_hidden = block.hidden_gradient.Const();
+  Ops::AddRows(at_hidden, gradient.hidden_bias);
+  Ops::Multiply(block.inputs.Const().Transposed(), at_hidden, gradient.hidden_weight, Output::kAdd);
+  Ops::Multiply(at_hidden, values.hidden_weight.Transposed(), block.input_gradient,
+                Output::kReplace);
+  Ops::ScatterAddRows(block.input_gradient.Const(), contexts_, gradient.embedding);
+}
+
+template class Model<float>;
+template class Model<double>;
+
+}  // namespace gradcoord::trainer
