@@ -1,4 +1,6 @@
 gradcoord_room(core SOURCES
+  src/address.cc
+  src/arguments.cc
   src/error.cc
   src/exact_sum.cc
   src/float_sum.cc

@@ -59,8 +59,8 @@ int64_t EvenSlots(const Shard& shard) {
 
 std::optional<std::string> CheckShards(std::span<const Shard> shards) {
   if (shards.size() > limits::kShardsPerRank) {
-    return to_string(shards.size()) + " shards are declared; the limit is " +
-           to_string(limits::kShardsPerRank) + " a rank";
+    return "more than " + to_string(limits::kShardsPerRank) +
+           " shards are declared, which is the limit for a rank";
   }
   std::unordered_set<std::string_view> names(shards.size());
   for (const Shard& shard : shards) {

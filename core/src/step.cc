@@ -68,6 +68,10 @@ std::optional<std::string> CheckSettings(const StepSettings& settings) {
   if (settings.loss_replicas < 1 || settings.loss_replicas > limits::kWorldSize) {
     return Must("loss_replicas", settings.loss_replicas, "from 1 to the number of ranks");
   }
+  if (settings.replica_check < ReplicaCheck::kError ||
+      settings.replica_check > ReplicaCheck::kOff) {
+    return "replica_check must be error, warn or off";
+  }
   if (!IsNonNegative(settings.replica_tolerance)) {
     return Must("replica_tolerance", settings.replica_tolerance, "finite and not negative");
   }

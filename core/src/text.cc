@@ -45,6 +45,21 @@ bool IsUtf8(std::string_view text) {
   return true;
 }
 
+std::string_view Trim(std::string_view text) {
+  constexpr std::string_view kSpace = " \t\r\n";
+  const size_t begin = text.find_first_not_of(kSpace);
+  if (begin == std::string_view::npos) return {};
+  return text.substr(begin, text.find_last_not_of(kSpace) + 1 - begin);
+}
+
+std::optional<int> ParseInt(std::string_view text) {
+  text = Trim(text);
+  int value = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+  if (error != std::errc() || end != text.data() + text.size()) return std::nullopt;
+  return value;
+}
+
 std::string Printable(std::string_view text, size_t max_bytes) {
   constexpr std::string_view kHex = "0123456789abcdef";
   std::string out;
@@ -77,6 +92,13 @@ std::string FormatNumber(double value) {
   if (std::isnan(value)) return "nan";
   std::array<char, 32> digits{};
   return {digits.data(), std::to_chars(digits.begin(), digits.end(), value).ptr};
+}
+
+std::string FormatDuration(Time duration) {
+  const int64_t ms = std::chrono::duration_cast<std::chrono::milliseconds>(duration).count();
+  if (ms < 1000) return std::to_string(ms) + " ms";
+  const int64_t tenths = ms % 1000 / 100;
+  return std::to_string(ms / 1000) + (tenths == 0 ? "" : "." + std::to_string(tenths)) + " s";
 }
 
 std::string FormatShape(std::span<const int64_t> shape) {

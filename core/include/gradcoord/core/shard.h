@@ -25,6 +25,9 @@ struct Shard {
 // Why one rank's declaration is wrong whatever the other ranks hold, or nothing.
 std::optional<std::string> CheckShards(std::span<const Shard> shards);
 
+// Whether the replica check covers it.
+inline bool IsCompared(const Shard& shard) { return shard.replicas > 1 && !shard.frozen; }
+
 // These take a shard that CheckShards accepts.
 int64_t TotalElements(const Shard& shard);
 int64_t OwnedElements(const Shard& shard);

@@ -7,10 +7,18 @@
 #include <string>
 #include <string_view>
 
+#include "gradcoord/core/time.h"
+
 // Pieces of error messages. Whatever the input, the output is one line of valid UTF-8.
 namespace gradcoord {
 
 bool IsUtf8(std::string_view text);
+
+// Without the white space around it.
+std::string_view Trim(std::string_view text);
+
+// A decimal integer, ignoring white space around it.
+std::optional<int> ParseInt(std::string_view text);
 
 // `text` with control characters and stray bytes escaped, cut with "..." to at most `max_bytes`.
 std::string Printable(std::string_view text, size_t max_bytes);
@@ -20,6 +28,9 @@ std::string Quote(std::string_view text);
 
 // The shortest digits that read back as `value`.
 std::string FormatNumber(double value);
+
+// "250 ms", "10.2 s".
+std::string FormatDuration(Time duration);
 
 // "[10, 3]".
 std::string FormatShape(std::span<const int64_t> shape);

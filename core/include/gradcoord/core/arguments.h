@@ -1,0 +1,23 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+
+// Rules about jobs, groups and keys that a worker checks early, and the coordinator again.
+// Each says why its arguments are wrong, or nothing.
+namespace gradcoord {
+
+std::optional<std::string> CheckMember(std::string_view job, int rank, int world_size);
+
+// `ranks` must be ascending, inside the job, and include `caller`.
+std::optional<std::string> CheckGroup(std::string_view name, std::span<const int> ranks, int caller,
+                                      int world_size);
+
+std::optional<std::string> CheckKey(std::string_view key, std::string_view value);
+
+// The tag and the number of values of a scalar round.
+std::optional<std::string> CheckScalars(std::string_view tag, size_t values);
+
+}  // namespace gradcoord

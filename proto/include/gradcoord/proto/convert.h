@@ -1,0 +1,43 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "gradcoord/core/error.h"
+#include "gradcoord/core/exact_sum.h"
+#include "gradcoord/core/shard.h"
+#include "gradcoord/core/step.h"
+#include "gradcoord/v1/round.pb.h"
+
+// Between core's values and their messages. Those that can fail take untrusted input.
+namespace gradcoord::proto {
+
+// The message is made printable, and cut to limits::kErrorBytes.
+void Encode(const Error& error, v1::Error& out);
+Error Decode(const v1::Error& error);
+
+void Encode(const ExactSum& sum, v1::ExactSum& out);
+// Returns false, and adds nothing, if `sum` is out of range.
+[[nodiscard]] bool AddTo(const v1::ExactSum& sum, ExactSum& total);
+
+void Encode(const Shard& shard, v1::Shard& out);
+Shard Decode(const v1::Shard& shard);
+
+void Encode(const StepSettings& settings, v1::StepSettings& out);
+StepSettings Decode(const v1::StepSettings& settings);
+
+// The count fits 64 bits.
+void Encode(const LossTotals& loss, v1::Loss& out);
+// Says why `loss` is malformed, in which case `totals` may hold part of it.
+[[nodiscard]] std::optional<std::string> AddTo(const v1::Loss& loss, LossTotals& totals);
+
+void Encode(const StepResult& result, v1::StepResult& out);
+// Nothing if the factor is malformed.
+std::optional<StepResult> Decode(const v1::StepResult& result);
+
+// Makes `contribution` one that fails its round for every member.
+void SetFailure(v1::Contribution& contribution, ErrorKind kind, const std::string& reason);
+
+bool SameRound(const v1::RoundId& a, const v1::RoundId& b);
+
+}  // namespace gradcoord::proto
