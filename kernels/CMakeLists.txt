@@ -1,0 +1,14 @@
+find_package(hwy CONFIG REQUIRED)
+
+gradcoord_room(kernels
+  SOURCES
+    cpu/cpu_backend.cc
+    cpu/instruction_sets.cc
+    cpu/portable.cc
+    cpu/thread_pool.cc
+    src/arguments.cc
+    src/threads.cc
+  PUBLIC gradcoord::core
+  PRIVATE hwy::hwy Threads::Threads)
+# Highway includes a source file again for each instruction set, by a path from this folder.
+target_include_directories(gradcoord_kernels PRIVATE "${CMAKE_CURRENT_SOURCE_DIR}")

@@ -1,0 +1,16 @@
+# The test bodies that every back end must pass.
+add_library(kernels_contract OBJECT
+  backend_test.cc
+  float_mode_test.cc
+  norm_property_test.cc
+  read_pass_test.cc
+  tensor.cc
+  write_pass_test.cc)
+target_link_libraries(kernels_contract
+  PUBLIC gradcoord_test_support gradcoord::kernels PkgConfig::GMP)
+
+gradcoord_test(kernels_cpu_test
+  SOURCES cpu_backend_test.cc threads_test.cc
+  LIBRARIES kernels_contract
+  LABEL threaded)
+gradcoord_test(kernels_allocation_test SOURCES allocation_test.cc LIBRARIES gradcoord::kernels)

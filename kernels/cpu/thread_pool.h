@@ -1,0 +1,32 @@
+#pragma once
+
+#include <memory>
+
+namespace gradcoord::kernels::cpu {
+
+// Threads that help the caller through a shared list of work. They start when first needed and
+// sleep in between. A forked child can use or destroy its copy. One call at a time.
+class ThreadPool {
+ public:
+  ThreadPool();
+  ~ThreadPool();
+
+  // Calls work() here and on up to `helpers` other threads, and returns when all those calls have.
+  // A helper that wakes late, or cannot be started, is left out: any one call must be able to do
+  // all the work.
+  template <typename Work>
+  void Run(int helpers, const Work& work) {
+    Run(
+        helpers, [](const void* context) { (*static_cast<const Work*>(context))(); }, &work);
+  }
+
+ private:
+  class Helpers;
+
+  void Run(int helpers, void (*function)(const void*), const void* context);
+  void AbandonIfForked();
+
+  std::unique_ptr<Helpers> helpers_;
+};
+
+}  // namespace gradcoord::kernels::cpu

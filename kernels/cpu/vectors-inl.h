@@ -1,0 +1,69 @@
+// Loads and stores at any byte alignment. Highway includes this once for each instruction set.
+
+#if defined(GRADCOORD_KERNELS_CPU_VECTORS_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef GRADCOORD_KERNELS_CPU_VECTORS_INL_H
+#undef GRADCOORD_KERNELS_CPU_VECTORS_INL_H
+#else
+#define GRADCOORD_KERNELS_CPU_VECTORS_INL_H
+#endif
+
+#include <hwy/highway.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+
+#include "cpu/formats.h"
+
+#if HWY_TARGET != HWY_SCALAR && HWY_TARGET != HWY_EMU128
+HWY_BEFORE_NAMESPACE();
+namespace gradcoord::kernels::cpu::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+using Doubles = hn::ScalableTag<double>;
+using DoubleVec = hn::Vec<Doubles>;
+inline constexpr size_t kLanes = hn::MaxLanes(Doubles());
+
+inline constexpr size_t kLineBytes = 64;
+
+template <typename D>
+HWY_INLINE hn::Vec<D> LoadAt(D d, const std::byte* address) {
+  const hn::Repartition<uint8_t, D> bytes;
+  return hn::BitCast(d, hn::LoadU(bytes, reinterpret_cast<const uint8_t*>(address)));
+}
+
+template <typename V>
+HWY_INLINE void StoreAt(V vector, std::byte* address) {
+  const hn::Repartition<uint8_t, hn::DFromV<V>> bytes;
+  hn::StoreU(hn::BitCast(bytes, vector), bytes, reinterpret_cast<uint8_t*>(address));
+}
+
+// Elements from `index` on, as float32. Without F16C only finite float16 values come out right.
+template <typename F, typename D>
+HWY_INLINE hn::Vec<D> LoadFloats(D d, const std::byte* data, size_t index) {
+  const std::byte* address = data + index * sizeof(typename F::Bits);
+  if constexpr (std::is_same_v<F, Float16>) {
+    return hn::PromoteTo(d, LoadAt(hn::Rebind<hwy::float16_t, D>(), address));
+  } else if constexpr (std::is_same_v<F, BFloat16>) {
+    const auto halves = LoadAt(hn::Rebind<uint16_t, D>(), address);
+    return hn::BitCast(d, hn::ShiftLeft<16>(hn::PromoteTo(hn::RebindToUnsigned<D>(), halves)));
+  } else {
+    return LoadAt(d, address);
+  }
+}
+
+template <typename F>
+HWY_INLINE DoubleVec LoadDoubles(const std::byte* data, size_t index) {
+  if constexpr (std::is_same_v<F, Float64>) {
+    return LoadAt(Doubles(), data + index * sizeof(double));
+  } else {
+    return hn::PromoteTo(Doubles(), LoadFloats<F>(hn::Rebind<float, Doubles>(), data, index));
+  }
+}
+
+}  // namespace gradcoord::kernels::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+#endif
+
+#endif

@@ -1,0 +1,54 @@
+// Has a program to itself, because it replaces operator new.
+
+#include <gtest/gtest.h>
+
+#include <atomic>
+#include <cstdlib>
+#include <new>
+#include <vector>
+
+#include "gradcoord/kernels/backend.h"
+
+namespace {
+std::atomic<int> allocations = 0;
+}  // namespace
+
+void* operator new(size_t bytes, const std::nothrow_t& /*tag*/) noexcept {
+  ++allocations;
+  return std::malloc(bytes == 0 ? 1 : bytes);
+}
+
+void* operator new(size_t bytes) {
+  void* data = operator new(bytes, std::nothrow);
+  if (data == nullptr) throw std::bad_alloc();
+  return data;
+}
+
+void operator delete(void* data) noexcept { std::free(data); }
+void operator delete(void* data, size_t /*bytes*/) noexcept { std::free(data); }
+
+namespace gradcoord::kernels {
+namespace {
+
+TEST(CpuBackend, CallsAfterTheFirstAllocateNothing) {
+  std::vector<float> values(1 << 20, 3);
+  std::vector<TensorView> views;
+  std::vector<ScaleTask> tasks;
+  for (size_t begin = 0, count = 1; begin + count < values.size(); begin += count, count *= 2) {
+    views.push_back(ViewOf(std::span(values).subspan(begin, count)));
+    tasks.push_back({views.back(), views.back()});
+  }
+  std::vector<TensorStats> stats(views.size());
+  const auto backend = MakeCpuBackend(3);
+  const auto allocations_in_a_step = [&] {
+    const int before = allocations;
+    EXPECT_FALSE(backend->Measure(views, stats));
+    EXPECT_FALSE(backend->Scale(tasks, {1.5, -1}));
+    return allocations - before;
+  };
+  EXPECT_GT(allocations_in_a_step(), 0);
+  EXPECT_EQ(allocations_in_a_step(), 0);
+}
+
+}  // namespace
+}  // namespace gradcoord::kernels
