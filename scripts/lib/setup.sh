@@ -1,0 +1,118 @@
+# shellcheck shell=bash
+# Sourced by the scripts: the packages that the project needs, and how to install and build.
+
+root=$(CDPATH='' cd -- "$(dirname -- "$(readlink -f -- "${BASH_SOURCE[0]}")")/../.." && pwd)
+
+build_packages=(
+  g++ cmake ninja-build ccache pkg-config
+  libgrpc++-dev protobuf-compiler-grpc libprotobuf-dev protobuf-compiler libabsl-dev
+  libhwy-dev libgloo-dev libopenblas-dev libcli11-dev libspdlog-dev nlohmann-json3-dev
+)
+test_packages=(
+  libgtest-dev libgmock-dev libbenchmark-dev librapidcheck-dev libgmp-dev python3-pytest
+)
+
+say() { printf '==> %s\n' "$*" >&2; }
+
+fail() {
+  printf '%s: %s\n' "$0" "$*" >&2
+  exit 1
+}
+
+# Prints the comment at the top of the running script.
+usage() { sed -n '2,/^[^#]/s/^# \?//p' -- "$0"; }
+
+# Derivatives, and releases with no number, are given the benefit of the doubt.
+is_supported_system() (
+  command -v apt-get >/dev/null && command -v dpkg-query >/dev/null || return 1
+  # shellcheck source=/dev/null
+  [[ ! -r /etc/os-release ]] || . /etc/os-release
+  case ${ID:-} in
+    debian) dpkg --compare-versions "${VERSION_ID:-12}" ge 12 ;;
+    ubuntu) dpkg --compare-versions "${VERSION_ID:-24.04}" ge 24.04 ;;
+  esac
+)
+
+# Prints those of its arguments that are not installed, one a line.
+missing_packages() {
+  local package
+  for package; do
+    [[ $(dpkg-query -W -f '[${db:Status-Status}]' "$package" 2>/dev/null) == *'[installed]'* ]] ||
+      echo "$package"
+  done
+}
+
+install_missing() {
+  [[ -z ${GRADCOORD_NO_INSTALL:-} ]] || return 0
+  local by_hand="then run this again with GRADCOORD_NO_INSTALL=1"
+  is_supported_system ||
+    fail "packages can be installed only on Debian 12 or Ubuntu 24.04, and later." \
+      "Install this system's equivalents of these, $by_hand: $*"
+
+  local missing
+  mapfile -t missing < <(missing_packages "$@")
+  ((${#missing[@]} > 0)) || return 0
+
+  local apt=(env DEBIAN_FRONTEND=noninteractive apt-get -q -o DPkg::Lock::Timeout=300)
+  if ((EUID != 0)); then
+    command -v sudo >/dev/null ||
+      fail "packages are missing, and so is sudo. As root, run: apt-get install ${missing[*]}"
+    apt=(sudo "${apt[@]}")
+  fi
+  say "Installing ${missing[*]}"
+  # One unreachable source fails the update, though the packages may come from another.
+  "${apt[@]}" update >&2 || say "apt-get update failed; trying the package lists at hand"
+  "${apt[@]}" install -y --no-install-recommends "${missing[@]}" >&2 ||
+    fail "could not install ${missing[*]}"
+}
+
+# One a core, where each has the gigabyte that a compiler needs for gRPC's headers.
+parallel_jobs() {
+  local cores gigabytes
+  # nproc obeys OpenMP's variables, which are often set to 1 for training.
+  cores=$(env -u OMP_NUM_THREADS -u OMP_THREAD_LIMIT nproc)
+  gigabytes=$(awk '/^MemTotal:/ { print int($2 / 1048576) + 1 }' /proc/meminfo)
+  echo "${CMAKE_BUILD_PARALLEL_LEVEL:-$((cores < gigabytes ? cores : gigabytes))}"
+}
+
+# configure PRESET [CMAKE_OPTION...]
+configure() {
+  local preset=$1
+  shift
+  say "Configuring ($preset)"
+  cmake -S "$root" --preset "$preset" --log-level=WARNING \
+    ${GRADCOORD_WERROR:+"-DGRADCOORD_WERROR=$GRADCOORD_WERROR"} "$@" >&2
+}
+
+# build PRESET [TARGET...]
+build() {
+  local preset=$1
+  shift
+  say "Building ($preset)"
+  (cd "$root" && cmake --build --preset "$preset" -j "$(parallel_jobs)" --target "${@:-all}") >&2
+}
+
+# run_tests PRESET [CTEST_OPTION...]
+run_tests() {
+  local preset=$1
+  shift
+  say "Testing ($preset)"
+  (cd "$root" && ctest --preset "$preset" -j "$(parallel_jobs)" "$@")
+}
+
+# Installs what is missing, and configures build/ with the tests and benchmarks.
+configure_everything() {
+  install_missing "${build_packages[@]}" "${test_packages[@]}"
+  configure release -DGRADCOORD_TESTS=ON -DGRADCOORD_BENCHMARKS=ON
+}
+
+# Installs what is missing, and builds the two programs into build/bin.
+build_programs() {
+  install_missing "${build_packages[@]}"
+  if [[ -n $(missing_packages "${test_packages[@]}") ]]; then
+    configure release -DGRADCOORD_TESTS=OFF -DGRADCOORD_BENCHMARKS=OFF
+  else
+    configure release
+  fi
+  build release gradcoord gradcoord-worker
+}
