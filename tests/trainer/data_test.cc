@@ -14,7 +14,7 @@
 namespace gradcoord::trainer {
 namespace {
 
-using std::string_literals::operator""s;  // NOLINT(misc-unused-using-decls): it is used.
+using std::string_literals::operator""s;
 using Lines = std::vector<std::string>;
 
 Lines DocumentsOf(const std::string& bytes) {

@@ -94,7 +94,7 @@ absl::StatusOr<Corpus> Corpus::Load(const std::string& path) {
 
 std::string_view Corpus::operator[](size_t index) const {
   const size_t begin = index == 0 ? 0 : ends_[index - 1];
-  return std::string_view(text_).substr(begin, ends_[index] - begin);
+  return {&text_[begin], ends_[index] - begin};
 }
 
 uint64_t Corpus::Fingerprint() const {

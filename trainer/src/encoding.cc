@@ -44,6 +44,7 @@ void AppendUtf8(uint32_t code, std::string& out) {
 
 std::string Decode(std::string_view bytes, const WideEncoding& encoding) {
   const size_t width = encoding.mark.size();
+  bytes.remove_prefix(width);  // The mark.
   std::string out;
   while (bytes.size() >= width) {
     uint32_t code = FirstUnit(bytes, encoding);
@@ -64,9 +65,7 @@ std::string Decode(std::string_view bytes, const WideEncoding& encoding) {
 
 std::string NarrowText(std::string bytes) {
   for (const WideEncoding& encoding : kWideEncodings) {
-    if (bytes.starts_with(encoding.mark)) {
-      return Decode(std::string_view(bytes).substr(encoding.mark.size()), encoding);
-    }
+    if (bytes.starts_with(encoding.mark)) return Decode(bytes, encoding);
   }
   return bytes;
 }

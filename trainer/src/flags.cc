@@ -146,7 +146,7 @@ absl::Status UsageError(const std::string& problem) {
 absl::StatusOr<std::optional<Flags>> ParseFlags(int argc, const char* const* argv) {
   Flags flags;
   CLI::App app(kDescription, "gradcoord-worker");
-  app.set_version_flag("--version", std::string("gradcoord-worker ") + Version());
+  app.set_version_flag("--version", absl::StrCat("gradcoord-worker ", Version()));
   app.footer(kFooter);
   app.allow_extras();  // To report them here: CLI11 lists them backwards and unquoted.
   AddFlags(app, flags);

@@ -61,7 +61,7 @@ class MeshStore : public gloo::rendezvous::Store {
 
  private:
   static void ThrowIfFailed(const absl::Status& status) {
-    if (!status.ok()) throw std::runtime_error(std::string(status.message()));
+    if (!status.ok()) throw std::runtime_error(std::string{status.message()});
   }
 
   std::string prefix_;

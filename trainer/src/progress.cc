@@ -19,7 +19,7 @@ constexpr int kPlainLines = 10;  // Besides those that the interval adds.
 
 bool CanRedraw(std::FILE* stream) {
   const char* term = std::getenv("TERM");
-  return isatty(fileno(stream)) != 0 && (term == nullptr || std::string_view(term) != "dumb");
+  return isatty(fileno(stream)) != 0 && (term == nullptr || std::string_view{term} != "dumb");
 }
 
 size_t Columns(std::FILE* stream) {

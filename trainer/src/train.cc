@@ -17,7 +17,7 @@ namespace {
 // Fails the job for every rank, and returns the coordinator's account. An engine error is usually
 // the symptom of another rank's death, and only the coordinator knows whose.
 absl::Status AbortJob(Job& job, const absl::Status& cause) {
-  return job.Abort(std::string(cause.message()));
+  return job.Abort(std::string{cause.message()});
 }
 
 absl::Status CheckAgreement(Job& job, const Corpus& corpus, const Settings& settings) {
