@@ -21,6 +21,11 @@ std::string Must(const char* name, double value, const char* rule) {
   return std::string(name) + " is " + FormatNumber(value) + "; it must be " + rule;
 }
 
+// Every digit of a count that is not negative; a float64 would round it.
+std::string FormatCount(Int128 count) {
+  return (count < 10 ? "" : FormatCount(count / 10)) + static_cast<char>('0' + count % 10);
+}
+
 Factor ToFactor(WideFloat value) {
   if (value.is_zero()) return {0, 0};
   Factor factor{WideFloat::FromInteger(value.mantissa(), -63).ToDouble(), value.exponent() + 63};
@@ -66,7 +71,8 @@ std::optional<std::string> CheckSettings(const StepSettings& settings) {
     return Must("loss_scale", settings.loss_scale, "finite and positive");
   }
   if (settings.loss_replicas < 1 || settings.loss_replicas > limits::kWorldSize) {
-    return Must("loss_replicas", settings.loss_replicas, "from 1 to the number of ranks");
+    return "loss_replicas is " + std::to_string(settings.loss_replicas) +
+           "; it must be from 1 to the number of ranks";
   }
   if (settings.replica_check < ReplicaCheck::kError ||
       settings.replica_check > ReplicaCheck::kOff) {
@@ -107,7 +113,7 @@ std::optional<std::string> CheckTotals(const LossTotals& totals, int loss_replic
     return "the counts total more than 2^63 - 1";
   }
   if (totals.count % loss_replicas != 0) {
-    return "the counts total " + FormatNumber(static_cast<double>(totals.count)) +
+    return "the counts total " + FormatCount(totals.count) +
            ", which loss_replicas=" + std::to_string(loss_replicas) +
            " does not divide. Ranks that report the same loss must report the same count";
   }

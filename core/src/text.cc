@@ -76,7 +76,7 @@ std::string Printable(std::string_view text, size_t max_bytes) {
     out += byte == '\n' ? "\\n" : std::string{'\\', 'x', kHex[byte >> 4], kHex[byte & 15]};
     text.remove_prefix(1);
   }
-  return out.size() <= max_bytes ? out : out.substr(0, cut) + "...";
+  return out.size() <= max_bytes ? out : (out.substr(0, cut) + "...").substr(0, max_bytes);
 }
 
 std::string Quote(std::string_view text) {
