@@ -22,7 +22,7 @@ std::byte* ElementAt(const TensorView& view, size_t index) {
 
 // The index of the element that starts `bytes` into the view, or the view's size.
 size_t IndexAt(const TensorView& view, size_t bytes) {
-  return std::min(bytes, view.bytes()) / ElementBytes(view.dtype);
+  return bytes >= view.bytes() ? view.size : bytes / ElementBytes(view.dtype);
 }
 
 // The part of the target that changes: all of it, or only its padding.
@@ -33,6 +33,17 @@ TensorView Written(const ScaleTask& task, bool factor_is_one) {
     written.size -= task.source.size;
   }
   return written;
+}
+
+void Clear(TensorStats& stats) {
+  stats.maximum = 0;
+  stats.squares.Clear();
+}
+
+// Maximum gives every NaN the same bits.
+void RaiseMaximum(TensorStats& stats, double maximum) {
+  stats.maximum = Maximum(stats.maximum, maximum);
+  if (!std::isfinite(stats.maximum)) stats.squares.Clear();
 }
 
 class CpuBackend final : public Backend {
@@ -47,19 +58,20 @@ class CpuBackend final : public Backend {
     const DefaultFloatMode mode;
     if (auto error = CheckMeasure(DeviceType::kCpu, tensors, stats)) return error;
     work_.Clear();
+    for (const TensorView& tensor : tensors) work_.Add(tensor.bytes());
+    const int threads = work_.Cut(threads_, bytes_per_thread_);
+    // A whole tensor's result is left to the thread that takes it, and so to that core's cache.
     for (size_t i = 0; i < tensors.size(); ++i) {
-      work_.Add(tensors[i].bytes());
-      stats[i].maximum = 0;
-      stats[i].squares.Clear();
+      if (!work_.IsWhole(i)) Clear(stats[i]);
     }
     std::mutex merging;
-    Share([&](size_t i, size_t begin_byte, size_t end_byte) {
+    Share(threads, [&](size_t i, size_t begin_byte, size_t end_byte) {
       const TensorView& tensor = tensors[i];
       const size_t begin = IndexAt(tensor, begin_byte);
       const size_t count = IndexAt(tensor, end_byte) - begin;
-      if (count == 0) return;
       const std::byte* data = ElementAt(tensor, begin);
-      if (count == static_cast<size_t>(tensor.size)) {
+      if (work_.IsWhole(i)) {
+        Clear(stats[i]);
         RaiseMaximum(stats[i], passes_.read(tensor.dtype, data, count, stats[i].squares));
         return;
       }
@@ -78,36 +90,31 @@ class CpuBackend final : public Backend {
     const bool is_one = factor.is_one();
     work_.Clear();
     for (const ScaleTask& task : tasks) work_.Add(Written(task, is_one).bytes());
-    Share([&](size_t i, size_t begin_byte, size_t end_byte) {
-      const auto& [source, target] = tasks[i];
-      const TensorView written = Written(tasks[i], is_one);
-      const size_t skipped = target.size - written.size;
-      const size_t begin = skipped + IndexAt(written, begin_byte);
-      const size_t end = skipped + IndexAt(written, end_byte);
-      const size_t zeros =
-          factor.mantissa == 0 ? begin : std::clamp<size_t>(source.size, begin, end);
-      if (begin < zeros) {
-        passes_.write({source.dtype, target.dtype, ElementAt(source, begin),
-                       ElementAt(target, begin), zeros - begin},
-                      factor);
-      }
-      if (zeros < end) {
-        std::memset(ElementAt(target, zeros), 0, (end - zeros) * ElementBytes(target.dtype));
-      }
-    });
+    Share(work_.Cut(threads_, bytes_per_thread_),
+          [&](size_t i, size_t begin_byte, size_t end_byte) {
+            const auto& [source, target] = tasks[i];
+            const TensorView written = Written(tasks[i], is_one);
+            const size_t skipped = target.size - written.size;
+            const size_t begin = skipped + IndexAt(written, begin_byte);
+            const size_t end = skipped + IndexAt(written, end_byte);
+            const size_t zeros =
+                factor.mantissa == 0 ? begin : std::clamp<size_t>(source.size, begin, end);
+            if (begin < zeros) {
+              passes_.write({source.dtype, target.dtype, ElementAt(source, begin),
+                             ElementAt(target, begin), zeros - begin},
+                            factor);
+            }
+            if (zeros < end) {
+              std::memset(ElementAt(target, zeros), 0, (end - zeros) * ElementBytes(target.dtype));
+            }
+          });
     return std::nullopt;
   }
 
  private:
-  // Maximum gives every NaN the same bits.
-  static void RaiseMaximum(TensorStats& stats, double maximum) {
-    stats.maximum = Maximum(stats.maximum, maximum);
-    if (!std::isfinite(stats.maximum)) stats.squares.Clear();
-  }
-
   template <typename Visit>
-  void Share(const Visit& visit) {
-    pool_.Run(work_.Cut(threads_, bytes_per_thread_) - 1, [&] {
+  void Share(int threads, const Visit& visit) {
+    pool_.Run(threads - 1, [&] {
       const DefaultFloatMode mode;
       work_.Drain(visit);
     });

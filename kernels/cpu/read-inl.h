@@ -1,7 +1,7 @@
 // The vector read pass. Highway includes this once for each instruction set.
 //
-// Each block is scanned for its range of exponents, then summed from the first-level cache in as
-// few slices as that range needs, while the blocks after it are fetched.
+// A block is summed from the first-level cache, in as few slices as its range of exponents needs.
+// The same loop finds the next block's range, so memory is read at an even pace.
 
 #if defined(GRADCOORD_KERNELS_CPU_READ_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef GRADCOORD_KERNELS_CPU_READ_INL_H
@@ -16,125 +16,174 @@
 #include <cstddef>
 #include <cstring>
 #include <type_traits>
+#include <utility>
 
 #include "cpu/formats.h"
 #include "cpu/passes.h"
 #include "cpu/slices-inl.h"
 #include "cpu/vectors-inl.h"
+#include "gradcoord/core/float_sum.h"
 
 #if HWY_TARGET != HWY_SCALAR && HWY_TARGET != HWY_EMU128
 HWY_BEFORE_NAMESPACE();
 namespace gradcoord::kernels::cpu::HWY_NAMESPACE {
 
+// Into the second-level cache, which can wait for many more lines at once than the first.
 inline constexpr size_t kPrefetchBytes = 8192;
-
-// Asks for the bytes that lie kPrefetchBytes past one stride. A prefetch never faults.
-template <typename F>
-HWY_INLINE void PrefetchStride(const std::byte* data, size_t index) {
-  constexpr size_t kBytes = sizeof(typename F::Bits);
-#pragma GCC unroll 4
-  for (size_t offset = 0; offset < kStride * kBytes; offset += kLineBytes) {
-    __builtin_prefetch(data + index * kBytes + kPrefetchBytes + offset);
-  }
-}
-
-// The squares of a type narrower than float64, which float64 holds exactly.
-template <typename F>
-struct Squares {
-  const std::byte* data;
-
-  HWY_INLINE DoubleVec Load(size_t index) const { return LoadDoubles<F>(data, index); }
-  static HWY_INLINE DoubleVec AddTo(DoubleVec x, DoubleVec sum) { return hn::MulAdd(x, x, sum); }
-  HWY_INLINE void Prefetch(size_t index) const { PrefetchStride<F>(data, index); }
-};
-
-// A float64's square is the rounded product plus its error, which a fused multiply-add recovers.
-template <bool kError>
-struct SquareParts {
-  const std::byte* data;
-
-  HWY_INLINE DoubleVec Load(size_t index) const {
-    const DoubleVec x = LoadDoubles<Float64>(data, index);
-    return kError ? hn::MulSub(x, x, hn::Mul(x, x)) : hn::Mul(x, x);
-  }
-  static HWY_INLINE DoubleVec AddTo(DoubleVec term, DoubleVec sum) { return hn::Add(term, sum); }
-  HWY_INLINE void Prefetch(size_t index) const {
-    if (!kError) PrefetchStride<Float64>(data, index);
-  }
-};
+inline constexpr int kPrefetchLocality = 2;
 
 // Magnitudes, as bit patterns.
 template <typename F>
 struct Range {
   typename F::Bits largest;
   typename F::Bits smallest;  // Zeros aside.
+
+  BitSpan OfSquares() const {
+    return {2 * (F::Exponent(largest) + 1), 2 * (F::Exponent(smallest) - F::kFractionBits)};
+  }
+};
+
+// Finds the range of a block, a stride at a time.
+template <typename F>
+class Scanner {
+ public:
+  HWY_INLINE explicit Scanner(const std::byte* data) : data_(data) {}
+
+  HWY_INLINE void Advance(size_t index) {
+    constexpr size_t kBytes = kStride * sizeof(Bits);
+    const std::byte* address = data_ + index * sizeof(Bits);
+#pragma GCC unroll 4
+    for (size_t offset = 0; offset < kBytes; offset += kLineBytes) {
+      // Past the end this is harmless, and often fetches the next tensor.
+      __builtin_prefetch(address + kPrefetchBytes + offset, 0, kPrefetchLocality);
+    }
+    // Reduced among themselves first, so that each running value waits once a stride.
+    const Vec mask = hn::Set(D(), F::kMagnitudeMask);
+    const Vec one = hn::Set(D(), Bits{1});
+    Vec high = hn::And(LoadAt(D(), address), mask);
+    Vec low = hn::Sub(high, one);  // Zero wraps around, out of the way.
+#pragma GCC unroll 4
+    for (size_t offset = sizeof(Vec); offset < kBytes; offset += sizeof(Vec)) {
+      const Vec magnitude = hn::And(LoadAt(D(), address + offset), mask);
+      high = hn::Max(high, magnitude);
+      low = hn::Min(low, hn::Sub(magnitude, one));
+    }
+    largest_ = hn::Max(largest_, high);
+    below_smallest_ = hn::Min(below_smallest_, low);
+  }
+
+  HWY_INLINE Range<F> range() const {
+    return {hn::GetLane(hn::MaxOfLanes(D(), largest_)),
+            static_cast<Bits>(hn::GetLane(hn::MinOfLanes(D(), below_smallest_)) + 1)};
+  }
+
+ private:
+  using Bits = typename F::Bits;
+  using D = hn::ScalableTag<Bits>;
+  using Vec = hn::Vec<D>;
+
+  const std::byte* data_;
+  Vec largest_ = hn::Zero(D());
+  Vec below_smallest_ = hn::Set(D(), F::kMagnitudeMask);
 };
 
 template <typename F>
 HWY_INLINE Range<F> Scan(const std::byte* data, size_t count) {
-  using Bits = typename F::Bits;
-  constexpr size_t kVectors = kStride * sizeof(Bits) / sizeof(DoubleVec);
-  const hn::ScalableTag<Bits> d;
-  const auto mask = hn::Set(d, F::kMagnitudeMask);
-  const auto one = hn::Set(d, Bits{1});
-  auto largest = hn::Zero(d);
-  auto below_smallest = mask;
-  for (size_t i = 0; i < count; i += kStride) {
-    const std::byte* address = data + i * sizeof(Bits);
-    // Reduced among themselves first, so that each running value waits once a stride.
-    auto high = hn::And(LoadAt(d, address), mask);
-    auto low = hn::Sub(high, one);  // Zero wraps around, out of the way.
-#pragma GCC unroll 4
-    for (size_t vector = 1; vector < kVectors; ++vector) {
-      const auto magnitude = hn::And(LoadAt(d, address + vector * sizeof(DoubleVec)), mask);
-      high = hn::Max(high, magnitude);
-      low = hn::Min(low, hn::Sub(magnitude, one));
-    }
-    largest = hn::Max(largest, high);
-    below_smallest = hn::Min(below_smallest, low);
-  }
-  return {hn::GetLane(hn::MaxOfLanes(d, largest)),
-          static_cast<Bits>(hn::GetLane(hn::MinOfLanes(d, below_smallest)) + 1)};
+  Scanner<F> scanner(data);
+  for (size_t i = 0; i < count; i += kStride) scanner.Advance(i);
+  return scanner.range();
 }
+
+// A block's squares. They are exact in float64 for the narrower types, and rounded for float64.
+template <typename F>
+struct Squares {
+  static constexpr bool kRounded = std::is_same_v<F, Float64>;
+
+  const std::byte* data;
+  Scanner<F> next;
+
+  HWY_INLINE DoubleVec Load(size_t index, size_t chain) const {
+    if constexpr (std::is_same_v<F, BFloat16>) {
+      // Order does not matter, so two chains share a load of words and take a half of each.
+      const hn::Rebind<uint32_t, Doubles> d;
+      const auto pairs = LoadAt(d, data + 2 * (index + chain / 2 * 2 * kLanes));
+      const auto half =
+          chain % 2 == 0 ? hn::ShiftLeft<16>(pairs) : hn::And(pairs, hn::Set(d, 0xffff0000));
+      return hn::PromoteTo(Doubles(), hn::BitCast(hn::Rebind<float, Doubles>(), half));
+    } else {
+      const DoubleVec x = LoadDoubles<F>(data, index + chain * kLanes);
+      return kRounded ? hn::Mul(x, x) : x;
+    }
+  }
+  static HWY_INLINE DoubleVec AddTo(DoubleVec loaded, DoubleVec sum) {
+    return kRounded ? hn::Add(loaded, sum) : hn::MulAdd(loaded, loaded, sum);
+  }
+  HWY_INLINE void Advance(size_t index) { next.Advance(index); }
+};
+
+// What rounding took from float64 squares, which a fused multiply-add recovers.
+struct SquareErrors {
+  const std::byte* data;
+
+  HWY_INLINE DoubleVec Load(size_t index, size_t chain) const {
+    const DoubleVec x = LoadDoubles<Float64>(data, index + chain * kLanes);
+    return hn::MulSub(x, x, hn::Mul(x, x));
+  }
+  static HWY_INLINE DoubleVec AddTo(DoubleVec term, DoubleVec sum) { return hn::Add(term, sum); }
+  HWY_INLINE void Advance(size_t /*index*/) {}
+};
 
 // Whether slices can sum float64 squares that span this, and faster than integers would.
 HWY_INLINE bool SuitsSlices(BitSpan span) {
   return HWY_NATIVE_FMA && span.top < 950 && span.low > -950 && span.bits() < 10 * kSliceBits;
 }
 
-// Returns the bits of the largest magnitude. `count` is a multiple of kStride, at most kBlock.
+// Returns the largest magnitude. `count` is a multiple of kStride.
 template <typename F>
-HWY_NOINLINE typename F::Bits ReadBlock(const std::byte* data, size_t count, ExactSum& squares) {
-  const Range<F> range = Scan<F>(data, count);
-  if (range.largest == 0 || range.largest >= F::kInfinity) return range.largest;
-  const BitSpan span{2 * (F::Exponent(range.largest) + 1),
-                     2 * (F::Exponent(range.smallest) - F::kFractionBits)};
-  if constexpr (!std::is_same_v<F, Float64>) {
-    SumExactly(Squares<F>{data}, count, span, squares);
-  } else if (SuitsSlices(span)) {
-    SumExactly(SquareParts<false>{data}, count, {span.top, span.low + 52}, squares);
-    SumExactly(SquareParts<true>{data}, count, {span.top - 54, span.low}, squares);
-  } else {
-    PortableRead(DType::kFloat64, data, count, squares);
+HWY_NOINLINE double ReadStrides(const std::byte* data, size_t count, ExactSum& total) {
+  using Bits = typename F::Bits;
+  constexpr size_t kIntegerRun = size_t{1} << 15;  // Long enough to pay for emptying the bins.
+  Bits largest = 0;
+  double largest_by_integers = 0;
+  Range<F> range{};
+  bool scanned = false;
+  for (size_t length = 0; count > 0; count -= length, data += length * sizeof(Bits)) {
+    length = std::min(count, kBlock);
+    if (!std::exchange(scanned, false)) range = Scan<F>(data, length);
+    largest = std::max(largest, range.largest);
+    if (range.largest == 0 || largest >= F::kInfinity) continue;
+
+    BitSpan span = range.OfSquares();
+    if constexpr (Squares<F>::kRounded) {
+      if (!SuitsSlices(span)) {
+        length = std::min(count, kIntegerRun);
+        largest_by_integers =
+            Maximum(largest_by_integers, PortableRead(DType::kFloat64, data, length, total));
+        continue;
+      }
+      SquareErrors errors{data};
+      SumExactly(errors, length, {span.top - 54, span.low}, total);
+      span.low += 52;
+    }
+    // With no whole block ahead, the scanner is given this one again and ignored.
+    scanned = count >= 2 * kBlock;
+    Squares<F> squares{data, Scanner<F>(scanned ? data + kBlock * sizeof(Bits) : data)};
+    SumExactly(squares, length, span, total);
+    if (scanned) range = squares.next.range();
   }
-  return range.largest;
+  return Squares<F>::kRounded ? Maximum(F::Decode(largest), largest_by_integers)
+                              : F::Decode(largest);
 }
 
 template <typename F>
 double ReadAs(const std::byte* data, size_t count, ExactSum& squares) {
-  using Bits = typename F::Bits;
+  constexpr size_t kBytes = sizeof(typename F::Bits);
   const size_t whole = count - count % kStride;
-  Bits largest = 0;
-  for (size_t i = 0; i < whole; i += kBlock) {
-    const size_t length = std::min(kBlock, whole - i);
-    largest = std::max(largest, ReadBlock<F>(data + i * sizeof(Bits), length, squares));
-  }
-  if (whole < count) {
-    std::byte padded[kStride * sizeof(Bits)] = {};
-    std::memcpy(padded, data + whole * sizeof(Bits), (count - whole) * sizeof(Bits));
-    largest = std::max(largest, ReadBlock<F>(padded, kStride, squares));
-  }
-  return F::Decode(largest);
+  const double largest = ReadStrides<F>(data, whole, squares);
+  if (whole == count) return largest;
+  std::byte padded[kStride * kBytes] = {};
+  std::memcpy(padded, data + whole * kBytes, (count - whole) * kBytes);
+  return Maximum(largest, ReadStrides<F>(padded, kStride, squares));
 }
 
 inline double Read(DType dtype, const std::byte* data, size_t count, ExactSum& squares) {

@@ -16,6 +16,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
 
 #include "cpu/formats.h"
 #include "cpu/vectors-inl.h"
@@ -42,23 +43,33 @@ struct BitSpan {
   int bits() const { return top - low; }
 };
 
-// A source of terms has Load(index), AddTo(loaded, sum) with a single rounding, and
-// Prefetch(index). This one is what earlier slices left over.
+// A source of terms has Load(index, chain), AddTo(loaded, sum) with a single rounding, and
+// Advance(index), which is called once a stride. This one is what earlier slices left over.
 struct Remainders {
   const double* values;
 
-  HWY_INLINE DoubleVec Load(size_t index) const { return hn::Load(Doubles(), values + index); }
+  HWY_INLINE DoubleVec Load(size_t index, size_t chain) const {
+    return hn::Load(Doubles(), values + index + chain * kLanes);
+  }
   static HWY_INLINE DoubleVec AddTo(DoubleVec term, DoubleVec sum) { return hn::Add(term, sum); }
-  HWY_INLINE void Prefetch(size_t /*index*/) const {}
+  HWY_INLINE void Advance(size_t /*index*/) {}
 };
+
+using Integers = hn::RebindToSigned<Doubles>;
+
+// The start of an accumulator that counts multiples of 2^unit, up to 2^51 of either sign.
+HWY_INLINE DoubleVec Anchor(int unit) { return hn::Set(Doubles(), 1.5 * PowerOfTwo(unit + 52)); }
+
+HWY_INLINE hn::Vec<Integers> UnitsPast(DoubleVec anchor, DoubleVec sum) {
+  return hn::Sub(hn::BitCast(Integers(), sum), hn::BitCast(Integers(), anchor));
+}
 
 // Takes the top kSliceBits bits of terms that are at most 2^top.
 class Slice {
  public:
   HWY_INLINE explicit Slice(int top)
-      : exponent_(top + kHeadroomBits + 1),
-        anchor_(hn::Set(Doubles(), 1.5 * PowerOfTwo(exponent_))),
-        sums_{anchor_, anchor_, anchor_, anchor_} {}
+      : unit_(top - kSliceBits + 1),  // What rounding leaves is at most half a unit.
+        sums_{Anchor(unit_), Anchor(unit_), Anchor(unit_), Anchor(unit_)} {}
 
   // Returns the remainder.
   template <typename Terms>
@@ -68,19 +79,17 @@ class Slice {
     return Terms::AddTo(loaded, hn::Sub(before, sums_[chain]));
   }
 
-  HWY_INLINE void Flush(ExactSum& total) const {
-    const hn::RebindToSigned<Doubles> d;
-    auto units = hn::Zero(d);
+  HWY_INLINE int64_t Units() const {
+    auto units = hn::Zero(Integers());
 #pragma GCC unroll 4
-    for (const DoubleVec& sum : sums_) {
-      units = hn::Add(units, hn::Sub(hn::BitCast(d, sum), hn::BitCast(d, anchor_)));
-    }
-    total.AddScaled(hn::GetLane(hn::SumOfLanes(d, units)), exponent_ - 52);
+    for (const DoubleVec& sum : sums_) units = hn::Add(units, UnitsPast(Anchor(unit_), sum));
+    return hn::GetLane(hn::SumOfLanes(Integers(), units));
   }
 
+  int unit() const { return unit_; }
+
  private:
-  int exponent_;
-  DoubleVec anchor_;
+  int unit_;
   DoubleVec sums_[kChains];
 };
 
@@ -88,7 +97,7 @@ class Slice {
 class LastSlice {
  public:
   HWY_INLINE explicit LastSlice(int top)
-      : unit_exponent_(top - kLastSliceBits),
+      : unit_(top - kLastSliceBits),
         sums_{hn::Zero(Doubles()), hn::Zero(Doubles()), hn::Zero(Doubles()), hn::Zero(Doubles())} {}
 
   template <typename Terms>
@@ -96,85 +105,106 @@ class LastSlice {
     sums_[chain] = Terms::AddTo(loaded, sums_[chain]);
   }
 
-  HWY_INLINE void Flush(ExactSum& total) const {
-    const hn::RebindToSigned<Doubles> d;
-    const DoubleVec per_unit = hn::Set(Doubles(), PowerOfTwo(-unit_exponent_));
-    auto units = hn::Zero(d);
+  // A sum has two bits more than an anchor can count, and few targets convert to 64-bit integers.
+  HWY_INLINE int64_t Units() const {
+    const DoubleVec coarse = Anchor(unit_ + 2);
+    auto fours = hn::Zero(Integers());
+    DoubleVec rest = Anchor(unit_);
 #pragma GCC unroll 4
     for (const DoubleVec& sum : sums_) {
-      units = hn::Add(units, hn::ConvertTo(d, hn::Mul(sum, per_unit)));
+      const DoubleVec rounded = hn::Add(sum, coarse);
+      fours = hn::Add(fours, UnitsPast(coarse, rounded));
+      rest = hn::Add(rest, hn::Add(sum, hn::Sub(coarse, rounded)));
     }
-    total.AddScaled(hn::GetLane(hn::SumOfLanes(d, units)), unit_exponent_);
+    const auto units = hn::Add(hn::ShiftLeft<2>(fours), UnitsPast(Anchor(unit_), rest));
+    return hn::GetLane(hn::SumOfLanes(Integers(), units));
   }
 
+  int unit() const { return unit_; }
+
  private:
-  int unit_exponent_;
+  int unit_;
   DoubleVec sums_[kChains];
 };
 
-template <typename Terms>
-HWY_NOINLINE void SumOneSlice(Terms terms, size_t count, int top, ExactSum& total) {
-  LastSlice last(top);
-  for (size_t i = 0; i < count; i += kStride) {
-    terms.Prefetch(i);
-#pragma GCC unroll 4
-    for (size_t chain = 0; chain < kChains; ++chain) {
-      last.Take<Terms>(chain, terms.Load(i + chain * kLanes));
-    }
-  }
-  last.Flush(total);
-}
-
-template <typename Terms>
-HWY_NOINLINE void SumTwoSlices(Terms terms, size_t count, int top, ExactSum& total) {
+// Sums terms that are at most 2^top and fit in kSlices slices, from 1 to 3.
+template <int kSlices, typename Terms>
+HWY_NOINLINE void SumSlices(Terms& source, size_t count, int top, ExactSum& total) {
+  Terms terms = source;  // A copy can stay in registers.
   Slice first(top);
-  LastSlice last(top - kSliceBits);
+  Slice second(kSlices == 3 ? top - kSliceBits : top);
+  LastSlice last(top - (kSlices - 1) * kSliceBits);
   for (size_t i = 0; i < count; i += kStride) {
-    terms.Prefetch(i);
+    terms.Advance(i);
 #pragma GCC unroll 4
     for (size_t chain = 0; chain < kChains; ++chain) {
-      last.Take<Remainders>(chain, first.Take<Terms>(chain, terms.Load(i + chain * kLanes)));
+      DoubleVec rest = terms.Load(i, chain);
+      if (kSlices >= 2) rest = first.Take<Terms>(chain, rest);
+      if (kSlices == 3) rest = second.Take<Remainders>(chain, rest);
+      last.Take<std::conditional_t<kSlices == 1, Terms, Remainders>>(chain, rest);
     }
   }
-  first.Flush(total);
-  last.Flush(total);
+  source = terms;
+  // Each slice's count has 59 bits at most, so two of them share one addition.
+  Int128 units = last.Units();
+  if (kSlices >= 2) {
+    const Slice& above = kSlices == 3 ? second : first;
+    units += Int128{above.Units()} << (above.unit() - last.unit());
+  }
+  if (kSlices == 3) total.AddScaled(first.Units(), first.unit());
+  total.AddScaled(units, last.unit());
+}
+
+// Sums the top two slices of terms that are at most 2^top, and stores what remains.
+template <typename Terms>
+HWY_NOINLINE void PeelTwoSlices(Terms& source, size_t count, int top, ExactSum& total,
+                                double* remainders) {
+  Terms terms = source;
+  Slice first(top);
+  Slice second(top - kSliceBits);
+  for (size_t i = 0; i < count; i += kStride) {
+    terms.Advance(i);
+#pragma GCC unroll 4
+    for (size_t chain = 0; chain < kChains; ++chain) {
+      const DoubleVec rest = first.Take<Terms>(chain, terms.Load(i, chain));
+      hn::Store(second.Take<Remainders>(chain, rest), Doubles(), remainders + i + chain * kLanes);
+    }
+  }
+  source = terms;
+  total.AddScaled((Int128{first.Units()} << kSliceBits) + second.Units(), second.unit());
+}
+
+// Returns false, and does nothing, if the span takes more than three slices.
+template <typename Terms>
+HWY_INLINE bool SumInOnePass(Terms& terms, size_t count, BitSpan span, ExactSum& total) {
+  if (span.bits() <= kLastSliceBits) {
+    SumSlices<1>(terms, count, span.top, total);
+  } else if (span.bits() <= kSliceBits + kLastSliceBits) {
+    SumSlices<2>(terms, count, span.top, total);
+  } else if (span.bits() <= 2 * kSliceBits + kLastSliceBits) {
+    SumSlices<3>(terms, count, span.top, total);
+  } else {
+    return false;
+  }
+  return true;
 }
 
 template <typename Terms>
-HWY_NOINLINE void PeelSlice(Terms terms, size_t count, int top, ExactSum& total, double* rest) {
-  Slice slice(top);
-  for (size_t i = 0; i < count; i += kStride) {
-    terms.Prefetch(i);
-#pragma GCC unroll 4
-    for (size_t chain = 0; chain < kChains; ++chain) {
-      const size_t index = i + chain * kLanes;
-      hn::Store(slice.Take<Terms>(chain, terms.Load(index)), Doubles(), rest + index);
-    }
+HWY_NOINLINE void SumInPasses(Terms& terms, size_t count, BitSpan span, ExactSum& total) {
+  HWY_ALIGN double values[kBlock];
+  Remainders rest{values};
+  PeelTwoSlices(terms, count, span.top, total, values);
+  span.top -= 2 * kSliceBits;
+  for (; !SumInOnePass(rest, count, span, total); span.top -= 2 * kSliceBits) {
+    PeelTwoSlices(rest, count, span.top, total, values);
   }
-  slice.Flush(total);
-}
-
-template <typename Terms>
-HWY_NOINLINE void SumManySlices(Terms terms, size_t count, BitSpan span, ExactSum& total) {
-  HWY_ALIGN double rest[kBlock];
-  PeelSlice(terms, count, span.top, total, rest);
-  for (span.top -= kSliceBits; span.bits() > kSliceBits + kLastSliceBits; span.top -= kSliceBits) {
-    PeelSlice(Remainders{rest}, count, span.top, total, rest);
-  }
-  SumTwoSlices(Remainders{rest}, count, span.top, total);
 }
 
 // Adds `count` terms to `total`: a multiple of kStride, and at most kBlock. The span keeps 64 bits
 // clear of either end of float64's normal exponents.
 template <typename Terms>
-HWY_INLINE void SumExactly(Terms terms, size_t count, BitSpan span, ExactSum& total) {
-  if (span.bits() <= kLastSliceBits) {
-    SumOneSlice(terms, count, span.top, total);
-  } else if (span.bits() <= kSliceBits + kLastSliceBits) {
-    SumTwoSlices(terms, count, span.top, total);
-  } else {
-    SumManySlices(terms, count, span, total);
-  }
+HWY_INLINE void SumExactly(Terms& terms, size_t count, BitSpan span, ExactSum& total) {
+  if (!SumInOnePass(terms, count, span, total)) SumInPasses(terms, count, span, total);
 }
 
 }  // namespace gradcoord::kernels::cpu::HWY_NAMESPACE

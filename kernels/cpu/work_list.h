@@ -29,6 +29,12 @@ class WorkList {
     return static_cast<int>(threads);
   }
 
+  // After Cut, whether a tensor is visited exactly once, as a whole. Any that fits a chunk is.
+  bool IsWhole(size_t index) const {
+    const size_t bytes = starts_[index + 1] - starts_[index];
+    return bytes > 0 && bytes <= chunk_bytes_;
+  }
+
   // Claims chunks until none is left, and calls visit(index, begin, end) with each tensor's bytes
   // in them. The bounds fall between elements, and may lie past the tensor's end. Thread-safe.
   template <typename Visit>
@@ -39,8 +45,11 @@ class WorkList {
       const size_t end = std::min(begin + chunk_bytes_, starts_.back());
       size_t i = std::upper_bound(starts_.begin(), starts_.end(), begin) - starts_.begin() - 1;
       for (; starts_[i] < end; ++i) {
-        if (starts_[i] == starts_[i + 1]) continue;
-        visit(i, std::max(begin, starts_[i]) - starts_[i], end - starts_[i]);
+        if (IsWhole(i)) {
+          if (starts_[i] >= begin) visit(i, 0, chunk_bytes_);
+        } else if (starts_[i] < starts_[i + 1]) {
+          visit(i, std::max(begin, starts_[i]) - starts_[i], end - starts_[i]);
+        }
       }
     }
   }

@@ -96,6 +96,20 @@ TEST_P(BackendTest, MeasureAtEveryMagnitudeIsExact) {
   }
 }
 
+TEST_P(BackendTest, MeasureAcrossZerosAndJumpsInMagnitudeIsExact) {
+  for (const DType dtype : kDTypes) {
+    const int bias = PrecisionOf(dtype).max_exponent;
+    Patterns elements;
+    for (const int field : {bias, -1, bias + 14, bias - 14, -1, -1, 1, bias, 2 * bias, bias}) {
+      const Patterns run =
+          field < 0 ? Patterns(2048) : RandomElements(random(), dtype, 2048, field - 1, field);
+      elements.insert(elements.end(), run.begin(), run.end());
+    }
+    elements.resize(45000, Pattern(dtype, bias, 1));
+    EXPECT_TRUE(MeasuresExactly(dtype, elements));
+  }
+}
+
 TEST_P(BackendTest, MeasureOfTheWholeRangeWithSubnormalsIsExact) {
   for (const DType dtype : kDTypes) {
     Patterns elements = RandomElements(random(), dtype, 5000, 0, TopField(dtype) - 1);

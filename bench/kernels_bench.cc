@@ -1,0 +1,121 @@
+// Times the CPU passes beside plain ones over the same bytes. Names are
+// pass/instruction set/type/input, and --benchmark_filter picks among them.
+
+#include <benchmark/benchmark.h>
+
+#include <cstddef>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "gradcoord/core/check.h"
+#include "gradcoord/kernels/cpu_options.h"
+#include "gradcoord/kernels/threads.h"
+#include "gradients.h"
+#include "plain_passes.h"
+#include "side_by_side.h"
+
+namespace gradcoord::bench {
+namespace {
+
+constexpr size_t kLargeBytes = 500'000'000;
+constexpr size_t kLargeTensors = 125;
+constexpr size_t kSmallTensors = 2000;
+constexpr size_t kSmallElements = 256;
+
+struct Input {
+  const char* name;
+  Spread spread;
+  bool small;
+};
+
+constexpr Input kNormal{"normal", Spread::kNormal, false};
+constexpr Input kHeavyTails{"heavy_tails", Spread::kHeavyTails, false};
+constexpr Input kWholeRange{"whole_range", Spread::kWholeRange, false};
+constexpr Input kSmall{"small_tensors", Spread::kNormal, true};
+
+// Aligned to a cache line, as a framework's tensors are.
+std::span<std::byte> Memory() {
+  struct alignas(64) Line {
+    std::byte bytes[64];
+  };
+  static std::vector<Line> lines(kLargeBytes / sizeof(Line));
+  return std::as_writable_bytes(std::span(lines));
+}
+
+struct Workload {
+  Workload(const std::string& instruction_set, DType dtype, Input input) {
+    if (input.small) bytes = bytes.first(kSmallTensors * kSmallElements * ElementBytes(dtype));
+    FillGradients(bytes, dtype, input.spread);
+    tensors = SplitIntoTensors(bytes, dtype, input.small ? kSmallTensors : kLargeTensors);
+    const int threads = kernels::ThreadShare(1, 1);
+    backend = kernels::MakeCpuBackend({.threads = threads, .instruction_set = instruction_set});
+    // On small inputs, starting a thread would cost the plain pass more than it saves.
+    plain_threads = input.small ? 1 : threads;
+  }
+
+  std::span<std::byte> bytes = Memory();
+  std::vector<TensorView> tensors;
+  std::unique_ptr<kernels::Backend> backend;
+  int plain_threads = 1;
+};
+
+void TimeRead(benchmark::State& state, const Workload& work) {
+  std::vector<kernels::TensorStats> stats(work.tensors.size());
+  TimeSideBySide(
+      state, [&] { GRADCOORD_CHECK(!work.backend->Measure(work.tensors, stats)); },
+      [&] { benchmark::DoNotOptimize(PlainRead(work.bytes, work.plain_threads)); });
+}
+
+void TimeWrite(benchmark::State& state, const Workload& work) {
+  std::vector<kernels::ScaleTask> tasks(work.tensors.size());
+  for (size_t i = 0; i < tasks.size(); ++i) tasks[i] = {work.tensors[i], work.tensors[i]};
+  // The factors alternate and the plain pass only flips signs, so the values never drift out of
+  // range. The plain pass takes every type as float32; its job is to move the bytes.
+  bool shrink = false;
+  const auto scale = [&] {
+    shrink = !shrink;
+    GRADCOORD_CHECK(!work.backend->Scale(tasks, shrink ? Factor{1.6, -1} : Factor{1.25, 0}));
+  };
+  TimeSideBySide(state, scale, [&] { PlainScale(work.bytes, -1, work.plain_threads); });
+}
+
+void Register(const std::string& pass, void (*time)(benchmark::State&, const Workload&),
+              const std::string& instruction_set, DType dtype, Input input) {
+  const std::string name = pass + "/" + instruction_set + "/" + DTypeName(dtype) + "/" + input.name;
+  const bool slow = input.spread == Spread::kWholeRange || instruction_set == "portable";
+  benchmark::RegisterBenchmark(
+      name.c_str(),
+      [=](benchmark::State& state) { time(state, Workload(instruction_set, dtype, input)); })
+      ->UseManualTime()
+      ->Iterations(input.small ? 501 : (slow ? 5 : 21))
+      ->Unit(benchmark::kMillisecond);
+}
+
+void RegisterAll() {
+  for (const std::string& set : kernels::CpuInstructionSets()) {
+    for (const DType dtype :
+         {DType::kFloat32, DType::kBFloat16, DType::kFloat16, DType::kFloat64}) {
+      for (const Input input : {kNormal, kHeavyTails, kWholeRange}) {
+        Register("read", TimeRead, set, dtype, input);
+      }
+      Register("write", TimeWrite, set, dtype, kNormal);
+    }
+    Register("read", TimeRead, set, DType::kFloat32, kSmall);
+    Register("write", TimeWrite, set, DType::kFloat32, kSmall);
+  }
+}
+
+}  // namespace
+}  // namespace gradcoord::bench
+
+int main(int argc, char** argv) {
+  benchmark::Initialize(&argc, argv);
+  if (benchmark::ReportUnrecognizedArguments(argc, argv)) return 1;
+  benchmark::AddCustomContext("threads", std::to_string(gradcoord::kernels::ThreadShare(1, 1)));
+  gradcoord::bench::RegisterAll();
+  const size_t matched = benchmark::RunSpecifiedBenchmarks();
+  benchmark::Shutdown();
+  return matched == 0 ? 1 : 0;
+}
