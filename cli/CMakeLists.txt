@@ -1,0 +1,37 @@
+if(NOT TARGET gradcoord::client)
+  return()
+endif()
+
+# The parts that only read or write text, which are tested without a process.
+add_library(gradcoord_cli_text STATIC
+  src/status/json.cc
+  src/status/report.cc
+  src/status/table.cc
+  src/units.cc)
+target_include_directories(gradcoord_cli_text PUBLIC src)
+target_link_libraries(gradcoord_cli_text
+  PUBLIC gradcoord::proto absl::strings
+  PRIVATE absl::time nlohmann_json::nlohmann_json)
+
+add_executable(gradcoord
+  src/arguments.cc
+  src/coordinator.cc
+  src/logging.cc
+  src/main.cc
+  src/messages.cc
+  src/run/keeper.cc
+  src/run/outcome.cc
+  src/run/process_tree.cc
+  src/run/program.cc
+  src/run/run.cc
+  src/run/spawn.cc
+  src/run/supervisor.cc
+  src/serve.cc
+  src/signals.cc
+  src/status/status.cc)
+target_link_libraries(gradcoord PRIVATE
+  gradcoord_cli_text gradcoord::client gradcoord::server absl::statusor CLI11::CLI11 spdlog::spdlog)
+
+# Optimising these libraries' templates takes far longer than it could ever save.
+set_source_files_properties(src/arguments.cc src/logging.cc src/status/json.cc
+  PROPERTIES COMPILE_OPTIONS -O0)

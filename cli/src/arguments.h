@@ -1,0 +1,18 @@
+#pragma once
+
+#include <variant>
+
+#include "options.h"
+
+namespace gradcoord::cli {
+
+// Nothing is left to do: the help, the version or an error has been printed.
+struct Exit {
+  int code;
+};
+
+using Invocation = std::variant<Exit, ServeOptions, RunOptions, StatusOptions>;
+
+Invocation ParseArguments(int argc, char** argv);
+
+}  // namespace gradcoord::cli

@@ -1,0 +1,53 @@
+#include "logging.h"
+
+#include <spdlog/pattern_formatter.h>
+#include <spdlog/sinks/stdout_color_sinks.h>
+#include <spdlog/spdlog.h>
+
+#include <array>
+#include <memory>
+#include <string>
+
+#include "gradcoord/core/text.h"
+
+namespace gradcoord::cli {
+namespace {
+
+constexpr size_t kBriefBytes = 160;
+
+// In the order of LogLevel.
+constexpr std::array kLevels = {spdlog::level::debug, spdlog::level::info, spdlog::level::warn,
+                                spdlog::level::err, spdlog::level::off};
+
+class BriefMessage : public spdlog::custom_flag_formatter {
+ public:
+  void format(const spdlog::details::log_msg& message, const std::tm& /*time*/,
+              spdlog::memory_buf_t& out) override {
+    const std::string text =
+        Printable({message.payload.data(), message.payload.size()}, kBriefBytes);
+    out.append(text.data(), text.data() + text.size());
+  }
+
+  std::unique_ptr<custom_flag_formatter> clone() const override {
+    return std::make_unique<BriefMessage>();
+  }
+};
+
+}  // namespace
+
+void SetUpLogging(LogLevel level, LogStyle style) {
+  auto logger = std::make_shared<spdlog::logger>(
+      "gradcoord", std::make_shared<spdlog::sinks::stderr_color_sink_mt>());
+  logger->set_level(kLevels[static_cast<size_t>(level)]);
+  if (style == LogStyle::kService) {
+    logger->set_pattern("%Y-%m-%d %H:%M:%S.%e %^%l%$ %v");
+  } else {
+    auto formatter = std::make_unique<spdlog::pattern_formatter>();
+    formatter->add_flag<BriefMessage>('*').set_pattern(level < LogLevel::kWarn ? "coordinator: %v"
+                                                                               : "coordinator: %*");
+    logger->set_formatter(std::move(formatter));
+  }
+  spdlog::set_default_logger(std::move(logger));
+}
+
+}  // namespace gradcoord::cli

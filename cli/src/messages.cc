@@ -1,0 +1,19 @@
+#include "messages.h"
+
+#include <cstdio>
+#include <system_error>
+
+namespace gradcoord::cli {
+
+void Say(const std::string& message) {
+  std::fputs(("gradcoord: " + message + "\n").c_str(), stderr);
+}
+
+int Fail(const absl::Status& status) {
+  Say(std::string{status.message()});
+  return kExitFailure;
+}
+
+std::string SystemError(int number) { return std::generic_category().message(number); }
+
+}  // namespace gradcoord::cli

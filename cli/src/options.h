@@ -1,0 +1,44 @@
+#pragma once
+
+#include <chrono>
+#include <string>
+#include <vector>
+
+#include "gradcoord/core/time.h"
+#include "gradcoord/server/config.h"
+
+// What the command line asks for, once it is checked.
+namespace gradcoord::cli {
+
+inline constexpr const char* kDefaultAddress = "127.0.0.1:7411";
+inline constexpr int kMaxLocalWorkers = 1024;
+
+enum class LogLevel { kDebug, kInfo, kWarn, kError, kOff };
+
+struct CoordinatorOptions {
+  std::string listen;
+  LogLevel log_level = LogLevel::kInfo;
+  server::Config config;
+};
+
+struct ServeOptions {
+  CoordinatorOptions coordinator{.listen = kDefaultAddress};
+};
+
+struct RunOptions {
+  CoordinatorOptions coordinator{.listen = "127.0.0.1:0", .log_level = LogLevel::kWarn};
+  int workers = 0;
+  std::string job = "default";
+  Time stop_after = std::chrono::seconds(3);  // From the first failure to SIGTERM.
+  Time kill_after = std::chrono::seconds(5);  // From a request to stop to SIGKILL.
+  std::vector<std::string> command;
+};
+
+struct StatusOptions {
+  std::string address = kDefaultAddress;
+  std::string job;  // Empty for every job.
+  bool json = false;
+  Time timeout = std::chrono::seconds(5);
+};
+
+}  // namespace gradcoord::cli

@@ -1,0 +1,81 @@
+#include "run/outcome.h"
+
+#include <sys/wait.h>
+
+#include <algorithm>
+#include <map>
+#include <span>
+
+#include "absl/strings/str_join.h"
+#include "gradcoord/core/text.h"
+#include "messages.h"
+#include "signals.h"
+
+namespace gradcoord::cli {
+namespace {
+
+constexpr int kListedEndings = 4;
+
+std::string Ending(int status) {
+  if (WIFEXITED(status)) return "exit code " + std::to_string(WEXITSTATUS(status));
+  const std::string name = SignalName(WTERMSIG(status));
+  const std::string number = "signal " + std::to_string(WTERMSIG(status));
+  return name == number ? number : number + " (" + name + ")";
+}
+
+// Ranks that ended alike share a clause.
+void AddLaterFailures(std::span<const WorkerExit> failures, std::vector<std::string>& clauses) {
+  std::map<std::string, std::vector<int>> by_ending;
+  for (const WorkerExit& failure : failures) {
+    by_ending[Ending(failure.status)].push_back(failure.rank);
+  }
+  int listed = 0;
+  size_t unlisted = 0;
+  for (auto& [ending, ranks] : by_ending) {
+    if (++listed > kListedEndings) {
+      unlisted += ranks.size();
+      continue;
+    }
+    std::sort(ranks.begin(), ranks.end());
+    clauses.push_back(FormatRanks(ranks) + " followed with " + ending);
+  }
+  if (unlisted > 0) clauses.push_back(std::to_string(unlisted) + " more failed in other ways");
+}
+
+std::string Were(const std::vector<int>& ranks) {
+  return FormatRanks(ranks) + (ranks.size() == 1 ? " was " : " were ");
+}
+
+}  // namespace
+
+int ExitCodeOfSignal(int signal) { return 128 + signal; }
+
+int ExitCode(const Outcome& outcome) {
+  if (!outcome.failures.empty()) {
+    const int status = outcome.failures[0].status;
+    return WIFEXITED(status) ? WEXITSTATUS(status) : ExitCodeOfSignal(WTERMSIG(status));
+  }
+  if (outcome.signal != 0) return ExitCodeOfSignal(outcome.signal);
+  return outcome.keeper_lost ? kExitFailure : 0;
+}
+
+std::string Summarize(const Outcome& outcome) {
+  std::vector<std::string> clauses;
+  if (!outcome.failures.empty()) {
+    const WorkerExit& first = outcome.failures[0];
+    clauses.push_back("rank " + std::to_string(first.rank) + " (pid " + std::to_string(first.pid) +
+                      ") failed" + (outcome.failures.size() > 1 ? " first," : "") + " with " +
+                      Ending(first.status));
+    AddLaterFailures(std::span(outcome.failures).subspan(1), clauses);
+    if (!outcome.stopped.empty()) clauses.push_back(Were(outcome.stopped) + "told to stop");
+  } else if (outcome.signal != 0) {
+    clauses.push_back("stopped by " + SignalName(outcome.signal));
+  }
+  if (!outcome.killed.empty()) clauses.push_back(Were(outcome.killed) + "slow to stop, and killed");
+  if (outcome.keeper_lost) {
+    clauses.emplace_back("the workers' parent process was killed, and they with it");
+  }
+  return absl::StrJoin(clauses, "; ");
+}
+
+}  // namespace gradcoord::cli

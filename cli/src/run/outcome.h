@@ -1,0 +1,34 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <string>
+#include <vector>
+
+namespace gradcoord::cli {
+
+struct WorkerExit {
+  int rank = 0;
+  pid_t pid = 0;
+  int status = 0;  // As waitpid gives it.
+};
+
+// How a run ended.
+struct Outcome {
+  int start_error = 0;               // An errno, if a worker could not be started.
+  std::vector<WorkerExit> failures;  // Before anyone was told to stop, earliest first.
+  int signal = 0;                    // What the launcher was stopped by, if anything.
+  std::vector<int> stopped;          // Ranks that were running when they were told to stop.
+  std::vector<int> killed;           // Those of them that did not stop in time.
+  bool keeper_lost = false;
+};
+
+// A shell's code for a process that `signal` ended.
+int ExitCodeOfSignal(int signal);
+
+int ExitCode(const Outcome& outcome);
+
+// One line, however many workers there are. Empty if all went well.
+std::string Summarize(const Outcome& outcome);
+
+}  // namespace gradcoord::cli

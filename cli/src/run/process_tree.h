@@ -1,0 +1,29 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <set>
+
+namespace gradcoord::cli {
+
+// The processes that descend from this one, however they detach themselves.
+class ProcessTree {
+ public:
+  // Makes this process adopt orphaned descendants. Those that it has already are no part of the
+  // tree, and nor are their sessions or its own: a shell's `> >(tee log)` is such a child.
+  ProcessTree();
+
+  // Sends a signal once to each process.
+  void Signal(int number) const;
+
+  // Kills and reaps until nothing is left. After some seconds it gives up, on processes that are
+  // another user's or are stuck in the kernel.
+  void Kill() const;
+
+ private:
+  std::set<pid_t> Groups() const;
+
+  std::set<pid_t> spared_sessions_;
+};
+
+}  // namespace gradcoord::cli

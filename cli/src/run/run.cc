@@ -1,0 +1,52 @@
+#include "run/run.h"
+
+#include <cerrno>
+
+#include "coordinator.h"
+#include "messages.h"
+#include "run/keeper.h"
+#include "run/outcome.h"
+#include "run/program.h"
+#include "run/supervisor.h"
+#include "signals.h"
+
+namespace gradcoord::cli {
+namespace {
+
+// The codes that shells use.
+constexpr int kExitNotRunnable = 126;
+constexpr int kExitNotFound = 127;
+
+int FailToStart(const RunOptions& options, const std::string& program, int error) {
+  Say(DescribeStartFailure(options.command[0], program, error));
+  return error == ENOENT ? kExitNotFound : kExitNotRunnable;
+}
+
+}  // namespace
+
+int Run(const RunOptions& options) {
+  const std::string program = FindProgram(options.command[0]);
+  if (program.empty()) return FailToStart(options, program, ENOENT);
+
+  std::signal(SIGCHLD, SIG_DFL);  // If it were ignored, exit codes would be thrown away.
+  const auto signals = SignalReader::Open(kSupervisedSignals);
+  if (!signals.ok()) return Fail(signals.status());
+  auto keeper = Keeper::Fork(options, program);
+  if (!keeper.ok()) return Fail(keeper.status());
+  auto server = StartCoordinator(options.coordinator, LogStyle::kBesideWorkers);
+  if (server == nullptr) return kExitFailure;
+
+  (*keeper)->StartWorkers(server->address());
+  const Outcome outcome = Supervise(options, *signals, **keeper);
+  // With every other writer gone, the summary is the last line.
+  keeper->reset();
+  server.reset();
+
+  if (outcome.start_error != 0) return FailToStart(options, program, outcome.start_error);
+  if (const std::string summary = Summarize(outcome); !summary.empty()) Say(summary);
+  // A shell abandons its script on Ctrl-C only if the command died of the signal.
+  if (outcome.signal == SIGINT) RaiseWithDefaultAction(SIGINT);
+  return ExitCode(outcome);
+}
+
+}  // namespace gradcoord::cli

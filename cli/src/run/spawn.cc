@@ -1,0 +1,94 @@
+#include "run/spawn.h"
+
+#include <fcntl.h>
+#include <sched.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <csignal>
+#include <cstdlib>
+#include <vector>
+
+#include "descriptor.h"
+
+namespace gradcoord::cli {
+namespace {
+
+int UsableCores() {
+  std::array<cpu_set_t, 16> mask = {};  // One set holds only 1,024 cores.
+  if (sched_getaffinity(0, sizeof(mask), mask.data()) != 0) return 1;
+  return CPU_COUNT_S(sizeof(mask), mask.data());
+}
+
+bool IsSet(const char* name) {
+  const char* const value = std::getenv(name);
+  return value != nullptr && *value != '\0';
+}
+
+void SetEnvironment(const RunOptions& options, const std::string& address, int rank) {
+  setenv("GRADCOORD_ADDRESS", address.c_str(), 1);
+  setenv("GRADCOORD_JOB", options.job.c_str(), 1);
+  for (const char* name : {"GRADCOORD_RANK", "RANK", "LOCAL_RANK"}) {
+    setenv(name, std::to_string(rank).c_str(), 1);
+  }
+  for (const char* name : {"GRADCOORD_WORLD_SIZE", "WORLD_SIZE", "LOCAL_WORLD_SIZE"}) {
+    setenv(name, std::to_string(options.workers).c_str(), 1);
+  }
+  // OpenBLAS follows OMP_NUM_THREADS unless it has its own variable, which would overrule the user.
+  if (IsSet("OMP_NUM_THREADS")) return;
+  const std::string share = std::to_string(std::max(1, UsableCores() / options.workers));
+  setenv("OMP_NUM_THREADS", share.c_str(), 1);
+  if (!IsSet("OPENBLAS_NUM_THREADS")) setenv("OPENBLAS_NUM_THREADS", share.c_str(), 1);
+}
+
+// Returns only on failure, with the errno.
+int BecomeWorker(std::vector<std::string> command, const std::string& program, int rank,
+                 pid_t parent) {
+  // In a session of its own, with no controlling terminal, job control cannot stop it by surprise.
+  if (setsid() < 0 || prctl(PR_SET_PDEATHSIG, SIGKILL) != 0) return errno;
+  if (getppid() != parent) return ESRCH;
+  if (rank != 0) {
+    const Descriptor nothing(open("/dev/null", O_RDONLY));
+    if (dup2(nothing.get(), STDIN_FILENO) < 0) return errno;
+  }
+  sigset_t none;
+  sigemptyset(&none);
+  sigprocmask(SIG_SETMASK, &none, nullptr);
+
+  std::vector<char*> argv(command.size() + 1);
+  for (size_t i = 0; i < command.size(); ++i) argv[i] = command[i].data();
+  execv(program.c_str(), argv.data());
+  return errno;
+}
+
+}  // namespace
+
+Spawned SpawnWorker(const RunOptions& options, const std::string& program,
+                    const std::string& address, int rank) {
+  // A successful exec closes this pipe; a failed one writes its errno.
+  std::array<int, 2> ends = {};
+  if (pipe2(ends.data(), O_CLOEXEC) != 0) return {.error = errno};
+  const Descriptor reader(ends[0]);
+  Descriptor writer(ends[1]);
+
+  const pid_t parent = getpid();
+  const pid_t pid = fork();
+  if (pid < 0) return {.error = errno};
+  if (pid == 0) {
+    SetEnvironment(options, address, rank);
+    const int error = BecomeWorker(options.command, program, rank, parent);
+    [[maybe_unused]] const ssize_t sent = write(writer.get(), &error, sizeof(error));
+    _exit(EXIT_FAILURE);
+  }
+  writer.Close();
+  int error = 0;
+  if (read(reader.get(), &error, sizeof(error)) <= 0) return {.pid = pid};
+  waitpid(pid, nullptr, 0);
+  return {.error = error};
+}
+
+}  // namespace gradcoord::cli

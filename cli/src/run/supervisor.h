@@ -1,0 +1,20 @@
+#pragma once
+
+#include <array>
+#include <csignal>
+
+#include "options.h"
+#include "run/keeper.h"
+#include "run/outcome.h"
+#include "signals.h"
+
+namespace gradcoord::cli {
+
+inline constexpr std::array kSupervisedSignals = {SIGINT,  SIGTERM, SIGHUP, SIGQUIT,
+                                                  SIGUSR1, SIGUSR2, SIGTSTP};
+
+// Watches started workers, passes signals on, and decides when they must stop. Returns when no
+// process is left, or when it is time to kill the rest by destroying `keeper`.
+Outcome Supervise(const RunOptions& options, const SignalReader& signals, Keeper& keeper);
+
+}  // namespace gradcoord::cli

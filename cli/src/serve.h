@@ -1,0 +1,10 @@
+#pragma once
+
+#include "options.h"
+
+namespace gradcoord::cli {
+
+// `gradcoord serve`. Returns the exit code.
+int Serve(const ServeOptions& options);
+
+}  // namespace gradcoord::cli

@@ -1,0 +1,56 @@
+#include "signals.h"
+
+#include <pthread.h>
+
+#include <cerrno>
+#include <cstring>
+
+#include "messages.h"
+
+namespace gradcoord::cli {
+namespace {
+
+bool IsIgnored(int number) {
+  struct sigaction action = {};
+  return sigaction(number, nullptr, &action) == 0 && action.sa_handler == SIG_IGN;
+}
+
+}  // namespace
+
+absl::StatusOr<SignalReader> SignalReader::Open(std::span<const int> numbers) {
+  sigset_t set;
+  sigemptyset(&set);
+  for (const int number : numbers) {
+    if (number == SIGHUP && IsIgnored(number)) continue;
+    sigaddset(&set, number);
+    pthread_sigmask(SIG_BLOCK, &set, nullptr);
+    // A script's background jobs start with SIGINT ignored, and workers would inherit that.
+    if (IsIgnored(number)) std::signal(number, SIG_DFL);
+  }
+  Descriptor fd(signalfd(-1, &set, SFD_CLOEXEC));
+  if (fd.get() < 0) return absl::InternalError("cannot watch for signals: " + SystemError(errno));
+  return SignalReader(std::move(fd));
+}
+
+signalfd_siginfo SignalReader::Read() const {
+  signalfd_siginfo info = {};
+  while (read(fd_.get(), &info, sizeof(info)) < 0 && errno == EINTR) {
+  }
+  return info;
+}
+
+void RaiseWithDefaultAction(int number) {
+  sigset_t set;
+  sigemptyset(&set);
+  sigaddset(&set, number);
+  raise(number);
+  pthread_sigmask(SIG_UNBLOCK, &set, nullptr);
+  pthread_sigmask(SIG_BLOCK, &set, nullptr);
+}
+
+std::string SignalName(int number) {
+  const char* const name = sigabbrev_np(number);
+  return name != nullptr ? std::string("SIG") + name : "signal " + std::to_string(number);
+}
+
+}  // namespace gradcoord::cli
