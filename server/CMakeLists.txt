@@ -1,0 +1,28 @@
+# The state machine. It does not link gRPC, so it cannot do I/O by accident.
+gradcoord_room(coordinator
+  SOURCES
+    src/coordinator.cc
+    src/declare_operation.cc
+    src/epoch.cc
+    src/factions.cc
+    src/group.cc
+    src/history.cc
+    src/job.cc
+    src/job_status.cc
+    src/key_store.cc
+    src/layout_rules.cc
+    src/partition.cc
+    src/replicas.cc
+    src/roster.cc
+    src/round.cc
+    src/scalar_operations.cc
+    src/signature.cc
+    src/step_operation.cc
+    src/streams.cc
+    src/waits.cc
+  PUBLIC gradcoord::proto)
+
+gradcoord_room(server
+  SOURCES grpc/grpc_server.cc grpc/listen.cc grpc/log.cc
+  PUBLIC gradcoord::coordinator absl::statusor
+  PRIVATE gradcoord::service spdlog::spdlog Threads::Threads)

@@ -19,9 +19,14 @@ struct JobOptions {
   std::chrono::milliseconds timeout = std::chrono::seconds(60);
 
   // Told of a failure while this rank may be busy elsewhere, so that it can abort its tensor
-  // engine. The rank's next call on the failed group returns the same error. It runs on the
-  // connection's thread: it must return promptly, and must not call the job.
+  // engine. The rank's next call on the failed group returns the same error.
+  //
+  // Callbacks run on the connection's thread, or on one that is in a call. They must return
+  // promptly, and must not throw or call the job.
   std::function<void(const Error&)> on_failure;
+
+  // Told whom this rank waits for, when a round has been open for a long time.
+  std::function<void(const std::string&)> on_warning;
 };
 
 // Options from GRADCOORD_ADDRESS and GRADCOORD_JOB, with the rank and world size of the launcher:

@@ -3,10 +3,11 @@
 #include <chrono>
 #include <cstddef>
 
+#include "gradcoord/core/time.h"
+
 namespace gradcoord::server {
 
-// Time on the coordinator's monotonic clock, from any origin.
-using Time = std::chrono::microseconds;
+using gradcoord::Time;
 
 // The coordinator's timers and limits. docs/coordinator.md explains each.
 struct Config {

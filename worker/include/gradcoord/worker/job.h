@@ -51,7 +51,7 @@ class Job : public Group {
 
  private:
   friend absl::StatusOr<Job> Connect(JobOptions options);
-  explicit Job(std::shared_ptr<worker::Context> context);
+  explicit Job(const std::shared_ptr<worker::Context>& context);
 };
 
 // Returns when every rank has joined. JoinError if the coordinator refuses this rank, Unavailable

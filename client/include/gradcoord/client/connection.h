@@ -1,0 +1,42 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "gradcoord/client/options.h"
+#include "gradcoord/client/session.h"
+
+namespace gradcoord::client {
+
+// A Session on a gRPC stream, with blocking calls. Thread-safe: calls take turns.
+//
+// The calling thread does its own call's I/O, which saves two thread switches a round. Between
+// calls a thread of the connection's sends heartbeats and listens for alarms.
+class Connection {
+ public:
+  // Checks the options, and returns when the first epoch has formed.
+  static absl::StatusOr<std::unique_ptr<Connection>> Open(JobOptions options);
+
+  // Closes. In a forked child it touches nothing, and every call is refused.
+  ~Connection();
+
+  const JobOptions& options() const;
+  v1::Joined joined() const;
+  std::string local_address() const;
+
+  // See Session.
+  absl::StatusOr<v1::Result> Round(v1::Contribution contribution, ShardSumSource shard_sums = {});
+  absl::Status SetKey(std::string key, std::string value);
+  absl::StatusOr<std::string> GetKey(std::string key, std::chrono::milliseconds timeout);
+  absl::Status Rejoin();
+  void Close();
+
+ private:
+  class Impl;
+  explicit Connection(std::unique_ptr<Impl> impl);
+
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace gradcoord::client

@@ -1,0 +1,231 @@
+#include "gradcoord/client/connection.h"
+
+#include <unistd.h>
+
+#include <atomic>
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+#include <utility>
+
+#include "gradcoord/client/status.h"
+#include "gradcoord/core/arguments.h"
+#include "gradcoord/core/text.h"
+#include "identity.h"
+#include "transport.h"
+
+namespace gradcoord::client {
+namespace {
+
+// The longest wait for I/O before the session's timers are looked at.
+constexpr Time kPumpInterval = std::chrono::milliseconds(25);
+// How often the stream is looked at between calls, and so how late an alarm can be.
+constexpr Time kIdleInterval = std::chrono::milliseconds(50);
+
+// Longer than any run, and short enough to add to a clock.
+Time Bounded(std::chrono::milliseconds timeout) {
+  return std::clamp<std::chrono::milliseconds>(timeout, {}, std::chrono::hours(24 * 365 * 100));
+}
+
+}  // namespace
+
+class Connection::Impl {
+ public:
+  Impl(JobOptions options, Address address)
+      : options_(std::move(options)),
+        address_(std::move(address)),
+        session_(MakeIdentity(options_), address_.ToString(), Bounded(options_.timeout)),
+        transport_(MakeGrpcTransport(address_)),
+        keeper_([this] { KeepAlive(); }) {}
+
+  ~Impl() { Close(); }
+
+  const JobOptions& options() const { return options_; }
+  const Address& address() const { return address_; }
+  bool forked() const { return getpid() != pid_; }
+
+  v1::Joined joined() {
+    // A callback holds the lock already, and in a child its holder may be gone.
+    if (Refusal()) return session_.joined();
+    const std::lock_guard lock(mutex_);
+    return session_.joined();
+  }
+
+  // Runs `start(session, now)`, and waits for the answer.
+  template <typename Start>
+  absl::StatusOr<Answer> Call(const Start& start) {
+    if (auto refusal = Refusal()) return ToStatus(*refusal);
+    const std::lock_guard turn(turn_);
+    std::unique_lock lock(mutex_);
+    start(session_, clock_.Now());
+    std::optional<Answer> answer;
+    PumpUntil(lock, [&] { return (answer = session_.TakeAnswer()).has_value(); });
+    if (answer->error) return ToStatus(*answer->error);
+    return *std::move(answer);
+  }
+
+  void Close() {
+    if (Refusal()) return;
+    std::unique_lock lock(mutex_);
+    session_.Leave(clock_.Now());
+    PumpUntil(lock, [&] { return session_.closed(); });
+    std::thread keeper = std::move(keeper_);
+    lock.unlock();
+    idle_.notify_all();
+    if (keeper.joinable()) keeper.join();
+  }
+
+ private:
+  using Lock = std::unique_lock<std::mutex>;
+
+  // Why this thread may not make a call.
+  std::optional<Error> Refusal() const {
+    if (forked()) {
+      return Error{ErrorKind::kUnavailable,
+                   "a job cannot be used in a forked child; connect in the process that calls it"};
+    }
+    if (callback_thread_ == std::this_thread::get_id()) {
+      return Error{ErrorKind::kArgument, "on_failure and on_warning must not call the job"};
+    }
+    return std::nullopt;
+  }
+
+  template <typename Done>
+  void PumpUntil(Lock& lock, const Done& done) {
+    Flush();
+    ++callers_;
+    while (!done()) {
+      if (pumping_) {
+        pumped_.wait(lock);
+      } else {
+        Pump(lock, kPumpInterval);
+      }
+    }
+    --callers_;
+  }
+
+  // Handles at most one event, and returns whether there was one.
+  bool Pump(Lock& lock, Time timeout) {
+    pumping_ = true;
+    lock.unlock();
+    const bool event = transport_->Wait(timeout);
+    lock.lock();
+    pumping_ = false;
+    const Time now = clock_.Now();
+    if (event) transport_->Dispatch(session_, now);
+    session_.OnTick(now);
+    Flush();
+    pumped_.notify_all();
+    return event;
+  }
+
+  // Callbacks run under the lock, so none comes late, after the call that reported its failure.
+  void Flush() {
+    Session::Output& output = session_.output();
+    for (const Session::Action& action : output.actions) transport_->Perform(action);
+    output.actions.clear();
+    if (output.failures.empty() && output.warnings.empty()) return;
+    callback_thread_ = std::this_thread::get_id();
+    for (const Error& error : std::exchange(output.failures, {}))
+      Notify(options_.on_failure, error);
+    for (const std::string& text : std::exchange(output.warnings, {})) {
+      Notify(options_.on_warning, text);
+    }
+    callback_thread_ = std::thread::id();
+  }
+
+  // An exception here would leave a call half done, so it ends the process instead.
+  template <typename Callback, typename Argument>
+  static void Notify(const Callback& callback, const Argument& argument) noexcept {
+    if (callback) callback(argument);
+  }
+
+  void KeepAlive() {
+    Lock lock(mutex_);
+    while (!session_.closed()) {
+      const bool hurry = session_.reconnecting();
+      const bool free = callers_ == 0 && !pumping_;
+      if (free && (Pump(lock, hurry ? kPumpInterval : Time::zero()) || hurry)) continue;
+      idle_.wait_for(lock, kIdleInterval, [&] { return session_.closed(); });
+    }
+  }
+
+  const JobOptions options_;
+  const Address address_;
+  const pid_t pid_ = getpid();
+  std::atomic<std::thread::id> callback_thread_;
+
+  std::mutex turn_;   // Held for a whole call, and taken before mutex_.
+  std::mutex mutex_;  // Guards all below.
+  std::condition_variable pumped_;
+  std::condition_variable idle_;
+  RunningClock clock_;
+  Session session_;
+  std::unique_ptr<Transport> transport_;
+  bool pumping_ = false;  // A thread is in Transport::Wait.
+  int callers_ = 0;
+  std::thread keeper_;
+};
+
+absl::StatusOr<std::unique_ptr<Connection>> Connection::Open(JobOptions options) {
+  const std::optional<Address> address = ParseAddress(options.address);
+  std::optional<std::string> problem = CheckMember(options.job, options.rank, options.world_size);
+  if (!address) {
+    problem = BadAddress(options.address);
+  } else if (address->port == 0) {
+    problem = "the address " + Quote(options.address) +
+              " has port 0; give the port that `gradcoord serve` printed";
+  } else if (options.timeout.count() <= 0) {
+    problem = "the timeout must be positive";
+  }
+  if (problem) return ToStatus({ErrorKind::kJoin, "cannot join: " + *problem});
+
+  std::unique_ptr<Connection> connection(
+      new Connection(std::make_unique<Impl>(std::move(options), *address)));
+  if (absl::Status status = connection->Rejoin(); !status.ok()) return status;
+  return connection;
+}
+
+Connection::Connection(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
+
+Connection::~Connection() {
+  // The threads and sockets are the parent's.
+  if (impl_->forked()) static_cast<void>(impl_.release());
+}
+
+const JobOptions& Connection::options() const { return impl_->options(); }
+
+v1::Joined Connection::joined() const { return impl_->joined(); }
+
+std::string Connection::local_address() const { return LocalAddress(impl_->address()); }
+
+absl::StatusOr<v1::Result> Connection::Round(v1::Contribution contribution,
+                                             ShardSumSource shard_sums) {
+  absl::StatusOr<Answer> answer = impl_->Call([&](Session& session, Time now) {
+    session.Contribute(std::move(contribution), std::move(shard_sums), now);
+  });
+  if (!answer.ok()) return answer.status();
+  return std::move(answer->result);
+}
+
+absl::Status Connection::SetKey(std::string key, std::string value) {
+  const auto start = [&](Session& session, Time now) {
+    session.SetKey(std::move(key), std::move(value), now);
+  };
+  return impl_->Call(start).status();
+}
+
+absl::StatusOr<std::string> Connection::GetKey(std::string key, std::chrono::milliseconds timeout) {
+  absl::StatusOr<Answer> answer = impl_->Call(
+      [&](Session& session, Time now) { session.GetKey(std::move(key), Bounded(timeout), now); });
+  if (!answer.ok()) return answer.status();
+  return std::move(answer->value);
+}
+
+absl::Status Connection::Rejoin() {
+  return impl_->Call([](Session& session, Time now) { session.Join(now); }).status();
+}
+
+void Connection::Close() { impl_->Close(); }
+
+}  // namespace gradcoord::client

@@ -1,0 +1,316 @@
+#include "gradcoord/client/session.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "gradcoord/core/limits.h"
+#include "gradcoord/core/text.h"
+#include "gradcoord/proto/convert.h"
+
+namespace gradcoord::client {
+namespace {
+
+using std::to_string;
+using std::chrono::milliseconds;
+
+constexpr Time kFirstBackoff = milliseconds(20);
+constexpr Time kLongestBackoff = milliseconds(400);
+// A Leave that is lost makes a finished rank look dead, so it is worth a short wait.
+constexpr Time kLeaveTimeout = milliseconds(1000);
+
+std::shared_ptr<v1::WorkerMessage> NewMessage() { return std::make_shared<v1::WorkerMessage>(); }
+
+}  // namespace
+
+Session::Session(v1::Join identity, std::string address, Time timeout)
+    : identity_(std::move(identity)),
+      address_(std::move(address)),
+      timeout_(timeout),
+      standing_error_{ErrorKind::kUnavailable, "this rank has not joined"} {}
+
+void Session::Join(Time now) {
+  if (phase_ == Phase::kLeaving || phase_ == Phase::kClosed) return Finish({standing_error_});
+  phase_ = Phase::kJoining;
+  deadline_ = now + timeout_;
+  lost_since_.reset();
+  waiting_for_.clear();
+  if (stream_open_) return SendJoin(now);
+  OpenStream(now);
+}
+
+void Session::Contribute(v1::Contribution contribution, ShardSumSource shard_sums, Time now) {
+  if (phase_ != Phase::kMember) return Finish({standing_error_});
+  v1::RoundId& round = *contribution.mutable_round();
+  if (round.epoch() != 0 && round.epoch() != joined_.epoch()) {
+    return Finish({Error{ErrorKind::kMembershipChanged,
+                         "this group or layout ended with epoch " + to_string(round.epoch()) +
+                             ", and the job is in epoch " + to_string(joined_.epoch()) +
+                             ". Make it again after each rejoin.",
+                         {identity_.rank()}}});
+  }
+  GroupState& group = groups_[round.group()];
+  group.entered = contribution.has_open_group() ? 1 : group.entered + 1;
+  round.set_epoch(joined_.epoch());
+  round.set_sequence(group.entered);
+
+  auto message = NewMessage();
+  *message->mutable_contribution() = std::move(contribution);
+  if (const size_t bytes = message->ByteSizeLong(); bytes > limits::kRequestBytes) {
+    v1::Contribution& oversized = *message->mutable_contribution();
+    proto::SetFailure(oversized,
+                      oversized.has_declare() ? ErrorKind::kLayout : ErrorKind::kArgument,
+                      "its message has " + to_string(bytes) + " bytes; the limit is " +
+                          to_string(limits::kRequestBytes));
+  }
+  shard_sums_ = std::move(shard_sums);
+  Start(std::move(message), now);
+}
+
+void Session::SetKey(std::string key, std::string value, Time now) {
+  auto message = NewMessage();
+  message->mutable_key_request()->set_key(std::move(key));
+  message->mutable_key_request()->set_value(std::move(value));
+  StartKeyCall(std::move(message), now);
+}
+
+void Session::GetKey(std::string key, Time timeout, Time now) {
+  auto message = NewMessage();
+  message->mutable_key_request()->set_key(std::move(key));
+  if (phase_ == Phase::kMember) deadline_ = now + timeout;
+  StartKeyCall(std::move(message), now);
+}
+
+std::optional<Answer> Session::TakeAnswer() { return std::exchange(answer_, std::nullopt); }
+
+void Session::Leave(Time now) {
+  if (phase_ == Phase::kLeaving || phase_ == Phase::kClosed) return;
+  standing_error_ = {ErrorKind::kUnavailable, "job " + Quote(identity_.job()) + " is closed"};
+  if (pending_ || phase_ == Phase::kJoining) Finish({standing_error_});
+  const bool holds_rank = phase_ == Phase::kMember || (phase_ == Phase::kJoining && stream_open_);
+  phase_ = holds_rank ? Phase::kLeaving : Phase::kClosed;
+  if (!holds_rank) return;
+  deadline_ = now + kLeaveTimeout;
+  SendLeave(now);
+}
+
+void Session::OnMessage(v1::CoordinatorMessage message, Time now) {
+  last_heard_ = now;
+  switch (message.body_case()) {
+    case v1::CoordinatorMessage::kJoined:
+      return OnJoined(message.joined());
+    case v1::CoordinatorMessage::kPulse:
+      return OnPulse(message.pulse());
+    case v1::CoordinatorMessage::kResult:
+      return OnResult(std::move(*message.mutable_result()));
+    case v1::CoordinatorMessage::kInquiry:
+      return OnInquiry(message.inquiry(), now);
+    case v1::CoordinatorMessage::kKeyReply:
+      return OnKeyReply(std::move(*message.mutable_key_reply()));
+    case v1::CoordinatorMessage::kAlarm:
+      return OnAlarm(message.alarm());
+    case v1::CoordinatorMessage::kWarning:
+      return output_.warnings.push_back(message.warning().message());
+    case v1::CoordinatorMessage::kGoodbye:
+      return OnGoodbye(message.goodbye(), now);
+    case v1::CoordinatorMessage::BODY_NOT_SET:  // From a newer coordinator.
+      return;
+  }
+}
+
+void Session::OnStreamClosed(const std::string& reason, Time now) {
+  stream_open_ = false;
+  LoseStream(reason, now, now);
+}
+
+void Session::OnTick(Time now) {
+  if (phase_ == Phase::kOut || phase_ == Phase::kClosed) return;
+  if (deadline_ && now >= *deadline_) {
+    if (phase_ != Phase::kMember) return DropOut(Timeout());
+    Finish({Error{ErrorKind::kUnavailable, "no rank of job " + Quote(identity_.job()) +
+                                               " set the key " +
+                                               Quote(pending_->key_request().key()) + " in time"}});
+  }
+  // Sooner than the coordinator gives up on this rank, so that a new stream can still save it.
+  if (stream_open_ && now - last_heard_ >= silence_timeout_ * 3 / 4) {
+    LoseStream("it did not answer for " + FormatDuration(now - last_heard_), last_heard_, now);
+  }
+  if (phase_ == Phase::kMember && lost_since_ && now - *lost_since_ >= timeout_) {
+    return DropOut(Timeout());
+  }
+  if (!stream_open_ && now >= retry_at_) OpenStream(now);
+  if (stream_open_ && now - last_heartbeat_ >= heartbeat_interval_) {
+    auto message = NewMessage();
+    message->mutable_heartbeat();
+    Send(std::move(message), now);
+  }
+}
+
+void Session::StartKeyCall(std::shared_ptr<v1::WorkerMessage> message, Time now) {
+  if (phase_ != Phase::kMember) return Finish({standing_error_});
+  message->mutable_key_request()->set_epoch(joined_.epoch());
+  message->mutable_key_request()->set_id(++key_requests_);
+  Start(std::move(message), now);
+}
+
+void Session::Start(std::shared_ptr<const v1::WorkerMessage> message, Time now) {
+  pending_ = std::move(message);
+  Send(pending_, now);
+}
+
+void Session::Finish(Answer answer) {
+  answer_ = std::move(answer);
+  pending_ = nullptr;
+  shard_sums_ = nullptr;
+  if (phase_ != Phase::kLeaving) deadline_.reset();
+}
+
+void Session::Send(std::shared_ptr<const v1::WorkerMessage> message, Time now) {
+  if (!stream_open_) return;
+  // Only a heartbeat is sure of an answer, so nothing else puts the next one off.
+  if (message->has_heartbeat() || message->has_join()) last_heartbeat_ = now;
+  output_.actions.push_back({Action::Kind::kSend, std::move(message)});
+}
+
+void Session::SendJoin(Time now) {
+  auto message = NewMessage();
+  v1::Join& join = *message->mutable_join() = identity_;
+  join.set_epoch(joined_.epoch());
+  join.set_resume(phase_ != Phase::kJoining);
+  Send(std::move(message), now);
+}
+
+void Session::SendLeave(Time now) {
+  auto message = NewMessage();
+  message->mutable_leave();
+  Send(std::move(message), now);
+}
+
+void Session::OpenStream(Time now) {
+  stream_open_ = true;
+  last_heard_ = now;
+  identity_.set_attempt(identity_.attempt() + 1);
+  output_.actions.push_back({Action::Kind::kOpen});
+  SendJoin(now);
+  if (pending_) Send(pending_, now);
+  if (phase_ == Phase::kLeaving) SendLeave(now);
+}
+
+void Session::CloseStream() {
+  if (std::exchange(stream_open_, false)) output_.actions.push_back({Action::Kind::kClose});
+}
+
+void Session::LoseStream(const std::string& reason, Time since, Time now) {
+  CloseStream();
+  last_trouble_ = reason;
+  if (!lost_since_) lost_since_ = since;
+  // The first retry is at once, to beat the coordinator's grace. The incarnation spreads the rest.
+  const Time backoff =
+      std::min(kFirstBackoff * (1 << std::min(failed_attempts_, 8)), kLongestBackoff);
+  const auto spread = static_cast<int64_t>(identity_.incarnation() % 256);
+  retry_at_ = failed_attempts_++ == 0 ? now : now + backoff / 2 + backoff * spread / 512;
+}
+
+void Session::DropOut(const Error& error) {
+  CloseStream();
+  if (phase_ == Phase::kLeaving) {
+    phase_ = Phase::kClosed;
+    return;
+  }
+  if (phase_ == Phase::kMember && !std::exchange(epoch_failed_, true)) {
+    output_.failures.push_back(error);
+  }
+  if (pending_ || phase_ == Phase::kJoining) Finish({error});
+  phase_ = Phase::kOut;
+  standing_error_ = error;
+}
+
+Error Session::Timeout() const {
+  const std::string wait = FormatDuration(timeout_);
+  const std::string job = "job " + Quote(identity_.job());
+  const std::string trouble =
+      last_trouble_.empty() ? "it did not answer" : Printable(last_trouble_, limits::kReasonBytes);
+  std::string message;
+  if (phase_ != Phase::kJoining) {
+    message = job + " lost its coordinator at " + address_ + " for " + wait + ": " + trouble + "." +
+              (pending_ && pending_->has_contribution() ? " The round's outcome is unknown." : "");
+  } else if (!waiting_for_.empty() && last_trouble_.empty()) {
+    message = job + " did not form an epoch within " + wait + ": the coordinator at " + address_ +
+              " still waits for " + waiting_for_ + " of " + to_string(identity_.world_size()) +
+              ". Check that every rank started, with this address and job name.";
+  } else {
+    message = "could not join " + job + " through a coordinator at " + address_ + " within " +
+              wait + ": " + trouble + ". Check the address, and that `gradcoord serve` runs there.";
+  }
+  return {ErrorKind::kUnavailable, std::move(message)};
+}
+
+void Session::OnJoined(const v1::Joined& joined) {
+  if (phase_ == Phase::kJoining && joined.epoch() > joined_.epoch()) {
+    phase_ = Phase::kMember;
+    joined_ = joined;
+    groups_.clear();
+    epoch_failed_ = false;
+    Finish({});
+  }
+  lost_since_.reset();
+}
+
+void Session::OnPulse(const v1::Pulse& pulse) {
+  const auto bounded = [](int64_t us) {
+    return std::clamp<Time>(Time(us), milliseconds(1), std::chrono::hours(24 * 365));
+  };
+  heartbeat_interval_ = bounded(pulse.heartbeat_interval_us());
+  silence_timeout_ = bounded(pulse.silence_timeout_us());
+  waiting_for_ = pulse.waiting_for();
+  failed_attempts_ = 0;
+  last_trouble_.clear();
+}
+
+void Session::OnResult(v1::Result result) {
+  if (!pending_ || !proto::SameRound(result.round(), pending_->contribution().round())) return;
+  if (result.has_error()) return Finish({proto::Decode(result.error())});
+  Finish({.result = std::move(result)});
+}
+
+void Session::OnInquiry(const v1::Inquiry& inquiry, Time now) {
+  if (!pending_ || !proto::SameRound(inquiry.round(), pending_->contribution().round())) return;
+  auto message = NewMessage();
+  *message->mutable_shard_sums()->mutable_round() = inquiry.round();
+  if (shard_sums_) shard_sums_(*message->mutable_shard_sums());
+  Send(std::move(message), now);
+}
+
+void Session::OnKeyReply(v1::KeyReply reply) {
+  if (!pending_ || !pending_->has_key_request() || reply.id() != pending_->key_request().id())
+    return;
+  if (reply.has_error()) return Finish({proto::Decode(reply.error())});
+  Finish({.value = std::move(*reply.mutable_value())});
+}
+
+void Session::OnAlarm(const v1::Alarm& alarm) {
+  const v1::RoundId& round = alarm.round();
+  if (phase_ != Phase::kMember || round.epoch() != joined_.epoch() || epoch_failed_) return;
+  GroupState& group = groups_[round.group()];
+  if (alarm.scope() == v1::Alarm::SCOPE_ROUND) {
+    // A rank that has entered the round is not busy elsewhere, and its call gets the error.
+    if (round.sequence() <= std::max(group.entered, group.alarmed)) return;
+    group.alarmed = round.sequence();
+  } else if (alarm.scope() == v1::Alarm::SCOPE_GROUP) {
+    if (std::exchange(group.failed, true)) return;
+  } else {
+    epoch_failed_ = true;
+  }
+  output_.failures.push_back(proto::Decode(alarm.error()));
+}
+
+void Session::OnGoodbye(const v1::Goodbye& goodbye, Time now) {
+  const Error error = proto::Decode(goodbye.error());
+  // An eviction can cross a rejoin on the wire; the rank is then free to claim again.
+  const bool crossed = phase_ == Phase::kJoining && error.kind == ErrorKind::kMembershipChanged;
+  if (phase_ != Phase::kLeaving && (error.kind == ErrorKind::kUnavailable || crossed)) {
+    return LoseStream(error.message, now, now);
+  }
+  DropOut(error);
+}
+
+}  // namespace gradcoord::client

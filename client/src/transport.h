@@ -1,0 +1,25 @@
+#pragma once
+
+#include <memory>
+
+#include "gradcoord/client/session.h"
+#include "gradcoord/core/address.h"
+
+namespace gradcoord::client {
+
+// Carries a Session's streams. One thread at a time may be in Wait while another, holding the
+// session's lock, calls the rest.
+class Transport {
+ public:
+  virtual ~Transport() = default;
+
+  virtual void Perform(const Session::Action& action) = 0;
+
+  // Returns whether an event came. If one did, Dispatch it before the next Wait.
+  virtual bool Wait(Time timeout) = 0;
+  virtual void Dispatch(Session& session, Time now) = 0;
+};
+
+std::unique_ptr<Transport> MakeGrpcTransport(const Address& address);
+
+}  // namespace gradcoord::client

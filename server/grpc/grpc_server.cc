@@ -1,0 +1,290 @@
+// The gRPC shell around the Coordinator: one completion queue, one thread, and no locks.
+
+#include <grpcpp/alarm.h>
+#include <grpcpp/security/server_credentials.h>
+#include <grpcpp/server.h>
+#include <grpcpp/server_builder.h>
+
+#include <atomic>
+#include <deque>
+#include <functional>
+#include <thread>
+#include <unordered_map>
+#include <utility>
+
+#include "gradcoord/core/limits.h"
+#include "gradcoord/proto/grpc_log.h"
+#include "gradcoord/server/coordinator.h"
+#include "gradcoord/server/server.h"
+#include "gradcoord/v1/coordinator.grpc.pb.h"
+#include "listen.h"
+#include "log.h"
+
+namespace gradcoord::server {
+namespace {
+
+// Raw, so that a reply to many ranks is serialised once, and a bad request gets an answer.
+using Service = v1::Coordinator::WithRawMethod_Attach<
+    v1::Coordinator::WithAsyncMethod_GetStatus<v1::Coordinator::Service>>;
+
+// A stream is not read while this much waits to be written to it, so a slow reader costs only so
+// much memory, and is in the end evicted as silent.
+constexpr size_t kBacklogBytes = size_t{1} << 20;
+constexpr size_t kMessageOverheadBytes = 1024;
+// How long a dismissed stream, or a status reply, gets to be read.
+constexpr Time kLinger = std::chrono::seconds(5);
+constexpr int kAcceptsPosted = 32;
+constexpr size_t kStatusCalls = 8;
+constexpr int kStreamsPerConnection = 128;
+
+// What the completion queue hands back.
+using Tag = std::function<void(bool ok)>;
+
+struct Stream {
+  StreamId id = 0;
+  grpc::ServerContext context;
+  grpc::ServerAsyncReaderWriter<grpc::ByteBuffer, grpc::ByteBuffer> call{&context};
+  Tag accepted, read, written;
+  grpc::ByteBuffer incoming;
+  std::deque<grpc::ByteBuffer> outgoing;
+  size_t backlog_bytes = 0;
+  bool reading = false;
+  bool writing = false;  // Or finishing.
+  bool finished = false;
+  std::optional<Time> closing_since;
+};
+
+struct StatusCall {
+  grpc::ServerContext context;
+  v1::StatusRequest request;
+  grpc::ServerAsyncResponseWriter<v1::StatusReply> responder{&context};
+  Tag accepted, finished;
+  std::optional<Time> replying_since;
+};
+
+size_t CostOf(const grpc::ByteBuffer& bytes) { return bytes.Length() + kMessageOverheadBytes; }
+
+class GrpcServer final : public Server {
+ public:
+  explicit GrpcServer(const Config& config) : coordinator_(config) {}
+
+  ~GrpcServer() override {
+    if (thread_.joinable()) {
+      stopping_ = true;
+      wake_.Set(queue_.get(), gpr_now(GPR_CLOCK_MONOTONIC), &woken_);
+      thread_.join();
+    }
+    if (server_) server_->Shutdown(gpr_now(GPR_CLOCK_MONOTONIC));
+    queue_->Shutdown();
+    void* tag = nullptr;
+    bool ok = false;
+    while (queue_->Next(&tag, &ok)) {
+    }
+  }
+
+  bool Listen(Address address) {
+    grpc::ServerBuilder builder;
+    builder.AddListeningPort(address.ToString(), grpc::InsecureServerCredentials(), &address.port);
+    builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+    builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, kStreamsPerConnection);
+    builder.AddChannelArgument(GRPC_ARG_ENABLE_CHANNELZ, 0);
+    builder.SetMaxReceiveMessageSize(limits::kRequestBytes);
+    // gRPC inflates a compressed message before it checks the size.
+    builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);
+    builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);
+    builder.RegisterService(&service_);
+    queue_ = builder.AddCompletionQueue();
+    server_ = builder.BuildAndStart();
+    if (!server_) return false;
+    address_ = address.ToString();
+    thread_ = std::thread([this] { Run(); });
+    return true;
+  }
+
+  const std::string& address() const override { return address_; }
+
+ private:
+  void Run() {
+    for (int i = 0; i < kAcceptsPosted; ++i) AcceptStream();
+    for (std::unique_ptr<StatusCall>& call : status_calls_) AcceptStatus(call);
+    Time next_tick = clock_.Now() + Coordinator::kTick;
+    while (!stopping_) {
+      void* tag = nullptr;
+      bool ok = false;
+      const gpr_timespec deadline =
+          gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC),
+                       gpr_time_from_micros((next_tick - now_).count(), GPR_TIMESPAN));
+      const bool got = queue_->AsyncNext(&tag, &ok, deadline) == grpc::CompletionQueue::GOT_EVENT;
+      now_ = clock_.Now();
+      // A copy, because the handler may destroy the tag's owner.
+      if (got) Tag (*static_cast<Tag*>(tag))(ok);
+      if (now_ >= next_tick) {
+        next_tick = now_ + Coordinator::kTick;
+        Tick();
+      }
+    }
+  }
+
+  void Tick() {
+    coordinator_.OnTick(now_);
+    Flush();
+    const auto overdue = [&](std::optional<Time> since) {
+      return since && now_ - *since > kLinger;
+    };
+    for (const auto& [id, stream] : streams_) {
+      if (overdue(stream->closing_since)) stream->context.TryCancel();
+    }
+    for (const std::unique_ptr<StatusCall>& call : status_calls_) {
+      if (overdue(call->replying_since)) call->context.TryCancel();
+    }
+  }
+
+  void AcceptStream() {
+    const StreamId id = ++last_stream_;
+    Stream* stream = (streams_[id] = std::make_unique<Stream>()).get();
+    stream->id = id;
+    stream->accepted = [this, stream](bool ok) { OnAccepted(*stream, ok); };
+    stream->read = [this, stream](bool ok) { OnRead(*stream, ok); };
+    stream->written = [this, stream](bool ok) { OnWritten(*stream, ok); };
+    service_.RequestAttach(&stream->context, &stream->call, queue_.get(), queue_.get(),
+                           &stream->accepted);
+  }
+
+  void OnAccepted(Stream& stream, bool ok) {
+    AcceptStream();
+    if (ok) {
+      coordinator_.OnOpen(stream.id, now_);
+    } else {
+      stream.closing_since = now_;
+      stream.finished = true;
+    }
+    Settle(stream);
+  }
+
+  void OnRead(Stream& stream, bool ok) {
+    stream.reading = false;
+    if (!ok) {
+      Close(stream);
+    } else if (v1::WorkerMessage message;
+               grpc::SerializationTraits<v1::WorkerMessage>::Deserialize(&stream.incoming, &message)
+                   .ok()) {
+      coordinator_.OnMessage(stream.id, message, now_);
+    } else {
+      coordinator_.OnUnparsable(stream.id, now_);
+    }
+    Settle(stream);
+  }
+
+  void OnWritten(Stream& stream, bool ok) {
+    stream.writing = false;
+    if (!stream.finished) {
+      stream.backlog_bytes -= CostOf(stream.outgoing.front());
+      stream.outgoing.pop_front();
+    }
+    if (!ok) {
+      // Reading goes on, so that a Leave sent just before the peer went away still counts.
+      stream.outgoing.clear();
+      stream.backlog_bytes = 0;
+    }
+    Settle(stream);
+  }
+
+  void Close(Stream& stream) {
+    coordinator_.OnClose(stream.id, now_);
+    if (!stream.closing_since) stream.closing_since = now_;
+  }
+
+  // After an event of `stream`: starts what can start, and frees the stream when it is done.
+  void Settle(Stream& stream) {
+    Flush();
+    Write(stream);
+    if (!stream.reading && !stream.closing_since && stream.backlog_bytes < kBacklogBytes) {
+      stream.reading = true;
+      stream.call.Read(&stream.incoming, &stream.read);
+    }
+    if (stream.finished && !stream.reading && !stream.writing) streams_.erase(StreamId{stream.id});
+  }
+
+  void Write(Stream& stream) {
+    if (stream.writing || stream.finished) return;
+    if (!stream.outgoing.empty()) {
+      stream.writing = true;
+      stream.call.Write(stream.outgoing.front(), &stream.written);
+    } else if (stream.closing_since) {
+      stream.writing = stream.finished = true;
+      stream.call.Finish(grpc::Status::OK, &stream.written);
+    }
+  }
+
+  void Flush() {
+    Output& output = coordinator_.output();
+    const v1::CoordinatorMessage* serialised = nullptr;
+    grpc::ByteBuffer bytes;
+    for (const Output::Send& send : output.sends) {
+      if (send.message.get() != serialised) {
+        serialised = send.message.get();
+        const grpc::Slice slice(serialised->SerializeAsString());
+        bytes = grpc::ByteBuffer(&slice, 1);
+      }
+      Stream& stream = *streams_.at(send.stream);
+      stream.outgoing.push_back(bytes);
+      stream.backlog_bytes += CostOf(bytes);
+      if (send.message->has_goodbye()) stream.closing_since = now_;
+      Write(stream);
+    }
+    for (const Output::Notice& notice : output.notices) Log(notice.warning, notice.text);
+    output.sends.clear();
+    output.notices.clear();
+  }
+
+  // Only so many status calls are served at once, which bounds the memory of their replies.
+  void AcceptStatus(std::unique_ptr<StatusCall>& slot) {
+    slot = std::make_unique<StatusCall>();
+    slot->finished = [this, &slot](bool /*ok*/) { AcceptStatus(slot); };
+    slot->accepted = [this, &slot](bool ok) {
+      if (!ok) return AcceptStatus(slot);
+      slot->replying_since = now_;
+      slot->responder.Finish(coordinator_.Status(slot->request, now_), grpc::Status::OK,
+                             &slot->finished);
+    };
+    service_.RequestGetStatus(&slot->context, &slot->request, &slot->responder, queue_.get(),
+                              queue_.get(), &slot->accepted);
+  }
+
+  Coordinator coordinator_;
+  RunningClock clock_;
+  Time now_{};
+  std::string address_;
+
+  // Calls are destroyed before the server, and the server before its queue and service.
+  Service service_;
+  std::unique_ptr<grpc::ServerCompletionQueue> queue_;
+  std::unique_ptr<grpc::Server> server_;
+  std::unordered_map<StreamId, std::unique_ptr<Stream>> streams_;
+  StreamId last_stream_ = 0;
+  std::array<std::unique_ptr<StatusCall>, kStatusCalls> status_calls_;
+
+  std::atomic<bool> stopping_ = false;
+  grpc::Alarm wake_;
+  Tag woken_ = [](bool /*ok*/) {};
+  std::thread thread_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Server>> Server::Start(const std::string& listen,
+                                                      const Config& config) {
+  const std::optional<Address> address = ParseAddress(listen);
+  if (!address) return absl::InvalidArgumentError("cannot listen: " + BadAddress(listen));
+  const std::string cannot = "cannot listen on " + address->ToString() + ": ";
+  if (auto problem = ProbeListen(*address)) return absl::UnavailableError(cannot + *problem);
+  proto::QuietGrpcLog();
+  auto server = std::make_unique<GrpcServer>(config);
+  if (!server->Listen(*address)) {
+    return absl::UnavailableError(cannot +
+                                  ProbeListen(*address).value_or("gRPC could not bind it"));
+  }
+  return server;
+}
+
+}  // namespace gradcoord::server

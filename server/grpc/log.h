@@ -1,0 +1,10 @@
+#pragma once
+
+#include <string>
+
+namespace gradcoord::server {
+
+// To spdlog's default logger, whose headers are kept apart from gRPC's to spare the compiler.
+void Log(bool warning, const std::string& text);
+
+}  // namespace gradcoord::server

@@ -1,0 +1,171 @@
+#include "epoch.h"
+
+#include <numeric>
+#include <utility>
+
+#include "gradcoord/core/arguments.h"
+#include "gradcoord/core/limits.h"
+#include "gradcoord/core/text.h"
+#include "gradcoord/proto/convert.h"
+#include "waits.h"
+
+namespace gradcoord::server {
+
+Epoch::Epoch(Roster roster, const Config& config, Budget& budget)
+    : roster_(std::move(roster)), config_(config), budget_(budget), keys_(roster_, budget) {
+  std::vector<int> ranks(roster_.size());
+  std::iota(ranks.begin(), ranks.end(), 0);
+  groups_[""] = std::make_unique<Group>("", std::move(ranks), roster_, budget_, config_.settle);
+}
+
+void Epoch::Contribute(int rank, const v1::Contribution& contribution, Time now) {
+  Group* group = nullptr;
+  if (auto error = Resolve(rank, contribution, group)) {
+    return roster_.Send(rank, ErrorResult(contribution.round(), *error));
+  }
+  group->Contribute(rank, contribution, now);
+  ReleaseKeyWaiters();
+}
+
+void Epoch::AddShardSums(int rank, const v1::ShardSums& sums, Time now) {
+  const auto found = groups_.find(sums.round().group());
+  if (found == groups_.end() || !found->second->Has(rank)) return;
+  found->second->AddShardSums(rank, sums, now);
+  ReleaseKeyWaiters();
+}
+
+void Epoch::HandleKey(int rank, const v1::KeyRequest& request) {
+  if (const Error* error = world().failure()) {
+    return roster_.Send(rank, KeyError(request.id(), *error));
+  }
+  keys_.Handle(rank, request);
+}
+
+void Epoch::Leave(int rank, Time now) {
+  for (auto& [name, group] : groups_) {
+    if (group->Has(rank)) group->OnLeave(rank, now);
+  }
+  ReleaseKeyWaiters();
+}
+
+void Epoch::Attach(int rank, StreamId stream) {
+  roster_[rank].stream = stream;
+  for (auto& [name, group] : groups_) {
+    if (!group->Has(rank)) continue;
+    group->RepeatAlarms(rank);
+    if (group->failure() != nullptr && group->failure() != failure()) {
+      roster_.Send(rank, Alarm(v1::Alarm::SCOPE_GROUP, name, *group->failure()));
+    }
+  }
+  if (failure_) roster_.Send(rank, Alarm(v1::Alarm::SCOPE_EPOCH, "", *failure_));
+}
+
+void Epoch::Tick(Time now) {
+  if (failure_) return;
+  for (auto& [name, group] : groups_) group->Tick(now);
+  WatchWaits(now);
+  ReleaseKeyWaiters();
+}
+
+void Epoch::Fail(Error error, Time now) {
+  if (failure_) return;
+  roster_.streams().Warn(error);
+  failure_ = std::make_shared<const Error>(std::move(error));
+  const Message alarm = Alarm(v1::Alarm::SCOPE_EPOCH, "", *failure_);
+  for (int rank = 0; rank < roster_.size(); ++rank) roster_.Send(rank, alarm);
+  for (auto& [name, group] : groups_) group->Fail(failure_, now);
+  ReleaseKeyWaiters();
+}
+
+void Epoch::ReportGroups(Time now, size_t& room, v1::JobStatus& status) const {
+  for (const auto& [name, group] : groups_) {
+    if (room == 0) return status.set_truncated(true);
+    v1::GroupStatus& report = *status.add_groups();
+    group->Report(now, report);
+    room -= std::min(room, report.ByteSizeLong());
+  }
+}
+
+std::optional<Error> Epoch::Resolve(int rank, const v1::Contribution& contribution, Group*& group) {
+  const std::string& name = contribution.round().group();
+  const auto found = groups_.find(name);
+  group = found == groups_.end() ? nullptr : found->second.get();
+  const auto refuse = [&](ErrorKind kind, const std::string& problem) {
+    return Error{kind,
+                 roster_.Name(rank) + " cannot use group " + Quote(name) + " of job " +
+                     Quote(roster_.job()) + ": " + problem + ".",
+                 {rank}};
+  };
+  const bool member = group != nullptr && group->Has(rank);
+  if (!member && group != nullptr && group->failure() != nullptr) return *group->failure();
+  if (!member && failure_) return *failure_;
+  if (!contribution.has_open_group()) {
+    if (member) return std::nullopt;
+    return refuse(ErrorKind::kOrder, "it has not opened that group in this epoch");
+  }
+
+  const auto& listed = contribution.open_group().ranks();
+  const std::span<const int> ranks(listed.data(), listed.size());
+  if (auto problem = CheckGroup(name, ranks, rank, roster_.size())) {
+    return refuse(ErrorKind::kArgument, *problem);
+  }
+  if (contribution.round().sequence() != 1) {
+    return refuse(ErrorKind::kOrder, "a group is opened in its first round");
+  }
+  if (group != nullptr && (!group->opening() || group->failure() != nullptr)) {
+    if (member) return std::nullopt;
+    return refuse(ErrorKind::kOrder, "it gave " + FormatRanks(ranks) + ", but " +
+                                         FormatRanks(group->ranks()) +
+                                         " already have that name. Give each group its own");
+  }
+  if (!member || ranks.size() != group->ranks().size()) {
+    if (const Budget* refuser = budget_.Refuser(Group::BytesFor(ranks.size()))) {
+      return refuse(ErrorKind::kArgument, refuser->Refusal());
+    }
+  }
+  if (group != nullptr) {
+    group->Admit(ranks);
+  } else if (groups_.size() > kMaxGroups) {
+    return refuse(ErrorKind::kArgument,
+                  "the limit is " + std::to_string(kMaxGroups) + " groups in an epoch");
+  } else {
+    groups_[name] = std::make_unique<Group>(name, std::vector<int>(ranks.begin(), ranks.end()),
+                                            roster_, budget_, config_.settle);
+    group = groups_[name].get();
+  }
+  return std::nullopt;
+}
+
+Message Epoch::Alarm(v1::Alarm::Scope scope, const std::string& group, const Error& error) const {
+  v1::RoundId round;
+  round.set_epoch(number());
+  round.set_group(group);
+  v1::Error encoded;
+  proto::Encode(error, encoded);
+  return AlarmMessage(scope, round, encoded);
+}
+
+void Epoch::WatchWaits(Time now) {
+  std::vector<Group*> blocked;
+  for (auto& [name, group] : groups_) {
+    if (group->blocked()) blocked.push_back(group.get());
+  }
+  if (auto deadlock = FindDeadlock(blocked, roster_)) return Fail(*std::move(deadlock), now);
+  for (Group* group : blocked) {
+    const Time age = group->age(now);
+    if (age >= config_.stall_timeout) return Fail(ExplainStall(*group, roster_, now), now);
+    if (age < config_.stall_warning || !group->MarkWarned()) continue;
+    auto message = NewMessage();
+    message->mutable_warning()->set_message(
+        Printable(ExplainStall(*group, roster_, now).message, limits::kErrorBytes));
+    roster_.streams().Warn(message->warning().message());
+    for (const int rank : group->WaitingRanks()) roster_.Send(rank, message);
+  }
+}
+
+// The keys belong to the group of all ranks, and fail with it.
+void Epoch::ReleaseKeyWaiters() {
+  if (const Error* error = world().failure()) keys_.FailWaiters(*error);
+}
+
+}  // namespace gradcoord::server

@@ -1,0 +1,71 @@
+#include "key_store.h"
+
+#include "gradcoord/core/arguments.h"
+#include "gradcoord/core/text.h"
+#include "gradcoord/proto/convert.h"
+
+namespace gradcoord::server {
+
+void KeyStore::Handle(int rank, const v1::KeyRequest& request) {
+  StopWaiting(rank);
+  const std::string& key = request.key();
+  std::optional<std::string> problem = CheckKey(key, request.value());
+  if (!problem && request.has_value()) problem = Set(rank, key, request.value());
+  if (problem) {
+    return roster_.Send(rank, KeyError(request.id(), {ErrorKind::kArgument, *problem, {rank}}));
+  }
+  if (request.has_value()) return Reply(rank, request.id(), "");
+  if (const auto found = entries_.find(key); found != entries_.end()) {
+    return Reply(rank, request.id(), found->second.value);
+  }
+  waits_[rank] = {key, request.id()};
+  waiters_.emplace(key, rank);
+}
+
+void KeyStore::FailWaiters(const Error& error) {
+  for (const auto& [rank, wait] : waits_) roster_.Send(rank, KeyError(wait.id, error));
+  waits_.clear();
+  waiters_.clear();
+}
+
+std::optional<std::string> KeyStore::Set(int rank, const std::string& key,
+                                         const std::string& value) {
+  if (const auto found = entries_.find(key); found != entries_.end()) {
+    if (found->second.value == value) return std::nullopt;
+    return "the key " + Quote(key) + " was already set to another value, by " +
+           roster_.Name(found->second.rank) + ". A key is set once in an epoch.";
+  }
+  if (const Budget* refuser = memory_.Grow(2 * sizeof(Entry) + key.size() + value.size())) {
+    return "the key " + Quote(key) + " was not set: " + refuser->Refusal();
+  }
+  entries_[key] = {value, rank};
+  for (auto next = waiters_.lower_bound({key, 0}); next != waiters_.end() && next->first == key;) {
+    const int waiter = (next++)->second;
+    Reply(waiter, waits_[waiter].id, value);
+    StopWaiting(waiter);
+  }
+  return std::nullopt;
+}
+
+void KeyStore::Reply(int rank, uint64_t id, const std::string& value) {
+  auto message = NewMessage();
+  message->mutable_key_reply()->set_id(id);
+  message->mutable_key_reply()->set_value(value);
+  roster_.Send(rank, std::move(message));
+}
+
+void KeyStore::StopWaiting(int rank) {
+  const auto found = waits_.find(rank);
+  if (found == waits_.end()) return;
+  waiters_.erase({found->second.key, rank});
+  waits_.erase(found);
+}
+
+Message KeyError(uint64_t id, const Error& error) {
+  auto message = NewMessage();
+  message->mutable_key_reply()->set_id(id);
+  proto::Encode(error, *message->mutable_key_reply()->mutable_error());
+  return message;
+}
+
+}  // namespace gradcoord::server

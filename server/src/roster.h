@@ -1,0 +1,74 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "streams.h"
+
+namespace gradcoord::server {
+
+class Group;
+
+// Where a rank runs.
+struct Process {
+  std::string host;
+  int64_t pid = 0;
+
+  std::string ToString() const;  // "node-a, pid 12"
+};
+
+// A rank as one epoch sees it.
+struct Peer {
+  enum class State { kPresent, kLeft, kLost, kRejoining };
+
+  Process process;
+  std::optional<StreamId> stream;
+  State state = State::kPresent;
+
+  // The last round that it entered, and whether it still waits there.
+  const Group* last_group = nullptr;
+  uint64_t last_sequence = 0;
+  const char* last_call = "";
+  bool waiting = false;
+
+  // The first failure of a group that it is in: the likely reason if it then goes away.
+  std::shared_ptr<const Error> failure;
+};
+
+// The ranks of one epoch: how to reach them, and how to name them in a message.
+class Roster {
+ public:
+  Roster(std::string job, uint64_t epoch, std::vector<Peer> peers, Streams& streams);
+
+  const std::string& job() const { return job_; }
+  uint64_t epoch() const { return epoch_; }
+  int size() const { return static_cast<int>(peers_.size()); }
+  Peer& operator[](int rank) { return peers_[rank]; }
+  const Peer& operator[](int rank) const { return peers_[rank]; }
+  Streams& streams() { return streams_; }
+
+  // Dropped if the rank has no stream: it asks again on its next one.
+  void Send(int rank, Message message);
+
+  // "rank 0 (node-a, pid 12) and rank 1 (node-b, pid 40)". Of many ranks, one is given in full.
+  std::string Name(std::span<const int> ascending) const;
+  std::string Name(int rank) const { return Name({&rank, 1}); }
+
+  // A sentence on the last round that `rank` entered.
+  std::string LastSeen(int rank) const;
+
+  // A sentence on the failure that `rank` had met before it went away; empty if none.
+  std::string EarlierFailure(int rank) const;
+
+ private:
+  std::string job_;
+  uint64_t epoch_;
+  std::vector<Peer> peers_;
+  Streams& streams_;
+};
+
+}  // namespace gradcoord::server

@@ -1,0 +1,34 @@
+#include "context.h"
+
+#include "gradcoord/client/status.h"
+#include "gradcoord/kernels/threads.h"
+#include "gradcoord/proto/convert.h"
+
+namespace gradcoord::worker {
+
+int Context::Threads() const {
+  if (threads_override) return *threads_override;
+  const v1::Joined joined = connection->joined();
+  return kernels::ThreadShare(joined.ranks_on_machine(), joined.ranks_on_host());
+}
+
+absl::StatusOr<v1::Result> RunRound(const Channel& channel, v1::Contribution contribution,
+                                    client::ShardSumSource shard_sums) {
+  contribution.mutable_round()->set_group(channel.group);
+  contribution.mutable_round()->set_epoch(channel.epoch.value_or(0));
+  return channel.context->connection->Round(std::move(contribution), std::move(shard_sums));
+}
+
+absl::Status FailRound(const Channel& channel, ErrorKind kind, const std::string& reason) {
+  v1::Contribution contribution;
+  proto::SetFailure(contribution, kind, reason);
+  const absl::Status status = RunRound(channel, std::move(contribution)).status();
+  return status.ok() ? MalformedReply("abort") : status;
+}
+
+absl::Status MalformedReply(const char* call) {
+  return ToStatus({ErrorKind::kUnavailable,
+                   std::string("the coordinator's answer to ") + call + " is malformed"});
+}
+
+}  // namespace gradcoord::worker

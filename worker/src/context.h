@@ -1,0 +1,37 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "gradcoord/client/connection.h"
+#include "gradcoord/worker/channel.h"
+
+namespace gradcoord::worker {
+
+// What a job's handles share.
+struct Context {
+  std::unique_ptr<client::Connection> connection;
+  std::optional<int> threads_override;
+
+  std::mutex groups_mutex;
+  std::map<std::string, std::pair<uint64_t, std::vector<int>>> groups;  // Epoch and ranks, by name.
+
+  int Threads() const;
+};
+
+// One round on the channel's group.
+absl::StatusOr<v1::Result> RunRound(const Channel& channel, v1::Contribution contribution,
+                                    client::ShardSumSource shard_sums = {});
+
+// Fails the channel's next round for every member, and returns that round's error.
+absl::Status FailRound(const Channel& channel, ErrorKind kind, const std::string& reason);
+
+// For an answer that does not fit the call.
+absl::Status MalformedReply(const char* call);
+
+}  // namespace gradcoord::worker

@@ -1,0 +1,95 @@
+#include "gradcoord/worker/job.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <utility>
+
+#include "context.h"
+#include "gradcoord/core/arguments.h"
+#include "gradcoord/core/text.h"
+
+namespace gradcoord {
+namespace {
+
+constexpr int kMaxThreads = 1024;
+
+absl::StatusOr<std::optional<int>> ThreadsOverride() {
+  const char* text = std::getenv("GRADCOORD_THREADS");
+  if (text == nullptr || Trim(text).empty()) return std::optional<int>();
+  const std::optional<int> threads = ParseInt(text);
+  if (threads && *threads >= 1 && *threads <= kMaxThreads) return threads;
+  return ToStatus({ErrorKind::kJoin, "GRADCOORD_THREADS is " + Quote(text) +
+                                         "; it must be from 1 to " + std::to_string(kMaxThreads)});
+}
+
+}  // namespace
+
+absl::StatusOr<Job> Connect(JobOptions options) {
+  auto context = std::make_shared<worker::Context>();
+  const absl::StatusOr<std::optional<int>> threads = ThreadsOverride();
+  if (!threads.ok()) return threads.status();
+  context->threads_override = *threads;
+  auto connection = client::Connection::Open(std::move(options));
+  if (!connection.ok()) return connection.status();
+  context->connection = *std::move(connection);
+  return Job(context);
+}
+
+Job::Job(const std::shared_ptr<worker::Context>& context)
+    : Group({context}, context->connection->options().rank,
+            context->connection->options().world_size) {}
+
+Job::~Job() { Close(); }
+
+uint64_t Job::epoch() const { return channel_.context->connection->joined().epoch(); }
+
+int Job::threads() const { return channel_.context->Threads(); }
+
+std::string Job::local_address() const { return channel_.context->connection->local_address(); }
+
+absl::StatusOr<Group> Job::OpenGroup(std::string_view name, std::vector<int> ranks) {
+  const auto refuse = [&](const std::string& problem) {
+    return ToStatus(
+        {ErrorKind::kArgument, "cannot open group " + Quote(name) + ": " + problem, {rank()}});
+  };
+  std::sort(ranks.begin(), ranks.end());
+  if (auto problem = CheckGroup(name, ranks, rank(), world_size())) return refuse(*problem);
+
+  worker::Context& context = *channel_.context;
+  const uint64_t current = epoch();
+  const worker::Channel channel{channel_.context, std::string(name), current};
+  const std::lock_guard lock(context.groups_mutex);
+  std::erase_if(context.groups, [&](const auto& entry) { return entry.second.first != current; });
+  if (const auto open = context.groups.find(channel.group); open == context.groups.end()) {
+    v1::Contribution contribution;
+    contribution.mutable_open_group()->mutable_ranks()->Assign(ranks.begin(), ranks.end());
+    if (auto result = worker::RunRound(channel, std::move(contribution)); !result.ok()) {
+      return result.status();
+    }
+    context.groups[channel.group] = {current, ranks};
+  } else if (open->second.second != ranks) {
+    return refuse("it is already open, with " + FormatRanks(open->second.second));
+  }
+  const auto place = std::lower_bound(ranks.begin(), ranks.end(), rank()) - ranks.begin();
+  return Group(channel, static_cast<int>(place), static_cast<int>(ranks.size()));
+}
+
+absl::Status Job::SetKey(std::string_view key, std::string_view value) {
+  if (auto problem = CheckKey(key, value)) {
+    return ToStatus({ErrorKind::kArgument, *problem, {rank()}});
+  }
+  return channel_.context->connection->SetKey(std::string(key), std::string(value));
+}
+
+absl::StatusOr<std::string> Job::GetKey(std::string_view key, std::chrono::milliseconds timeout) {
+  if (auto problem = CheckKey(key, "")) return ToStatus({ErrorKind::kArgument, *problem, {rank()}});
+  return channel_.context->connection->GetKey(std::string(key), timeout);
+}
+
+absl::Status Job::Rejoin() { return channel_.context->connection->Rejoin(); }
+
+void Job::Close() {
+  if (channel_.context) channel_.context->connection->Close();  // Null once moved from.
+}
+
+}  // namespace gradcoord

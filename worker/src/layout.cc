@@ -1,0 +1,45 @@
+#include "gradcoord/worker/layout.h"
+
+#include <utility>
+
+#include "context.h"
+#include "stepper.h"
+
+namespace gradcoord {
+
+Layout::Layout(std::unique_ptr<worker::Stepper> stepper) : stepper_(std::move(stepper)) {}
+Layout::Layout(Layout&&) noexcept = default;
+Layout& Layout::operator=(Layout&&) noexcept = default;
+Layout::~Layout() = default;
+
+const std::vector<Shard>& Layout::shards() const { return stepper_->shards(); }
+
+// Settings that a call does not use are reset, so that ranks need not agree on them.
+
+absl::StatusOr<StepResult> Layout::Measure(std::span<const Gradient> gradients,
+                                           const StepSettings& settings) {
+  StepSettings used = settings;
+  used.max_norm.reset();
+  used.epsilon = 0;
+  used.loss_replicas = 1;
+  return stepper_->Run(v1::STEP_MODE_MEASURE, gradients, nullptr, used);
+}
+
+absl::StatusOr<StepResult> Layout::Clip(std::span<const Gradient> gradients,
+                                        const StepSettings& settings) {
+  StepSettings used = settings;
+  used.loss_replicas = 1;
+  return stepper_->Run(v1::STEP_MODE_CLIP, gradients, nullptr, used);
+}
+
+absl::StatusOr<StepResult> Layout::FinishStep(std::span<const Gradient> gradients,
+                                              const LocalLoss& loss, const StepSettings& settings) {
+  if (auto problem = CheckLoss(loss.weight, loss.count)) {
+    return worker::FailRound(stepper_->channel(), ErrorKind::kArgument, *problem);
+  }
+  LossTotals totals;
+  totals.Add(loss.loss_sum, loss.weight, loss.count);
+  return stepper_->Run(v1::STEP_MODE_FINISH, gradients, &totals, settings);
+}
+
+}  // namespace gradcoord
