@@ -29,8 +29,6 @@ gradcoord_room(trainer
   PUBLIC gradcoord::core absl::status absl::statusor
   PRIVATE absl::str_format absl::strings gradcoord_gloo PkgConfig::OpenBLAS Threads::Threads)
 
-if(TARGET gradcoord::worker)
 add_executable(gradcoord-worker src/flags.cc src/main.cc src/train.cc)
 target_link_libraries(gradcoord-worker
   PRIVATE gradcoord::trainer gradcoord::worker absl::strings CLI11::CLI11)
-endif()

@@ -104,8 +104,7 @@ absl::Status Run(const Flags& flags) {
 }
 
 int Report(const absl::Status& status, int exit_code) {
-  const std::string message = ErrorOf(status) ? Describe(status) : std::string{status.message()};
-  std::fprintf(stderr, "%sgradcoord-worker: %s\n", LineStart(stderr), message.c_str());
+  std::fprintf(stderr, "%sgradcoord-worker: %s\n", LineStart(stderr), Describe(status).c_str());
   return exit_code;
 }
 

@@ -1,0 +1,86 @@
+"""The reference worker learns, and learns the same on any number of workers."""
+
+import math
+
+import pytest
+from training import assert_same_training, column, read_log, sample_text, workers_fixture  # noqa: F401
+
+
+def test_one_to_four_workers_and_replicas_learn_the_same(workers):
+    alone = workers.train(1, "--steps", 50)
+    assert column(alone, "step") == list(range(1, 51))
+    assert alone[0]["loss"] == pytest.approx(math.log(257), abs=0.2)
+    assert alone[-1]["loss"] < alone[0]["loss"] / 3
+    assert len(set(column(alone, "weight"))) > 25
+    assert column(alone, "clipped") == [norm > 1 for norm in column(alone, "grad_norm")]
+    assert any(column(alone, "clipped"))
+
+    for world_size, replicas in ((2, 1), (3, 1), (4, 1), (4, 2), (3, 3)):
+        log = workers.train(world_size, "--steps", 50, "--replicas", replicas)
+        assert_same_training(log, alone)
+        assert column(log, "grad_norm") == pytest.approx(column(alone, "grad_norm"), rel=1e-4)
+        assert {(r["world_size"], r["epoch"]) for r in log} == {(world_size, 1)}
+
+
+def test_more_workers_than_documents_learn_the_same(workers):
+    flags = ("--steps", 10, "--batch", 1)
+    assert_same_training(workers.train(4, *flags), workers.train(1, *flags))
+
+
+def test_one_byte_learned_by_heart_gives_the_same_small_loss(workers):
+    workers.data.write_bytes(b"a")
+    alone = workers.train(1, "--steps", 50)
+    assert alone[-1]["loss"] < 0.2
+    assert_same_training(workers.train(3, "--steps", 50), alone)
+
+
+def test_each_setting_changes_the_run_and_a_repeat_does_not(workers):
+    usual = workers.train(1, "--steps", 3)
+    assert workers.train(1, "--steps", "+04")[:3] == usual
+    for flags in (("--seed", 2), ("--learning-rate", 0.1), ("--max-norm", 0.01)):
+        assert workers.train(1, "--steps", 3, *flags)[-1]["loss"] != usual[-1]["loss"], flags
+
+
+def test_max_norm_none_clips_nothing(workers):
+    workers.data.write_bytes(b"a")
+    record = workers.train(1, "--steps", 1, "--max-norm", "none")[0]
+    assert record["grad_norm"] > 1 and not record["clipped"]
+
+
+def test_line_ends_and_marks_train_exactly_as_the_clean_file(workers):
+    clean = workers.train(1, "--steps", 3)
+    text = sample_text()
+    for variant in (
+        text.encode("utf-8-sig"),
+        text.replace("\n", "\r\n").encode(),
+        text.replace("\n", "\r").encode(),
+        text.rstrip("\n").encode(),
+        text.replace("\n", "\r\n").encode("utf-16"),
+    ):
+        workers.data.write_bytes(variant)
+        assert workers.train(1, "--steps", 3) == clean, variant[:40]
+
+
+@pytest.mark.parametrize(
+    "content", [b"word " * 400_000, bytes(range(256)) * 4], ids=["one huge line", "every byte"]
+)
+def test_unusual_text_is_learned(workers, content):
+    workers.data.write_bytes(content)
+    log = workers.train(2, "--steps", 10, "--batch", 4)
+    assert log[-1]["loss"] < log[0]["loss"] - 1
+
+
+def test_second_run_appends_to_the_log(workers):
+    first = workers.train(2, "--steps", 2)
+    assert workers.launch(2, "--steps", 2).wait() == 0
+    assert read_log(workers.log) == first + first
+
+
+def test_gradient_that_overflows_is_skipped_and_logged_as_null(workers):
+    run = workers.launch(2, "--steps", 3, "--learning-rate", "1e300")
+    assert run.wait() == 0, run
+    log = read_log(workers.log)
+    assert column(log, "skipped") == [False, True, True]
+    assert log[1]["grad_norm"] is None
+    assert "step 2 skipped: the gradient of" in run.stdout
+    assert "2 skipped\n" in run.stdout

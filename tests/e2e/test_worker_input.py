@@ -1,0 +1,84 @@
+"""Bad input gets one message, before the worker waits for anybody."""
+
+import re
+
+import pytest
+from training import the_error, workers_fixture  # noqa: F401
+
+
+@pytest.fixture
+def refusal(workers, closed_address):
+    """The error of a worker that would wait all day for its coordinator if it got that far."""
+    patient = ("--address", closed_address, "--timeout", 86400)
+    return lambda *flags, **options: the_error(workers.start(*patient, *flags, **options))
+
+
+@pytest.mark.parametrize(
+    ("flag", "value"),
+    [
+        ("--steps", "0"),
+        ("--steps", "1.5"),
+        ("--steps", "99999999999999999999"),
+        ("--seed", "-1"),
+        ("--batch", "65537"),
+        ("--replicas", "two"),
+        ("--learning-rate", "nan"),
+        ("--max-norm", "0"),
+        ("--max-norm", "inf"),
+        ("--timeout", "1e9"),
+        ("--device", "gpu"),
+        ("--log", ""),
+    ],
+)
+def test_bad_flag_value_is_quoted(refusal, flag, value):
+    assert re.search(f'{flag} must be .+, not "{re.escape(value)}"', refusal(flag, value))
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (("--stepz", 3), 'unknown argument "--stepz"'),
+        (("--steps",), "--steps"),
+        (("--device", "cuda"), "this build has no CUDA back end"),
+        (("--replicas", 2), "--replicas 2 does not divide the world size, 1"),
+        (("--address", "127.0.0.1:port"), '"127.0.0.1:port"'),
+        (("--data", "missing"), '"missing" cannot be read: No such file or directory'),
+        (("--data", "empty"), '"empty" is empty'),
+        (("--data", "blank"), '"blank" has only blank lines'),
+        (("--data", "."), '"." is a directory'),
+        (("--log", "missing/log"), '"missing/log" cannot be written: No such file or directory'),
+        (("--log", "."), '"." cannot be written: Is a directory'),
+        (("--log", "data.txt"), '"data.txt" is the data file'),
+    ],
+)
+def test_bad_input_is_refused_with_its_cause(refusal, tmp_path, flags, words):
+    (tmp_path / "empty").touch()
+    (tmp_path / "blank").write_bytes(b"\xef\xbb\xbf \r\n\t\n")
+    assert words in refusal(*flags, cwd=tmp_path)
+
+
+def test_bad_rank_in_the_environment_is_refused(refusal):
+    assert "RANK" in refusal(env={"RANK": "first", "WORLD_SIZE": 2})
+
+
+def test_no_data_flag_is_refused(processes, bin_dir):
+    assert "--data FILE is required" in the_error(processes.start(bin_dir / "gradcoord-worker"))
+
+
+def test_no_address_says_how_to_get_one(workers):
+    error = the_error(workers.start())
+    assert "gradcoord run" in error and "GRADCOORD_ADDRESS" in error
+
+
+def test_no_coordinator_at_the_address_times_out_and_names_it(workers, closed_address):
+    assert closed_address in the_error(workers.start("--address", closed_address, "--timeout", 0.2))
+
+
+def test_help_and_version_need_no_other_flag(processes, bin_dir):
+    usage = processes.run(bin_dir / "gradcoord-worker", "--help")
+    assert usage.returncode == 0
+    for words in ("--data FILE", "--steps N", "(default 100)", "gradcoord run -n"):
+        assert words in usage.stdout
+    version = processes.run(bin_dir / "gradcoord-worker", "--version")
+    assert version.returncode == 0
+    assert re.fullmatch(r"gradcoord-worker \d+\.\d+\.\d+\n", version.stdout)
