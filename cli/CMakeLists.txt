@@ -1,7 +1,3 @@
-if(NOT TARGET gradcoord::client)
-  return()
-endif()
-
 # The parts that only read or write text, which are tested without a process.
 add_library(gradcoord_cli_text STATIC
   src/status/json.cc

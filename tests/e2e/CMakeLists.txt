@@ -14,6 +14,4 @@ if(EXISTS "${CMAKE_CURRENT_SOURCE_DIR}/puppet/CMakeLists.txt")
   add_subdirectory(puppet)
 endif()
 
-if(TARGET gradcoord_cli_text)
-  add_subdirectory("${PROJECT_SOURCE_DIR}/cli/tests" cli)
-endif()
+add_subdirectory("${PROJECT_SOURCE_DIR}/cli/tests" cli)
