@@ -1,4 +1,4 @@
-"""`gradcoord run`, with shell scripts as its workers."""
+"""`gradcoord run`, mostly with shell scripts as its workers."""
 
 import fcntl
 import json
@@ -166,6 +166,21 @@ def test_run_names_the_first_failure_after_the_others_have_had_their_say(launch)
         f"gradcoord: rank 2 (pid {culprit}) failed first, with exit code 7; "
         "ranks 0, 1, 3 followed with exit code 1\n"
     )
+
+
+def test_run_of_real_workers_lets_them_report_a_death_and_only_mentions_it(launch, bin_dir):
+    script = 'echo "pids $RANK $$"; exec "$0" --data "$1" --steps 1000000'
+    run = launch(3, ["sh", "-c", script, bin_dir / "gradcoord-worker", __file__], *PATIENT)
+    victim = printed_pids(run, 3)[1][0]
+    run.wait_for_output(r"step +1/")
+    os.kill(victim, signal.SIGKILL)
+    assert run.wait() == 128 + signal.SIGKILL
+    *said, summary = run.stderr.splitlines()
+    assert summary.startswith(f"gradcoord: rank 1 (pid {victim}) failed first, with signal 9")
+    assert sum(line.startswith("gradcoord-worker: MembershipChanged") for line in said) == 2, run
+    (logged,) = [line for line in said if line.startswith("coordinator: ")]
+    assert "rank 1" in logged
+    assert len(logged) < 180
 
 
 def test_run_names_the_first_failure_when_it_learns_of_several_at_once(launch):
