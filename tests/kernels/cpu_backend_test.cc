@@ -5,8 +5,10 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <chrono>
 #include <cstring>
 #include <filesystem>
+#include <fstream>
 #include <iterator>
 #include <thread>
 #include <vector>
@@ -36,6 +38,23 @@ INSTANTIATE_TEST_SUITE_P(Cpu, BackendTest, testing::ValuesIn(CpuBackends()),
 int ThreadCount() {
   return static_cast<int>(
       std::distance(std::filesystem::directory_iterator("/proc/self/task"), {}));
+}
+
+// Whether all threads but this one fall asleep within a minute.
+bool OtherThreadsFallAsleep() {
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::minutes(1);
+  while (std::chrono::steady_clock::now() < deadline) {
+    int awake = 0;
+    for (const auto& task : std::filesystem::directory_iterator("/proc/self/task")) {
+      std::string stat;
+      std::getline(std::ifstream(task.path() / "stat"), stat);
+      if (task.path().filename() == std::to_string(gettid())) continue;
+      if (stat.find(") S ") == std::string::npos) ++awake;
+    }
+    if (awake == 0) return true;
+    std::this_thread::yield();
+  }
+  return false;
 }
 
 double SumOfSquares(kernels::Backend& backend, std::span<float> values) {
@@ -77,7 +96,7 @@ TEST(CpuBackend, PassesBesideUnreadablePagesDoNotFault) {
   munmap(mapping, 3 * page);
 }
 
-TEST(CpuBackend, ThreadsStartOnlyForLargeInputsAndOnlyOnce) {
+TEST(CpuBackend, ThreadsStartOnceForLargeInputsAndSleepWhenIdle) {
   std::thread([] {}).join();  // ThreadSanitizer starts a thread of its own beside the first.
   std::vector<float> values(1 << 20, 2);
   const int before = ThreadCount();
@@ -88,6 +107,7 @@ TEST(CpuBackend, ThreadsStartOnlyForLargeInputsAndOnlyOnce) {
   for (int call = 0; call < 3; ++call) EXPECT_EQ(SumOfSquares(*backend, values), 4 << 20);
   EXPECT_GE(ThreadCount(), 3);
   EXPECT_LE(ThreadCount(), before + 2);
+  EXPECT_TRUE(OtherThreadsFallAsleep());
 }
 
 TEST(CpuBackend, ManyShortCallsOnSeveralBackendsAtOnceLoseNoWork) {
@@ -106,6 +126,8 @@ TEST(CpuBackend, ForkedChildCanDestroyOrUseItsCopy) {
   std::vector<float> values(1 << 20, 2);
   auto backend = MakeCpuBackend(3);
   ASSERT_EQ(SumOfSquares(*backend, values), 4 << 20);
+  // Sleeping threads are what would hang a child that tore the pool down.
+  ASSERT_TRUE(OtherThreadsFallAsleep());
   for (const bool use : {false, true}) {
 #ifdef __SANITIZE_THREAD__
     if (use) continue;  // ThreadSanitizer cannot follow new threads after a fork.
