@@ -12,7 +12,7 @@ struct AdamWSettings {
   double beta2 = 0.99;
   // Far above the gradients' rounding error, which depends on the world size. With the usual 1e-8,
   // a gradient that is only that error would become a whole step.
-  double epsilon = 1e-4;
+  double epsilon = 5e-4;
   double weight_decay = 0.01;
 };
 
