@@ -5,6 +5,7 @@ gradcoord_room(core SOURCES
   src/exact_sum.cc
   src/float_sum.cc
   src/quotient.cc
+  src/scope.cc
   src/shard.cc
   src/sketch.cc
   src/step.cc

@@ -16,9 +16,11 @@ gradcoord_room(coordinator
     src/roster.cc
     src/round.cc
     src/scalar_operations.cc
+    src/scope_operation.cc
     src/signature.cc
     src/step_operation.cc
     src/streams.cc
+    src/totals_operation.cc
     src/waits.cc
   PUBLIC gradcoord::proto)
 

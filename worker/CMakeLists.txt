@@ -1,3 +1,5 @@
+find_package(ZLIB REQUIRED)
+
 gradcoord_room(worker
   SOURCES
     src/binding.cc
@@ -5,5 +7,8 @@ gradcoord_room(worker
     src/group.cc
     src/job.cc
     src/layout.cc
+    src/layout_file.cc
+    src/saved_file.cc
     src/stepper.cc
-  PUBLIC gradcoord::client gradcoord::kernels)
+  PUBLIC gradcoord::client gradcoord::kernels
+  PRIVATE ZLIB::ZLIB)

@@ -49,6 +49,7 @@ WideFloat ResolveLoss(const LossTotals& loss, int loss_replicas, StepResult& res
   const WideFloat weight = per_copy(loss.weight);
   result.weight = weight.ToDouble();
   result.count = static_cast<int64_t>(loss.count / loss_replicas);
+  result.microbatches = static_cast<int64_t>(loss.microbatches);
   result.loss_sum = with_sign(per_copy(loss.sum.finite));
   if (!weight.is_zero()) {
     result.loss = with_sign(loss.sum.finite.Magnitude() / loss.weight.Magnitude());
@@ -78,6 +79,9 @@ std::optional<std::string> CheckSettings(const StepSettings& settings) {
       settings.replica_check > ReplicaCheck::kOff) {
     return "replica_check must be error, warn or off";
   }
+  if (settings.divisor && *settings.divisor < 1) {
+    return "divisor is " + std::to_string(*settings.divisor) + "; it must be positive";
+  }
   if (!IsNonNegative(settings.replica_tolerance)) {
     return Must("replica_tolerance", settings.replica_tolerance, "finite and not negative");
   }
@@ -100,16 +104,25 @@ void LossTotals::Add(const LossTotals& other) {
   sum.Add(other.sum);
   weight.Add(other.weight);
   count += other.count;
+  microbatches += other.microbatches;
 }
 
 void LossTotals::Clear() {
   sum.Clear();
   weight.Clear();
   count = 0;
+  microbatches = 0;
+}
+
+std::optional<std::string> CheckLoss(const LossTotals& totals) {
+  if (totals.weight.IsNegative()) return Must("weight", totals.weight.ToDouble(), "not negative");
+  if (totals.count < 0 || totals.microbatches < 0) return "count must not be negative";
+  return CheckTotals(totals, 1);
 }
 
 std::optional<std::string> CheckTotals(const LossTotals& totals, int loss_replicas) {
-  if (totals.count / loss_replicas > std::numeric_limits<int64_t>::max()) {
+  if (std::max(totals.count / loss_replicas, totals.microbatches) >
+      std::numeric_limits<int64_t>::max()) {
     return "the counts total more than 2^63 - 1";
   }
   if (totals.count % loss_replicas != 0) {
@@ -133,7 +146,10 @@ StepResult ResolveStep(const GradientTotals& gradients, const LossTotals* loss,
   StepResult result;
   result.maximum = gradients.maximum;
   WideFloat divisor(settings.loss_scale);
-  if (loss != nullptr) divisor = divisor * ResolveLoss(*loss, settings.loss_replicas, result);
+  if (loss != nullptr) {
+    const WideFloat weight = ResolveLoss(*loss, settings.loss_replicas, result);
+    divisor = divisor * (settings.divisor ? WideFloat::FromInteger(*settings.divisor, 0) : weight);
+  }
   if (!std::isfinite(gradients.maximum)) {
     result.finite = false;
     result.norm = gradients.maximum;

@@ -61,6 +61,7 @@ void Encode(const StepSettings& settings, v1::StepSettings& out) {
   if (settings.step) out.set_step(*settings.step);
   out.set_replica_check(static_cast<v1::ReplicaCheck>(settings.replica_check));
   out.set_replica_tolerance(settings.replica_tolerance);
+  if (settings.divisor) out.set_divisor(*settings.divisor);
 }
 
 StepSettings Decode(const v1::StepSettings& settings) {
@@ -70,7 +71,8 @@ StepSettings Decode(const v1::StepSettings& settings) {
           .loss_replicas = settings.loss_replicas(),
           .step = settings.has_step() ? std::optional(settings.step()) : std::nullopt,
           .replica_check = static_cast<ReplicaCheck>(settings.replica_check()),
-          .replica_tolerance = settings.replica_tolerance()};
+          .replica_tolerance = settings.replica_tolerance(),
+          .divisor = settings.has_divisor() ? std::optional(settings.divisor()) : std::nullopt};
 }
 
 void Encode(const LossTotals& loss, v1::Loss& out) {
@@ -78,16 +80,18 @@ void Encode(const LossTotals& loss, v1::Loss& out) {
   out.set_nonfinite(loss.sum.nonfinite);
   Encode(loss.weight, *out.mutable_weight());
   out.set_count(static_cast<int64_t>(loss.count));
+  out.set_microbatches(static_cast<int64_t>(loss.microbatches));
 }
 
 std::optional<std::string> AddTo(const v1::Loss& loss, LossTotals& totals) {
   if (loss.weight().negative()) return "its weight is negative";
-  if (loss.count() < 0) return "its count is negative";
+  if (loss.count() < 0 || loss.microbatches() < 0) return "its count is negative";
   if (!AddTo(loss.sum(), totals.sum.finite) || !AddTo(loss.weight(), totals.weight)) {
     return "its loss or weight is outside the range of an exact sum";
   }
   if (!std::isfinite(loss.nonfinite())) totals.sum.Add(loss.nonfinite());
   totals.count += loss.count();
+  totals.microbatches += loss.microbatches();
   return std::nullopt;
 }
 
@@ -104,6 +108,7 @@ void Encode(const StepResult& result, v1::StepResult& out) {
   out.set_loss_sum(result.loss_sum);
   out.set_weight(result.weight);
   out.set_count(result.count);
+  out.set_microbatches(result.microbatches);
   out.set_factor_mantissa(result.factor.mantissa);
   out.set_factor_exponent(result.factor.exponent);
   out.set_warning(Printable(result.warning, limits::kErrorBytes));
@@ -127,8 +132,23 @@ std::optional<StepResult> Decode(const v1::StepResult& result) {
       .loss_sum = result.loss_sum(),
       .weight = result.weight(),
       .count = result.count(),
+      .microbatches = result.microbatches(),
       .factor = factor,
       .warning = result.warning()};
+}
+
+void Encode(const ScopeRecord& record, v1::AgreeScope::Record& out) {
+  out.set_kind(record.kind);
+  out.set_group(record.group);
+  out.set_needed(record.needed);
+  out.mutable_inputs()->Assign(record.inputs.begin(), record.inputs.end());
+}
+
+ScopeRecord Decode(const v1::AgreeScope::Record& record) {
+  return {record.kind(),
+          record.group(),
+          record.needed(),
+          {record.inputs().begin(), record.inputs().end()}};
 }
 
 void SetFailure(v1::Contribution& contribution, ErrorKind kind, const std::string& reason) {

@@ -253,6 +253,9 @@ void Group::Advance(Time now) {
 
 void Group::Complete(Time now) {
   Outcome outcome = open_->round.Finish();
+  if (outcome.error && outcome.error->kind == ErrorKind::kOrder) {
+    return FailLoudly(*std::move(outcome.error), now);
+  }
   if (outcome.error) return FailRound(*outcome.error, now);
   if (outcome.results.empty()) {
     const Message inquiry = Inquiry();

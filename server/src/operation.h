@@ -56,6 +56,8 @@ std::unique_ptr<Operation> MakeAllReduce(const Signature& signature, GroupContex
 std::unique_ptr<Operation> MakeAllGather(const Signature& signature, GroupContext& group);
 std::unique_ptr<Operation> MakeDeclare(GroupContext& group);
 std::unique_ptr<Operation> MakeStep(const Signature& signature, GroupContext& group);
+std::unique_ptr<Operation> MakeCompleteLoss(GroupContext& group);
+std::unique_ptr<Operation> MakeAgreeScope(GroupContext& group);
 
 // Grows `memory`, or gives the Fault of the contribution that does not fit.
 inline std::optional<Fault> Reserve(Reservation& memory, size_t bytes) {

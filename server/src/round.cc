@@ -15,6 +15,8 @@ std::unique_ptr<Operation> MakeOperation(const v1::Contribution& contribution,
   if (contribution.has_all_gather()) return MakeAllGather(signature, group);
   if (contribution.has_declare()) return MakeDeclare(group);
   if (contribution.has_step()) return MakeStep(signature, group);
+  if (contribution.has_complete_loss()) return MakeCompleteLoss(group);
+  if (contribution.has_agree_scope()) return MakeAgreeScope(group);
   return MakeBarrier();
 }
 

@@ -33,6 +33,7 @@ std::vector<std::string> Fields(const Signature& signature) {
       "loss_replicas=" + to_string(settings.loss_replicas),
       std::string("replica_check=") + kChecks[static_cast<int>(settings.replica_check)],
       "replica_tolerance=" + FormatNumber(settings.replica_tolerance + 0.0),
+      "divisor=" + (settings.divisor ? to_string(*settings.divisor) : "none"),
       "ranks=[" + signature.ranks + "]",
   };
 }
@@ -77,6 +78,10 @@ const char* CallName(const v1::Contribution& contribution) {
       return "declare";
     case Call::kOpenGroup:
       return "group";
+    case Call::kCompleteLoss:
+      return "complete_loss";
+    case Call::kAgreeScope:
+      return "agree_scope";
     case Call::kStep:
       if (contribution.step().mode() == v1::STEP_MODE_MEASURE) return "measure";
       if (contribution.step().mode() == v1::STEP_MODE_CLIP) return "clip";

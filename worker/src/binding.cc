@@ -12,6 +12,10 @@ Binding::Binding(std::vector<Shard> shards) : shards_(std::move(shards)) {
     by_name_.emplace(shard.name, static_cast<int>(extents_.size()));
     extents_.push_back({OwnedElements(shard), Slots(shard)});
   }
+  shard_indices_.reserve(shards_.size());
+  owned_.reserve(shards_.size());
+  tasks_.reserve(shards_.size());
+  ranges_.reserve(shards_.size());
 }
 
 std::optional<std::string> Binding::Bind(std::span<const Gradient> gradients, bool unscaling) {
@@ -20,28 +24,50 @@ std::optional<std::string> Binding::Bind(std::span<const Gradient> gradients, bo
   owned_.clear();
   tasks_.clear();
   ranges_.clear();
-  size_t next = 0;  // Gradients usually come in the declared order, which needs no hashing.
+  size_t next = 0;
   for (const Gradient& gradient : gradients) {
-    if (next == shards_.size() || shards_[next].name != gradient.name) {
-      const auto found = by_name_.find(gradient.name);
-      if (found == by_name_.end()) {
-        return "a gradient was given for " + Quote(gradient.name) +
-               ", which this rank did not declare. Declare every floating parameter that it holds";
-      }
-      next = found->second;
-    }
+    if (auto problem = Claim(gradient.name, next)) return problem;
     if (auto problem = BindOne(gradient, static_cast<int>(next++), unscaling)) return problem;
   }
-  return FindOverlap();
+  return std::nullopt;
+}
+
+std::optional<std::string> Binding::CheckComplete(std::span<const std::string_view> absent) {
+  size_t next = 0;
+  for (const std::string_view name : absent) {
+    if (auto problem = Claim(name, next)) return problem;
+    ++next;
+  }
+  for (size_t i = 0; i < shards_.size(); ++i) {
+    if (shards_[i].frozen || extents_[i].last_bound == calls_) continue;
+    const auto expected =
+        std::count_if(shards_.begin(), shards_.end(), [](const Shard& s) { return !s.frozen; });
+    return "expected " + std::to_string(expected) + " tensors and got " +
+           std::to_string(owned_.size() + absent.size()) + ": " + Quote(shards_[i].name) +
+           " is missing. Name a tensor that has no gradient too, without values";
+  }
+  return std::nullopt;
+}
+
+// Finds the shard and marks it as given. `shard` comes in as a guess: gradients usually keep the
+// declared order, which needs no hashing.
+std::optional<std::string> Binding::Claim(std::string_view name, size_t& shard) {
+  if (shard == shards_.size() || shards_[shard].name != name) {
+    const auto found = by_name_.find(name);
+    if (found == by_name_.end()) {
+      return "a gradient was given for " + Quote(name) +
+             ", which this rank did not declare. Declare every floating parameter that it holds";
+    }
+    shard = found->second;
+  }
+  if (std::exchange(extents_[shard].last_bound, calls_) != calls_) return std::nullopt;
+  return NameBuffer(static_cast<int>(shard), false) + " was given twice";
 }
 
 std::optional<std::string> Binding::BindOne(const Gradient& gradient, int shard, bool unscaling) {
   if (shards_[shard].frozen) {
     return "a gradient was given for " + Quote(gradient.name) +
            ", which is declared frozen. Leave it out, or declare the layout again";
-  }
-  if (std::exchange(extents_[shard].last_bound, calls_) == calls_) {
-    return NameBuffer(shard, false) + " was given twice";
   }
   if (auto problem = AddBuffer(gradient.values, shard, false)) return problem;
   if (gradient.out) {

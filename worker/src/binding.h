@@ -28,6 +28,11 @@ class Binding {
   // write pass will undo a loss scale.
   std::optional<std::string> Bind(std::span<const Gradient> gradients, bool unscaling);
 
+  // After Bind, these say what else is wrong: two buffers overlap; or a shard that is not frozen
+  // has no gradient and is not among the `absent`.
+  std::optional<std::string> FindOverlap();
+  std::optional<std::string> CheckComplete(std::span<const std::string_view> absent);
+
   // One entry for each gradient.
   std::span<const int> shard_indices() const { return shard_indices_; }
   std::span<const TensorView> owned() const { return owned_; }  // Without the padding.
@@ -49,7 +54,7 @@ class Binding {
 
   std::optional<std::string> BindOne(const Gradient& gradient, int shard, bool unscaling);
   std::optional<std::string> AddBuffer(const TensorView& view, int shard, bool out);
-  std::optional<std::string> FindOverlap();
+  std::optional<std::string> Claim(std::string_view name, size_t& shard);
   std::string NameBuffer(int shard, bool out) const;
 
   std::vector<Shard> shards_;

@@ -1,6 +1,7 @@
 #include "context.h"
 
 #include "gradcoord/client/status.h"
+#include "gradcoord/core/arguments.h"
 #include "gradcoord/kernels/threads.h"
 #include "gradcoord/proto/convert.h"
 
@@ -17,6 +18,14 @@ absl::StatusOr<v1::Result> RunRound(const Channel& channel, v1::Contribution con
   contribution.mutable_round()->set_group(channel.group);
   contribution.mutable_round()->set_epoch(channel.epoch.value_or(0));
   return channel.context->connection->Round(std::move(contribution), std::move(shard_sums));
+}
+
+absl::StatusOr<v1::Result> RunTagged(const Channel& channel, v1::Contribution contribution,
+                                     std::string_view tag) {
+  if (auto problem = CheckScalars(tag, 0))
+    return FailRound(channel, ErrorKind::kArgument, *problem);
+  contribution.set_tag(std::string(tag));
+  return RunRound(channel, std::move(contribution));
 }
 
 absl::Status FailRound(const Channel& channel, ErrorKind kind, const std::string& reason) {

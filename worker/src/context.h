@@ -28,6 +28,10 @@ struct Context {
 absl::StatusOr<v1::Result> RunRound(const Channel& channel, v1::Contribution contribution,
                                     client::ShardSumSource shard_sums = {});
 
+// The same, with a user's tag, which fails the round if it is malformed.
+absl::StatusOr<v1::Result> RunTagged(const Channel& channel, v1::Contribution contribution,
+                                     std::string_view tag);
+
 // Fails the channel's next round for every member, and returns that round's error.
 absl::Status FailRound(const Channel& channel, ErrorKind kind, const std::string& reason);
 

@@ -9,30 +9,26 @@
 namespace gradcoord {
 namespace {
 
-// Runs a round of `given` values that returns `expected`.
+// Puts `values` in `field`, which is part of `contribution`, and runs a round that returns
+// `expected` of them.
 absl::StatusOr<std::vector<double>> ScalarRound(const worker::Channel& channel,
-                                                v1::Contribution contribution, std::string_view tag,
-                                                size_t given, size_t expected) {
-  if (auto problem = CheckScalars(tag, given)) {
+                                                v1::Contribution& contribution,
+                                                google::protobuf::RepeatedField<double>& field,
+                                                std::span<const double> values,
+                                                std::string_view tag, size_t expected) {
+  if (auto problem = CheckScalars(tag, values.size())) {
     return worker::FailRound(channel, ErrorKind::kArgument, *problem);
   }
-  contribution.set_tag(std::string(tag));
-  const absl::StatusOr<v1::Result> result = worker::RunRound(channel, std::move(contribution));
+  field.Assign(values.begin(), values.end());
+  const absl::StatusOr<v1::Result> result =
+      worker::RunTagged(channel, std::move(contribution), tag);
   if (!result.ok()) return result.status();
-  const auto& values = result->values().values();
-  if (static_cast<size_t>(values.size()) != expected) return worker::MalformedReply("a round");
-  return std::vector<double>(values.begin(), values.end());
-}
-
-// Leaves out a list that ScalarRound will refuse, which could be too long even to copy.
-void Fill(std::span<const double> values, google::protobuf::RepeatedField<double>& out) {
-  if (!CheckScalars("", values.size())) out.Assign(values.begin(), values.end());
+  const auto& answer = result->values().values();
+  if (static_cast<size_t>(answer.size()) != expected) return worker::MalformedReply("a round");
+  return std::vector<double>(answer.begin(), answer.end());
 }
 
 }  // namespace
-
-Group::Group(worker::Channel channel, int rank, int world_size)
-    : channel_(std::move(channel)), rank_(rank), world_size_(world_size) {}
 
 absl::StatusOr<std::vector<double>> Group::AllReduce(std::span<const double> values,
                                                      Reduction reduction, std::string_view tag) {
@@ -41,19 +37,19 @@ absl::StatusOr<std::vector<double>> Group::AllReduce(std::span<const double> val
                                                    : reduction == Reduction::kMax
                                                        ? v1::REDUCTION_MAX
                                                        : v1::REDUCTION_MIN);
-  Fill(values, *contribution.mutable_all_reduce()->mutable_values());
-  return ScalarRound(channel_, std::move(contribution), tag, values.size(), values.size());
+  return ScalarRound(channel_, contribution, *contribution.mutable_all_reduce()->mutable_values(),
+                     values, tag, values.size());
 }
 
 absl::StatusOr<std::vector<std::vector<double>>> Group::AllGather(std::span<const double> values,
                                                                   std::string_view tag) {
   v1::Contribution contribution;
-  Fill(values, *contribution.mutable_all_gather()->mutable_values());
   const size_t length = values.size();
   const absl::StatusOr<std::vector<double>> flat =
-      ScalarRound(channel_, std::move(contribution), tag, length, length * world_size_);
+      ScalarRound(channel_, contribution, *contribution.mutable_all_gather()->mutable_values(),
+                  values, tag, length * world_size());
   if (!flat.ok()) return flat.status();
-  std::vector<std::vector<double>> lists(world_size_);
+  std::vector<std::vector<double>> lists(world_size());
   for (size_t i = 0; i < lists.size(); ++i) {
     lists[i].assign(flat->begin() + i * length, flat->begin() + (i + 1) * length);
   }
@@ -63,7 +59,7 @@ absl::StatusOr<std::vector<std::vector<double>>> Group::AllGather(std::span<cons
 absl::Status Group::Barrier(std::string_view tag) {
   v1::Contribution contribution;
   contribution.mutable_barrier();
-  return ScalarRound(channel_, std::move(contribution), tag, 0, 0).status();
+  return worker::RunTagged(channel_, std::move(contribution), tag).status();
 }
 
 absl::StatusOr<Layout> Group::Declare(std::vector<Shard> shards) {

@@ -36,8 +36,8 @@ absl::StatusOr<Job> Connect(JobOptions options) {
 }
 
 Job::Job(const std::shared_ptr<worker::Context>& context)
-    : Group({context}, context->connection->options().rank,
-            context->connection->options().world_size) {}
+    : Group({context, context->connection->options().rank,
+             context->connection->options().world_size}) {}
 
 Job::~Job() { Close(); }
 
@@ -57,7 +57,9 @@ absl::StatusOr<Group> Job::OpenGroup(std::string_view name, std::vector<int> ran
 
   worker::Context& context = *channel_.context;
   const uint64_t current = epoch();
-  const worker::Channel channel{channel_.context, std::string(name), current};
+  const auto place = std::lower_bound(ranks.begin(), ranks.end(), rank()) - ranks.begin();
+  const worker::Channel channel{channel_.context, static_cast<int>(place),
+                                static_cast<int>(ranks.size()), std::string(name), current};
   const std::lock_guard lock(context.groups_mutex);
   std::erase_if(context.groups, [&](const auto& entry) { return entry.second.first != current; });
   if (const auto open = context.groups.find(channel.group); open == context.groups.end()) {
@@ -70,8 +72,7 @@ absl::StatusOr<Group> Job::OpenGroup(std::string_view name, std::vector<int> ran
   } else if (open->second.second != ranks) {
     return refuse("it is already open, with " + FormatRanks(open->second.second));
   }
-  const auto place = std::lower_bound(ranks.begin(), ranks.end(), rank()) - ranks.begin();
-  return Group(channel, static_cast<int>(place), static_cast<int>(ranks.size()));
+  return Group(channel);
 }
 
 absl::Status Job::SetKey(std::string_view key, std::string_view value) {

@@ -22,6 +22,7 @@ absl::StatusOr<StepResult> Layout::Measure(std::span<const Gradient> gradients,
   used.max_norm.reset();
   used.epsilon = 0;
   used.loss_replicas = 1;
+  used.divisor.reset();
   return stepper_->Run(v1::STEP_MODE_MEASURE, gradients, nullptr, used);
 }
 
@@ -29,6 +30,7 @@ absl::StatusOr<StepResult> Layout::Clip(std::span<const Gradient> gradients,
                                         const StepSettings& settings) {
   StepSettings used = settings;
   used.loss_replicas = 1;
+  used.divisor.reset();
   return stepper_->Run(v1::STEP_MODE_CLIP, gradients, nullptr, used);
 }
 
@@ -39,7 +41,13 @@ absl::StatusOr<StepResult> Layout::FinishStep(std::span<const Gradient> gradient
   }
   LossTotals totals;
   totals.Add(loss.loss_sum, loss.weight, loss.count);
-  return stepper_->Run(v1::STEP_MODE_FINISH, gradients, &totals, settings);
+  return FinishTotals(gradients, totals, settings);
+}
+
+absl::StatusOr<StepResult> Layout::FinishTotals(std::span<const Gradient> gradients,
+                                                const LossTotals& loss,
+                                                const StepSettings& settings) {
+  return stepper_->Run(v1::STEP_MODE_FINISH, gradients, &loss, settings);
 }
 
 }  // namespace gradcoord

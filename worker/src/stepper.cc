@@ -43,7 +43,9 @@ absl::StatusOr<StepResult> Stepper::Run(v1::StepMode mode, std::span<const Gradi
                                         const LossTotals* loss, const StepSettings& settings) {
   const bool writes = mode != v1::STEP_MODE_MEASURE;
   std::optional<std::string> problem = CheckSettings(settings);
+  if (!problem && loss != nullptr) problem = CheckLoss(*loss);
   if (!problem) problem = binding_.Bind(gradients, writes && settings.loss_scale != 1);
+  if (!problem) problem = binding_.FindOverlap();
   if (problem) return FailRound(channel_, ErrorKind::kArgument, *problem);
   if (auto error = backend_->Measure(binding_.owned(), std::span(stats_).first(gradients.size()))) {
     return FailRound(channel_, ErrorKind::kArgument, error->message);

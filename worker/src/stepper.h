@@ -24,6 +24,7 @@ class Stepper {
   Stepper(Channel channel, std::vector<Shard> shards, const v1::Declared& declared);
 
   const Channel& channel() const { return channel_; }
+  kernels::Backend& backend() { return *backend_; }
   const std::vector<Shard>& shards() const { return binding_.shards(); }
 
   // `loss` is given under STEP_MODE_FINISH.

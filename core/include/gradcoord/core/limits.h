@@ -13,6 +13,7 @@ inline constexpr size_t kShardsPerRank = 32768;
 inline constexpr size_t kReplicaCounts = 64;  // Distinct values of `replicas` in one layout.
 inline constexpr size_t kValuesPerRank = 4096;
 inline constexpr size_t kGatheredValues = size_t{1} << 20;
+inline constexpr size_t kScopeRecords = 4096;
 inline constexpr size_t kKeyValueBytes = size_t{1} << 20;
 inline constexpr size_t kRequestBytes = size_t{4} << 20;
 inline constexpr size_t kReplyBytes = size_t{64} << 20;

@@ -24,6 +24,7 @@ struct StepSettings {
   std::optional<int64_t> step;  // If given, ranks that disagree on it are caught.
   ReplicaCheck replica_check = ReplicaCheck::kError;
   double replica_tolerance = 1e-2;  // A share of the larger norm.
+  std::optional<int64_t> divisor;   // If given, gradients are divided by it and not by the weight.
 
   bool operator==(const StepSettings&) const = default;
 };
@@ -39,12 +40,16 @@ struct LossTotals {
   FloatSum sum;
   ExactSum weight;
   Int128 count = 0;
+  Int128 microbatches = 0;  // An accumulator counts these.
 
   // `added_weight` and `added_count` have passed CheckLoss.
   void Add(double loss_sum, double added_weight, int64_t added_count);
   void Add(const LossTotals& other);
   void Clear();
 };
+
+// Why one rank cannot report these totals, or nothing.
+std::optional<std::string> CheckLoss(const LossTotals& totals);
 
 // Why the totals cannot be divided among `loss_replicas`, or nothing.
 std::optional<std::string> CheckTotals(const LossTotals& totals, int loss_replicas);
@@ -71,8 +76,9 @@ struct StepResult {
   double loss_sum = 0;
   double weight = 0;
   int64_t count = 0;
-  Factor factor;        // coefficient / (weight * loss_scale)
-  std::string warning;  // Copies that differ, under ReplicaCheck::kWarn.
+  int64_t microbatches = 0;  // In an accumulator's window, over all ranks.
+  Factor factor;             // coefficient / (weight * loss_scale)
+  std::string warning;       // Copies that differ, under ReplicaCheck::kWarn.
 };
 
 // Rounds the totals into a result. With no `loss` the gradients are not divided by a weight.

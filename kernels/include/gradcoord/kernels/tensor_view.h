@@ -46,6 +46,13 @@ struct TensorView {
   size_t bytes() const { return static_cast<size_t>(size) * ElementBytes(dtype); }
 };
 
+// Flags of one byte each, set when not zero, under the same rules as a TensorView.
+struct MaskView {
+  const uint8_t* data = nullptr;
+  int64_t size = 0;
+  Device device;
+};
+
 inline TensorView ViewOf(std::span<float> values) {
   return {values.data(), static_cast<int64_t>(values.size()), DType::kFloat32};
 }

@@ -5,6 +5,7 @@
 
 #include "gradcoord/core/error.h"
 #include "gradcoord/core/exact_sum.h"
+#include "gradcoord/core/scope.h"
 #include "gradcoord/core/shard.h"
 #include "gradcoord/core/step.h"
 #include "gradcoord/v1/round.pb.h"
@@ -26,7 +27,7 @@ Shard Decode(const v1::Shard& shard);
 void Encode(const StepSettings& settings, v1::StepSettings& out);
 StepSettings Decode(const v1::StepSettings& settings);
 
-// The count fits 64 bits.
+// `loss` has passed CheckLoss.
 void Encode(const LossTotals& loss, v1::Loss& out);
 // Says why `loss` is malformed, in which case `totals` may hold part of it.
 [[nodiscard]] std::optional<std::string> AddTo(const v1::Loss& loss, LossTotals& totals);
@@ -34,6 +35,9 @@ void Encode(const LossTotals& loss, v1::Loss& out);
 void Encode(const StepResult& result, v1::StepResult& out);
 // Nothing if the factor is malformed.
 std::optional<StepResult> Decode(const v1::StepResult& result);
+
+void Encode(const ScopeRecord& record, v1::AgreeScope::Record& out);
+ScopeRecord Decode(const v1::AgreeScope::Record& record);
 
 // Makes `contribution` one that fails its round for every member.
 void SetFailure(v1::Contribution& contribution, ErrorKind kind, const std::string& reason);

@@ -1,13 +1,16 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <memory>
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "gradcoord/core/scope.h"
 #include "gradcoord/core/shard.h"
 #include "gradcoord/worker/channel.h"
 #include "gradcoord/worker/layout.h"
@@ -21,8 +24,8 @@ enum class Reduction { kSum, kMax, kMin };
 class Group {
  public:
   // The caller's place among the members, and their number. For a job, its rank and world size.
-  int rank() const { return rank_; }
-  int world_size() const { return world_size_; }
+  int rank() const { return channel_.rank; }
+  int world_size() const { return channel_.world_size; }
 
   // A sum is exact and rounded once, so it does not depend on the order of arrival. NaN propagates.
   absl::StatusOr<std::vector<double>> AllReduce(std::span<const double> values, Reduction reduction,
@@ -37,17 +40,28 @@ class Group {
   // Declares every floating parameter that this rank holds, and checks the whole across ranks.
   absl::StatusOr<Layout> Declare(std::vector<Shard> shards);
 
+  // Declares the shards that Layout::Save wrote on this rank, in a group of the same size.
+  absl::StatusOr<Layout> RestoreLayout(const std::filesystem::path& path);
+
+  // Reduces this rank's terms, and totals them exactly over the group.
+  absl::StatusOr<CompletedLoss> CompleteLoss(const LossTerms& terms, std::string_view tag = "");
+  // The same, for terms that are already reduced.
+  absl::StatusOr<CompletedLoss> CompleteTotals(const LossTotals& totals, std::string_view tag = "");
+
+  // For each collective of a forward pass, whether any member's loss depends on it, directly or
+  // through later ones. OrderError, naming the first record on which members differ.
+  absl::StatusOr<std::vector<bool>> AgreeScope(std::span<const ScopeRecord> records,
+                                               std::string_view tag = "");
+
   // Takes the place of this rank's next call, whichever that was, and fails that round for every
   // member. Returns the round's error, which is another rank's if that came first.
   absl::Status Abort(std::string_view reason);
 
  private:
   friend class Job;
-  Group(worker::Channel channel, int rank, int world_size);
+  explicit Group(worker::Channel channel) : channel_(std::move(channel)) {}
 
   worker::Channel channel_;
-  int rank_;
-  int world_size_;
 };
 
 }  // namespace gradcoord

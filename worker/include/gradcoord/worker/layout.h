@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <memory>
 #include <optional>
 #include <span>
@@ -11,6 +12,7 @@
 #include "gradcoord/core/shard.h"
 #include "gradcoord/core/step.h"
 #include "gradcoord/kernels/tensor_view.h"
+#include "gradcoord/worker/loss.h"
 
 namespace gradcoord {
 
@@ -24,13 +26,6 @@ struct Gradient {
   TensorView values;  // The owned elements, then any padding up to Slots(shard).
   // A float32 or float64 buffer to write instead of `values`, under the same rule for its length.
   std::optional<TensorView> out;
-};
-
-// One rank's part of a step's loss: sums, never means.
-struct LocalLoss {
-  double loss_sum = 0;
-  double weight = 0;
-  int64_t count = 0;
 };
 
 // The shards that a group has declared. Each call is one round of that group, and one round trip
@@ -56,11 +51,20 @@ class Layout {
   absl::StatusOr<StepResult> FinishStep(std::span<const Gradient> gradients, const LocalLoss& loss,
                                         const StepSettings& settings = {});
 
+  // The same, with the exact totals of ReduceTerms.
+  absl::StatusOr<StepResult> FinishTotals(std::span<const Gradient> gradients,
+                                          const LossTotals& loss,
+                                          const StepSettings& settings = {});
+
+  // Writes this rank's shards, for Group::RestoreLayout. It is not a round.
+  absl::Status Save(const std::filesystem::path& path) const;
+
  private:
+  friend class Accumulator;
   friend class Group;
   explicit Layout(std::unique_ptr<worker::Stepper> stepper);
 
-  std::unique_ptr<worker::Stepper> stepper_;
+  std::shared_ptr<worker::Stepper> stepper_;
 };
 
 }  // namespace gradcoord

@@ -1,0 +1,175 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <future>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "gradcoord/worker/layout.h"
+#include "gradcoord/worker/loss.h"
+
+namespace gradcoord {
+
+namespace worker {
+class Accumulation;
+}
+
+struct TensorSpec {
+  std::string name;
+  int64_t elements = 0;
+};
+
+// One of the accumulator's tensors. No `values` means that it has no gradient.
+struct NamedTensor {
+  std::string_view name;
+  std::optional<TensorView> values;
+};
+
+// What a window's summed gradients are divided by.
+enum class Normalize {
+  kWeight,  // The total weight, over all ranks.
+  kSteps,   // The number of microbatches added, which must be equal on all ranks.
+  kNone,
+};
+
+// Sums tensors across ranks, on the caller's tensor engine.
+struct TensorReduction {
+  // The tensors of a microbatch, such as whole parameters' gradients. By default, the shards.
+  std::vector<TensorSpec> inputs;
+
+  // Reads `local`, one for each input, and writes `shards`: one for each shard that is not frozen,
+  // in the declared order, padded to Slots(shard). All have the accumulator's type.
+  std::function<absl::Status(std::span<const TensorView> local, std::span<const TensorView> shards)>
+      reduce;
+
+  // Reduce once a window. Otherwise after each microbatch, with the same result.
+  bool sync_on_last = true;
+};
+
+struct AccumulatorOptions {
+  int64_t steps = 4;  // Microbatches in a full window.
+  Normalize normalize = Normalize::kWeight;
+  DType dtype = DType::kFloat32;  // Or float64.
+  // For each window's step. The accumulator sets `divisor`; `step`, if given, is the first
+  // window's, and rises with each update.
+  StepSettings settings;
+};
+
+struct AccumulatorStats {
+  int64_t updates = 0;  // Windows finished.
+  int64_t microbatches = 0;
+  int64_t clips = 0;
+  double mean_norm = 0;  // Of the finite norms.
+  double max_norm = 0;
+};
+
+struct WindowResult : StepResult {
+  // Normalised and clipped, or the raw sums if not `finite`; without padding. They belong to the
+  // accumulator, and are valid until its next microbatch or Restore.
+  std::span<const NamedTensor> gradients;
+};
+
+struct BackwardResult {
+  double loss_sum = 0;
+  double weight = 0;
+  bool ran = false;                    // Whether backward was called.
+  std::optional<double> mean;          // The microbatch's own; none at weight 0.
+  std::optional<WindowResult> window;  // If this microbatch filled it.
+};
+
+// Backpropagates `seed` times the loss sum, and returns the gradients, which must stay valid until
+// the accumulator's call returns. The seed is the loss scale, or 0 at weight 0.
+using BackwardSignature = absl::StatusOr<std::span<const NamedTensor>>(double seed);
+
+// A BackwardSum whose scalars are still being read. Until it is finished or destroyed, its
+// accumulator refuses other microbatches, and Flush. Destroying it unfinished leaves the window
+// unchanged.
+class PendingBackward {
+ public:
+  PendingBackward(PendingBackward&&) = default;
+  PendingBackward& operator=(PendingBackward&&) = delete;
+  ~PendingBackward();
+
+  bool ready() const;  // Whether Finish would not wait for the read.
+
+  // Waits for the read, and runs backward on this thread. Call it once.
+  absl::StatusOr<BackwardResult> Finish();
+
+ private:
+  friend class Accumulator;
+  PendingBackward() = default;
+
+  std::shared_ptr<worker::Accumulation> accumulation_;
+  std::future<absl::StatusOr<LocalLoss>> read_;
+  std::function<BackwardSignature> backward_;
+};
+
+// Sums a window of microbatches in place, so that they train as the whole batch would. One call at
+// a time. A microbatch that is refused adds nothing.
+//
+// Bound to a layout, each window ends in one round, and a rank's refused microbatch fails that
+// round on every rank. The window is kept after any error: give the microbatch again, Flush a full
+// window again, or Reset on every rank.
+class Accumulator {
+ public:
+  // Alone in one process, on `threads` threads; 0 means all that it may use.
+  static absl::StatusOr<Accumulator> Create(std::vector<TensorSpec> tensors,
+                                            const AccumulatorOptions& options = {},
+                                            int threads = 0);
+
+  // Bound to a layout. With no `reduction`, a microbatch's tensors are the layout's shards, which
+  // the tensor engine has summed already.
+  static absl::StatusOr<Accumulator> Create(const Layout& layout,
+                                            const AccumulatorOptions& options = {},
+                                            std::optional<TensorReduction> reduction = {});
+
+  Accumulator(Accumulator&&) = default;
+  Accumulator& operator=(Accumulator&&) = default;
+
+  // Adds a microbatch: every tensor once, in any order and of any type, scaled by the loss scale.
+  // Returns the result if it fills the window.
+  absl::StatusOr<std::optional<WindowResult>> Step(std::span<const NamedTensor> gradients,
+                                                   const LocalLoss& loss = {.weight = 1});
+  // The same, with the exact totals of ReduceTerms.
+  absl::StatusOr<std::optional<WindowResult>> StepTotals(std::span<const NamedTensor> gradients,
+                                                         const LossTotals& loss);
+
+  // Runs `backward` on an unscaled loss sum, and adds what it returns. At weight 0 an accumulator
+  // that is alone skips it; a bound one does not, because it may hold a collective.
+  absl::StatusOr<BackwardResult> BackwardSum(const LocalLoss& loss,
+                                             absl::FunctionRef<BackwardSignature> backward);
+
+  // The same, for scalars that are still on their way from a device.
+  absl::StatusOr<PendingBackward> BackwardSumAsync(std::future<absl::StatusOr<LocalLoss>> read,
+                                                   std::function<BackwardSignature> backward);
+
+  // Finishes a partial window. Returns nothing for an empty one. When bound, it is a round that
+  // every rank makes, and the window is empty only if it is so on all of them.
+  absl::StatusOr<std::optional<WindowResult>> Flush();
+
+  // Discards the window.
+  void Reset();
+
+  int64_t microbatches() const;  // In the window.
+  AccumulatorStats stats() const;
+
+  // The window and the statistics. Each rank has a file of its own. Restore refuses one that does
+  // not fit this accumulator, and then changes nothing.
+  absl::Status Save(const std::filesystem::path& path) const;
+  absl::Status Restore(const std::filesystem::path& path);
+
+ private:
+  explicit Accumulator(std::shared_ptr<worker::Accumulation> accumulation);
+
+  std::shared_ptr<worker::Accumulation> accumulation_;
+};
+
+}  // namespace gradcoord

@@ -1,0 +1,288 @@
+#include "accumulation.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <utility>
+
+#include "absl/cleanup/cleanup.h"
+#include "context.h"
+#include "gradcoord/client/status.h"
+#include "gradcoord/core/text.h"
+#include "saved_message.h"
+
+namespace gradcoord::worker {
+namespace {
+
+using Problem = std::optional<std::string>;
+
+constexpr int64_t kMaxCount = std::numeric_limits<int64_t>::max();
+constexpr char kBusy[] = "a backward_sum is still in progress";
+
+Problem CheckParts(const Accumulation::Parts& parts) {
+  const AccumulatorOptions& options = parts.options;
+  if (options.steps < 1)
+    return "steps is " + std::to_string(options.steps) + "; it must be positive";
+  if (options.dtype != DType::kFloat32 && options.dtype != DType::kFloat64) {
+    return std::string("the type is ") + DTypeName(options.dtype) +
+           "; it must be float32 or float64";
+  }
+  if (options.settings.divisor) return "divisor must not be set; `normalize` chooses it";
+  if (Problem problem = CheckSettings(options.settings)) return problem;
+  if (!parts.stepper && options.settings.loss_replicas != 1) return "loss_replicas needs a layout";
+  if (parts.reduction && !parts.reduction->reduce) return "the reduction has no function";
+  return CheckShards(parts.inputs);
+}
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<Accumulation>> Accumulation::Create(Parts parts) {
+  std::shared_ptr<Accumulation> accumulation;
+  Problem problem = CheckParts(parts);
+  if (!problem) {
+    accumulation = std::make_shared<Accumulation>(std::move(parts));
+    problem = accumulation->Allocate();
+  }
+  if (problem) return ToStatus({ErrorKind::kArgument, "cannot make an accumulator: " + *problem});
+  return accumulation;
+}
+
+Accumulation::Accumulation(Parts parts)
+    : kind_{.options = parts.options,
+            .unreduced = parts.reduction && parts.reduction->sync_on_last},
+      stepper_(std::move(parts.stepper)),
+      reduction_(std::move(parts.reduction)),
+      own_backend_(std::move(parts.backend)),
+      binding_(std::move(parts.inputs)) {
+  if (stepper_) kind_.layout = DescribeLayout(*stepper_);
+}
+
+Problem Accumulation::Allocate() {
+  const std::vector<Shard>& inputs = binding_.shards();
+  const bool staging = reduction_ && !reduction_->sync_on_last;
+  const DType dtype = options().dtype;
+  Problem problem = window_.sums.Allocate(staging ? stepper_->shards() : inputs, dtype);
+  if (!problem && staging) problem = staged_.Allocate(inputs, dtype);
+  if (!problem && reduction_) problem = reduced_.Allocate(stepper_->shards(), dtype);
+  window_.Clear();
+
+  int index = 0;
+  for (const Shard& input : inputs) input_index_.push_back(input.frozen ? -1 : index++);
+  const size_t most = std::max(inputs.size(), reduced_.size());
+  staged_present_.resize(staged_.size());
+  gradients_.reserve(most);
+  absent_.reserve(most);
+  add_tasks_.reserve(most);
+  scale_tasks_.reserve(most);
+  views_.reserve(most);
+  results_.reserve(most);
+  stats_.resize(stepper_ ? 0 : most);
+  totals_.SquaresFor(1);
+  return problem;
+}
+
+Accumulation::Finished Accumulation::Step(std::span<const NamedTensor> gradients,
+                                          const LossTotals& loss) {
+  Problem problem = CheckRoom(loss);
+  if (!problem) problem = Bind(gradients);
+  if (problem) return Refuse(*problem);
+  // When bound, other ranks' tokens reach this rank's tensors whatever its own weight.
+  if (stepper_ || !loss.weight.IsZero()) {
+    if (absl::Status status = AddMicrobatch(); !status.ok()) return status;
+  }
+  return Count(loss);
+}
+
+absl::StatusOr<BackwardResult> Accumulation::BackwardSum(
+    const LocalLoss& loss, absl::FunctionRef<BackwardSignature> backward) {
+  if (Problem problem = CheckLoss(loss.weight, loss.count)) return Refuse(*problem);
+  LossTotals totals;
+  totals.Add(loss.loss_sum, loss.weight, loss.count);
+  if (Problem problem = CheckRoom(totals)) return Refuse(*problem);
+
+  const bool weighted = !totals.weight.IsZero();
+  BackwardResult result{loss.loss_sum, loss.weight, weighted || stepper_ != nullptr};
+  if (weighted) result.mean = loss.loss_sum / loss.weight;
+  absl::StatusOr<std::span<const NamedTensor>> gradients = std::span<const NamedTensor>();
+  if (result.ran) {
+    busy = true;
+    const absl::Cleanup done = [this] { busy = false; };
+    gradients = backward(weighted ? options().settings.loss_scale : 0);
+  }
+  if (!gradients.ok()) return PassOn("backward", gradients.status());
+  Finished finished = result.ran ? Step(*gradients, totals) : Count(totals);
+  if (!finished.ok()) return finished.status();
+  result.window = *std::move(finished);
+  return result;
+}
+
+Accumulation::Finished Accumulation::Flush() {
+  if (busy) return Refuse(kBusy);
+  if (!stepper_ && window_.loss.microbatches == 0) return std::nullopt;
+  return Finish();
+}
+
+Problem Accumulation::CheckRoom(const LossTotals& loss) const {
+  if (busy) return kBusy;
+  if (window_.loss.microbatches == options().steps) {
+    return "the window is full, because finishing it failed; flush it again, or reset it";
+  }
+  if (Problem problem = CheckLoss(loss)) return problem;
+  if (window_.loss.count + loss.count > kMaxCount) return "the window's count would pass 2^63 - 1";
+  if (window_.tally.microbatches == kMaxCount) return "the microbatches would pass 2^63 - 1";
+  return std::nullopt;
+}
+
+absl::Status Accumulation::Refuse(const std::string& problem) const {
+  if (stepper_) return FailRound(stepper_->channel(), ErrorKind::kArgument, problem);
+  return ToStatus({ErrorKind::kArgument, problem, {0}});
+}
+
+absl::Status Accumulation::PassOn(const char* what, const absl::Status& status) const {
+  return stepper_ ? Refuse(what + (" failed: " + Describe(status))) : status;
+}
+
+Problem Accumulation::Bind(std::span<const NamedTensor> gradients) {
+  gradients_.clear();
+  absent_.clear();
+  for (const auto& [name, values] : gradients) {
+    if (!values) {
+      absent_.push_back(name);
+    } else if (window_.sums.Overlaps(*values) || reduced_.Overlaps(*values)) {
+      return "the gradient of " + Quote(name) +
+             " is in the accumulator's own memory; copy it first";
+    } else {
+      gradients_.push_back({name, *values});
+    }
+  }
+  if (Problem problem = binding_.Bind(gradients_, /*unscaling=*/false)) return problem;
+  if (Problem problem = binding_.CheckComplete(absent_)) return problem;
+  // Alone, tensors that share a buffer are merely equal. In a layout they are a tied parameter.
+  return stepper_ ? binding_.FindOverlap() : std::nullopt;
+}
+
+// Adds the tensors that Bind accepted.
+absl::Status Accumulation::AddMicrobatch() {
+  std::optional<Error> error;
+  if (!reduction_ || reduction_->sync_on_last) {
+    error = AddInto(window_.sums, window_.present);
+    return error ? Refuse(error->message) : absl::OkStatus();
+  }
+  staged_present_.assign(staged_.size(), false);
+  if ((error = AddInto(staged_, staged_present_))) return Refuse(error->message);
+  if (absl::Status status = Reduce(staged_, staged_present_); !status.ok()) return status;
+  add_tasks_.clear();
+  for (size_t i = 0; i < reduced_.size(); ++i) {
+    add_tasks_.push_back({reduced_.owned()[i], window_.sums.owned()[i], !window_.present[i]});
+    window_.present[i] = true;
+  }
+  error = backend().Add(add_tasks_);
+  return error ? Refuse(error->message) : absl::OkStatus();
+}
+
+// A tensor's first gradient is copied in, which saves a pass that would only write zeros.
+std::optional<Error> Accumulation::AddInto(const TensorSet& set, std::vector<bool>& present) {
+  add_tasks_.clear();
+  for (size_t i = 0; i < binding_.owned().size(); ++i) {
+    const int index = input_index_[binding_.shard_indices()[i]];
+    add_tasks_.push_back({binding_.owned()[i], set.owned()[index], !present[index]});
+    present[index] = true;
+  }
+  return backend().Add(add_tasks_);
+}
+
+std::optional<Error> Accumulation::ZeroAbsent(const TensorSet& set,
+                                              const std::vector<bool>& present) {
+  scale_tasks_.clear();
+  for (size_t i = 0; i < set.size(); ++i) {
+    TensorView nothing = set.owned()[i];
+    nothing.size = 0;  // So the whole target is padding.
+    if (!present[i]) scale_tasks_.push_back({nothing, set.owned()[i]});
+  }
+  return backend().Scale(scale_tasks_, {});
+}
+
+absl::Status Accumulation::Reduce(const TensorSet& local, const std::vector<bool>& present) {
+  if (auto error = ZeroAbsent(local, present)) return Refuse(error->message);
+  const absl::Status status = reduction_->reduce(local.padded(), reduced_.padded());
+  return status.ok() ? status : PassOn("the reduction", status);
+}
+
+Accumulation::Finished Accumulation::Count(const LossTotals& loss) {
+  // The sum of a weightless microbatch is often 0/0, and is no part of any mean.
+  if (!loss.weight.IsZero()) window_.loss.sum.Add(loss.sum);
+  window_.loss.weight.Add(loss.weight);
+  window_.loss.count += loss.count;
+  ++window_.tally.microbatches;
+  if (++window_.loss.microbatches < options().steps) return std::nullopt;
+  return Finish();
+}
+
+Accumulation::Finished Accumulation::Finish() {
+  StepSettings settings = options().settings;
+  const auto microbatches = static_cast<int64_t>(window_.loss.microbatches);
+  if (options().normalize == Normalize::kNone) settings.divisor = 1;
+  if (options().normalize == Normalize::kSteps && microbatches > 0) settings.divisor = microbatches;
+  if (window_.tally.updates == kMaxCount ||
+      (settings.step &&
+       __builtin_add_overflow(*settings.step, window_.tally.updates, &*settings.step))) {
+    return Refuse("the step number would pass 2^63 - 1");
+  }
+
+  bool all_present = kind_.unreduced;
+  if (kind_.unreduced) {
+    if (absl::Status status = Reduce(window_.sums, window_.present); !status.ok()) return status;
+  } else if (!stepper_ && window_.loss.weight.IsZero()) {
+    if (auto error = ZeroAbsent(window_.sums, window_.present)) return Refuse(error->message);
+    all_present = true;
+  }
+  const TensorSet& set = kind_.unreduced ? reduced_ : window_.sums;
+  gradients_.clear();
+  results_.clear();
+  for (size_t i = 0; i < set.size(); ++i) {
+    results_.push_back({set.name(i)});
+    if (!all_present && !window_.present[i]) continue;
+    results_.back().values = set.owned()[i];
+    gradients_.push_back({set.name(i), set.owned()[i]});
+  }
+
+  absl::StatusOr<StepResult> result =
+      stepper_ ? stepper_->Run(v1::STEP_MODE_FINISH, gradients_, &window_.loss, settings)
+               : ResolveAlone(settings);
+  if (!result.ok()) return result.status();
+  if (result->microbatches == 0) return std::nullopt;
+  window_.tally.AddUpdate(*result);
+  window_.Clear();
+  return WindowResult{*std::move(result), results_};
+}
+
+absl::StatusOr<StepResult> Accumulation::ResolveAlone(const StepSettings& settings) {
+  views_.clear();
+  scale_tasks_.clear();
+  for (const Gradient& gradient : gradients_) {
+    views_.push_back(gradient.values);
+    scale_tasks_.push_back({gradient.values, gradient.values});
+  }
+  const auto stats = std::span(stats_).first(views_.size());
+  if (auto error = backend().Measure(views_, stats)) return ToStatus(*error);
+  totals_.maximum = 0;
+  totals_.SquaresFor(1).Clear();
+  for (const kernels::TensorStats& tensor : stats) {
+    totals_.maximum = Maximum(totals_.maximum, tensor.maximum);
+    totals_.SquaresFor(1).Add(tensor.squares);
+  }
+
+  StepResult result = ResolveStep(totals_, &window_.loss, settings);
+  if (!result.finite) {
+    const auto bad = std::find_if(stats.begin(), stats.end(), [](const auto& tensor) {
+      return !std::isfinite(tensor.maximum);
+    });
+    result.nonfinite_ranks = {0};
+    result.nonfinite_partition = gradients_[bad - stats.begin()].name;
+  } else if (auto error = backend().Scale(scale_tasks_, result.factor)) {
+    return ToStatus(*error);
+  }
+  return result;
+}
+
+}  // namespace gradcoord::worker

@@ -1,0 +1,88 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "binding.h"
+#include "gradcoord/worker/accumulator.h"
+#include "stepper.h"
+#include "window.h"
+
+namespace gradcoord::worker {
+
+// The work of an Accumulator: adding a microbatch to the window, and finishing the window. Every
+// list is sized at the start, so neither allocates.
+class Accumulation {
+ public:
+  using Finished = absl::StatusOr<std::optional<WindowResult>>;
+
+  // Either `stepper`, or `backend` for an accumulator that is alone.
+  struct Parts {
+    AccumulatorOptions options;
+    std::vector<Shard> inputs;
+    std::shared_ptr<Stepper> stepper;
+    std::optional<TensorReduction> reduction;
+    std::unique_ptr<kernels::Backend> backend;
+  };
+
+  static absl::StatusOr<std::shared_ptr<Accumulation>> Create(Parts parts);
+  explicit Accumulation(Parts parts);
+
+  Finished Step(std::span<const NamedTensor> gradients, const LossTotals& loss);
+  absl::StatusOr<BackwardResult> BackwardSum(const LocalLoss& loss,
+                                             absl::FunctionRef<BackwardSignature> backward);
+  Finished Flush();
+
+  Window& window() { return window_; }
+  const WindowKind& kind() const { return kind_; }
+
+  // Set while a backward is pending or running.
+  bool busy = false;
+
+  // Why no microbatch can be added now, or nothing.
+  std::optional<std::string> CheckRoom(const LossTotals& loss) const;
+
+  // The error of a call. When bound, it fails the window's round on every rank.
+  absl::Status Refuse(const std::string& problem) const;
+  // The same, for a failure of the caller's own function.
+  absl::Status PassOn(const char* what, const absl::Status& status) const;
+
+ private:
+  const AccumulatorOptions& options() const { return kind_.options; }
+  kernels::Backend& backend() { return stepper_ ? stepper_->backend() : *own_backend_; }
+  std::optional<std::string> Allocate();
+  std::optional<std::string> Bind(std::span<const NamedTensor> gradients);
+  absl::Status AddMicrobatch();
+  std::optional<Error> AddInto(const TensorSet& set, std::vector<bool>& present);
+  std::optional<Error> ZeroAbsent(const TensorSet& set, const std::vector<bool>& present);
+  absl::Status Reduce(const TensorSet& local, const std::vector<bool>& present);
+  Finished Count(const LossTotals& loss);
+  Finished Finish();
+  absl::StatusOr<StepResult> ResolveAlone(const StepSettings& settings);
+
+  WindowKind kind_;
+  std::shared_ptr<Stepper> stepper_;
+  std::optional<TensorReduction> reduction_;
+  std::unique_ptr<kernels::Backend> own_backend_;
+
+  Binding binding_;               // Of a microbatch's tensors.
+  std::vector<int> input_index_;  // From the binding's shards to those that are not frozen.
+  Window window_;
+  TensorSet staged_;  // A microbatch in the accumulator's type, when each is reduced.
+  std::vector<bool> staged_present_;
+  TensorSet reduced_;  // What the reduction writes, so that a failure spoils no sum.
+
+  std::vector<Gradient> gradients_;
+  std::vector<std::string_view> absent_;
+  std::vector<kernels::AddTask> add_tasks_;
+  std::vector<kernels::ScaleTask> scale_tasks_;
+  std::vector<TensorView> views_;
+  std::vector<kernels::TensorStats> stats_;
+  GradientTotals totals_;
+  std::vector<NamedTensor> results_;
+};
+
+}  // namespace gradcoord::worker

@@ -1,0 +1,221 @@
+#include "gradcoord/worker/saved_file.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+#include <zlib.h>
+
+#include <array>
+#include <bit>
+#include <cerrno>
+#include <cstring>
+#include <new>
+#include <optional>
+#include <system_error>
+
+#include "gradcoord/client/status.h"
+#include "gradcoord/core/check.h"
+#include "gradcoord/core/text.h"
+
+namespace gradcoord {
+namespace {
+
+using Problem = std::optional<std::string>;
+using Section = SavedFile::Section;
+using std::to_string;
+
+static_assert(std::endian::native == std::endian::little, "saved files are little-endian");
+
+// The high byte and the line ends show up a transfer that treated the file as text.
+constexpr std::array<char, 8> kMagic = {'\x89', 'G', 'C', 'D', '\r', '\n', '\x1a', '\n'};
+
+// Followed by each section's length in 8 bytes, the sections, and a CRC-32 of all that came before.
+struct Header {
+  std::array<char, 8> magic = kMagic;
+  std::array<char, 16> kind{};
+  uint32_t version = 0;
+  uint32_t sections = 0;
+  uint64_t file_bytes = 0;
+};
+static_assert(sizeof(Header) == 40);
+
+class Descriptor {
+ public:
+  Descriptor(const std::filesystem::path& path, int flags)
+      // Without O_NONBLOCK, opening a pipe by mistake would wait for ever.
+      : fd_(open(path.c_str(), flags | O_CLOEXEC | O_NONBLOCK, 0666)) {}
+  Descriptor(const Descriptor&) = delete;
+  Descriptor& operator=(const Descriptor&) = delete;
+  ~Descriptor() {
+    if (fd_ >= 0) close(fd_);
+  }
+
+  int get() const { return fd_; }
+
+ private:
+  int fd_;
+};
+
+std::string SystemError() { return std::generic_category().message(errno); }
+
+template <typename T>
+Section BytesOf(const T& value) {
+  return std::as_bytes(std::span(&value, 1));
+}
+
+uint32_t Checksum(uint32_t crc, Section bytes) {
+  // Given a null pointer, zlib starts again.
+  return bytes.empty() ? crc
+                       : crc32_z(crc, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size());
+}
+
+absl::Status FileError(const char* verb, const std::filesystem::path& path,
+                       const std::string& problem) {
+  return ToStatus({ErrorKind::kArgument, std::string("cannot ") + verb + " \"" +
+                                             Printable(path.string(), 1024) + "\": " + problem});
+}
+
+Problem WriteAll(int fd, Section bytes) {
+  while (!bytes.empty()) {
+    const ssize_t written = write(fd, bytes.data(), bytes.size());
+    if (written < 0 && errno != EINTR) return SystemError();
+    if (written > 0) bytes = bytes.subspan(written);
+  }
+  return std::nullopt;
+}
+
+Problem ReadAll(int fd, std::span<std::byte> bytes) {
+  for (size_t done = 0; done < bytes.size();) {
+    const ssize_t got = pread(fd, &bytes[done], bytes.size() - done, static_cast<off_t>(done));
+    if (got < 0 && errno != EINTR) return SystemError();
+    if (got == 0) return "it shrank while it was read";
+    if (got > 0) done += got;
+  }
+  return std::nullopt;
+}
+
+Problem WriteContent(int fd, SavedFile::Format format, std::span<const Section> sections) {
+  Header header{.version = format.version, .sections = static_cast<uint32_t>(sections.size())};
+  GRADCOORD_CHECK(format.kind.size() <= header.kind.size());
+  format.kind.copy(header.kind.data(), header.kind.size());
+  std::vector<uint64_t> lengths;
+  header.file_bytes = sizeof header + sizeof(uint32_t);
+  for (const Section section : sections) {
+    lengths.push_back(section.size());
+    header.file_bytes += sizeof(uint64_t) + section.size();
+  }
+  std::vector<Section> pieces = {BytesOf(header), std::as_bytes(std::span(lengths))};
+  pieces.insert(pieces.end(), sections.begin(), sections.end());
+
+  if (ftruncate(fd, 0) != 0) return SystemError();
+  uint32_t crc = 0;
+  for (const Section piece : pieces) {
+    crc = Checksum(crc, piece);
+    if (Problem problem = WriteAll(fd, piece)) return problem;
+  }
+  if (Problem problem = WriteAll(fd, BytesOf(crc))) return problem;
+  return fsync(fd) == 0 ? Problem() : SystemError();
+}
+
+// Whether `fd` is the only writer of the file at `path`. File systems without locks are trusted.
+bool Claim(int fd, const std::filesystem::path& path) {
+  if (flock(fd, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) return false;
+  struct stat held {};
+  struct stat named {};
+  return fstat(fd, &held) == 0 && stat(path.c_str(), &named) == 0 && held.st_ino == named.st_ino;
+}
+
+Problem Replace(const std::filesystem::path& path, SavedFile::Format format,
+                std::span<const Section> sections) {
+  // One fixed name, so that what a crash leaves is reused and does not pile up.
+  const std::filesystem::path draft = path.string() + ".tmp";
+  const Descriptor file(draft, O_WRONLY | O_CREAT);
+  if (file.get() < 0) return SystemError();
+  if (!Claim(file.get(), draft)) return "another writer is saving to the same path";
+  Problem problem = WriteContent(file.get(), format, sections);
+  if (!problem && rename(draft.c_str(), path.c_str()) != 0) problem = SystemError();
+  if (problem) {
+    unlink(draft.c_str());
+    return problem;
+  }
+  const Descriptor folder(path.has_parent_path() ? path.parent_path() : ".", O_RDONLY);
+  if (folder.get() >= 0 && fsync(folder.get()) != 0 && errno != EINVAL) return SystemError();
+  return std::nullopt;
+}
+
+// Looks at the header alone, so that a large foreign file is refused quickly.
+Problem ReadHeader(int fd, Header& header) {
+  struct stat status {};
+  if (fd < 0 || fstat(fd, &status) != 0) return SystemError();
+  if (!S_ISREG(status.st_mode)) return "it is not a regular file";
+  const auto size = static_cast<uint64_t>(status.st_size);
+  if (size == 0) return "it is empty";
+  const auto bytes = std::as_writable_bytes(std::span(&header, 1));
+  if (Problem problem = ReadAll(fd, bytes.first(std::min<uint64_t>(size, bytes.size())))) {
+    return problem;
+  }
+  if (header.magic != kMagic) return "it is not a gradcoord file";
+  if (size < sizeof header + sizeof(uint32_t)) return "it is truncated, inside its header";
+  if (size == header.file_bytes) return std::nullopt;
+  return (size < header.file_bytes ? "it is truncated: it has " : "it is corrupt: it has ") +
+         to_string(size) + " bytes, and its header says " + to_string(header.file_bytes);
+}
+
+Problem CheckContent(const Header& header, Section bytes, SavedFile::Format format,
+                     std::vector<Section>& sections) {
+  Section body = bytes.first(bytes.size() - sizeof(uint32_t));
+  const uint32_t crc = Checksum(0, body);
+  if (std::memcmp(&crc, &bytes[body.size()], sizeof crc) != 0) {
+    return "it is corrupt: its checksum does not match";
+  }
+  const std::string_view kind(header.kind.data(), strnlen(header.kind.data(), header.kind.size()));
+  if (kind != format.kind) return "it holds a " + Quote(kind) + ", not a " + Quote(format.kind);
+  if (header.version == 0 || header.version > format.version) {
+    return "its format version is " + to_string(header.version) +
+           ", and this release reads up to " + to_string(format.version);
+  }
+  body = body.subspan(sizeof header);
+  const std::string misfit = "it is corrupt: its sections do not fill it";
+  if (header.sections > body.size() / sizeof(uint64_t)) return misfit;
+  Section rest = body.subspan(header.sections * sizeof(uint64_t));
+  for (size_t i = 0; i < header.sections; ++i) {
+    uint64_t length = 0;
+    std::memcpy(&length, &body[i * sizeof length], sizeof length);
+    if (length > rest.size()) return misfit;
+    sections.push_back(rest.first(length));
+    rest = rest.subspan(length);
+  }
+  return rest.empty() ? Problem() : misfit;
+}
+
+}  // namespace
+
+absl::Status SavedFile::Write(const std::filesystem::path& path, Format format,
+                              std::span<const Section> sections) {
+  const Problem problem = path.has_filename() ? Replace(path, format, sections)
+                                              : "the path does not end in a file name";
+  return problem ? FileError("save", path, *problem) : absl::OkStatus();
+}
+
+absl::StatusOr<SavedFile> SavedFile::Read(const std::filesystem::path& path, Format format) {
+  SavedFile saved;
+  saved.path_ = path;
+  const Descriptor file(path, O_RDONLY);
+  Header header;
+  if (Problem problem = ReadHeader(file.get(), header)) return saved.Refuse(*problem);
+  saved.bytes_.reset(new (std::nothrow) std::byte[header.file_bytes]);
+  if (saved.bytes_ == nullptr) return saved.Refuse("it does not fit in memory");
+  const std::span bytes(saved.bytes_.get(), header.file_bytes);
+  Problem problem = ReadAll(file.get(), bytes);
+  if (!problem) problem = CheckContent(header, bytes, format, saved.sections_);
+  if (problem) return saved.Refuse(*problem);
+  saved.version_ = header.version;
+  return saved;
+}
+
+absl::Status SavedFile::Refuse(const std::string& problem) const {
+  return FileError("load", path_, problem);
+}
+
+}  // namespace gradcoord

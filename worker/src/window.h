@@ -1,0 +1,52 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "gradcoord/v1/saved.pb.h"
+#include "gradcoord/worker/accumulator.h"
+#include "tensor_set.h"
+
+namespace gradcoord::worker {
+
+// An accumulator's statistics, kept exactly.
+struct Tally {
+  int64_t updates = 0;
+  int64_t microbatches = 0;
+  int64_t clips = 0;
+  int64_t finite_norms = 0;
+  ExactSum norm_sum;
+  double max_norm = 0;
+
+  void AddUpdate(const StepResult& result);
+  AccumulatorStats Stats() const;
+};
+
+// All of an accumulator that changes, and so all that is saved.
+struct Window {
+  TensorSet sums;
+  std::vector<bool> present;  // A tensor that is not holds stale values.
+  LossTotals loss;
+  Tally tally;
+
+  void Clear();  // Keeps the tally.
+};
+
+// What a saved window must share with the accumulator that restores it.
+struct WindowKind {
+  AccumulatorOptions options;
+  std::optional<v1::SavedLayout> layout;
+  bool unreduced = false;
+};
+
+absl::Status SaveWindow(const std::filesystem::path& path, const WindowKind& kind,
+                        const Window& window);
+
+// Checks everything before it changes `window`.
+absl::Status RestoreWindow(const std::filesystem::path& path, const WindowKind& kind,
+                           Window& window);
+
+}  // namespace gradcoord::worker
