@@ -2,6 +2,7 @@
 #include <cmath>
 #include <cstring>
 #include <mutex>
+#include <vector>
 
 #include "cpu/float_mode.h"
 #include "cpu/passes.h"
@@ -111,6 +112,47 @@ class CpuBackend final : public Backend {
     return std::nullopt;
   }
 
+  std::optional<Error> Add(std::span<const AddTask> tasks) override {
+    const DefaultFloatMode mode;
+    if (auto error = CheckAdd(DeviceType::kCpu, tasks, extents_)) return error;
+    work_.Clear();
+    for (const AddTask& task : tasks) work_.Add(task.target.bytes());
+    Share(work_.Cut(threads_, bytes_per_thread_),
+          [&](size_t i, size_t begin_byte, size_t end_byte) {
+            const auto& [source, target, overwrite] = tasks[i];
+            const size_t begin = IndexAt(target, begin_byte);
+            passes_.add({source.dtype, target.dtype, ElementAt(source, begin),
+                         ElementAt(target, begin), IndexAt(target, end_byte) - begin},
+                        overwrite);
+          });
+    return std::nullopt;
+  }
+
+  std::optional<Error> SumTerms(const TermsView& terms, TermStats& stats) override {
+    const DefaultFloatMode mode;
+    if (auto error = CheckTerms(DeviceType::kCpu, terms)) return error;
+    const auto sum = [&](const TensorView& view) {
+      TermTotals totals;
+      passes_.terms({view.dtype, ElementAt(view, 0), terms.valid ? terms.valid->data : nullptr,
+                     static_cast<size_t>(view.size)},
+                    totals);
+      return totals;
+    };
+    const TermTotals values = sum(terms.values);
+    stats.values = values.sum;
+    stats.count = values.count;
+    if (terms.normalizers) {
+      const TermTotals normalizers = sum(*terms.normalizers);
+      stats.normalizers = normalizers.sum.finite;
+      stats.bad_normalizer = normalizers.negative || !std::isfinite(normalizers.sum.nonfinite);
+    } else {
+      stats.normalizers.Clear();
+      stats.normalizers.AddScaled(values.count, 0);
+      stats.bad_normalizer = false;
+    }
+    return std::nullopt;
+  }
+
  private:
   template <typename Visit>
   void Share(int threads, const Visit& visit) {
@@ -123,6 +165,7 @@ class CpuBackend final : public Backend {
   const InstructionSet passes_;
   const int threads_;
   const size_t bytes_per_thread_;
+  std::vector<TargetExtent> extents_;
   WorkList work_;
   ThreadPool pool_;
 };

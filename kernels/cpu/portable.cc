@@ -70,6 +70,26 @@ void Write(const WriteRun& run, Factor factor) {
   }
 }
 
+template <typename Source, typename Target>
+void Add(WriteRun run, bool overwrite) {
+  for (size_t i = 0; i < run.count; ++i) {
+    double value = Source::Decode(Source::Load(run.source, i));
+    if (!overwrite) value += Target::Decode(Target::Load(run.target, i));
+    Target::Store(Target::Encode(value), run.target, i);
+  }
+}
+
+template <typename F>
+void SumTerms(TermRun run, TermTotals& totals) {
+  for (size_t i = 0; i < run.count; ++i) {
+    if (run.valid != nullptr && run.valid[i] == 0) continue;
+    const double value = F::Decode(F::Load(run.data, i));
+    totals.sum.Add(value);
+    ++totals.count;
+    totals.negative |= value < 0;
+  }
+}
+
 }  // namespace
 
 double PortableRead(DType dtype, const std::byte* data, size_t count, ExactSum& squares) {
@@ -82,6 +102,18 @@ void PortableWrite(const WriteRun& run, Factor factor) {
     if (run.target_type == DType::kFloat64) return Write<Source, Float64>(run, factor);
     return Write<Source, Source>(run, factor);
   });
+}
+
+void PortableAdd(const WriteRun& run, bool overwrite) {
+  WithFormat(run.source_type, [&]<typename Source>(Source) {
+    if (run.target_type == DType::kFloat32) return Add<Source, Float32>(run, overwrite);
+    return Add<Source, Float64>(run, overwrite);
+  });
+}
+
+void PortableTerms(const TermRun& run, TermTotals& totals) {
+  if (run.dtype == DType::kFloat32) return SumTerms<Float32>(run, totals);
+  return SumTerms<Float64>(run, totals);
 }
 
 double Multiplier(Factor factor, DType target) {

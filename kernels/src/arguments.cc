@@ -1,5 +1,6 @@
 #include "src/arguments.h"
 
+#include <algorithm>
 #include <cstdint>
 #include <string>
 
@@ -16,7 +17,8 @@ Error Refuse(const char* what, size_t index, const std::string& problem) {
 
 const char* DeviceName(DeviceType type) { return type == DeviceType::kCpu ? "cpu" : "cuda"; }
 
-std::optional<std::string> CheckView(DeviceType device, const TensorView& view) {
+template <typename View>
+std::optional<std::string> CheckView(DeviceType device, const View& view) {
   if (view.device.type != device) {
     return std::string("is on ") + DeviceName(view.device.type) + ":" +
            to_string(view.device.index) + ", which the " + DeviceName(device) +
@@ -25,6 +27,51 @@ std::optional<std::string> CheckView(DeviceType device, const TensorView& view) 
   if (view.size < 0) return "has a negative size, " + to_string(view.size);
   if (view.size > 0 && view.data == nullptr) {
     return "has " + to_string(view.size) + " elements at a null address";
+  }
+  return std::nullopt;
+}
+
+bool IsWide(DType dtype) { return dtype == DType::kFloat32 || dtype == DType::kFloat64; }
+
+template <typename View>
+std::optional<std::string> CheckSized(DeviceType device, const View& view, int64_t size,
+                                      const char* other) {
+  if (auto problem = CheckView(device, view)) return problem;
+  if (view.size == size) return std::nullopt;
+  return "has " + to_string(view.size) + " elements; " + other + " has " + to_string(size);
+}
+
+std::optional<std::string> CheckWide(DeviceType device, const TensorView& view, int64_t size,
+                                     const char* other) {
+  if (auto problem = CheckSized(device, view, size, other)) return problem;
+  if (IsWide(view.dtype)) return std::nullopt;
+  return std::string("is ") + DTypeName(view.dtype) + "; it must be float32 or float64";
+}
+
+std::optional<Error> CheckOverlaps(std::span<const AddTask> tasks,
+                                   std::vector<TargetExtent>& targets) {
+  targets.clear();
+  for (size_t i = 0; i < tasks.size(); ++i) {
+    const auto begin = reinterpret_cast<uintptr_t>(tasks[i].target.data);
+    if (tasks[i].target.size > 0) targets.push_back({begin, begin + tasks[i].target.bytes(), i});
+  }
+  const auto lower = [](const TargetExtent& a, const TargetExtent& b) { return a.begin < b.begin; };
+  if (!std::is_sorted(targets.begin(), targets.end(), lower)) {
+    std::sort(targets.begin(), targets.end(), lower);
+  }
+  for (size_t i = 1; i < targets.size(); ++i) {
+    if (targets[i].begin >= targets[i - 1].end) continue;
+    const auto [first, second] = std::minmax(targets[i - 1].task, targets[i].task);
+    return Refuse("the target of tensor", second, "overlaps that of tensor " + to_string(first));
+  }
+  for (size_t i = 0; i < tasks.size(); ++i) {
+    const TensorView& source = tasks[i].source;
+    const auto begin = reinterpret_cast<uintptr_t>(source.data);
+    const auto next = std::partition_point(targets.begin(), targets.end(),
+                                           [&](const TargetExtent& t) { return t.end <= begin; });
+    if (source.size > 0 && next != targets.end() && next->begin < begin + source.bytes()) {
+      return Refuse("tensor", i, "overlaps the target of tensor " + to_string(next->task));
+    }
   }
   return std::nullopt;
 }
@@ -40,7 +87,7 @@ std::optional<std::string> CheckTarget(const TensorView& source, const TensorVie
   if (from < to + target.bytes() && to < from + source.bytes()) {
     return "overlaps its source without being the same elements";
   }
-  if (target.dtype != DType::kFloat32 && target.dtype != DType::kFloat64) {
+  if (!IsWide(target.dtype)) {
     return std::string("is a separate ") + DTypeName(target.dtype) +
            " buffer; it must be float32 or float64";
   }
@@ -82,6 +129,40 @@ std::optional<Error> CheckScale(DeviceType device, std::span<const ScaleTask> ta
     auto problem = CheckView(device, target);
     if (!problem) problem = CheckTarget(source, target);
     if (problem) return Refuse("the target of tensor", i, *problem);
+  }
+  return std::nullopt;
+}
+
+std::optional<Error> CheckAdd(DeviceType device, std::span<const AddTask> tasks,
+                              std::vector<TargetExtent>& scratch) {
+  for (size_t i = 0; i < tasks.size(); ++i) {
+    const AddTask& task = tasks[i];
+    if (auto problem = CheckView(device, task.source)) return Refuse("tensor", i, *problem);
+    if (auto problem = CheckWide(device, task.target, task.source.size, "its source")) {
+      return Refuse("the target of tensor", i, *problem);
+    }
+  }
+  return CheckOverlaps(tasks, scratch);
+}
+
+std::optional<Error> CheckTerms(DeviceType device, const TermsView& terms) {
+  constexpr const char* kValues = "the array of values";
+  const auto refuse = [](const char* what, const std::string& problem) {
+    return Error{ErrorKind::kArgument, what + (" " + problem)};
+  };
+  const int64_t size = terms.values.size;
+  if (auto problem = CheckWide(device, terms.values, size, kValues)) {
+    return refuse(kValues, *problem);
+  }
+  if (terms.normalizers) {
+    if (auto problem = CheckWide(device, *terms.normalizers, size, kValues)) {
+      return refuse("the array of normalizers", *problem);
+    }
+  }
+  if (terms.valid) {
+    if (auto problem = CheckSized(device, *terms.valid, size, kValues)) {
+      return refuse("the validity mask", *problem);
+    }
   }
   return std::nullopt;
 }

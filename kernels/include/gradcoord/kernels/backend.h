@@ -8,6 +8,7 @@
 #include "gradcoord/core/error.h"
 #include "gradcoord/core/exact_sum.h"
 #include "gradcoord/core/factor.h"
+#include "gradcoord/core/float_sum.h"
 #include "gradcoord/kernels/tensor_view.h"
 
 namespace gradcoord::kernels {
@@ -26,6 +27,28 @@ struct ScaleTask {
   TensorView target;
 };
 
+// One tensor's part of the add pass.
+struct AddTask {
+  TensorView source;
+  TensorView target;       // float32 or float64, as long as `source`.
+  bool overwrite = false;  // Sets the target to the source, whatever it held.
+};
+
+// Loss terms: arrays of one length, each float32 or float64.
+struct TermsView {
+  TensorView values;
+  std::optional<TensorView> normalizers;  // 1 each if absent.
+  std::optional<MaskView> valid;          // All valid if absent.
+};
+
+// The totals over the valid positions. The others add nothing, whatever they hold.
+struct TermStats {
+  FloatSum values;
+  ExactSum normalizers;  // Without any that are not finite.
+  int64_t count = 0;
+  bool bad_normalizer = false;  // One is below zero or not finite.
+};
+
 // The passes over the tensors of one device. Results have the same bits on every back end, for any
 // thread count and whatever floating-point mode the caller has set. One call at a time.
 class Backend {
@@ -40,6 +63,14 @@ class Backend {
   // of one writes only the padding. No two tasks overlap.
   [[nodiscard]] virtual std::optional<Error> Scale(std::span<const ScaleTask> tasks,
                                                    Factor factor) = 0;
+
+  // The add pass: target += source, added in float64 and then rounded to the target. NaN and
+  // infinity carry through, though a NaN's bits may differ between back ends. Sources may overlap
+  // each other; a target that overlaps anything is refused.
+  [[nodiscard]] virtual std::optional<Error> Add(std::span<const AddTask> tasks) = 0;
+
+  // Overwrites `stats` with the exact totals of `terms`.
+  [[nodiscard]] virtual std::optional<Error> SumTerms(const TermsView& terms, TermStats& stats) = 0;
 };
 
 // The CPU back end, on at most `threads` threads, the caller's included.
