@@ -1,11 +1,14 @@
-// The gRPC shell around the Coordinator: one completion queue, one thread, and no locks.
+// The gRPC shell around the Coordinator: one completion queue, one thread, and no locks. A
+// second thread only accepts connections.
 
 #include <grpcpp/alarm.h>
 #include <grpcpp/security/server_credentials.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
 
+#include <algorithm>
 #include <atomic>
+#include <climits>
 #include <deque>
 #include <functional>
 #include <thread>
@@ -26,6 +29,8 @@ namespace {
 // Raw, so that a reply to many ranks is serialised once, and a bad request gets an answer.
 using Service = v1::Coordinator::WithRawMethod_Attach<
     v1::Coordinator::WithAsyncMethod_GetStatus<v1::Coordinator::Service>>;
+
+using Acceptor = grpc::experimental::ExternalConnectionAcceptor;
 
 // A stream is not read while this much waits to be written to it, so a slow reader costs only so
 // much memory, and is in the end evicted as silent.
@@ -66,9 +71,13 @@ size_t CostOf(const grpc::ByteBuffer& bytes) { return bytes.Length() + kMessageO
 
 class GrpcServer final : public Server {
  public:
-  explicit GrpcServer(const Config& config) : coordinator_(config) {}
+  GrpcServer(const Config& config, std::unique_ptr<Listener> listener)
+      : coordinator_(config),
+        address_(listener->address().ToString()),
+        listener_(std::move(listener)) {}
 
   ~GrpcServer() override {
+    listener_.reset();
     if (thread_.joinable()) {
       stopping_ = true;
       wake_.Set(queue_.get(), gpr_now(GPR_CLOCK_MONOTONIC), &woken_);
@@ -82,10 +91,15 @@ class GrpcServer final : public Server {
     }
   }
 
-  bool Listen(Address address) {
+  // A connection that has no stream for `idle` is closed, or a frozen peer would hold it for ever.
+  bool Serve(Time idle) {
     grpc::ServerBuilder builder;
-    builder.AddListeningPort(address.ToString(), grpc::InsecureServerCredentials(), &address.port);
-    builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+    acceptor_ = builder.experimental().AddExternalConnectionAcceptor(
+        grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD,
+        grpc::InsecureServerCredentials());
+    const int idle_ms = static_cast<int>(std::clamp<int64_t>(idle.count() / 1000, 1, INT_MAX));
+    builder.AddChannelArgument(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, idle_ms);
+    builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_IDLE_MS, idle_ms);
     builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, kStreamsPerConnection);
     builder.AddChannelArgument(GRPC_ARG_ENABLE_CHANNELZ, 0);
     builder.SetMaxReceiveMessageSize(limits::kRequestBytes);
@@ -96,8 +110,11 @@ class GrpcServer final : public Server {
     queue_ = builder.AddCompletionQueue();
     server_ = builder.BuildAndStart();
     if (!server_) return false;
-    address_ = address.ToString();
     thread_ = std::thread([this] { Run(); });
+    listener_->Start([this](int listening, int connected) {
+      Acceptor::NewConnectionParameters connection{listening, connected};
+      acceptor_->HandleNewConnection(&connection);
+    });
     return true;
   }
 
@@ -255,6 +272,8 @@ class GrpcServer final : public Server {
   RunningClock clock_;
   Time now_{};
   std::string address_;
+  std::unique_ptr<Listener> listener_;
+  std::unique_ptr<Acceptor> acceptor_;
 
   // Calls are destroyed before the server, and the server before its queue and service.
   Service service_;
@@ -277,12 +296,14 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(const std::string& listen,
   const std::optional<Address> address = ParseAddress(listen);
   if (!address) return absl::InvalidArgumentError("cannot listen: " + BadAddress(listen));
   const std::string cannot = "cannot listen on " + address->ToString() + ": ";
-  if (auto problem = ProbeListen(*address)) return absl::UnavailableError(cannot + *problem);
+  absl::StatusOr<std::unique_ptr<Listener>> listener = Listener::Bind(*address);
+  if (!listener.ok()) {
+    return absl::UnavailableError(cannot + std::string(listener.status().message()));
+  }
   proto::QuietGrpcLog();
-  auto server = std::make_unique<GrpcServer>(config);
-  if (!server->Listen(*address)) {
-    return absl::UnavailableError(cannot +
-                                  ProbeListen(*address).value_or("gRPC could not bind it"));
+  auto server = std::make_unique<GrpcServer>(config, *std::move(listener));
+  if (!server->Serve(config.silence_timeout)) {
+    return absl::UnavailableError(cannot + "gRPC did not start");
   }
   return server;
 }

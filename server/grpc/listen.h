@@ -1,13 +1,43 @@
 #pragma once
 
-#include <optional>
-#include <string>
+#include <functional>
+#include <memory>
+#include <thread>
+#include <vector>
 
+#include "absl/status/statusor.h"
 #include "gradcoord/core/address.h"
 
 namespace gradcoord::server {
 
-// Why nothing can listen on `address`, or nothing. gRPC itself reports only that it failed.
-std::optional<std::string> ProbeListen(const Address& address);
+// Listening sockets, and a thread that accepts from them. gRPC's own listener does not say why it
+// cannot bind, and stops accepting for good the first time that descriptors run out.
+class Listener {
+ public:
+  // Takes over a connected, non-blocking socket.
+  using Handler = std::function<void(int listening, int connected)>;
+
+  // Binds every address of the host that is this machine's. The error gives only the cause.
+  static absl::StatusOr<std::unique_ptr<Listener>> Bind(Address address);
+
+  // Stops accepting, and waits for a handler that is running.
+  ~Listener();
+
+  // With the port that was bound.
+  const Address& address() const { return address_; }
+
+  // Calls `handler` on the listener's thread, for each connection. Call it once.
+  void Start(Handler handler);
+
+ private:
+  explicit Listener(Address address);
+
+  void Run(const Handler& handler);
+
+  Address address_;
+  int stop_;  // An eventfd.
+  std::vector<int> sockets_;
+  std::thread thread_;
+};
 
 }  // namespace gradcoord::server
