@@ -1,0 +1,38 @@
+"""Fixtures for tests that use puppets. A test file names this module in `pytest_plugins`."""
+
+import pytest
+from puppets import PATIENT, Cluster
+
+from processes import Processes
+
+
+@pytest.fixture(scope="module")
+def module_cluster(tmp_path_factory, clean_env, build_dir):
+    processes = Processes(tmp_path_factory.mktemp("processes"), clean_env)
+    try:
+        shared = Cluster(processes, build_dir, **PATIENT)
+        yield shared
+        shared.close()
+    finally:
+        processes.close()
+
+
+@pytest.fixture
+def cluster(module_cluster):
+    """A patient coordinator that the file's tests share, for those that signal no process."""
+    module_cluster.recycle()
+    return module_cluster
+
+
+@pytest.fixture
+def start_cluster(processes, build_dir):
+    """`start_cluster(grace="1s")` starts the test's own. Other timers are patient by default."""
+    clusters = []
+
+    def start(base=PATIENT, **flags):
+        clusters.append(Cluster(processes, build_dir, **base | flags))
+        return clusters[-1]
+
+    yield start
+    for started in clusters:
+        started.close()
