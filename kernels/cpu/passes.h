@@ -59,15 +59,12 @@ struct TermTotals {
 // Adds the run to `totals`.
 using TermPass = void(const TermRun& run, TermTotals& totals);
 
-AddPass PortableAdd;
-TermPass PortableTerms;
-
 struct InstructionSet {
   const char* name;
   ReadPass* read;
   WritePass* write;
-  AddPass* add = PortableAdd;
-  TermPass* terms = PortableTerms;
+  AddPass* add;
+  TermPass* terms;
 };
 
 // Those that this machine can run, fastest first.
@@ -76,6 +73,8 @@ std::vector<InstructionSet> InstructionSets();
 // Plain C++. These define the results, and take over wherever the vector code does not apply.
 double PortableRead(DType dtype, const std::byte* data, size_t count, ExactSum& squares);
 void PortableWrite(const WriteRun& run, Factor factor);
+void PortableAdd(const WriteRun& run, bool overwrite);
+void PortableTerms(const TermRun& run, TermTotals& totals);
 
 // The factor as one number that is normal in the type that products for `target` are formed in:
 // float32 for the 16-bit types, float64 for the others. Zero if it lies outside that type.

@@ -28,10 +28,6 @@
 HWY_BEFORE_NAMESPACE();
 namespace gradcoord::kernels::cpu::HWY_NAMESPACE {
 
-// Into the second-level cache, which can wait for many more lines at once than the first.
-inline constexpr size_t kPrefetchBytes = 8192;
-inline constexpr int kPrefetchLocality = 2;
-
 // Magnitudes, as bit patterns.
 template <typename F>
 struct Range {
@@ -52,11 +48,7 @@ class Scanner {
   HWY_INLINE void Advance(size_t index) {
     constexpr size_t kBytes = kStride * sizeof(Bits);
     const std::byte* address = data_ + index * sizeof(Bits);
-#pragma GCC unroll 4
-    for (size_t offset = 0; offset < kBytes; offset += kLineBytes) {
-      // Past the end this is harmless, and often fetches the next tensor.
-      __builtin_prefetch(address + kPrefetchBytes + offset, 0, kPrefetchLocality);
-    }
+    PrefetchAhead<kBytes>(address);
     // Reduced among themselves first, so that each running value waits once a stride.
     const Vec mask = hn::Set(D(), F::kMagnitudeMask);
     const Vec one = hn::Set(D(), Bits{1});
@@ -135,7 +127,7 @@ struct SquareErrors {
 
 // Whether slices can sum float64 squares that span this, and faster than integers would.
 HWY_INLINE bool SuitsSlices(BitSpan span) {
-  return HWY_NATIVE_FMA && span.top < 950 && span.low > -950 && span.bits() < 10 * kSliceBits;
+  return HWY_NATIVE_FMA && span.FitsSlices() && span.bits() < 10 * kSliceBits;
 }
 
 // Returns the largest magnitude. `count` is a multiple of kStride.

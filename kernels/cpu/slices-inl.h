@@ -41,6 +41,8 @@ struct BitSpan {
   int low;
 
   int bits() const { return top - low; }
+  // Anchors need 64 bits clear of either end of float64's normal exponents.
+  bool FitsSlices() const { return top < 950 && low > -950; }
 };
 
 // A source of terms has Load(index, chain), AddTo(loaded, sum) with a single rounding, and
@@ -200,8 +202,7 @@ HWY_NOINLINE void SumInPasses(Terms& terms, size_t count, BitSpan span, ExactSum
   }
 }
 
-// Adds `count` terms to `total`: a multiple of kStride, and at most kBlock. The span keeps 64 bits
-// clear of either end of float64's normal exponents.
+// Adds `count` terms to `total`: a multiple of kStride, and at most kBlock. The span fits slices.
 template <typename Terms>
 HWY_INLINE void SumExactly(Terms& terms, size_t count, BitSpan span, ExactSum& total) {
   if (!SumInOnePass(terms, count, span, total)) SumInPasses(terms, count, span, total);

@@ -25,7 +25,26 @@ using Doubles = hn::ScalableTag<double>;
 using DoubleVec = hn::Vec<Doubles>;
 inline constexpr size_t kLanes = hn::MaxLanes(Doubles());
 
+using Floats = hn::ScalableTag<float>;
+using Words = hn::ScalableTag<uint32_t>;
+
+// Where the hardware has no float16 conversions, Highway's own truncate and miss infinities.
+inline constexpr bool kConvertsFloat16 = HWY_TARGET != HWY_SSE4;
+
 inline constexpr size_t kLineBytes = 64;
+// Into the second-level cache, which can wait for many more lines at once than the first.
+inline constexpr size_t kPrefetchBytes = 8192;
+inline constexpr int kPrefetchLocality = 2;
+
+// Asks for the kBytes that lie well past `address`. Past the end this is harmless, and often
+// fetches the next tensor.
+template <size_t kBytes>
+HWY_INLINE void PrefetchAhead(const std::byte* address) {
+#pragma GCC unroll 4
+  for (size_t offset = 0; offset < kBytes; offset += kLineBytes) {
+    __builtin_prefetch(address + kPrefetchBytes + offset, 0, kPrefetchLocality);
+  }
+}
 
 template <typename D>
 HWY_INLINE hn::Vec<D> LoadAt(D d, const std::byte* address) {
@@ -59,6 +78,16 @@ HWY_INLINE DoubleVec LoadDoubles(const std::byte* data, size_t index) {
     return LoadAt(Doubles(), data + index * sizeof(double));
   } else {
     return hn::PromoteTo(Doubles(), LoadFloats<F>(hn::Rebind<float, Doubles>(), data, index));
+  }
+}
+
+// F is Float32 or Float64.
+template <typename F>
+HWY_INLINE void StoreDoubles(DoubleVec values, std::byte* address) {
+  if constexpr (std::is_same_v<F, Float64>) {
+    StoreAt(values, address);
+  } else {
+    StoreAt(hn::DemoteTo(hn::Rebind<float, Doubles>(), values), address);
   }
 }
 

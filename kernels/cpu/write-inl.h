@@ -12,7 +12,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <type_traits>
 
 #include "cpu/formats.h"
 #include "cpu/passes.h"
@@ -22,12 +21,6 @@
 HWY_BEFORE_NAMESPACE();
 namespace gradcoord::kernels::cpu::HWY_NAMESPACE {
 
-using Floats = hn::ScalableTag<float>;
-using Words = hn::ScalableTag<uint32_t>;
-
-// Where the hardware has no float16 conversions, Highway's own truncate and miss infinities.
-inline constexpr bool kConvertsFloat16 = HWY_TARGET != HWY_SSE4;
-
 template <typename Source, typename Target>
 size_t WriteWide(WriteRun run, double multiplier) {
   const DoubleVec factor = hn::Set(Doubles(), multiplier);
@@ -35,11 +28,7 @@ size_t WriteWide(WriteRun run, double multiplier) {
 #pragma GCC unroll 4
   for (size_t i = 0; i < whole; i += kLanes) {
     const DoubleVec product = hn::Mul(LoadDoubles<Source>(run.source, i), factor);
-    if constexpr (std::is_same_v<Target, Float64>) {
-      StoreAt(product, run.target + i * sizeof(double));
-    } else {
-      StoreAt(hn::DemoteTo(hn::Rebind<float, Doubles>(), product), run.target + i * sizeof(float));
-    }
+    StoreDoubles<Target>(product, run.target + i * sizeof(typename Target::Bits));
   }
   return whole;
 }
@@ -96,11 +85,7 @@ inline size_t WriteVectors(const WriteRun& run, double multiplier) {
 
 inline void Write(const WriteRun& run, Factor factor) {
   const size_t done = WriteVectors(run, Multiplier(factor, run.target_type));
-  if (done == run.count) return;
-  PortableWrite(
-      {run.source_type, run.target_type, run.source + done * ElementBytes(run.source_type),
-       run.target + done * ElementBytes(run.target_type), run.count - done},
-      factor);
+  if (done < run.count) PortableWrite(run.After(done), factor);
 }
 
 }  // namespace gradcoord::kernels::cpu::HWY_NAMESPACE

@@ -1,10 +1,12 @@
 # The test bodies that every back end must pass.
 add_library(kernels_contract OBJECT
+  add_pass_test.cc
   backend_test.cc
   float_mode_test.cc
   norm_property_test.cc
   read_pass_test.cc
   tensor.cc
+  terms_test.cc
   write_pass_test.cc)
 target_link_libraries(kernels_contract
   PUBLIC gradcoord_test_support gradcoord::kernels PkgConfig::GMP)

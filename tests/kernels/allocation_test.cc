@@ -34,16 +34,22 @@ TEST(CpuBackend, CallsAfterTheFirstAllocateNothing) {
   std::vector<float> values(1 << 20, 3);
   std::vector<TensorView> views;
   std::vector<ScaleTask> tasks;
+  std::vector<double> sums(values.size());
+  std::vector<AddTask> additions;
   for (size_t begin = 0, count = 1; begin + count < values.size(); begin += count, count *= 2) {
     views.push_back(ViewOf(std::span(values).subspan(begin, count)));
     tasks.push_back({views.back(), views.back()});
+    additions.push_back({views.back(), ViewOf(std::span(sums).last(begin + count).first(count))});
   }
   std::vector<TensorStats> stats(views.size());
+  TermStats totals;
   const auto backend = MakeCpuBackend(3);
   const auto allocations_in_a_step = [&] {
     const int before = allocations;
     EXPECT_FALSE(backend->Measure(views, stats));
     EXPECT_FALSE(backend->Scale(tasks, {1.5, -1}));
+    EXPECT_FALSE(backend->Add(additions));
+    EXPECT_FALSE(backend->SumTerms({ViewOf(values), ViewOf(sums)}, totals));
     return allocations - before;
   };
   EXPECT_GT(allocations_in_a_step(), 0);

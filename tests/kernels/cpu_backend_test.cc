@@ -89,6 +89,18 @@ TEST(CpuBackend, PassesBesideUnreadablePagesDoNotFault) {
           const kernels::ScaleTask task{view, view};
           ASSERT_FALSE(backend->Scale({&task, 1}, {1, 1}));
           ASSERT_EQ(MeasureOne(*backend, view).maximum, 2 * maximum);
+
+          std::vector<double> sums(size);
+          const kernels::AddTask addition{view, ViewOf(sums)};
+          ASSERT_FALSE(backend->Add({&addition, 1}));
+          ASSERT_EQ(sums.back(), 2 * maximum);
+          if (ElementBytes(dtype) == 2) continue;
+          const kernels::AddTask back{ViewOf(sums), view};
+          ASSERT_FALSE(backend->Add({&back, 1}));
+          const MaskView valid{reinterpret_cast<uint8_t*>(begin + page - size), size};
+          kernels::TermStats stats;
+          ASSERT_FALSE(backend->SumTerms({view, view, valid}, stats));
+          ASSERT_EQ(stats.values.ToDouble(), 4 * maximum * size);
         }
       }
     }
