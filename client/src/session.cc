@@ -202,6 +202,7 @@ void Session::CloseStream() {
 void Session::LoseStream(const std::string& reason, Time since, Time now) {
   CloseStream();
   last_trouble_ = reason;
+  turned_away_ = false;
   if (!lost_since_) lost_since_ = since;
   // The first retry is at once, to beat the coordinator's grace. The incarnation spreads the rest.
   const Time backoff =
@@ -239,7 +240,9 @@ Error Session::Timeout() const {
               ". Check that every rank started, with this address and job name.";
   } else {
     message = "could not join " + job + " through a coordinator at " + address_ + " within " +
-              wait + ": " + trouble + ". Check the address, and that `gradcoord serve` runs there.";
+              wait + ": " + trouble +
+              (turned_away_ ? ". Try again, or allow a longer timeout."
+                            : ". Check the address, and that `gradcoord serve` runs there.");
   }
   return {ErrorKind::kUnavailable, std::move(message)};
 }
@@ -264,6 +267,7 @@ void Session::OnPulse(const v1::Pulse& pulse) {
   waiting_for_ = pulse.waiting_for();
   failed_attempts_ = 0;
   last_trouble_.clear();
+  turned_away_ = false;
 }
 
 void Session::OnResult(v1::Result result) {
@@ -308,7 +312,9 @@ void Session::OnGoodbye(const v1::Goodbye& goodbye, Time now) {
   // An eviction can cross a rejoin on the wire; the rank is then free to claim again.
   const bool crossed = phase_ == Phase::kJoining && error.kind == ErrorKind::kMembershipChanged;
   if (phase_ != Phase::kLeaving && (error.kind == ErrorKind::kUnavailable || crossed)) {
-    return LoseStream(error.message, now, now);
+    LoseStream(error.message, now, now);
+    turned_away_ = true;
+    return;
   }
   DropOut(error);
 }

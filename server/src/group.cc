@@ -283,6 +283,13 @@ void Group::Condemn(Time now) {
   if (open_->missing == 0 || CanEndEarly()) FailRound(open_->round.FaultError(round), now);
 }
 
+// A round that ends early leaves its error behind for the absent. BytesFor covers the first.
+bool Group::CanEndEarly() const {
+  if (answers_.size() <= 1) return true;
+  return answers_.size() < kRetainedRounds &&
+         context_.budget.Refuser(BytesFor(members_.size())) == nullptr;
+}
+
 void Group::FailRound(const Error& error, Time now) {
   context_.roster.streams().Warn(error);
   const Message result = ErrorResult(Id(sequence_), error);

@@ -101,7 +101,7 @@ class Group {
   void Advance(Time now);
   void Complete(Time now);
   void Condemn(Time now);
-  bool CanEndEarly() const { return answers_.size() < kRetainedRounds; }
+  bool CanEndEarly() const;
   void FailRound(const Error& error, Time now);
   void FailLoudly(Error error, Time now);
   void End(std::vector<Message> messages, std::optional<ErrorKind> error, Time now);

@@ -79,12 +79,31 @@ class Rules {
                     "the whole partition; different slices need different names.");
   }
 
+  // Copies may differ in shard_world. But where they are incomplete, and the holders are just
+  // enough for the commonest value, it is the other values that are wrong.
+  std::optional<Error> OddShardWorld() const {
+    const Holders all = partition_.holders;
+    Holders commonest;
+    ForEachRun(all, &Holder::shard_world, [&](Holders world) {
+      if (world.size() > commonest.size()) commonest = world;
+    });
+    const auto needed = static_cast<size_t>(partition_.first.replicas) * commonest[0].shard_world;
+    if (commonest.size() == all.size() || all.size() != needed) return std::nullopt;
+    Factions factions;
+    for (const Holder& h : all) {
+      factions.Add("shard_world=" + to_string(h.shard_world), group_ranks_[h.member]);
+    }
+    return Disputed(
+        factions, "has an incomplete copy: ", "The shards of one copy must agree on shard_world.");
+  }
+
   // Every index below shard_world must be held equally often.
   std::optional<Error> CheckCoverage(Holders world) const {
     const int shard_world = world[0].shard_world;
     std::map<size_t, int> indices_held;  // By how many hold them.
     ForEachRun(world, &Holder::shard_rank, [&](Holders same) { ++indices_held[same.size()]; });
     if (indices_held.begin()->second == shard_world) return std::nullopt;
+    if (auto error = OddShardWorld()) return error;
 
     // Take the declared count as the right one if some index has it, and else the commonest.
     size_t usual = partition_.first.replicas;
@@ -117,12 +136,13 @@ class Rules {
     const std::string rule = ". Each shard_rank from 0 to " + to_string(shard_world - 1) +
                              " must be declared " + Times(usual) + ".";
     if (doubled.empty()) {
-      return Shortfall(opening + lack + "; it is declared by ", usual * shard_world - world.size(),
-                       rule);
+      return Shortfall(opening + lack + "; the partition is declared by ",
+                       usual * shard_world - world.size(), rule);
     }
     std::vector<int> ranks = RanksOf(doubled_holders, group_ranks_);
-    std::string message = opening + roster_.Name(ranks) + " declare " + Shards(doubled) +
-                          " more than " + Times(usual) + (scarce.empty() ? "" : " and " + lack);
+    std::string message = opening + Shards(doubled) + (doubled.size() == 1 ? " is" : " are") +
+                          " declared more than " + Times(usual) + ", by " + roster_.Name(ranks) +
+                          (scarce.empty() ? "" : ", and " + lack);
     return Wrong(message + rule, std::move(ranks));
   }
 

@@ -94,15 +94,20 @@ class Comparison {
   }
 
   std::string Tell(const Finding& finding, const Roster& roster) const {
-    const auto side = [&](const Copy& copy) {
-      const double norm = (WideFloat(copy.norm) * global_squares_.Sqrt()).ToDouble();
-      char digits[32];
-      std::snprintf(digits, sizeof digits, "%.6g", norm);
-      return digits + (" on " + roster.Name(RanksOf(copy.holders, group_ranks_)));
+    int digits = 6;  // Or as many as it takes to show the difference.
+    const auto norm = [&](const Copy& copy) {
+      char text[32];
+      std::snprintf(text, sizeof text, "%.*g", digits,
+                    (WideFloat(copy.norm) * global_squares_.Sqrt()).ToDouble());
+      return std::string(text);
     };
-    std::string text =
-        "copies of " + finding.subject + " differ: the norm is " + side(finding.odd) +
-        (finding.majority ? ", but as on most ranks " : ", but ") + side(finding.usual) + ". ";
+    while (digits < 17 && norm(finding.odd) == norm(finding.usual)) ++digits;
+    const auto side = [&](const Copy& copy) {
+      return norm(copy) + " on " + roster.Name(RanksOf(copy.holders, group_ranks_));
+    };
+    std::string text = "copies of " + finding.subject + " differ: the norm is " +
+                       side(finding.odd) + ", but " + side(finding.usual) +
+                       (finding.majority ? ", as on most ranks. " : ". ");
     if (std::min(finding.odd.norm, finding.usual.norm) == 0) {
       return text + "A norm of 0 usually means that a copy has no gradient; every copy needs one.";
     }

@@ -40,7 +40,7 @@ Error TellCycle(std::span<const Link> cycle, const Roster& roster) {
                (i + 1 < cycle.size() ? roster.Name(awaited) : "rank " + std::to_string(awaited));
   }
   if (cycle.size() > kToldLinks) {
-    message += ", and so on round a cycle of " + std::to_string(cycle.size()) + " ranks";
+    message += ", and so on, in a cycle of " + std::to_string(cycle.size()) + " ranks";
   }
   return {ErrorKind::kOrder,
           message + ". Ranks that share several groups must use them in the same order.",

@@ -1,0 +1,1 @@
+gradcoord_test(session_test SOURCES session_test.cc LIBRARIES gradcoord_test_cluster)

@@ -1,0 +1,13 @@
+add_library(gradcoord_test_cluster STATIC cluster.cc)
+target_link_libraries(gradcoord_test_cluster
+  PUBLIC gradcoord_test_support gradcoord::coordinator gradcoord::session)
+
+gradcoord_test(coordinator_test
+  SOURCES
+    large_job_test.cc
+    layout_test.cc
+    limits_test.cc
+    membership_test.cc
+    order_test.cc
+    replica_test.cc
+  LIBRARIES gradcoord_test_cluster)

@@ -123,6 +123,7 @@ class Session {
   Time retry_at_{};
   int failed_attempts_ = 0;
   std::string last_trouble_;  // Why the last stream ended; empty once one is answered.
+  bool turned_away_ = false;  // The coordinator itself ended it.
   std::string waiting_for_;
 };
 
