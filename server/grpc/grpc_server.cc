@@ -298,7 +298,7 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(const std::string& listen,
   const std::string cannot = "cannot listen on " + address->ToString() + ": ";
   absl::StatusOr<std::unique_ptr<Listener>> listener = Listener::Bind(*address);
   if (!listener.ok()) {
-    return absl::UnavailableError(cannot + std::string(listener.status().message()));
+    return absl::UnavailableError(cannot + std::string{listener.status().message()});
   }
   proto::QuietGrpcLog();
   auto server = std::make_unique<GrpcServer>(config, *std::move(listener));
