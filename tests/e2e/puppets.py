@@ -146,7 +146,8 @@ class Puppet:
         if view.tensor not in self._tensors:
             self._tensors.append(view.tensor)
         index = self._tensors.index(view.tensor)
-        return dict(buffer=index, dtype=view.tensor.dtype, offset=view.offset, size=view.size)
+        place = {"buffer": index, "offset": view.offset, "size": view.size}
+        return place | {"dtype": view.tensor.dtype}
 
     def _read_until(self, condition, what):
         pipe = self.process.popen.stdout

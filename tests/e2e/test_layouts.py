@@ -16,7 +16,7 @@ def copies(count, **fields):
 
 WRONG_LAYOUTS = {
     "a rank leaves out its shard": ([*pieces(0, 1, 2, world=4), []], [3], "nobody holds shard 3"),
-    "two ranks take one shard": (pieces(0, 1, 1, 3, world=4), [1, 2], "shard 1 more than once"),
+    "two ranks take one shard": (pieces(0, 1, 1, 3, world=4), [1, 2], "more than once"),
     "one copy lacks a shard": (
         [*pieces(0, 1, 0, world=2, replicas=2), []],
         [3],

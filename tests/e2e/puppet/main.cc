@@ -197,8 +197,9 @@ class Puppet {
     std::vector<Shard> shards;
     for (const Json& shard : command.at("shards")) shards.push_back(ReadShard(shard));
     absl::StatusOr<Layout> layout = group.Declare(std::move(shards));
-    if (layout.ok()) layouts_.insert_or_assign(command.value("layout", ""), *std::move(layout));
-    return ToReply(layout.status());
+    if (!layout.ok()) return layout.status();
+    layouts_.insert_or_assign(command.value("layout", ""), *std::move(layout));
+    return Json();
   }
 
   Reply Join(const Json& command) {
