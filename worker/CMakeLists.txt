@@ -2,13 +2,26 @@ find_package(ZLIB REQUIRED)
 
 gradcoord_room(worker
   SOURCES
+    src/accumulation.cc
+    src/accumulator.cc
     src/binding.cc
     src/context.cc
     src/group.cc
+    src/group_losses.cc
     src/job.cc
     src/layout.cc
     src/layout_file.cc
+    src/loss.cc
     src/saved_file.cc
     src/stepper.cc
-  PUBLIC gradcoord::client gradcoord::kernels
-  PRIVATE ZLIB::ZLIB)
+    src/tensor_set.cc
+    src/window.cc
+    src/window_file.cc
+  PUBLIC gradcoord::client gradcoord::kernels absl::function_ref
+  PRIVATE absl::cleanup ZLIB::ZLIB)
+
+# Apart from the rest, so that a worker with its own losses needs no BLAS.
+gradcoord_room(cross_entropy
+  SOURCES src/cross_entropy.cc src/targets.cc
+  PUBLIC gradcoord::worker
+  PRIVATE PkgConfig::OpenBLAS)

@@ -6,10 +6,10 @@ root=$(CDPATH='' cd -- "$(dirname -- "$(readlink -f -- "${BASH_SOURCE[0]}")")/..
 build_packages=(
   g++ cmake ninja-build ccache pkg-config
   libgrpc++-dev protobuf-compiler-grpc libprotobuf-dev protobuf-compiler libabsl-dev
-  libhwy-dev libgloo-dev libopenblas-dev libcli11-dev libspdlog-dev nlohmann-json3-dev
+  libhwy-dev libgloo-dev libopenblas-dev libcli11-dev libspdlog-dev nlohmann-json3-dev zlib1g-dev
 )
 test_packages=(
-  libgtest-dev libgmock-dev libbenchmark-dev librapidcheck-dev libgmp-dev python3-pytest
+  libgtest-dev libgmock-dev libbenchmark-dev libgmp-dev python3-pytest
 )
 
 say() { printf '==> %s\n' "$*" >&2; }
