@@ -4,7 +4,9 @@
 #include <benchmark/benchmark.h>
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
+#include <random>
 #include <span>
 #include <string>
 #include <vector>
@@ -23,6 +25,7 @@ constexpr size_t kLargeBytes = 500'000'000;
 constexpr size_t kLargeTensors = 125;
 constexpr size_t kSmallTensors = 2000;
 constexpr size_t kSmallElements = 256;
+constexpr size_t kTerms = size_t{1} << 20;
 
 struct Input {
   const char* name;
@@ -81,6 +84,40 @@ void TimeWrite(benchmark::State& state, const Workload& work) {
   TimeSideBySide(state, scale, [&] { PlainScale(work.bytes, -1, work.plain_threads); });
 }
 
+// The memory's first half is added to its second, which is float32 unless both are float64. The
+// plain pass adds float32 values, and so reads more than ours does from a 16-bit source.
+void TimeAdd(benchmark::State& state, const Workload& work) {
+  const DType dtype = work.tensors[0].dtype;
+  const DType sum_type = dtype == DType::kFloat64 ? dtype : DType::kFloat32;
+  const auto sources = work.bytes.first(work.bytes.size() / 2);
+  const auto sums = work.bytes.last(sources.size());
+  FillGradients(sums, sum_type, Spread::kNormal);
+  const auto from = SplitIntoTensors(sources, dtype, work.tensors.size());
+  const auto to = SplitIntoTensors(sums, sum_type, work.tensors.size());
+  std::vector<kernels::AddTask> tasks(to.size());
+  for (size_t i = 0; i < tasks.size(); ++i) {
+    tasks[i] = {from[i], to[i]};
+    tasks[i].source.size = to[i].size;
+  }
+  TimeSideBySide(
+      state, [&] { GRADCOORD_CHECK(!work.backend->Add(tasks)); },
+      [&] { PlainAdd(sources, sums, work.plain_threads); });
+}
+
+// Values and a mask that leaves out one position in eight, at random.
+void TimeTerms(benchmark::State& state, const Workload& work) {
+  std::vector<uint8_t> valid(kTerms);
+  std::mt19937_64 engine(1);
+  for (uint8_t& flag : valid) flag = engine() % 8 != 0;
+  const kernels::TermsView terms{.values = {work.bytes.data(), kTerms, work.tensors[0].dtype},
+                                 .valid = MaskView{valid.data(), kTerms}};
+  const auto values = work.bytes.first(terms.values.bytes());
+  kernels::TermStats stats;
+  TimeSideBySide(
+      state, [&] { GRADCOORD_CHECK(!work.backend->SumTerms(terms, stats)); },
+      [&] { benchmark::DoNotOptimize(PlainMaskedSum(values, valid)); });
+}
+
 void Register(const std::string& pass, void (*time)(benchmark::State&, const Workload&),
               const std::string& instruction_set, DType dtype, Input input) {
   const std::string name = pass + "/" + instruction_set + "/" + DTypeName(dtype) + "/" + input.name;
@@ -101,9 +138,15 @@ void RegisterAll() {
         Register("read", TimeRead, set, dtype, input);
       }
       Register("write", TimeWrite, set, dtype, kNormal);
+      Register("add", TimeAdd, set, dtype, kNormal);
+      if (ElementBytes(dtype) == 2) continue;
+      for (const Input input : {kNormal, kHeavyTails, kWholeRange}) {
+        Register("terms", TimeTerms, set, dtype, input);
+      }
     }
     Register("read", TimeRead, set, DType::kFloat32, kSmall);
     Register("write", TimeWrite, set, DType::kFloat32, kSmall);
+    Register("add", TimeAdd, set, DType::kFloat32, kSmall);
   }
 }
 

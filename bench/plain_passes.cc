@@ -1,6 +1,9 @@
 #include "plain_passes.h"
 
 #include <atomic>
+#include <bit>
+#include <cstring>
+#include <numeric>
 #include <thread>
 #include <vector>
 
@@ -52,9 +55,53 @@ struct MultiplyFloats {
   float factor;
 };
 
+struct AddFloats {
+  template <size_t kBytes>
+  [[gnu::always_inline]] void Run() const {
+    const auto [from, to] = *this;
+    for (size_t line = 0; line < to.size(); line += kLineBytes) {
+      __builtin_prefetch(&from[line] + kPrefetchBytes, 0, 2);
+      __builtin_prefetch(&to[line] + kPrefetchBytes, 0, 2);
+#pragma GCC unroll 4
+      for (size_t i = 0; i < kLineBytes; i += kBytes) {
+        *reinterpret_cast<Vector<float, kBytes>*>(&to[line + i]) +=
+            *reinterpret_cast<const Vector<float, kBytes>*>(&from[line + i]);
+      }
+    }
+  }
+
+  std::span<const std::byte> source;
+  std::span<std::byte> target;
+};
+
+template <typename T>
+struct SumMasked {
+  template <size_t kBytes>
+  [[gnu::always_inline]] double Run() const {
+    // A fixed inner loop over independent sums, which the compiler turns into vectors.
+    constexpr size_t kSums = kBytes;
+    double sums[kSums] = {};
+    for (size_t first = 0; first < valid.size(); first += kSums) {
+      for (size_t line = 0; line < kSums * sizeof(T); line += kLineBytes) {
+        __builtin_prefetch(&values[first * sizeof(T) + line] + kPrefetchBytes, 0, 2);
+      }
+      for (size_t i = 0; i < kSums; ++i) {
+        T value = 0;
+        std::memcpy(&value, &values[(first + i) * sizeof(T)], sizeof(T));
+        const uint64_t keep = valid[first + i] != 0 ? ~uint64_t{0} : 0;
+        sums[i] += std::bit_cast<double>(std::bit_cast<uint64_t>(double{value}) & keep);
+      }
+    }
+    return std::accumulate(sums, sums + kSums, 0.0);
+  }
+
+  std::span<const std::byte> values;
+  std::span<const uint8_t> valid;
+};
+
 #if defined(__x86_64__)
 template <typename Loop>
-[[gnu::target("avx512f")]] auto WithAvx512(Loop loop) {
+[[gnu::target("avx512f,avx512bw,avx512vl")]] auto WithAvx512(Loop loop) {
   return loop.template Run<64>();
 }
 
@@ -67,7 +114,7 @@ template <typename Loop>
 template <typename Loop>
 auto WithWidestVectors(Loop loop) {
 #if defined(__x86_64__)
-  if (__builtin_cpu_supports("avx512f")) return WithAvx512(loop);
+  if (__builtin_cpu_supports("avx512bw")) return WithAvx512(loop);
   if (__builtin_cpu_supports("avx2")) return WithAvx2(loop);
 #endif
   return loop.template Run<16>();
@@ -99,6 +146,22 @@ void PlainScale(std::span<std::byte> bytes, float factor, int threads) {
   Split(bytes.size(), threads, [&](size_t offset, size_t length) {
     WithWidestVectors(MultiplyFloats{bytes.subspan(offset, length), factor});
   });
+}
+
+void PlainAdd(std::span<const std::byte> source, std::span<std::byte> target, int threads) {
+  GRADCOORD_CHECK(source.size() == target.size());
+  Split(target.size(), threads, [&](size_t offset, size_t length) {
+    WithWidestVectors(AddFloats{source.subspan(offset, length), target.subspan(offset, length)});
+  });
+}
+
+double PlainMaskedSum(std::span<const std::byte> values, std::span<const uint8_t> valid) {
+  GRADCOORD_CHECK(valid.size() % kLineBytes == 0);
+  if (values.size() == valid.size() * sizeof(float)) {
+    return WithWidestVectors(SumMasked<float>{values, valid});
+  }
+  GRADCOORD_CHECK(values.size() == valid.size() * sizeof(double));
+  return WithWidestVectors(SumMasked<double>{values, valid});
 }
 
 }  // namespace gradcoord::bench

@@ -14,4 +14,11 @@ uint32_t PlainRead(std::span<const std::byte> bytes, int threads);
 // Multiplies the bytes in place as float32 values.
 void PlainScale(std::span<std::byte> bytes, float factor, int threads);
 
+// Adds `source` to `target`, both as float32 values.
+void PlainAdd(std::span<const std::byte> source, std::span<std::byte> target, int threads);
+
+// The rounded float64 sum of the values whose flag is set, on one thread. The values are float32 or
+// float64, and as many as the flags.
+double PlainMaskedSum(std::span<const std::byte> values, std::span<const uint8_t> valid);
+
 }  // namespace gradcoord::bench
