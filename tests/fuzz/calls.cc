@@ -1,0 +1,131 @@
+#include "calls.h"
+
+#include <bit>
+#include <limits>
+
+#include "gradcoord/proto/convert.h"
+
+namespace gradcoord::fuzz {
+namespace {
+
+double ReadNumber(Input& input) {
+  if (!input.OneIn(8)) return input.Pick({1.0, 2.0, 0.5, 1e308, 5e-324});
+  return input.OneIn(2) ? std::bit_cast<double>(input.Word())
+                        : std::numeric_limits<double>::infinity();
+}
+
+void ReadValues(Input& input, google::protobuf::RepeatedField<double>& values) {
+  for (int count = input.Below(3); count > 0; --count) values.Add(ReadNumber(input));
+  if (input.OneIn(64)) values.Resize(input.Pick({100, 4097}), 1);
+}
+
+void ReadSum(Input& input, v1::ExactSum& sum) {
+  sum.set_negative(input.OneIn(32));
+  sum.set_first_limb(input.OneIn(4) ? input.Below(71) : 34);
+  for (int count = input.Below(3); count > 0; --count) sum.add_limbs(input.Word());
+}
+
+void ReadLoss(Input& input, v1::Loss& loss) {
+  ReadSum(input, *loss.mutable_sum());
+  ReadSum(input, *loss.mutable_weight());
+  if (!input.OneIn(4)) return;
+  loss.set_nonfinite(ReadNumber(input));
+  loss.set_count(static_cast<int64_t>(input.Word() >> input.Below(2)));
+  loss.set_microbatches(static_cast<int64_t>(input.Word() >> input.Below(2)));
+}
+
+void ReadDeclare(Input& input, const Caller& caller, v1::Declare& declare) {
+  const int rank = caller.rank;
+  const int size = caller.world_size;
+  for (int index = input.Below(3); index >= 0; --index) {
+    const std::string name = "w" + std::to_string(index);
+    const Shard copied{name, {6}, 0, 1, size};
+    const Shard split{name, {6}, rank, size};
+    const Shard mixed =
+        rank == 0 ? Shard{name, {6}, 0, 1, 2} : Shard{name, {6}, rank - 1, size - 1, 2};
+    Shard shard = input.Pick({copied, copied, split, mixed});
+    // Read by every rank, and obeyed by at most one.
+    const bool odd = input.Below(16) == rank;
+    const int field = input.Below(7);
+    const int value = input.Pick({0, 1, 2, 3, 65536, -1});
+    if (odd && field == 0) continue;
+    if (odd && field == 1) shard.shard_rank = value;
+    if (odd && field == 2) shard.shard_world = value;
+    if (odd && field == 3) shard.replicas = value;
+    if (odd && field == 4) shard.elements = value;
+    if (odd && field == 5) shard.shape.push_back(value);
+    if (odd && field == 6) shard.frozen = true;
+    proto::Encode(shard, *declare.add_shards());
+  }
+}
+
+void ReadStep(Input& input, const Caller& caller, v1::Step& step) {
+  step.set_mode(input.Pick({v1::STEP_MODE_FINISH, v1::STEP_MODE_CLIP, v1::STEP_MODE_MEASURE}));
+  step.set_layout(caller.layout.layout());
+  StepSettings settings;
+  if (input.OneIn(3)) {
+    settings = {.max_norm = ReadNumber(input),
+                .epsilon = ReadNumber(input),
+                .loss_scale = ReadNumber(input),
+                .loss_replicas = input.Pick({1, 1, 2, 4}),
+                .replica_check = static_cast<ReplicaCheck>(input.Below(4)),
+                .replica_tolerance = ReadNumber(input)};
+  }
+  proto::Encode(settings, *step.mutable_settings());
+  if (input.OneIn(8)) step.mutable_settings()->set_divisor(static_cast<int64_t>(input.Word()));
+  v1::Step::Squares& squares = *step.add_squares();
+  squares.set_replicas(input.Pick({caller.world_size, caller.world_size, 1, 2}));
+  ReadSum(input, *squares.mutable_sum());
+  step.set_maximum(ReadNumber(input));
+  step.set_nonfinite_partition("w0");
+  step.set_sketch(input.Word());
+  ReadLoss(input, *step.mutable_loss());
+}
+
+void ReadScope(Input& input, const Caller& caller, v1::AgreeScope& scope) {
+  for (int index = 0, count = input.Below(4); index < count; ++index) {
+    v1::AgreeScope::Record& record = *scope.add_records();
+    record.set_kind(input.Below(32) == caller.rank ? "all_to_all" : "all_gather");
+    record.set_needed(input.Below(4) == caller.rank);
+    if (input.OneIn(2)) record.add_inputs(index - input.Pick({1, 1, 2, 0}));
+  }
+}
+
+}  // namespace
+
+void ReadCall(Input& input, const Caller& caller, v1::Contribution& contribution) {
+  if (input.OneIn(16)) contribution.set_tag(std::string(input.Pick({1, 256, 257}), '\x01'));
+  switch (input.Below(12)) {
+    case 0:
+      contribution.mutable_barrier();
+      return;
+    case 1:
+      contribution.mutable_all_reduce()->set_reduction(static_cast<v1::Reduction>(input.Below(5)));
+      return ReadValues(input, *contribution.mutable_all_reduce()->mutable_values());
+    case 2:
+      return ReadValues(input, *contribution.mutable_all_gather()->mutable_values());
+    case 3:
+      return proto::SetFailure(contribution, ErrorKind::kArgument, input.Bytes(8));
+    case 4:
+      return ReadLoss(input, *contribution.mutable_complete_loss()->mutable_loss());
+    case 5:
+      return ReadScope(input, caller, *contribution.mutable_agree_scope());
+    case 6:
+    case 7:
+      return ReadDeclare(input, caller, *contribution.mutable_declare());
+    default:
+      if (caller.layout.layout() == 0 && !input.OneIn(8)) {
+        return ReadDeclare(input, caller, *contribution.mutable_declare());
+      }
+      return ReadStep(input, caller, *contribution.mutable_step());
+  }
+}
+
+void ReadShardSums(Input& input, const Caller& caller, v1::ShardSums& sums) {
+  for (int i = input.OneIn(32) ? -1 : 0; i < caller.layout.sketch_weights_size(); ++i) {
+    sums.add_mantissas(input.Word());
+    sums.add_exponents(input.OneIn(4) ? input.Pick({-4096, -2000, 2000, 4096, 4097}) : 0);
+  }
+}
+
+}  // namespace gradcoord::fuzz

@@ -1,0 +1,10 @@
+add_library(gradcoord_sim STATIC
+  calls.cc launcher.cc model.cc network.cc plan.cc process.cc simulate.cc)
+target_link_libraries(gradcoord_sim PUBLIC gradcoord::coordinator gradcoord::session)
+# Unlike other test code, this runs for longer than it compiles.
+target_compile_options(gradcoord_sim PRIVATE -O1)
+
+add_executable(simulate main.cc)
+target_link_libraries(simulate PRIVATE gradcoord_sim)
+
+gradcoord_test(sim_test SOURCES sim_test.cc LIBRARIES gradcoord_sim)
