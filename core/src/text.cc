@@ -94,6 +94,10 @@ std::string FormatNumber(double value) {
   return {digits.data(), std::to_chars(digits.begin(), digits.end(), value).ptr};
 }
 
+std::string FormatCount(int64_t count, std::string_view noun) {
+  return std::to_string(count).append(" ").append(noun).append(count == 1 ? "" : "s");
+}
+
 std::string FormatDuration(Time duration) {
   const int64_t ms = std::chrono::duration_cast<std::chrono::milliseconds>(duration).count();
   if (ms < 1000) return std::to_string(ms) + " ms";

@@ -42,7 +42,7 @@ std::optional<std::string> Binding::CheckComplete(std::span<const std::string_vi
     if (shards_[i].frozen || extents_[i].last_bound == calls_) continue;
     const auto expected =
         std::count_if(shards_.begin(), shards_.end(), [](const Shard& s) { return !s.frozen; });
-    return "expected " + std::to_string(expected) + " tensors and got " +
+    return "expected " + FormatCount(expected, "tensor") + " and got " +
            std::to_string(owned_.size() + absent.size()) + ": " + Quote(shards_[i].name) +
            " is missing. Name a tensor that has no gradient too, without values";
   }
@@ -96,7 +96,7 @@ std::optional<std::string> Binding::AddBuffer(const TensorView& view, int shard,
   using std::to_string;
   const Extent& extent = extents_[shard];
   if (view.size < extent.owned || view.size > extent.slots) {
-    return NameBuffer(shard, out) + " has " + to_string(view.size) + " elements; expected " +
+    return NameBuffer(shard, out) + " has " + FormatCount(view.size, "element") + "; expected " +
            to_string(extent.owned) +
            (extent.slots > extent.owned ? ", or up to " + to_string(extent.slots) + " with padding"
                                         : "");

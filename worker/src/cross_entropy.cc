@@ -44,8 +44,8 @@ Problem CheckHead(const Head<Real>& head, size_t positions, const HeadGradients<
   }
   const size_t classes = head.weight.size() / head.width;
   if (classes == 0 || classes > INT_MAX || head.weight.size() % head.width != 0) {
-    return "weight has " + to_string(head.weight.size()) +
-           " elements, which is not 1 to 2^31 - 1 rows of " + to_string(head.width);
+    return "weight has " + FormatCount(std::ssize(head.weight), "element") +
+           ", which is not 1 to 2^31 - 1 rows of " + to_string(head.width);
   }
   Problem problem = worker::CheckLength("hidden", head.hidden.size(), positions * head.width);
   if (!problem) problem = worker::CheckOptional("bias", head.bias.size(), classes);

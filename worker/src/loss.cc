@@ -5,6 +5,7 @@
 #include <string>
 
 #include "gradcoord/client/status.h"
+#include "gradcoord/core/text.h"
 #include "gradcoord/kernels/backend.h"
 
 namespace gradcoord {
@@ -15,7 +16,7 @@ using Problem = std::optional<std::string>;
 Problem CheckArray(const std::string& name, const void* data, int64_t size, Device device,
                    int64_t expected) {
   if (size != expected || size < 0) {
-    return name + " has " + std::to_string(size) + " elements; expected " +
+    return name + " has " + FormatCount(size, "element") + "; expected " +
            (expected < 0 ? "0 or more" : std::to_string(expected));
   }
   if (device.type != DeviceType::kCpu)

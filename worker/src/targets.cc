@@ -85,7 +85,8 @@ Problem FindTargets(const Targets& targets, int64_t classes, std::vector<int64_t
 
 Problem CheckLength(const char* name, size_t size, size_t expected) {
   if (size == expected) return std::nullopt;
-  return name + (" has " + to_string(size)) + " elements; expected " + to_string(expected);
+  return name + (" has " + FormatCount(static_cast<int64_t>(size), "element")) + "; expected " +
+         to_string(expected);
 }
 
 }  // namespace gradcoord::worker

@@ -58,7 +58,9 @@ struct HeadGradients {
 template <typename Real>
 class CausalCrossEntropy {
  public:
-  explicit CausalCrossEntropy(int64_t chunk_rows = 256) : chunk_rows_(chunk_rows) {}
+  static constexpr int64_t kChunkRows = 256;
+
+  explicit CausalCrossEntropy(int64_t chunk_rows = kChunkRows) : chunk_rows_(chunk_rows) {}
 
   absl::StatusOr<LossTerms> Forward(const Head<Real>& head, const Targets& targets);
 
