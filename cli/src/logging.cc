@@ -9,6 +9,7 @@
 #include <string>
 
 #include "gradcoord/core/text.h"
+#include "messages.h"
 
 namespace gradcoord::cli {
 namespace {
@@ -43,8 +44,8 @@ void SetUpLogging(LogLevel level, LogStyle style) {
     logger->set_pattern("%Y-%m-%d %H:%M:%S.%e %^%l%$ %v");
   } else {
     auto formatter = std::make_unique<spdlog::pattern_formatter>();
-    formatter->add_flag<BriefMessage>('*').set_pattern(level < LogLevel::kWarn ? "coordinator: %v"
-                                                                               : "coordinator: %*");
+    formatter->add_flag<BriefMessage>('*').set_pattern(
+        LineStart() + std::string{level < LogLevel::kWarn ? "coordinator: %v" : "coordinator: %*"});
     logger->set_formatter(std::move(formatter));
   }
   spdlog::set_default_logger(std::move(logger));

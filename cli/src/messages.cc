@@ -1,12 +1,16 @@
 #include "messages.h"
 
+#include <unistd.h>
+
 #include <cstdio>
 #include <system_error>
 
 namespace gradcoord::cli {
 
+const char* LineStart() { return isatty(STDERR_FILENO) != 0 ? "\r\x1b[K" : ""; }
+
 void Say(const std::string& message) {
-  std::fputs(("gradcoord: " + message + "\n").c_str(), stderr);
+  std::fputs((LineStart() + ("gradcoord: " + message) + "\n").c_str(), stderr);
 }
 
 int Fail(const absl::Status& status) {

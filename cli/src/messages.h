@@ -9,6 +9,9 @@ namespace gradcoord::cli {
 inline constexpr int kExitFailure = 1;
 inline constexpr int kExitUsage = 2;
 
+// What begins a message: on a terminal, the codes that erase a worker's unfinished progress line.
+const char* LineStart();
+
 // Writes "gradcoord: " and `message` to standard error in one piece, so that workers that share the
 // stream cannot split it.
 void Say(const std::string& message);

@@ -10,8 +10,4 @@ foreach(file IN LISTS e2e_tests)
     ENVIRONMENT "GRADCOORD_BUILD_DIR=${PROJECT_BINARY_DIR}")
 endforeach()
 
-if(EXISTS "${CMAKE_CURRENT_SOURCE_DIR}/puppet/CMakeLists.txt")
-  add_subdirectory(puppet)
-endif()
-
-add_subdirectory("${PROJECT_SOURCE_DIR}/cli/tests" cli)
+add_subdirectory(puppet)
