@@ -18,6 +18,7 @@ add_subdirectory(client)
 add_subdirectory(worker)
 add_subdirectory(trainer)
 add_subdirectory(cli)
+add_subdirectory(examples)
 
 if(GRADCOORD_TESTS)
   enable_testing()

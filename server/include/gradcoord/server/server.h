@@ -8,8 +8,8 @@
 
 namespace gradcoord::server {
 
-// A coordinator served over gRPC, on one thread of its own. It logs through spdlog's default
-// logger. Destroying it closes every stream and stops the thread.
+// A coordinator served over gRPC, on two threads of its own. It logs through spdlog's default
+// logger. Destroying it closes every stream and stops them.
 class Server {
  public:
   // Listens on HOST:PORT; port 0 picks a free one. Fails, with the cause, on a malformed address,
