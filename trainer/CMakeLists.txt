@@ -1,6 +1,3 @@
-find_package(PkgConfig REQUIRED)
-pkg_check_modules(OpenBLAS REQUIRED IMPORTED_TARGET openblas)
-
 # Distributions put Gloo's CMake config, and the paths inside it, in different places. Its header
 # and library are all that is needed.
 find_path(GLOO_INCLUDE_DIR gloo/context.h REQUIRED)
@@ -16,6 +13,8 @@ gradcoord_room(trainer
     src/adamw.cc
     src/batch.cc
     src/breaker.cc
+    src/checkpoint_directory.cc
+    src/checkpoint_format.cc
     src/corpus.cc
     src/encoding.cc
     src/engine.cc
@@ -26,9 +25,10 @@ gradcoord_room(trainer
     src/settings.cc
     src/sharding.cc
     src/step_log.cc
-  PUBLIC gradcoord::core absl::status absl::statusor
+  PUBLIC gradcoord::core gradcoord::cross_entropy absl::status absl::statusor
   PRIVATE absl::str_format absl::strings gradcoord_gloo PkgConfig::OpenBLAS Threads::Threads)
 
-add_executable(gradcoord-worker src/flags.cc src/main.cc src/train.cc)
+add_executable(gradcoord-worker
+  src/checkpointer.cc src/flags.cc src/main.cc src/signals.cc src/train.cc)
 target_link_libraries(gradcoord-worker
   PRIVATE gradcoord::trainer gradcoord::worker absl::strings CLI11::CLI11)

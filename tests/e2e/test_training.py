@@ -1,5 +1,6 @@
 """The reference worker learns, and learns the same on any number of workers."""
 
+import itertools
 import math
 
 import pytest
@@ -20,6 +21,18 @@ def test_one_to_four_workers_and_replicas_learn_the_same(workers):
         assert_same_training(log, alone)
         assert column(log, "grad_norm") == pytest.approx(column(alone, "grad_norm"), rel=1e-4)
         assert {(r["world_size"], r["epoch"]) for r in log} == {(world_size, 1)}
+
+
+def test_any_number_of_workers_and_microbatches_learns_the_same(workers):
+    flags = ("--steps", 20, "--batch", 16)
+    splits = itertools.product((1, 2, 3, 4), (1, 2, 5))
+    whole, *others = [workers.train(size, *flags, "--microbatches", n) for size, n in splits]
+    for log in others:
+        assert_same_training(log, whole)
+        assert column(log, "grad_norm") == pytest.approx(column(whole, "grad_norm"), rel=1e-4)
+    # Other rounding shows that the sums really were made in parts.
+    assert others[0] != whole
+    assert workers.train(1, *flags, "--accumulate", 2) == others[0]
 
 
 def test_more_workers_than_documents_learn_the_same(workers):

@@ -1,25 +1,24 @@
 """When one rank goes wrong, every rank stops and says which and why."""
 
-import resource
 import signal
 
 import pytest
-from training import read_log, sample_text, the_error, workers_fixture  # noqa: F401
-
-from processes import wait_for
+from training import (  # noqa: F401
+    limit_files_to,
+    read_log,
+    sample_text,
+    the_error,
+    workers_fixture,
+)
 
 ENDLESS = ("--steps", 10**9, "--batch", 4)
-
-
-def wait_for_steps(workers):
-    wait_for(lambda: workers.log.exists() and workers.log.read_text().count("\n") >= 3, "3 steps")
 
 
 @pytest.mark.parametrize(("victim", "replicas"), [(2, 1), (0, 2)])
 def test_killed_worker_is_named_by_every_survivor(workers, serve, victim, replicas):
     address = serve().address
     ranks = [workers.start_rank(address, r, 4, *ENDLESS, "--replicas", replicas) for r in range(4)]
-    wait_for_steps(workers)
+    workers.wait_for_lines(3)
     ranks.pop(victim).send_signal(signal.SIGKILL)
     for survivor in ranks:
         error = the_error(survivor)
@@ -30,7 +29,7 @@ def test_killed_worker_is_named_by_every_survivor(workers, serve, victim, replic
 def test_killed_coordinator_stops_every_worker(workers, serve):
     server = serve()
     ranks = [workers.start_rank(server.address, r, 2, *ENDLESS, "--timeout", 2) for r in range(2)]
-    wait_for_steps(workers)
+    workers.wait_for_lines(3)
     server.kill()
     for rank in ranks:
         assert server.address in the_error(rank)
@@ -41,6 +40,7 @@ def test_killed_coordinator_stops_every_worker(workers, serve):
     [
         (("--seed", 5), "--seed: rank 1 has 5, but ranks 0, 2 have 1"),
         (("--replicas", 3), "--replicas: rank 1 has 3, but ranks 0, 2 have 1"),
+        (("--checkpoint", "saved"), "--checkpoint: rank 1 has one, but ranks 0, 2 have none"),
         (("--data", "other.txt"), "--data: rank 1 has text with the fingerprint"),
     ],
 )
@@ -53,7 +53,7 @@ def test_rank_with_other_input_is_named_before_any_step(workers, serve, tmp_path
     ]
     for rank in ranks:
         assert words in the_error(rank)
-    assert read_log(workers.log) == []
+    assert not workers.log.exists()
 
 
 @pytest.mark.parametrize("steps", [1, 5], ids=["last step", "earlier step"])
@@ -67,10 +67,7 @@ def test_full_disk_under_the_log_reaches_every_rank(workers, serve, steps):
 
 
 def test_log_that_reaches_a_size_limit_keeps_whole_lines(workers, serve):
-    def limit():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
-
-    worker = workers.start_rank(serve().address, 0, 1, *ENDLESS, prepare=limit)
+    worker = workers.start_rank(serve().address, 0, 1, *ENDLESS, prepare=limit_files_to(1000))
     assert "File too large" in the_error(worker)
     assert 0 < len(read_log(workers.log)) < 10
 

@@ -28,6 +28,10 @@ def refusal(workers, closed_address):
         ("--timeout", "1e9"),
         ("--device", "gpu"),
         ("--log", ""),
+        ("--microbatches", "0"),
+        ("--microbatches", "4097"),
+        ("--checkpoint", ""),
+        ("--checkpoint-every", "0"),
     ],
 )
 def test_bad_flag_value_is_quoted(refusal, flag, value):
@@ -48,6 +52,9 @@ def test_bad_flag_value_is_quoted(refusal, flag, value):
         (("--data", "."), '"." is a directory'),
         (("--log", "missing/log"), '"missing/log" cannot be written: No such file or directory'),
         (("--log", "."), '"." cannot be written: Is a directory'),
+        (("--checkpoint-every", 5), "--checkpoint-every needs --checkpoint DIR"),
+        (("--checkpoint", "data.txt"), '"data.txt" cannot be written: Not a directory'),
+        (("--checkpoint", "data.txt/in"), '"data.txt/in" cannot be written: Not a directory'),
         (("--log", "data.txt"), '"data.txt" is the data file'),
     ],
 )

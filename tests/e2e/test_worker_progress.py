@@ -3,9 +3,13 @@
 import contextlib
 import os
 import re
+import signal
 import termios
 
+import pytest
 from training import read_log, workers_fixture  # noqa: F401
+
+from processes import process_state, wait_for
 
 ERASE = "\r\x1b[K"
 
@@ -53,6 +57,28 @@ def test_terminal_gets_one_line_that_is_redrawn_and_never_wraps(workers, serve):
 def test_dumb_terminal_gets_plain_lines(workers, serve):
     output = output_on_a_terminal(workers, serve().address, "dumb")
     assert "\x1b" not in output and len(output.splitlines()) == 5
+
+
+@pytest.mark.parametrize(
+    ("late", "speakers"), [([1], [0]), ([0], [1]), ([0, 1], [2]), ([1, 2], [0])], ids=str
+)
+def test_stall_warning_comes_from_the_lowest_waiting_rank(
+    workers, serve, processes, bin_dir, late, speakers
+):
+    address = serve("--stall-warning", "1s", "--silence-timeout", "1m").address
+    ranks = {rank: workers.start_rank(address, rank, 3, "--steps", 1) for rank in late}
+    status = (bin_dir / "gradcoord", "status", "--address", address, "--json")
+    for process in ranks.values():
+        joined = re.compile(rf'"pid": ?"?{process.pid}\b')
+        wait_for(lambda joined=joined: joined.search(processes.run(*status).stdout), "a join")
+        process.send_signal(signal.SIGSTOP)
+        wait_for(lambda pid=process.pid: process_state(pid) == "T", "a stop")
+    ranks |= {r: workers.start_rank(address, r, 3, "--steps", 1) for r in range(3) if r not in late}
+    ranks[speakers[0]].wait_for_output(f"gradcoord-worker: warning: .* waited .* rank {late[0]} ")
+    for rank in late:
+        ranks[rank].send_signal(signal.SIGCONT)
+    assert [process.wait() for process in ranks.values()] == [0, 0, 0]
+    assert [rank for rank, process in ranks.items() if '"settings"' in process.stderr] == speakers
 
 
 def test_closed_pipe_does_not_stop_the_training(workers, serve):

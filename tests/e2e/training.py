@@ -2,8 +2,11 @@
 
 import json
 import random
+import resource
 
 import pytest
+
+from processes import wait_for
 
 WORDS = "the a one rank holds sums clips every shard step gradient café 勾配 norm of"
 
@@ -36,6 +39,11 @@ def column(records, name):
 def assert_same_training(records, reference):
     assert column(records, "weight") == column(reference, "weight")
     assert column(records, "loss") == pytest.approx(column(reference, "loss"), rel=1e-4)
+
+
+def limit_files_to(size):
+    """For `prepare`: the disk is full, for that process, once a file has `size` bytes."""
+    return lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
 
 
 def the_error(process):
@@ -72,12 +80,19 @@ class Workers:
         assert run.wait() == 0, run
         return read_log(self.log)
 
+    def logged_lines(self):
+        return self.log.read_text().count("\n") if self.log.exists() else 0
+
+    def wait_for_lines(self, count):
+        wait_for(lambda: self.logged_lines() >= count, f"{count} lines in the log")
+
     def start(self, *flags, **options):
         """Starts one worker, with no launcher to stop it when another fails."""
         return self._processes.start(*self.command, *flags, **options)
 
     def start_rank(self, address, rank, world_size, *flags, **options):
         env = {"GRADCOORD_ADDRESS": address, "RANK": rank, "WORLD_SIZE": world_size}
+        env |= options.pop("env", {})
         return self.start(*flags, env=env, **options)
 
 

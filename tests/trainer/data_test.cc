@@ -138,10 +138,30 @@ TEST(Deal, GivesEachDocumentToOneRankAndSometimesLeavesARankNone) {
   }
 }
 
-TEST(PackDocuments, PredictsEachByteAndEachEnd) {
+TEST(SplitMicrobatches, KeepsEachDocumentOnceInUnevenRunsOfWhichSomeAreEmpty) {
+  std::vector<size_t> share(20);
+  std::iota(share.begin(), share.end(), 0);
+  std::set<size_t> sizes;
+  for (int step = 1; step <= 20; ++step) {
+    const auto microbatches = SplitMicrobatches(share, 5, 2, 7, step);
+    ASSERT_EQ(microbatches.size(), 5);
+    std::vector<size_t> joined;
+    for (const auto microbatch : microbatches) {
+      joined.insert(joined.end(), microbatch.begin(), microbatch.end());
+      sizes.insert(microbatch.size());
+    }
+    ASSERT_EQ(joined, share);
+  }
+  EXPECT_EQ(*sizes.begin(), 0);
+  EXPECT_GT(*sizes.rbegin(), 8);
+  EXPECT_EQ(SplitMicrobatches({}, 3, 0, 7, 1).size(), 3);
+}
+
+TEST(PackDocuments, PutsABoundaryAtEachEndOfEachDocument) {
   const Batch batch = PackDocuments(Corpus("ab\n\xff"), std::vector<size_t>{1, 0});
-  EXPECT_EQ(batch.inputs, (std::vector<Token>{kBoundary, 255, kBoundary, 'a', 'b'}));
-  EXPECT_EQ(batch.targets, (std::vector<Token>{255, kBoundary, 'a', 'b', kBoundary}));
+  EXPECT_EQ(batch.tokens,
+            (std::vector<Token>{kBoundary, 255, kBoundary, kBoundary, 'a', 'b', kBoundary}));
+  EXPECT_EQ(batch.document_lengths, (std::vector<int64_t>{3, 4}));
 }
 
 }  // namespace

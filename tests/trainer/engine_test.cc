@@ -109,7 +109,7 @@ Floats RandomFloats(uint64_t seed, uint64_t index) {
   return values;
 }
 
-TEST_P(PlacedEngineTest, GathersTheModelAndGivesReplicasTheSameBitsOfTheSum) {
+TEST_P(PlacedEngineTest, GathersTheModelAndGivesReplicasTheSameBitsOfTheSumAndAnyRanksFlag) {
   const int world_size = GetParam().first;
   const int replicas = GetParam().second;
   constexpr int kSteps = 2;
@@ -126,7 +126,9 @@ TEST_P(PlacedEngineTest, GathersTheModelAndGivesReplicasTheSameBitsOfTheSum) {
       EXPECT_EQ(engine->Gather(sharding.OwnSlice(values), gathered), absl::OkStatus());
       EXPECT_TRUE(gathered == values);
       reduced[step][rank].resize(sharding.slice_size());
-      EXPECT_EQ(engine->Reduce(RandomFloats(step, rank), reduced[step][rank]), absl::OkStatus());
+      const bool flag = step == 0 && rank == world_size - 1;
+      EXPECT_EQ(engine->Reduce(RandomFloats(step, rank), reduced[step][rank], flag),
+                absl::StatusOr<bool>(step == 0));
       round.arrive_and_wait();
     }
   });

@@ -38,7 +38,7 @@ TEST(Model, GradientMatchesFiniteDifferencesInEveryElement) {
   const auto loss_at = [&](int64_t index, double shift) {
     std::vector<double> shifted = values;
     shifted[index] += shift;
-    return model.Backpropagate(batch, shifted, unused);
+    return model.Backpropagate(batch, shifted, unused).sum.ToDouble();
   };
   for (const Parameter& parameter : model.parameters()) {
     double largest = 0;
@@ -59,11 +59,11 @@ TEST(Model, BatchOfSeveralBlocksIsTheSumOfItsDocuments) {
   const std::vector<double> values = RandomValues(model.size());
 
   std::vector<double> together(model.size());
-  const double loss = model.Backpropagate(Pack(text, documents), values, together);
+  const double loss = model.Backpropagate(Pack(text, documents), values, together).sum.ToDouble();
   std::vector<double> apart(model.size());
-  double loss_apart = model.Backpropagate({}, values, apart);
+  double loss_apart = model.Backpropagate({}, values, apart).sum.ToDouble();
   for (const size_t document : documents) {
-    loss_apart += model.Backpropagate(Pack(text, {document}), values, apart);
+    loss_apart += model.Backpropagate(Pack(text, {document}), values, apart).sum.ToDouble();
   }
   EXPECT_NEAR(loss, loss_apart, 1e-9);
   for (size_t i = 0; i < apart.size(); ++i) ASSERT_NEAR(together[i], apart[i], 1e-9) << i;
@@ -75,8 +75,8 @@ TEST(Model, InFloat32FollowsFloat64) {
   const Batch batch = Pack("the quick brown fox", {0});
   std::vector<float> narrow_gradient(narrow.size());
   std::vector<double> wide_gradient(wide.size());
-  EXPECT_NEAR(narrow.Backpropagate(batch, narrow.InitialValues(5), narrow_gradient),
-              wide.Backpropagate(batch, wide.InitialValues(5), wide_gradient), 1e-4);
+  EXPECT_NEAR(narrow.Backpropagate(batch, narrow.InitialValues(5), narrow_gradient).sum.ToDouble(),
+              wide.Backpropagate(batch, wide.InitialValues(5), wide_gradient).sum.ToDouble(), 1e-4);
   for (int64_t i = 0; i < wide.size(); ++i) {
     ASSERT_NEAR(narrow_gradient[i], wide_gradient[i], 1e-5) << i;
   }
@@ -86,15 +86,22 @@ TEST(Model, WithZeroParametersLosesTheLogOfTheVocabularyOnEachTarget) {
   Model<double> model(kTiny);
   const std::vector<double> zeros(model.size());
   std::vector<double> gradient(model.size());
-  EXPECT_NEAR(model.Backpropagate(Pack("abc", {0}), zeros, gradient), 4 * std::log(257), 1e-12);
+  EXPECT_NEAR(model.Backpropagate(Pack("abc", {0}), zeros, gradient).sum.ToDouble(),
+              4 * std::log(257), 1e-12);
 }
 
-TEST(CrossEntropy, SmoothsTheTargetAndSurvivesLargeLogits) {
-  std::vector<double> logits = {1000, 1000 + std::log(3)};  // Probabilities 1/4 and 3/4.
-  const double loss = MatrixOps<double>::CrossEntropy({logits.data(), 1, 2}, std::vector{0}, 0.2);
-  EXPECT_NEAR(loss, -0.9 * std::log(0.25) - 0.1 * std::log(0.75), 1e-12);
-  EXPECT_NEAR(logits[0], 0.25 - 0.9, 1e-12);
-  EXPECT_NEAR(logits[1], 0.75 - 0.1, 1e-12);
+TEST(Model, WithOnlyABiasScoresEachByteAndEachEndButNoStart) {
+  Model<double> model(kTiny);
+  std::vector<double> values(model.size());
+  const int64_t bias = model.parameters().back().offset;
+  values[bias + kBoundary] = std::log(256);  // An end has probability 1/2, and a byte 1/512.
+  std::vector<double> gradient(model.size());
+  const LossTotals loss = model.Backpropagate(Pack("abc\nd", {0, 1}), values, gradient);
+  EXPECT_EQ(loss.weight.ToDouble(), 6);
+  EXPECT_TRUE(loss.count == 6);
+  const double spread = (256 * std::log(512) + std::log(2)) / 257;
+  EXPECT_NEAR(loss.sum.ToDouble(), 0.99 * (4 * std::log(512) + 2 * std::log(2)) + 6 * 0.01 * spread,
+              1e-12);
 }
 
 TEST(AdamW, TwoUpdatesMatchTheFormula) {

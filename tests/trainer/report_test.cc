@@ -1,12 +1,15 @@
+#include <fcntl.h>
 #include <gtest/gtest.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 
 #include <csignal>
+#include <cstdlib>
 #include <limits>
 #include <string>
 #include <vector>
 
+#include "gradcoord/trainer/progress.h"
 #include "gradcoord/trainer/settings.h"
 #include "gradcoord/trainer/step_log.h"
 #include "scratch.h"
@@ -61,6 +64,24 @@ TEST(StepLog, OpenOnAFifoWithNoReaderFailsAtOnce) {
   EXPECT_NE(status.message().find("nothing is reading it"), std::string::npos) << status;
 }
 
+TEST(Progress, WarningOnATerminalGoesAboveTheLiveLine) {
+  setenv("TERM", "xterm", 1);
+  const Descriptor screen(posix_openpt(O_RDWR | O_NOCTTY));
+  ASSERT_EQ(unlockpt(screen.get()), 0);
+  std::FILE* terminal = fdopen(open(ptsname(screen.get()), O_WRONLY | O_NOCTTY), "w");
+  ASSERT_NE(terminal, nullptr);
+  Progress progress(terminal, 9);
+  progress.Show(kRecord);
+  progress.Warn(terminal, "late");
+  std::fclose(terminal);
+  std::string output;
+  for (char c = 0; read(screen.get(), &c, 1) == 1;) output += c;
+
+  const std::string live = output.substr(0, output.find('\r', 1));
+  EXPECT_TRUE(live.starts_with("\r\x1b[Kstep 3/9")) << live;
+  EXPECT_EQ(output, live + "\r\x1b[Klate\r\n" + live);
+}
+
 std::string Disagreement(const std::vector<Settings>& ranks) {
   std::vector<std::vector<double>> numbers(ranks.size());
   for (size_t rank = 0; rank < ranks.size(); ++rank) numbers[rank] = EncodeSettings(ranks[rank], 9);
@@ -76,6 +97,8 @@ TEST(FindDisagreement, NamesTheFlagAndTheMinorityFirst) {
       {{.batch = 7}, "--batch: rank 0 has 7, but ranks 1, 2 have 32"},
       {{.learning_rate = 0.5}, "--learning-rate: rank 0 has 0.5, but ranks 1, 2 have 0.01"},
       {{.max_norm = std::nullopt}, "--max-norm: rank 0 has none, but ranks 1, 2 have 1"},
+      {{.microbatches = 2}, "--microbatches: rank 0 has 2, but ranks 1, 2 have 1"},
+      {{.checkpoint_every = 5}, "--checkpoint: rank 0 has one, but ranks 1, 2 have none"},
       {{.replicas = 3}, "--replicas: rank 0 has 3, but ranks 1, 2 have 1"}};
   for (const auto& [odd, words] : cases) {
     EXPECT_EQ(Disagreement({odd, {}, {}}),

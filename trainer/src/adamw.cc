@@ -8,17 +8,18 @@
 namespace gradcoord::trainer {
 
 void AdamW::Update(std::span<const float> gradient, double learning_rate, std::span<float> values) {
-  GRADCOORD_CHECK(gradient.size() == mean_.size() && values.size() == mean_.size());
+  auto& [updates, mean, mean_square] = state_;
+  GRADCOORD_CHECK(gradient.size() == mean.size() && values.size() == mean.size());
   const auto [beta1, beta2, epsilon, weight_decay] = settings_;
-  ++updates_;
-  const double mean_scale = 1 / (1 - std::pow(beta1, updates_));
-  const double square_scale = 1 / (1 - std::pow(beta2, updates_));
+  ++updates;
+  const double mean_scale = 1 / (1 - std::pow(beta1, updates));
+  const double square_scale = 1 / (1 - std::pow(beta2, updates));
   for (size_t i = 0; i < values.size(); ++i) {
     const double slope = gradient[i];
-    mean_[i] = beta1 * mean_[i] + (1 - beta1) * slope;
-    mean_square_[i] = beta2 * mean_square_[i] + (1 - beta2) * slope * slope;
+    mean[i] = beta1 * mean[i] + (1 - beta1) * slope;
+    mean_square[i] = beta2 * mean_square[i] + (1 - beta2) * slope * slope;
     const double direction =
-        mean_[i] * mean_scale / (std::sqrt(mean_square_[i] * square_scale) + epsilon);
+        mean[i] * mean_scale / (std::sqrt(mean_square[i] * square_scale) + epsilon);
     values[i] -= learning_rate * (direction + weight_decay * values[i]);
   }
 }

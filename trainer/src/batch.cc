@@ -2,9 +2,33 @@
 
 #include <numeric>
 
+#include "gradcoord/core/limits.h"
 #include "gradcoord/trainer/random.h"
 
 namespace gradcoord::trainer {
+namespace {
+
+std::vector<std::span<const size_t>> CutUnevenly(std::span<const size_t> documents, int count,
+                                                 Random random) {
+  std::vector<size_t> shares(count);
+  for (size_t& share : shares) {
+    const size_t draw = random.Below(4);
+    share = draw * draw;
+  }
+  ++shares[random.Below(count)];  // Some run must take the documents.
+  std::partial_sum(shares.begin(), shares.end(), shares.begin());
+
+  std::vector<std::span<const size_t>> runs;
+  size_t begin = 0;
+  for (const size_t so_far : shares) {
+    const size_t end = documents.size() * so_far / shares.back();
+    runs.push_back(documents.subspan(begin, end - begin));
+    begin = end;
+  }
+  return runs;
+}
+
+}  // namespace
 
 std::vector<size_t> DrawDocuments(size_t corpus_size, int mean_documents, uint64_t seed,
                                   int64_t step) {
@@ -17,30 +41,22 @@ std::vector<size_t> DrawDocuments(size_t corpus_size, int mean_documents, uint64
 
 std::span<const size_t> Deal(std::span<const size_t> documents, int rank, int world_size,
                              uint64_t seed, int64_t step) {
-  Random random(seed, Purpose::kDeal, step);
-  std::vector<size_t> shares(world_size);
-  for (size_t& share : shares) {
-    const size_t draw = random.Below(4);
-    share = draw * draw;
-  }
-  ++shares[random.Below(world_size)];  // Somebody must take the documents.
+  return CutUnevenly(documents, world_size, Random(seed, Purpose::kDeal, step))[rank];
+}
 
-  const size_t before = std::accumulate(shares.begin(), shares.begin() + rank, size_t{0});
-  const size_t total = std::accumulate(shares.begin() + rank, shares.end(), before);
-  const size_t begin = documents.size() * before / total;
-  const size_t end = documents.size() * (before + shares[rank]) / total;
-  return documents.subspan(begin, end - begin);
+std::vector<std::span<const size_t>> SplitMicrobatches(std::span<const size_t> share, int count,
+                                                       int rank, uint64_t seed, int64_t step) {
+  return CutUnevenly(share, count,
+                     Random(seed, Purpose::kMicrobatches, step * limits::kWorldSize + rank));
 }
 
 Batch PackDocuments(const Corpus& corpus, std::span<const size_t> documents) {
   Batch batch;
   for (const size_t document : documents) {
-    batch.inputs.push_back(kBoundary);
-    for (const char c : corpus[document]) {
-      batch.inputs.push_back(static_cast<unsigned char>(c));
-      batch.targets.push_back(static_cast<unsigned char>(c));
-    }
-    batch.targets.push_back(kBoundary);
+    batch.tokens.push_back(kBoundary);
+    for (const char c : corpus[document]) batch.tokens.push_back(static_cast<unsigned char>(c));
+    batch.tokens.push_back(kBoundary);
+    batch.document_lengths.push_back(std::ssize(corpus[document]) + 2);
   }
   return batch;
 }

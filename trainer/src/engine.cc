@@ -40,13 +40,14 @@ struct Engine::State {
       : sharding(of),
         own_values(of.slice_size()),
         values(of.slice_size() * of.placement().shard_world()),
-        gradients(values.size()),
-        own_gradients(of.slice_size()) {}
+        gradients((of.slice_size() + 1) * of.placement().shard_world()),
+        own_gradients(of.slice_size() + 1) {}
 
   void Connect(const EngineOptions& options);
 
   Sharding sharding;
-  std::vector<float> own_values, values, gradients, own_gradients;
+  std::vector<float> own_values, values;
+  std::vector<float> gradients, own_gradients;  // Each slice is followed by the flag.
 
   // Null where this rank has no peer.
   std::unique_ptr<gloo::Algorithm> gather, scatter, sum_replicas;
@@ -69,7 +70,7 @@ void Engine::State::Connect(const EngineOptions& options) {
         mesh, std::vector<const float*>{own_values.data()}, values.data(), slice_size);
     scatter = std::make_unique<gloo::ReduceScatterHalvingDoubling<float>>(
         mesh, std::vector{gradients.data()}, gradients.size(),
-        std::vector<int>(at.shard_world(), slice_size));
+        std::vector<int>(at.shard_world(), slice_size + 1));
   }
   if (at.replicas > 1) {
     const auto mesh = ConnectMesh(absl::StrCat("shard", at.shard_rank()), at.replica(), at.replicas,
@@ -77,7 +78,7 @@ void Engine::State::Connect(const EngineOptions& options) {
     // It sums each chunk on one rank and copies the result. The plain ring sums on every rank, in
     // a different order on each.
     sum_replicas = std::make_unique<gloo::AllreduceRingChunked<float>>(
-        mesh, std::vector{own_gradients.data()}, slice_size);
+        mesh, std::vector{own_gradients.data()}, slice_size + 1);
   }
   breaker->Connected();
 }
@@ -107,16 +108,23 @@ absl::Status Engine::Gather(std::span<const float> slice, std::span<float> whole
   });
 }
 
-absl::Status Engine::Reduce(std::span<const float> whole, std::span<float> slice) {
+absl::StatusOr<bool> Engine::Reduce(std::span<const float> whole, std::span<float> slice,
+                                    bool flag) {
   State& state = *state_;
-  GRADCOORD_CHECK(slice.size() == state.own_gradients.size());
-  return Catching("reduce the gradients", [&] {
-    state.sharding.Split(whole, state.gradients);
+  const size_t stride = state.own_gradients.size();
+  GRADCOORD_CHECK(slice.size() + 1 == stride);
+  const absl::Status status = Catching("reduce the gradients", [&] {
+    state.sharding.Split(whole, state.gradients, /*spare=*/1);
+    for (size_t end = stride; end <= state.gradients.size(); end += stride) {
+      state.gradients[end - 1] = flag ? 1 : 0;
+    }
     if (state.scatter) state.scatter->run();  // Leaves this rank's slice at the front.
-    std::copy_n(state.gradients.begin(), slice.size(), state.own_gradients.begin());
+    std::copy_n(state.gradients.begin(), stride, state.own_gradients.begin());
     if (state.sum_replicas) state.sum_replicas->run();
-    std::copy(state.own_gradients.begin(), state.own_gradients.end(), slice.begin());
+    std::copy_n(state.own_gradients.begin(), slice.size(), slice.begin());
   });
+  if (!status.ok()) return status;
+  return state.own_gradients.back() != 0;
 }
 
 }  // namespace gradcoord::trainer

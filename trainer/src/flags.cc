@@ -16,6 +16,8 @@ namespace {
 
 constexpr int64_t kMaxSteps = 1'000'000'000;
 constexpr int kMaxBatch = 65536;
+constexpr int kMaxMicrobatches = 4096;
+constexpr int64_t kCheckpointEvery = 100;
 constexpr double kMaxTimeoutSeconds = 86400;
 
 constexpr const char* kDescription =
@@ -25,7 +27,7 @@ constexpr const char* kDescription =
 constexpr const char* kFooter = R"(Environment:
   GRADCOORD_ADDRESS           The coordinator's HOST:PORT
   GRADCOORD_JOB               The job's name
-  GRADCOORD_THREADS           Threads for this rank, in place of its share of the cores
+  GRADCOORD_THREADS           Threads for this rank's matrix products (default 1)
   RANK, WORLD_SIZE            Set by the launcher; Open MPI's and Slurm's variables work too
 
 Example:
@@ -48,7 +50,8 @@ CLI::Option* Add(CLI::App& app, const std::string& name, const std::string& help
                  const std::string& expected, Take take) {
   const auto convert = [=](const std::string& text) {
     if (take(text)) return;
-    throw CLI::ValidationError(name + " must be " + expected + ", not " + Quote(text));
+    throw CLI::ValidationError(name.substr(0, name.find(',')) + " must be " + expected + ", not " +
+                               Quote(text));
   };
   return app.add_option_function<std::string>(name, convert, help)
       ->multi_option_policy(CLI::MultiOptionPolicy::TakeLast);
@@ -86,11 +89,13 @@ std::string WithDefault(const char* help, double value) {
 }
 
 void AddSettings(CLI::App& app, Settings& settings) {
-  AddInteger<int64_t>(app, "--steps", "Steps to train", 1, kMaxSteps, settings.steps);
+  AddInteger<int64_t>(app, "--steps", "The step to reach", 1, kMaxSteps, settings.steps);
   AddInteger<uint64_t>(app, "--seed", "Chooses the starting parameters and the batches", 0,
                        std::numeric_limits<uint64_t>::max(), settings.seed);
   AddInteger(app, "--batch", "Mean documents in a step, over all ranks", 1, kMaxBatch,
              settings.batch);
+  AddInteger(app, "--microbatches,--accumulate", "Parts that a rank's share of a step is cut into",
+             1, kMaxMicrobatches, settings.microbatches);
   Add(app, "--learning-rate", WithDefault("AdamW's peak learning rate", settings.learning_rate),
       "a positive number",
       [&](const std::string& text) { return TakePositive(text, settings.learning_rate); })
@@ -120,6 +125,11 @@ void AddFlags(CLI::App& app, Flags& flags) {
   AddText(app, "--log", "Rank 0 appends a JSON line to it for each step", "a file's name",
           flags.log)
       ->type_name("FILE");
+  AddText(app, "--checkpoint", "A directory that all ranks share, to save to and resume from",
+          "a directory's name", flags.checkpoint)
+      ->type_name("DIR");
+  AddInteger<int64_t>(app, "--checkpoint-every", "Steps between checkpoints", 1, kMaxSteps,
+                      flags.settings.checkpoint_every.emplace(kCheckpointEvery));
   AddText(app, "--address", "The coordinator (default $GRADCOORD_ADDRESS)", "HOST:PORT",
           flags.address)
       ->type_name("HOST:PORT");
@@ -162,6 +172,12 @@ absl::StatusOr<std::optional<Flags>> ParseFlags(int argc, const char* const* arg
     return UsageError("unknown argument " + Quote(extras.front()));
   }
   if (flags.data.empty()) return UsageError("--data FILE is required");
+  if (!flags.checkpoint) {
+    if (app.count("--checkpoint-every") > 0) {
+      return UsageError("--checkpoint-every needs --checkpoint DIR");
+    }
+    flags.settings.checkpoint_every.reset();
+  }
   return std::optional(flags);
 }
 

@@ -13,6 +13,7 @@ namespace gradcoord::trainer {
 struct Flags {
   std::string data;
   std::optional<std::string> log;
+  std::optional<std::string> checkpoint;
   std::optional<std::string> address;
   std::chrono::milliseconds timeout = std::chrono::seconds(20);
   DeviceType device = DeviceType::kCpu;

@@ -12,10 +12,12 @@
 #include "absl/strings/str_cat.h"
 #include "flags.h"
 #include "gradcoord/core/text.h"
+#include "gradcoord/trainer/checkpoint_directory.h"
 #include "gradcoord/trainer/corpus.h"
 #include "gradcoord/trainer/progress.h"
 #include "gradcoord/trainer/step_log.h"
 #include "gradcoord/worker/job.h"
+#include "signals.h"
 #include "train.h"
 
 namespace gradcoord::trainer {
@@ -23,6 +25,7 @@ namespace {
 
 constexpr int kFailed = 1;
 constexpr int kBadFlags = 2;
+constexpr int kSignalBase = 128;
 
 absl::StatusOr<JobOptions> FindJob(const Flags& flags) {
   absl::StatusOr<JobOptions> options = OptionsFromEnvironment();
@@ -56,31 +59,60 @@ std::string Headline(int64_t parameters, const Corpus& corpus, int world_size, i
                       replicas > 1 ? " in " + Count(replicas, "replica") : "");
 }
 
-absl::Status JoinAndTrain(const Flags& flags, JobOptions job_options, const Corpus& corpus,
-                          std::optional<StepLog> log) {
+// Says how a run ended, and returns its exit code.
+int Conclude(const Flags& flags, const Outcome& outcome, Progress* progress) {
+  const int64_t steps = flags.settings.steps;
+  if (progress != nullptr && outcome.resumed_step >= steps) {
+    progress->PrintLine(absl::StrCat("nothing to train: the checkpoint in ",
+                                     Quote(*flags.checkpoint), " is at step ", outcome.step,
+                                     ", and --steps is ", steps));
+  } else if (progress != nullptr) {
+    progress->Summarize();
+  }
+  if (outcome.step >= steps) return 0;
+  if (progress != nullptr) {
+    progress->PrintLine(absl::StrCat("stopped by a signal after step ", outcome.step,
+                                     ", which is saved in ", Quote(*flags.checkpoint),
+                                     "; the same command resumes"));
+  }
+  // Not 0, which would tell a scheduler that the job is done.
+  return kSignalBase + CaughtSignal().value_or(SIGTERM);
+}
+
+absl::StatusOr<int> JoinAndTrain(const Flags& flags, JobOptions job_options, const Corpus& corpus,
+                                 std::optional<StepLog> log) {
+  const int rank = job_options.rank;
+  Progress progress(stdout, flags.settings.steps);
   const std::stop_source failure;
   job_options.on_failure = [source = failure](const Error&) mutable { source.request_stop(); };
+  job_options.on_warning = [&](const std::string& warning) {
+    if (SpeaksFor(rank, warning)) progress.Warn(stderr, "gradcoord-worker: warning: " + warning);
+  };
   absl::StatusOr<Job> job = Connect(std::move(job_options));
   if (!job.ok()) return job.status();
 
-  std::optional<Progress> progress;
-  if (job->rank() == 0) progress.emplace(stdout, flags.settings.steps);
-  TrainOptions options = {flags.settings, flags.timeout, failure.get_token()};
-  options.on_start = [&](int64_t parameters) {
-    if (!progress) return;
-    progress->Start(Headline(parameters, corpus, job->world_size(), flags.settings.replicas));
+  TrainOptions options = {flags.settings, flags.checkpoint, flags.timeout, failure.get_token()};
+  options.wants_stop = [] { return CaughtSignal().has_value(); };
+  options.on_start = [&](int64_t parameters, int64_t resumed_step) {
+    // Until here a signal ends the process, which has nothing to lose.
+    if (flags.checkpoint) CatchStopSignals();
+    if (rank != 0) return;
+    progress.Start(Headline(parameters, corpus, job->world_size(), flags.settings.replicas));
+    if (resumed_step == 0) return;
+    progress.PrintLine(absl::StrCat("resuming after step ", resumed_step,
+                                    ", from the checkpoint in ", Quote(*flags.checkpoint)));
   };
   options.on_step = [&](const StepRecord& record) {
-    if (progress) progress->Show(record);
+    if (rank == 0) progress.Show(record);
     return log ? log->Append(record) : absl::OkStatus();
   };
-  absl::Status status = Train(*job, corpus, options);
-  if (status.ok() && progress) progress->Summarize();
-  return status;
+  const absl::StatusOr<Outcome> outcome = Train(*job, corpus, options);
+  if (!outcome.ok()) return outcome.status();
+  return Conclude(flags, *outcome, rank == 0 ? &progress : nullptr);
 }
 
-// Checks all that it can before it makes anyone wait.
-absl::Status Run(const Flags& flags) {
+// Checks all that it can before it makes anyone wait. Returns the exit code.
+absl::StatusOr<int> Run(const Flags& flags) {
   if (flags.device == DeviceType::kCuda) {
     return absl::UnimplementedError("this build has no CUDA back end; use --device cpu");
   }
@@ -88,6 +120,10 @@ absl::Status Run(const Flags& flags) {
   if (!job_options.ok()) return job_options.status();
   const absl::StatusOr<Corpus> corpus = Corpus::Load(flags.data);
   if (!corpus.ok()) return corpus.status();
+  // Before the log, which may be inside it.
+  if (flags.checkpoint) {
+    if (absl::Status made = CheckpointDirectory::Make(*flags.checkpoint); !made.ok()) return made;
+  }
 
   std::optional<StepLog> log;
   if (flags.log && job_options->rank == 0) {
@@ -117,8 +153,8 @@ int Main(int argc, const char* const* argv) {
   if (!flags.ok()) return Report(flags.status(), kBadFlags);
   if (!flags->has_value()) return 0;
   try {
-    const absl::Status status = Run(**flags);
-    return status.ok() ? 0 : Report(status, kFailed);
+    const absl::StatusOr<int> exit_code = Run(**flags);
+    return exit_code.ok() ? *exit_code : Report(exit_code.status(), kFailed);
   } catch (const std::bad_alloc&) {
     return Report(absl::ResourceExhaustedError("out of memory; each rank holds all of --data"),
                   kFailed);

@@ -61,7 +61,7 @@ void MatrixOps<Real>::AddRows(In rows, Out total) {
 template <typename Real>
 void MatrixOps<Real>::Tanh(Out values) {
   // The C library's exp is several times faster than its tanh.
-  for (Real& value : std::span(values.data, values.Row(values.rows))) {
+  for (Real& value : values.Flat()) {
     value = 1 - 2 / (std::exp(2 * value) + 1);
   }
 }
@@ -70,29 +70,6 @@ template <typename Real>
 void MatrixOps<Real>::TanhBackward(In outputs, Out gradient) {
   const size_t size = static_cast<size_t>(outputs.rows) * outputs.columns;
   for (size_t i = 0; i < size; ++i) gradient.data[i] *= 1 - outputs.data[i] * outputs.data[i];
-}
-
-template <typename Real>
-double MatrixOps<Real>::CrossEntropy(Out logits, std::span<const int> targets, double smoothing) {
-  const double spread = smoothing / logits.columns;
-  double sum = 0;
-  for (int i = 0; i < logits.rows; ++i) {
-    const std::span<Real> row(logits.Row(i), logits.columns);
-    const Real largest = *std::max_element(row.begin(), row.end());
-    double expected = (1 - smoothing) * (row[targets[i]] - largest);
-    double total = 0;
-    for (Real& value : row) {
-      expected += spread * (value - largest);
-      value = std::exp(value - largest);
-      total += value;
-    }
-    sum += std::log(total) - expected;
-
-    const double scale = 1 / total;
-    for (Real& value : row) value = value * scale - spread;
-    row[targets[i]] -= 1 - smoothing;
-  }
-  return sum;
 }
 
 template struct MatrixOps<float>;

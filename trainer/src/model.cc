@@ -12,8 +12,10 @@
 namespace gradcoord::trainer {
 namespace {
 
-// Positions that are worked on together. Memory does not grow with the batch.
-constexpr size_t kBlockRows = 512;
+// The most positions that are worked on together, so that memory does not grow with the batch. A
+// block holds whole documents.
+constexpr int kBlockRows = 512;
+static_assert(kBlockRows >= Corpus::kDocumentBytes + 2);
 
 enum Index { kEmbedding, kHiddenWeight, kHiddenBias, kOutputWeight, kHeadBias };
 
@@ -27,7 +29,7 @@ struct Model<Real>::Tensors {
 
 template <typename Real>
 struct Model<Real>::Activations {
-  Matrix<Real> inputs, hidden, states, logits;
+  Matrix<Real> inputs, hidden, states;
   Matrix<Real> input_gradient, hidden_gradient, state_gradient;
 };
 
@@ -64,22 +66,32 @@ std::vector<Real> Model<Real>::InitialValues(uint64_t seed) const {
 }
 
 template <typename Real>
-double Model<Real>::Backpropagate(const Batch& batch, std::span<const Real> values,
-                                  std::span<Real> gradient) {
+LossTotals Model<Real>::Backpropagate(const Batch& batch, std::span<const Real> values,
+                                      std::span<Real> gradient) {
   GRADCOORD_CHECK(std::ssize(values) == size() && std::ssize(gradient) == size());
   const Tensors<const Real> value_tensors = Split(values);
   const Tensors<Real> gradient_tensors = Split(gradient);
-  double loss_sum = 0;
-  for (size_t begin = 0; begin < batch.targets.size(); begin += kBlockRows) {
-    const int rows = std::min(kBlockRows, batch.targets.size() - begin);
-    FindContexts(batch, begin, rows);
+  LossTotals loss;
+  std::span<const Token> tokens = batch.tokens;
+  for (std::span<const int64_t> lengths = batch.document_lengths; !lengths.empty();) {
+    int rows = 0;
+    size_t documents = 0;
+    while (documents < lengths.size() && rows + lengths[documents] <= kBlockRows) {
+      rows += lengths[documents++];
+    }
+    GRADCOORD_CHECK(documents > 0);
+    const Targets targets = {.labels = tokens.first(rows),
+                             .document_lengths = lengths.first(documents),
+                             .smoothing = kLabelSmoothing};
+    FindContexts(targets.labels);
     const Activations block = Reserve(rows);
     Forward(value_tensors, block);
-    loss_sum +=
-        Head(value_tensors, std::span(batch.targets).subspan(begin, rows), block, gradient_tensors);
+    loss.Add(Score(value_tensors, targets, block, gradient_tensors));
     Backward(value_tensors, block, gradient_tensors);
+    tokens = tokens.subspan(rows);
+    lengths = lengths.subspan(documents);
   }
-  return loss_sum;
+  return loss;
 }
 
 template <typename Real>
@@ -96,13 +108,13 @@ auto Model<Real>::Split(std::span<Element> flat) const -> Tensors<Element> {
 }
 
 template <typename Real>
-void Model<Real>::FindContexts(const Batch& batch, size_t begin, int rows) {
+void Model<Real>::FindContexts(std::span<const Token> tokens) {
   contexts_.clear();
-  for (size_t position = begin; position < begin + rows; ++position) {
+  for (size_t position = 0; position < tokens.size(); ++position) {
     // The walk stops at the document's opening boundary, which then fills the rest.
     for (size_t back = position, left = shape_.context; left > 0; --left) {
-      contexts_.push_back(batch.inputs[back]);
-      if (batch.inputs[back] != kBoundary) --back;
+      contexts_.push_back(static_cast<int>(tokens[back]));
+      if (tokens[back] != kBoundary) --back;
     }
   }
 }
@@ -110,12 +122,12 @@ void Model<Real>::FindContexts(const Batch& batch, size_t begin, int rows) {
 template <typename Real>
 auto Model<Real>::Reserve(int rows) -> Activations {
   const int inputs = shape_.context * shape_.width;
-  scratch_.resize(kBlockRows * (2 * (inputs + shape_.hidden + shape_.width) + kVocabulary));
+  scratch_.resize(kBlockRows * 2 * (inputs + shape_.hidden + shape_.width));
   Real* next = scratch_.data();
   const auto take = [&](int columns) {
     return Matrix<Real>{std::exchange(next, next + rows * columns), rows, columns};
   };
-  return {take(inputs), take(shape_.hidden), take(shape_.width), take(kVocabulary),
+  return {take(inputs), take(shape_.hidden), take(shape_.width),
           take(inputs), take(shape_.hidden), take(shape_.width)};
 }
 
@@ -130,18 +142,18 @@ void Model<Real>::Forward(const Tensors<const Real>& values, const Activations& 
 }
 
 template <typename Real>
-double Model<Real>::Head(const Tensors<const Real>& values, std::span<const Token> targets,
-                         const Activations& block, const Tensors<Real>& gradient) const {
-  using Ops = MatrixOps<Real>;
-  Ops::RepeatRow(values.head_bias, block.logits);
-  Ops::Multiply(block.states.Const(), values.embedding.Transposed(), block.logits, Output::kAdd);
-  const double loss_sum = Ops::CrossEntropy(block.logits, targets, kLabelSmoothing);
-
-  const Matrix<const Real> upstream = block.logits.Const();
-  Ops::AddRows(upstream, gradient.head_bias);
-  Ops::Multiply(upstream.Transposed(), block.states.Const(), gradient.embedding, Output::kAdd);
-  Ops::Multiply(upstream, values.embedding, block.state_gradient, Output::kReplace);
-  return loss_sum;
+LossTotals Model<Real>::Score(const Tensors<const Real>& values, const Targets& targets,
+                              const Activations& block, const Tensors<Real>& gradient) {
+  const std::span<Real> at_states = block.state_gradient.Flat();
+  std::fill(at_states.begin(), at_states.end(), 0);
+  const absl::StatusOr<LossTerms> terms = head_.Backward(
+      {block.states.Flat(), values.embedding.Flat(), values.head_bias.Flat(), shape_.width},
+      targets, /*seed=*/1, {at_states, gradient.embedding.Flat(), gradient.head_bias.Flat()});
+  // Only shapes, labels and weights can be refused, and the model makes all of those itself.
+  GRADCOORD_CHECK(terms.ok());
+  const absl::StatusOr<LossTotals> totals = ReduceTerms(*terms);
+  GRADCOORD_CHECK(totals.ok());
+  return *totals;
 }
 
 template <typename Real>

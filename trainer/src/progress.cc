@@ -42,6 +42,16 @@ std::string FormatMetric(double value) {
 
 const char* LineStart(std::FILE* stream) { return CanRedraw(stream) ? "\r\x1b[K" : ""; }
 
+bool SpeaksFor(int rank, const std::string& warning) {
+  if (rank == 0) return true;
+  // The coordinator says where it last saw the lowest rank that is late.
+  if (warning.find(". Rank 0 ") == std::string::npos) return false;
+  // With several late, no rank can tell that a lower one is waiting, and copies beat silence.
+  const bool alone = warning.find(" for rank 0 ") != std::string::npos &&
+                     warning.find(") and rank ") == std::string::npos;
+  return rank == 1 || !alone;
+}
+
 Progress::Progress(std::FILE* stream, int64_t steps)
     : stream_(stream), live_(CanRedraw(stream)), steps_(steps) {}
 
@@ -91,14 +101,26 @@ double Progress::Seconds() const {
   return std::chrono::duration<double>(Clock::now() - started_).count();
 }
 
+void Progress::Warn(std::FILE* errors, const std::string& line) {
+  const std::lock_guard lock(printing_);
+  std::fprintf(errors, "%s%s\n", LineStart(errors), line.c_str());
+  std::fflush(errors);
+  if (live_line_.empty()) return;
+  std::fprintf(stream_, "%s%s", LineStart(stream_), live_line_.c_str());
+  std::fflush(stream_);
+}
+
 void Progress::PrintLine(const std::string& line) {
+  const std::lock_guard lock(printing_);
+  live_line_.clear();
   std::fprintf(stream_, "%s%s\n", LineStart(stream_), line.c_str());
   std::fflush(stream_);
 }
 
 void Progress::PrintLive(const std::string& line) {
-  // A line that wrapped could not be drawn over.
-  std::fprintf(stream_, "%s%s", LineStart(stream_), line.substr(0, Columns(stream_) - 1).c_str());
+  const std::lock_guard lock(printing_);
+  live_line_ = line.substr(0, Columns(stream_) - 1);  // One that wrapped could not be drawn over.
+  std::fprintf(stream_, "%s%s", LineStart(stream_), live_line_.c_str());
   std::fflush(stream_);
 }
 

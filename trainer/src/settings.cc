@@ -25,13 +25,19 @@ std::string ShowNumber(uint64_t word) {
   return word == 0 ? "none" : FormatNumber(std::bit_cast<double>(word));
 }
 
-constexpr std::array<Field, 7> kFields = {{{"--data", ShowHash},
-                                           {"--steps", ShowInteger},
-                                           {"--seed", ShowInteger},
-                                           {"--batch", ShowInteger},
-                                           {"--learning-rate", ShowNumber},
-                                           {"--max-norm", ShowNumber},
-                                           {"--replicas", ShowInteger}}};
+std::string ShowPresence(uint64_t word) { return word == 0 ? "none" : "one"; }
+
+// Those of a Recipe come first.
+constexpr std::array<Field, 10> kFields = {{{"--data", ShowHash},
+                                            {"--seed", ShowInteger},
+                                            {"--batch", ShowInteger},
+                                            {"--learning-rate", ShowNumber},
+                                            {"--max-norm", ShowNumber},
+                                            {"--steps", ShowInteger},
+                                            {"--replicas", ShowInteger},
+                                            {"--microbatches", ShowInteger},
+                                            {"--checkpoint", ShowPresence},
+                                            {"--checkpoint-every", ShowInteger}}};
 
 // Ranks that hold the same value.
 struct Camp {
@@ -62,15 +68,31 @@ std::string Describe(const Camp& camp, const Field& field) {
 
 }  // namespace
 
+Recipe MakeRecipe(const Settings& settings, uint64_t data_fingerprint) {
+  return {data_fingerprint, settings.seed, static_cast<uint64_t>(settings.batch),
+          std::bit_cast<uint64_t>(settings.learning_rate),
+          std::bit_cast<uint64_t>(settings.max_norm.value_or(0))};
+}
+
+std::optional<std::string> FindChange(const Recipe& saved, const Recipe& now) {
+  for (size_t index = 0; index < saved.size(); ++index) {
+    if (saved[index] == now[index]) continue;
+    const Field& field = kFields[index];
+    return absl::StrCat("it was made with ", field.flag, " ", field.show(saved[index]),
+                        ", and this run has ", field.show(now[index]),
+                        ". Give the same, or another --checkpoint");
+  }
+  return std::nullopt;
+}
+
 std::vector<double> EncodeSettings(const Settings& settings, uint64_t data_fingerprint) {
-  const std::array<uint64_t, kFields.size()> words = {
-      data_fingerprint,
-      static_cast<uint64_t>(settings.steps),
-      settings.seed,
-      static_cast<uint64_t>(settings.batch),
-      std::bit_cast<uint64_t>(settings.learning_rate),
-      std::bit_cast<uint64_t>(settings.max_norm.value_or(0)),
-      static_cast<uint64_t>(settings.replicas)};
+  const Recipe recipe = MakeRecipe(settings, data_fingerprint);
+  std::vector<uint64_t> words(recipe.begin(), recipe.end());
+  for (const int64_t word : std::array<int64_t, kFields.size() - std::tuple_size_v<Recipe>>{
+           settings.steps, settings.replicas, settings.microbatches,
+           settings.checkpoint_every.has_value(), settings.checkpoint_every.value_or(0)}) {
+    words.push_back(word);
+  }
   std::vector<double> numbers;
   for (const uint64_t word : words) {
     numbers.push_back(word >> 32);

@@ -32,11 +32,12 @@ std::span<float> Sharding::ShardOf(std::span<float> slice, size_t index) const {
   return slice.subspan(offsets_[index], offsets_[index + 1] - offsets_[index]);
 }
 
-void Sharding::Split(std::span<const float> whole, std::span<float> slices) const {
-  GRADCOORD_CHECK(std::ssize(slices) == slice_size() * placement_.shard_world());
+void Sharding::Split(std::span<const float> whole, std::span<float> slices, int spare) const {
+  GRADCOORD_CHECK(std::ssize(slices) == (slice_size() + spare) * placement_.shard_world());
   std::fill(slices.begin(), slices.end(), 0.0F);
   for (const Run& run : runs_) {
-    std::copy_n(whole.begin() + run.in_whole, run.size, slices.begin() + run.in_slices);
+    const int64_t start = run.in_slices + run.in_slices / slice_size() * spare;
+    std::copy_n(whole.begin() + run.in_whole, run.size, slices.begin() + start);
   }
 }
 

@@ -7,6 +7,7 @@
 #include <cerrno>
 #include <cmath>
 #include <cstring>
+#include <filesystem>
 
 #include "absl/strings/str_format.h"
 #include "gradcoord/core/text.h"
@@ -46,17 +47,29 @@ bool EndsMidLine(const std::string& path, off_t size) {
   return file.is_open() && pread(file.get(), &last, 1, size - 1) == 1 && last != '\n';
 }
 
+Descriptor OpenToAppend(const std::string& path, int flags) {
+  // O_NONBLOCK only while opening, which on a FIFO would wait for a reader.
+  Descriptor file(open(path.c_str(), flags | O_WRONLY | O_APPEND | O_CLOEXEC | O_NONBLOCK, 0666));
+  if (file.is_open()) fcntl(file.get(), F_SETFL, O_APPEND);
+  return file;
+}
+
+bool CanCreate(const std::filesystem::path& path) {
+  return access(path.has_parent_path() ? path.parent_path().c_str() : ".", W_OK | X_OK) == 0;
+}
+
 }  // namespace
 
 absl::StatusOr<StepLog> StepLog::Open(const std::string& path) {
-  // O_NONBLOCK only while opening, which on a FIFO would wait for a reader.
-  Descriptor file(open(path.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC | O_NONBLOCK, 0666));
-  if (!file.is_open() || fcntl(file.get(), F_SETFL, O_APPEND) != 0) return Unwritable(path, errno);
+  Descriptor file = OpenToAppend(path, 0);
+  if (!file.is_open() && (errno != ENOENT || !CanCreate(path))) return Unwritable(path, errno);
   const bool mid_line = EndsMidLine(path, SizeOf(file));
   return StepLog(path, std::move(file), mid_line);
 }
 
 absl::Status StepLog::Append(const StepRecord& record) {
+  if (!file_.is_open()) file_ = OpenToAppend(path_, O_CREAT);
+  if (!file_.is_open()) return Unwritable(path_, errno);
   const std::string line = (mid_line_ ? "\n" : "") + JsonLine(record);
   for (size_t written = 0; written < line.size();) {
     const ssize_t count = write(file_.get(), &line[written], line.size() - written);

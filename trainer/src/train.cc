@@ -1,18 +1,24 @@
 #include "train.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "checkpointer.h"
 #include "gradcoord/trainer/adamw.h"
 #include "gradcoord/trainer/batch.h"
 #include "gradcoord/trainer/engine.h"
 #include "gradcoord/trainer/model.h"
 #include "gradcoord/trainer/sharding.h"
+#include "gradcoord/worker/accumulator.h"
 
 namespace gradcoord::trainer {
 namespace {
+
+// The accumulator sums the whole model's gradient as one tensor, and the engine cuts it up.
+constexpr char kWholeModel[] = "model";
 
 // Fails the job for every rank, and returns the coordinator's account. An engine error is usually
 // the symptom of another rank's death, and only the coordinator knows whose.
@@ -20,8 +26,8 @@ absl::Status AbortJob(Job& job, const absl::Status& cause) {
   return job.Abort(std::string{cause.message()});
 }
 
-absl::Status CheckAgreement(Job& job, const Corpus& corpus, const Settings& settings) {
-  const auto ranks = job.AllGather(EncodeSettings(settings, corpus.Fingerprint()), "settings");
+absl::Status CheckAgreement(Job& job, uint64_t fingerprint, const Settings& settings) {
+  const auto ranks = job.AllGather(EncodeSettings(settings, fingerprint), "settings");
   if (!ranks.ok()) return ranks.status();
   if (const auto problem = FindDisagreement(*ranks)) return absl::InvalidArgumentError(*problem);
   return absl::OkStatus();
@@ -38,108 +44,183 @@ absl::StatusOr<Engine> ConnectEngine(Job& job, const Sharding& sharding,
                          {std::move(keys), job.local_address(), options.timeout, options.failure});
 }
 
+// The model's products are too small to gain from threads, and OpenBLAS's spin while they wait,
+// which on a busy machine costs several times the work.
+int MatrixThreads(const Job& job) {
+  const char* asked = std::getenv("GRADCOORD_THREADS");
+  return asked != nullptr && *asked != '\0' ? job.threads() : 1;
+}
+
 // One rank's share of the training, for one epoch.
 class Trainer {
  public:
-  Trainer(Job& job, const Corpus& corpus, const Settings& settings, Model<float> model,
-          Sharding sharding, Engine engine, Layout layout)
+  Trainer(Job& job, const Corpus& corpus, const TrainOptions& options, Model<float>& model,
+          const Sharding& sharding, Engine engine, TrainingState state)
       : job_(job),
         corpus_(corpus),
-        settings_(settings),
-        model_(std::move(model)),
-        sharding_(std::move(sharding)),
+        options_(options),
+        model_(model),
+        sharding_(sharding),
         engine_(std::move(engine)),
-        layout_(std::move(layout)),
-        values_(sharding_.OwnSlice(model_.InitialValues(settings.seed))),
-        optimizer_(values_.size()),
+        step_(state.step),
+        values_(std::move(state.values)),
+        optimizer_(std::move(state.optimizer)),
         gradient_(values_.size()),
         whole_values_(model_.size()),
-        whole_gradient_(model_.size()) {
-    for (const Shard& shard : sharding_.shards()) {
-      views_.push_back({shard.name, ViewOf(sharding_.ShardOf(gradient_, views_.size()))});
-    }
+        whole_gradient_(model_.size()) {}
+  Trainer(const Trainer&) = delete;  // The accumulator points back at it.
+
+  // This is also the round that the engine needs before its first use.
+  absl::Status Declare() {
+    const absl::StatusOr<Layout> layout = job_.Declare(sharding_.shards());
+    if (!layout.ok()) return layout.status();
+    const Settings& settings = options_.settings;
+    absl::StatusOr<Accumulator> accumulator = Accumulator::Create(
+        *layout,
+        {.steps = settings.microbatches,
+         .settings = {.max_norm = settings.max_norm, .step = step_ + 1}},
+        TensorReduction{{{kWholeModel, model_.size()}}, std::bind_front(&Trainer::Reduce, this)});
+    if (!accumulator.ok()) return AbortJob(job_, accumulator.status());
+    accumulator_ = *std::move(accumulator);
+    return absl::OkStatus();
   }
 
-  absl::StatusOr<StepResult> Step(int64_t step) {
-    const absl::StatusOr<LocalLoss> loss = SumGradient(step);
-    if (!loss.ok()) return AbortJob(job_, loss.status());
-
-    // The step's one round. It turns the summed gradient into the clipped mean, in place.
-    absl::StatusOr<StepResult> result =
-        layout_.FinishStep(views_, *loss, {.max_norm = settings_.max_norm, .step = step});
-    if (result.ok() && result->finite) {
-      optimizer_.Update(gradient_, ScheduledRate(settings_.learning_rate, step), values_);
+  absl::StatusOr<StepResult> Step() {
+    ++step_;
+    if (absl::Status status = engine_.Gather(values_, whole_values_); !status.ok()) {
+      return AbortJob(job_, status);
     }
-    return result;
+    const absl::StatusOr<WindowResult> window = FillWindow();
+    if (!window.ok()) return window.status();
+    if (window->finite) Update(window->gradients);
+    return StepResult{*window};
   }
+
+  int64_t step() const { return step_; }
+  bool stopping() const { return stopping_; }  // The same on every rank.
+  TrainingState state() const { return {step_, values_, optimizer_.state()}; }
 
  private:
-  // Leaves this rank's slice of the global batch's gradient in `gradient_`. Nothing is divided:
-  // the batch's weight is not known until the round.
-  absl::StatusOr<LocalLoss> SumGradient(int64_t step) {
+  // Nothing is divided here: the batch's weight is not known until the last microbatch has brought
+  // on Reduce, and then the step's one round.
+  absl::StatusOr<WindowResult> FillWindow() {
+    const Settings& settings = options_.settings;
     const std::vector<size_t> documents =
-        DrawDocuments(corpus_.size(), settings_.batch, settings_.seed, step);
-    const Batch batch = PackDocuments(
-        corpus_, Deal(documents, job_.rank(), job_.world_size(), settings_.seed, step));
-
-    if (absl::Status status = engine_.Gather(values_, whole_values_); !status.ok()) return status;
-    std::fill(whole_gradient_.begin(), whole_gradient_.end(), 0.0F);
-    const double loss_sum = model_.Backpropagate(batch, whole_values_, whole_gradient_);
-    if (absl::Status status = engine_.Reduce(whole_gradient_, gradient_); !status.ok()) {
-      return status;
+        DrawDocuments(corpus_.size(), settings.batch, settings.seed, step_);
+    const auto share = Deal(documents, job_.rank(), job_.world_size(), settings.seed, step_);
+    absl::StatusOr<std::optional<WindowResult>> window;
+    for (const std::span<const size_t> microbatch :
+         SplitMicrobatches(share, settings.microbatches, job_.rank(), settings.seed, step_)) {
+      NamedTensor gradient = {kWholeModel};
+      LossTotals loss;
+      if (!microbatch.empty()) {
+        std::fill(whole_gradient_.begin(), whole_gradient_.end(), 0.0F);
+        loss = model_.Backpropagate(PackDocuments(corpus_, microbatch), whole_values_,
+                                    whole_gradient_);
+        gradient.values = ViewOf(whole_gradient_);
+      }
+      window = accumulator_->StepTotals({&gradient, 1}, loss);
+      if (!window.ok()) return window.status();
     }
-    const int64_t targets = std::ssize(batch.targets);
-    return LocalLoss{loss_sum, static_cast<double>(targets), targets};
+    return std::move(window)->value();
+  }
+
+  absl::Status Reduce(std::span<const TensorView> local, std::span<const TensorView> shards) {
+    const absl::StatusOr<bool> stop =
+        engine_.Reduce(FloatsOf(local.front()), gradient_, options_.wants_stop());
+    if (!stop.ok()) return stop.status();
+    stopping_ = *stop;
+    for (size_t i = 0; i < shards.size(); ++i) {
+      const std::span<const float> sum = sharding_.ShardOf(gradient_, i);
+      std::copy(sum.begin(), sum.end(), FloatsOf(shards[i]).begin());
+    }
+    return absl::OkStatus();
+  }
+
+  // `shards` hold the clipped mean.
+  void Update(std::span<const NamedTensor> shards) {
+    for (size_t i = 0; i < shards.size(); ++i) {
+      const std::span<const float> mean = FloatsOf(*shards[i].values);
+      std::copy(mean.begin(), mean.end(), sharding_.ShardOf(gradient_, i).begin());
+    }
+    optimizer_.Update(gradient_, ScheduledRate(options_.settings.learning_rate, step_), values_);
+  }
+
+  static std::span<float> FloatsOf(const TensorView& view) {
+    return {static_cast<float*>(view.data), static_cast<size_t>(view.size)};
   }
 
   Job& job_;
   const Corpus& corpus_;
-  const Settings& settings_;
-  Model<float> model_;
-  Sharding sharding_;
+  const TrainOptions& options_;
+  Model<float>& model_;
+  const Sharding& sharding_;
   Engine engine_;
-  Layout layout_;
+  std::optional<Accumulator> accumulator_;
+  bool stopping_ = false;
 
-  // This rank's slice. The values and the optimizer are all that lasts from one step to the next.
+  // All that lasts from one step to the next: its number, and this rank's slice.
+  int64_t step_;
   std::vector<float> values_;
   AdamW optimizer_;
-  std::vector<float> gradient_;
-  std::vector<Gradient> views_;  // Of `gradient_`, shard by shard.
 
+  std::vector<float> gradient_;  // This rank's slice.
   std::vector<float> whole_values_;
   std::vector<float> whole_gradient_;
 };
 
-}  // namespace
-
-absl::Status Train(Job& job, const Corpus& corpus, const TrainOptions& options) {
-  const Settings& settings = options.settings;
-  if (absl::Status status = CheckAgreement(job, corpus, settings); !status.ok()) return status;
-  SetMatrixThreads(job.threads());
-
-  Model<float> model;
-  Sharding sharding(model.parameters(), {job.rank(), job.world_size(), settings.replicas});
-  absl::StatusOr<Engine> engine = ConnectEngine(job, sharding, options);
-  if (!engine.ok()) return AbortJob(job, engine.status());
-  // This is also the round that the engine needs before its first use.
-  absl::StatusOr<Layout> layout = job.Declare(sharding.shards());
-  if (!layout.ok()) return layout.status();
-
-  options.on_start(model.size());
-  Trainer trainer(job, corpus, settings, std::move(model), std::move(sharding), *std::move(engine),
-                  *std::move(layout));
-  for (int64_t step = 1; step <= settings.steps; ++step) {
-    absl::StatusOr<StepResult> result = trainer.Step(step);
+absl::Status RunSteps(Job& job, Trainer& trainer, std::optional<Checkpointer>& checkpointer,
+                      const TrainOptions& options) {
+  for (bool last = false; !last;) {
+    absl::StatusOr<StepResult> result = trainer.Step();
     if (!result.ok()) return result.status();
+    // Before the checkpoint, so that a crash can repeat a step in the log but never skip one.
     absl::Status reported =
-        options.on_step({step, job.world_size(), job.epoch(), *std::move(result)});
+        options.on_step({trainer.step(), job.world_size(), job.epoch(), *std::move(result)});
     if (!reported.ok()) {
       AbortJob(job, reported).IgnoreError();  // This rank knows the cause better.
       return reported;
     }
+    last = trainer.step() == options.settings.steps || trainer.stopping();
+    if (checkpointer && (last || trainer.step() % *options.settings.checkpoint_every == 0)) {
+      if (absl::Status saved = checkpointer->Save(trainer.state()); !saved.ok()) return saved;
+    }
   }
-  // A failure to report the last step needs a round in which to reach the others.
+  // A failure to report or save the last step needs a round in which to reach the others.
   return job.Barrier("finished");
+}
+
+}  // namespace
+
+absl::StatusOr<Outcome> Train(Job& job, const Corpus& corpus, const TrainOptions& options) {
+  const Settings& settings = options.settings;
+  const uint64_t fingerprint = corpus.Fingerprint();
+  if (absl::Status status = CheckAgreement(job, fingerprint, settings); !status.ok()) return status;
+  SetMatrixThreads(MatrixThreads(job));
+
+  Model<float> model;
+  const Sharding sharding(model.parameters(), {job.rank(), job.world_size(), settings.replicas});
+  TrainingState state = {0, sharding.OwnSlice(model.InitialValues(settings.seed)),
+                         AdamW(sharding.slice_size()).state()};
+  std::optional<Checkpointer> checkpointer;
+  if (options.checkpoint) {
+    checkpointer.emplace(
+        job, CheckpointDirectory(*options.checkpoint, model.parameters(), sharding.placement(),
+                                 MakeRecipe(settings, fingerprint)));
+    if (absl::Status status = checkpointer->Resume(state); !status.ok()) return status;
+  }
+  const int64_t resumed_step = state.step;
+  if (resumed_step >= settings.steps) return Outcome{resumed_step, resumed_step};
+
+  absl::StatusOr<Engine> engine = ConnectEngine(job, sharding, options);
+  if (!engine.ok()) return AbortJob(job, engine.status());
+  Trainer trainer(job, corpus, options, model, sharding, *std::move(engine), std::move(state));
+  if (absl::Status status = trainer.Declare(); !status.ok()) return status;
+  options.on_start(model.size(), resumed_step);
+  if (absl::Status status = RunSteps(job, trainer, checkpointer, options); !status.ok()) {
+    return status;
+  }
+  return Outcome{resumed_step, trainer.step()};
 }
 
 }  // namespace gradcoord::trainer

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <utility>
 #include <vector>
 
 namespace gradcoord::trainer {
@@ -16,19 +17,30 @@ struct AdamWSettings {
   double weight_decay = 0.01;
 };
 
+// All that the optimizer remembers.
+struct AdamWState {
+  int64_t updates = 0;
+  std::vector<float> mean;
+  std::vector<float> mean_square;
+
+  bool operator==(const AdamWState&) const = default;
+};
+
 // Adam with decoupled weight decay. Elements are independent, so it serves any shard.
 class AdamW {
  public:
   explicit AdamW(size_t size, AdamWSettings settings = {})
-      : settings_(settings), mean_(size), mean_square_(size) {}
+      : AdamW({0, std::vector<float>(size), std::vector<float>(size)}, settings) {}
+  explicit AdamW(AdamWState state, AdamWSettings settings = {})
+      : settings_(settings), state_(std::move(state)) {}
+
+  const AdamWState& state() const { return state_; }
 
   void Update(std::span<const float> gradient, double learning_rate, std::span<float> values);
 
  private:
   AdamWSettings settings_;
-  int64_t updates_ = 0;
-  std::vector<float> mean_;
-  std::vector<float> mean_square_;
+  AdamWState state_;
 };
 
 // The learning rate at `step`, from 1: a linear rise to `peak`, then a fall as 1 / sqrt(step). It

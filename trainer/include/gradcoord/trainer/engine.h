@@ -44,8 +44,9 @@ class Engine {
   absl::Status Gather(std::span<const float> slice, std::span<float> whole);
 
   // Sums `whole` over all the job's ranks and gives this rank its slice of the sum. Replicas get
-  // the same bits.
-  absl::Status Reduce(std::span<const float> whole, std::span<float> slice);
+  // the same bits. A flag rides along, at no cost in messages: it returns whether any rank set it.
+  absl::StatusOr<bool> Reduce(std::span<const float> whole, std::span<float> slice,
+                              bool flag = false);
 
  private:
   struct State;

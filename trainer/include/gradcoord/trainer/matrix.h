@@ -3,8 +3,8 @@
 #include <cstddef>
 #include <span>
 
-// The arithmetic that the model is written in. These are the only functions that touch its
-// elements. Real is float, or double for checking gradients.
+// The arithmetic that the model's body is written in. Real is float, or double for checking
+// gradients.
 namespace gradcoord::trainer {
 
 // Row-major elements that the caller owns.
@@ -16,11 +16,12 @@ struct Matrix {
   bool transposed = false;  // Only Multiply takes a transposed matrix.
 
   Element* Row(int row) const { return data + static_cast<size_t>(row) * columns; }
+  std::span<Element> Flat() const { return {data, Row(rows)}; }
   Matrix Transposed() const { return {data, rows, columns, !transposed}; }
   Matrix<const Element> Const() const { return {data, rows, columns, transposed}; }
 };
 
-// How many threads Multiply may use, in the whole process.
+// How many threads the BLAS may use, in the whole process.
 void SetMatrixThreads(int threads);
 
 enum class Output { kReplace, kAdd };
@@ -46,10 +47,6 @@ struct MatrixOps {
   static void Tanh(Out values);
   // Multiplies `gradient` by the slope of Tanh, given what Tanh returned.
   static void TanhBackward(In outputs, Out gradient);
-
-  // Returns the sum of the rows' cross-entropies, and replaces `logits` with its gradient. A share
-  // `smoothing` of each target is spread over all classes.
-  static double CrossEntropy(Out logits, std::span<const int> targets, double smoothing);
 };
 
 }  // namespace gradcoord::trainer

@@ -7,6 +7,7 @@
 #include "gradcoord/trainer/batch.h"
 #include "gradcoord/trainer/matrix.h"
 #include "gradcoord/trainer/parameter.h"
+#include "gradcoord/worker/cross_entropy.h"
 
 namespace gradcoord::trainer {
 
@@ -40,7 +41,8 @@ class Model {
 
   // Returns the batch's cross-entropy, summed over its targets, and adds the gradient of that sum
   // to `gradient`. Both spans have size() elements.
-  double Backpropagate(const Batch& batch, std::span<const Real> values, std::span<Real> gradient);
+  LossTotals Backpropagate(const Batch& batch, std::span<const Real> values,
+                           std::span<Real> gradient);
 
  private:
   template <typename Element>
@@ -49,20 +51,21 @@ class Model {
 
   template <typename Element>
   Tensors<Element> Split(std::span<Element> flat) const;
-  void FindContexts(const Batch& batch, size_t begin, int rows);
+  void FindContexts(std::span<const Token> tokens);
   Activations Reserve(int rows);
 
   void Forward(const Tensors<const Real>& values, const Activations& block) const;
   // Leaves the gradient of the states in `block`.
-  double Head(const Tensors<const Real>& values, std::span<const Token> targets,
-              const Activations& block, const Tensors<Real>& gradient) const;
+  LossTotals Score(const Tensors<const Real>& values, const Targets& targets,
+                   const Activations& block, const Tensors<Real>& gradient);
   void Backward(const Tensors<const Real>& values, const Activations& block,
                 const Tensors<Real>& gradient) const;
 
   ModelShape shape_;
   std::vector<Parameter> parameters_;
-  std::vector<Token> contexts_;  // For each row of a block, its tokens from the latest back.
+  std::vector<int> contexts_;  // For each row of a block, its tokens from the latest back.
   std::vector<Real> scratch_;
+  CausalCrossEntropy<Real> head_;
 };
 
 }  // namespace gradcoord::trainer

@@ -3,6 +3,7 @@
 #include <chrono>
 #include <cstdint>
 #include <cstdio>
+#include <mutex>
 #include <string>
 
 #include "gradcoord/trainer/step_record.h"
@@ -11,6 +12,10 @@ namespace gradcoord::trainer {
 
 // What to write to `stream` before a line, so that it replaces any live line there.
 const char* LineStart(std::FILE* stream);
+
+// Whether `rank` should print a stall warning that it got. Every waiting rank gets the same text,
+// and one copy is enough.
+bool SpeaksFor(int rank, const std::string& warning);
 
 // Shows a run to a person: one live line on a terminal, and a line now and then anywhere else.
 // Output that cannot be written is dropped, since a closed pipe is no reason to stop training.
@@ -23,12 +28,17 @@ class Progress {
   void Show(const StepRecord& record);
   void Summarize();
 
+  // Prints a line that stays.
+  void PrintLine(const std::string& line);
+
+  // Prints a line to `errors`, above any live line. Any thread may call it.
+  void Warn(std::FILE* errors, const std::string& line);
+
  private:
   using Clock = std::chrono::steady_clock;
 
   bool IsDue(int64_t step) const;
   double Seconds() const;
-  void PrintLine(const std::string& line);
   void PrintLive(const std::string& line);
 
   std::FILE* stream_;
@@ -36,6 +46,9 @@ class Progress {
   int64_t steps_;
   Clock::time_point started_;
   Clock::time_point shown_;
+
+  std::mutex printing_;
+  std::string live_line_;  // What the terminal's last line shows. Guarded by printing_.
 
   int64_t done_ = 0;
   int64_t clipped_ = 0;

@@ -5,7 +5,7 @@
 namespace gradcoord::trainer {
 
 // What a sequence of random numbers is for. Each purpose gets its own, so none disturbs another.
-enum class Purpose : uint64_t { kParameters = 1, kBatch = 2, kDeal = 3 };
+enum class Purpose : uint64_t { kParameters = 1, kBatch = 2, kDeal = 3, kMicrobatches = 4 };
 
 // SplitMix64. The standard distributions differ between libraries, and ranks on different machines
 // must draw the same numbers.

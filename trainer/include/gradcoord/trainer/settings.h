@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <span>
@@ -16,7 +17,17 @@ struct Settings {
   double learning_rate = 0.01;  // At its peak.
   std::optional<double> max_norm = 1.0;
   int replicas = 1;
+  int microbatches = 1;                     // In each rank's share of a step.
+  std::optional<int64_t> checkpoint_every;  // None for a run without a checkpoint.
 };
+
+// What decides the losses, and so must not change when a run resumes: the data's fingerprint, the
+// seed, the batch, the learning rate and the clipping. Checkpoints hold these words.
+using Recipe = std::array<uint64_t, 5>;
+Recipe MakeRecipe(const Settings& settings, uint64_t data_fingerprint);
+
+// The first thing that a resumed run has changed, or nothing.
+std::optional<std::string> FindChange(const Recipe& saved, const Recipe& now);
 
 // The settings and the data's fingerprint, as numbers for the ranks to gather.
 std::vector<double> EncodeSettings(const Settings& settings, uint64_t data_fingerprint);

@@ -36,9 +36,10 @@ class Sharding {
   // The part of a slice that belongs to shards()[index], with its padding.
   std::span<float> ShardOf(std::span<float> slice, size_t index) const;
 
-  // From the whole model to the slices of one replica, back to back and padded with zeros,
-  void Split(std::span<const float> whole, std::span<float> slices) const;
-  // and back.
+  // From the whole model to the slices of one replica, back to back and padded with zeros. Each
+  // slice is followed by `spare` more zeros.
+  void Split(std::span<const float> whole, std::span<float> slices, int spare = 0) const;
+  // The reverse, with none spare.
   void Join(std::span<const float> slices, std::span<float> whole) const;
 
   // This rank's slice of the whole model.

@@ -12,7 +12,8 @@ namespace gradcoord::trainer {
 // A file of JSON lines, one for each step. Nothing is buffered.
 class StepLog {
  public:
-  // Creates the file, or keeps what it holds and appends.
+  // Appends to what the file holds. A new file appears with its first line, so a run that is
+  // refused leaves none.
   static absl::StatusOr<StepLog> Open(const std::string& path);
 
   // Writes a whole line or, on an error, leaves a regular file as it was.
@@ -23,8 +24,8 @@ class StepLog {
       : path_(std::move(path)), file_(std::move(file)), mid_line_(mid_line) {}
 
   std::string path_;
-  Descriptor file_;
-  bool mid_line_;  // What was there before has no final newline.
+  Descriptor file_;  // Not open until the file exists.
+  bool mid_line_;    // What was there before has no final newline.
 };
 
 }  // namespace gradcoord::trainer
