@@ -10,6 +10,7 @@ import zlib
 from pathlib import Path
 
 import pytest
+
 from training import (  # noqa: F401
     assert_same_training,
     column,

@@ -4,6 +4,7 @@ import itertools
 import math
 
 import pytest
+
 from training import assert_same_training, column, read_log, sample_text, workers_fixture  # noqa: F401
 
 

@@ -3,6 +3,7 @@
 import signal
 
 import pytest
+
 from training import (  # noqa: F401
     limit_files_to,
     read_log,

@@ -3,6 +3,7 @@
 import re
 
 import pytest
+
 from training import the_error, workers_fixture  # noqa: F401
 
 

@@ -7,9 +7,9 @@ import signal
 import termios
 
 import pytest
-from training import read_log, workers_fixture  # noqa: F401
 
 from processes import process_state, wait_for
+from training import read_log, workers_fixture  # noqa: F401
 
 ERASE = "\r\x1b[K"
 

@@ -14,7 +14,7 @@
 namespace gradcoord::trainer {
 namespace {
 
-using std::string_literals::operator""s;
+using namespace std::string_literals;
 using Lines = std::vector<std::string>;
 
 Lines DocumentsOf(const std::string& bytes) {
