@@ -11,7 +11,11 @@ add_library(gradcoord_test_support INTERFACE)
 target_include_directories(gradcoord_test_support INTERFACE "${CMAKE_CURRENT_SOURCE_DIR}")
 target_link_libraries(gradcoord_test_support INTERFACE GTest::gtest)
 
-# gradcoord_test(NAME SOURCES ... LIBRARIES ... [LABEL label])
+# The programs of each label. ThreadSanitizer builds only the threaded ones.
+add_custom_target(unit_tests)
+add_custom_target(threaded_tests)
+
+# gradcoord_test(NAME SOURCES ... LIBRARIES ... [LABEL unit|threaded])
 function(gradcoord_test name)
   cmake_parse_arguments(TEST "" "LABEL" "SOURCES;LIBRARIES" ${ARGN})
   add_executable(${name} ${TEST_SOURCES})
@@ -19,6 +23,7 @@ function(gradcoord_test name)
   if(NOT TEST_LABEL)
     set(TEST_LABEL unit)
   endif()
+  add_dependencies(${TEST_LABEL}_tests ${name})
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
     PROPERTIES LABELS ${TEST_LABEL})
 endfunction()

@@ -76,7 +76,7 @@ void Session::SetKey(std::string key, std::string value, Time now) {
 void Session::GetKey(std::string key, Time timeout, Time now) {
   auto message = NewMessage();
   message->mutable_key_request()->set_key(std::move(key));
-  if (phase_ == Phase::kMember) deadline_ = now + timeout;
+  key_deadline_ = now + timeout;
   StartKeyCall(std::move(message), now);
 }
 
@@ -287,6 +287,10 @@ void Session::OnInquiry(const v1::Inquiry& inquiry, Time now) {
 void Session::OnKeyReply(v1::KeyReply reply) {
   if (!pending_ || !pending_->has_key_request() || reply.id() != pending_->key_request().id())
     return;
+  if (reply.waiting()) {
+    deadline_ = key_deadline_;  // Only now, so that a key which is set is never reported missing.
+    return;
+  }
   if (reply.has_error()) return Finish({proto::Decode(reply.error())});
   Finish({.value = std::move(*reply.mutable_value())});
 }

@@ -89,7 +89,7 @@ build() {
   local preset=$1
   shift
   say "Building ($preset)"
-  (cd "$root" && cmake --build --preset "$preset" -j "$(parallel_jobs)" --target "${@:-all}") >&2
+  (cd "$root" && cmake --build --preset "$preset" -j "$(parallel_jobs)" ${1:+--target} "$@") >&2
 }
 
 # run_tests PRESET [CTEST_OPTION...]

@@ -39,6 +39,7 @@ void Epoch::HandleKey(int rank, const v1::KeyRequest& request) {
     return roster_.Send(rank, KeyError(request.id(), *error));
   }
   keys_.Handle(rank, request);
+  if (auto error = world().NextError(rank)) keys_.FailWait(rank, *error);
 }
 
 void Epoch::Leave(int rank, Time now) {
@@ -163,9 +164,13 @@ void Epoch::WatchWaits(Time now) {
   }
 }
 
-// The keys belong to the group of all ranks, and fail with it.
+// The keys belong to the group of all ranks. After a failure there, one may never be set.
 void Epoch::ReleaseKeyWaiters() {
-  if (const Error* error = world().failure()) keys_.FailWaiters(*error);
+  const bool round_ended = std::exchange(world_sequence_, world().sequence()) != world().sequence();
+  if (!round_ended && world().failure() == nullptr) return;
+  for (const int rank : keys_.WaitingRanks()) {
+    if (auto error = world().NextError(rank)) keys_.FailWait(rank, *error);
+  }
 }
 
 }  // namespace gradcoord::server

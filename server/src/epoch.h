@@ -58,6 +58,7 @@ class Epoch {
   Budget& budget_;
   std::map<std::string, std::unique_ptr<Group>> groups_;  // The empty name comes first.
   KeyStore keys_;
+  uint64_t world_sequence_ = 0;  // When the waits for keys were last looked at.
   std::shared_ptr<const Error> failure_;
 };
 

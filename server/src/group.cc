@@ -99,6 +99,13 @@ void Group::RepeatAlarms(int rank) {
   }
 }
 
+std::optional<Error> Group::NextError(int rank) const {
+  const int member = MemberOf(rank);
+  const uint64_t next = members_[member].entered + 1;
+  if (next < sequence_) return proto::Decode(AnswerFor(member, next)->result().error());
+  return failure_ ? std::optional(*failure_) : std::nullopt;
+}
+
 void Group::Tick(Time now) {
   if (open_ && open_->doomed_since && now - *open_->doomed_since >= settle_) Condemn(now);
 }
@@ -253,9 +260,6 @@ void Group::Advance(Time now) {
 
 void Group::Complete(Time now) {
   Outcome outcome = open_->round.Finish();
-  if (outcome.error && outcome.error->kind == ErrorKind::kOrder) {
-    return FailLoudly(*std::move(outcome.error), now);
-  }
   if (outcome.error) return FailRound(*outcome.error, now);
   if (outcome.results.empty()) {
     const Message inquiry = Inquiry();

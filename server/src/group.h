@@ -30,6 +30,7 @@ class Group {
   const std::string& name() const { return name_; }
   const std::vector<int>& ranks() const { return context_.ranks; }
   bool Has(int rank) const;
+  uint64_t sequence() const { return sequence_; }
   const Error* failure() const { return failure_.get(); }
 
   // Whether a named group's members have yet to agree on who they are.
@@ -42,6 +43,9 @@ class Group {
   void AddShardSums(int rank, const v1::ShardSums& sums, Time now);
   void OnLeave(int rank, Time now);
   void RepeatAlarms(int rank);  // For a new stream.
+
+  // The error that the rank's next call is already sure to get, or nothing.
+  std::optional<Error> NextError(int rank) const;
 
   void Tick(Time now);
 

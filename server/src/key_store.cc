@@ -20,12 +20,23 @@ void KeyStore::Handle(int rank, const v1::KeyRequest& request) {
   }
   waits_[rank] = {key, request.id()};
   waiters_.emplace(key, rank);
+  auto message = NewMessage();
+  message->mutable_key_reply()->set_id(request.id());
+  message->mutable_key_reply()->set_waiting(true);
+  roster_.Send(rank, std::move(message));
 }
 
-void KeyStore::FailWaiters(const Error& error) {
-  for (const auto& [rank, wait] : waits_) roster_.Send(rank, KeyError(wait.id, error));
-  waits_.clear();
-  waiters_.clear();
+std::vector<int> KeyStore::WaitingRanks() const {
+  std::vector<int> ranks;
+  ranks.reserve(waits_.size());
+  for (const auto& [rank, wait] : waits_) ranks.push_back(rank);
+  return ranks;
+}
+
+void KeyStore::FailWait(int rank, const Error& error) {
+  const auto found = waits_.find(rank);
+  if (found != waits_.end()) roster_.Send(rank, KeyError(found->second.id, error));
+  StopWaiting(rank);
 }
 
 std::optional<std::string> KeyStore::Set(int rank, const std::string& key,

@@ -6,6 +6,7 @@
 #include <string>
 #include <unordered_map>
 #include <utility>
+#include <vector>
 
 #include "budget.h"
 #include "gradcoord/core/error.h"
@@ -20,8 +21,8 @@ class KeyStore {
 
   void Handle(int rank, const v1::KeyRequest& request);
 
-  // Answers every rank that waits for a key.
-  void FailWaiters(const Error& error);
+  std::vector<int> WaitingRanks() const;
+  void FailWait(int rank, const Error& error);  // If the rank waits.
 
  private:
   struct Entry {

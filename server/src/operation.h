@@ -46,6 +46,11 @@ class Operation {
   // Called when every member has been added, and again when all have answered an inquiry.
   virtual Outcome Finish() = 0;
 
+  // Whether the members so far disagree on something that the signature does not cover, and how.
+  // The round then fails as for a mismatch, and is never finished.
+  virtual bool disputed() const { return false; }
+  virtual Error DisputeError() const { return {}; }
+
   virtual std::optional<Fault> AddShardSums(int /*member*/, const v1::ShardSums& /*sums*/) {
     return std::nullopt;
   }

@@ -48,6 +48,7 @@ void Round::AddShardSums(int member, const v1::ShardSums& sums) {
 }
 
 Error Round::MismatchError(const std::string& name) const {
+  if (others_.empty()) return operation_->DisputeError();
   return ExplainMismatch(name, group_.roster, signature_, agreeing_ranks_, others_);
 }
 

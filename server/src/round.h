@@ -22,7 +22,7 @@ class Round {
   // That of the first well-formed call.
   const Signature& signature() const { return signature_; }
 
-  bool has_mismatch() const { return !others_.empty(); }
+  bool has_mismatch() const { return !others_.empty() || (operation_ && operation_->disputed()); }
   bool has_fault() const { return !faulty_ranks_.empty(); }
 
   // `name` is the round's, as in `round 3 of job "run1"`.

@@ -43,6 +43,7 @@ class AgreeScope final : public Operation {
       for (const ScopeRecord& record : records) first_->push_back({record.kind, record.group});
       inputs_.resize(records.size());
     }
+    members_.push_back(member);
     const auto same = [](auto& a, auto& b) { return a.kind == b.kind && a.group == b.group; };
     const auto [own, theirs] =
         std::mismatch(records.begin(), records.end(), first_->begin(), first_->end(), same);
@@ -58,7 +59,6 @@ class AgreeScope final : public Operation {
   }
 
   Outcome Finish() override {
-    if (!dissenters_.empty()) return {.error = Disagreement()};
     for (size_t i = inputs_.size(); i-- > 0;) {
       if (needed_[i]) needed_ |= inputs_[i];
     }
@@ -68,20 +68,12 @@ class AgreeScope final : public Operation {
     return outcome;
   }
 
- private:
-  // Only the earliest difference is kept: up to it, every member agrees with the first.
-  void Dissent(int member, const std::vector<ScopeRecord>& records, size_t index) {
-    if (dissenters_.empty() || index < difference_) {
-      dissenters_.clear();
-      difference_ = index;
-    }
-    if (index == difference_) dissenters_[member] = Claim(records, index);
-  }
+  bool disputed() const override { return !dissenters_.empty(); }
 
-  Error Disagreement() const {
+  Error DisputeError() const override {
     Factions factions;
     const std::string usual = Claim(*first_, difference_);
-    for (int member = 0; member < static_cast<int>(group_.ranks.size()); ++member) {
+    for (const int member : members_) {
       const auto found = dissenters_.find(member);
       factions.Add(found == dissenters_.end() ? usual : found->second, group_.ranks[member]);
     }
@@ -97,9 +89,20 @@ class AgreeScope final : public Operation {
             Factions::AtFault(sorted)};
   }
 
+ private:
+  // Only the earliest difference is kept: up to it, every member agrees with the first.
+  void Dissent(int member, const std::vector<ScopeRecord>& records, size_t index) {
+    if (dissenters_.empty() || index < difference_) {
+      dissenters_.clear();
+      difference_ = index;
+    }
+    if (index == difference_) dissenters_[member] = Claim(records, index);
+  }
+
   GroupContext& group_;
   Reservation memory_;
   std::optional<std::vector<ScopeRecord>> first_;  // Kinds and groups only.
+  std::vector<int> members_;                       // Those that have been added.
   RecordSet needed_;
   std::vector<RecordSet> inputs_;
   size_t difference_ = 0;

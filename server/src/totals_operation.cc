@@ -28,7 +28,7 @@ class CompleteLoss final : public Operation {
     loss.set_sum(resolved.loss_sum);
     loss.set_weight(resolved.weight);
     loss.set_count(resolved.count);
-    loss.set_mean(resolved.loss);
+    loss.set_mean(totals_.weight.IsZero() ? 0 : resolved.loss);
     return outcome;
   }
 

@@ -107,7 +107,7 @@ TEST(Accumulator, ARefusedMicrobatchAddsNothingNotEvenItsFirstTensor) {
   EXPECT_EQ(Elements(result), Floats{1});
   EXPECT_EQ(result.count, 1);
   EXPECT_EQ(accumulator.stats().microbatches, 1);
-  EXPECT_TRUE(refused(accumulator.Step(result.gradients), "own memory"));
+  EXPECT_TRUE(refused(accumulator.Step(result.gradients, {1, 1}), "own memory"));
 }
 
 TEST(Accumulator, Bfloat16GradientsOf257TokensWeigh257) {
@@ -145,11 +145,16 @@ TEST(Accumulator, AWindowWithNanIsReportedAndPoisonsNeitherTheMeanNorTheNext) {
 TEST(Accumulator, AMissingGradientStaysMissingAndTensorsMayShareABuffer) {
   Accumulator accumulator = Must(Accumulator::Create({{"a", 1}, {"b", 1}}, Unclipped(1)));
   Floats one = {1};
-  Must(accumulator.Step(std::vector<NamedTensor>{{"a", ViewOf(one)}, {"b", ViewOf(one)}}));
+  Must(accumulator.Step(std::vector<NamedTensor>{{"a", ViewOf(one)}, {"b", ViewOf(one)}}, {1, 1}));
   const WindowResult result =
-      Finished(accumulator.Step(std::vector<NamedTensor>{{"a"}, {"b", ViewOf(one)}}));
+      Finished(accumulator.Step(std::vector<NamedTensor>{{"a"}, {"b", ViewOf(one)}}, {1, 1}));
   EXPECT_FALSE(result.gradients[0].values);
   EXPECT_EQ(result.norm, 1);
+
+  const WindowResult weightless =
+      Finished(accumulator.Step(std::vector<NamedTensor>{{"a"}, {"b", ViewOf(one)}}, {}));
+  EXPECT_FALSE(weightless.gradients[0].values);
+  EXPECT_EQ(Elements(weightless, 1), Floats{0});
 }
 
 TEST(Accumulator, AWeightlessMicrobatchIsCountedAndAddsNothing) {
@@ -203,6 +208,11 @@ TEST(BackwardSum, AppliesTheLossScaleOnceAndSkipsAWeightlessBatch) {
   EXPECT_EQ(result.weight, 3);
   EXPECT_EQ(result.mean, 4);
   EXPECT_EQ(Elements(Finished(result.window)), Floats{2});
+
+  Must(accumulator.BackwardSum({NAN, 0}, std::ref(line)));
+  const WindowResult never_ran = Finished(accumulator.Flush());
+  EXPECT_EQ(Elements(never_ran), Floats{0});
+  EXPECT_EQ(never_ran.loss, 0);
 }
 
 TEST(BackwardSum, ABadWeightOrAFailedBackwardLeavesTheWindowUnchanged) {
@@ -254,7 +264,8 @@ TEST(BackwardSumAsync, AFailedOrAbandonedReadLeavesTheWindowUnchanged) {
   auto broken = Promise().get_future();
   EXPECT_TRUE(
       Fails(start(std::move(broken)).Finish().status(), ErrorKind::kArgument, {"not be read"}));
-  start(Promise().get_future());
+  const auto deferred = [] { return absl::StatusOr<LocalLoss>(LocalLoss{1, 1}); };
+  EXPECT_TRUE(start(std::async(std::launch::deferred, deferred)).ready());
   EXPECT_TRUE(line.seeds.empty());
   EXPECT_EQ(Elements(Finished(accumulator.Flush())), Floats{5});
 }

@@ -1,6 +1,9 @@
 // An accumulator that is bound to a layout.
 
+#include <cmath>
 #include <random>
+#include <stdexcept>
+#include <thread>
 
 #include "worker/tensors.h"
 
@@ -86,8 +89,9 @@ TEST(BoundAccumulator, ARankWithNoMicrobatchStillTakesPartInAFlush) {
     Accumulator accumulator = Must(Accumulator::Create(Must(job.Declare({shard})), Unclipped(4),
                                                        SumOver(job, shard, true, calls)));
     if (job.rank() == 0) Must(Feed(accumulator, {6}, {4, 2}));
-    EXPECT_EQ(Elements(Finished(accumulator.Flush())), Floats{3});
+    const WindowResult result = Finished(accumulator.Flush());
     EXPECT_FALSE(Must(accumulator.Flush()));
+    EXPECT_EQ(Elements(result), Floats{3});  // The empty window left it alone.
     EXPECT_EQ(accumulator.stats().updates, 1);
   });
 }
@@ -146,6 +150,67 @@ TEST(BoundAccumulator, AFailedReductionReachesEveryRankAndCanBeRepeated) {
   });
 }
 
+TEST(BoundAccumulator, AfterARefusalRanksGoOnWithANewEngineAndNoWindowIsLost) {
+  // The engine is a second job, in which a rank really blocks until its peer comes or it is closed.
+  Cluster cluster;
+  const JobOptions engines[] = {cluster.NewJob(2), cluster.NewJob(2)};
+  const JobOptions training = cluster.NewJob(2);
+  const auto run = [&](int rank) {
+    const auto connect = [&](JobOptions options) {
+      options.rank = rank;
+      return Must(Connect(std::move(options)));
+    };
+    std::optional<Job> engine = connect(engines[0]);
+    JobOptions options = training;
+    options.on_failure = [&](const Error&) { engine->Close(); };
+    Job job = connect(options);
+    const Shard shard{"w", {2}, rank, 2};
+    int calls = 0;
+    Accumulator accumulator = Must(Accumulator::Create(Must(job.Declare({shard})), Unclipped(2),
+                                                       SumOver(*engine, shard, true, calls)));
+
+    Must(Feed(accumulator, {1, 2}));
+    const absl::Status status = Feed(accumulator, rank == 0 ? Floats{3, 4} : Floats{3}).status();
+    EXPECT_TRUE(Fails(status, ErrorKind::kArgument, {"has 1 element; expected 2"}));
+    EXPECT_EQ(Blamed(status), std::vector{1});
+    engine.emplace(connect(engines[1]));
+    const WindowResult result =
+        Finished(rank == 0 ? accumulator.Flush() : Feed(accumulator, {3, 4}));
+    EXPECT_EQ(Elements(result), Floats{2.0F + rank});
+  };
+  const std::jthread other(run, 1);
+  run(0);
+}
+
+TEST(BoundAccumulator, ABackwardThatThrowsOnOneRankReachesTheOthers) {
+  Cluster().Run(2, [](Job& job) {
+    Accumulator accumulator =
+        Must(Accumulator::Create(Must(job.Declare({{"w", {2}, job.rank(), 2}})), Unclipped(1)));
+    const auto raise = [](double) -> absl::StatusOr<std::span<const NamedTensor>> {
+      throw std::runtime_error("no memory");
+    };
+    if (job.rank() == 0) {
+      EXPECT_TRUE(Fails(Feed(accumulator, {1}).status(), ErrorKind::kArgument,
+                        {"rank 1", "backward failed: no memory"}));
+    } else {
+      EXPECT_THROW(accumulator.BackwardSum({1, 1}, raise).IgnoreError(), std::runtime_error);
+    }
+  });
+}
+
+TEST(BoundAccumulator, AWeightlessMicrobatchsLossCountsAsItDoesInTheWholeBatch) {
+  // As with label smoothing, for a label whose class weighs nothing.
+  Cluster().Run(1, [](Job& job) {
+    Accumulator accumulator =
+        Must(Accumulator::Create(Must(job.Declare({{"w", {1}}})), Unclipped(3)));
+    Must(Feed(accumulator, {1}, {1, 0}));
+    Must(Feed(accumulator, {0}, {NAN, 0}));
+    const WindowResult result = Finished(Feed(accumulator, {5}, {5, 2}));
+    EXPECT_EQ(result.loss, 3);
+    EXPECT_EQ(Elements(result), Floats{3});
+  });
+}
+
 TEST(BoundAccumulator, ByStepsDividesByEachRanksMicrobatchesWhichMustAgree) {
   Cluster().Run(2, [](Job& job) {
     Accumulator accumulator = Must(Accumulator::Create(
@@ -160,11 +225,11 @@ TEST(BoundAccumulator, ByStepsDividesByEachRanksMicrobatchesWhichMustAgree) {
 TEST(BoundAccumulator, NumbersItsStepsSoThatARankWhichIsBehindIsCaught) {
   Cluster().Run(2, [](Job& job) {
     const Layout layout = Must(job.Declare({{"w", {2}, job.rank(), 2}}));
-    const AccumulatorOptions options{.steps = 1, .settings = {.step = 10}};
+    const AccumulatorOptions options{.steps = 1};
     Accumulator accumulator = Must(Accumulator::Create(layout, options));
     Finished(Feed(accumulator, {1}));
     if (job.rank() == 1) accumulator = Must(Accumulator::Create(layout, options));
-    EXPECT_TRUE(Fails(Feed(accumulator, {1}).status(), ErrorKind::kOrder, {"step=11", "step=10"}));
+    EXPECT_TRUE(Fails(Feed(accumulator, {1}).status(), ErrorKind::kOrder, {"step=2", "step=1"}));
   });
 }
 

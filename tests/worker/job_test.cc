@@ -114,10 +114,23 @@ TEST(Keys, GetWaitsForAnotherRanksSetAndEndsWithTheEpoch) {
       EXPECT_TRUE(Fails(job.SetKey("k", "b"), ErrorKind::kArgument, {"already set"}));
     }
     EXPECT_EQ(Must(job.GetKey("k", 60s)), value);
+    EXPECT_EQ(Must(job.GetKey("k", 0s)), value);
     EXPECT_TRUE(IsOk(job.Barrier()));
     EXPECT_TRUE(IsOk(job.Rejoin()));
     EXPECT_EQ(job.epoch(), 2U);
     EXPECT_TRUE(Fails(job.GetKey("k", 10ms).status(), ErrorKind::kUnavailable, {"\"k\""}));
+    EXPECT_TRUE(IsOk(job.Barrier()));
+  });
+}
+
+TEST(Keys, APeersAbortEndsAWaitThatBeganBeforeOrAfterIt) {
+  Cluster().Run(2, [](Job& job) {
+    for (int i = 0; i < 2 && job.rank() == 0; ++i) {
+      EXPECT_TRUE(
+          Fails(job.GetKey("k", 60s).status(), ErrorKind::kArgument, {"rank 1", "no network"}));
+    }
+    const absl::Status status = job.Abort(job.rank() == 0 ? "no key" : "no network");
+    EXPECT_EQ(Blamed(status), std::vector{1});
     EXPECT_TRUE(IsOk(job.Barrier()));
   });
 }

@@ -1,6 +1,7 @@
 // Loss terms, their completion over a group, and the scope agreement.
 
 #include <cmath>
+#include <latch>
 
 #include "worker/cluster.h"
 
@@ -70,7 +71,7 @@ TEST(CompleteLoss, AFractionalWeightIsUsedAsItIsAndZeroGivesZero) {
   Cluster().Run(2, [](Job& job) {
     Terms fractional{{0.25}, {0.125}, {1}};
     EXPECT_EQ(Must(job.CompleteLoss(fractional.View())).global_mean, 2);
-    Terms weightless{{3}, {0}, {1}};
+    Terms weightless{{job.rank() == 0 ? 3 : NAN}, {0}, {1}};
     const CompletedLoss loss = Must(job.CompleteLoss(weightless.View()));
     EXPECT_EQ(Doubles({loss.global_mean, loss.mean(), loss.mean_derivative()}), Doubles(3));
     EXPECT_EQ(loss.global_count, 2);
@@ -134,6 +135,18 @@ TEST(AgreeScope, NamesTheFirstRecordOnWhichRanksDiffer) {
     const absl::Status shorter = job.AgreeScope(records).status();
     EXPECT_TRUE(Fails(shorter, ErrorKind::kOrder, {"record 2", "nothing more"}));
     EXPECT_EQ(Blamed(shorter), std::vector{3});
+  });
+}
+
+TEST(AgreeScope, RanksThatDifferAreToldThoughAnotherNeverComes) {
+  std::latch told(2);
+  Cluster().Run(3, [&](Job& job) {
+    if (job.rank() == 2) return told.wait();
+    const std::vector<ScopeRecord> records = {{job.rank() == 0 ? "gather" : "all_to_all"}};
+    const absl::Status status = job.AgreeScope(records).status();
+    EXPECT_TRUE(Fails(status, ErrorKind::kOrder, {"record 0"}));
+    EXPECT_EQ(Blamed(status), (std::vector{0, 1}));
+    told.count_down();
   });
 }
 

@@ -205,10 +205,27 @@ TEST(SavedLayout, AndItsWindowAreRestoredByTheSameRankOfANewJobAndNoOther) {
 
     Accumulator accumulator = Must(
         Accumulator::Create(Must(job.RestoreLayout(file("layout", job.rank()))), Unclipped(2)));
-    const Path others = file("window", 1 - job.rank());
-    EXPECT_TRUE(Refused(accumulator.Restore(others), others, "saved by rank"));
+    EXPECT_TRUE(
+        Refused(accumulator.Restore(file("window", 0)), file("window", 0), "saved by rank"));
+    EXPECT_EQ(accumulator.microbatches(), 0);  // Also on rank 0, whose file was good.
     EXPECT_TRUE(IsOk(accumulator.Restore(file("window", job.rank()))));
     EXPECT_EQ(Elements(Finished(Feed(accumulator, {4}))), Floats{1.0F + job.rank()});
+  });
+}
+
+TEST(SavedWindow, OfDifferentMomentsOnDifferentRanksIsRestoredByNone) {
+  const TemporaryFolder folder;
+  Cluster().Run(2, [&](Job& job) {
+    const Path path = folder / std::to_string(job.rank());
+    Accumulator accumulator =
+        Must(Accumulator::Create(Must(job.Declare({{"w", {2}, job.rank(), 2}})), Unclipped(1)));
+    for (int update = 0; update < 3; ++update) {
+      if (update == job.rank()) DieUnlessOk(accumulator.Save(path));
+      Finished(Feed(accumulator, {1}));
+    }
+    EXPECT_TRUE(
+        Fails(accumulator.Restore(path), ErrorKind::kOrder, {"after update 0", "after update 1"}));
+    EXPECT_EQ(accumulator.stats().updates, 3);
   });
 }
 

@@ -69,6 +69,7 @@ Problem Accumulation::Allocate() {
   int index = 0;
   for (const Shard& input : inputs) input_index_.push_back(input.frozen ? -1 : index++);
   const size_t most = std::max(inputs.size(), reduced_.size());
+  skipped_.reserve(most);
   staged_present_.resize(staged_.size());
   gradients_.reserve(most);
   absent_.reserve(most);
@@ -89,6 +90,8 @@ Accumulation::Finished Accumulation::Step(std::span<const NamedTensor> gradients
   // When bound, other ranks' tokens reach this rank's tensors whatever its own weight.
   if (stepper_ || !loss.weight.IsZero()) {
     if (absl::Status status = AddMicrobatch(); !status.ok()) return status;
+  } else if (auto error = ZeroNamed()) {
+    return Refuse(error->message);
   }
   return Count(loss);
 }
@@ -97,7 +100,8 @@ absl::StatusOr<BackwardResult> Accumulation::BackwardSum(
     const LocalLoss& loss, absl::FunctionRef<BackwardSignature> backward) {
   if (Problem problem = CheckLoss(loss.weight, loss.count)) return Refuse(*problem);
   LossTotals totals;
-  totals.Add(loss.loss_sum, loss.weight, loss.count);
+  // At weight 0 the sum is not backpropagated, so it is no part of the loss either.
+  totals.Add(loss.weight == 0 ? 0 : loss.loss_sum, loss.weight, loss.count);
   if (Problem problem = CheckRoom(totals)) return Refuse(*problem);
 
   const bool weighted = !totals.weight.IsZero();
@@ -107,7 +111,8 @@ absl::StatusOr<BackwardResult> Accumulation::BackwardSum(
   if (result.ran) {
     busy = true;
     const absl::Cleanup done = [this] { busy = false; };
-    gradients = backward(weighted ? options().settings.loss_scale : 0);
+    gradients =
+        Guard("backward", [&] { return backward(weighted ? options().settings.loss_scale : 0); });
   }
   if (!gradients.ok()) return PassOn("backward", gradients.status());
   Finished finished = result.ran ? Step(*gradients, totals) : Count(totals);
@@ -120,6 +125,27 @@ Accumulation::Finished Accumulation::Flush() {
   if (busy) return Refuse(kBusy);
   if (!stepper_ && window_.loss.microbatches == 0) return std::nullopt;
   return Finish();
+}
+
+absl::Status Accumulation::Restore(const std::filesystem::path& path) {
+  if (busy) return Refuse(kBusy);
+  const absl::StatusOr<LoadedWindow> loaded = LoadWindow(path, kind_, window_.sums);
+  if (!loaded.ok())
+    return stepper_ ? Refuse(std::string{loaded.status().message()}) : loaded.status();
+  if (stepper_) {
+    // Sums that are already reduced hold every rank's microbatches, so their number must agree too.
+    std::string moment = "restore after update " + std::to_string(loaded->tally.updates);
+    if (!kind_.unreduced) {
+      moment +=
+          " and microbatch " + std::to_string(static_cast<int64_t>(loaded->loss.microbatches));
+    }
+    v1::Contribution barrier;
+    barrier.mutable_barrier();
+    absl::Status agreed = RunTagged(stepper_->channel(), std::move(barrier), moment).status();
+    if (!agreed.ok()) return agreed;
+  }
+  loaded->CopyTo(window_);
+  return absl::OkStatus();
 }
 
 Problem Accumulation::CheckRoom(const LossTotals& loss) const {
@@ -170,7 +196,7 @@ absl::Status Accumulation::AddMicrobatch() {
   }
   staged_present_.assign(staged_.size(), false);
   if ((error = AddInto(staged_, staged_present_))) return Refuse(error->message);
-  if (absl::Status status = Reduce(staged_, staged_present_); !status.ok()) return status;
+  if (absl::Status status = Reduce(staged_, staged_present_, reduced_); !status.ok()) return status;
   add_tasks_.clear();
   for (size_t i = 0; i < reduced_.size(); ++i) {
     add_tasks_.push_back({reduced_.owned()[i], window_.sums.owned()[i], !window_.present[i]});
@@ -202,15 +228,31 @@ std::optional<Error> Accumulation::ZeroAbsent(const TensorSet& set,
   return backend().Scale(scale_tasks_, {});
 }
 
-absl::Status Accumulation::Reduce(const TensorSet& local, const std::vector<bool>& present) {
+// A weightless microbatch adds nothing, but the tensors that it gives do have a gradient.
+std::optional<Error> Accumulation::ZeroNamed() {
+  skipped_.assign(window_.sums.size(), true);
+  for (const int index : binding_.shard_indices()) {
+    skipped_[index] = window_.present[index];
+    window_.present[index] = true;
+  }
+  return ZeroAbsent(window_.sums, skipped_);
+}
+
+absl::Status Accumulation::Reduce(const TensorSet& local, const std::vector<bool>& present,
+                                  const TensorSet& shards) {
   if (auto error = ZeroAbsent(local, present)) return Refuse(error->message);
-  const absl::Status status = reduction_->reduce(local.padded(), reduced_.padded());
+  const absl::Status status =
+      Guard("the reduction", [&] { return reduction_->reduce(local.padded(), shards.padded()); });
   return status.ok() ? status : PassOn("the reduction", status);
 }
 
 Accumulation::Finished Accumulation::Count(const LossTotals& loss) {
-  // The sum of a weightless microbatch is often 0/0, and is no part of any mean.
-  if (!loss.weight.IsZero()) window_.loss.sum.Add(loss.sum);
+  // A weightless microbatch's sum counts where its gradient does, unless it is 0/0.
+  if (!loss.weight.IsZero()) {
+    window_.loss.sum.Add(loss.sum);
+  } else if (stepper_) {
+    window_.loss.sum.finite.Add(loss.sum.finite);
+  }
   window_.loss.weight.Add(loss.weight);
   window_.loss.count += loss.count;
   ++window_.tally.microbatches;
@@ -223,27 +265,35 @@ Accumulation::Finished Accumulation::Finish() {
   const auto microbatches = static_cast<int64_t>(window_.loss.microbatches);
   if (options().normalize == Normalize::kNone) settings.divisor = 1;
   if (options().normalize == Normalize::kSteps && microbatches > 0) settings.divisor = microbatches;
+  // Always numbered, so that ranks cannot mix different windows.
+  int64_t step = settings.step.value_or(1);
   if (window_.tally.updates == kMaxCount ||
-      (settings.step &&
-       __builtin_add_overflow(*settings.step, window_.tally.updates, &*settings.step))) {
+      __builtin_add_overflow(step, window_.tally.updates, &step)) {
     return Refuse("the step number would pass 2^63 - 1");
   }
+  settings.step = step;
 
-  bool all_present = kind_.unreduced;
-  if (kind_.unreduced) {
-    if (absl::Status status = Reduce(window_.sums, window_.present); !status.ok()) return status;
-  } else if (!stepper_ && window_.loss.weight.IsZero()) {
-    if (auto error = ZeroAbsent(window_.sums, window_.present)) return Refuse(error->message);
-    all_present = true;
+  // If every rank's window turns out empty, the last result must still be there.
+  TensorSet spare;
+  const bool use_spare = kind_.unreduced && microbatches == 0;
+  if (use_spare) {
+    if (Problem problem = spare.Allocate(stepper_->shards(), options().dtype))
+      return Refuse(*problem);
   }
-  const TensorSet& set = kind_.unreduced ? reduced_ : window_.sums;
+  const TensorSet& set = use_spare ? spare : kind_.unreduced ? reduced_ : window_.sums;
+  const bool never_ran =
+      !stepper_ && window_.loss.weight.IsZero() &&
+      std::find(window_.present.begin(), window_.present.end(), true) == window_.present.end();
+  if (kind_.unreduced) {
+    if (absl::Status status = Reduce(window_.sums, window_.present, set); !status.ok())
+      return status;
+  } else if (never_ran) {
+    if (auto error = ZeroAbsent(set, window_.present)) return Refuse(error->message);
+  }
+  const auto present = [&](size_t i) { return kind_.unreduced || never_ran || window_.present[i]; };
   gradients_.clear();
-  results_.clear();
   for (size_t i = 0; i < set.size(); ++i) {
-    results_.push_back({set.name(i)});
-    if (!all_present && !window_.present[i]) continue;
-    results_.back().values = set.owned()[i];
-    gradients_.push_back({set.name(i), set.owned()[i]});
+    if (present(i)) gradients_.push_back({set.name(i), set.owned()[i]});
   }
 
   absl::StatusOr<StepResult> result =
@@ -251,6 +301,11 @@ Accumulation::Finished Accumulation::Finish() {
                : ResolveAlone(settings);
   if (!result.ok()) return result.status();
   if (result->microbatches == 0) return std::nullopt;
+  results_.clear();
+  for (size_t i = 0; i < set.size(); ++i) {
+    results_.push_back({set.name(i), present(i) ? std::optional(set.owned()[i]) : std::nullopt});
+  }
+  if (use_spare) reduced_ = std::move(spare);
   window_.tally.AddUpdate(*result);
   window_.Clear();
   return WindowResult{*std::move(result), results_};

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <exception>
 #include <memory>
 #include <optional>
 #include <span>
@@ -35,6 +36,7 @@ class Accumulation {
   absl::StatusOr<BackwardResult> BackwardSum(const LocalLoss& loss,
                                              absl::FunctionRef<BackwardSignature> backward);
   Finished Flush();
+  absl::Status Restore(const std::filesystem::path& path);
 
   Window& window() { return window_; }
   const WindowKind& kind() const { return kind_; }
@@ -51,6 +53,18 @@ class Accumulation {
   absl::Status PassOn(const char* what, const absl::Status& status) const;
 
  private:
+  // Runs the caller's function. If it throws, the other ranks are told before the exception goes
+  // on.
+  template <typename Function>
+  auto Guard(const char* what, const Function& function) const {
+    try {
+      return function();
+    } catch (const std::exception& error) {
+      PassOn(what, absl::UnknownError(error.what())).IgnoreError();
+      throw;
+    }
+  }
+
   const AccumulatorOptions& options() const { return kind_.options; }
   kernels::Backend& backend() { return stepper_ ? stepper_->backend() : *own_backend_; }
   std::optional<std::string> Allocate();
@@ -58,7 +72,9 @@ class Accumulation {
   absl::Status AddMicrobatch();
   std::optional<Error> AddInto(const TensorSet& set, std::vector<bool>& present);
   std::optional<Error> ZeroAbsent(const TensorSet& set, const std::vector<bool>& present);
-  absl::Status Reduce(const TensorSet& local, const std::vector<bool>& present);
+  std::optional<Error> ZeroNamed();
+  absl::Status Reduce(const TensorSet& local, const std::vector<bool>& present,
+                      const TensorSet& shards);
   Finished Count(const LossTotals& loss);
   Finished Finish();
   absl::StatusOr<StepResult> ResolveAlone(const StepSettings& settings);
@@ -77,6 +93,7 @@ class Accumulation {
 
   std::vector<Gradient> gradients_;
   std::vector<std::string_view> absent_;
+  std::vector<bool> skipped_;
   std::vector<kernels::AddTask> add_tasks_;
   std::vector<kernels::ScaleTask> scale_tasks_;
   std::vector<TensorView> views_;

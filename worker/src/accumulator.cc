@@ -39,7 +39,7 @@ PendingBackward::~PendingBackward() {
 }
 
 bool PendingBackward::ready() const {
-  return !read_.valid() || read_.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+  return !read_.valid() || read_.wait_for(std::chrono::seconds(0)) != std::future_status::timeout;
 }
 
 absl::StatusOr<BackwardResult> PendingBackward::Finish() {
@@ -122,7 +122,7 @@ absl::Status Accumulator::Save(const std::filesystem::path& path) const {
 }
 
 absl::Status Accumulator::Restore(const std::filesystem::path& path) {
-  return worker::RestoreWindow(path, accumulation_->kind(), accumulation_->window());
+  return accumulation_->Restore(path);
 }
 
 }  // namespace gradcoord

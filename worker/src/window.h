@@ -8,6 +8,7 @@
 #include "absl/status/status.h"
 #include "gradcoord/v1/saved.pb.h"
 #include "gradcoord/worker/accumulator.h"
+#include "gradcoord/worker/saved_file.h"
 #include "tensor_set.h"
 
 namespace gradcoord::worker {
@@ -45,8 +46,17 @@ struct WindowKind {
 absl::Status SaveWindow(const std::filesystem::path& path, const WindowKind& kind,
                         const Window& window);
 
-// Checks everything before it changes `window`.
-absl::Status RestoreWindow(const std::filesystem::path& path, const WindowKind& kind,
-                           Window& window);
+// A saved window that has passed every check.
+struct LoadedWindow {
+  SavedFile file;
+  std::vector<bool> present;
+  LossTotals loss;
+  Tally tally;
+
+  void CopyTo(Window& window) const;
+};
+
+absl::StatusOr<LoadedWindow> LoadWindow(const std::filesystem::path& path, const WindowKind& kind,
+                                        const TensorSet& sums);
 
 }  // namespace gradcoord::worker

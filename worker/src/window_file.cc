@@ -132,9 +132,9 @@ absl::Status SaveWindow(const std::filesystem::path& path, const WindowKind& kin
   return SavedFile::Write(path, kFormat, sections);
 }
 
-absl::Status RestoreWindow(const std::filesystem::path& path, const WindowKind& kind,
-                           Window& window) {
-  const absl::StatusOr<SavedFile> file = SavedFile::Read(path, kFormat);
+absl::StatusOr<LoadedWindow> LoadWindow(const std::filesystem::path& path, const WindowKind& kind,
+                                        const TensorSet& sums) {
+  absl::StatusOr<SavedFile> file = SavedFile::Read(path, kFormat);
   if (!file.ok()) return file.status();
   v1::SavedWindow saved;
   if (absl::Status status = ParseDescription(*file, saved); !status.ok()) return status;
@@ -143,17 +143,23 @@ absl::Status RestoreWindow(const std::filesystem::path& path, const WindowKind& 
   Tally tally;
   Problem problem = CheckLayout(saved, kind);
   if (!problem) problem = CheckOptions(saved, kind);
-  if (!problem) problem = CheckTensors(saved, sections, window.sums);
+  if (!problem) problem = CheckTensors(saved, sections, sums);
   if (!problem) problem = ReadCounters(saved, loss, tally);
   if (problem) return file->Refuse(*problem);
 
+  std::vector<bool> present;
+  for (const auto& tensor : saved.tensors()) present.push_back(tensor.present());
+  return LoadedWindow{*std::move(file), std::move(present), loss, tally};
+}
+
+void LoadedWindow::CopyTo(Window& window) const {
+  window.present = present;
   window.loss = loss;
   window.tally = tally;
-  for (size_t i = 0; i < sections.size(); ++i) {
-    window.present[i] = saved.tensors(static_cast<int>(i)).present();
-    std::memcpy(window.sums.owned()[i].data, sections[i].data(), sections[i].size());
+  for (size_t i = 0; i < present.size(); ++i) {
+    const SavedFile::Section section = file.sections()[i + 1];
+    std::memcpy(window.sums.owned()[i].data, section.data(), section.size());
   }
-  return absl::OkStatus();
 }
 
 }  // namespace gradcoord::worker

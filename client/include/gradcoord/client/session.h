@@ -111,6 +111,7 @@ class Session {
   std::shared_ptr<const v1::WorkerMessage> pending_;  // Sent again on each new stream.
   ShardSumSource shard_sums_;
   std::optional<Time> deadline_;  // Of a join, a leave or a wait for a key.
+  Time key_deadline_{};
   uint64_t key_requests_ = 0;
   std::optional<Answer> answer_;
 

@@ -50,7 +50,7 @@ struct TensorReduction {
   std::function<absl::Status(std::span<const TensorView> local, std::span<const TensorView> shards)>
       reduce;
 
-  // Reduce once a window. Otherwise after each microbatch, with the same result.
+  // Reduce once a window. Otherwise after each microbatch, of which all ranks need equally many.
   bool sync_on_last = true;
 };
 
@@ -58,8 +58,8 @@ struct AccumulatorOptions {
   int64_t steps = 4;  // Microbatches in a full window.
   Normalize normalize = Normalize::kWeight;
   DType dtype = DType::kFloat32;  // Or float64.
-  // For each window's step. The accumulator sets `divisor`; `step`, if given, is the first
-  // window's, and rises with each update.
+  // For each window's step. The accumulator sets `divisor`; `step` is the first window's,
+  // by default 1, and rises with each update.
   StepSettings settings;
 };
 
@@ -98,7 +98,7 @@ class PendingBackward {
   PendingBackward& operator=(PendingBackward&&) = delete;
   ~PendingBackward();
 
-  bool ready() const;  // Whether Finish would not wait for the read.
+  bool ready() const;  // Whether the read has arrived, or is deferred until Finish.
 
   // Waits for the read, and runs backward on this thread. Call it once.
   absl::StatusOr<BackwardResult> Finish();
@@ -115,9 +115,9 @@ class PendingBackward {
 // Sums a window of microbatches in place, so that they train as the whole batch would. One call at
 // a time. A microbatch that is refused adds nothing.
 //
-// Bound to a layout, each window ends in one round, and a rank's refused microbatch fails that
-// round on every rank. The window is kept after any error: give the microbatch again, Flush a full
-// window again, or Reset on every rank.
+// Bound to a layout, each window ends in one round, and a rank's refused call fails the group's
+// next round on every rank. The window is kept after any error; docs/accumulation.md says how to go
+// on.
 class Accumulator {
  public:
   // Alone in one process, on `threads` threads; 0 means all that it may use.
@@ -135,9 +135,10 @@ class Accumulator {
   Accumulator& operator=(Accumulator&&) = default;
 
   // Adds a microbatch: every tensor once, in any order and of any type, scaled by the loss scale.
-  // Returns the result if it fills the window.
+  // Returns the result if it fills the window. The weight matters under every normalisation: when
+  // alone, a microbatch of weight 0 adds nothing.
   absl::StatusOr<std::optional<WindowResult>> Step(std::span<const NamedTensor> gradients,
-                                                   const LocalLoss& loss = {.weight = 1});
+                                                   const LocalLoss& loss);
   // The same, with the exact totals of ReduceTerms.
   absl::StatusOr<std::optional<WindowResult>> StepTotals(std::span<const NamedTensor> gradients,
                                                          const LossTotals& loss);
@@ -162,7 +163,8 @@ class Accumulator {
   AccumulatorStats stats() const;
 
   // The window and the statistics. Each rank has a file of its own. Restore refuses one that does
-  // not fit this accumulator, and then changes nothing.
+  // not fit this accumulator, and then changes nothing. When bound it is a round, in which all
+  // ranks restore the same moment or none restores anything.
   absl::Status Save(const std::filesystem::path& path) const;
   absl::Status Restore(const std::filesystem::path& path);
 

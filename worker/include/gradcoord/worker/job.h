@@ -39,7 +39,8 @@ class Job : public Group {
 
   // The epoch's key-value store. A key is set once; setting the same value again is harmless.
   absl::Status SetKey(std::string_view key, std::string_view value);
-  // Waits for the key to be set. Unavailable after `timeout`.
+  // Waits for the key to be set: Unavailable after `timeout`. If the job's next round fails
+  // meanwhile, returns that error, and the round is still this rank's next call.
   absl::StatusOr<std::string> GetKey(std::string_view key, std::chrono::milliseconds timeout);
 
   // Ends the epoch and returns when all ranks have formed the next. The job goes on; groups,
