@@ -128,8 +128,8 @@ class Connection::Impl {
     callback_thread_ = std::this_thread::get_id();
     for (const Error& error : std::exchange(output.failures, {}))
       Notify(options_.on_failure, error);
-    for (const std::string& text : std::exchange(output.warnings, {})) {
-      Notify(options_.on_warning, text);
+    for (const StallWarning& warning : std::exchange(output.warnings, {})) {
+      Notify(options_.on_warning, warning);
     }
     callback_thread_ = std::thread::id();
   }

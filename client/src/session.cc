@@ -109,7 +109,7 @@ void Session::OnMessage(v1::CoordinatorMessage message, Time now) {
     case v1::CoordinatorMessage::kAlarm:
       return OnAlarm(message.alarm());
     case v1::CoordinatorMessage::kWarning:
-      return output_.warnings.push_back(message.warning().message());
+      return OnWarning(message.warning());
     case v1::CoordinatorMessage::kGoodbye:
       return OnGoodbye(message.goodbye(), now);
     case v1::CoordinatorMessage::BODY_NOT_SET:  // From a newer coordinator.
@@ -309,6 +309,12 @@ void Session::OnAlarm(const v1::Alarm& alarm) {
     epoch_failed_ = true;
   }
   output_.failures.push_back(proto::Decode(alarm.error()));
+}
+
+void Session::OnWarning(const v1::Warning& warning) {
+  Error stall = proto::Decode(warning.stall());
+  output_.warnings.push_back(
+      {std::move(stall.message), std::move(stall.ranks), warning.first_waiting_rank()});
 }
 
 void Session::OnGoodbye(const v1::Goodbye& goodbye, Time now) {

@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "gradcoord/core/arguments.h"
-#include "gradcoord/core/limits.h"
 #include "gradcoord/core/text.h"
 #include "gradcoord/proto/convert.h"
 #include "waits.h"
@@ -157,10 +156,12 @@ void Epoch::WatchWaits(Time now) {
     if (age >= config_.stall_timeout) return Fail(ExplainStall(*group, roster_, now), now);
     if (age < config_.stall_warning || !group->MarkWarned()) continue;
     auto message = NewMessage();
-    message->mutable_warning()->set_message(
-        Printable(ExplainStall(*group, roster_, now).message, limits::kErrorBytes));
-    roster_.streams().Warn(message->warning().message());
-    for (const int rank : group->WaitingRanks()) roster_.Send(rank, message);
+    v1::Warning& warning = *message->mutable_warning();
+    proto::Encode(ExplainStall(*group, roster_, now), *warning.mutable_stall());
+    const std::vector<int> waiting = group->WaitingRanks();
+    if (!waiting.empty()) warning.set_first_waiting_rank(waiting[0]);
+    roster_.streams().Warn(warning.stall().message());
+    for (const int rank : waiting) roster_.Send(rank, message);
   }
 }
 

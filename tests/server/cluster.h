@@ -54,7 +54,7 @@ class Worker {
   client::Session session;
   std::optional<client::Answer> answer;
   std::vector<Error> failures;  // As on_failure would get them.
-  std::vector<std::string> warnings;
+  std::vector<StallWarning> warnings;
   v1::WorkerMessage last_call;
   int inquiries = 0;
   int streams_opened = 0;

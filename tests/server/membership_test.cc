@@ -66,7 +66,9 @@ TEST_F(MembershipTest, StuckRankDrawsAWarningAtOneMinuteAndAStallAtTen) {
   EXPECT_TRUE(job[0].warnings.empty());
   cluster.Wait(milliseconds(50));
   ASSERT_EQ(job[0].warnings.size(), 1);
-  EXPECT_NE(job[0].warnings[0].find("rank 2 (node2, pid 102)"), std::string::npos);
+  EXPECT_EQ(job[0].warnings[0].ranks, std::vector{2});
+  EXPECT_EQ(job[0].warnings[0].first_waiting_rank, 0);
+  EXPECT_NE(job[0].warnings[0].message.find("rank 2 (node2, pid 102)"), std::string::npos);
   cluster.Wait(minutes(9) - milliseconds(50));
   EXPECT_TRUE(job[0].waiting());
   EXPECT_EQ(job[0].warnings.size(), 1);

@@ -85,8 +85,9 @@ absl::StatusOr<int> JoinAndTrain(const Flags& flags, JobOptions job_options, con
   Progress progress(stdout, flags.settings.steps);
   const std::stop_source failure;
   job_options.on_failure = [source = failure](const Error&) mutable { source.request_stop(); };
-  job_options.on_warning = [&](const std::string& warning) {
-    if (SpeaksFor(rank, warning)) progress.Warn(stderr, "gradcoord-worker: warning: " + warning);
+  job_options.on_warning = [&](const StallWarning& warning) {
+    if (rank != warning.first_waiting_rank) return;
+    progress.Warn(stderr, "gradcoord-worker: warning: " + warning.message);
   };
   absl::StatusOr<Job> job = Connect(std::move(job_options));
   if (!job.ok()) return job.status();

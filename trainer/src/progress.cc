@@ -42,16 +42,6 @@ std::string FormatMetric(double value) {
 
 const char* LineStart(std::FILE* stream) { return CanRedraw(stream) ? "\r\x1b[K" : ""; }
 
-bool SpeaksFor(int rank, const std::string& warning) {
-  if (rank == 0) return true;
-  // The coordinator says where it last saw the lowest rank that is late.
-  if (warning.find(". Rank 0 ") == std::string::npos) return false;
-  // With several late, no rank can tell that a lower one is waiting, and copies beat silence.
-  const bool alone = warning.find(" for rank 0 ") != std::string::npos &&
-                     warning.find(") and rank ") == std::string::npos;
-  return rank == 1 || !alone;
-}
-
 Progress::Progress(std::FILE* stream, int64_t steps)
     : stream_(stream), live_(CanRedraw(stream)), steps_(steps) {}
 

@@ -166,12 +166,16 @@ void CausalCrossEntropy<Real>::Score(const Pass& pass, int64_t position, std::sp
   const double total_share = label_share + spread * pass.class_weight_sum;
 
   // A class with no share is skipped, so that a logit of minus infinity can rule it out.
-  const Real top = *std::max_element(logits.begin(), logits.end());
-  double value = label_share == 0 ? 0 : label_share * (double{top} - logits[label]);
-  for (int c = 0; c < pass.classes && spread != 0; ++c) {
-    const double weight = pass.ClassWeight(c);
-    if (weight != 0) value += spread * weight * (double{top} - logits[c]);
+  Real top = logits[0];
+  for (const Real logit : logits) top = std::max(top, logit);
+  const std::span<const double> weights = targets.class_weights;
+  double spread_gaps = 0;
+  for (size_t c = 0; c < logits.size() && spread != 0; ++c) {
+    const double weight = weights.empty() ? 1 : weights[c];
+    if (weight != 0) spread_gaps += weight * (double{top} - logits[c]);
   }
+  const double value =
+      spread * spread_gaps + (label_share == 0 ? 0 : label_share * (double{top} - logits[label]));
   double sum = 0;
   for (Real& logit : logits) sum += logit = std::exp(logit - top);
   values_[position] = sample * (value + total_share * std::log(sum));
@@ -183,8 +187,9 @@ void CausalCrossEntropy<Real>::Score(const Pass& pass, int64_t position, std::sp
   const double per_odds = total_share / sum;
   const double label_slope =
       logits[label] * per_odds - spread * pass.ClassWeight(label) - label_share;
-  for (int c = 0; c < pass.classes; ++c) {
-    logits[c] = static_cast<Real>(scale * (logits[c] * per_odds - spread * pass.ClassWeight(c)));
+  for (size_t c = 0; c < logits.size(); ++c) {
+    const double weight = weights.empty() ? 1 : weights[c];
+    logits[c] = static_cast<Real>(scale * (logits[c] * per_odds - spread * weight));
   }
   logits[label] = static_cast<Real>(scale * label_slope);
 }

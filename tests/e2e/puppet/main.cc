@@ -212,7 +212,7 @@ class Puppet {
       options.timeout = std::chrono::milliseconds(command["timeout_ms"].get<int64_t>());
     }
     options.on_failure = [](const Error& error) { Print({{"failure", Write(error)}}); };
-    options.on_warning = [](const std::string& text) { Print({{"warning", text}}); };
+    options.on_warning = [](const StallWarning& warning) { Print({{"warning", warning.message}}); };
     absl::StatusOr<Job> job = Connect(std::move(options));
     if (!job.ok()) return job.status();
     return Json(job_.emplace(*std::move(job)).epoch());

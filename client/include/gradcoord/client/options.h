@@ -26,7 +26,7 @@ struct JobOptions {
   std::function<void(const Error&)> on_failure;
 
   // Told whom this rank waits for, when a round has been open for a long time.
-  std::function<void(const std::string&)> on_warning;
+  std::function<void(const StallWarning&)> on_warning;
 };
 
 // Options from GRADCOORD_ADDRESS and GRADCOORD_JOB, with the rank and world size of the launcher:

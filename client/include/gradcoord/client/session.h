@@ -38,7 +38,7 @@ class Session {
   struct Output {
     std::vector<Action> actions;  // In order.
     std::vector<Error> failures;  // For JobOptions::on_failure.
-    std::vector<std::string> warnings;
+    std::vector<StallWarning> warnings;
   };
 
   // `identity` has all but the attempt, the epoch and `resume`. `address` is only for messages.
@@ -95,6 +95,7 @@ class Session {
   void OnInquiry(const v1::Inquiry& inquiry, Time now);
   void OnKeyReply(v1::KeyReply reply);
   void OnAlarm(const v1::Alarm& alarm);
+  void OnWarning(const v1::Warning& warning);
   void OnGoodbye(const v1::Goodbye& goodbye, Time now);
 
   v1::Join identity_;

@@ -29,4 +29,11 @@ struct Error {
   bool operator==(const Error&) const = default;
 };
 
+// A round has been open for a long time. Every rank that waits in it is told the same.
+struct StallWarning {
+  std::string message;
+  std::vector<int> ranks;      // Those that hold it up, ascending.
+  int first_waiting_rank = 0;  // If only this one prints the warning, a log has it once.
+};
+
 }  // namespace gradcoord

@@ -13,10 +13,6 @@ namespace gradcoord::trainer {
 // What to write to `stream` before a line, so that it replaces any live line there.
 const char* LineStart(std::FILE* stream);
 
-// Whether `rank` should print a stall warning that it got. Every waiting rank gets the same text,
-// and one copy is enough.
-bool SpeaksFor(int rank, const std::string& warning);
-
 // Shows a run to a person: one live line on a terminal, and a line now and then anywhere else.
 // Output that cannot be written is dropped, since a closed pipe is no reason to stop training.
 class Progress {
