@@ -12,6 +12,7 @@ target_link_libraries(gradcoord_cli_text
 add_executable(gradcoord
   src/arguments.cc
   src/coordinator.cc
+  src/log_queue.cc
   src/logging.cc
   src/main.cc
   src/messages.cc
@@ -26,7 +27,8 @@ add_executable(gradcoord
   src/signals.cc
   src/status/status.cc)
 target_link_libraries(gradcoord PRIVATE
-  gradcoord_cli_text gradcoord::client gradcoord::server absl::statusor CLI11::CLI11 spdlog::spdlog)
+  gradcoord_cli_text gradcoord::client gradcoord::kernels gradcoord::server absl::statusor
+  CLI11::CLI11 spdlog::spdlog)
 
 # Optimising these libraries' templates takes far longer than it could ever save.
 set_source_files_properties(src/arguments.cc src/logging.cc src/status/json.cc

@@ -24,7 +24,7 @@ constexpr size_t kSmallestBudget = size_t{1} << 10;
 constexpr size_t kLargestCount = 1'000'000'000;
 constexpr size_t kHelpColumn = 34;
 constexpr size_t kMessageBytes = 600;
-constexpr std::array<std::string_view, 5> kLogLevels = {"debug", "info", "warn", "error", "off"};
+constexpr std::array<std::string_view, 3> kLogLevels = {"info", "warn", "off"};
 
 // CLI11 reports through exceptions. They end in ParseArguments.
 [[noreturn]] void Refuse(const std::string& message) { throw CLI::ValidationError(message); }

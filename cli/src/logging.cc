@@ -1,14 +1,16 @@
 #include "logging.h"
 
 #include <spdlog/pattern_formatter.h>
-#include <spdlog/sinks/stdout_color_sinks.h>
+#include <spdlog/sinks/base_sink.h>
 #include <spdlog/spdlog.h>
 
 #include <array>
 #include <memory>
+#include <mutex>
 #include <string>
 
 #include "gradcoord/core/text.h"
+#include "log_queue.h"
 #include "messages.h"
 
 namespace gradcoord::cli {
@@ -17,8 +19,7 @@ namespace {
 constexpr size_t kBriefBytes = 160;
 
 // In the order of LogLevel.
-constexpr std::array kLevels = {spdlog::level::debug, spdlog::level::info, spdlog::level::warn,
-                                spdlog::level::err, spdlog::level::off};
+constexpr std::array kLevels = {spdlog::level::info, spdlog::level::warn, spdlog::level::off};
 
 class BriefMessage : public spdlog::custom_flag_formatter {
  public:
@@ -34,14 +35,24 @@ class BriefMessage : public spdlog::custom_flag_formatter {
   }
 };
 
+class QueueSink : public spdlog::sinks::base_sink<std::mutex> {
+ protected:
+  void sink_it_(const spdlog::details::log_msg& message) override {
+    spdlog::memory_buf_t line;
+    formatter_->format(message, line);
+    QueueLogLine({line.data(), line.size()});
+  }
+
+  void flush_() override {}
+};
+
 }  // namespace
 
 void SetUpLogging(LogLevel level, LogStyle style) {
-  auto logger = std::make_shared<spdlog::logger>(
-      "gradcoord", std::make_shared<spdlog::sinks::stderr_color_sink_mt>());
+  auto logger = std::make_shared<spdlog::logger>("gradcoord", std::make_shared<QueueSink>());
   logger->set_level(kLevels[static_cast<size_t>(level)]);
   if (style == LogStyle::kService) {
-    logger->set_pattern("%Y-%m-%d %H:%M:%S.%e %^%l%$ %v");
+    logger->set_pattern("%Y-%m-%d %H:%M:%S.%e %l %v");
   } else {
     auto formatter = std::make_unique<spdlog::pattern_formatter>();
     formatter->add_flag<BriefMessage>('*').set_pattern(

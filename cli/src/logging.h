@@ -9,7 +9,7 @@ enum class LogStyle {
   kBesideWorkers,  // Cut short unless more was asked for, since workers get them whole.
 };
 
-// Sends the coordinator's log to standard error.
+// Sends the coordinator's log to standard error. Call DrainLogQueue before the process ends.
 void SetUpLogging(LogLevel level, LogStyle style);
 
 }  // namespace gradcoord::cli

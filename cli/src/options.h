@@ -13,7 +13,7 @@ namespace gradcoord::cli {
 inline constexpr const char* kDefaultAddress = "127.0.0.1:7411";
 inline constexpr int kMaxLocalWorkers = 1024;
 
-enum class LogLevel { kDebug, kInfo, kWarn, kError, kOff };
+enum class LogLevel { kInfo, kWarn, kOff };
 
 struct CoordinatorOptions {
   std::string listen;

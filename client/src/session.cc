@@ -105,7 +105,9 @@ void Session::OnMessage(v1::CoordinatorMessage message, Time now) {
     case v1::CoordinatorMessage::kInquiry:
       return OnInquiry(message.inquiry(), now);
     case v1::CoordinatorMessage::kKeyReply:
-      return OnKeyReply(std::move(*message.mutable_key_reply()));
+      return OnKeyReply(message.key_reply());
+    case v1::CoordinatorMessage::kKeyValue:
+      return OnKeyValue(std::move(*message.mutable_key_value()));
     case v1::CoordinatorMessage::kAlarm:
       return OnAlarm(message.alarm());
     case v1::CoordinatorMessage::kWarning:
@@ -284,7 +286,7 @@ void Session::OnInquiry(const v1::Inquiry& inquiry, Time now) {
   Send(std::move(message), now);
 }
 
-void Session::OnKeyReply(v1::KeyReply reply) {
+void Session::OnKeyReply(const v1::KeyReply& reply) {
   if (!pending_ || !pending_->has_key_request() || reply.id() != pending_->key_request().id())
     return;
   if (reply.waiting()) {
@@ -292,7 +294,15 @@ void Session::OnKeyReply(v1::KeyReply reply) {
     return;
   }
   if (reply.has_error()) return Finish({proto::Decode(reply.error())});
-  Finish({.value = std::move(*reply.mutable_value())});
+  Finish({});
+}
+
+void Session::OnKeyValue(v1::KeyValue entry) {
+  if (!pending_ || !pending_->has_key_request()) return;
+  const v1::KeyRequest& request = pending_->key_request();
+  if (request.has_value() || entry.epoch() != request.epoch() || entry.key() != request.key())
+    return;
+  Finish({.value = std::move(*entry.mutable_value())});
 }
 
 void Session::OnAlarm(const v1::Alarm& alarm) {

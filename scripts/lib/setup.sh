@@ -96,14 +96,17 @@ build() {
 run_tests() {
   local preset=$1
   shift
+  local launcher=()
+  # GCC's ThreadSanitizer cannot start under the wide address randomisation of recent kernels.
+  [[ $preset != tsan ]] || ! setarch -R true 2>/dev/null || launcher=(setarch -R)
   say "Testing ($preset)"
-  (cd "$root" && ctest --preset "$preset" -j "$(parallel_jobs)" "$@")
+  (cd "$root" && "${launcher[@]}" ctest --preset "$preset" -j "$(parallel_jobs)" "$@")
 }
 
 # Installs what is missing, and configures build/ with the tests and benchmarks.
 configure_everything() {
   install_missing "${build_packages[@]}" "${test_packages[@]}"
-  configure release -DGRADCOORD_TESTS=ON -DGRADCOORD_BENCHMARKS=ON
+  configure release
 }
 
 # Installs what is missing, and builds the two programs into build/bin.

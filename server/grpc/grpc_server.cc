@@ -11,6 +11,7 @@
 #include <climits>
 #include <deque>
 #include <functional>
+#include <mutex>
 #include <thread>
 #include <unordered_map>
 #include <utility>
@@ -119,6 +120,11 @@ class GrpcServer final : public Server {
   }
 
   const std::string& address() const override { return address_; }
+
+  std::optional<Error> last_error() const override {
+    const std::lock_guard lock(last_error_mutex_);
+    return last_error_;
+  }
 
  private:
   void Run() {
@@ -249,7 +255,11 @@ class GrpcServer final : public Server {
       if (send.message->has_goodbye()) stream.closing_since = now_;
       Write(stream);
     }
-    for (const Output::Notice& notice : output.notices) Log(notice.warning, notice.text);
+    for (Output::Notice& notice : output.notices) {
+      Log(notice.warning, notice.text);
+      const std::lock_guard lock(last_error_mutex_);
+      if (notice.error) last_error_ = std::move(notice.error);
+    }
     output.sends.clear();
     output.notices.clear();
   }
@@ -282,6 +292,9 @@ class GrpcServer final : public Server {
   std::unordered_map<StreamId, std::unique_ptr<Stream>> streams_;
   StreamId last_stream_ = 0;
   std::array<std::unique_ptr<StatusCall>, kStatusCalls> status_calls_;
+
+  mutable std::mutex last_error_mutex_;
+  std::optional<Error> last_error_;
 
   std::atomic<bool> stopping_ = false;
   grpc::Alarm wake_;

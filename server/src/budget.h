@@ -6,6 +6,10 @@
 
 namespace gradcoord::server {
 
+// What memory is held for. Lasting things cannot fill the last eighth of the whole budget, so
+// running jobs can finish their rounds whatever other jobs have stored.
+enum class Use { kLasting, kRound };
+
 // Bytes that workers may make the coordinator hold. A job's budget also draws on the whole one.
 class Budget {
  public:
@@ -14,17 +18,20 @@ class Budget {
   Budget(const Budget&) = delete;
   Budget& operator=(const Budget&) = delete;
 
+  size_t limit() const { return limit_; }
   size_t used() const { return used_; }
 
   // The budget that has no room for `bytes`, or null.
-  const Budget* Refuser(size_t bytes) const {
-    if (used_ + bytes > limit_) return this;
-    return parent_ == nullptr ? nullptr : parent_->Refuser(bytes);
+  const Budget* Refuser(size_t bytes, Use use = Use::kLasting) const {
+    const size_t kept = parent_ == nullptr && use == Use::kLasting ? limit_ / 8 : 0;
+    if (used_ + bytes > limit_ - kept) return this;
+    return parent_ == nullptr ? nullptr : parent_->Refuser(bytes, use);
   }
 
   std::string Refusal() const {
-    return "the coordinator would hold more than " + std::to_string(limit_) + " bytes (" + flag_ +
-           ")";
+    return std::string("the coordinator has no room within ") + flag_ + ", which is " +
+           std::to_string(limit_) + " bytes; raise it, or " +
+           (parent_ == nullptr ? "run fewer jobs" : "store less");
   }
 
  private:
@@ -39,17 +46,19 @@ class Budget {
 // Part of a budget, given back on destruction.
 class Reservation {
  public:
-  explicit Reservation(Budget& budget) : budget_(&budget) {}
+  explicit Reservation(Budget& budget, Use use = Use::kLasting) : budget_(&budget), use_(use) {}
   Reservation(Reservation&& other) noexcept
-      : budget_(other.budget_), bytes_(std::exchange(other.bytes_, 0)) {}
+      : budget_(other.budget_), use_(other.use_), bytes_(std::exchange(other.bytes_, 0)) {}
   Reservation& operator=(Reservation&&) = delete;
   ~Reservation() {
     for (Budget* b = budget_; b != nullptr; b = b->parent_) b->used_ -= bytes_;
   }
 
+  size_t bytes() const { return bytes_; }
+
   // Returns the budget that refused, or null.
   [[nodiscard]] const Budget* Grow(size_t bytes) {
-    const Budget* refuser = budget_->Refuser(bytes);
+    const Budget* refuser = budget_->Refuser(bytes, use_);
     if (refuser == nullptr) Force(bytes);
     return refuser;
   }
@@ -62,6 +71,7 @@ class Reservation {
 
  private:
   Budget* budget_;
+  Use use_;
   size_t bytes_ = 0;
 };
 

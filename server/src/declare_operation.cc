@@ -127,7 +127,7 @@ class Declare final : public Operation {
       layout->compared.push_back({partition->first.name, std::move(partition->holders)});
     }
     const auto weights = SketchWeights(*layout, group_.roster.epoch());
-    const uint64_t id = group_.layouts.Add(std::move(layout));
+    const uint64_t id = group_.layouts.Add(std::move(layout), group_.budget.limit() / 4);
 
     Outcome outcome;
     for (const std::vector<uint64_t>& own : weights) {

@@ -100,7 +100,8 @@ std::optional<Error> Epoch::Resolve(int rank, const v1::Contribution& contributi
   if (!member && group != nullptr && group->failure() != nullptr) return *group->failure();
   if (!member && failure_) return *failure_;
   if (!contribution.has_open_group()) {
-    if (member) return std::nullopt;
+    // While it opens, a group's members can still change, which no other call allows for.
+    if (member && (!group->opening() || group->failure() != nullptr)) return std::nullopt;
     return refuse(ErrorKind::kOrder, "it has not opened that group in this epoch");
   }
 

@@ -10,8 +10,6 @@ namespace {
 
 using std::to_string;
 
-constexpr size_t kNamedAbsentees = 8;
-
 }  // namespace
 
 Job::Job(std::string name, int world_size, const Config& config, Streams& streams, Budget& budget)
@@ -99,6 +97,7 @@ void Job::OnStreamGone(int rank, Time now) {
 }
 
 void Job::Tick(Time now) {
+  waiting_for_.clear();
   std::vector<int> closed;
   std::vector<int> silent;
   for (const auto& [rank, seat] : seats_) {
@@ -197,21 +196,18 @@ void Job::SendPulse(const Seat& seat) {
   streams_.Send(*seat.stream, std::move(message));
 }
 
-std::string Job::WaitingFor() const {
-  // Every heartbeat asks, so a large job gets names only once few are missing, or early ones are.
-  constexpr int kSearchedSeats = 256;
-  const auto missing = static_cast<size_t>(world_size_ - joining_);
-  const int end = missing <= kNamedAbsentees ? world_size_ : std::min(world_size_, kSearchedSeats);
-  std::vector<int> named;
+const std::string& Job::WaitingFor() {
+  // Every heartbeat asks, so a large job looks only once a tick.
+  constexpr int kAlwaysSearched = 256;
+  if (world_size_ > kAlwaysSearched && !waiting_for_.empty()) return waiting_for_;
+  std::vector<int> missing;
   auto seat = seats_.begin();
-  for (int rank = 0; rank < end && named.size() < std::min(missing, kNamedAbsentees); ++rank) {
+  for (int rank = 0; rank < world_size_; ++rank) {
     const bool held = seat != seats_.end() && seat->first == rank;
-    if (!held || seat->second.in_epoch) named.push_back(rank);
+    if (!held || seat->second.in_epoch) missing.push_back(rank);
     if (held) ++seat;
   }
-  if (named.empty()) return missing == 0 ? "a rank to reconnect" : to_string(missing) + " ranks";
-  return FormatRanks(named) +
-         (missing > named.size() ? " and " + to_string(missing - named.size()) + " more" : "");
+  return waiting_for_ = missing.empty() ? "a rank to reconnect" : FormatRanks(missing);
 }
 
 void Job::StepOut(int rank, Peer::State state) {

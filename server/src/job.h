@@ -53,7 +53,7 @@ class Job {
   void FormIfComplete();
   void SendJoined(const Seat& seat);
   void SendPulse(const Seat& seat);
-  std::string WaitingFor() const;
+  const std::string& WaitingFor();
   void StepOut(int rank, Peer::State state);
   void Vacate(int rank, Peer::State state, const std::optional<Error>& error);
   void Evict(const std::vector<int>& ranks, const std::string& what, const char* remedy, Time now);
@@ -66,6 +66,7 @@ class Job {
   Budget budget_;
   std::map<int, Seat> seats_;  // By rank.
   int joining_ = 0;            // Seats that are not in the epoch.
+  std::string waiting_for_;
   std::unique_ptr<Epoch> epoch_;
 };
 

@@ -14,16 +14,13 @@ void KeyStore::Handle(int rank, const v1::KeyRequest& request) {
   if (problem) {
     return roster_.Send(rank, KeyError(request.id(), {ErrorKind::kArgument, *problem, {rank}}));
   }
-  if (request.has_value()) return Reply(rank, request.id(), "");
+  if (request.has_value()) return Reply(rank, request.id(), /*waiting=*/false);
   if (const auto found = entries_.find(key); found != entries_.end()) {
-    return Reply(rank, request.id(), found->second.value);
+    return roster_.Send(rank, found->second.message);
   }
   waits_[rank] = {key, request.id()};
   waiters_.emplace(key, rank);
-  auto message = NewMessage();
-  message->mutable_key_reply()->set_id(request.id());
-  message->mutable_key_reply()->set_waiting(true);
-  roster_.Send(rank, std::move(message));
+  Reply(rank, request.id(), /*waiting=*/true);
 }
 
 std::vector<int> KeyStore::WaitingRanks() const {
@@ -42,26 +39,30 @@ void KeyStore::FailWait(int rank, const Error& error) {
 std::optional<std::string> KeyStore::Set(int rank, const std::string& key,
                                          const std::string& value) {
   if (const auto found = entries_.find(key); found != entries_.end()) {
-    if (found->second.value == value) return std::nullopt;
+    if (found->second.message->key_value().value() == value) return std::nullopt;
     return "the key " + Quote(key) + " was already set to another value, by " +
            roster_.Name(found->second.rank) + ". A key is set once in an epoch.";
   }
-  if (const Budget* refuser = memory_.Grow(2 * sizeof(Entry) + key.size() + value.size())) {
+  if (const Budget* refuser = memory_.Grow(kEntryBytes + 2 * key.size() + value.size())) {
     return "the key " + Quote(key) + " was not set: " + refuser->Refusal();
   }
-  entries_[key] = {value, rank};
+  auto message = NewMessage();
+  message->mutable_key_value()->set_epoch(roster_.epoch());
+  message->mutable_key_value()->set_key(key);
+  message->mutable_key_value()->set_value(value);
+  entries_[key] = {message, rank};
   for (auto next = waiters_.lower_bound({key, 0}); next != waiters_.end() && next->first == key;) {
     const int waiter = (next++)->second;
-    Reply(waiter, waits_[waiter].id, value);
+    roster_.Send(waiter, message);
     StopWaiting(waiter);
   }
   return std::nullopt;
 }
 
-void KeyStore::Reply(int rank, uint64_t id, const std::string& value) {
+void KeyStore::Reply(int rank, uint64_t id, bool waiting) {
   auto message = NewMessage();
   message->mutable_key_reply()->set_id(id);
-  message->mutable_key_reply()->set_value(value);
+  message->mutable_key_reply()->set_waiting(waiting);
   roster_.Send(rank, std::move(message));
 }
 

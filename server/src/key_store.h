@@ -25,8 +25,10 @@ class KeyStore {
   void FailWait(int rank, const Error& error);  // If the rank waits.
 
  private:
+  static constexpr size_t kEntryBytes = 320;  // Besides its key and value.
+
   struct Entry {
-    std::string value;
+    Message message;
     int rank;
   };
   struct Wait {
@@ -35,7 +37,7 @@ class KeyStore {
   };
 
   std::optional<std::string> Set(int rank, const std::string& key, const std::string& value);
-  void Reply(int rank, uint64_t id, const std::string& value);
+  void Reply(int rank, uint64_t id, bool waiting);
   void StopWaiting(int rank);
 
   Roster& roster_;

@@ -105,9 +105,9 @@ class Rules {
     if (indices_held.begin()->second == shard_world) return std::nullopt;
     if (auto error = OddShardWorld()) return error;
 
-    // Take the declared count as the right one if some index has it, and else the commonest.
+    // Take the declared count as the right one if it fits at all, and else the commonest.
     size_t usual = partition_.first.replicas;
-    if (!indices_held.contains(usual)) {
+    if (!indices_held.contains(usual) && world.size() != usual * shard_world) {
       usual = std::max_element(indices_held.begin(), indices_held.end(), [](auto& a, auto& b) {
                 return a.second < b.second;
               })->first;

@@ -27,11 +27,16 @@ class Layouts {
  public:
   static constexpr size_t kKept = 256;
 
-  uint64_t Add(std::shared_ptr<Layout> layout) {
-    if (entries_.size() == kKept) {
-      entries_.erase(std::min_element(entries_.begin(), entries_.end(), [](auto& a, auto& b) {
+  // Keeps at most kKept, and besides the new one no more than fit in `bytes`.
+  uint64_t Add(std::shared_ptr<Layout> layout, size_t bytes) {
+    size_t held = 0;
+    for (const auto& [id, entry] : entries_) held += entry.layout->memory.bytes();
+    while (entries_.size() >= kKept || held > bytes) {
+      const auto oldest = std::min_element(entries_.begin(), entries_.end(), [](auto& a, auto& b) {
         return a.second.used < b.second.used;
-      }));
+      });
+      held -= oldest->second.layout->memory.bytes();
+      entries_.erase(oldest);
     }
     entries_[++last_id_] = {std::move(layout), ++uses_};
     return last_id_;

@@ -27,7 +27,7 @@ class Barrier final : public Operation {
 class AllReduce final : public Operation {
  public:
   AllReduce(const Signature& signature, Budget& budget)
-      : reduction_(signature.reduction), length_(signature.length), memory_(budget) {}
+      : reduction_(signature.reduction), length_(signature.length), memory_(budget, Use::kRound) {}
 
   std::optional<Fault> Add(int /*member*/, const v1::Contribution& contribution) override {
     const auto& values = contribution.all_reduce().values();
@@ -66,7 +66,9 @@ class AllReduce final : public Operation {
 class AllGather final : public Operation {
  public:
   AllGather(const Signature& signature, GroupContext& group)
-      : length_(signature.length), total_(length_ * group.ranks.size()), memory_(group.budget) {}
+      : length_(signature.length),
+        total_(length_ * group.ranks.size()),
+        memory_(group.budget, Use::kRound) {}
 
   std::optional<Fault> Add(int member, const v1::Contribution& contribution) override {
     if (total_ > limits::kGatheredValues) {

@@ -26,7 +26,7 @@ std::string Claim(const std::vector<ScopeRecord>& records, size_t index) {
 // followed here, in one round.
 class AgreeScope final : public Operation {
  public:
-  explicit AgreeScope(GroupContext& group) : group_(group), memory_(group.budget) {}
+  explicit AgreeScope(GroupContext& group) : group_(group), memory_(group.budget, Use::kRound) {}
 
   std::optional<Fault> Add(int member, const v1::Contribution& contribution) override {
     std::vector<ScopeRecord> records;

@@ -26,12 +26,13 @@ class Step final : public Operation {
         settings_(signature.settings),
         layout_id_(signature.layout),
         layout_(group.layouts.Use(layout_id_)),
-        memory_(group.budget) {}
+        memory_(group.budget, Use::kRound) {}
 
   std::optional<Fault> Add(int member, const v1::Contribution& contribution) override {
     if (layout_ == nullptr) {
-      return Fault{"layout " + std::to_string(layout_id_) + " is unknown. A group keeps the " +
-                       std::to_string(Layouts::kKept) + " most recently used; declare it again",
+      return Fault{"layout " + std::to_string(layout_id_) +
+                       " is unknown. A group keeps at most the " + std::to_string(Layouts::kKept) +
+                       " most recently used; declare it again",
                    ErrorKind::kLayout};
     }
     const v1::Step& step = contribution.step();

@@ -45,6 +45,7 @@ void Streams::Warn(const std::string& text) {
 
 void Streams::Warn(const Error& error) {
   Warn(std::string(ErrorKindName(error.kind)) + ": " + error.message);
+  output_.notices.back().error = error;
 }
 
 Message ErrorResult(const v1::RoundId& round, const Error& error) {

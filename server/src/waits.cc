@@ -87,20 +87,19 @@ Error ExplainStall(const Group& group, const Roster& roster, Time now) {
   std::unordered_set<const Group*> seen = {&group};
   for (size_t i = 0; i < queue.size(); ++i) {
     for (const int rank : queue[i]->MissingRanks()) {
-      // A rank that only just entered another round is busy rather than held up.
+      // A rank that only just entered another round has been busy, so it shares the blame.
       const Group* next = WaitsIn(rank, *queue[i], roster);
-      if (next == nullptr || 2 * next->age(now) < group.age(now)) {
-        stuck.push_back(rank);
-      } else if (seen.insert(next).second) {
-        queue.push_back(next);
-      }
+      if (next == nullptr || 2 * next->age(now) < group.age(now)) stuck.push_back(rank);
+      if (next != nullptr && seen.insert(next).second) queue.push_back(next);
     }
   }
   stuck = Ascending(stuck.empty() ? group.MissingRanks() : std::move(stuck));
+  const auto idle =
+      std::find_if(stuck.begin(), stuck.end(), [&](int rank) { return !roster[rank].waiting; });
   std::string message = group.NameOpenRound() + " has waited " + FormatDuration(group.age(now)) +
                         " for " + roster.Name(stuck) +
                         (queue.size() > 1 ? ", through ranks that wait in other groups" : "") +
-                        ". " + roster.LastSeen(stuck[0]) +
+                        ". " + roster.LastSeen(idle == stuck.end() ? stuck[0] : *idle) +
                         " Its heartbeats continue, so take a stack trace of its training thread; "
                         "if it is only slow, raise the coordinator's --stall-timeout.";
   return {ErrorKind::kStall, std::move(message), std::move(stuck)};

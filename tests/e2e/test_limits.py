@@ -2,10 +2,12 @@
 
 import contextlib
 import resource
+import signal
 import socket
+import subprocess
 
 import pytest
-from puppets import same_error, same_value, shard
+from puppets import Puppet, same_error, same_value, shard
 
 from processes import wait_for
 
@@ -100,3 +102,22 @@ def test_connection_that_never_speaks_is_closed(start_cluster):
 
     with dial(cluster.address) as mute:
         wait_for(lambda: mute.recv(1 << 16) == b"", "the coordinator to hang up")
+
+
+@pytest.mark.parametrize("read_at_last", [False, True])
+def test_log_that_nobody_reads_holds_up_neither_jobs_nor_the_stop(
+    processes, bin_dir, helper_bin_dir, read_at_last
+):
+    command = (bin_dir / "gradcoord", "serve", "--listen", "127.0.0.1:0")
+    server = processes.start(*command, stderr=subprocess.PIPE)
+    address = server.wait_for_output(r"listening on (\S+)\n").group(1)
+    puppet = Puppet(processes, helper_bin_dir / "puppet")
+    assert puppet.call("connect", address=address, job="j", rank=0, world_size=1).error is None
+    for _ in range(2000):  # More than the pipe and the coordinator's queue hold.
+        assert puppet.call("abort", reason="x" * 600).error.kind == "ArgumentError"
+    assert puppet.call("barrier").error is None
+    with server.popen.stderr as log:
+        if read_at_last:
+            assert any(line.startswith(b"gradcoord: dropped ") for line in log)
+        server.send_signal(signal.SIGTERM)
+        assert server.wait() == 0

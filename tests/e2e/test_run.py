@@ -183,6 +183,19 @@ def test_run_of_real_workers_lets_them_report_a_death_and_only_mentions_it(launc
     assert len(logged) < 180
 
 
+def test_run_names_a_frozen_worker_though_others_exit_first(launch, bin_dir):
+    script = 'echo "pids $RANK $$"; exec "$0" --data "$1" --steps 1000000'
+    command = ["sh", "-c", script, bin_dir / "gradcoord-worker", __file__]
+    run = launch(2, command, "--silence-timeout", "3s", "--stop-after", "1ms", "--kill-after", "1ms")
+    victim = printed_pids(run, 2)[1][0]
+    run.wait_for_output(r"step +1/")
+    os.kill(victim, signal.SIGSTOP)
+    assert run.wait() == 1
+    assert run.stderr.splitlines()[-1].startswith(
+        "gradcoord: the coordinator's last error, MembershipChanged, named rank 1; rank 0 "
+    )
+
+
 def test_run_names_the_first_failure_when_it_learns_of_several_at_once(launch):
     run = launch(3, 'echo "pids $RANK $$"; exec sleep 300', *PATIENT)
     pids = [family[0] for family in printed_pids(run, 3)]

@@ -54,7 +54,7 @@ def test_serve_takes_every_timer_and_limit(serve, gradcoord):
     server = serve(
         *("--grace", "0", "--silence-timeout", "1.5s", "--stall-warning", " 2 m "),
         *("--stall-timeout=1h30m", "--settle", "250ms", "--max-jobs", "3", "--max-ranks", "9"),
-        *("--max-job-bytes", "512MiB", "--max-bytes", "1.5GB", "--log-level", "DEBUG"),
+        *("--max-job-bytes", "512MiB", "--max-bytes", "1.5GB", "--log-level", "WARN"),
     )
     assert gradcoord("status", "--address", server.address).returncode == 0
 

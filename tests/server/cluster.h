@@ -44,6 +44,7 @@ class Worker {
   void BreakStream();  // Both ends notice.
   void Kill();
 
+  const std::deque<server::Message>& inbox() const { return inbox_; }
   bool waiting() const { return !answer.has_value(); }
   bool ok() const { return answer && !answer->error; }
   std::vector<double> values() const;

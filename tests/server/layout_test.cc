@@ -206,5 +206,10 @@ TEST(Declare, RandomLayoutsHoldExactlyWhenTheWrittenRulesSay) {
   EXPECT_GT(seen[false], 300);
 }
 
+TEST(Declare, RightNumberOfHoldersWithOneWrongIndexIsToldTheDeclaredCount) {
+  EXPECT_TRUE(IsRefused({{Piece(0, 2, 2)}, {Piece(1, 2, 2)}, {Piece(0, 2, 2)}, {Piece(0, 2, 2)}},
+                        {0, 2, 3}, {"shard 1", "must be declared twice"}));
+}
+
 }  // namespace
 }  // namespace gradcoord::test

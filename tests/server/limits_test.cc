@@ -203,5 +203,43 @@ TEST_F(BudgetTest, AbortsKeptForASlowRankStayWithinTheJobsBytes) {
   EXPECT_LT(cluster.coordinator.bytes_held(), before + 100000);
 }
 
+TEST_F(BudgetTest, WhatOtherJobsStoreLeavesRoomForARunningJobsRounds) {
+  Worker& third = cluster.Add(0, 1, "third");
+  for (Worker* hoarder : {&job[0], &third}) {
+    for (int key = 0; hoarder->ok(); ++key) hoarder->SetKey(to_string(key), "v");
+  }
+  EXPECT_TRUE(Failed(third, {ErrorKind::kArgument, {0}, {"--max-bytes"}}));
+  for (Worker& worker : bystander) worker.Call(Sum(std::vector(8, 1.0)));
+  EXPECT_TRUE(AllOk(bystander));
+}
+
+TEST_F(BudgetTest, DeclaringAgainAndAgainDropsOldLayoutsAndNeverRunsOut) {
+  std::vector<Shard> shards = Many(40);
+  for (Shard& shard : shards) shard.replicas = 2;
+  for (int i = 0; i < 100; ++i) {
+    for (Worker& worker : job) worker.Declare(shards);
+    ASSERT_TRUE(AllOk(job)) << i;
+  }
+}
+
+TEST_F(LimitsTest, RanksThatWaitForOneKeyShareOneCopyOfItsValue) {
+  Job& wide = cluster.Start(3, "wide");
+  for (const int rank : {0, 1}) {
+    wide[rank].GetKey("k");
+    wide[rank].frozen = true;
+  }
+  wide[2].SetKey("k", "v");
+  ASSERT_EQ(wide[0].inbox().size(), 1);
+  EXPECT_EQ(wide[0].inbox(), wide[1].inbox());
+}
+
+TEST_F(LimitsTest, GroupThatIsStillOpeningTakesNoOtherCall) {
+  Job& wide = cluster.Start(3, "wide");
+  wide[0].Open("g", {0, 1});
+  wide[1].Call(Gather({1}), "g");
+  EXPECT_TRUE(Failed(wide[1], {ErrorKind::kOrder, {1}, {"has not opened"}}));
+  EXPECT_TRUE(wide[0].waiting());
+}
+
 }  // namespace
 }  // namespace gradcoord::test

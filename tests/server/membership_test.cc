@@ -231,5 +231,22 @@ TEST_F(MembershipTest, StatusFollowsAFailureAndTheNextEpochForming) {
   EXPECT_EQ(cluster.Status().members(0).state(), v1::MemberStatus::STATE_JOINING);
 }
 
+TEST_F(MembershipTest, StallNamesBothARankThatCameLateToAnotherWaitAndWhomItWaitsFor) {
+  for (const int rank : {0, 1}) job[rank].Open("a", {0, 1});
+  for (const int rank : {1, 2}) job[rank].Open("b", {1, 2});
+  job[0].Call(Barrier(), "a");
+  cluster.Wait(minutes(6), seconds(1));
+  job[1].Call(Barrier(), "b");
+  cluster.Wait(minutes(4), seconds(1));
+  EXPECT_TRUE(Failed(job[0], {ErrorKind::kStall, {1, 2}, {"Rank 2 last entered"}}));
+}
+
+TEST_F(MembershipTest, LargeJobThatDoesNotFormNamesItsMissingRank) {
+  Worker& first = cluster.Add(cluster.Identity(0, 300, "large"), seconds(3));
+  for (int rank = 1; rank < 299; ++rank) cluster.Add(rank, 300, "large");
+  cluster.Wait(seconds(3), seconds(1));
+  EXPECT_TRUE(Failed(first, {ErrorKind::kUnavailable, {}, {"rank 299 of 300"}}));
+}
+
 }  // namespace
 }  // namespace gradcoord::test

@@ -113,7 +113,7 @@ void Network::Flush() {
       stream.served = false;
       Down(id, nullptr);
     } else if (message->has_result() || message->has_alarm() || message->has_inquiry() ||
-               message->has_key_reply()) {
+               message->has_key_reply() || message->has_key_value()) {
       stream.replies.push_back(message);
       if (!schedule_.OneIn(15)) continue;
       schedule_.Count("fault: repeated reply");

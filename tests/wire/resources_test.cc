@@ -71,7 +71,7 @@ TEST_F(WireTest, ReaderThatNeverReadsIsOwedLittleAndEvictedWhileOtherJobsRun) {
   v1::CoordinatorMessage last;
   while (std::optional<v1::CoordinatorMessage> message = deaf.Read()) {
     last = *std::move(message);
-    megabytes += last.has_key_reply() ? 1 : 0;
+    megabytes += last.has_key_value() ? 1 : 0;
   }
   EXPECT_TRUE(last.has_goodbye());
   EXPECT_GE(megabytes, 1);

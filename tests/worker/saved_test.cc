@@ -82,6 +82,10 @@ TEST(SavedFile, AWriteThatFailsSaysWhyAndLeavesOnlyTheLastCompleteFile) {
   EXPECT_EQ(Load(path), "old");
   EXPECT_EQ(std::distance(std::filesystem::directory_iterator(folder.path()), {}), 1);
   EXPECT_TRUE(Refused(Save(folder / "no/state", "x"), folder / "no/state", "No such file"));
+
+  std::filesystem::create_symlink(path, folder / "other.tmp");
+  EXPECT_TRUE(Refused(Save(folder / "other", "x"), folder / "other", "symbolic link"));
+  EXPECT_EQ(Load(path), "old");
 }
 
 TEST(SavedFile, AnythingButAWholeFileOfItsKindIsRefusedByName) {

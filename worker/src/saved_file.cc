@@ -16,6 +16,7 @@
 
 #include "gradcoord/client/status.h"
 #include "gradcoord/core/check.h"
+#include "gradcoord/core/descriptor.h"
 #include "gradcoord/core/text.h"
 
 namespace gradcoord {
@@ -40,22 +41,10 @@ struct Header {
 };
 static_assert(sizeof(Header) == 40);
 
-class Descriptor {
- public:
-  Descriptor(const std::filesystem::path& path, int flags)
-      // Without O_NONBLOCK, opening a pipe by mistake would wait for ever.
-      : fd_(open(path.c_str(), flags | O_CLOEXEC | O_NONBLOCK, 0666)) {}
-  Descriptor(const Descriptor&) = delete;
-  Descriptor& operator=(const Descriptor&) = delete;
-  ~Descriptor() {
-    if (fd_ >= 0) close(fd_);
-  }
-
-  int get() const { return fd_; }
-
- private:
-  int fd_;
-};
+// Without O_NONBLOCK, opening a pipe by mistake would wait for ever.
+Descriptor Open(const std::filesystem::path& path, int flags) {
+  return Descriptor(open(path.c_str(), flags | O_CLOEXEC | O_NONBLOCK, 0666));
+}
 
 std::string SystemError() { return std::generic_category().message(errno); }
 
@@ -130,7 +119,7 @@ Problem Replace(const std::filesystem::path& path, SavedFile::Format format,
                 std::span<const Section> sections) {
   // One fixed name, so that what a crash leaves is reused and does not pile up.
   const std::filesystem::path draft = path.string() + ".tmp";
-  const Descriptor file(draft, O_WRONLY | O_CREAT);
+  const Descriptor file = Open(draft, O_WRONLY | O_CREAT | O_NOFOLLOW);
   if (file.get() < 0) return SystemError();
   if (!Claim(file.get(), draft)) return "another writer is saving to the same path";
   Problem problem = WriteContent(file.get(), format, sections);
@@ -139,7 +128,7 @@ Problem Replace(const std::filesystem::path& path, SavedFile::Format format,
     unlink(draft.c_str());
     return problem;
   }
-  const Descriptor folder(path.has_parent_path() ? path.parent_path() : ".", O_RDONLY);
+  const Descriptor folder = Open(path.has_parent_path() ? path.parent_path() : ".", O_RDONLY);
   if (folder.get() >= 0 && fsync(folder.get()) != 0 && errno != EINVAL) return SystemError();
   return std::nullopt;
 }
@@ -201,7 +190,7 @@ absl::Status SavedFile::Write(const std::filesystem::path& path, Format format,
 absl::StatusOr<SavedFile> SavedFile::Read(const std::filesystem::path& path, Format format) {
   SavedFile saved;
   saved.path_ = path;
-  const Descriptor file(path, O_RDONLY);
+  const Descriptor file = Open(path, O_RDONLY);
   Header header;
   if (Problem problem = ReadHeader(file.get(), header)) return saved.Refuse(*problem);
   saved.bytes_.reset(new (std::nothrow) std::byte[header.file_bytes]);

@@ -7,7 +7,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "descriptor.h"
+#include "gradcoord/core/descriptor.h"
 #include "options.h"
 #include "run/process_tree.h"
 

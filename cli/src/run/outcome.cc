@@ -63,6 +63,13 @@ std::string Summarize(const Outcome& outcome) {
   std::vector<std::string> clauses;
   if (!outcome.failures.empty()) {
     const WorkerExit& first = outcome.failures[0];
+    // The first to exit may only have been the first to hear of another rank's fault.
+    const std::optional<Error>& error = outcome.last_error;
+    if (error && !error->ranks.empty() &&
+        !std::binary_search(error->ranks.begin(), error->ranks.end(), first.rank)) {
+      clauses.push_back(std::string("the coordinator's last error, ") + ErrorKindName(error->kind) +
+                        ", named " + FormatRanks(error->ranks));
+    }
     clauses.push_back("rank " + std::to_string(first.rank) + " (pid " + std::to_string(first.pid) +
                       ") failed" + (outcome.failures.size() > 1 ? " first," : "") + " with " +
                       Ending(first.status));

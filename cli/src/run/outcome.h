@@ -2,8 +2,11 @@
 
 #include <sys/types.h>
 
+#include <optional>
 #include <string>
 #include <vector>
+
+#include "gradcoord/core/error.h"
 
 namespace gradcoord::cli {
 
@@ -21,6 +24,7 @@ struct Outcome {
   std::vector<int> stopped;          // Ranks that were running when they were told to stop.
   std::vector<int> killed;           // Those of them that did not stop in time.
   bool keeper_lost = false;
+  std::optional<Error> last_error;  // The coordinator's.
 };
 
 // A shell's code for a process that `signal` ended.

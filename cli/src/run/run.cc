@@ -3,6 +3,7 @@
 #include <cerrno>
 
 #include "coordinator.h"
+#include "log_queue.h"
 #include "messages.h"
 #include "run/keeper.h"
 #include "run/outcome.h"
@@ -37,10 +38,12 @@ int Run(const RunOptions& options) {
   if (server == nullptr) return kExitFailure;
 
   (*keeper)->StartWorkers(server->address());
-  const Outcome outcome = Supervise(options, *signals, **keeper);
+  Outcome outcome = Supervise(options, *signals, **keeper);
   // With every other writer gone, the summary is the last line.
   keeper->reset();
+  outcome.last_error = server->last_error();
   server.reset();
+  DrainLogQueue();
 
   if (outcome.start_error != 0) return FailToStart(options, program, outcome.start_error);
   if (const std::string summary = Summarize(outcome); !summary.empty()) Say(summary);

@@ -1,7 +1,6 @@
 #include "run/spawn.h"
 
 #include <fcntl.h>
-#include <sched.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -13,16 +12,11 @@
 #include <cstdlib>
 #include <vector>
 
-#include "descriptor.h"
+#include "gradcoord/core/descriptor.h"
+#include "gradcoord/kernels/threads.h"
 
 namespace gradcoord::cli {
 namespace {
-
-int UsableCores() {
-  std::array<cpu_set_t, 16> mask = {};  // One set holds only 1,024 cores.
-  if (sched_getaffinity(0, sizeof(mask), mask.data()) != 0) return 1;
-  return CPU_COUNT_S(sizeof(mask), mask.data());
-}
 
 bool IsSet(const char* name) {
   const char* const value = std::getenv(name);
@@ -40,7 +34,7 @@ void SetEnvironment(const RunOptions& options, const std::string& address, int r
   }
   // OpenBLAS follows OMP_NUM_THREADS unless it has its own variable, which would overrule the user.
   if (IsSet("OMP_NUM_THREADS")) return;
-  const std::string share = std::to_string(std::max(1, UsableCores() / options.workers));
+  const std::string share = std::to_string(kernels::ThreadShare(options.workers, options.workers));
   setenv("OMP_NUM_THREADS", share.c_str(), 1);
   if (!IsSet("OPENBLAS_NUM_THREADS")) setenv("OPENBLAS_NUM_THREADS", share.c_str(), 1);
 }

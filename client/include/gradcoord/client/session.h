@@ -93,7 +93,8 @@ class Session {
   void OnPulse(const v1::Pulse& pulse);
   void OnResult(v1::Result result);
   void OnInquiry(const v1::Inquiry& inquiry, Time now);
-  void OnKeyReply(v1::KeyReply reply);
+  void OnKeyReply(const v1::KeyReply& reply);
+  void OnKeyValue(v1::KeyValue entry);
   void OnAlarm(const v1::Alarm& alarm);
   void OnWarning(const v1::Warning& warning);
   void OnGoodbye(const v1::Goodbye& goodbye, Time now);

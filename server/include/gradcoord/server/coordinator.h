@@ -2,9 +2,11 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
+#include "gradcoord/core/error.h"
 #include "gradcoord/server/config.h"
 #include "gradcoord/v1/status.pb.h"
 #include "gradcoord/v1/stream.pb.h"
@@ -27,6 +29,7 @@ struct Output {
   struct Notice {
     bool warning;
     std::string text;
+    std::optional<Error> error;  // If the text tells of one.
   };
 
   std::vector<Send> sends;

@@ -1,15 +1,17 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "gradcoord/core/error.h"
 #include "gradcoord/server/config.h"
 
 namespace gradcoord::server {
 
 // A coordinator served over gRPC, on two threads of its own. It logs through spdlog's default
-// logger. Destroying it closes every stream and stops them.
+// logger, which must not block. Destroying it closes every stream and stops them.
 class Server {
  public:
   // Listens on HOST:PORT; port 0 picks a free one. Fails, with the cause, on a malformed address,
@@ -20,6 +22,9 @@ class Server {
 
   // HOST:PORT, with the port that was bound.
   virtual const std::string& address() const = 0;
+
+  // The last error that it logged, of any job. Thread-safe.
+  virtual std::optional<Error> last_error() const = 0;
 };
 
 }  // namespace gradcoord::server
