@@ -26,7 +26,8 @@ gradcoord_room(trainer
     src/sharding.cc
     src/step_log.cc
   PUBLIC gradcoord::core gradcoord::cross_entropy absl::status absl::statusor
-  PRIVATE absl::str_format absl::strings gradcoord_gloo PkgConfig::OpenBLAS Threads::Threads)
+  PRIVATE absl::str_format absl::strings gradcoord_gloo nlohmann_json::nlohmann_json
+    PkgConfig::OpenBLAS Threads::Threads)
 
 add_executable(gradcoord-worker
   src/checkpointer.cc src/flags.cc src/main.cc src/signals.cc src/train.cc)

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from training import (  # noqa: F401
+    QUICK,
     assert_same_training,
     column,
     limit_files_to,
@@ -22,9 +23,9 @@ from training import (  # noqa: F401
 )
 
 # Made by `gradcoord run -n 3 -- gradcoord-worker --steps 12 --batch 4 --checkpoint DIR` on the
-# sample text. It is never made again: later releases must still load it.
+# sample text, at a learning rate of 0.01. It is never made again: later releases must load it.
 VERSION_1 = Path(__file__).parents[1] / "data" / "checkpoint-v1"
-SMALL = ("--batch", 4)
+SMALL = ("--batch", 4, *QUICK)
 ENDLESS = ("--steps", 10**9)
 
 
@@ -128,7 +129,7 @@ def test_run_killed_at_random_moments_always_resumes_and_ends_equal(workers, fol
     assert_same_training(log, [unbroken[step - 1] for step in column(log, "step")])
 
 
-@pytest.mark.parametrize(("name", "rank"), [("SIGTERM", 3), ("SIGINT", 0)])
+@pytest.mark.parametrize(("name", "rank"), [("SIGTERM", 3), ("SIGINT", 0), ("SIGHUP", 1)])
 def test_signal_to_one_rank_saves_and_stops_all(workers, folder, start_ranks, name, rank):
     ranks = start_ranks(4, *ENDLESS, "--replicas", 2, "--checkpoint-every", 10**9)
     workers.wait_for_lines(3)
@@ -141,6 +142,35 @@ def test_signal_to_one_rank_saves_and_stops_all(workers, folder, start_ranks, na
     flags = (*SMALL, "--steps", len(log) + 2)
     log += workers.train(1, *flags, "--checkpoint", folder)
     assert_same_training(log, workers.train(1, *flags))
+
+
+def test_hangup_that_was_ignored_does_not_stop_the_run(workers, start_ranks):
+    (rank,) = start_ranks(
+        1, *ENDLESS, prepare_last=lambda: signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    )
+    workers.wait_for_lines(1)
+    rank.send_signal(signal.SIGHUP)
+    workers.wait_for_lines(workers.logged_lines() + 5)
+    assert rank.returncode is None
+
+
+@pytest.mark.parametrize(("steps", "every"), [(6, 100), (6, 1), (2, 1), (1, 100)])
+def test_run_that_diverges_saves_nothing(folder, start_ranks, steps, every):
+    flags = ("--learning-rate", "1e30", "--steps", steps, "--checkpoint-every", every)
+    for rank in start_ranks(2, *flags):
+        assert "the run diverged at step 2," in the_error(rank) and rank.returncode == 1
+    assert list(contents(folder)) == ["manifest.gcd"]
+
+
+def test_run_that_diverges_later_keeps_its_last_usable_checkpoint(workers, folder, start_ranks):
+    flags = ("--learning-rate", "1e6", "--checkpoint-every", 1)
+    errors = [the_error(rank) for rank in start_ranks(2, *flags)]
+    step = int(re.search(r"diverged at step (\d+)", errors[0]).group(1))
+    # The step before made the broken state.
+    assert step > 2 and saved_steps(folder) == [step - 2] * 2
+    before = contents(folder)
+    assert [the_error(rank) for rank in start_ranks(2, *flags)] == errors
+    assert contents(folder) == before
 
 
 def test_signal_without_a_checkpoint_ends_the_process(workers, serve):

@@ -5,11 +5,19 @@ import math
 
 import pytest
 
-from training import assert_same_training, column, read_log, sample_text, workers_fixture  # noqa: F401
+from training import (  # noqa: F401
+    QUICK,
+    assert_same_training,
+    column,
+    read_log,
+    sample_text,
+    the_error,
+    workers_fixture,
+)
 
 
 def test_one_to_four_workers_and_replicas_learn_the_same(workers):
-    alone = workers.train(1, "--steps", 50)
+    alone = workers.train(1, *QUICK, "--steps", 50)
     assert column(alone, "step") == list(range(1, 51))
     assert alone[0]["loss"] == pytest.approx(math.log(257), abs=0.2)
     assert alone[-1]["loss"] < alone[0]["loss"] / 3
@@ -18,10 +26,28 @@ def test_one_to_four_workers_and_replicas_learn_the_same(workers):
     assert any(column(alone, "clipped"))
 
     for world_size, replicas in ((2, 1), (3, 1), (4, 1), (4, 2), (3, 3)):
-        log = workers.train(world_size, "--steps", 50, "--replicas", replicas)
+        log = workers.train(world_size, *QUICK, "--steps", 50, "--replicas", replicas)
         assert_same_training(log, alone)
         assert column(log, "grad_norm") == pytest.approx(column(alone, "grad_norm"), rel=1e-4)
         assert {(r["world_size"], r["epoch"]) for r in log} == {(world_size, 1)}
+
+
+def test_default_flags_halve_the_loss_in_50_steps(workers):
+    log = workers.train(2, "--steps", 50)
+    assert log[-1]["loss"] < log[0]["loss"] / 2
+
+
+@pytest.mark.parametrize(
+    ("content", "seed", "steps"),
+    [(b"yes\nno\n", 1, 60), (b"a\nb\n", 2, 60), (b"ab\nba\n", 1, 300)],
+)
+def test_tiny_text_at_default_flags_learns_the_same(workers, content, seed, steps):
+    workers.data.write_bytes(content)
+    flags = ("--steps", steps, "--seed", seed)
+    alone = workers.train(1, *flags)
+    for world_size, microbatches in ((2, 1), (3, 2), (4, 1)):
+        log = workers.train(world_size, *flags, "--microbatches", microbatches)
+        assert_same_training(log, alone)
 
 
 def test_any_number_of_workers_and_microbatches_learns_the_same(workers):
@@ -43,9 +69,9 @@ def test_more_workers_than_documents_learn_the_same(workers):
 
 def test_one_byte_learned_by_heart_gives_the_same_small_loss(workers):
     workers.data.write_bytes(b"a")
-    alone = workers.train(1, "--steps", 50)
+    alone = workers.train(1, "--steps", 80)
     assert alone[-1]["loss"] < 0.2
-    assert_same_training(workers.train(3, "--steps", 50), alone)
+    assert_same_training(workers.train(3, "--steps", 80), alone)
 
 
 def test_each_setting_changes_the_run_and_a_repeat_does_not(workers):
@@ -80,7 +106,7 @@ def test_line_ends_and_marks_train_exactly_as_the_clean_file(workers):
 )
 def test_unusual_text_is_learned(workers, content):
     workers.data.write_bytes(content)
-    log = workers.train(2, "--steps", 10, "--batch", 4)
+    log = workers.train(2, *QUICK, "--steps", 10, "--batch", 4)
     assert log[-1]["loss"] < log[0]["loss"] - 1
 
 
@@ -90,11 +116,14 @@ def test_second_run_appends_to_the_log(workers):
     assert read_log(workers.log) == first + first
 
 
-def test_gradient_that_overflows_is_skipped_and_logged_as_null(workers):
-    run = workers.launch(2, "--steps", 3, "--learning-rate", "1e300")
-    assert run.wait() == 0, run
+@pytest.mark.parametrize(("steps", "skips"), [(2, 1), (100, 3)])
+def test_gradient_that_overflows_is_skipped_until_the_run_fails(workers, serve, steps, skips):
+    address = serve().address
+    flags = ("--steps", steps, "--learning-rate", "1e300")
+    ranks = [workers.start_rank(address, rank, 2, *flags) for rank in range(2)]
+    for rank in ranks:
+        assert "the run diverged at step 2," in the_error(rank) and rank.returncode == 1
     log = read_log(workers.log)
-    assert column(log, "skipped") == [False, True, True]
+    assert column(log, "skipped") == [False] + [True] * skips
     assert log[1]["grad_norm"] is None
-    assert "step 2 skipped: the gradient of" in run.stdout
-    assert "2 skipped\n" in run.stdout
+    assert "step 2 skipped: the gradient of" in ranks[0].stdout

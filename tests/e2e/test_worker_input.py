@@ -57,12 +57,25 @@ def test_bad_flag_value_is_quoted(refusal, flag, value):
         (("--checkpoint", "data.txt"), '"data.txt" cannot be written: Not a directory'),
         (("--checkpoint", "data.txt/in"), '"data.txt/in" cannot be written: Not a directory'),
         (("--log", "data.txt"), '"data.txt" is the data file'),
+        (("--log", "notes"), '"notes" holds something else: its first line is not a JSON object'),
+        (("--log", "link"), '"link" is a symbolic link to a file that does not exist'),
     ],
 )
 def test_bad_input_is_refused_with_its_cause(refusal, tmp_path, flags, words):
     (tmp_path / "empty").touch()
     (tmp_path / "blank").write_bytes(b"\xef\xbb\xbf \r\n\t\n")
+    (tmp_path / "notes").write_text("mine\n")
+    (tmp_path / "link").symlink_to("missing/log")
     assert words in refusal(*flags, cwd=tmp_path)
+
+
+@pytest.mark.parametrize(
+    "name", ["manifest.gcd", "manifest.gcd.tmp", "shard-1-0123456789abcdef-0.gcd"]
+)
+def test_log_with_a_name_of_the_checkpoint_is_refused(refusal, tmp_path, name):
+    error = refusal("--checkpoint", "saved/", "--log", tmp_path / "saved" / name, cwd=tmp_path)
+    assert f'{name}" has a name that the checkpoint uses' in error
+    assert not (tmp_path / "saved").exists()
 
 
 def test_bad_rank_in_the_environment_is_refused(refusal):
@@ -73,8 +86,9 @@ def test_no_data_flag_is_refused(processes, bin_dir):
     assert "--data FILE is required" in the_error(processes.start(bin_dir / "gradcoord-worker"))
 
 
-def test_no_address_says_how_to_get_one(workers):
-    error = the_error(workers.start())
+def test_no_address_says_how_to_get_one_and_creates_nothing(workers, tmp_path):
+    error = the_error(workers.start("--checkpoint", tmp_path / "saved"))
+    assert not (tmp_path / "saved").exists()
     assert "gradcoord run" in error and "GRADCOORD_ADDRESS" in error
 
 

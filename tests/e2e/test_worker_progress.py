@@ -1,6 +1,7 @@
 """What a person sees while the reference worker trains."""
 
 import contextlib
+import json
 import os
 import re
 import signal
@@ -79,6 +80,15 @@ def test_stall_warning_comes_from_the_lowest_waiting_rank(
         ranks[rank].send_signal(signal.SIGCONT)
     assert [process.wait() for process in ranks.values()] == [0, 0, 0]
     assert [rank for rank, process in ranks.items() if '"settings"' in process.stderr] == speakers
+
+
+def test_log_on_standard_output_in_a_file_loses_no_line(workers, serve):
+    worker = workers.start("--address", serve().address, "--steps", 3, "--log", "/dev/stdout")
+    assert worker.wait() == 0, worker
+    headline, *lines, summary = worker.stdout.splitlines()
+    assert headline.startswith("training ") and summary.startswith("trained 3 steps")
+    assert [line[:8] for line in lines[::2]] == ["step 1/3", "step 2/3", "step 3/3"]
+    assert [json.loads(line)["step"] for line in lines[1::2]] == [1, 2, 3]
 
 
 def test_closed_pipe_does_not_stop_the_training(workers, serve):

@@ -10,6 +10,9 @@ from processes import wait_for
 
 WORDS = "the a one rank holds sums clips every shard step gradient café 勾配 norm of"
 
+# Learns faster than the default, at the price of agreement on tiny texts.
+QUICK = ("--learning-rate", 0.01)
+
 
 def sample_text(lines=300):
     """Short lines of made-up sentences, with a few characters outside ASCII."""

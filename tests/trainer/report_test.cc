@@ -31,6 +31,23 @@ TEST(StepLog, AppendsWholeLinesAfterAnUnfinishedOne) {
   EXPECT_EQ(scratch.Read("log"), "{}\n" + kLine + kLine);
 }
 
+TEST(StepLog, OpenTakesJsonLinesOfAnyOrigin) {
+  const Scratch scratch;
+  for (const char* text :
+       {"", "\n", "{\"a\": [1]}\r\nmore", "\xEF\xBB\xBF {} \n", "{\"step\":1,\"lo"}) {
+    EXPECT_TRUE(StepLog::Open(scratch.Write("log", text)).ok()) << text;
+  }
+}
+
+TEST(StepLog, OpenRefusesAFileThatHoldsSomethingElse) {
+  const Scratch scratch;
+  for (const char* text : {"notes\n{}\n", "[1]\n", "{\n  \"a\": 1\n}\n", "{a, b}\n", "\xFF\x01"}) {
+    const absl::Status status = StepLog::Open(scratch.Write("log", text)).status();
+    EXPECT_NE(status.message().find("not a JSON object"), std::string::npos) << text;
+    EXPECT_EQ(scratch.Read("log"), text);
+  }
+}
+
 TEST(StepLog, WritesNullForWhatIsNotFinite) {
   const Scratch scratch;
   using Limits = std::numeric_limits<double>;
@@ -95,7 +112,7 @@ TEST(FindDisagreement, NamesTheFlagAndTheMinorityFirst) {
       {{.steps = 7}, "--steps: rank 0 has 7, but ranks 1, 2 have 100"},
       {{.seed = 0}, "--seed: rank 0 has 0, but ranks 1, 2 have 1"},
       {{.batch = 7}, "--batch: rank 0 has 7, but ranks 1, 2 have 32"},
-      {{.learning_rate = 0.5}, "--learning-rate: rank 0 has 0.5, but ranks 1, 2 have 0.01"},
+      {{.learning_rate = 0.5}, "--learning-rate: rank 0 has 0.5, but ranks 1, 2 have 0.002"},
       {{.max_norm = std::nullopt}, "--max-norm: rank 0 has none, but ranks 1, 2 have 1"},
       {{.microbatches = 2}, "--microbatches: rank 0 has 2, but ranks 1, 2 have 1"},
       {{.checkpoint_every = 5}, "--checkpoint: rank 0 has one, but ranks 1, 2 have none"},

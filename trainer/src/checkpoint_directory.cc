@@ -34,6 +34,19 @@ absl::Status RefuseFile(const fs::path& path, const std::string& problem) {
   return absl::InvalidArgumentError("cannot load " + Quote(path.string()) + ": " + problem);
 }
 
+// Returns whether `name` was a draft's.
+bool RemoveDraftSuffix(std::string& name) {
+  const bool draft = name.ends_with(kDraftSuffix);
+  if (draft) name.resize(name.size() - kDraftSuffix.size());
+  return draft;
+}
+
+// Empty if the path cannot be followed.
+fs::path Resolve(const fs::path& path) {
+  std::error_code error;
+  return fs::weakly_canonical(fs::absolute(path, error), error);
+}
+
 // A regular file with the name of a shard, or of a shard's draft.
 struct ShardFile {
   fs::path path;
@@ -47,8 +60,7 @@ std::vector<ShardFile> ListShards(const fs::path& directory) {
   for (fs::directory_iterator entry(directory, error); !error && entry != fs::directory_iterator();
        entry.increment(error)) {
     std::string name = entry->path().filename();
-    const bool draft = name.ends_with(kDraftSuffix);
-    if (draft) name.resize(name.size() - kDraftSuffix.size());
+    const bool draft = RemoveDraftSuffix(name);
     const std::optional<ShardId> id = ParseShardName(name);
     std::error_code gone;
     if (id && fs::is_regular_file(entry->symlink_status(gone))) {
@@ -71,6 +83,14 @@ absl::Status CheckpointDirectory::Make(const fs::path& path) {
     error.assign(errno, std::generic_category());
   }
   return error ? RefuseDirectory(path, "cannot be written: " + error.message()) : absl::OkStatus();
+}
+
+bool CheckpointDirectory::Reserves(const fs::path& directory, const fs::path& file) {
+  const fs::path target = Resolve(file);
+  std::string name = target.filename();
+  RemoveDraftSuffix(name);
+  return (name == kManifestName || ParseShardName(name)) &&
+         Resolve(directory / target.filename()) == target;
 }
 
 absl::Status CheckpointDirectory::Claim(uint64_t attempt) {

@@ -7,18 +7,9 @@
 
 #include "absl/strings/str_cat.h"
 #include "gradcoord/core/text.h"
+#include "word_halves.h"
 
 namespace gradcoord::trainer {
-namespace {
-
-// A double holds half of a 64-bit word exactly.
-double High(uint64_t word) { return word >> 32; }
-double Low(uint64_t word) { return word & 0xffffffff; }
-uint64_t Word(double high, double low) {
-  return static_cast<uint64_t>(high) << 32 | static_cast<uint64_t>(low);
-}
-
-}  // namespace
 
 absl::Status Checkpointer::Resume(TrainingState& state) {
   if (absl::Status status = StartAttempt(); !status.ok()) return status;
@@ -53,15 +44,16 @@ absl::Status Checkpointer::StartAttempt() {
     if (absl::Status status = directory_.Claim(attempt_); !status.ok()) return Fail(status);
   }
   const absl::StatusOr<std::vector<double>> halves =
-      job_.AllReduce(std::array{High(attempt_), Low(attempt_)}, Reduction::kSum, "attempt");
+      job_.AllReduce(std::array{HighHalf(attempt_), LowHalf(attempt_)}, Reduction::kSum, "attempt");
   if (!halves.ok()) return halves.status();
-  attempt_ = Word((*halves)[0], (*halves)[1]);
+  attempt_ = JoinHalves((*halves)[0], (*halves)[1]);
   return absl::OkStatus();
 }
 
 absl::Status Checkpointer::CheckSame(const CheckpointId& id) {
   const auto ranks = job_.AllGather(
-      std::array{static_cast<double>(id.step), High(id.attempt), Low(id.attempt)}, "resume");
+      std::array{static_cast<double>(id.step), HighHalf(id.attempt), LowHalf(id.attempt)},
+      "resume");
   if (!ranks.ok()) return ranks.status();
   std::vector<int> others;
   for (int rank = 0; rank < std::ssize(*ranks); ++rank) {

@@ -12,8 +12,8 @@
 #include "absl/strings/str_cat.h"
 #include "encoding.h"
 #include "gradcoord/core/check.h"
+#include "gradcoord/core/descriptor.h"
 #include "gradcoord/core/text.h"
-#include "gradcoord/trainer/descriptor.h"
 #include "gradcoord/trainer/random.h"
 
 namespace gradcoord::trainer {

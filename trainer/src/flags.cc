@@ -22,7 +22,8 @@ constexpr double kMaxTimeoutSeconds = 86400;
 
 constexpr const char* kDescription =
     "Trains a small byte-level language model on a text file, as one rank of a gradcoord job.\n"
-    "Any number of workers gives the same losses.";
+    "Any number of workers gives the same losses up to rounding, which a --learning-rate above\n"
+    "the default can magnify.";
 
 constexpr const char* kFooter = R"(Environment:
   GRADCOORD_ADDRESS           The coordinator's HOST:PORT

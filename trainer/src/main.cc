@@ -40,12 +40,16 @@ absl::StatusOr<JobOptions> FindJob(const Flags& flags) {
   return options;
 }
 
-absl::StatusOr<StepLog> OpenLog(const std::string& path, const std::string& data_path) {
+absl::Status CheckLogPath(const std::string& path, const Flags& flags) {
   std::error_code missing;
-  if (std::filesystem::equivalent(path, data_path, missing)) {
+  if (std::filesystem::equivalent(path, flags.data, missing)) {
     return absl::InvalidArgumentError("the log file " + Quote(path) + " is the data file");
   }
-  return StepLog::Open(path);
+  if (flags.checkpoint && CheckpointDirectory::Reserves(*flags.checkpoint, path)) {
+    return absl::InvalidArgumentError("the log file " + Quote(path) +
+                                      " has a name that the checkpoint uses");
+  }
+  return absl::OkStatus();
 }
 
 std::string Count(int64_t number, const char* noun) {
@@ -121,21 +125,25 @@ absl::StatusOr<int> Run(const Flags& flags) {
   if (!job_options.ok()) return job_options.status();
   const absl::StatusOr<Corpus> corpus = Corpus::Load(flags.data);
   if (!corpus.ok()) return corpus.status();
+  if (job_options->address.empty()) {
+    return absl::InvalidArgumentError(
+        "no coordinator address. Start workers with `gradcoord run -n N -- gradcoord-worker ...`, "
+        "or run `gradcoord serve` and put its HOST:PORT in GRADCOORD_ADDRESS or --address");
+  }
+  const bool logs = flags.log && job_options->rank == 0;
+  if (logs) {
+    if (absl::Status status = CheckLogPath(*flags.log, flags); !status.ok()) return status;
+  }
   // Before the log, which may be inside it.
   if (flags.checkpoint) {
     if (absl::Status made = CheckpointDirectory::Make(*flags.checkpoint); !made.ok()) return made;
   }
 
   std::optional<StepLog> log;
-  if (flags.log && job_options->rank == 0) {
-    absl::StatusOr<StepLog> opened = OpenLog(*flags.log, flags.data);
+  if (logs) {
+    absl::StatusOr<StepLog> opened = StepLog::Open(*flags.log);
     if (!opened.ok()) return opened.status();
     log = *std::move(opened);
-  }
-  if (job_options->address.empty()) {
-    return absl::InvalidArgumentError(
-        "no coordinator address. Start workers with `gradcoord run -n N -- gradcoord-worker ...`, "
-        "or run `gradcoord serve` and put its HOST:PORT in GRADCOORD_ADDRESS or --address");
   }
   return JoinAndTrain(flags, *std::move(job_options), *corpus, std::move(log));
 }

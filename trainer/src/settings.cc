@@ -7,11 +7,12 @@
 
 #include "absl/strings/str_cat.h"
 #include "gradcoord/core/text.h"
+#include "word_halves.h"
 
 namespace gradcoord::trainer {
 namespace {
 
-// Each field is one 64-bit word. A double holds only half of one exactly, so it travels as two.
+// Each field is one 64-bit word.
 struct Field {
   const char* flag;
   std::string (*show)(uint64_t word);
@@ -50,8 +51,7 @@ std::vector<Camp> FindCamps(std::span<const std::vector<double>> ranks, size_t f
   std::vector<Camp> camps;
   std::map<uint64_t, size_t> places;
   for (int rank = 0; rank < std::ssize(ranks); ++rank) {
-    const uint64_t word = static_cast<uint64_t>(ranks[rank][2 * field]) << 32 |
-                          static_cast<uint64_t>(ranks[rank][2 * field + 1]);
+    const uint64_t word = JoinHalves(ranks[rank][2 * field], ranks[rank][2 * field + 1]);
     const auto [place, is_new] = places.emplace(word, camps.size());
     if (is_new) camps.push_back({word, {}});
     camps[place->second].ranks.push_back(rank);
@@ -95,8 +95,8 @@ std::vector<double> EncodeSettings(const Settings& settings, uint64_t data_finge
   }
   std::vector<double> numbers;
   for (const uint64_t word : words) {
-    numbers.push_back(word >> 32);
-    numbers.push_back(word & 0xffffffff);
+    numbers.push_back(HighHalf(word));
+    numbers.push_back(LowHalf(word));
   }
   return numbers;
 }

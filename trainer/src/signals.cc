@@ -21,6 +21,7 @@ void Catch(int number, unsigned flags) {
 
 void CatchStopSignals() {
   Catch(SIGTERM, 0);  // A scheduler and a launcher may each send one.
+  Catch(SIGHUP, 0);
   Catch(SIGINT, SA_RESETHAND);
 }
 

@@ -4,16 +4,22 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cmath>
 #include <cstring>
 #include <filesystem>
+#include <nlohmann/json.hpp>
+#include <string_view>
 
 #include "absl/strings/str_format.h"
 #include "gradcoord/core/text.h"
 
 namespace gradcoord::trainer {
 namespace {
+
+constexpr off_t kFirstLineBytes = 1 << 20;
+constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
 
 // JSON has no NaN or infinity.
 std::string JsonNumber(double value) { return std::isfinite(value) ? FormatNumber(value) : "null"; }
@@ -40,11 +46,48 @@ off_t SizeOf(const Descriptor& file) {
   return fstat(file.get(), &info) == 0 && S_ISREG(info.st_mode) ? info.st_size : 0;
 }
 
-bool EndsMidLine(const std::string& path, off_t size) {
+bool StartsAsLog(std::string_view text) {
+  if (text.starts_with(kByteOrderMark)) text.remove_prefix(kByteOrderMark.size());
+  const size_t start = text.find_first_not_of(" \t\r\n");
+  if (start == std::string_view::npos) return true;
+  const std::string_view line = text.substr(start, text.find('\n', start) - start);
+  // A power cut can leave only part of this log's own first line.
+  return line.starts_with(R"({"step":)") || (line.front() == '{' && nlohmann::json::accept(line));
+}
+
+// Refuses a file that more lines would spoil. Returns whether its last line is unfinished.
+absl::StatusOr<bool> Inspect(const std::string& path, off_t size) {
   if (size == 0) return false;
   const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
-  char last = 0;
-  return file.is_open() && pread(file.get(), &last, 1, size - 1) == 1 && last != '\n';
+  std::string head(std::min(size, kFirstLineBytes), '\0');
+  char last = '\n';
+  if (!file.is_open() || pread(file.get(), head.data(), head.size(), 0) < 0 ||
+      pread(file.get(), &last, 1, size - 1) < 0) {
+    const char* cause = std::strerror(errno);
+    return absl::InvalidArgumentError("the log file " + Quote(path) + " cannot be read: " + cause);
+  }
+  if (!StartsAsLog(head)) {
+    return absl::InvalidArgumentError(
+        "the log file " + Quote(path) +
+        " holds something else: its first line is not a JSON object. Give another --log");
+  }
+  return last != '\n';
+}
+
+// Opened again, a regular file would have a second offset, and the two would write over each
+// other. A socket cannot be opened again at all.
+Descriptor ShareStandardStream(const std::string& path) {
+  struct stat log {};
+  if (stat(path.c_str(), &log) != 0 || !(S_ISREG(log.st_mode) || S_ISSOCK(log.st_mode))) {
+    return Descriptor(-1);
+  }
+  for (const int stream : {STDOUT_FILENO, STDERR_FILENO}) {
+    struct stat info {};
+    if (fstat(stream, &info) == 0 && info.st_dev == log.st_dev && info.st_ino == log.st_ino) {
+      return Descriptor(fcntl(stream, F_DUPFD_CLOEXEC, 0));
+    }
+  }
+  return Descriptor(-1);
 }
 
 Descriptor OpenToAppend(const std::string& path, int flags) {
@@ -61,10 +104,18 @@ bool CanCreate(const std::filesystem::path& path) {
 }  // namespace
 
 absl::StatusOr<StepLog> StepLog::Open(const std::string& path) {
+  if (Descriptor shared = ShareStandardStream(path); shared.is_open()) {
+    return StepLog(path, std::move(shared), false);
+  }
   Descriptor file = OpenToAppend(path, 0);
   if (!file.is_open() && (errno != ENOENT || !CanCreate(path))) return Unwritable(path, errno);
-  const bool mid_line = EndsMidLine(path, SizeOf(file));
-  return StepLog(path, std::move(file), mid_line);
+  if (std::error_code error; !file.is_open() && std::filesystem::is_symlink(path, error)) {
+    return absl::InvalidArgumentError("the log file " + Quote(path) +
+                                      " is a symbolic link to a file that does not exist");
+  }
+  const absl::StatusOr<bool> mid_line = Inspect(path, SizeOf(file));
+  if (!mid_line.ok()) return mid_line.status();
+  return StepLog(path, std::move(file), *mid_line);
 }
 
 absl::Status StepLog::Append(const StepRecord& record) {
@@ -79,6 +130,7 @@ absl::Status StepLog::Append(const StepRecord& record) {
       // A disk that fills takes part of the line first.
       const bool torn = written > 0 && ftruncate(file_.get(), SizeOf(file_) - written) != 0;
       mid_line_ = mid_line_ || torn;
+      lseek(file_.get(), 0, SEEK_END);  // A shared stream would go on after a hole.
       return Unwritable(path_, error);
     }
   }

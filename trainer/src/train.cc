@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/strings/str_cat.h"
 #include "checkpointer.h"
 #include "gradcoord/trainer/adamw.h"
 #include "gradcoord/trainer/batch.h"
@@ -19,6 +20,9 @@ namespace {
 
 // The accumulator sums the whole model's gradient as one tensor, and the engine cuts it up.
 constexpr char kWholeModel[] = "model";
+
+// A skip leaves the parameters as they were, so a few in a row show that they are at fault.
+constexpr int kMaxSkipsInARow = 3;
 
 // Fails the job for every rank, and returns the coordinator's account. An engine error is usually
 // the symptom of another rank's death, and only the coordinator knows whose.
@@ -85,15 +89,18 @@ class Trainer {
     return absl::OkStatus();
   }
 
-  absl::StatusOr<StepResult> Step() {
-    ++step_;
+  // The next step's loss and gradient. The state stays as it is.
+  absl::StatusOr<WindowResult> Measure() {
     if (absl::Status status = engine_.Gather(values_, whole_values_); !status.ok()) {
       return AbortJob(job_, status);
     }
-    const absl::StatusOr<WindowResult> window = FillWindow();
-    if (!window.ok()) return window.status();
-    if (window->finite) Update(window->gradients);
-    return StepResult{*window};
+    return FillWindow(step_ + 1);
+  }
+
+  // Takes the step that was last measured.
+  void Advance(const WindowResult& window) {
+    ++step_;
+    if (window.finite) Update(window.gradients);
   }
 
   int64_t step() const { return step_; }
@@ -103,14 +110,14 @@ class Trainer {
  private:
   // Nothing is divided here: the batch's weight is not known until the last microbatch has brought
   // on Reduce, and then the step's one round.
-  absl::StatusOr<WindowResult> FillWindow() {
+  absl::StatusOr<WindowResult> FillWindow(int64_t step) {
     const Settings& settings = options_.settings;
     const std::vector<size_t> documents =
-        DrawDocuments(corpus_.size(), settings.batch, settings.seed, step_);
-    const auto share = Deal(documents, job_.rank(), job_.world_size(), settings.seed, step_);
+        DrawDocuments(corpus_.size(), settings.batch, settings.seed, step);
+    const auto share = Deal(documents, job_.rank(), job_.world_size(), settings.seed, step);
     absl::StatusOr<std::optional<WindowResult>> window;
     for (const std::span<const size_t> microbatch :
-         SplitMicrobatches(share, settings.microbatches, job_.rank(), settings.seed, step_)) {
+         SplitMicrobatches(share, settings.microbatches, job_.rank(), settings.seed, step)) {
       NamedTensor gradient = {kWholeModel};
       LossTotals loss;
       if (!microbatch.empty()) {
@@ -169,25 +176,48 @@ class Trainer {
   std::vector<float> whole_gradient_;
 };
 
+absl::Status Diverged(int64_t last_update) {
+  return absl::OutOfRangeError(
+      absl::StrCat("the run diverged at step ", last_update + 1,
+                   ", whose gradient is not finite. Start again with a lower --learning-rate"));
+}
+
+// A state is known to be usable only once it has given a finite gradient. So each is saved after
+// the next step is measured, and the last one gets a measurement of its own.
 absl::Status RunSteps(Job& job, Trainer& trainer, std::optional<Checkpointer>& checkpointer,
                       const TrainOptions& options) {
-  for (bool last = false; !last;) {
-    absl::StatusOr<StepResult> result = trainer.Step();
-    if (!result.ok()) return result.status();
-    // Before the checkpoint, so that a crash can repeat a step in the log but never skip one.
+  int64_t last_update = trainer.step();
+  bool diverged = false;
+  bool save_due = false;
+  for (bool last = false; !diverged && (!last || save_due);) {
+    const absl::StatusOr<WindowResult> window = trainer.Measure();
+    if (!window.ok()) return window.status();
+    if (save_due && window->finite && last_update == trainer.step()) {
+      if (absl::Status saved = checkpointer->Save(trainer.state()); !saved.ok()) return saved;
+      save_due = false;
+    }
+    if (last) {
+      diverged = !window->finite;
+      break;
+    }
+    trainer.Advance(*window);
+    // Before its checkpoint, so that a crash can repeat a step in the log but never skip one.
     absl::Status reported =
-        options.on_step({trainer.step(), job.world_size(), job.epoch(), *std::move(result)});
+        options.on_step({trainer.step(), job.world_size(), job.epoch(), StepResult{*window}});
     if (!reported.ok()) {
       AbortJob(job, reported).IgnoreError();  // This rank knows the cause better.
       return reported;
     }
+    if (window->finite) last_update = trainer.step();
     last = trainer.step() == options.settings.steps || trainer.stopping();
+    diverged = trainer.step() - last_update >= (last ? 1 : kMaxSkipsInARow);
     if (checkpointer && (last || trainer.step() % *options.settings.checkpoint_every == 0)) {
-      if (absl::Status saved = checkpointer->Save(trainer.state()); !saved.ok()) return saved;
+      save_due = true;
     }
   }
   // A failure to report or save the last step needs a round in which to reach the others.
-  return job.Barrier("finished");
+  if (absl::Status status = job.Barrier("finished"); !status.ok()) return status;
+  return diverged ? Diverged(last_update) : absl::OkStatus();
 }
 
 }  // namespace

@@ -34,7 +34,7 @@ struct Outcome {
   int64_t step = 0;          // The one reached: short of the settings' only after a stop.
 };
 
-// Runs this rank's part of the training. All ranks succeed or all fail.
+// Runs this rank's part of the training. All ranks succeed or all fail. A run that diverges fails.
 absl::StatusOr<Outcome> Train(Job& job, const Corpus& corpus, const TrainOptions& options);
 
 }  // namespace gradcoord::trainer

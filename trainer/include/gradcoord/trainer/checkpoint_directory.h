@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "gradcoord/core/descriptor.h"
 #include "gradcoord/trainer/checkpoint_format.h"
-#include "gradcoord/trainer/descriptor.h"
 #include "gradcoord/trainer/sharding.h"
 
 namespace gradcoord::trainer {
@@ -25,6 +25,9 @@ class CheckpointDirectory {
 
   // Creates the directory if need be, and refuses one that this process may not write.
   static absl::Status Make(const std::filesystem::path& path);
+
+  // Whether a checkpoint in `directory` may replace or remove `file`. Neither need exist yet.
+  static bool Reserves(const std::filesystem::path& directory, const std::filesystem::path& file);
 
   CheckpointDirectory(std::filesystem::path path, std::vector<Parameter> parameters,
                       Placement placement, const Recipe& recipe)
@@ -55,9 +58,11 @@ class CheckpointDirectory {
   void Sweep() const;
 
  private:
+  static constexpr const char* kManifestName = "manifest.gcd";
+
   absl::Status Lock();
   absl::StatusOr<TrainingState> Reshard(const Manifest& manifest) const;
-  std::filesystem::path ManifestPath() const { return path_ / "manifest.gcd"; }
+  std::filesystem::path ManifestPath() const { return path_ / kManifestName; }
 
   std::filesystem::path path_;
   std::vector<Parameter> parameters_;

@@ -13,8 +13,8 @@ namespace gradcoord::trainer {
 struct Settings {
   int64_t steps = 100;
   uint64_t seed = 1;
-  int batch = 32;               // The mean number of documents in a step's global batch.
-  double learning_rate = 0.01;  // At its peak.
+  int batch = 32;                // The mean number of documents in a step's global batch.
+  double learning_rate = 0.002;  // At its peak. From 0.003 up, tiny texts train unstably.
   std::optional<double> max_norm = 1.0;
   int replicas = 1;
   int microbatches = 1;                     // In each rank's share of a step.

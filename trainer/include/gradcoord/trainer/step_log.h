@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "absl/status/statusor.h"
-#include "gradcoord/trainer/descriptor.h"
+#include "gradcoord/core/descriptor.h"
 #include "gradcoord/trainer/step_record.h"
 
 namespace gradcoord::trainer {
@@ -13,7 +13,8 @@ namespace gradcoord::trainer {
 class StepLog {
  public:
   // Appends to what the file holds. A new file appears with its first line, so a run that is
-  // refused leaves none.
+  // refused leaves none. Refuses a regular file that holds something other than JSON lines,
+  // unless it is this process's standard output or error.
   static absl::StatusOr<StepLog> Open(const std::string& path);
 
   // Writes a whole line or, on an error, leaves a regular file as it was.
