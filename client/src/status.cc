@@ -43,16 +43,16 @@ absl::Status ToStatus(const Error& error) {
 std::optional<Error> ErrorOf(const absl::Status& status) {
   const auto bytes = status.GetPayload(kPayloadType);
   v1::Error payload;
-  if (!bytes || !payload.ParseFromString(std::string(*bytes))) return std::nullopt;
+  if (!bytes || !payload.ParseFromString(std::string{*bytes})) return std::nullopt;
   Error error = proto::Decode(payload);
-  error.message = std::string(status.message());
+  error.message = std::string{status.message()};
   return error;
 }
 
 std::string Describe(const absl::Status& status) {
   const std::optional<Error> error = ErrorOf(status);
   if (error) return ErrorKindName(error->kind) + (": " + error->message);
-  return status.ok() ? "OK" : std::string(status.message());
+  return status.ok() ? "OK" : std::string{status.message()};
 }
 
 }  // namespace gradcoord

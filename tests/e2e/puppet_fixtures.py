@@ -1,9 +1,9 @@
 """Fixtures for tests that use puppets. A test file names this module in `pytest_plugins`."""
 
 import pytest
-from puppets import PATIENT, Cluster
 
 from processes import Processes
+from puppets import PATIENT, Cluster
 
 
 @pytest.fixture(scope="module")

@@ -4,6 +4,7 @@ import math
 import signal
 
 import pytest
+
 from puppets import same_error, same_value, shard
 
 pytest_plugins = ["puppet_fixtures"]

@@ -5,6 +5,7 @@ import math
 from pathlib import Path
 
 import pytest
+
 from puppets import Tensor, same_error, same_value
 
 pytest_plugins = ["puppet_fixtures"]

@@ -1,6 +1,7 @@
 """Declarations that do not hold, and gradients that do not fit their layout."""
 
 import pytest
+
 from puppets import Tensor, View, same_error, same_value, shard
 
 pytest_plugins = ["puppet_fixtures"]

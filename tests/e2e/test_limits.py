@@ -7,9 +7,9 @@ import socket
 import subprocess
 
 import pytest
-from puppets import Puppet, same_error, same_value, shard
 
 from processes import wait_for
+from puppets import Puppet, same_error, same_value, shard
 
 pytest_plugins = ["puppet_fixtures"]
 

@@ -3,6 +3,7 @@
 import math
 
 import pytest
+
 from puppets import same_error, same_value, shard
 
 pytest_plugins = ["puppet_fixtures"]

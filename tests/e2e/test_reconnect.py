@@ -5,10 +5,10 @@ import struct
 import time
 
 import pytest
-from proxy import Proxy
-from puppets import same_error, same_value, shard
 
 from processes import wait_for
+from proxy import Proxy
+from puppets import same_error, same_value, shard
 
 pytest_plugins = ["puppet_fixtures"]
 

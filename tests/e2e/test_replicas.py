@@ -1,6 +1,7 @@
 """Copies of a partition are compared at every step."""
 
 import pytest
+
 from puppets import same_error, same_value, shard
 
 pytest_plugins = ["puppet_fixtures"]

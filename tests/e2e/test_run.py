@@ -186,7 +186,9 @@ def test_run_of_real_workers_lets_them_report_a_death_and_only_mentions_it(launc
 def test_run_names_a_frozen_worker_though_others_exit_first(launch, bin_dir):
     script = 'echo "pids $RANK $$"; exec "$0" --data "$1" --steps 1000000'
     command = ["sh", "-c", script, bin_dir / "gradcoord-worker", __file__]
-    run = launch(2, command, "--silence-timeout", "3s", "--stop-after", "1ms", "--kill-after", "1ms")
+    run = launch(
+        2, command, "--silence-timeout", "3s", "--stop-after", "1ms", "--kill-after", "1ms"
+    )
     victim = printed_pids(run, 2)[1][0]
     run.wait_for_output(r"step +1/")
     os.kill(victim, signal.SIGSTOP)

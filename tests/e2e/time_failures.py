@@ -8,6 +8,7 @@ import statistics
 import time
 
 import pytest
+
 from puppets import same_error
 
 pytest_plugins = ["puppet_fixtures"]

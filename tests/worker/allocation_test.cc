@@ -46,7 +46,8 @@ TEST(Accumulator, AfterItsFirstWindowAllocatesNothing) {
   ASSERT_TRUE(window());
 
   const int64_t before = allocations;
-  const bool ok = window() && window();
+  bool ok = true;
+  for (int i = 0; i < 2; ++i) ok = window() && ok;
   EXPECT_EQ(allocations - before, 0);
   EXPECT_TRUE(ok);
   EXPECT_EQ(accumulator.stats().clips, 3);

@@ -114,7 +114,7 @@ absl::StatusOr<LossTerms> CausalCrossEntropy<Real>::Backward(const Head<Real>& h
     RunChunk(pass, rest.first(rows));
     rest = rest.subspan(rows);
   }
-  return LossTerms{ViewOf(std::span(values_)), ViewOf(std::span(normalizers_)),
+  return LossTerms{ViewOf(values_), ViewOf(normalizers_),
                    MaskView{valid_.data(), std::ssize(valid_)}};
 }
 

@@ -10,7 +10,7 @@ namespace gradcoord {
 
 absl::StatusOr<CompletedLoss> Group::CompleteLoss(const LossTerms& terms, std::string_view tag) {
   const absl::StatusOr<LossTotals> totals = ReduceTerms(terms);
-  if (!totals.ok()) return Abort(std::string(totals.status().message()));
+  if (!totals.ok()) return Abort(std::string{totals.status().message()});
   return CompleteTotals(*totals, tag);
 }
 

@@ -54,7 +54,7 @@ absl::Status Layout::Save(const std::filesystem::path& path) const {
 
 absl::StatusOr<Layout> Group::RestoreLayout(const std::filesystem::path& path) {
   absl::StatusOr<std::vector<Shard>> shards = ReadShards(path, rank(), world_size());
-  if (!shards.ok()) return Abort(std::string(shards.status().message()));
+  if (!shards.ok()) return Abort(std::string{shards.status().message()});
   return Declare(*std::move(shards));
 }
 
