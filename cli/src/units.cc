@@ -84,8 +84,9 @@ std::string SpellDuration(std::chrono::microseconds duration) {
 
 std::string SpellSize(size_t bytes) {
   for (const SizeUnit& unit : kSizeUnits) {
-    if (bytes != 0 && bytes % unit.bytes == 0)
+    if (bytes != 0 && bytes % unit.bytes == 0) {
       return std::to_string(bytes / unit.bytes) + unit.name;
+    }
   }
   return "0B";
 }

@@ -126,8 +126,9 @@ class Connection::Impl {
     output.actions.clear();
     if (output.failures.empty() && output.warnings.empty()) return;
     callback_thread_ = std::this_thread::get_id();
-    for (const Error& error : std::exchange(output.failures, {}))
+    for (const Error& error : std::exchange(output.failures, {})) {
       Notify(options_.on_failure, error);
+    }
     for (const StallWarning& warning : std::exchange(output.warnings, {})) {
       Notify(options_.on_warning, warning);
     }

@@ -287,8 +287,9 @@ void Session::OnInquiry(const v1::Inquiry& inquiry, Time now) {
 }
 
 void Session::OnKeyReply(const v1::KeyReply& reply) {
-  if (!pending_ || !pending_->has_key_request() || reply.id() != pending_->key_request().id())
+  if (!pending_ || !pending_->has_key_request() || reply.id() != pending_->key_request().id()) {
     return;
+  }
   if (reply.waiting()) {
     deadline_ = key_deadline_;  // Only now, so that a key which is set is never reported missing.
     return;
@@ -300,8 +301,9 @@ void Session::OnKeyReply(const v1::KeyReply& reply) {
 void Session::OnKeyValue(v1::KeyValue entry) {
   if (!pending_ || !pending_->has_key_request()) return;
   const v1::KeyRequest& request = pending_->key_request();
-  if (request.has_value() || entry.epoch() != request.epoch() || entry.key() != request.key())
+  if (request.has_value() || entry.epoch() != request.epoch() || entry.key() != request.key()) {
     return;
+  }
   Finish({.value = std::move(*entry.mutable_value())});
 }
 

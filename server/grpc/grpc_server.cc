@@ -139,8 +139,10 @@ class GrpcServer final : public Server {
                        gpr_time_from_micros((next_tick - now_).count(), GPR_TIMESPAN));
       const bool got = queue_->AsyncNext(&tag, &ok, deadline) == grpc::CompletionQueue::GOT_EVENT;
       now_ = clock_.Now();
-      // A copy, because the handler may destroy the tag's owner.
-      if (got) Tag (*static_cast<Tag*>(tag))(ok);
+      if (got) {
+        const Tag handler = *static_cast<Tag*>(tag);  // A copy: it may destroy the tag's owner.
+        handler(ok);
+      }
       if (now_ >= next_tick) {
         next_tick = now_ + Coordinator::kTick;
         Tick();

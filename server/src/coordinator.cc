@@ -130,8 +130,9 @@ class Coordinator::Impl {
   }
 
   std::optional<std::string> LimitAgainst(int world_size) const {
-    if (jobs_.size() >= config_.max_jobs)
+    if (jobs_.size() >= config_.max_jobs) {
       return FormatCount(static_cast<int64_t>(config_.max_jobs), "job") + " (--max-jobs)";
+    }
     if (ranks_ + world_size <= config_.max_ranks) return std::nullopt;
     return to_string(config_.max_ranks) + " ranks (--max-ranks), and " + to_string(ranks_) +
            " are taken";

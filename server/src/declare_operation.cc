@@ -64,8 +64,9 @@ class Declare final : public Operation {
   std::optional<Fault> AddShard(int member, Shard shard) {
     auto found = partitions_.find(shard.name);
     if (found == partitions_.end()) {
-      if (auto fault = Reserve(memory_, 2 * BytesOf(shard) + sizeof(DeclaredPartition)))
+      if (auto fault = Reserve(memory_, 2 * BytesOf(shard) + sizeof(DeclaredPartition))) {
         return fault;
+      }
       found = partitions_.emplace(shard.name, DeclaredPartition{.first = shard}).first;
       replica_counts_.insert(shard.replicas);
     }

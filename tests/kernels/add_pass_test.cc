@@ -39,8 +39,9 @@ class Addition {
     for (size_t i = 0; i < after.size(); ++i) {
       double sum = Decode(from, elements_[i]);
       if (!task_.overwrite) sum += Decode(to, before_[i]);
-      if (std::isnan(sum) ? std::isnan(Decode(to, after[i])) : after[i] == Encode(to, sum))
+      if (std::isnan(sum) ? std::isnan(Decode(to, after[i])) : after[i] == Encode(to, sum)) {
         continue;
+      }
       return testing::AssertionFailure()
              << DTypeName(from) << (task_.overwrite ? " over " : " into ") << DTypeName(to)
              << ": element " << i << " of " << after.size() << " is " << Decode(to, after[i])

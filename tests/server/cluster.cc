@@ -227,8 +227,9 @@ v1::JobStatus Cluster::Status(const std::string& name) const {
 void Cluster::Route() {
   for (const auto& [stream, message] : std::exchange(coordinator.output(), {}).sends) {
     const auto found = streams_.find(stream);
-    if (found == streams_.end() || found->second->stream_ != stream || found->second->deaf)
+    if (found == streams_.end() || found->second->stream_ != stream || found->second->deaf) {
       continue;
+    }
     found->second->inbox_.push_back(message);
     ready_.push_back(found->second);
   }

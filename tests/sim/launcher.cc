@@ -67,8 +67,9 @@ class Launcher::Worker final : public Process {
     const int index = calls_.back();
     calls_.pop_back();
     model().CheckAnswer(formation_, index, rank(), answer, in_result());
-    if (answer.result.has_declared())
+    if (answer.result.has_declared()) {
       layouts_[plan_.program[index].group] = answer.result.declared();
+    }
     if (!answer.error || answer.error->kind <= ErrorKind::kReplica) return Continue();
 
     if (failures_.empty()) model().Violate(rank(), "had no callback for: " + answer.error->message);
@@ -160,8 +161,9 @@ Launcher::Launcher(Plan plan, Network& network, Schedule& schedule)
     : model_(std::move(plan), schedule), network_(network), schedule_(schedule) {
   schedule_.Count(kTroubleNames[static_cast<int>(model_.plan().trouble)]);
   schedule_.Trace([&] { return model_.plan().ToString(); });
-  for (int rank = 0; rank < model_.plan().world_size; ++rank)
+  for (int rank = 0; rank < model_.plan().world_size; ++rank) {
     Launch(rank, schedule_.Millis(0, 300));
+  }
   if (model_.plan().trouble != Trouble::kChaos) return;
   for (int count = schedule_.Between(1, 4); count > 0; --count) {
     schedule_.After(schedule_.Millis(300, schedule_.OneIn(2) ? 2000 : 15000), [this] {

@@ -111,8 +111,9 @@ TEST(CausalCrossEntropy, TermsFollowTheFormulaForWeightsAndSmoothing) {
     const double total = std::accumulate(odds.begin(), odds.end(), 0.0);
     const int64_t y = batch.labels[t + 1];
     values[t] = 0.8 * batch.classes[y] * -std::log(odds[y] / total);
-    for (int c = 0; c < kClasses; ++c)
+    for (int c = 0; c < kClasses; ++c) {
       values[t] += 0.2 / kClasses * batch.classes[c] * -std::log(odds[c] / total);
+    }
     values[t] *= batch.samples[t + 1];
     normalizers[t] = batch.classes[y] * batch.samples[t + 1];
   }
@@ -128,8 +129,9 @@ TEST(CausalCrossEntropy, BackwardMatchesFiniteDifferences) {
       CausalCrossEntropy<double> loss(chunk_rows);
       Tensors<double> tensors(10, 1);
       Tensors<double> gradients(10, 0);
-      for (int i = 0; i < 2; ++i)
+      for (int i = 0; i < 2; ++i) {
         Must(loss.Backward(tensors.View(), targets, 0.5, gradients.Gradients()));
+      }
       const auto sum_at = [&](double& value, double offset) {
         const double original = std::exchange(value, value + offset);
         const double sum =
@@ -164,10 +166,12 @@ TEST(CausalCrossEntropy, Float32FollowsFloat64AndNanAtPositionsWithoutATargetSta
                                    expected.Gradients()))
                .values);
   for (size_t i = 0; i < values.size(); ++i) EXPECT_NEAR(values[i], wide_values[i], 1e-5);
-  for (size_t i = 0; i < actual.hidden.size(); ++i)
+  for (size_t i = 0; i < actual.hidden.size(); ++i) {
     EXPECT_NEAR(actual.hidden[i], expected.hidden[i], 1e-5);
-  for (size_t i = 0; i < actual.weight.size(); ++i)
+  }
+  for (size_t i = 0; i < actual.weight.size(); ++i) {
     EXPECT_NEAR(actual.weight[i], expected.weight[i], 1e-5);
+  }
 }
 
 TEST(CausalCrossEntropy, HugeLogitsAndClassesThatAreRuledOutStayFinite) {

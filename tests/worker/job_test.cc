@@ -165,8 +165,9 @@ TEST(Jobs, ManyAtOnceInOneProcessDoNotMix) {
 TEST(Job, CallsFromSeveralThreadsTakeTurns) {
   Cluster().Run(2, [](Job& job) {
     const auto calls = [&] {
-      for (int i = 0; i < 50; ++i)
+      for (int i = 0; i < 50; ++i) {
         EXPECT_EQ(Must(job.AllReduce(Values{1}, Reduction::kSum)), Values{2});
+      }
     };
     const std::jthread other(calls);
     calls();

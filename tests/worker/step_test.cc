@@ -216,8 +216,9 @@ TEST(Clip, InAGroupNamesNonFiniteRanksAsTheJobNumbersThem) {
 TEST(Declare, TooLargeForOneMessageFailsAllAndTheJobGoesOn) {
   Cluster().Run(2, [](Job& job) {
     std::vector<Shard> shards(job.rank() == 0 ? 5000 : 0);
-    for (size_t i = 0; i < shards.size(); ++i)
+    for (size_t i = 0; i < shards.size(); ++i) {
       shards[i].name = std::string(1000, 'x') + std::to_string(i);
+    }
     EXPECT_TRUE(Fails(job.Declare(shards).status(), ErrorKind::kLayout, {"rank 0", "4194304"}));
     EXPECT_TRUE(IsOk(job.Barrier()));
   });

@@ -21,8 +21,9 @@ constexpr char kBusy[] = "a backward_sum is still in progress";
 
 Problem CheckParts(const Accumulation::Parts& parts) {
   const AccumulatorOptions& options = parts.options;
-  if (options.steps < 1)
+  if (options.steps < 1) {
     return "steps is " + std::to_string(options.steps) + "; it must be positive";
+  }
   if (options.dtype != DType::kFloat32 && options.dtype != DType::kFloat64) {
     return std::string("the type is ") + DTypeName(options.dtype) +
            "; it must be float32 or float64";
@@ -130,8 +131,9 @@ Accumulation::Finished Accumulation::Flush() {
 absl::Status Accumulation::Restore(const std::filesystem::path& path) {
   if (busy) return Refuse(kBusy);
   const absl::StatusOr<LoadedWindow> loaded = LoadWindow(path, kind_, window_.sums);
-  if (!loaded.ok())
+  if (!loaded.ok()) {
     return stepper_ ? Refuse(std::string{loaded.status().message()}) : loaded.status();
+  }
   if (stepper_) {
     // Sums that are already reduced hold every rank's microbatches, so their number must agree too.
     std::string moment = "restore after update " + std::to_string(loaded->tally.updates);
@@ -277,16 +279,18 @@ Accumulation::Finished Accumulation::Finish() {
   TensorSet spare;
   const bool use_spare = kind_.unreduced && microbatches == 0;
   if (use_spare) {
-    if (Problem problem = spare.Allocate(stepper_->shards(), options().dtype))
+    if (Problem problem = spare.Allocate(stepper_->shards(), options().dtype)) {
       return Refuse(*problem);
+    }
   }
   const TensorSet& set = use_spare ? spare : kind_.unreduced ? reduced_ : window_.sums;
   const bool never_ran =
       !stepper_ && window_.loss.weight.IsZero() &&
       std::find(window_.present.begin(), window_.present.end(), true) == window_.present.end();
   if (kind_.unreduced) {
-    if (absl::Status status = Reduce(window_.sums, window_.present, set); !status.ok())
+    if (absl::Status status = Reduce(window_.sums, window_.present, set); !status.ok()) {
       return status;
+    }
   } else if (never_ran) {
     if (auto error = ZeroAbsent(set, window_.present)) return Refuse(error->message);
   }

@@ -22,8 +22,9 @@ absl::StatusOr<v1::Result> RunRound(const Channel& channel, v1::Contribution con
 
 absl::StatusOr<v1::Result> RunTagged(const Channel& channel, v1::Contribution contribution,
                                      std::string_view tag) {
-  if (auto problem = CheckScalars(tag, 0))
+  if (auto problem = CheckScalars(tag, 0)) {
     return FailRound(channel, ErrorKind::kArgument, *problem);
+  }
   contribution.set_tag(std::string(tag));
   return RunRound(channel, std::move(contribution));
 }

@@ -55,8 +55,9 @@ Problem CheckHead(const Head<Real>& head, size_t positions, const HeadGradients<
   if (!problem)
     problem =
         worker::CheckOptional("weight's gradient", gradients.weight.size(), head.weight.size());
-  if (!problem)
+  if (!problem) {
     problem = worker::CheckOptional("bias's gradient", gradients.bias.size(), head.bias.size());
+  }
   return problem;
 }
 

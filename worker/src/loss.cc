@@ -19,8 +19,9 @@ Problem CheckArray(const std::string& name, const void* data, int64_t size, Devi
     return name + " has " + FormatCount(size, "element") + "; expected " +
            (expected < 0 ? "0 or more" : std::to_string(expected));
   }
-  if (device.type != DeviceType::kCpu)
+  if (device.type != DeviceType::kCpu) {
     return name + " is on a GPU, and this build has no CUDA back end";
+  }
   if (size > 0 && data == nullptr) return name + " has a null pointer";
   return std::nullopt;
 }
@@ -35,8 +36,9 @@ Problem CheckFloats(const std::string& name, const TensorView& view, int64_t exp
 Problem CheckTerms(const LossTerms& terms) {
   const int64_t size = terms.values.size;
   Problem problem = CheckFloats("`values`", terms.values, size);
-  if (!problem && terms.normalizers)
+  if (!problem && terms.normalizers) {
     problem = CheckFloats("`normalizers`", *terms.normalizers, size);
+  }
   if (!problem && terms.valid) {
     problem =
         CheckArray("`valid`", terms.valid->data, terms.valid->size, terms.valid->device, size);
@@ -68,8 +70,9 @@ absl::StatusOr<LossTotals> ReduceTerms(const LossTerms& terms) {
   if (auto error = backend->SumTerms({terms.values, terms.normalizers, terms.valid}, stats)) {
     return refuse(error->message);
   }
-  if (stats.bad_normalizer)
+  if (stats.bad_normalizer) {
     return refuse("a valid position's normalizer is negative or not finite");
+  }
   return LossTotals{stats.values, stats.normalizers, stats.count};
 }
 

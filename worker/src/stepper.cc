@@ -35,8 +35,9 @@ Stepper::Stepper(Channel channel, std::vector<Shard> shards, const v1::Declared&
       backend_(kernels::MakeCpuBackend(channel_.context->Threads())),
       stats_(binding_.shards().size()) {
   int compared = 0;
-  for (const Shard& shard : binding_.shards())
+  for (const Shard& shard : binding_.shards()) {
     slots_.push_back(IsCompared(shard) ? compared++ : -1);
+  }
 }
 
 absl::StatusOr<StepResult> Stepper::Run(v1::StepMode mode, std::span<const Gradient> gradients,

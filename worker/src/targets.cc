@@ -11,8 +11,9 @@ using Problem = std::optional<std::string>;
 using std::to_string;
 
 Problem CheckWeight(const char* name, std::span<const double> weights, size_t index) {
-  if (weights.empty() || (std::isfinite(weights[index]) && weights[index] >= 0))
+  if (weights.empty() || (std::isfinite(weights[index]) && weights[index] >= 0)) {
     return std::nullopt;
+  }
   return name + ("[" + to_string(index)) + "] is " + FormatNumber(weights[index]) +
          "; it must be finite and not negative";
 }

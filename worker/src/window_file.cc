@@ -68,8 +68,9 @@ Problem CheckOptions(const v1::SavedWindow& saved, const WindowKind& kind) {
 Problem CheckTensors(const v1::SavedWindow& saved, std::span<const SavedFile::Section> sections,
                      const TensorSet& sums) {
   const auto count = static_cast<size_t>(saved.tensors_size());
-  if (count != sums.size())
+  if (count != sums.size()) {
     return Differs("a tensor count of", to_string(count), to_string(sums.size()));
+  }
   if (sections.size() != count) return "it is corrupt: it does not have a section for each tensor";
   for (size_t i = 0; i < count; ++i) {
     const v1::SavedWindow::Tensor& tensor = saved.tensors(static_cast<int>(i));

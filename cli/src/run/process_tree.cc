@@ -51,8 +51,9 @@ std::vector<Process> Descendants() {
   std::multimap<pid_t, Process> by_parent;
   const std::unique_ptr<DIR, CloseDirectory> proc(opendir("/proc"));
   while (const dirent* entry = proc ? readdir(proc.get()) : nullptr) {
-    if (const auto process = ReadProcess(entry->d_name))
+    if (const auto process = ReadProcess(entry->d_name)) {
       by_parent.emplace(process->parent, *process);
+    }
   }
   std::vector<Process> found;
   const auto add_children = [&](pid_t parent) {
