@@ -1,4 +1,4 @@
-// The gRPC shell around the Coordinator: one completion queue, one thread, and no locks. A
+// The gRPC shell around the Coordinator: one completion queue and one thread for all streams. A
 // second thread only accepts connections.
 
 #include <grpcpp/alarm.h>

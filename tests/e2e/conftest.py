@@ -73,8 +73,8 @@ def serve(processes, bin_dir):
     # A clean stop is what lets the leak checker run.
     for server in servers:
         if server.returncode is None:
+            server.send_signal(signal.SIGCONT)  # First, or it could hang the leak checker.
             server.send_signal(signal.SIGTERM)
-            server.send_signal(signal.SIGCONT)
             assert server.wait() in (0, -signal.SIGKILL), server
 
 

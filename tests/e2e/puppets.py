@@ -136,9 +136,10 @@ class Puppet:
 
     def finish(self):
         """Lets it exit by itself if it can, which is what makes the leak checker run."""
-        self.process.popen.stdin.close()
+        # Before it starts to exit: a SIGCONT cancels the stop that the leak checker waits for.
         if self.process.returncode is None:
             self.process.send_signal(signal.SIGKILL if self.busy else signal.SIGCONT)
+        self.process.popen.stdin.close()
 
     def _view(self, buffer):
         buffer = Tensor(buffer) if isinstance(buffer, list) else buffer

@@ -143,8 +143,8 @@ absl::StatusOr<std::unique_ptr<Keeper>> Keeper::Fork(const RunOptions& options,
 }
 
 Keeper::~Keeper() {
-  socket_.Close();
   kill(pid_, SIGCONT);
+  socket_.Close();
   int status = 0;
   TEMP_FAILURE_RETRY(waitpid(pid_, &status, 0));
   if (status != 0) tree_.Kill();

@@ -89,8 +89,10 @@ class Supervisor {
   void StopWithin(Clock::duration time) { deadline_ = std::min(deadline_, Clock::now() + time); }
 
   void Stop(int signal) {
+    // A suspended process cannot act on the signal. This goes first, because a SIGCONT during an
+    // exit hangs LeakSanitizer.
+    keeper_.SignalAll(SIGCONT);
     keeper_.SignalAll(signal);
-    keeper_.SignalAll(SIGCONT);  // A suspended process cannot act on it.
     if (stopping_) return;
     stopping_ = true;
     outcome_.stopped.assign(running_.begin(), running_.end());
