@@ -1,0 +1,138 @@
+"""A loss before it is reduced, and its completion over a group."""
+
+import dataclasses
+import math
+
+import torch
+from torch import Tensor
+
+from gradcoord import ArgumentError, Group
+from gradcoord.torch._job import default_job
+from gradcoord.torch.losses._checks import check_mask, check_shape, check_tensor, working_dtype
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class CompletedLoss:
+    """A loss totalled over a group. Only `local_sum` is a tensor, and it keeps its graph.
+
+    Backpropagate `mean()` or `normalized()` and then clip, or backpropagate `local_sum` and then
+    finish the step; never divide twice. Either way the engine must sum gradients over the ranks.
+    """
+
+    local_sum: Tensor
+    local_weight: float
+    global_sum: float
+    global_weight: float
+    global_count: int
+    # Rounded once from the exact totals, so it is not quite global_sum / global_weight.
+    _global_mean: float = dataclasses.field(repr=False)
+
+    def mean(self) -> Tensor:
+        """This rank's share of the global mean: `local_sum / global_weight`."""
+        return self._divided_by(self.global_weight)
+
+    def normalized(self, weight: float | Tensor) -> Tensor:
+        """`local_sum / weight`, for a weight that the ranks agreed for a whole window."""
+        try:
+            divisor = float(weight.detach() if isinstance(weight, Tensor) else weight)
+        except (TypeError, ValueError, RuntimeError, OverflowError):
+            raise ArgumentError(f"`weight` is {weight!r}; it must be one number") from None
+        if not 0 <= divisor < math.inf:
+            raise ArgumentError(f"`weight` is {divisor}; it must be finite and not negative")
+        return self._divided_by(divisor)
+
+    def global_mean(self) -> float:
+        """The metric: the same on every rank, and 0 if there is no weight."""
+        return self._global_mean
+
+    def _divided_by(self, weight: float) -> Tensor:
+        if weight == 0:
+            # A product with 0 would keep a NaN.
+            never = torch.zeros_like(self.local_sum, dtype=torch.bool)
+            return torch.where(never, self.local_sum, 0)
+        # The weight need not fit a float32.
+        return (self.local_sum.double() / weight).to(self.local_sum.dtype)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, init=False)
+class Terms:
+    """A loss before it is reduced: three tensors of one shape on one device.
+
+    The mean is the sum of the valid `values` over the sum of the valid `normalizers`. Both are
+    float32 or float64. By default each normalizer is 1 and each position is valid. A position that
+    is not valid adds nothing, whatever it holds.
+    """
+
+    values: Tensor
+    normalizers: Tensor
+    valid: Tensor
+
+    def __init__(
+        self, values: Tensor, normalizers: Tensor | None = None, valid: Tensor | None = None
+    ) -> None:
+        _check_array("values", values, values)
+        if normalizers is None:
+            normalizers = torch.ones_like(values)
+        if valid is None:
+            valid = torch.ones_like(values, dtype=torch.bool)
+        _check_array("normalizers", normalizers, values)
+        valid = check_shape("valid", check_mask("valid", valid, values.device), values.shape)
+        object.__setattr__(self, "values", values)
+        object.__setattr__(self, "normalizers", normalizers.detach())
+        object.__setattr__(self, "valid", valid)
+
+    def sum(self) -> Tensor:
+        """The sum of the valid values. It is connected to the graph even if there are none."""
+        return self._total(self.values)
+
+    def weight(self) -> Tensor:
+        """The sum of the valid normalizers, with no derivative."""
+        return self._total(self.normalizers)
+
+    def count(self) -> Tensor:
+        """The number of valid positions, as an int64."""
+        return self.valid.sum()
+
+    def complete(self, group: Group | None = None, tag: str = "") -> CompletedLoss:
+        """Totals the terms over `group`, by default the whole job, exactly and in one round.
+
+        Every member calls it. If any rank's terms are wrong, all raise `ArgumentError`.
+        """
+        if group is None:
+            group = default_job()
+        elif not isinstance(group, Group):
+            raise ArgumentError(
+                f"`group` is a {type(group).__name__}; it must be a gradcoord group, such as "
+                "`gradcoord.torch.default_job().group(name, ranks)`"
+            )
+        try:
+            local_sum = self.sum()
+            values, normalizers, valid = map(_flat, (self.values, self.normalizers, self.valid))
+        except Exception as error:
+            group.abort(f"the loss terms cannot be summed: {type(error).__name__}: {error}")
+        totals = group.complete_loss(values, normalizers, valid, tag=tag)
+        return CompletedLoss(
+            local_sum,
+            totals.local_weight,
+            totals.global_sum,
+            totals.global_weight,
+            totals.global_count,
+            totals.global_mean,
+        )
+
+    def _total(self, array: Tensor) -> Tensor:
+        dtype = working_dtype(self.values, self.normalizers)
+        return torch.where(self.valid, array, 0).sum(dtype=dtype)
+
+
+def _check_array(name: str, array: Tensor, values: Tensor) -> None:
+    check_tensor(name, array, None if array is values else values.device)
+    if array.dtype not in (torch.float32, torch.float64):
+        raise ArgumentError(
+            f"`{name}` is {array.dtype}; it must be float32 or float64. Convert it with `.float()`"
+        )
+    check_shape(name, array, values.shape)
+
+
+def _flat(array: Tensor) -> Tensor:
+    return array.detach().resolve_neg().contiguous().view(-1)
