@@ -1,0 +1,159 @@
+"""From torch's tensors to the core's terms: a shard to declare, and a buffer to read and scale."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING, NamedTuple, TypeGuard
+
+import torch
+
+import gradcoord
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
+
+
+def is_dtensor(tensor: object) -> TypeGuard[DTensor]:
+    # No DTensor exists before its module is imported, and importing it is slow.
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's elements, on the tensor's own memory and outside autograd."""
+    if is_dtensor(tensor):
+        tensor = tensor._local_tensor
+        # The result of a collective that nothing has read yet.
+        if type(tensor).__name__ == "AsyncCollectiveTensor":
+            tensor = tensor.wait()  # type: ignore[attr-defined]
+    return tensor.detach() if tensor.requires_grad else tensor
+
+
+def mesh_ranks(tensor: DTensor) -> list[int]:
+    """The ranks of a DTensor's mesh, as the default process group numbers them."""
+    ranks: list[int] = tensor.device_mesh.mesh.flatten().tolist()
+    return ranks
+
+
+def sharded_dimensions(name: str, parameter: DTensor) -> list[int]:
+    """The mesh dimensions that split a parameter. The others replicate it."""
+    from torch.distributed.tensor.placement_types import Replicate, Shard, _StridedShard
+
+    # Exact types: a subclass may place its elements in any way.
+    for placement in parameter.placements:
+        if type(placement) not in (Replicate, Shard, _StridedShard):
+            raise gradcoord.LayoutError(
+                f'parameter "{name}" has the placement {placement!r}, which does not say who owns '
+                "each element. Only Replicate, Shard and _StridedShard do"
+            )
+    return [i for i, each in enumerate(parameter.placements) if type(each) is not Replicate]
+
+
+def shard_of(
+    name: str, parameter: torch.Tensor, holders: Collection[int], *, frozen: bool = False
+) -> gradcoord.Shard:
+    """This rank's shard of a parameter, of which each of `holders` holds a part or a copy.
+
+    `holders` are ranks of the default process group. Each has a copy of a plain tensor. A
+    DTensor's mesh is among them, and meshes like it cover the rest.
+
+    Raises a LayoutError on this rank alone: pass its text to `Group.refuse_layout`.
+    """
+    shape = tuple(parameter.shape)
+    if not is_dtensor(parameter):
+        return gradcoord.Shard(name, shape, replicas=len(holders), frozen=frozen)
+    mesh = parameter.device_mesh
+    ranks = mesh_ranks(parameter)
+    coordinate = mesh.get_coordinate()
+    if coordinate is None:
+        raise gradcoord.LayoutError(
+            f'parameter "{name}" is on a mesh of the ranks {ranks}, which this rank is not in'
+        )
+    if len(holders) % len(ranks) != 0 or not set(ranks).issubset(holders):
+        raise gradcoord.LayoutError(
+            f'parameter "{name}" is on a mesh of the ranks {ranks}, but the ranks that hold it, '
+            f"{sorted(holders)}, are not a whole number of such meshes"
+        )
+    shard_rank, shard_world = 0, 1
+    for dimension in sharded_dimensions(name, parameter):
+        shard_rank = shard_rank * mesh.size(dimension) + coordinate[dimension]
+        shard_world *= mesh.size(dimension)
+    return gradcoord.Shard(
+        name,
+        shape,
+        shard_rank=shard_rank,
+        shard_world=shard_world,
+        replicas=len(holders) // shard_world,
+        elements=local_tensor(parameter).numel(),
+        frozen=frozen,
+    )
+
+
+def settle_gradient(name: str, parameter: torch.Tensor) -> torch.Tensor | None:
+    """Gives `parameter.grad` the parameter's placements, and returns it.
+
+    A Partial gradient is reduced, which is a collective on its mesh.
+    """
+    gradient = parameter.grad
+    if not is_dtensor(gradient):
+        return gradient
+    if not is_dtensor(parameter) or gradient.device_mesh != parameter.device_mesh:
+        raise gradcoord.LayoutError(f'the gradient of "{name}" is not on its parameter\'s mesh')
+    if gradient.placements != parameter.placements:
+        parameter.grad = gradient.detach().redistribute(placements=parameter.placements)
+    return parameter.grad
+
+
+class Buffer(NamedTuple):
+    """A gradient as the core takes it."""
+
+    values: torch.Tensor
+    # Set if `values` is a copy: call it after the core has written.
+    write_back: Callable[[], object] | None = None
+
+
+def gradient_buffer(name: str, parameter: torch.Tensor) -> Buffer | None:
+    """The dense local elements of `parameter.grad`, as `shard_of(name, parameter)` counts them.
+
+    It settles the gradient first, so the ranks of a mesh must call it in the same order.
+    """
+    gradient = parameter.grad
+    if gradient is None:
+        return None
+    if type(gradient) is not torch.Tensor:
+        gradient = settle_gradient(name, parameter)
+        assert gradient is not None
+    local = local_tensor(gradient)
+    if local.layout is not torch.strided:
+        return _sparse_buffer(name, parameter, local)
+    if not local.is_neg() and (local.is_contiguous() or _is_dense(local)):
+        return Buffer(local)
+    copy = local.clone(memory_format=torch.contiguous_format)
+    if 0 not in local.stride():
+        return Buffer(copy, lambda: local.copy_(copy))
+    # Elements of an expanded tensor share memory, so it cannot be written.
+    parameter.grad = gradient.detach().clone(memory_format=torch.contiguous_format)
+    return Buffer(local_tensor(parameter.grad))
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    """Whether the elements fill their memory, in any order."""
+    expected = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size != 1 and stride != expected:
+            return False
+        expected *= size
+    return True
+
+
+def _sparse_buffer(name: str, parameter: torch.Tensor, local: torch.Tensor) -> Buffer:
+    if local.layout is not torch.sparse_coo or is_dtensor(parameter):
+        raise gradcoord.ArgumentError(
+            f'the gradient of "{name}" has the layout {local.layout}. It must be strided, or '
+            "sparse_coo on a plain parameter"
+        )
+    # The gradient stays sparse, which optimizers such as SparseAdam need.
+    sparse = parameter.grad = local.coalesce()
+    dense = sparse.to_dense()
+    return Buffer(dense, lambda: sparse.values().copy_(dense[tuple(sparse.indices())]))
