@@ -1,17 +1,13 @@
 """Checks of the losses' arguments. A failure is the caller's alone: no round is involved."""
 
-import sys
+import operator
+from typing import SupportsIndex
 
 import torch
 from torch import Tensor
 
 from gradcoord import ArgumentError
-
-
-def is_dtensor(value: object) -> bool:
-    # That module takes a second to import, and there is no DTensor until someone has done so.
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(value, module.DTensor)
+from gradcoord.torch._placements import is_dtensor
 
 
 def is_integer(tensor: Tensor) -> bool:
@@ -41,6 +37,22 @@ def check_floats(name: str, value: object, device: torch.device | None = None) -
     return tensor
 
 
+def check_hidden(hidden: Tensor) -> Tensor:
+    if check_floats("hidden", hidden).ndim < 2:
+        raise ArgumentError(
+            f"`hidden` has shape {list(hidden.shape)}; expected [tokens, width] or "
+            "[rows, tokens, width]"
+        )
+    return hidden
+
+
+def check_real(name: str, value: object, device: torch.device) -> Tensor:
+    tensor = check_tensor(name, value, device)
+    if tensor.is_complex():
+        raise ArgumentError(f"`{name}` is {tensor.dtype}; it must be real")
+    return tensor
+
+
 def check_shape(name: str, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
     if tensor.shape != shape:
         raise ArgumentError(f"`{name}` has shape {list(tensor.shape)}; expected {list(shape)}")
@@ -58,6 +70,20 @@ def check_mask(name: str, value: object, device: torch.device) -> Tensor:
     return mask != 0
 
 
+def check_number(name: str, value: float | Tensor) -> float:
+    try:
+        return float(value.detach() if isinstance(value, Tensor) else value)
+    except (TypeError, ValueError, RuntimeError, OverflowError):
+        raise ArgumentError(f"`{name}` is {value!r}; it must be one number") from None
+
+
+def check_integer(name: str, value: SupportsIndex) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise ArgumentError(f"`{name}` is {value!r}; it must be an integer") from None
+
+
 def refuse_any(name: str, tensor: Tensor, wrong: Tensor, rule: str) -> None:
     """Raises for the first element that is `wrong`. This waits for the device."""
     if wrong.any():
@@ -67,5 +93,5 @@ def refuse_any(name: str, tensor: Tensor, wrong: Tensor, rule: str) -> None:
 
 
 def working_dtype(*tensors: Tensor | None) -> torch.dtype:
-    wide = any(tensor is not None and tensor.dtype == torch.float64 for tensor in tensors)
+    wide = any(isinstance(tensor, Tensor) and tensor.dtype == torch.float64 for tensor in tensors)
     return torch.float64 if wide else torch.float32

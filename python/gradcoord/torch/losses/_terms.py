@@ -8,7 +8,13 @@ from torch import Tensor
 
 from gradcoord import ArgumentError, Group
 from gradcoord.torch._job import default_job
-from gradcoord.torch.losses._checks import check_mask, check_shape, check_tensor, working_dtype
+from gradcoord.torch.losses._checks import (
+    check_mask,
+    check_number,
+    check_shape,
+    check_tensor,
+    working_dtype,
+)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -33,10 +39,7 @@ class CompletedLoss:
 
     def normalized(self, weight: float | Tensor) -> Tensor:
         """`local_sum / weight`, for a weight that the ranks agreed for a whole window."""
-        try:
-            divisor = float(weight.detach() if isinstance(weight, Tensor) else weight)
-        except (TypeError, ValueError, RuntimeError, OverflowError):
-            raise ArgumentError(f"`weight` is {weight!r}; it must be one number") from None
+        divisor = check_number("weight", weight)
         if not 0 <= divisor < math.inf:
             raise ArgumentError(f"`weight` is {divisor}; it must be finite and not negative")
         return self._divided_by(divisor)

@@ -1,0 +1,19 @@
+"""gradcoord for PyTorch: exact norms and losses under any parallel layout."""
+
+from gradcoord.torch import losses
+from gradcoord.torch._abort import engine_intact, guard
+from gradcoord.torch._clip import clip_grad_norm_
+from gradcoord.torch._job import default_job
+from gradcoord.torch._scope import Route, Scope
+from gradcoord.torch._scope_stages import ScopeError
+
+__all__ = [
+    "Route",
+    "Scope",
+    "ScopeError",
+    "clip_grad_norm_",
+    "default_job",
+    "engine_intact",
+    "guard",
+    "losses",
+]

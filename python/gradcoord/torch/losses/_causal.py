@@ -1,0 +1,183 @@
+"""Cross-entropy from hidden states, over a head that runs on a few rows at a time."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from gradcoord import ArgumentError
+from gradcoord.torch._placements import is_dtensor
+from gradcoord.torch.losses._checks import (
+    check_floats,
+    check_hidden,
+    check_integer,
+    check_shape,
+    working_dtype,
+)
+from gradcoord.torch.losses._classes import ClassLoss, check_labels, valid_labels
+from gradcoord.torch.losses._packing import Packing, documents_of
+from gradcoord.torch.losses._terms import Terms
+from gradcoord.torch.losses._weights import (
+    masked,
+    valid_positions,
+    valid_sample_weights,
+    weighted_terms,
+)
+
+
+def causal_cross_entropy(
+    hidden: Tensor,
+    head: nn.Linear | Tensor,
+    labels: Tensor,
+    *,
+    bias: Tensor | None = None,
+    packing: Packing | None = None,
+    shift: bool = True,
+    class_weights: Tensor | None = None,
+    smoothing: float = 0.0,
+    ignore_index: int = -100,
+    sample_weights: Tensor | None = None,
+    valid: Tensor | None = None,
+    chunk_rows: int = 256,
+) -> Terms:
+    """The terms of `cross_entropy(head(hidden), labels)`, with no matrix of all the logits.
+
+    `head` is a linear layer, or a weight of classes by width with its `bias`. With `shift`,
+    position `t` predicts label `t + 1`, never across a row or a document of `packing`; `valid` and
+    `sample_weights` go with the labels. There is a term for each position. Those with no target are
+    not valid, and their hidden states are not read.
+    """
+    device = check_hidden(hidden).device
+    weight, bias = _parameters(head, bias, hidden)
+    labels = check_labels(labels, hidden.shape[:-1], device)
+    documents = documents_of(packing, labels.shape, device)
+    ignore_index = check_integer("ignore_index", ignore_index)
+    if check_integer("chunk_rows", chunk_rows) < 1:
+        raise ArgumentError(f"`chunk_rows` is {chunk_rows}; it must be positive")
+
+    valid = valid_positions(valid, labels.shape, device) & (labels != ignore_index)
+    if shift:
+        valid &= documents.position_ids() != 0
+    labels = valid_labels(labels, valid, len(weight), ignore_index)
+    weights = valid_sample_weights(sample_weights, valid)
+    if shift:
+        # What wraps round is a row's first label, which is never valid.
+        labels, valid = labels.roll(-1, -1), valid.roll(-1, -1)
+        weights = None if weights is None else weights.roll(-1, -1)
+
+    dtype = working_dtype(hidden, weight, bias, class_weights, weights)
+    loss = ClassLoss.checked(class_weights, smoothing, len(weight), dtype, device)
+    # This waits for the device, and saves running the head on padding and prompts.
+    positions = valid.reshape(-1).nonzero().view(-1)
+    values = _ChunkedHead.apply(
+        hidden.flatten(0, -2), weight, bias, labels.reshape(-1), positions, loss, chunk_rows
+    )
+    return weighted_terms(values.view(labels.shape), loss.normalizers(labels), valid, weights)
+
+
+def _parameters(
+    head: nn.Linear | Tensor, bias: Tensor | None, hidden: Tensor
+) -> tuple[Tensor, Tensor | None]:
+    if is_dtensor(getattr(head, "weight", head)) or is_dtensor(bias):
+        # Its placements do not say whether the other ranks have the same tokens or their own.
+        raise ArgumentError(
+            "`head` is held as a DTensor. Under FSDP2, compute the loss inside the forward of the "
+            "module that `fully_shard` wrapped with the head, where its weight is whole. Under "
+            "tensor parallelism, pass `head.weight.full_tensor()` and the same of its bias"
+        )
+    if isinstance(head, nn.Module):
+        if bias is not None:
+            raise ArgumentError("`bias` is given, but `head` is a module, which brings its own")
+        plain = getattr(head.forward, "__func__", None) is nn.Linear.forward
+        if not plain or head._forward_hooks or head._forward_pre_hooks:
+            raise ArgumentError(
+                f"`head` is a {type(head).__name__} with a forward or hooks of its own, which "
+                "would not run. If its logits are just `hidden @ weight.T + bias`, pass "
+                "`head.weight` and `bias=head.bias`; otherwise give its logits to `cross_entropy`"
+            )
+        head, bias = head.weight, head.bias
+    weight = check_floats("head", head, hidden.device)
+    if weight.ndim != 2 or len(weight) == 0 or weight.shape[1] != hidden.shape[-1]:
+        raise ArgumentError(
+            f"`head` has shape {list(weight.shape)}; expected [classes, {hidden.shape[-1]}]"
+        )
+    if bias is not None:
+        check_shape("bias", check_floats("bias", bias, hidden.device), (len(weight),))
+    return weight, bias
+
+
+def _product_dtype(hidden: Tensor, weight: Tensor) -> torch.dtype:
+    """The type in which a linear layer would multiply them."""
+    dtype = torch.promote_types(hidden.dtype, weight.dtype)
+    if dtype != torch.float64 and torch.is_autocast_enabled(hidden.device.type):
+        return torch.get_autocast_dtype(hidden.device.type)
+    return dtype
+
+
+def _chunks(positions: Tensor, rows: int) -> Iterator[Tensor]:
+    return (positions[start : start + rows] for start in range(0, len(positions), rows))
+
+
+class _ChunkedHead(torch.autograd.Function):
+    """Keeps no logits: backward computes each chunk's again."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,  # noqa: ANN401
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        labels: Tensor,
+        positions: Tensor,
+        loss: ClassLoss,
+        chunk_rows: int,
+    ) -> Tensor:
+        dtype = _product_dtype(hidden, weight)
+        ctx.save_for_backward(hidden, weight, bias, labels, positions)
+        ctx.settings = loss, chunk_rows, dtype
+        values = hidden.new_zeros(len(hidden), dtype=loss.dtype)
+        weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
+        with torch.autocast(hidden.device.type, enabled=False):
+            for chunk in _chunks(positions, chunk_rows):
+                logits = functional.linear(hidden[chunk].to(dtype), weight, bias)
+                values[chunk] = loss.values(logits, labels[chunk])
+        return values
+
+    @staticmethod
+    def backward(ctx: Any, *seeds: Tensor) -> tuple[Tensor | None, ...]:  # noqa: ANN401
+        if torch.is_grad_enabled():
+            raise ArgumentError(
+                "`causal_cross_entropy` has no second derivative, which `create_graph=True` asks "
+                "for; give the head's logits to `cross_entropy`"
+            )
+        hidden, weight, bias, labels, positions = ctx.saved_tensors
+        loss, chunk_rows, dtype = ctx.settings
+        # Sums over chunks are kept in at least float32; autograd gives them the inputs' types.
+        wide = torch.promote_types(dtype, torch.float32)
+        for_hidden, for_weight, for_bias = ctx.needs_input_grad[:3]
+        hidden_gradient = torch.zeros_like(hidden) if for_hidden else None
+        weight_gradient = torch.zeros_like(weight, dtype=wide) if for_weight else None
+        bias_gradient = torch.zeros_like(bias, dtype=wide) if for_bias else None
+        weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
+
+        with torch.autocast(hidden.device.type, enabled=False):
+            for chunk in _chunks(positions, chunk_rows):
+                seed = seeds[0][chunk]
+                # A zero seed adds nothing, not even the NaN of a row that holds one.
+                rows = masked(hidden[chunk], seed != 0).to(dtype)
+                logits = functional.linear(rows, weight, bias).requires_grad_()
+                with torch.enable_grad():
+                    (slopes,) = torch.autograd.grad(
+                        loss.values(logits, labels[chunk]), logits, seed
+                    )
+                if hidden_gradient is not None:
+                    hidden_gradient[chunk] = (slopes @ weight).to(hidden.dtype)
+                if weight_gradient is not None and dtype == wide:
+                    weight_gradient.addmm_(slopes.T, rows)
+                elif weight_gradient is not None:
+                    weight_gradient += slopes.T @ rows
+                if bias_gradient is not None:
+                    bias_gradient += slopes.sum(0, dtype=wide)
+        return hidden_gradient, weight_gradient, bias_gradient, None, None, None, None

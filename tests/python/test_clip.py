@@ -1,0 +1,238 @@
+"""clip_grad_norm_ on plain tensors, side by side with torch's."""
+
+import inspect
+import math
+import warnings
+from fractions import Fraction
+
+import gradcoord
+import pytest
+import torch
+from gradcoord.torch import clip_grad_norm_
+
+stock = torch.nn.utils.clip_grad_norm_
+NAN, INF = math.nan, math.inf
+
+
+def holding(*gradients):
+    parameters = []
+    for gradient in gradients:
+        zeros = torch.zeros(gradient.shape, dtype=gradient.dtype, device=gradient.device)
+        parameters.append(torch.nn.Parameter(zeros))
+        parameters[-1].grad = gradient
+    return parameters
+
+
+def random(*shape, dtype=torch.float32):
+    return torch.randn(shape, dtype=dtype)
+
+
+def uncoalesced():
+    return torch.sparse_coo_tensor([[0, 2, 0]], random(3, 2), (4, 2), check_invariants=True)
+
+
+def with_graph():
+    return random(5).requires_grad_() * 3
+
+
+def overlapping():
+    memory = random(8)
+    return holding(memory[:5], memory[3:])
+
+
+class Subclass(torch.Tensor):
+    pass
+
+
+CASES = {
+    "float32": lambda: holding(random(3, 4), random(7), random()),
+    "float64": lambda: holding(random(9, dtype=torch.float64)),
+    "float16": lambda: holding(random(9, dtype=torch.float16)),
+    "bfloat16": lambda: holding(random(9, dtype=torch.bfloat16)),
+    "both halves": lambda: holding(random(4).half(), random(4).bfloat16()),
+    "mixed": lambda: holding(random(4).half(), random(4), random(4).double()),
+    "none": list,
+    "no gradients": lambda: [torch.nn.Parameter(random(3))],
+    "some gradients": lambda: [torch.nn.Parameter(random(3)), *holding(random(3))],
+    "zeros": lambda: holding(torch.zeros(3)),
+    "no elements": lambda: holding(random(0), random(3)),
+    "complex": lambda: holding(random(4, dtype=torch.complex64), random(4)),
+    "complex128": lambda: holding(random(4, dtype=torch.complex128)),
+    "sparse": lambda: holding(uncoalesced(), random(4)),
+    "channels last": lambda: holding(random(2, 3, 4, 5).to(memory_format=torch.channels_last)),
+    "transposed": lambda: holding(random(3, 4).T),
+    "gaps": lambda: holding(random(3), random(4, 6)[:, ::2]),
+    "expanded": lambda: holding(random(1).expand(4)),
+    "listed twice": lambda: holding(random(5), random(2)) * 2,
+    "overlapping": overlapping,
+    "with a graph": lambda: holding(with_graph()),
+    "subclass": lambda: holding(random(5).as_subclass(Subclass)),
+    "float8": lambda: holding(random(4).to(torch.float8_e4m3fn)),
+    "nan": lambda: holding(random(3), torch.tensor([1, NAN])),
+    "infinity": lambda: holding(random(3), torch.tensor([1, -INF])),
+    "nan and infinity": lambda: holding(torch.tensor([INF]), torch.tensor([NAN]), random(2)),
+    "float16 infinity": lambda: holding(torch.tensor([1, INF]).half()),
+}
+
+
+def outcome(clip, case, *arguments, **keywords):
+    torch.manual_seed(0)
+    parameters = CASES[case]()
+    before = [parameter.grad for parameter in parameters]
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            norm, failure = clip(iter(parameters), *arguments, **keywords), None
+        except Exception as error:
+            norm, failure = None, (type(error), str(error))
+    assert all(p.grad is gradient for p, gradient in zip(parameters, before, strict=True))
+    gradients = [gradient for gradient in before if gradient is not None]
+    return norm, gradients, failure, [(each.category, str(each.message)) for each in caught]
+
+
+def compare(case, *arguments, **keywords):
+    norm, gradients, *rest = outcome(clip_grad_norm_, case, *arguments, **keywords)
+    expected_norm, expected, *expected_rest = outcome(stock, case, *arguments, **keywords)
+    assert rest == expected_rest
+    assert type(norm) is type(expected_norm)
+    # torch rounds each tensor's norm to that tensor's type.
+    rtol = 4 * max((torch.finfo(gradient.dtype).eps for gradient in gradients), default=0)
+    if norm is not None:
+        assert not norm.requires_grad
+        torch.testing.assert_close(norm, expected_norm, rtol=rtol, atol=0, equal_nan=True)
+    if case != "float8":
+        torch.testing.assert_close(gradients, expected, rtol=rtol, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("max_norm", [0.5, 100, 0, -1, INF, -INF, NAN, torch.tensor(0.25)])
+@pytest.mark.parametrize("case", CASES)
+def test_any_limit_is_as_in_torch(case, max_norm):
+    compare(case, max_norm)
+
+
+@pytest.mark.parametrize("norm_type", [1, 2, "2", 3.5, 0, -2, "inf", -INF])
+@pytest.mark.parametrize("case", CASES)
+def test_any_order_is_as_in_torch(case, norm_type):
+    compare(case, 0.5, norm_type)
+
+
+@pytest.mark.parametrize("foreach", [True, False])
+@pytest.mark.parametrize("case", CASES)
+def test_error_if_nonfinite_and_foreach_are_as_in_torch(case, foreach):
+    compare(case, max_norm=0.5, error_if_nonfinite=True, foreach=foreach)
+
+
+@pytest.mark.parametrize("arguments", [(None,), ("big",), (torch.ones(2),), (1, None), (1, "fro")])
+@pytest.mark.parametrize("case", ["float32", "none"])
+def test_bad_numbers_raise_as_in_torch(case, arguments):
+    compare(case, *arguments)
+
+
+def test_signature_is_torchs():
+    def summary(function):
+        parameters = inspect.signature(function).parameters.values()
+        return [(each.name, each.kind, each.default) for each in parameters]
+
+    assert summary(clip_grad_norm_) == summary(stock)
+
+
+def test_a_single_tensor_is_not_iterated():
+    (parameter,) = holding(torch.tensor([[3.0], [4.0]]))
+    assert clip_grad_norm_(parameter, 1).item() == 5
+    torch.testing.assert_close(parameter.grad, torch.tensor([[0.6], [0.8]]))
+
+
+def test_an_exhausted_generator_warns_at_the_callers_line():
+    parameters = (each for each in holding(torch.tensor([3.0, 4.0])))
+    assert clip_grad_norm_(parameters, 1).item() == 5
+    with pytest.warns(UserWarning) as caught:
+        norms = [clip(parameters, 1).item() for clip in (clip_grad_norm_, stock)]
+    ours, theirs = [(str(each.message), each.filename, each.lineno) for each in caught]
+    assert ours == theirs and norms == [0, 0]
+
+
+def test_a_device_that_the_kernels_cannot_read_is_left_to_torch():
+    parameters = holding(torch.ones(3, device="meta"))
+    assert clip_grad_norm_(parameters, 1).device.type == "meta"
+    with pytest.raises(RuntimeError, match="can't use the foreach API on meta"):
+        clip_grad_norm_(parameters, 1, foreach=True)
+
+
+def test_it_can_replace_torchs_own(monkeypatch):
+    monkeypatch.setattr(torch.nn.utils, "clip_grad_norm_", clip_grad_norm_)
+    assert torch.nn.utils.clip_grad_norm_(holding(torch.ones(3)), 1, 1).item() == 3
+
+
+def test_autograd_notices_that_a_saved_gradient_was_clipped():
+    (parameter,) = holding(torch.tensor([3.0, 4.0]))
+    product = (parameter * parameter.grad).sum()
+    clip_grad_norm_(parameter, 1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        product.backward()
+
+
+def test_an_expanded_gradient_fails_before_any_is_changed():
+    parameters = holding(torch.ones(3), torch.ones(1).expand(4))
+    with pytest.raises(RuntimeError, match="single memory location"):
+        clip_grad_norm_(parameters, 1)
+    assert parameters[0].grad.tolist() == [1, 1, 1]
+
+
+def test_lazily_negated_and_conjugated_gradients_keep_their_sign():
+    parameters = holding(torch.tensor([3.0])._neg_view(), torch.tensor([4j]).conj())
+    assert clip_grad_norm_(parameters, 1).item() == 5
+    assert [p.grad.item() for p in parameters] == pytest.approx([-0.6, -0.8j])
+
+
+@pytest.mark.parametrize("gaps", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "value", "returned"),
+    [
+        (torch.float32, 1e20, torch.float32),
+        (torch.float32, 3e38, torch.float64),
+        (torch.bfloat16, 3e38, torch.float64),
+        (torch.float16, 6e4, torch.float32),
+        (torch.float64, 1e200, torch.float64),
+    ],
+)
+def test_a_norm_that_torch_overflows_is_finite(dtype, value, returned, gaps):
+    gradient = torch.full((8,), value, dtype=dtype)[:: 2 if gaps else 1][:4]
+    value = gradient[0].item()
+    assert stock(holding(gradient.clone()), 1).isinf()
+    norm = clip_grad_norm_(holding(gradient), 2**-12, error_if_nonfinite=True)
+    assert (norm.dtype, norm.item()) == (returned, 2 * value)
+    expected = torch.full((4,), 2**-13, dtype=dtype)
+    torch.testing.assert_close(gradient, expected, rtol=2 * torch.finfo(dtype).eps, atol=0)
+
+
+def test_a_norm_beyond_float64_is_infinite_and_still_clips():
+    gradient = torch.full((4,), 1e308, dtype=torch.float64)
+    with pytest.raises(RuntimeError, match="non-finite"):
+        clip_grad_norm_(holding(gradient), 1, error_if_nonfinite=True)
+    assert clip_grad_norm_(holding(gradient), INF).isinf()
+    assert gradient.tolist() == [1e308] * 4
+    assert clip_grad_norm_(holding(gradient), 1).isinf()
+    assert gradient.tolist() == pytest.approx([0.5] * 4)
+
+
+def test_a_norm_that_torch_underflows_is_right():
+    gradient = torch.full((4,), 1e-25)
+    assert stock(holding(gradient), 1) == 0
+    assert clip_grad_norm_(holding(gradient), 1) == 2 * gradient[0]
+
+
+def test_the_norm_is_exact_however_the_values_are_split():
+    values = random(3000, dtype=torch.float64) * 10 ** random(3000, dtype=torch.float64)
+    norms = {clip_grad_norm_(holding(*values.split(size)), INF).item() for size in (7, 64, 3000)}
+    (norm,) = norms
+    squares = sum(Fraction(value) ** 2 for value in values.tolist())
+    margin = Fraction(2 * math.ulp(norm))
+    assert (Fraction(norm) - margin) ** 2 <= squares <= (Fraction(norm) + margin) ** 2
+
+
+def test_plain_tensors_need_no_coordinator(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    monkeypatch.setenv("RANK", "1")
+    with pytest.raises(gradcoord.JoinError):
+        gradcoord.torch.default_job()
+    assert clip_grad_norm_(holding(torch.tensor([3.0, 4.0])), 1).item() == 5
