@@ -1,0 +1,57 @@
+"""Checks of a collective's arguments, made before any rank enters the engine."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from gradcoord import ArgumentError
+
+_ROLE_BYTES = 100  # It is part of a round's tag.
+
+
+def check_role(role: object) -> str:
+    if not (isinstance(role, str) and role.isprintable() and 0 < len(role.encode()) <= _ROLE_BYTES):
+        raise ArgumentError(
+            f"`role` is {role!r}; it must be a label of 1 to {_ROLE_BYTES} bytes, such as 'experts'"
+        )
+    return role
+
+
+def check_tensor(name: str, tensor: object) -> None:
+    if not isinstance(tensor, Tensor):
+        raise ArgumentError(f"`{name}` is a {type(tensor).__name__}; it must be a tensor")
+    if isinstance(tensor, DTensor):
+        raise ArgumentError(f"`{name}` is a DTensor; pass its `to_local()`")
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:
+        raise ArgumentError(f"`{name}` is sparse, nested or has no data; it must be dense")
+    if tensor.dim() == 0:
+        raise ArgumentError(f"`{name}` is a scalar; it must have a dimension to split")
+
+
+def check_dim(dim: object, shard: Tensor) -> int:
+    if not isinstance(dim, int) or not -shard.dim() <= dim < shard.dim():
+        raise ArgumentError(f"`dim` is {dim!r}, but `shard` has shape {list(shard.shape)}")
+    return dim % shard.dim()
+
+
+def check_counts(counts: Sequence[int] | Tensor, members: int, rows: int) -> Tensor:
+    """Returns the counts as int64, on the CPU, where the engine needs them."""
+    try:
+        table = torch.as_tensor(counts, device="cpu")
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ArgumentError(f"`counts` is {counts!r}; it must hold whole numbers") from error
+    if table.dim() == 0 or len(table) != members:
+        raise ArgumentError(
+            f"`counts` has shape {list(table.shape)}, but the process group has {members} ranks"
+        )
+    if table.is_floating_point() or table.is_complex() or table.dtype == torch.bool:
+        raise ArgumentError(f"`counts` is {table.dtype}; it must hold whole numbers")
+    table = table.to(torch.int64)
+    wrong = table[(table < 0) | (table > rows)]
+    if len(wrong):
+        raise ArgumentError(f"`counts` holds {int(wrong[0])}, but `rows` has {rows} rows")
+    if int(table.sum()) != rows:
+        raise ArgumentError(f"`counts` totals {int(table.sum())}, but `rows` has {rows} rows")
+    return table

@@ -1,0 +1,96 @@
+"""The round that ranks hold before each collective, so that none enters the engine alone."""
+
+import collections
+import dataclasses
+import hashlib
+from typing import NamedTuple, NoReturn
+
+import torch.distributed as dist
+
+from gradcoord import ArgumentError, Group
+
+
+@dataclasses.dataclass(frozen=True)
+class Members:
+    """A process group as this rank sees it."""
+
+    process_group: dist.ProcessGroup | None  # None in a process that has none.
+    rank: int
+    size: int
+    name: str  # The same on all its members, and different for every other process group.
+
+    @staticmethod
+    def of(process_group: dist.ProcessGroup | None) -> "Members":
+        if process_group is None:
+            if not (dist.is_available() and dist.is_initialized()):
+                return Members(None, 0, 1, "no process group")
+            process_group = dist.group.WORLD
+        if not isinstance(process_group, dist.ProcessGroup):
+            raise ArgumentError(
+                f"`process_group` is {process_group!r}; it must be a torch.distributed "
+                "ProcessGroup to which this rank belongs"
+            )
+        ranks = dist.get_process_group_ranks(process_group)
+        name = f"process group {process_group.group_name} of ranks {ranks}"
+        return Members(process_group, process_group.rank(), len(ranks), name)
+
+
+class Agreement(NamedTuple):
+    rows: list[int]  # Of each member of the process group, in its order.
+    differentiable: bool  # Whether the input has a derivative on any rank of the scope.
+
+
+class _Claim(NamedTuple):
+    members: float
+    size: float
+    rank: float
+    form: float
+    rows: float
+    differentiable: float
+
+
+def meet(
+    group: Group, tag: str, members: Members, form: str, rows: int, differentiable: bool
+) -> Agreement:
+    """Returns once every rank of `group` has come with this tag, and can run the collective.
+
+    `form` says in words what the members of one process group must have in common.
+    """
+    own = _Claim(
+        _digest(members.name), members.size, members.rank, _digest(form), rows, differentiable
+    )
+    claims = [_Claim(*each) for each in group.all_gather([float(x) for x in own], tag=tag)]
+    parties: dict[float, list[_Claim]] = collections.defaultdict(list)
+    for claim in claims:
+        parties[claim.members].append(claim)
+    party = sorted(parties[own.members], key=lambda claim: claim.rank)
+
+    # Every rank has the same claims, so all of them take the same branch.
+    if not all(map(_is_whole, parties.values())):
+        _refuse_members(group, members, _is_whole(party))
+    if any(len({claim.form for claim in each}) > 1 for each in parties.values()):
+        votes = collections.Counter(claim.form for claim in party)
+        if any(form_ != own.form and n >= votes[own.form] for form_, n in votes.items()):
+            raise ArgumentError(f"it has {form}, unlike other ranks of its process group")
+        group.barrier(tag=tag)  # Fails, since the odd ranks abort it.
+    return Agreement([int(claim.rows) for claim in party], any(c.differentiable for c in claims))
+
+
+def _is_whole(party: list[_Claim]) -> bool:
+    return len(party) == party[0].size
+
+
+def _refuse_members(group: Group, members: Members, whole: bool) -> NoReturn:
+    # Tags that differ make the coordinator tell who used what, in an OrderError.
+    name = members.name if len(members.name) <= 200 else f"{members.name[:180]}..."
+    group.barrier(tag="a process group whose ranks all use it" if whole else name)
+    if members.process_group is None:
+        raise ArgumentError(
+            f"the scope has {group.world_size} ranks, but torch.distributed is not initialised"
+        )
+    raise ArgumentError(f"{name} has ranks that are not in the scope's group")
+
+
+def _digest(text: str) -> int:
+    # 48 bits, which a float64 holds exactly.
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=6).digest())

@@ -1,0 +1,329 @@
+"""The scope's collectives and their gradients, on three processes, against plain autograd."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.testing import assert_close
+
+import gradcoord
+from gradcoord.torch import Scope, default_job
+from gradcoord.torch.losses import Terms
+from ranks import run_ranks
+
+WORLD = 3
+RANKS = range(WORLD)
+COUNTS = [[1, 2, 0], [0, 0, 0], [3, 1, 0]]  # Rank 1 sends nothing, and rank 2 gets nothing.
+CASES = {}
+
+
+def case(function):
+    CASES[function.__name__] = function
+    return function
+
+
+def every_case(rank):
+    return {name: function(rank) for name, function in CASES.items()}
+
+
+@pytest.fixture(scope="module")
+def results():
+    by_rank = run_ranks(every_case, WORLD)
+    return {name: [each[name] for each in by_rank] for name in CASES}
+
+
+def random(seed, *shape):
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randn(shape, generator=generator, dtype=torch.float64).requires_grad_()
+
+
+class Cube(torch.autograd.Function):
+    """Unlike torch's own nodes, it is given zeros where there is no gradient."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x**3
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 3 * gradient * ctx.saved_tensors[0] ** 2
+
+
+SHARDS = {"even": [2, 2, 2], "uneven": [3, 0, 1], "all empty": [0, 0, 0]}
+
+
+def shard_of(rank, rows, dim):
+    return random(rank, *((rows[rank], 2) if dim == 0 else (2, rows[rank])))
+
+
+def gather_loss(whole, rank):
+    return (whole.sin() * random(10 + rank, *whole.shape).detach()).sum()
+
+
+@case
+def gathers(rank):
+    found = {}
+    for name, rows in SHARDS.items():
+        for dim in (0, -1):
+            shard = shard_of(rank, rows, dim)
+            with Scope() as scope:
+                whole = scope.gather(shard, "data", dim=dim)
+                scope.complete(gather_loss(whole, rank)).backward()
+            found[name, dim] = whole.detach(), shard.grad
+    return found
+
+
+@pytest.mark.parametrize("dim", [0, -1])
+@pytest.mark.parametrize("name", SHARDS)
+def test_gather_joins_shards_and_sums_their_gradients(results, name, dim):
+    shards = [shard_of(rank, SHARDS[name], dim) for rank in RANKS]
+    whole = torch.cat(shards, dim)
+    sum(gather_loss(whole, rank) for rank in RANKS).backward()
+    for shard, found in zip(shards, results["gathers"], strict=True):
+        assert torch.equal(found[name, dim][0], whole)
+        assert_close(found[name, dim][1], shard.grad, rtol=1e-13, atol=1e-13)
+
+
+@case
+def round_trip(rank):
+    rows, expert = random(rank, sum(COUNTS[rank]), 2), random(20 + rank, 2, 4)
+    # Rank 0's expert is frozen, and an empty rank's rows have no derivative.
+    rows.requires_grad_(rank != 1)
+    expert.requires_grad_(rank != 0)
+    with Scope() as scope:
+        arrived, route = scope.all_to_all(rows, COUNTS[rank], "experts")
+        answers = (arrived @ expert).tanh() if len(arrived) else arrived.new_empty(0, 4)
+        back = scope.send_back(answers, route)
+        loss = gather_loss(back, rank) if len(back) else torch.zeros(())
+        scope.complete(loss).backward()
+    return route.counts.tolist(), back.detach(), rows.grad, expert.grad
+
+
+def test_all_to_all_and_back_with_empty_ranks_and_a_frozen_expert(results):
+    rows = [random(rank, sum(COUNTS[rank]), 2) for rank in RANKS]
+    experts = [random(20 + rank, 2, 4) for rank in RANKS]
+    backs = [
+        torch.cat([(run @ e).tanh() for run, e in zip(each.split(counts), experts, strict=True)])
+        for each, counts in zip(rows, COUNTS, strict=True)
+    ]
+    sum(gather_loss(back, rank) for rank, back in enumerate(backs)).backward()
+    for rank, (counts, back, row_gradient, expert_gradient) in enumerate(results["round_trip"]):
+        assert counts == [each[rank] for each in COUNTS]
+        assert_close(back, backs[rank].detach())
+        assert_close(row_gradient, None if rank == 1 else rows[rank].grad)
+        assert_close(expert_gradient, experts[1].grad if rank == 1 else None)
+
+
+@case
+def counts_by_expert(rank):
+    counts = torch.tensor([[rank, to] for to in RANKS])
+    with Scope() as scope:
+        arrived, route = scope.all_to_all(torch.full((int(counts.sum()),), rank), counts, "ids")
+    return arrived.tolist(), route.counts.tolist()
+
+
+def test_counts_may_have_a_column_for_each_expert_and_rows_may_be_integers(results):
+    for rank, (arrived, counts) in enumerate(results["counts_by_expert"]):
+        assert counts == [[sender, rank] for sender in RANKS]
+        assert arrived == [sender for sender in RANKS for _ in range(sender + rank)]
+
+
+@case
+def one_rank_needs_it(rank):
+    shard = torch.tensor([float("nan") if rank == 1 else 1.0], requires_grad=True)
+    with Scope() as scope:
+        whole = scope.gather(shard, "data")
+        loss = (whole[[0, 2]] * 5).sum() if rank == 0 else torch.tensor(-0.25)
+        completed = scope.complete(loss)
+        completed.backward()
+    return completed.item(), shard.grad.item()
+
+
+def test_a_rank_that_does_not_need_a_collective_joins_it_without_spreading_nan(results):
+    assert results["one_rank_needs_it"] == [(10, 5), (-0.25, 0), (-0.25, 5)]
+
+
+@case
+def needed_through_another_rank(rank):
+    """Only rank 0 has a loss. Only on rank 2 does the second gather depend on the first."""
+    first = torch.ones(1, requires_grad=True)
+    with Scope() as scope:
+        whole = scope.gather(first, "first")
+        second = (whole * torch.tensor([1, 2, 3])).sum(0, True) if rank == 2 else torch.ones(1)
+        whole = scope.gather(second, "second")
+        scope.complete(7 * whole.sum() if rank == 0 else torch.zeros(())).backward()
+    return first.grad.item()
+
+
+def test_need_spreads_from_rank_to_rank(results):
+    assert results["needed_through_another_rank"] == [7, 14, 21]
+
+
+@case
+def unused(rank):
+    before, used, after = (torch.ones(1, requires_grad=True) for _ in range(3))
+    behind_a_function = torch.full((1,), torch.inf, requires_grad=True)
+    with Scope() as scope:
+        scope.gather(2 * before, "before")
+        scope.gather(Cube.apply(scope.gather(Cube.apply(behind_a_function), "inner")), "outer")
+        whole = scope.gather(Cube.apply(used), "used")
+        scope.gather(after, "after")
+        scope.complete(whole.sum()).backward()
+    return before.grad, behind_a_function.grad, used.grad.item(), after.grad
+
+
+def test_what_no_rank_used_gets_no_gradient(results):
+    assert results["unused"] == [(None, None, 9, None)] * WORLD
+
+
+@case
+def opposite_priorities(rank):
+    """Left to itself, autograd would run these in one order on rank 1 and another elsewhere."""
+    shards = [torch.ones(1, requires_grad=True) for _ in range(4)]
+    with Scope() as scope:
+        wholes = [scope.gather(shard, "data") for shard in shards]
+        losses = [10**index * whole.sum() for index, whole in enumerate(wholes)]
+        if rank == 1:
+            for index, (whole, loss) in enumerate(zip(wholes, losses, strict=True)):
+                for node in (whole.grad_fn, loss.grad_fn, loss.grad_fn.next_functions[0][0]):
+                    node._set_sequence_nr(10**6 - index)
+        scope.complete(torch.stack(losses).sum()).backward()
+    return [shard.grad.item() for shard in shards]
+
+
+def test_backward_order_does_not_depend_on_autograds_priorities(results):
+    assert results["opposite_priorities"] == [[3, 30, 300, 3000]] * WORLD
+
+
+@case
+def subgroups(rank):
+    pair, single = dist.new_group([0, 2]), dist.new_group([1])
+    shard = torch.full((rank + 1,), float(rank), requires_grad=True)
+    with Scope() as scope:
+        whole = scope.gather(shard, "tensor", single if rank == 1 else pair)
+        scope.complete((rank + 1) * whole.sum()).backward()
+    return whole.tolist(), shard.grad.tolist()
+
+
+def test_one_role_may_be_several_process_groups_of_different_sizes(results):
+    assert results["subgroups"] == [
+        ([0, 2, 2, 2], [4]),
+        ([1, 1], [2, 2]),
+        ([0, 2, 2, 2], [4, 4, 4]),
+    ]
+
+
+@case
+def scope_of_a_subgroup(rank):
+    pair = dist.new_group([1, 2])
+    if rank == 0:
+        return None
+    shard = torch.ones(1, requires_grad=True)
+    with Scope(default_job().group("pair", [1, 2])) as scope:
+        scope.complete(rank * scope.gather(shard, "data", pair).sum()).backward()
+    return shard.grad.item()
+
+
+def test_a_scope_may_leave_ranks_out(results):
+    assert results["scope_of_a_subgroup"] == [None, 3, 3]
+
+
+@case
+def terms(rank):
+    shard = torch.tensor([rank + 1.0], requires_grad=True)
+    with Scope() as scope:
+        whole = scope.gather(shard, "data")
+        values = [whole * whole, torch.empty(0), whole[:1]][rank]
+        completed = scope.complete(Terms(values))
+        completed.mean().backward()
+    return completed.global_mean(), completed.global_count, shard.grad.item()
+
+
+def test_terms_are_totalled_and_an_empty_rank_takes_part(results):
+    assert results["terms"] == [(15 / 4, 4, 3 / 4), (15 / 4, 4, 4 / 4), (15 / 4, 4, 6 / 4)]
+
+
+@case
+def backward_later(rank):
+    shard, losses = torch.ones(1, requires_grad=True), []
+    for factor in (1, 10):
+        with Scope() as scope:
+            losses.append(scope.complete(factor * scope.gather(shard, "data").sum()))
+    for loss in losses:
+        loss.backward()
+    return shard.grad.item()
+
+
+def test_backward_may_follow_the_block(results):
+    assert results["backward_later"] == [33] * WORLD
+
+
+@case
+def constants(rank):
+    with Scope() as scope:
+        frozen = scope.gather(torch.ones(1), "frozen")
+        with torch.no_grad():
+            evaluated = scope.gather(torch.ones(1, requires_grad=True), "data")
+        scope.complete(frozen.sum()).backward()
+    with torch.inference_mode(), Scope() as scope:
+        mean = scope.complete(Terms(scope.gather(torch.tensor([1.0 * rank]), "data"))).global_mean()
+    return frozen.requires_grad, evaluated.requires_grad, mean
+
+
+def test_what_has_no_derivative_on_any_rank_gets_none(results):
+    assert results["constants"] == [(False, False, 1)] * WORLD
+
+
+@case
+def negated_view(rank):
+    shard = torch.tensor([1j * (rank + 1)]).conj().imag
+    assert shard.is_neg()
+    with Scope() as scope:
+        return scope.gather(shard, "data").tolist()
+
+
+def test_a_lazily_negated_tensor_is_sent_by_value(results):
+    assert results["negated_view"] == [[-1, -2, -3]] * WORLD
+
+
+@case
+def memory(rank):
+    gc.disable()
+    with Scope() as scope:
+        arrived, route = scope.all_to_all(random(0, 3), [1, 1, 1], "experts")
+        node = weakref.ref(arrived.grad_fn)
+        loss = scope.complete(scope.send_back(arrived.exp(), route).sum())
+    del arrived
+    held = node() is not None
+    del loss
+    freed = node() is None
+    gc.enable()
+    return held, freed
+
+
+def test_the_graph_goes_with_the_loss_even_if_the_scope_is_kept(results):
+    assert results["memory"] == [(True, True)] * WORLD
+
+
+def test_a_lone_process_needs_no_process_group_and_a_graph_may_be_deep():
+    shard = torch.ones(2, requires_grad=True)
+    with gradcoord.connect() as job, Scope(job) as scope:
+        x, route = scope.all_to_all(scope.gather(shard, "data"), [2], "experts")
+        for _ in range(3000):
+            x = (x + x) / 2
+        scope.complete(3 * scope.send_back(x, route).sum()).backward()
+    assert shard.grad.tolist() == [3, 3]
+
+
+def test_a_scope_is_used_once_and_only_inside_its_block():
+    with gradcoord.connect() as job:
+        scope = Scope(job)
+        with pytest.raises(gradcoord.ArgumentError, match="outside the scope's `with` block"):
+            scope.gather(torch.ones(1), "data")
+        with scope:
+            pass
+        with pytest.raises(gradcoord.ArgumentError, match="one forward pass"), scope:
+            pass
