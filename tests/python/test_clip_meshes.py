@@ -122,10 +122,20 @@ def a_stages_error_names_ranks_of_the_process_group(rank, grid):
 
 
 @scenario
+def a_stage_carries_on_after_an_order_error(rank, grid):
+    parameters = [held(torch.randn(5), grid["tp"], Shard(0))]
+    if rank >= 2:
+        with fails(parameters, gradcoord.OrderError, "max_norm", [2, 3]):
+            clip_grad_norm_(parameters, rank)
+    check(parameters, 0.5)
+
+
+@scenario
 def parameters_of_other_stages_are_left_out(rank, grid):
     meshes = [DeviceMesh("cpu", [0, 1]), DeviceMesh("cpu", [2, 3])]
     parameters = [held(torch.ones(4) * (1 + i), mesh, Shard(0)) for i, mesh in enumerate(meshes)]
     assert clip_grad_norm_(parameters, 1).item() == 2 * (1 + rank // 2)
+    assert clip_grad_norm_([parameters[1 - rank // 2], held(torch.ones(9))], 1).item() == 3
 
 
 @scenario

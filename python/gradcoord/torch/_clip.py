@@ -10,6 +10,7 @@ from torch import Tensor
 import gradcoord
 from gradcoord.torch._clip_meshes import clip_over_meshes, is_distributed
 from gradcoord.torch._clip_scaling import PLAIN, Request, conclude, is_readable, readable
+from gradcoord.torch._placements import is_dtensor
 
 
 def clip_grad_norm_(
@@ -39,8 +40,11 @@ def clip_grad_norm_(
                 "`parameters` is an empty generator, no gradient clipping will occur.", stacklevel=2
             )
     with torch.no_grad():
-        if not PLAIN.issuperset(map(type, listed)) and any(map(is_distributed, listed)):
-            return clip_over_meshes(listed, max_norm, norm_type, error_if_nonfinite)
+        if not PLAIN.issuperset(map(type, listed)):
+            if any(map(is_distributed, listed)):
+                return clip_over_meshes(listed, max_norm, norm_type, error_if_nonfinite)
+            # Any DTensors are frozen, or on meshes that this rank is not in.
+            listed = [each for each in listed if not is_dtensor(each)]
         gradients = [gradient for each in listed if (gradient := each.grad) is not None]
         request = Request(float(max_norm), float(norm_type), error_if_nonfinite)
         if gradients and request.order == 2 and PLAIN.issuperset(map(type, gradients)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from typing import TYPE_CHECKING
@@ -18,6 +19,9 @@ from gradcoord.torch._placements import is_dtensor, local_tensor, settle_gradien
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
+
+# Errors after which the job's next round works.
+_PASSING = (gradcoord.ArgumentError, gradcoord.LayoutError, gradcoord.ReplicaError)
 
 
 def is_distributed(parameter: Tensor) -> bool:
@@ -39,24 +43,32 @@ def clip_over_meshes(
     parameters = {index: each for index, each in enumerate(listed) if _counts(each)}
     meshes = tuple(dict.fromkeys(p.device_mesh for p in parameters.values() if is_dtensor(p)))
     ranks = _connected_ranks(meshes, dist.get_rank())
+    job = job_over(ranks)
     try:
-        job = job_over(ranks)
-        try:
-            request = Request(float(max_norm), float(norm_type), error_if_nonfinite)
-        except Exception as error:
-            # This rank gets the error that torch would raise, and the others hear of it.
-            try:
-                job.abort(f"max_norm is {max_norm!r} and norm_type is {norm_type!r}: {error}")
-            except gradcoord.ArgumentError:
-                raise error from None
+        request = _request(job, max_norm, norm_type, error_if_nonfinite)
         norm, distributed = _clip(layouts_of(job, ranks), parameters, request)
     except gradcoord.Error as error:
         _explain(error, ranks)
+        if len(ranks) < dist.get_world_size() and not isinstance(error, _PASSING):
+            # The caller cannot reach this job to rejoin it, so the next call makes another.
+            job.close()
         raise
     if not distributed:
         return norm
     mesh = max(meshes, key=lambda each: each.size())
     return DTensor.from_local(norm, mesh, [Replicate()] * mesh.ndim, run_check=False)
+
+
+def _request(
+    job: gradcoord.Job, max_norm: float, norm_type: float, error_if_nonfinite: bool
+) -> Request:
+    try:
+        return Request(float(max_norm), float(norm_type), error_if_nonfinite)
+    except Exception as error:
+        # This rank gets the error that torch would raise, and the others hear of it.
+        with contextlib.suppress(gradcoord.ArgumentError):
+            job.abort(f"max_norm is {max_norm!r} and norm_type is {norm_type!r}: {error}")
+        raise
 
 
 @functools.lru_cache(maxsize=64)

@@ -97,8 +97,10 @@ def _parameters(
                 "would not run. If its logits are just `hidden @ weight.T + bias`, pass "
                 "`head.weight` and `bias=head.bias`; otherwise give its logits to `cross_entropy`"
             )
-        head, bias = head.weight, head.bias
-    weight = check_floats("head", head, hidden.device)
+        weight, bias = head.weight, head.bias
+    else:
+        weight = head
+    check_floats("head", weight, hidden.device)
     if weight.ndim != 2 or len(weight) == 0 or weight.shape[1] != hidden.shape[-1]:
         raise ArgumentError(
             f"`head` has shape {list(weight.shape)}; expected [classes, {hidden.shape[-1]}]"
