@@ -4,4 +4,4 @@ gradcoord_room(session SOURCES src/session.cc PUBLIC gradcoord::proto)
 gradcoord_room(client
   SOURCES grpc/grpc_client.cc src/connection.cc src/identity.cc src/options.cc src/status.cc
   PUBLIC gradcoord::session absl::statusor
-  PRIVATE gradcoord::service absl::cord Threads::Threads)
+  PRIVATE gradcoord::service absl::cleanup absl::cord Threads::Threads)

@@ -10,6 +10,7 @@ gradcoord_room(core SOURCES
   src/sketch.cc
   src/step.cc
   src/text.cc
+  src/token.cc
   src/version.cc
   src/wide_float.cc)
 set_source_files_properties(src/version.cc

@@ -99,7 +99,7 @@ void AddJob(CLI::App& app, std::string& target, const std::string& help) {
 
 void AddCoordinator(CLI::App& app, CoordinatorOptions& options) {
   AddAddress(app, "--listen", options.listen, "Where workers connect; port 0 picks a free one");
-  const std::string levels = "debug, info, warn, error or off";
+  const std::string levels = "info, warn or off";
   const auto read_level = [&options](const std::string& text) {
     const std::string name = absl::AsciiStrToLower(std::string(Trim(text)));
     const auto* level =

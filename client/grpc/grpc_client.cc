@@ -13,6 +13,9 @@
 #include "gradcoord/core/arguments.h"
 #include "gradcoord/core/limits.h"
 #include "gradcoord/core/text.h"
+#include "gradcoord/core/token.h"
+#include "gradcoord/proto/convert.h"
+#include "gradcoord/proto/grpc_fork.h"
 #include "gradcoord/proto/grpc_log.h"
 #include "gradcoord/v1/coordinator.grpc.pb.h"
 
@@ -29,6 +32,16 @@ std::unique_ptr<v1::Coordinator::Stub> Dial(const Address& address) {
   arguments.SetMaxReceiveMessageSize(limits::kReplyBytes);
   return v1::Coordinator::NewStub(grpc::CreateCustomChannel(
       "dns:///" + address.ToString(), grpc::InsecureChannelCredentials(), arguments));
+}
+
+void Present(std::string_view token, grpc::ClientContext& context) {
+  if (!token.empty()) context.AddMetadata("authorization", "Bearer " + std::string{token});
+}
+
+Error Refused(const Address& address, const grpc::Status& status) {
+  return {ErrorKind::kAuth, "the coordinator at " + address.ToString() + " refused this call: " +
+                                Printable(status.error_message(), limits::kReasonBytes) +
+                                ". Give its token as `token`, or in GRADCOORD_TOKEN."};
 }
 
 gpr_timespec After(Time timeout) {
@@ -49,7 +62,8 @@ std::string Cause(const grpc::Status& status) {
 
 class GrpcTransport final : public Transport {
  public:
-  explicit GrpcTransport(Address address) : address_(std::move(address)) {}
+  GrpcTransport(Address address, std::string_view token)
+      : address_(std::move(address)), token_(token) {}
 
   ~GrpcTransport() override {
     for (Call& call : calls_) call.context.TryCancel();
@@ -62,6 +76,7 @@ class GrpcTransport final : public Transport {
     if (action.kind == Session::Action::Kind::kOpen) {
       current_ = &calls_.emplace_back();
       current_->stub = Dial(address_);
+      Present(token_, current_->context);
       current_->stream = current_->stub->PrepareAsyncAttach(&current_->context, &queue_);
       current_->stream->StartCall(&current_->started);
     } else if (current_ == nullptr) {
@@ -96,7 +111,7 @@ class GrpcTransport final : public Transport {
       call.done = true;
       if (&call == current_) {
         current_ = nullptr;
-        session.OnStreamClosed(Cause(call.status), now);
+        Report(call.status, session, now);
       }
     }
     if (call.done && !call.writing) calls_.remove_if([&](const Call& c) { return &c == &call; });
@@ -123,6 +138,16 @@ class GrpcTransport final : public Transport {
     bool done = false;
   };
 
+  void Report(const grpc::Status& status, Session& session, Time now) const {
+    if (status.error_code() != grpc::StatusCode::UNAUTHENTICATED) {
+      return session.OnStreamClosed(Cause(status), now);
+    }
+    // As a goodbye, because another try would be refused too.
+    v1::CoordinatorMessage message;
+    proto::Encode(Refused(address_, status), *message.mutable_goodbye()->mutable_error());
+    session.OnMessage(std::move(message), now);
+  }
+
   static void Write(Call& call) {
     if (call.writing || call.broken || call.outgoing.empty()) return;
     call.writing = true;
@@ -131,6 +156,7 @@ class GrpcTransport final : public Transport {
   }
 
   Address address_;
+  std::string token_;
   grpc::CompletionQueue queue_;
   std::list<Call> calls_;
   Call* current_ = nullptr;
@@ -140,27 +166,35 @@ class GrpcTransport final : public Transport {
 
 }  // namespace
 
-std::unique_ptr<Transport> MakeGrpcTransport(const Address& address) {
+std::unique_ptr<Transport> MakeGrpcTransport(const Address& address, std::string_view token) {
   proto::QuietGrpcLog();
-  return std::make_unique<GrpcTransport>(address);
+  return std::make_unique<GrpcTransport>(address, token);
 }
 
 absl::StatusOr<v1::StatusReply> FetchStatus(const std::string& address, const std::string& job,
-                                            std::chrono::milliseconds timeout) {
+                                            std::chrono::milliseconds timeout,
+                                            std::string_view token) {
   const std::optional<Address> parsed = ParseAddress(address);
   if (!parsed) return ToStatus({ErrorKind::kArgument, BadAddress(address)});
   if (auto problem = job.empty() ? std::nullopt : CheckMember(job, 0, 1)) {
     return ToStatus({ErrorKind::kArgument, *problem});
   }
+  if (auto problem = CheckToken(Trim(token))) return ToStatus({ErrorKind::kAuth, *problem});
+  if (auto problem = proto::CheckGrpcAfterFork())
+    return ToStatus({ErrorKind::kUnavailable, *problem});
   proto::QuietGrpcLog();
   const auto stub = Dial(*parsed);
   grpc::ClientContext context;
   context.set_deadline(After(timeout));
+  Present(Trim(token), context);
   v1::StatusRequest request;
   request.set_job(job);
   v1::StatusReply reply;
   const grpc::Status status = stub->GetStatus(&context, request, &reply);
   if (status.ok()) return reply;
+  if (status.error_code() == grpc::StatusCode::UNAUTHENTICATED) {
+    return ToStatus(Refused(*parsed, status));
+  }
   return ToStatus(
       {ErrorKind::kUnavailable, "no coordinator at " + parsed->ToString() + ": " + Cause(status) +
                                     ". Check the address, and that `gradcoord serve` runs there."});

@@ -8,9 +8,10 @@
 #include <thread>
 #include <utility>
 
+#include "absl/cleanup/cleanup.h"
 #include "gradcoord/client/status.h"
-#include "gradcoord/core/arguments.h"
 #include "gradcoord/core/text.h"
+#include "gradcoord/proto/grpc_fork.h"
 #include "identity.h"
 #include "transport.h"
 
@@ -35,7 +36,7 @@ class Connection::Impl {
       : options_(std::move(options)),
         address_(std::move(address)),
         session_(MakeIdentity(options_), address_.ToString(), Bounded(options_.timeout)),
-        transport_(MakeGrpcTransport(address_)),
+        transport_(MakeGrpcTransport(address_, Trim(options_.token))),
         keeper_([this] { KeepAlive(); }) {}
 
   ~Impl() { Close(); }
@@ -55,11 +56,25 @@ class Connection::Impl {
   template <typename Start>
   absl::StatusOr<Answer> Call(const Start& start) {
     if (auto refusal = Refusal()) return ToStatus(*refusal);
-    const std::lock_guard turn(turn_);
     std::unique_lock lock(mutex_);
-    start(session_, clock_.Now());
+    if (auto refusal = TakeTurn(lock)) return ToStatus(*refusal);
+    const absl::Cleanup end_turn = [this] {
+      caller_ = std::thread::id();
+      turn_ended_.notify_all();
+    };
+    Time asked_at = clock_.Now();
+    start(session_, asked_at);
     std::optional<Answer> answer;
-    PumpUntil(lock, [&] { return (answer = session_.TakeAnswer()).has_value(); });
+    PumpUntil(lock, [&] {
+      if (options_.interrupted && clock_.Now() - asked_at >= kPumpInterval) {
+        --callers_;  // The keeper sends heartbeats meanwhile, however long the hook takes.
+        if (Interrupted(lock)) session_.Interrupt();
+        ++callers_;
+        Flush();
+        asked_at = clock_.Now();
+      }
+      return (answer = session_.TakeAnswer()).has_value();
+    });
     if (answer->error) return ToStatus(*answer->error);
     return *std::move(answer);
   }
@@ -70,6 +85,8 @@ class Connection::Impl {
     session_.Leave(clock_.Now());
     PumpUntil(lock, [&] { return session_.closed(); });
     std::thread keeper = std::move(keeper_);
+    // gRPC shuts down with its last user, and only then can a forked child start it again.
+    std::unique_ptr<Transport> transport = pumping_ ? nullptr : std::move(transport_);
     lock.unlock();
     idle_.notify_all();
     if (keeper.joinable()) keeper.join();
@@ -88,6 +105,30 @@ class Connection::Impl {
       return Error{ErrorKind::kArgument, "on_failure and on_warning must not call the job"};
     }
     return std::nullopt;
+  }
+
+  // Waits until no other call is in progress.
+  std::optional<Error> TakeTurn(Lock& lock) {
+    if (caller_ == std::this_thread::get_id()) {
+      return Error{ErrorKind::kArgument,
+                   "a call on this job is in progress on this thread; a signal handler may only "
+                   "close the job"};
+    }
+    while (
+        !turn_ended_.wait_for(lock, kPumpInterval, [&] { return caller_ == std::thread::id(); })) {
+      if (options_.interrupted && Interrupted(lock)) {
+        return Error{ErrorKind::kUnavailable, "a call was interrupted before its turn came"};
+      }
+    }
+    caller_ = std::this_thread::get_id();
+    return std::nullopt;
+  }
+
+  bool Interrupted(Lock& lock) const noexcept {
+    lock.unlock();
+    const bool interrupted = options_.interrupted();
+    lock.lock();
+    return interrupted;
   }
 
   template <typename Done>
@@ -156,8 +197,9 @@ class Connection::Impl {
   const pid_t pid_ = getpid();
   std::atomic<std::thread::id> callback_thread_;
 
-  std::mutex turn_;   // Held for a whole call, and taken before mutex_.
-  std::mutex mutex_;  // Guards all below.
+  std::mutex mutex_;        // Guards all below.
+  std::thread::id caller_;  // Whose turn it is.
+  std::condition_variable turn_ended_;
   std::condition_variable pumped_;
   std::condition_variable idle_;
   RunningClock clock_;
@@ -170,16 +212,18 @@ class Connection::Impl {
 
 absl::StatusOr<std::unique_ptr<Connection>> Connection::Open(JobOptions options) {
   const std::optional<Address> address = ParseAddress(options.address);
-  std::optional<std::string> problem = CheckMember(options.job, options.rank, options.world_size);
+  std::optional<std::string> problem;
   if (!address) {
     problem = BadAddress(options.address);
   } else if (address->port == 0) {
     problem = "the address " + Quote(options.address) +
               " has port 0; give the port that `gradcoord serve` printed";
-  } else if (options.timeout.count() <= 0) {
-    problem = "the timeout must be positive";
   }
   if (problem) return ToStatus({ErrorKind::kJoin, "cannot join: " + *problem});
+  if (absl::Status status = CheckOptions(options); !status.ok()) return status;
+  if ((problem = proto::CheckGrpcAfterFork())) {
+    return ToStatus({ErrorKind::kUnavailable, "cannot join: " + *problem});
+  }
 
   std::unique_ptr<Connection> connection(
       new Connection(std::make_unique<Impl>(std::move(options), *address)));

@@ -6,6 +6,7 @@
 #include "gradcoord/client/status.h"
 #include "gradcoord/core/arguments.h"
 #include "gradcoord/core/text.h"
+#include "gradcoord/core/token.h"
 
 namespace gradcoord {
 namespace {
@@ -39,9 +40,18 @@ std::optional<std::string> ReadInt(const char* name, const char* partner, int& o
 
 }  // namespace
 
+absl::Status CheckOptions(const JobOptions& options) {
+  std::optional<std::string> problem = CheckMember(options.job, options.rank, options.world_size);
+  if (options.timeout.count() <= 0) problem = "the timeout must be positive";
+  if (problem) return ToStatus({ErrorKind::kJoin, "cannot join: " + *problem});
+  problem = CheckToken(Trim(options.token));
+  return problem ? ToStatus({ErrorKind::kAuth, "cannot join: " + *problem}) : absl::OkStatus();
+}
+
 absl::StatusOr<JobOptions> OptionsFromEnvironment() {
   JobOptions options;
   options.address = Variable("GRADCOORD_ADDRESS");
+  options.token = Variable("GRADCOORD_TOKEN");
   if (const std::string_view job = Variable("GRADCOORD_JOB"); !job.empty()) options.job = job;
   for (const auto& [rank, world_size] : kLaunchers) {
     if (Variable(rank).empty() && Variable(world_size).empty()) continue;

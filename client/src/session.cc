@@ -82,6 +82,14 @@ void Session::GetKey(std::string key, Time timeout, Time now) {
 
 std::optional<Answer> Session::TakeAnswer() { return std::exchange(answer_, std::nullopt); }
 
+void Session::Interrupt() {
+  if (!pending_ && phase_ != Phase::kJoining) return;
+  epoch_failed_ = true;  // The caller knows, so no callback is due.
+  DropOut({ErrorKind::kUnavailable,
+           "a call on job " + Quote(identity_.job()) +
+               " was interrupted, so this rank dropped out of its epoch. Rejoin to go on."});
+}
+
 void Session::Leave(Time now) {
   if (phase_ == Phase::kLeaving || phase_ == Phase::kClosed) return;
   standing_error_ = {ErrorKind::kUnavailable, "job " + Quote(identity_.job()) + " is closed"};

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <string_view>
 
 #include "gradcoord/client/session.h"
 #include "gradcoord/core/address.h"
@@ -20,6 +21,6 @@ class Transport {
   virtual void Dispatch(Session& session, Time now) = 0;
 };
 
-std::unique_ptr<Transport> MakeGrpcTransport(const Address& address);
+std::unique_ptr<Transport> MakeGrpcTransport(const Address& address, std::string_view token);
 
 }  // namespace gradcoord::client

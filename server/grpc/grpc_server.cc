@@ -16,7 +16,11 @@
 #include <unordered_map>
 #include <utility>
 
+#include "access.h"
 #include "gradcoord/core/limits.h"
+#include "gradcoord/core/text.h"
+#include "gradcoord/core/token.h"
+#include "gradcoord/proto/grpc_fork.h"
 #include "gradcoord/proto/grpc_log.h"
 #include "gradcoord/server/coordinator.h"
 #include "gradcoord/server/server.h"
@@ -57,7 +61,9 @@ struct Stream {
   bool reading = false;
   bool writing = false;  // Or finishing.
   bool finished = false;
+  bool admitted = false;
   std::optional<Time> closing_since;
+  grpc::Status status;  // What it finishes with.
 };
 
 struct StatusCall {
@@ -74,6 +80,8 @@ class GrpcServer final : public Server {
  public:
   GrpcServer(const Config& config, std::unique_ptr<Listener> listener)
       : coordinator_(config),
+        token_(Trim(config.token)),
+        log_(config.log),
         address_(listener->address().ToString()),
         listener_(std::move(listener)) {}
 
@@ -120,6 +128,8 @@ class GrpcServer final : public Server {
   }
 
   const std::string& address() const override { return address_; }
+
+  int workers() const override { return workers_; }
 
   std::optional<Error> last_error() const override {
     const std::lock_guard lock(last_error_mutex_);
@@ -177,11 +187,14 @@ class GrpcServer final : public Server {
 
   void OnAccepted(Stream& stream, bool ok) {
     AcceptStream();
-    if (ok) {
+    if (ok) stream.status = Admit(stream.context, token_);
+    stream.admitted = ok && stream.status.ok();
+    if (stream.admitted) {
+      ++workers_;
       coordinator_.OnOpen(stream.id, now_);
     } else {
       stream.closing_since = now_;
-      stream.finished = true;
+      stream.finished = !ok;
     }
     Settle(stream);
   }
@@ -227,7 +240,9 @@ class GrpcServer final : public Server {
       stream.reading = true;
       stream.call.Read(&stream.incoming, &stream.read);
     }
-    if (stream.finished && !stream.reading && !stream.writing) streams_.erase(StreamId{stream.id});
+    if (!stream.finished || stream.reading || stream.writing) return;
+    if (stream.admitted) --workers_;
+    streams_.erase(StreamId{stream.id});
   }
 
   void Write(Stream& stream) {
@@ -237,7 +252,7 @@ class GrpcServer final : public Server {
       stream.call.Write(stream.outgoing.front(), &stream.written);
     } else if (stream.closing_since) {
       stream.writing = stream.finished = true;
-      stream.call.Finish(grpc::Status::OK, &stream.written);
+      stream.call.Finish(stream.status, &stream.written);
     }
   }
 
@@ -258,7 +273,7 @@ class GrpcServer final : public Server {
       Write(stream);
     }
     for (Output::Notice& notice : output.notices) {
-      Log(notice.warning, notice.text);
+      if (log_) Log(notice.warning, notice.text);
       const std::lock_guard lock(last_error_mutex_);
       if (notice.error) last_error_ = std::move(notice.error);
     }
@@ -273,6 +288,9 @@ class GrpcServer final : public Server {
     slot->accepted = [this, &slot](bool ok) {
       if (!ok) return AcceptStatus(slot);
       slot->replying_since = now_;
+      if (const grpc::Status status = Admit(slot->context, token_); !status.ok()) {
+        return slot->responder.FinishWithError(status, &slot->finished);
+      }
       slot->responder.Finish(coordinator_.Status(slot->request, now_), grpc::Status::OK,
                              &slot->finished);
     };
@@ -281,6 +299,8 @@ class GrpcServer final : public Server {
   }
 
   Coordinator coordinator_;
+  const std::string token_;
+  const bool log_;
   RunningClock clock_;
   Time now_{};
   std::string address_;
@@ -298,6 +318,7 @@ class GrpcServer final : public Server {
   mutable std::mutex last_error_mutex_;
   std::optional<Error> last_error_;
 
+  std::atomic<int> workers_ = 0;
   std::atomic<bool> stopping_ = false;
   grpc::Alarm wake_;
   Tag woken_ = [](bool /*ok*/) {};
@@ -311,6 +332,10 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(const std::string& listen,
   const std::optional<Address> address = ParseAddress(listen);
   if (!address) return absl::InvalidArgumentError("cannot listen: " + BadAddress(listen));
   const std::string cannot = "cannot listen on " + address->ToString() + ": ";
+  if (auto problem = CheckToken(Trim(config.token))) {
+    return absl::InvalidArgumentError(cannot + *problem);
+  }
+  if (auto problem = proto::CheckGrpcAfterFork()) return absl::UnavailableError(cannot + *problem);
   absl::StatusOr<std::unique_ptr<Listener>> listener = Listener::Bind(*address);
   if (!listener.ok()) {
     return absl::UnavailableError(cannot + std::string{listener.status().message()});

@@ -3,7 +3,7 @@ target_link_libraries(worker_cluster
   PUBLIC gradcoord_test_support gradcoord::server gradcoord::worker)
 
 gradcoord_test(worker_test
-  SOURCES bound_accumulator_test.cc job_test.cc loss_test.cc step_test.cc
+  SOURCES access_test.cc bound_accumulator_test.cc job_test.cc loss_test.cc step_test.cc
   LIBRARIES worker_cluster PkgConfig::GMP
   LABEL threaded)
 

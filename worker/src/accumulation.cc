@@ -1,7 +1,6 @@
 #include "accumulation.h"
 
 #include <algorithm>
-#include <cmath>
 #include <limits>
 #include <utility>
 
@@ -53,7 +52,7 @@ Accumulation::Accumulation(Parts parts)
             .unreduced = parts.reduction && parts.reduction->sync_on_last},
       stepper_(std::move(parts.stepper)),
       reduction_(std::move(parts.reduction)),
-      own_backend_(std::move(parts.backend)),
+      alone_(std::move(parts.alone)),
       binding_(std::move(parts.inputs)) {
   if (stepper_) kind_.layout = DescribeLayout(*stepper_);
 }
@@ -76,10 +75,8 @@ Problem Accumulation::Allocate() {
   absent_.reserve(most);
   add_tasks_.reserve(most);
   scale_tasks_.reserve(most);
-  views_.reserve(most);
   results_.reserve(most);
-  stats_.resize(stepper_ ? 0 : most);
-  totals_.SquaresFor(1);
+  if (alone_) alone_->Reserve(most);
   return problem;
 }
 
@@ -176,7 +173,8 @@ Problem Accumulation::Bind(std::span<const NamedTensor> gradients) {
   for (const auto& [name, values] : gradients) {
     if (!values) {
       absent_.push_back(name);
-    } else if (window_.sums.Overlaps(*values) || reduced_.Overlaps(*values)) {
+    } else if (window_.sums.Overlaps(*values) || reduced_.Overlaps(*values) ||
+               spare_.Overlaps(*values)) {
       return "the gradient of " + Quote(name) +
              " is in the accumulator's own memory; copy it first";
     } else {
@@ -276,14 +274,15 @@ Accumulation::Finished Accumulation::Finish() {
   settings.step = step;
 
   // If every rank's window turns out empty, the last result must still be there.
-  TensorSet spare;
   const bool use_spare = kind_.unreduced && microbatches == 0;
-  if (use_spare) {
+  if (use_spare && spare_.size() != reduced_.size()) {
+    TensorSet spare;
     if (Problem problem = spare.Allocate(stepper_->shards(), options().dtype)) {
       return Refuse(*problem);
     }
+    spare_ = std::move(spare);
   }
-  const TensorSet& set = use_spare ? spare : kind_.unreduced ? reduced_ : window_.sums;
+  const TensorSet& set = use_spare ? spare_ : kind_.unreduced ? reduced_ : window_.sums;
   const bool never_ran =
       !stepper_ && window_.loss.weight.IsZero() &&
       std::find(window_.present.begin(), window_.present.end(), true) == window_.present.end();
@@ -302,46 +301,17 @@ Accumulation::Finished Accumulation::Finish() {
 
   absl::StatusOr<StepResult> result =
       stepper_ ? stepper_->Run(v1::STEP_MODE_FINISH, gradients_, &window_.loss, settings)
-               : ResolveAlone(settings);
+               : alone_->Run(gradients_, &window_.loss, settings);
   if (!result.ok()) return result.status();
   if (result->microbatches == 0) return std::nullopt;
   results_.clear();
   for (size_t i = 0; i < set.size(); ++i) {
     results_.push_back({set.name(i), present(i) ? std::optional(set.owned()[i]) : std::nullopt});
   }
-  if (use_spare) reduced_ = std::move(spare);
+  if (use_spare) std::swap(reduced_, spare_);
   window_.tally.AddUpdate(*result);
   window_.Clear();
   return WindowResult{*std::move(result), results_};
-}
-
-absl::StatusOr<StepResult> Accumulation::ResolveAlone(const StepSettings& settings) {
-  views_.clear();
-  scale_tasks_.clear();
-  for (const Gradient& gradient : gradients_) {
-    views_.push_back(gradient.values);
-    scale_tasks_.push_back({gradient.values, gradient.values});
-  }
-  const auto stats = std::span(stats_).first(views_.size());
-  if (auto error = backend().Measure(views_, stats)) return ToStatus(*error);
-  totals_.maximum = 0;
-  totals_.SquaresFor(1).Clear();
-  for (const kernels::TensorStats& tensor : stats) {
-    totals_.maximum = Maximum(totals_.maximum, tensor.maximum);
-    totals_.SquaresFor(1).Add(tensor.squares);
-  }
-
-  StepResult result = ResolveStep(totals_, &window_.loss, settings);
-  if (!result.finite) {
-    const auto bad = std::find_if(stats.begin(), stats.end(), [](const auto& tensor) {
-      return !std::isfinite(tensor.maximum);
-    });
-    result.nonfinite_ranks = {0};
-    result.nonfinite_partition = gradients_[bad - stats.begin()].name;
-  } else if (auto error = backend().Scale(scale_tasks_, result.factor)) {
-    return ToStatus(*error);
-  }
-  return result;
 }
 
 }  // namespace gradcoord::worker

@@ -9,6 +9,7 @@
 
 #include "binding.h"
 #include "gradcoord/worker/accumulator.h"
+#include "gradcoord/worker/lone_step.h"
 #include "stepper.h"
 #include "window.h"
 
@@ -20,13 +21,13 @@ class Accumulation {
  public:
   using Finished = absl::StatusOr<std::optional<WindowResult>>;
 
-  // Either `stepper`, or `backend` for an accumulator that is alone.
+  // Either `stepper`, or `alone` for an accumulator that is alone.
   struct Parts {
     AccumulatorOptions options;
     std::vector<Shard> inputs;
     std::shared_ptr<Stepper> stepper;
     std::optional<TensorReduction> reduction;
-    std::unique_ptr<kernels::Backend> backend;
+    std::optional<LoneStep> alone;
   };
 
   static absl::StatusOr<std::shared_ptr<Accumulation>> Create(Parts parts);
@@ -66,7 +67,7 @@ class Accumulation {
   }
 
   const AccumulatorOptions& options() const { return kind_.options; }
-  kernels::Backend& backend() { return stepper_ ? stepper_->backend() : *own_backend_; }
+  kernels::Backend& backend() { return stepper_ ? stepper_->backend() : *alone_->backend_; }
   std::optional<std::string> Allocate();
   std::optional<std::string> Bind(std::span<const NamedTensor> gradients);
   absl::Status AddMicrobatch();
@@ -77,12 +78,11 @@ class Accumulation {
                       const TensorSet& shards);
   Finished Count(const LossTotals& loss);
   Finished Finish();
-  absl::StatusOr<StepResult> ResolveAlone(const StepSettings& settings);
 
   WindowKind kind_;
   std::shared_ptr<Stepper> stepper_;
   std::optional<TensorReduction> reduction_;
-  std::unique_ptr<kernels::Backend> own_backend_;
+  std::optional<LoneStep> alone_;
 
   Binding binding_;               // Of a microbatch's tensors.
   std::vector<int> input_index_;  // From the binding's shards to those that are not frozen.
@@ -90,15 +90,13 @@ class Accumulation {
   TensorSet staged_;  // A microbatch in the accumulator's type, when each is reduced.
   std::vector<bool> staged_present_;
   TensorSet reduced_;  // What the reduction writes, so that a failure spoils no sum.
+  TensorSet spare_;  // Its stand-in for an empty window. Kept, as a caller's views may outlive it.
 
   std::vector<Gradient> gradients_;
   std::vector<std::string_view> absent_;
   std::vector<bool> skipped_;
   std::vector<kernels::AddTask> add_tasks_;
   std::vector<kernels::ScaleTask> scale_tasks_;
-  std::vector<TensorView> views_;
-  std::vector<kernels::TensorStats> stats_;
-  GradientTotals totals_;
   std::vector<NamedTensor> results_;
 };
 

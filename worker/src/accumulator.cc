@@ -5,7 +5,6 @@
 
 #include "accumulation.h"
 #include "gradcoord/client/status.h"
-#include "gradcoord/kernels/threads.h"
 
 namespace gradcoord {
 namespace {
@@ -58,9 +57,7 @@ absl::StatusOr<Accumulator> Accumulator::Create(std::vector<TensorSpec> tensors,
                                                 const AccumulatorOptions& options, int threads) {
   if (threads < 0) return BadArgument("cannot make an accumulator: threads is negative");
   auto accumulation = Accumulation::Create(
-      {.options = options,
-       .inputs = WholeShards(std::move(tensors)),
-       .backend = kernels::MakeCpuBackend(threads == 0 ? kernels::ThreadShare(1, 1) : threads)});
+      {.options = options, .inputs = WholeShards(std::move(tensors)), .alone = LoneStep(threads)});
   if (!accumulation.ok()) return accumulation.status();
   return Accumulator(*std::move(accumulation));
 }

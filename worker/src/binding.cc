@@ -71,6 +71,7 @@ std::optional<std::string> Binding::BindOne(const Gradient& gradient, int shard,
   }
   if (auto problem = AddBuffer(gradient.values, shard, false)) return problem;
   if (gradient.out) {
+    if (!gradient.write) return NameBuffer(shard, true) + " was given, but `write` is off";
     if (auto problem = AddBuffer(*gradient.out, shard, true)) return problem;
     if (gradient.out->dtype != DType::kFloat32 && gradient.out->dtype != DType::kFloat64) {
       return NameBuffer(shard, true) + " is " + DTypeName(gradient.out->dtype) +
@@ -79,7 +80,7 @@ std::optional<std::string> Binding::BindOne(const Gradient& gradient, int shard,
     if (gradient.out->device != gradient.values.device) {
       return NameBuffer(shard, true) + " is not on its gradient's device";
     }
-  } else if (unscaling && gradient.values.dtype == DType::kFloat16) {
+  } else if (unscaling && gradient.write && gradient.values.dtype == DType::kFloat16) {
     return NameBuffer(shard, false) +
            " is float16, and unscaling it in place would lose what the loss scale saved. Give it "
            "a float32 `out` buffer";
@@ -88,7 +89,7 @@ std::optional<std::string> Binding::BindOne(const Gradient& gradient, int shard,
   owned.size = extents_[shard].owned;
   shard_indices_.push_back(shard);
   owned_.push_back(owned);
-  tasks_.push_back({owned, gradient.out.value_or(gradient.values)});
+  if (gradient.write) tasks_.push_back({owned, gradient.out.value_or(gradient.values)});
   return std::nullopt;
 }
 

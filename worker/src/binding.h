@@ -36,6 +36,7 @@ class Binding {
   // One entry for each gradient.
   std::span<const int> shard_indices() const { return shard_indices_; }
   std::span<const TensorView> owned() const { return owned_; }  // Without the padding.
+  // One for each that is written.
   std::span<const kernels::ScaleTask> tasks() const { return tasks_; }
 
  private:

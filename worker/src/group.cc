@@ -73,4 +73,9 @@ absl::Status Group::Abort(std::string_view reason) {
                            reason.empty() ? "it aborted" : std::string(reason));
 }
 
+absl::Status Group::RefuseLayout(std::string_view reason) {
+  return worker::FailRound(channel_, ErrorKind::kLayout,
+                           reason.empty() ? "it has no declaration" : std::string(reason));
+}
+
 }  // namespace gradcoord

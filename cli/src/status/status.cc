@@ -2,6 +2,7 @@
 
 #include <cerrno>
 #include <cstdio>
+#include <cstdlib>
 
 #include "gradcoord/client/fetch_status.h"
 #include "gradcoord/core/text.h"
@@ -12,8 +13,10 @@
 namespace gradcoord::cli {
 
 int ShowStatus(const StatusOptions& options) {
+  const char* token = std::getenv("GRADCOORD_TOKEN");
   const auto reply = client::FetchStatus(
-      options.address, options.job, std::chrono::ceil<std::chrono::milliseconds>(options.timeout));
+      options.address, options.job, std::chrono::ceil<std::chrono::milliseconds>(options.timeout),
+      token == nullptr ? "" : token);
   if (!reply.ok()) return Fail(reply.status());
   if (!options.job.empty() && reply->jobs().empty()) {
     Say("the coordinator at " + options.address + " has no job " + Quote(options.job));

@@ -27,11 +27,22 @@ struct JobOptions {
 
   // Told whom this rank waits for, when a round has been open for a long time.
   std::function<void(const StallWarning&)> on_warning;
+
+  // For a coordinator that wants one. White space around it is ignored.
+  std::string token;
+
+  // Asked about 40 times a second, on the thread of a call that waits, and under no lock. If it
+  // says yes the call returns Unavailable. If the call had begun, the rank also drops out of its
+  // epoch, and may rejoin.
+  std::function<bool()> interrupted;
 };
 
-// Options from GRADCOORD_ADDRESS and GRADCOORD_JOB, with the rank and world size of the launcher:
-// `gradcoord run`, torchrun, Open MPI or Slurm. With no launcher, rank 0 of 1. The address is left
-// empty if it is not set.
+// JoinError or AuthError if the options, apart from the address, are malformed.
+absl::Status CheckOptions(const JobOptions& options);
+
+// Options from GRADCOORD_ADDRESS, GRADCOORD_JOB and GRADCOORD_TOKEN, with the rank and world size
+// of the launcher: `gradcoord run`, torchrun, Open MPI or Slurm. With no launcher, rank 0 of 1. The
+// address is left empty if it is not set.
 absl::StatusOr<JobOptions> OptionsFromEnvironment();
 
 }  // namespace gradcoord

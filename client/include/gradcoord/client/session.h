@@ -54,6 +54,9 @@ class Session {
   void GetKey(std::string key, Time timeout, Time now);
   std::optional<Answer> TakeAnswer();
 
+  // Gives up the call in progress. Its outcome is unknown, so the rank drops out until it joins.
+  void Interrupt();
+
   // At any time. It fails a call in progress, and is done when closed().
   void Leave(Time now);
 

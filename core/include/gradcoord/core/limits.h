@@ -8,6 +8,7 @@ namespace gradcoord::limits {
 inline constexpr int kWorldSize = 65536;
 inline constexpr size_t kNameBytes = 256;  // Jobs, groups, tags, hosts and keys.
 inline constexpr size_t kPartitionNameBytes = 1024;
+inline constexpr size_t kTokenBytes = 4096;
 inline constexpr size_t kDimensions = 16;
 inline constexpr size_t kShardsPerRank = 32768;
 inline constexpr size_t kReplicaCounts = 64;  // Distinct values of `replicas` in one layout.

@@ -23,6 +23,9 @@ class Server {
   // HOST:PORT, with the port that was bound.
   virtual const std::string& address() const = 0;
 
+  // How many workers are connected. Thread-safe.
+  virtual int workers() const = 0;
+
   // The last error that it logged, of any job. Thread-safe.
   virtual std::optional<Error> last_error() const = 0;
 };

@@ -18,10 +18,6 @@
 
 namespace gradcoord {
 
-namespace worker {
-class Accumulation;
-}
-
 struct TensorSpec {
   std::string name;
   int64_t elements = 0;

@@ -56,6 +56,8 @@ class Group {
   // Takes the place of this rank's next call, whichever that was, and fails that round for every
   // member. Returns the round's error, which is another rank's if that came first.
   absl::Status Abort(std::string_view reason);
+  // The same as a LayoutError, for a rank that cannot work out what to declare.
+  absl::Status RefuseLayout(std::string_view reason);
 
  private:
   friend class Job;

@@ -17,8 +17,9 @@
 namespace gradcoord {
 
 namespace worker {
+class Accumulation;
 class Stepper;
-}
+}  // namespace worker
 
 // A shard's gradient. Leave out a shard that has none.
 struct Gradient {
@@ -26,6 +27,8 @@ struct Gradient {
   TensorView values;  // The owned elements, then any padding up to Slots(shard).
   // A float32 or float64 buffer to write instead of `values`, under the same rule for its length.
   std::optional<TensorView> out;
+  // If false it is only read, and the caller applies StepResult::factor, as a fused optimizer can.
+  bool write = true;
 };
 
 // The shards that a group has declared. Each call is one round of that group, and one round trip

@@ -1,0 +1,102 @@
+#include "gradcoord/worker/lone_step.h"
+
+#include <algorithm>
+#include <cmath>
+#include <string>
+
+#include "gradcoord/client/status.h"
+#include "gradcoord/core/text.h"
+#include "gradcoord/kernels/threads.h"
+
+namespace gradcoord {
+namespace {
+
+using Problem = std::optional<std::string>;
+
+uintptr_t Begin(const Gradient* gradient) {
+  return reinterpret_cast<uintptr_t>(gradient->values.data);
+}
+
+Problem CheckGradients(std::span<const Gradient> gradients, const StepSettings& settings) {
+  std::vector<const Gradient*> written;
+  for (const Gradient& gradient : gradients) {
+    const TensorView& view = gradient.values;
+    const char* problem = nullptr;
+    if (gradient.out) {
+      problem = " has an `out` buffer, which needs a layout";
+    } else if (view.device.type != DeviceType::kCpu) {
+      problem = " is on a GPU, and this build has no CUDA back end";
+    } else if (view.size > 0 && view.data == nullptr) {
+      problem = " has a null pointer";
+    } else if (gradient.write && view.dtype == DType::kFloat16 && settings.loss_scale != 1) {
+      problem = " is float16, and unscaling it in place would lose what the loss scale saved";
+    }
+    if (problem != nullptr) return "the gradient of " + Quote(gradient.name) + problem;
+    if (gradient.write && view.size > 0) written.push_back(&gradient);
+  }
+  std::stable_sort(written.begin(), written.end(),
+                   [](const Gradient* a, const Gradient* b) { return Begin(a) < Begin(b); });
+  const auto first = std::adjacent_find(
+      written.begin(), written.end(),
+      [](const Gradient* a, const Gradient* b) { return Begin(b) < Begin(a) + a->values.bytes(); });
+  if (first == written.end()) return std::nullopt;
+  return "the gradients of " + Quote(first[0]->name) + " and " + Quote(first[1]->name) +
+         " overlap in memory. Give a tied parameter once";
+}
+
+}  // namespace
+
+LoneStep::LoneStep(int threads)
+    : backend_(kernels::MakeCpuBackend(threads > 0 ? threads : kernels::ThreadShare(1, 1))) {}
+
+absl::StatusOr<StepResult> LoneStep::Clip(std::span<const Gradient> gradients,
+                                          const StepSettings& settings) {
+  StepSettings used = settings;
+  used.loss_replicas = 1;
+  used.divisor.reset();
+  Problem problem = CheckSettings(used);
+  if (!problem) problem = CheckGradients(gradients, used);
+  if (problem) return ToStatus({ErrorKind::kArgument, *problem, {0}});
+  Reserve(gradients.size());
+  return Run(gradients, nullptr, used);
+}
+
+void LoneStep::Reserve(size_t gradients) {
+  views_.reserve(gradients);
+  tasks_.reserve(gradients);
+  if (stats_.size() < gradients) stats_.resize(gradients);
+  totals_.SquaresFor(1);
+}
+
+absl::StatusOr<StepResult> LoneStep::Run(std::span<const Gradient> gradients,
+                                         const LossTotals* loss, const StepSettings& settings) {
+  views_.clear();
+  tasks_.clear();
+  for (const Gradient& gradient : gradients) {
+    views_.push_back(gradient.values);
+    if (gradient.write) tasks_.push_back({gradient.values, gradient.values});
+  }
+  const auto stats = std::span(stats_).first(views_.size());
+  if (auto error = backend_->Measure(views_, stats)) return ToStatus(*error);
+  ExactSum& squares = totals_.SquaresFor(1);
+  squares.Clear();
+  totals_.maximum = 0;
+  for (const kernels::TensorStats& tensor : stats) {
+    totals_.maximum = Maximum(totals_.maximum, tensor.maximum);
+    squares.Add(tensor.squares);
+  }
+
+  StepResult result = ResolveStep(totals_, loss, settings);
+  if (!result.finite) {
+    const auto bad = std::find_if(stats.begin(), stats.end(), [](const auto& tensor) {
+      return !std::isfinite(tensor.maximum);
+    });
+    result.nonfinite_ranks = {0};
+    result.nonfinite_partition = gradients[bad - stats.begin()].name;
+  } else if (auto error = backend_->Scale(tasks_, result.factor)) {
+    return ToStatus(*error);
+  }
+  return result;
+}
+
+}  // namespace gradcoord
