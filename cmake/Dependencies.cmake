@@ -1,6 +1,16 @@
 # Libraries that more than one room uses. A room finds the others itself.
 
 find_package(Threads REQUIRED)
+if(SKBUILD)
+  # pip's users have not run the scripts that install these.
+  find_package(gRPC CONFIG QUIET)
+  if(NOT gRPC_FOUND)
+    message(FATAL_ERROR
+      "gRPC's development files are missing. Install a wheel, or on Debian or Ubuntu run:\n"
+      "  apt-get install g++ python3-dev libgrpc++-dev protobuf-compiler-grpc libprotobuf-dev "
+      "libhwy-dev libcli11-dev libspdlog-dev nlohmann-json3-dev zlib1g-dev")
+  endif()
+endif()
 find_package(absl CONFIG REQUIRED)
 # Newer Protobuf ships a config that lists its Abseil libraries; Debian's has only the module.
 find_package(Protobuf CONFIG QUIET)
@@ -8,8 +18,10 @@ if(NOT Protobuf_FOUND)
   find_package(Protobuf REQUIRED)
 endif()
 find_package(gRPC CONFIG REQUIRED)
-find_package(PkgConfig REQUIRED)
-pkg_check_modules(OpenBLAS REQUIRED IMPORTED_TARGET openblas)
 find_package(CLI11 CONFIG REQUIRED)
 find_package(spdlog CONFIG REQUIRED)
 find_package(nlohmann_json CONFIG REQUIRED)
+if(GRADCOORD_TRAINER)
+  find_package(PkgConfig REQUIRED)
+  pkg_check_modules(OpenBLAS REQUIRED IMPORTED_TARGET openblas)
+endif()

@@ -11,6 +11,7 @@ gradcoord_room(worker
     src/job.cc
     src/layout.cc
     src/layout_file.cc
+    src/lone_step.cc
     src/loss.cc
     src/saved_file.cc
     src/stepper.cc
@@ -19,6 +20,10 @@ gradcoord_room(worker
     src/window_file.cc
   PUBLIC gradcoord::client gradcoord::kernels absl::function_ref
   PRIVATE absl::cleanup ZLIB::ZLIB)
+
+if(NOT GRADCOORD_TRAINER)
+  return()
+endif()
 
 # Apart from the rest, so that a worker with its own losses needs no BLAS.
 gradcoord_room(cross_entropy

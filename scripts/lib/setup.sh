@@ -9,8 +9,10 @@ build_packages=(
   libhwy-dev libgloo-dev libopenblas-dev libcli11-dev libspdlog-dev nlohmann-json3-dev zlib1g-dev
 )
 test_packages=(
-  libgtest-dev libgmock-dev libbenchmark-dev libgmp-dev python3-pytest
+  libgtest-dev libgmock-dev libbenchmark-dev libgmp-dev python3-pytest iproute2
 )
+python_packages=(python3-dev python3-venv)
+venv=$root/.cache/venv
 
 say() { printf '==> %s\n' "$*" >&2; }
 
@@ -103,19 +105,33 @@ run_tests() {
   (cd "$root" && "${launcher[@]}" ctest --preset "$preset" -j "$(parallel_jobs)" "$@")
 }
 
-# Installs what is missing, and configures build/ with the tests and benchmarks.
+# Makes $venv, in which `import gradcoord` finds the package of build/.
+install_python_tools() {
+  local requirements=$root/scripts/lib/python-requirements.txt
+  if ! cmp -s "$requirements" "$venv/requirements.txt" || [[ ! -x $venv/bin/python ]]; then
+    say "Installing PyTorch and the Python tools into $venv (several GB)"
+    /usr/bin/python3 -m venv "$venv"
+    "$venv/bin/python" -m pip install --quiet --no-compile --requirement "$requirements" >&2
+    cp "$requirements" "$venv/requirements.txt"
+  fi
+  echo "$root/build/python" \
+    >"$("$venv/bin/python" -c 'import site; print(site.getsitepackages()[0])')/gradcoord.pth"
+}
+
+# Installs what is missing, and configures build/ with the package, the tests and the benchmarks.
 configure_everything() {
-  install_missing "${build_packages[@]}" "${test_packages[@]}"
-  configure release
+  install_missing "${build_packages[@]}" "${test_packages[@]}" "${python_packages[@]}"
+  install_python_tools
+  configure release "-DGRADCOORD_PYTHON=$venv/bin/python"
 }
 
 # Installs what is missing, and builds the two programs into build/bin.
 build_programs() {
   install_missing "${build_packages[@]}"
-  if [[ -n $(missing_packages "${test_packages[@]}") ]]; then
-    configure release -DGRADCOORD_TESTS=OFF -DGRADCOORD_BENCHMARKS=OFF
-  else
-    configure release
-  fi
+  local options=()
+  [[ -z $(missing_packages "${test_packages[@]}") ]] ||
+    options+=(-DGRADCOORD_TESTS=OFF -DGRADCOORD_BENCHMARKS=OFF)
+  [[ -f $venv/requirements.txt ]] || options+=(-DGRADCOORD_PYTHON=)
+  configure release "${options[@]}"
   build release gradcoord gradcoord-worker
 }

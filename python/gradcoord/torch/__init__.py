@@ -6,11 +6,13 @@ from gradcoord.torch._clip import clip_grad_norm_
 from gradcoord.torch._job import default_job
 from gradcoord.torch._scope import Route, Scope
 from gradcoord.torch._scope_stages import ScopeError
+from gradcoord.torch._stepper import Stepper
 
 __all__ = [
     "Route",
     "Scope",
     "ScopeError",
+    "Stepper",
     "clip_grad_norm_",
     "default_job",
     "engine_intact",

@@ -1,8 +1,9 @@
 """Fixtures for tests that drive the built programs.
 
-CTest runs each test_*.py here. To run one by hand:
+CTest runs each test_*.py of e2e/ and python/. To run one by hand:
 
     GRADCOORD_BUILD_DIR=build /usr/bin/python3 -m pytest tests/e2e/test_run.py
+    .cache/venv/bin/python -m pytest tests/python/test_rounds.py
 """
 
 import os
@@ -27,7 +28,7 @@ _KEPT_VARIABLES = (
 
 @pytest.fixture(scope="session")
 def build_dir():
-    default = Path(__file__).parents[2] / "build"
+    default = Path(__file__).parents[1] / "build"
     return Path(os.environ.get("GRADCOORD_BUILD_DIR", default)).resolve()
 
 

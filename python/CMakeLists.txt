@@ -1,0 +1,36 @@
+set(Python_EXECUTABLE "${GRADCOORD_PYTHON}")
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
+  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(_native NB_STATIC NB_SUPPRESS_WARNINGS
+  src/arrays.cc
+  src/bind_accumulator.cc
+  src/bind_job.cc
+  src/bind_server.cc
+  src/bind_steps.cc
+  src/calls.cc
+  src/module.cc)
+target_link_libraries(_native PRIVATE gradcoord::server gradcoord::worker)
+target_link_options(_native PRIVATE "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
+target_compile_options(nanobind-static PRIVATE -w)
+
+if(SKBUILD)
+  install(TARGETS _native LIBRARY DESTINATION gradcoord)
+  install(TARGETS gradcoord RUNTIME DESTINATION gradcoord/bin)
+  return()
+endif()
+
+# The package as a wheel lays it out, with links to the sources so that an edit needs no build.
+set(package "${CMAKE_CURRENT_BINARY_DIR}/gradcoord")
+set_target_properties(_native PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${package}")
+add_dependencies(_native gradcoord)
+file(MAKE_DIRECTORY "${package}")
+file(CREATE_LINK "${PROJECT_BINARY_DIR}/bin" "${package}/bin" SYMBOLIC)
+file(GLOB sources CONFIGURE_DEPENDS gradcoord/*.py gradcoord/*.pyi gradcoord/py.typed)
+foreach(source IN LISTS sources ITEMS "${CMAKE_CURRENT_SOURCE_DIR}/gradcoord/torch")
+  cmake_path(GET source FILENAME name)
+  file(CREATE_LINK "${source}" "${package}/${name}" SYMBOLIC)
+endforeach()

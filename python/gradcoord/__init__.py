@@ -1,0 +1,74 @@
+"""The exact global norm and loss of a distributed training step, checked across ranks."""
+
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from gradcoord import _native
+from gradcoord._accumulator import Accumulator
+from gradcoord._alone import clip
+from gradcoord._connect import connect
+from gradcoord._errors import (
+    ArgumentError,
+    AuthError,
+    Error,
+    JoinError,
+    LayoutError,
+    MembershipChanged,
+    OrderError,
+    ReplicaError,
+    StallError,
+    Unavailable,
+)
+from gradcoord._group import Group
+from gradcoord._job import Job
+from gradcoord._layout import Layout
+from gradcoord._totals import LossTotals
+from gradcoord._values import (
+    AccumulatorStats,
+    BackwardResult,
+    CompletedLoss,
+    ScopeRecord,
+    Shard,
+    StepResult,
+    WindowResult,
+)
+
+__version__: str = _native.version
+
+__all__ = [
+    "Accumulator",
+    "AccumulatorStats",
+    "ArgumentError",
+    "AuthError",
+    "BackwardResult",
+    "CompletedLoss",
+    "Error",
+    "Group",
+    "Job",
+    "JoinError",
+    "Layout",
+    "LayoutError",
+    "LossTotals",
+    "MembershipChanged",
+    "OrderError",
+    "ReplicaError",
+    "ScopeRecord",
+    "Shard",
+    "StallError",
+    "StepResult",
+    "Unavailable",
+    "WindowResult",
+    "clip",
+    "connect",
+]
+
+if TYPE_CHECKING:
+    from gradcoord import torch as torch
+else:
+
+    def __getattr__(name: str) -> ModuleType:
+        # Only those who use gradcoord.torch need torch, and wait for it to load.
+        if name == "torch":
+            return importlib.import_module("gradcoord.torch")
+        raise AttributeError(f"module 'gradcoord' has no attribute {name!r}")

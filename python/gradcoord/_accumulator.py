@@ -1,0 +1,238 @@
+"""Windows of microbatches."""
+
+import math
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, TypeVar, TypeVarTuple
+
+from gradcoord import _alone, _arrays, _checks, _native
+from gradcoord._arrays import Named
+from gradcoord._checks import Number, Path
+from gradcoord._errors import ArgumentError, Error, describe
+from gradcoord._layout import Layout
+from gradcoord._settings import ReplicaCheck, settings
+from gradcoord._totals import LossTotals, given_loss
+from gradcoord._values import AccumulatorStats, BackwardResult, WindowResult
+
+Reduce = Callable[[dict[str, Any], dict[str, Any]], object]
+
+_Result = TypeVar("_Result")
+_Arguments = TypeVarTuple("_Arguments")
+
+
+class Accumulator:
+    """Sums a window of microbatches, so that they train as the whole batch would.
+
+    `tensors` is `{name: elements}` for a process alone, or a layout, which makes each window end
+    in one round. A microbatch that is refused adds nothing. It takes one call at a time.
+
+    With a layout, a microbatch holds its shards, already summed across ranks. Or give
+    `reduce(local, shards)`, which reads one dict of flat arrays and sums them into the other; a
+    microbatch then holds `inputs`, by default the shards.
+    """
+
+    def __init__(
+        self,
+        tensors: Mapping[str, int] | Layout,
+        steps: int = 4,
+        normalize: Literal["weight", "steps", "none"] = "weight",
+        max_norm: Number | None = 1.0,
+        epsilon: Number = 1e-6,
+        *,
+        dtype: object = "float32",
+        loss_scale: Number = 1.0,
+        loss_replicas: int = 1,
+        step: int | None = None,
+        replica_check: ReplicaCheck = "error",
+        replica_tolerance: Number = 1e-2,
+        reduce: Reduce | None = None,
+        inputs: Mapping[str, int] | None = None,
+        sync_on_last: bool = True,
+    ) -> None:
+        options = _native.AccumulatorOptions(
+            _checks.whole("steps", steps),
+            _checks.choice("normalize", normalize, _native.Normalize),
+            _is_float64(dtype),
+            settings(
+                max_norm, epsilon, loss_scale, loss_replicas, step, replica_check, replica_tolerance
+            ),
+        )
+        if reduce is None and inputs is not None:
+            raise ArgumentError("`inputs` needs `reduce`")
+        if reduce is not None and not callable(reduce):
+            raise _checks.wrong("reduce", reduce, "a function")
+        self._layout = tensors if isinstance(tensors, Layout) else None
+        self._weighted = normalize == "weight"
+        self._reduce = reduce
+        self._shapes: dict[str, tuple[int, ...]] = {}  # As the gradients last came,
+        self._torch = False  # and whether they came from torch.
+        self._raised: BaseException | None = None
+        if isinstance(tensors, Layout):
+            sizes = None if reduce is None else _sizes("`inputs`", inputs or {})
+            self._shards = [shard.name for shard in tensors.shards if not shard.frozen]
+            self._inputs = list(inputs or self._shards)
+            self._native = _native.Accumulator(tensors._native, options, sizes, bool(sync_on_last))
+        elif reduce is not None:
+            raise ArgumentError("`reduce` needs a layout")
+        else:
+            sizes = _sizes("`tensors`", tensors)
+            self._native = _native.Accumulator(sizes, options, _alone.threads())
+
+    @property
+    def microbatches(self) -> int:
+        """In the window."""
+        return self._native.microbatches()
+
+    @property
+    def stats(self) -> AccumulatorStats:
+        return AccumulatorStats(*self._native.stats())
+
+    def step(
+        self,
+        gradients: Named,
+        loss_sum: Number | None = None,
+        weight: Number | None = None,
+        count: Number = 0,
+        *,
+        totals: LossTotals | None = None,
+    ) -> WindowResult | None:
+        """Adds a microbatch, and returns the result if it fills the window.
+
+        It names every tensor, with None for one that has no gradient. The gradients are those of
+        `loss_sum` times the loss scale. Unless `normalize` is "weight", the weight defaults to 1.
+        """
+        if totals is None and weight is None and not self._weighted:
+            weight = 1.0
+        if totals is None and loss_sum is None:
+            loss_sum = 0.0
+        try:
+            loss = given_loss(loss_sum, weight, count, totals)
+            bound = self._bind(gradients)
+        except Exception as error:
+            self._pass_on(error)
+            raise
+        return self._window(self._call(self._native.step, bound, loss, self._run_reduce))
+
+    def backward_sum(
+        self,
+        loss_sum: Number,
+        weight: Number,
+        backward: Callable[[float], Named],
+        count: Number = 0,
+    ) -> BackwardResult:
+        """Adds the gradients that `backward(seed)` returns: those of `seed * loss_sum`.
+
+        The seed is the loss scale. At weight 0 it is 0, and a process alone skips the call.
+        """
+        try:
+            loss = _checks.number("loss_sum", loss_sum), _checks.number("weight", weight)
+            counted = _checks.whole("count", count)
+        except Exception as error:
+            self._pass_on(error)
+            raise
+
+        def run(seed: float) -> _native.Gradients | str:
+            try:
+                return self._bind(backward(seed))
+            except BaseException as error:
+                return self._keep(error)
+
+        summed, weighed, ran, mean, window = self._call(
+            self._native.backward_sum, *loss, counted, run, self._run_reduce
+        )
+        return BackwardResult(summed, weighed, ran, mean, self._window(window))
+
+    def flush(self) -> WindowResult | None:
+        """Finishes a partial window; None if it is empty. With a layout, every rank calls it."""
+        return self._window(self._call(self._native.flush, self._run_reduce))
+
+    def reset(self) -> None:
+        """Discards the window."""
+        self._native.reset()
+
+    def save(self, path: Path) -> None:
+        """Writes the window and the statistics. Each rank has a file of its own."""
+        self._native.save(_checks.path(path))
+
+    def restore(self, path: Path) -> None:
+        """Loads what `save` wrote, or changes nothing. With a layout it is a round."""
+        try:
+            name = _checks.path(path)
+        except Exception as error:
+            self._pass_on(error)
+            raise
+        self._call(self._native.restore, name)
+
+    def _bind(self, gradients: Named) -> _native.Gradients:
+        bound = _arrays.bind_named(gradients, _native.Use.add)
+        for name, gradient in gradients.items():
+            if gradient is not None:
+                self._shapes[name] = getattr(gradient, "shape", ())
+                self._torch = _arrays.is_torch(gradient)
+        return bound
+
+    def _pass_on(self, error: Exception) -> None:
+        if self._layout is not None:
+            self._layout.group._refuse(error)
+
+    def _call(self, call: Callable[[*_Arguments], _Result], *arguments: *_Arguments) -> _Result:
+        try:
+            if self._layout is None:
+                return call(*arguments)
+            return self._layout.group._round(call, *arguments)
+        except Error as error:
+            raised, self._raised = self._raised, None
+            if raised is None:
+                raise
+            if self._layout is not None and isinstance(raised, Exception):
+                raise error from raised
+        raise raised
+
+    def _keep(self, error: BaseException) -> str:
+        """Holds a callback's exception until the other ranks have been told."""
+        self._raised = error
+        return _checks.printable(describe(error))
+
+    def _run_reduce(self, local: list[Any], shards: list[Any]) -> str | None:
+        assert self._reduce is not None
+        try:
+            self._reduce(
+                dict(zip(self._inputs, map(self._as_given, local), strict=True)),
+                dict(zip(self._shards, map(self._as_given, shards), strict=True)),
+            )
+        except BaseException as error:
+            return self._keep(error)
+        return None
+
+    def _as_given(self, array: Any) -> Any:  # noqa: ANN401
+        return sys.modules["torch"].from_numpy(array) if self._torch else array
+
+    def _window(self, window: "_native.WindowFields | None") -> WindowResult | None:
+        if window is None:
+            return None
+        fields, gradients = window
+        for name, array in gradients.items():
+            if array is not None:
+                shape = self._shapes.get(name, array.shape)
+                fits = math.prod(shape) == array.size
+                gradients[name] = self._as_given(array.reshape(shape) if fits else array)
+        result = WindowResult(*fields, gradients)
+        if self._layout is not None:
+            self._layout._report(result)
+        return result
+
+
+def _sizes(what: str, tensors: Mapping[str, int]) -> list[tuple[str, int]]:
+    if not isinstance(tensors, Mapping):
+        raise _checks.wrong(what, tensors, "a dict of element counts by name")
+    return [
+        (_checks.text("a tensor's name", name), _checks.whole(f'the size of "{name}"', size))
+        for name, size in tensors.items()
+    ]
+
+
+def _is_float64(dtype: object) -> bool:
+    name = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
+    if name not in ("float32", "float64"):
+        raise _checks.wrong("dtype", dtype, "float32 or float64")
+    return name == "float64"

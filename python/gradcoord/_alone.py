@@ -1,0 +1,51 @@
+"""The norm and the clip of one process's gradients."""
+
+import functools
+import os
+import threading
+from collections.abc import Iterable, Mapping
+
+from gradcoord import _arrays, _checks, _native
+from gradcoord._arrays import Array, Named
+from gradcoord._checks import Number
+from gradcoord._settings import settings
+from gradcoord._values import StepResult
+
+_MOST_THREADS = 1024
+
+_local = threading.local()
+
+
+def clip(
+    gradients: Iterable[Array | None] | Named,
+    max_norm: Number | None = 1.0,
+    epsilon: Number = 1e-6,
+    *,
+    write: bool = True,
+) -> StepResult:
+    """As `Layout.clip` on a list or dict of whole arrays, but with no coordinator and no round."""
+    use = _native.Use.write if write else _native.Use.read
+    given = settings(max_norm, epsilon)
+    if isinstance(gradients, Mapping):
+        bound = _arrays.bind_named(gradients, use)
+    else:
+        arrays = [gradients] if hasattr(gradients, "__dlpack__") else list(gradients)
+        bound = _arrays.bind(_positions(len(arrays)), arrays, use)
+    if not hasattr(_local, "step"):
+        _local.step = _native.LoneStep(threads())
+    return StepResult(*_local.step.clip(bound, given))
+
+
+def threads() -> int:
+    """This process's share of the cores, where no job says who else runs on them."""
+    if chosen := os.environ.get("GRADCOORD_THREADS", "").strip():
+        if not (chosen.isdecimal() and 1 <= int(chosen) <= _MOST_THREADS):
+            raise _checks.wrong("GRADCOORD_THREADS", chosen, f"from 1 to {_MOST_THREADS}")
+        return int(chosen)
+    ranks = os.environ.get("LOCAL_WORLD_SIZE", "").strip()
+    return _native.thread_share(min(max(int(ranks), 1), 1 << 16) if ranks.isdecimal() else 1)
+
+
+@functools.lru_cache(maxsize=8)
+def _positions(length: int) -> list[str]:
+    return [str(i) for i in range(length)]

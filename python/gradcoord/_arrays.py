@@ -1,0 +1,108 @@
+"""Users' arrays as the extension takes them, with no copy."""
+
+import functools
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+from gradcoord import _checks, _native
+from gradcoord._errors import ArgumentError, describe
+
+
+class Array(Protocol):
+    """Anything that speaks DLPack, such as a NumPy array or a torch tensor."""
+
+    def __dlpack__(self) -> Any: ...  # noqa: ANN401
+
+
+Named = Mapping[str, Array | None]
+
+
+def is_torch(array: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(array, torch.Tensor)
+
+
+def _unchanged(array: object) -> object:
+    return array
+
+
+def _refuse_wrapper(array: object) -> object:
+    remedy = "Give its to_local()" if hasattr(array, "to_local") else "Give a plain tensor"
+    raise ArgumentError(f"a {type(array).__name__} has no memory of its own. {remedy}")
+
+
+def _refuse_masked(array: object) -> object:
+    raise ArgumentError("a masked array's mask would be ignored. Give its filled(0)")
+
+
+@functools.lru_cache(maxsize=64)
+def _exporter(kind: type[Any]) -> Callable[[Any], object]:
+    torch = sys.modules.get("torch")
+    if torch is None or not issubclass(kind, torch.Tensor):
+        masked = sys.modules.get("numpy.ma")
+        return _refuse_masked if masked and issubclass(kind, masked.MaskedArray) else _unchanged
+    # Such a tensor would export a null or stray pointer.
+    if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return _refuse_wrapper
+    # Several times as fast as __dlpack__, and it takes a tensor that requires a gradient.
+    to_dlpack: Callable[[Any], object] = torch.utils.dlpack.to_dlpack
+    return to_dlpack
+
+
+def export(label: str, array: Any) -> object:  # noqa: ANN401
+    """For a call that depends on each element's sign."""
+    try:
+        if is_torch(array) and array.is_neg():
+            raise ArgumentError("it is a lazily negated view. Give its resolve_neg()")
+        return _exporter(type(array))(array)  # type: ignore[arg-type]
+    except Exception as error:
+        reason = describe(error).partition("\n")[0]
+        raise ArgumentError(f"{label} cannot be shared: {reason}") from error
+
+
+def _export_all(what: str, names: list[str], arrays: list[Any]) -> list[object]:
+    return [export(f'{what} of "{n}"', array) for n, array in zip(names, arrays, strict=True)]
+
+
+def bind(
+    names: list[str],
+    arrays: list[Any],
+    use: _native.Use,
+    outs: list[Any] | None = None,
+    layout: _native.Layout | None = None,
+) -> _native.Gradients:
+    exported = None
+    if outs is not None:
+        outs = _export_all("the `out` buffer", names, outs)
+    elif use != _native.Use.add:
+        # Measuring, and scaling in place, are the same for a negated view.
+        try:
+            exported = [_exporter(type(array))(array) for array in arrays]  # type: ignore[arg-type]
+        except Exception:
+            exported = None  # The slower way names the array.
+    if exported is None:
+        exported = _export_all("the gradient", names, arrays)
+    return _native.Gradients(names, exported, outs, use, layout)
+
+
+def bind_named(
+    gradients: Named,
+    use: _native.Use,
+    out: Named | None = None,
+    layout: _native.Layout | None = None,
+) -> _native.Gradients:
+    if not isinstance(gradients, Mapping):
+        raise _checks.wrong("`gradients`", gradients, "a dict of arrays by name")
+    names = list(gradients)
+    if not all(type(name) is str and name.isascii() for name in names):
+        names = [_checks.text("a gradient's name", name) for name in names]
+    outs = None
+    if out is not None:
+        if not isinstance(out, Mapping):
+            raise _checks.wrong("`out`", out, "a dict of arrays by name")
+        for name in out:
+            if name not in gradients:
+                raise ArgumentError(f"`out` has a buffer for {name!r}, which `gradients` lacks")
+        outs = [out.get(name) for name in names]
+    return bind(names, list(gradients.values()), use, outs, layout)

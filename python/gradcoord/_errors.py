@@ -1,0 +1,59 @@
+"""The errors, as docs/errors.md describes them."""
+
+from collections.abc import Iterable
+
+
+class Error(Exception):
+    """Any failure of gradcoord's. `ranks` lists the job's ranks at fault, ascending."""
+
+    def __init__(self, message: str = "", ranks: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.ranks: list[int] = list(ranks)
+
+
+class ArgumentError(Error):
+    """One rank's bad argument or gradient, or its abort. The next call works."""
+
+
+class LayoutError(Error):
+    """A declaration that does not hold. The next call works."""
+
+
+class ReplicaError(Error):
+    """Copies of a partition that differ. The next call works."""
+
+
+class OrderError(Error):
+    """Calls that differ between ranks, a deadlock, or a rank that left early. Rejoin."""
+
+
+class StallError(Error):
+    """A live rank that never came. Rejoin."""
+
+
+class MembershipChanged(Error):
+    """A rank died, fell silent or rejoined. Rejoin."""
+
+
+class JoinError(Error):
+    """This process cannot take that rank of that job."""
+
+
+class AuthError(Error):
+    """The token is missing, malformed or wrong."""
+
+
+class Unavailable(Error):
+    """No coordinator, epoch or key in time. A pending round's outcome is unknown."""
+
+
+def describe(error: BaseException) -> str:
+    """A local failure as the reason that other ranks are given."""
+    if isinstance(error, ArgumentError):
+        return str(error)
+    return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__
+
+
+# Tracebacks then show the names that users catch.
+for _kind in (Error, *Error.__subclasses__()):
+    _kind.__module__ = "gradcoord"

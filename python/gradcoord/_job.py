@@ -1,0 +1,133 @@
+"""One rank's membership of a job."""
+
+import contextlib
+import os
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Self
+
+from gradcoord import _checks, _exit, _native
+from gradcoord._errors import Error
+from gradcoord._group import Group
+from gradcoord._host import Host
+from gradcoord._notices import Notices
+
+
+class Job(Group):
+    """What `connect` returns. It is also the group of all the job's ranks.
+
+    Any thread may call it, but a rank is in one round at a time. It closes when nothing refers to
+    it, or at exit. A forked child cannot use it, and does not disturb it.
+    """
+
+    def __init__(
+        self,
+        native: _native.Job,
+        notices: Notices,
+        host: Host | None,
+        *,
+        address: str,
+        name: str,
+        rank: int,
+        world_size: int,
+    ) -> None:
+        super().__init__(None, native, range(world_size), rank)
+        self.address = address
+        """The coordinator's HOST:PORT."""
+        self.name = name
+        self._membership = native
+        self._notices = notices
+        self._groups: weakref.WeakValueDictionary[tuple[int, str], Group]
+        self._groups = weakref.WeakValueDictionary()
+        self._close = _Closer(native, notices, host)
+        weakref.finalize(self, self._close).atexit = False
+        _exit.close_at_exit(self)
+        notices.start()
+
+    @property
+    def job(self) -> "Job":
+        return self
+
+    @property
+    def epoch(self) -> int:
+        """From 1; it rises with each rejoin."""
+        return self._membership.epoch()
+
+    @property
+    def closed(self) -> bool:
+        return self._close.closed
+
+    def group(self, name: str, ranks: Iterable[int]) -> Group:
+        """Opens a group with its own order of rounds, until the epoch ends.
+
+        Each of `ranks` calls this with the same list. Asking again is not a round.
+        """
+        members = sorted(_checks.wholes_of("ranks", ranks, 32))
+        native = self._membership.open_group(_checks.text("the group's name", name), members)
+        group = Group(self, native, members, members.index(self.rank))
+        return self._groups.setdefault((self.epoch, name), group)
+
+    def set_key(self, key: str, value: bytes | str) -> None:
+        """Sets a key of the epoch's store, once. Setting the same value again is harmless."""
+        if not isinstance(value, bytes | bytearray | memoryview):
+            value = _checks.text("the value", value).encode()
+        self._membership.set_key(_checks.text("the key", key), bytes(value))
+
+    def get_key(self, key: str, timeout: float = 60.0) -> bytes:
+        """Waits for a rank to set the key; Unavailable after `timeout` seconds."""
+        return self._membership.get_key(
+            _checks.text("the key", key), _checks.milliseconds("timeout", timeout)
+        )
+
+    def watch(self, callback: Callable[[Error], object]) -> contextlib.AbstractContextManager[None]:
+        """Within the block, calls `callback(error)` on a failure that finds this rank busy.
+
+        Use it to break the tensor engine's connections. It may run on any thread, must return
+        promptly, and must not call the job. The rank's next call raises the same error.
+        """
+        return self._notices.watch(callback)
+
+    def rejoin(self) -> None:
+        """Returns when all ranks have formed the next epoch. Make groups and layouts again."""
+        self._membership.rejoin()
+        self._notices.deliver()
+        self._notices.alarm = None
+
+    def close(self) -> None:
+        """Leaves the job. Ranks that then wait on this one get an OrderError."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        state = "closed" if self.closed else f"at {self.address}"
+        return f"<gradcoord.Job {self.name!r}: rank {self.rank} of {self.world_size}, {state}>"
+
+    @property
+    def _alarm(self) -> Error | None:
+        return self._notices.alarm
+
+
+class _Closer:
+    """Apart from the job, so that it can run when the job is gone, and late in an exit."""
+
+    def __init__(self, native: _native.Job, notices: Notices, host: Host | None) -> None:
+        self.closed = False
+        self._process = os.getpid()
+        self._native = native
+        self._notices = notices
+        self._host = host
+
+    def __call__(self) -> None:
+        self.closed = True
+        if os.getpid() != self._process:
+            return
+        self._native.close()
+        self._notices.stop()
+        host, self._host = self._host, None
+        if host is not None:
+            host.retire()

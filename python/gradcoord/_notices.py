@@ -1,0 +1,70 @@
+"""Failures and warnings that reach a rank between calls, or while it waits."""
+
+import contextlib
+import logging
+import os
+import threading
+from collections.abc import Callable, Iterator
+
+from gradcoord import _native
+from gradcoord._errors import ArgumentError, Error, LayoutError, ReplicaError
+
+_log = logging.getLogger("gradcoord")
+
+
+class Notices:
+    """Passes a job's notices on, from a thread of its own."""
+
+    def __init__(self, rank: int) -> None:
+        self.native = _native.Notices()
+        self.alarm: Error | None = None
+        """A failure that this rank has been told of, and has not yet carried on from."""
+        self._rank = rank
+        self._process = os.getpid()
+        self._lock = threading.RLock()  # Held while callbacks run.
+        self._callbacks: list[Callable[[Error], object]] = []
+        self._stopping = False
+
+    def start(self) -> None:
+        threading.Thread(target=self._run, name="gradcoord-notices", daemon=True).start()
+
+    def stop(self) -> None:
+        self._stopping = True
+        self.native.wake()
+
+    @contextlib.contextmanager
+    def watch(self, callback: Callable[[Error], object]) -> Iterator[None]:
+        with self._lock:
+            self._callbacks.append(callback)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._callbacks.remove(callback)
+
+    def round_failed(self, error: Error) -> None:
+        """Delivers what is queued, so that no callback comes after the call that failed."""
+        self.deliver()
+        if isinstance(error, ArgumentError | LayoutError | ReplicaError):
+            self.alarm = None
+
+    def deliver(self) -> None:
+        if os.getpid() != self._process:
+            return
+        with self._lock:
+            failures, warnings = self.native.take()
+            for message, first_waiting_rank in warnings:
+                if first_waiting_rank == self._rank:
+                    _log.warning("%s", message)
+            for failure in failures:
+                self.alarm = failure
+                for callback in list(self._callbacks):
+                    try:
+                        callback(failure)
+                    except Exception:
+                        _log.exception("a callback given to watch() raised")
+
+    def _run(self) -> None:
+        while not self._stopping:
+            os.eventfd_read(self.native.descriptor())
+            self.deliver()

@@ -1,0 +1,114 @@
+"""Plain data: what is declared, and what rounds return."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One rank's piece of a partition, which is one logical tensor. `declare` checks it."""
+
+    name: str
+    """The partition's identity across the job."""
+    shape: Sequence[int] = ()
+    """The whole partition's shape."""
+    shard_rank: int = 0
+    shard_world: int = 1
+    replicas: int = 1
+    """Complete copies across the group."""
+    elements: int | None = None
+    """Elements owned; by default, an even split of the flat tensor."""
+    frozen: bool = False
+
+
+@dataclass(frozen=True)
+class ScopeRecord:
+    """One differentiable collective of a forward pass, as this rank saw it."""
+
+    kind: str
+    group: str
+    """The role of the group that ran it, such as "data": the same on every rank."""
+    needed: bool = False
+    """Whether this rank's loss depends on it."""
+    inputs: Sequence[int] = ()
+    """The earlier records on which its input depends."""
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """A step's outcome, the same on every rank."""
+
+    norm: float
+    """Of the unscaled, normalised gradient, before clipping."""
+    maximum: float
+    """The largest absolute value, as stored."""
+    coefficient: float
+    clipped: bool
+    finite: bool
+    """If false, no gradient was written."""
+    nonfinite_ranks: list[int]
+    nonfinite_partition: str
+    loss: float
+    loss_sum: float
+    weight: float
+    count: int
+    microbatches: int
+    """In an accumulator's window, over all ranks."""
+    factor: float
+    """What the gradients are multiplied by: coefficient / (weight * loss_scale)."""
+    warning: str
+    """Copies that differ, under replica_check="warn"."""
+
+
+@dataclass(frozen=True)
+class WindowResult(StepResult):
+    """A full window's step."""
+
+    gradients: dict[str, Any] = field(repr=False, compare=False)
+    """The accumulator's own arrays, until its next microbatch. None where there is no gradient."""
+
+
+@dataclass(frozen=True)
+class BackwardResult:
+    """What `backward_sum` did with one microbatch."""
+
+    loss_sum: float
+    weight: float
+    ran: bool
+    """Whether backward was called."""
+    mean: float | None
+    """The microbatch's own; None at weight 0."""
+    window: WindowResult | None
+    """The result, if this microbatch filled the window."""
+
+
+@dataclass(frozen=True)
+class AccumulatorStats:
+    """Counts since an accumulator was made. The norms are the finite ones, before clipping."""
+
+    updates: int
+    microbatches: int
+    clips: int
+    mean_norm: float
+    max_norm: float
+
+
+@dataclass(frozen=True)
+class CompletedLoss:
+    """A loss totalled over a group. A zero denominator gives zero."""
+
+    local_sum: float
+    local_weight: float
+    global_sum: float
+    global_weight: float
+    global_count: int
+    global_mean: float
+
+    def mean(self) -> float:
+        """This rank's share of the global mean."""
+        return self.normalized(self.global_weight)
+
+    def normalized(self, weight: float) -> float:
+        """The same, for a weight that was agreed for a whole window."""
+        return self.local_sum / weight if weight != 0 else 0.0

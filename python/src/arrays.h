@@ -1,0 +1,63 @@
+#pragma once
+
+#include <nanobind/ndarray.h>
+
+#include <optional>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "calls.h"
+#include "gradcoord/worker/accumulator.h"
+#include "gradcoord/worker/layout.h"
+
+// DLPack arrays as the worker's views. Nothing is copied. What does not fit raises ArgumentError.
+namespace gradcoord::python {
+
+// Keeps the producer's memory alive. Destroy it with the GIL.
+using Array = nb::ndarray<nb::ro>;
+
+// How a call uses its gradients.
+enum class Use {
+  kRead,   // Their order in memory does not matter,
+  kWrite,  // nor here.
+  kAdd,    // Element by element, so they must be row-major.
+};
+
+// The elements that a shard owns, for each shard that may be padded.
+using Padded = std::unordered_map<std::string, int64_t>;
+
+// One call's gradients. The lists have one length; an array or an `out` may be None.
+class Gradients {
+ public:
+  Gradients(std::vector<std::string> names, const nb::list& arrays,
+            const std::optional<nb::list>& outs, Use use, const Padded* padded);
+  Gradients(const Gradients&) = delete;
+  Gradients& operator=(const Gradients&) = delete;
+
+  const std::vector<Gradient>& present() const { return present_; }
+  const std::vector<NamedTensor>& all() const { return all_; }
+
+ private:
+  std::vector<std::string> names_;
+  std::vector<Array> arrays_;
+  std::vector<Gradient> present_;
+  std::vector<NamedTensor> all_;
+};
+
+// Row-major arrays of one shape; `normalizers` and `valid` may be None.
+class Terms {
+ public:
+  Terms(nb::handle values, nb::handle normalizers, nb::handle valid);
+
+  const LossTerms& view() const { return terms_; }
+
+ private:
+  std::vector<Array> arrays_;
+  LossTerms terms_;
+};
+
+// A flat NumPy array on `view`, which is float32 or float64 memory that `owner` keeps.
+nb::object ToNumpy(const TensorView& view, nb::handle owner);
+
+}  // namespace gradcoord::python

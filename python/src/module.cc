@@ -1,0 +1,13 @@
+#include "bindings.h"
+#include "gradcoord/core/version.h"
+
+NB_MODULE(_native, module) {
+  namespace python = gradcoord::python;
+  // Daemon threads and forked children hold objects at exit, rightly.
+  nanobind::set_leak_warnings(false);
+  module.attr("version") = std::string{gradcoord::Version()};
+  python::BindSteps(module);
+  python::BindAccumulator(module);
+  python::BindJob(module);
+  python::BindServer(module);
+}

@@ -1,0 +1,52 @@
+import itertools
+import os
+import re
+import sys
+import textwrap
+from concurrent.futures import ThreadPoolExecutor, as_completed
+
+import pytest
+
+import gradcoord
+
+# No launcher's rank or coordinator's address leaks in from the caller.
+for name in list(os.environ):
+    if re.fullmatch(r"GRADCOORD_(?!BUILD_DIR).*|(LOCAL_)?(RANK|WORLD_SIZE)|(OMPI|SLURM)_.*", name):
+        del os.environ[name]
+
+
+@pytest.fixture
+def cluster(serve):
+    """`cluster(n, body)` returns `body(job)` of each rank of a new job, with a thread for each."""
+    address = serve("--log-level", "off").address
+    names = (f"job{i}" for i in itertools.count())
+
+    def run(world_size, body):
+        name = next(names)
+
+        def main(rank):
+            with gradcoord.connect(address, job=name, rank=rank, world_size=world_size) as job:
+                return body(job)
+
+        with ThreadPoolExecutor(world_size) as pool:
+            futures = [pool.submit(main, rank) for rank in range(world_size)]
+            # The first to fail is the cause of the others' failures.
+            for future in as_completed(futures):
+                future.result()
+            return [future.result() for future in futures]
+
+    return run
+
+
+@pytest.fixture
+def python(processes, tmp_path, build_dir):
+    """`python(source, *arguments)` starts a script."""
+    scripts = (tmp_path / f"script{i}.py" for i in itertools.count())
+
+    def start(source, *arguments, env=None, launcher=()):
+        script = next(scripts)
+        script.write_text(textwrap.dedent(source))
+        env = {"PYTHONPATH": build_dir / "python", "GLOO_SOCKET_IFNAME": "lo"} | (env or {})
+        return processes.start(*launcher, sys.executable, "-u", script, *arguments, env=env)
+
+    return start

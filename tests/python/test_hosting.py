@@ -1,0 +1,213 @@
+"""Jobs with no address, whose coordinator is in one of their own processes."""
+
+import os
+import socket
+import subprocess
+import threading
+
+import pytest
+
+import gradcoord
+
+from processes import wait_for
+from ranks import run_ranks
+
+
+def is_listening(address):
+    host, _, port = address.rpartition(":")
+    with socket.socket() as probe:
+        return probe.connect_ex((host, int(port))) == 0
+
+
+def test_lone_jobs_are_independent_on_loopback_and_leave_nothing_behind():
+    def held():
+        return len(os.listdir("/proc/self/fd")), threading.active_count()
+
+    with gradcoord.connect() as first:
+        before = held()
+        for _ in range(20):
+            with gradcoord.connect() as second:
+                assert first.all_reduce([1]) == second.all_reduce([1]) == [1]
+                assert second.address.startswith("127.0.0.1:")
+            assert not is_listening(second.address)
+        del second
+        wait_for(lambda: held() <= before, lambda: f"{held()} to return to {before}")
+
+
+def test_job_that_nothing_refers_to_closes_but_a_layout_keeps_it():
+    layout = gradcoord.connect().declare([])
+    address = layout.group.job.address
+    assert layout.measure({}).norm == 0
+    del layout
+    assert not is_listening(address)
+
+
+@pytest.mark.parametrize(("token", "fact"), [(None, "no token"), ("guess", "token is wrong")])
+def test_hosted_coordinator_refuses_whoever_lacks_its_token(token, fact):
+    with gradcoord.connect() as job:
+        with pytest.raises(gradcoord.AuthError, match=fact):
+            gradcoord.connect(job.address, job="other", token=token)
+        job.barrier()
+
+
+@pytest.mark.parametrize("token", [b"bytes", "two words", "é", "\ud800", "x" * 5000])
+def test_malformed_token_is_refused_and_not_quoted(token):
+    with pytest.raises(gradcoord.AuthError, match="the token") as caught:
+        gradcoord.connect(token=token)
+    assert "words" not in str(caught.value)
+
+
+def test_chosen_token_lets_the_command_see_the_job(processes, bin_dir):
+    with gradcoord.connect(job="mine", token="\ufeffchosen\r\n") as job:
+        status = (bin_dir / "gradcoord", "status", "--address", job.address)
+        assert "mine" in processes.run(*status, env={"GRADCOORD_TOKEN": "chosen"}).stdout
+        refused = processes.run(*status)
+        assert refused.returncode == 1 and "no token" in refused.stderr
+
+
+def share(rank):
+    import torch.distributed as dist
+
+    from gradcoord.torch._job import job_over
+
+    odd = dist.new_group([1, 2])
+    with gradcoord.connect() as job:
+        seen = [job.address, job.rank, job.all_reduce([rank])]
+        with pytest.raises(gradcoord.AuthError):
+            gradcoord.connect(job.address, job="other", world_size=1)
+        with pytest.raises(gradcoord.JoinError, match=f"this process is rank {rank} of 3"):
+            gradcoord.connect(rank=0, world_size=2)
+        job.barrier()
+    if rank == 0:
+        with pytest.raises(gradcoord.JoinError, match="includes this rank"):
+            gradcoord.connect(process_group=odd)
+    else:
+        with gradcoord.connect(process_group=odd) as job:
+            seen += [job.rank, job.all_reduce([rank]), job_over((1, 2)).all_gather([rank])]
+    return seen
+
+
+def test_rank_0_of_a_process_group_hosts_and_shares():
+    first, second, third = run_ranks(share, 3)
+    address = first[0]
+    assert address.startswith("127.0.0.1:")
+    assert first == [address, 0, [3]]
+    assert second == [address, 1, [3], 0, [3], [[1], [2]]]
+    assert third == [address, 2, [3], 1, [3], [[1], [2]]]
+
+
+def outlast_the_host(rank):
+    import torch.distributed as dist
+
+    job = gradcoord.connect()
+    if rank == 0:
+        job.close()
+    dist.barrier()
+    result = job.group("rest", [1, 2]).all_reduce([rank]) if rank else None
+    job.close()
+    wait_for(lambda: not is_listening(job.address))
+    return result
+
+
+def test_coordinator_serves_the_others_after_rank_0_closes_and_then_stops():
+    assert run_ranks(outlast_the_host, 3) == [None, [3], [3]]
+
+
+def connect_alone(rank):
+    if rank == 0:
+        with pytest.raises(gradcoord.Unavailable, match="every rank must connect"):
+            gradcoord.connect(timeout=0.2)
+        return "refused"
+
+
+def test_rank_that_connects_alone_gives_up_in_time():
+    assert run_ranks(connect_alone, 2) == ["refused", None]
+
+
+def host_elsewhere(rank):
+    os.environ["GRADCOORD_HOST"] = "192.0.2.1"  # Reserved, so never this machine's.
+    with pytest.raises(gradcoord.Unavailable, match="not an address of this machine") as caught:
+        gradcoord.connect()
+    return caught.value.ranks
+
+
+def test_rank_0s_failure_to_host_reaches_every_rank():
+    assert run_ranks(host_elsewhere, 2) == [[0], [0]]
+
+
+def replace_the_process_group(rank, store):
+    import torch.distributed as dist
+
+    first = gradcoord.torch.default_job()
+    assert gradcoord.torch.default_job() is first
+    first.barrier()
+    dist.destroy_process_group()
+    alone = gradcoord.torch.default_job()
+    dist.init_process_group("gloo", f"file://{store}", rank=1 - rank, world_size=2)
+    second = gradcoord.torch.default_job()
+    return first.closed, alone.world_size, second.all_gather([rank])
+
+
+def test_default_job_follows_the_process_group(tmp_path):
+    results = run_ranks(replace_the_process_group, 2, tmp_path / "store")
+    assert results == [(True, 1, [[1], [0]])] * 2
+
+
+def share_the_callers_job(rank, address):
+    os.environ["GRADCOORD_ADDRESS"] = address
+    job = gradcoord.connect()
+    return job.address, gradcoord.torch.default_job() is job
+
+
+def test_default_job_is_the_callers_own_on_a_shared_coordinator(serve):
+    address = serve().address
+    assert run_ranks(share_the_callers_job, 2, address) == [(address, True)] * 2
+
+
+def forget_the_process_group(rank):
+    os.environ.update(RANK="1", WORLD_SIZE="2")
+    with pytest.raises(gradcoord.JoinError) as caught:
+        gradcoord.torch.default_job()
+    return str(caught.value)
+
+
+def test_default_job_is_never_silently_alone_under_a_launcher():
+    (message,) = run_ranks(forget_the_process_group, 1, process_group=False)
+    assert "init_process_group first" in message
+
+
+@pytest.fixture
+def two_machines(processes):
+    """The commands that enter two network namespaces, which a cable joins."""
+    if processes.run("unshare", "--net", "true").returncode != 0:
+        pytest.skip("making a network namespace needs root")
+    holders = [
+        processes.start("unshare", "--net", "sh", "-c", "echo ready; exec sleep infinity")
+        for _ in range(2)
+    ]
+    for holder in holders:
+        holder.wait_for_output("ready")
+    enter = [["nsenter", f"--net=/proc/{holder.pid}/ns/net"] for holder in holders]
+    cable = f"ip link add eth0 type veth peer name eth0 netns {holders[1].pid}"
+    subprocess.run([*enter[0], *cable.split()], check=True)
+    for index, command in enumerate(enter):
+        up = f"ip addr add 10.0.0.{index + 1}/24 dev eth0; ip link set eth0 up; ip link set lo up"
+        subprocess.run([*command, "sh", "-ec", up], check=True)
+    return enter
+
+
+def test_ranks_on_two_machines_reach_rank_0_on_the_launchers_network(two_machines, python):
+    source = """
+        import torch, gradcoord
+        torch.distributed.init_process_group("gloo")
+        job = gradcoord.connect()
+        print(job.address.partition(":")[0], job.all_reduce([job.rank + 1]))
+        torch.distributed.destroy_process_group()
+    """
+    env = {"MASTER_ADDR": "10.0.0.1", "MASTER_PORT": 29500, "GLOO_SOCKET_IFNAME": "eth0"}
+    ranks = [
+        python(source, launcher=enter, env=env | {"RANK": rank, "WORLD_SIZE": 2})
+        for rank, enter in enumerate(two_machines)
+    ]
+    for rank in ranks:
+        assert (rank.wait(), rank.stdout) == (0, "10.0.0.1 [3.0]\n"), rank
