@@ -6,12 +6,13 @@ import weakref
 import pytest
 import torch
 import torch.distributed as dist
+from ranks import run_ranks
+from scope_support import FailInBackward, caught
 from torch.testing import assert_close
 
 import gradcoord
-from gradcoord.torch import Scope, default_job
+from gradcoord.torch import Scope, Stepper, default_job
 from gradcoord.torch.losses import Terms
-from ranks import run_ranks
 
 WORLD = 3
 RANKS = range(WORLD)
@@ -306,6 +307,74 @@ def memory(rank):
 
 def test_the_graph_goes_with_the_loss_even_if_the_scope_is_kept(results):
     assert results["memory"] == [(True, True)] * WORLD
+
+
+class Routed(torch.nn.Module):
+    """A copied layer on each side of this rank's expert."""
+
+    def __init__(self, rank):
+        super().__init__()
+        self.first = torch.nn.Parameter(random(30, 2, 2))
+        self.expert = torch.nn.Parameter(random(20 + rank, 2, 2))
+        self.last = torch.nn.Parameter(random(31, 2))
+
+    def forward(self, rows, counts, scope, process_group):
+        arrived, route = scope.all_to_all(rows @ self.first, counts, "experts", process_group)
+        return scope.send_back((arrived @ self.expert).tanh(), route) @ self.last
+
+
+def microbatch(rank, index):
+    return random(40 + 2 * rank + index, sum(COUNTS[rank]), 2).detach()
+
+
+def window(rank, model, stepper, process_group=None, failing=None):
+    for index in stepper.window(range(2)):
+        with Scope() as scope:
+            losses = model(microbatch(rank, index), COUNTS[rank], scope, process_group).square()
+            loss_sum = FailInBackward.apply(losses.sum(), (rank, index) == failing)
+            stepper.backward(scope.complete(loss_sum), len(losses))
+    return stepper.finish().loss, [parameter.grad for parameter in model.parameters()]
+
+
+@case
+def window_under_ddp(rank):
+    model, ddp = Routed(rank), torch.nn.parallel.DistributedDataParallel
+    ddp._set_params_and_buffers_to_ignore_for_model(model, ["expert", ".expert"])
+    model = ddp(model)
+    return window(rank, model, Stepper(model, None, distinct=["expert"]), dist.new_group())
+
+
+@case
+def window_after_a_failure(rank):
+    model = Routed(rank)
+    stepper = Stepper(model, None, distinct=["expert"], summed=["first", "last"])
+    with caught() as result:
+        window(rank, model, stepper, failing=(2, 1))
+    stepper.reset()
+    return *window(rank, model, stepper), result
+
+
+@pytest.mark.parametrize("name", ["window_under_ddp", "window_after_a_failure"])
+def test_a_steppers_window_has_a_scope_for_each_microbatch(results, name):
+    models = [Routed(rank) for rank in RANKS]
+    first, last = models[0].first, models[0].last
+    outputs = [
+        (run @ first @ model.expert).tanh() @ last
+        for rank in RANKS
+        for index in range(2)
+        for run, model in zip(microbatch(rank, index).split(COUNTS[rank]), models, strict=True)
+    ]
+    loss = torch.cat(outputs).square().mean()
+    loss.backward()
+    for model, (found, gradients, *_) in zip(models, results[name], strict=True):
+        assert found == pytest.approx(loss.item(), rel=1e-12)
+        assert_close(gradients, [first.grad, model.expert.grad, last.grad], rtol=1e-12, atol=1e-14)
+
+
+def test_a_failure_in_a_steppers_backward_is_the_models(results):
+    failures = [result for *_, result in results["window_after_a_failure"]]
+    assert [(each.error.ranks, each.error.stage) for each in failures] == [([2], "model")] * WORLD
+    assert failures[2].cause == "Boom"
 
 
 def test_a_lone_process_needs_no_process_group_and_a_graph_may_be_deep():

@@ -210,7 +210,7 @@ def _break_engine() -> None:
     """Makes every pending and later collective of this rank fail, in all its process groups."""
     with _breaking:
         live = _process_groups()
-        names = set()
+        names: set[str] = set()
         for process_group in live:
             backends = _backends(process_group)
             names.update(backends)

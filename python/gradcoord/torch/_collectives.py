@@ -28,11 +28,11 @@ class Gather:
         dist.all_gather_into_tensor(padded, _padded([shard], slots), group=self.process_group)
         if len(padded) == whole_shape[0]:
             return padded
-        pieces = zip(padded.split(slots), self.rows, strict=True)
+        pieces = zip(torch.split(padded, slots), self.rows, strict=True)
         return torch.cat([piece[:rows] for piece, rows in pieces])
 
     def backward(self, gradient: Tensor) -> Tensor:
-        pieces = gradient.split(list(self.rows))
+        pieces = torch.split(gradient, list(self.rows))
         if len(self.rows) == 1 or gradient.numel() == 0:
             return pieces[self.rank].clone()
         slots = max(self.rows)

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from gradcoord import ArgumentError
+from gradcoord.torch._placements import is_dtensor
 
 _ROLE_BYTES = 100  # It is part of a round's tag.
 
@@ -22,7 +22,7 @@ def check_role(role: object) -> str:
 def check_tensor(name: str, tensor: object) -> None:
     if not isinstance(tensor, Tensor):
         raise ArgumentError(f"`{name}` is a {type(tensor).__name__}; it must be a tensor")
-    if isinstance(tensor, DTensor):
+    if is_dtensor(tensor):
         raise ArgumentError(f"`{name}` is a DTensor; pass its `to_local()`")
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:
         raise ArgumentError(f"`{name}` is sparse, nested or has no data; it must be dense")

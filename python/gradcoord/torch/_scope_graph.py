@@ -23,7 +23,11 @@ Backward = Callable[[Tensor | None], Tensor | None]
 class _Collective(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, source: Tensor, token: Tensor, run: Callable[[Tensor], Tensor], back: Backward  # noqa: ANN401
+        ctx: Any,
+        source: Tensor,
+        token: Tensor,
+        run: Callable[[Tensor], Tensor],
+        back: Backward,  # noqa: ANN401
     ) -> tuple[Tensor, Tensor]:
         ctx.set_materialize_grads(False)
         ctx.back = back
@@ -85,8 +89,8 @@ class Graph:
         """Returns `run(source)`, which has a derivative even if this rank's `source` has none."""
         if self._token is None:
             self._token = torch.empty(0, device=source.device, requires_grad=True)
-        output: Tensor
-        output, self._token = _Collective.apply(source, self._token, run, back)
+        outputs: tuple[Tensor, Tensor] = _Collective.apply(source, self._token, run, back)
+        output, self._token = outputs
         self._records.append(_Record(kind, role, self._token))
         return output
 
