@@ -1,0 +1,228 @@
+"""Makes DistributedDataParallel sum, and makes each rank take part in each of its sums.
+
+DDP compares a hook's annotations with the types themselves, so they are not postponed here.
+"""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.nn.parallel import DistributedDataParallel
+
+from gradcoord import ArgumentError, LayoutError
+from gradcoord.torch._held import Held, gradient_dtype
+
+_Hook = Callable[[Any, dist.GradBucket], torch.futures.Future[Tensor]]
+_COMPRESSING = (default_hooks.fp16_compress_hook, default_hooks.bf16_compress_hook)
+
+
+class Ddp:
+    """One for each wrapper, however many Steppers it has had.
+
+    A sum takes in all of `.grad`, so a second would count the first once for each rank. What has
+    been summed therefore moves to `summed` before the next backward.
+    """
+
+    @classmethod
+    def of(cls, module: DistributedDataParallel, name: str) -> Self:
+        for _, state in module._comm_hooks:
+            if isinstance(state, cls):
+                state.reset()
+                return state
+        return cls(module, name)
+
+    def __init__(self, module: DistributedDataParallel, name: str) -> None:
+        _refuse_unsupported(module, name)
+        self._module: Any = module
+        self._compress: tuple[_Hook, object] | None = None
+        for hook, state in module._comm_hooks:
+            if hook in _COMPRESSING:
+                self._compress = (hook, state)
+        self.ranks = dist.get_process_group_ranks(module.process_group)
+        # These need the same backward on every rank, and it must sum.
+        self.rigid = module.static_graph or getattr(module, "skip_all_reduce_unused_params", False)
+        self.managed: list[Tensor] = []
+        self.parameters: list[Tensor] = []  # Those of them that are trained.
+        self.summed = Held()
+        self._unsummed = Held()  # Local gradients that are narrower than float32.
+        self._before: list[tuple[int, int] | None] = []
+        self.reset()
+        module.register_forward_pre_hook(torch.compiler.disable(self._before_forward))
+
+    def reset(self) -> None:
+        """Forgets the window, and a sum that was begun. Every rank calls it."""
+        self.summed.clear()
+        self._unsummed.clear()
+        self._is_summed = self._has_run_forward = False
+        self._build_reducer()
+        self.set_sync(True)
+        self._module.require_forward_param_sync = True
+
+    @property
+    def holds_gradients(self) -> bool:
+        return bool(self.summed or self._unsummed)
+
+    def set_sync(self, sync: bool) -> None:
+        self._module.require_backward_grad_sync = sync or self.rigid
+
+    def hold(self) -> None:
+        """Readies `.grad` for more local gradients. Another sum is then due."""
+        if self._is_summed:
+            self.summed.take(self.parameters)
+            self._is_summed = False
+
+    def prepare_backward(self) -> None:
+        """Until the backward that sums, narrow gradients add up in float32."""
+        self.hold()
+        if not self._module.require_backward_grad_sync:
+            self._unsummed.take(self._narrow)
+            return
+        self._unsummed.release(self._unsummed)
+        self._before = [_state(parameter) for parameter in self.parameters]
+
+    def complete_backward(self) -> None:
+        """Completes the sum that the other ranks are in, whatever this rank's loss reached."""
+        if self._is_summed or not self._module.require_backward_grad_sync:
+            return
+        if self._is_begun():
+            pairs = zip(self.parameters, self._before, strict=True)
+            unused = [parameter for parameter, before in pairs if _state(parameter) == before]
+            if unused and not self._module.find_unused_parameters:
+                self._connected_zero(unused).backward()  # type: ignore[no-untyped-call]
+        self.sync()
+
+    def sync(self) -> None:
+        """Sums `.grad` if backward has not, with the collectives of a forward and a backward."""
+        if self._is_summed:
+            return
+        if self._is_begun():
+            raise ArgumentError(
+                "DDP's sum is incomplete, because backward left out some of its parameters. "
+                "Construct it with find_unused_parameters=True"
+            )
+        module = self._module
+        if not self._has_run_forward:
+            self._follow_requires_grad()
+            module._has_rebuilt_buckets |= module.reducer._rebuild_buckets()
+            if module.will_sync_module_buffers():
+                module._sync_buffers()
+        self._unsummed.release(self._unsummed)
+        zero = self._connected_zero(self.parameters)
+        module.reducer.prepare_for_forward()
+        module.reducer.prepare_for_backward([zero])
+        module.require_forward_param_sync = True
+        zero.backward()  # type: ignore[no-untyped-call]
+
+    def end_window(self) -> None:
+        self._is_summed = False
+
+    def _build_reducer(self) -> None:
+        # A reducer takes one hook, and keeps the parameters that it was built with.
+        module = self._module
+        named = module.module.named_parameters()
+        self.managed = [p for name, p in named if name not in module.parameters_to_ignore]
+        managed = set(self.managed)
+        pairs = zip(*module._build_params_for_reducer(), strict=True)
+        is_sparse = {parameter: sparse for parameter, sparse in pairs if parameter in managed}
+        self.parameters = list(is_sparse)
+        self._sparse = {parameter for parameter, sparse in is_sparse.items() if sparse}
+        self._narrow = [p for p in self.parameters if gradient_dtype(p).itemsize < 4]
+        self._requires_grad = [p.requires_grad for p in self.managed]
+        module.reducer._remove_autograd_hooks()
+        module._ddp_init_helper(self.parameters, list(is_sparse.values()), {}, module.static_graph)
+        module._has_rebuilt_buckets = False
+        if module.static_graph:
+            module.static_graph = False
+            module._set_static_graph()
+        module._comm_hooks = []
+        module.register_comm_hook(self, Ddp._sum_bucket)
+
+    def _follow_requires_grad(self) -> None:
+        if [p.requires_grad for p in self.managed] != self._requires_grad:
+            self._build_reducer()
+
+    def _before_forward(self, *_: object) -> None:
+        if torch.is_grad_enabled():
+            self.hold()
+            if not self._has_run_forward:
+                self._follow_requires_grad()
+            if self._module.require_backward_grad_sync:
+                self._unsummed.release(self._unsummed)
+            self._has_run_forward = True
+
+    def _sum_bucket(self, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+        if bucket.is_last():
+            self._is_summed, self._has_run_forward = True, False
+        if self._compress is not None:
+            hook, state = self._compress
+            return hook(state, bucket).then(lambda mean: mean.value().mul_(len(self.ranks)))
+        work = dist.all_reduce(bucket.buffer(), group=self._module.process_group, async_op=True)
+        future: torch.futures.Future[list[Tensor]] = work.get_future()
+        return future.then(lambda total: total.value()[0])
+
+    def _is_begun(self) -> bool:
+        try:
+            self._module.reducer._check_reducer_finalized()
+        except RuntimeError:
+            return True
+        return False
+
+    def _connected_zero(self, parameters: list[Tensor]) -> Tensor:
+        # The reducer takes a missing dense gradient as zeros, but not a missing sparse one.
+        gradients = [_sparse_zeros(p) if p in self._sparse else None for p in parameters]
+        with torch.enable_grad():  # type: ignore[no-untyped-call]
+            zero: Tensor = _Reach.apply(gradients, *parameters)  # type: ignore[no-untyped-call]
+        return zero
+
+
+class _Reach(torch.autograd.Function):
+    """A zero whose backward reaches parameters, so that DDP takes them as ready."""
+
+    @staticmethod
+    def forward(ctx: Any, gradients: list[Tensor | None], *parameters: Tensor) -> Tensor:  # noqa: ANN401
+        ctx.gradients = gradients
+        return parameters[0].new_zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> tuple[Tensor | None, ...]:  # noqa: ANN401
+        return None, *ctx.gradients
+
+
+def _sparse_zeros(parameter: Tensor) -> Tensor:
+    rows = torch.empty(1, 0, dtype=torch.int64, device=parameter.device)
+    values = parameter.new_empty(0, *parameter.shape[1:])
+    return torch.sparse_coo_tensor(rows, values, parameter.shape, check_invariants=False)
+
+
+def _state(parameter: Tensor) -> tuple[int, int] | None:
+    """Changes when backward adds to the gradient."""
+    gradient = parameter.grad
+    return None if gradient is None else (id(gradient), gradient._version)
+
+
+def _refuse_unsupported(module: DistributedDataParallel, name: str) -> None:
+    parameters = module._module_parameters
+    features = {
+        "mixed_precision": module.mixed_precision is not None,
+        "delay_all_reduce_named_params": bool(module._delay_all_reduce_params),
+        "the Python reducer": module._use_python_reducer,
+        "manual finalization": getattr(module, "require_manual_backward_finalization", False),
+        "an optimizer in backward": any(hasattr(p, "_in_backward_optimizers") for p in parameters),
+        "tensor parallelism": any(hasattr(p, "_st_info") for p in parameters),
+    }
+    for feature, used in features.items():
+        if used:
+            raise LayoutError(
+                f'parameter "{name}" is under DDP with {feature}, which the Stepper cannot make '
+                "sum. Use plain DDP, or fully_shard"
+            )
+    for hook, _ in module._comm_hooks:
+        if hook is not default_hooks.allreduce_hook and hook not in _COMPRESSING:
+            raise LayoutError(
+                f'parameter "{name}" is under DDP with the communication hook {hook.__qualname__}, '
+                "which may sum or average. Remove it: the Stepper registers one that sums, and "
+                "keeps torch's fp16_compress_hook and bf16_compress_hook"
+            )

@@ -1,0 +1,211 @@
+"""A model's gradients as the partitions of a declared layout."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor, nn
+
+from gradcoord import ArgumentError, Group, LayoutError
+from gradcoord._errors import describe
+from gradcoord.torch._engine import Engine, refuse_unseen_averaging
+from gradcoord.torch._held import Held, gradient_dtype, set_gradient
+from gradcoord.torch._layout import Derivation, Rules
+from gradcoord.torch._parameters import Tree
+from gradcoord.torch._placements import gradient_buffer, is_dtensor, local_tensor
+
+
+@contextlib.contextmanager
+def failing_together(group: Group) -> Iterator[None]:
+    """A local exception takes the place of the next round. The block must hold no round."""
+    try:
+        yield
+    except Exception as error:
+        try:
+            if isinstance(error, LayoutError):
+                group.refuse_layout(error)
+            group.abort(describe(error))
+        except Exception as failure:
+            raise failure from (None if isinstance(error, ArgumentError | LayoutError) else error)
+
+
+class Gradients:
+    """Making one is a collective on the group: it derives the layout, and has it checked."""
+
+    def __init__(
+        self,
+        group: Group,
+        roots: list[tuple[str, nn.Module]],
+        rules: Rules,
+        loss_replicas: int | None,
+    ) -> None:
+        self._roots = roots
+        with failing_together(group):
+            self.engine = Engine(roots)
+            self._tree = Tree(roots, self.engine.stand_ins())
+            derivation = Derivation(group, self._tree, self.engine, rules, loss_replicas)
+        derivation.exchange()
+        with failing_together(group):
+            shards = derivation.resolve()
+        group.declare(shards)
+        with failing_together(group):
+            self._sums = derivation.connect()
+        self.partitions = derivation.partitions
+        # The ranks agree on what is frozen now. Later, one pipeline stage may thaw a parameter
+        # while the others have no way to know, so the layout in use freezes nothing.
+        self.layout = group.declare([partition.shard() for partition in self.partitions])
+        self.loss_copies = derivation.loss_copies()
+        self.loss_ranks = derivation.copies
+        self.is_rigid = derivation.is_rigid
+        self.held = Held()
+        self._may_be_averaged = group.world_size > 1
+        self._finished: list[tuple[Tensor, weakref.ref[Tensor], int]] = []
+        self._write_backs: list[Callable[[], object]] = []
+        self._index()
+
+    def _index(self) -> None:
+        self.names: dict[Tensor, str] = {n.parameter: n.name for n in self._tree.named.values()}
+        self._ddp = self.engine.ddp_ranks()
+        self._narrow = [
+            p for p in self.names if gradient_dtype(p).itemsize < 4 and p not in self._ddp
+        ]
+
+    def follow_model(self) -> None:
+        """Takes up parameters that were replaced by others of the same names and placements."""
+        if self._tree.is_current():
+            return
+        tree = Tree(self._roots, self.engine.stand_ins())
+        old = self._tree.named
+        for name in [*tree.named, *old]:
+            if name not in old or name not in tree.named:
+                change = "added" if name not in old else "removed"
+            elif _form(old[name].parameter) != _form(tree.named[name].parameter):
+                change = "given another shape or placement"
+            elif old[name].parameter is not tree.named[name].parameter and (
+                old[name].parameter in self._ddp or old[name].parameter in self.held
+            ):
+                change = "replaced"
+            else:
+                continue
+            raise LayoutError(
+                f'parameter "{name}" was {change} after the Stepper was made. Make a new one, on '
+                "every rank"
+            )
+        for partition in self.partitions:
+            partition.ends = [tree.named[end.name] for end in partition.ends]
+        self._tree = tree
+        self._index()
+
+    def any(self) -> bool:
+        held = bool(self.held) or self.engine.holds_gradients
+        return held or any(parameter.grad is not None for parameter in self.names)
+
+    def widen(self) -> None:
+        """Before a backward: lets bfloat16 and float16 gradients add up in float32."""
+        self.held.take(self._narrow)
+
+    def gather(self) -> None:
+        """Has the engine sum what it has not, and moves every gradient to `held`."""
+        self.engine.sync()
+        self.engine.hand_over(self.held)
+        self.held.take(self.names)
+
+    def reduce(self, *, keep_wide: bool) -> dict[str, Tensor]:
+        """Completes every sum across ranks, and returns the buffers for the step.
+
+        With `keep_wide`, what was held in float32 is scaled there, and so rounded only once.
+        """
+        held = self.held
+        self.engine.sync()
+        self.engine.hand_over(held)
+        for partition in self.partitions:
+            for end in partition.ends[1:]:
+                held.take([end.parameter])
+                if end.parameter in held:
+                    held.add(partition.parameter, held.pop(end.parameter))
+        for group, partitions in self._sums:
+            held.sum_over(group, [partition.parameter for partition in partitions])
+        held.take(list(held))
+        held.release(p for p, total in held.items() if total.is_sparse or not keep_wide)
+        buffers = {}
+        for partition in self.partitions:
+            parameter = partition.parameter
+            if held and parameter in held:
+                buffers[partition.name] = held[parameter]
+            elif (buffer := gradient_buffer(partition.name, parameter)) is not None:
+                buffers[partition.name] = buffer.values
+                if buffer.write_back is not None:
+                    self._write_backs.append(buffer.write_back)
+        return buffers
+
+    def check(self, buffers: dict[str, Tensor], *, unscaling: bool) -> None:
+        for partition in self.partitions:
+            parameter = partition.parameter
+            if partition.name not in buffers:
+                continue
+            if not parameter.requires_grad and not any(
+                end.parameter.requires_grad for end in partition.ends
+            ):
+                raise ArgumentError(
+                    f'parameter "{partition.name}" is frozen, but has a gradient. Set its .grad to '
+                    "None"
+                )
+            if unscaling and gradient_dtype(parameter) == torch.float16:
+                raise ArgumentError(
+                    f'the gradient of "{partition.name}" is float16, and unscaling it would lose '
+                    "what the loss scale saved. Keep the parameter in float32 and use autocast, or "
+                    "leave the factor to a fused optimizer"
+                )
+        if self._may_be_averaged:
+            unwrapped = {p: name for p, name in self.names.items() if p not in self._ddp}
+            refuse_unseen_averaging(unwrapped, self.names)
+            self._may_be_averaged = False
+
+    def deliver(self) -> None:
+        """After the step, whatever came of it: leaves every gradient in `.grad`."""
+        while self._write_backs:
+            self._write_backs.pop()()
+        self.held.release(self.held)
+        for partition in self.partitions:
+            for end in partition.ends[1:]:
+                if (gradient := partition.parameter.grad) is not None:
+                    set_gradient(end.parameter, local_tensor(gradient).clone())
+        self._finished = [
+            (parameter, weakref.ref(gradient), _version(gradient))
+            for parameter in self.names
+            if (gradient := parameter.grad) is not None
+        ]
+
+    def drop_finished(self, *, unless_changed: bool) -> None:
+        """Drops the last step's gradients, which must never count in the next."""
+        for parameter, finished, version in self._finished:
+            gradient = parameter.grad
+            if gradient is None or gradient is not finished():
+                continue
+            if not (unless_changed and parameter.requires_grad and _version(gradient) != version):
+                parameter.grad = None
+        self._finished = []
+
+    def clear(self) -> None:
+        self.engine.reset()
+        self.held.clear()
+        self._write_backs.clear()
+        self._finished = []
+        for parameter in self.names:
+            parameter.grad = None
+
+
+def _form(parameter: Tensor) -> object:
+    if is_dtensor(parameter):
+        return parameter.shape, parameter.device_mesh, parameter.placements
+    return parameter.shape
+
+
+def _version(gradient: Tensor) -> int:
+    # FSDP adds to the local tensor, and an optimizer zeroes the DTensor.
+    if type(gradient) is not Tensor and is_dtensor(gradient):
+        return gradient._version + gradient._local_tensor._version
+    return gradient._version

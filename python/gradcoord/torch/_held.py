@@ -1,0 +1,89 @@
+"""Gradients that are kept apart from `.grad` during a window, in float32 or wider."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from gradcoord.torch._placements import is_dtensor, local_tensor, settle_gradient
+
+
+def gradient_dtype(parameter: Tensor) -> torch.dtype:
+    dtype: torch.dtype = getattr(parameter, "grad_dtype", None) or parameter.dtype
+    return dtype
+
+
+def wide_dtype(parameter: Tensor) -> torch.dtype:
+    return torch.promote_types(gradient_dtype(parameter), torch.float32)
+
+
+def set_gradient(parameter: Tensor, local: Tensor) -> None:
+    """Makes this rank's elements the parameter's gradient."""
+    local = local.to(gradient_dtype(parameter))
+    if is_dtensor(parameter):
+        from torch.distributed.tensor import DTensor
+
+        local = DTensor.from_local(
+            local,
+            parameter.device_mesh,
+            parameter.placements,
+            shape=parameter.shape,
+            stride=parameter.stride(),
+        )
+    parameter.grad = local
+
+
+class Held(dict[Tensor, Tensor]):
+    """For each parameter, local elements that count as added to its `.grad`."""
+
+    def add(self, parameter: Tensor, local: Tensor) -> None:
+        total = self.get(parameter)
+        if total is None:
+            # A copy, since DDP's gradients can be views of its buckets.
+            self[parameter] = local.to(wide_dtype(parameter), copy=True)
+        elif total.is_sparse and not local.is_sparse:
+            self[parameter] = local.to(total.dtype) + total
+        else:
+            total.add_(local.to(total.dtype) if local.is_sparse else local)
+
+    def take(self, parameters: Iterable[Tensor]) -> None:
+        """Moves gradients here from `.grad`. A Partial one is reduced, which is a collective."""
+        for parameter in parameters:
+            if (gradient := settle_gradient("a parameter", parameter)) is not None:
+                self.add(parameter, local_tensor(gradient))
+                parameter.grad = None
+
+    def absorb(self, other: Held) -> None:
+        while other:
+            self.add(*other.popitem())
+
+    def release(self, parameters: Iterable[Tensor]) -> None:
+        """Moves gradients back to `.grad`, which rounds them once."""
+        for parameter in list(parameters):
+            if parameter in self:
+                self.take([parameter])
+                set_gradient(parameter, self.pop(parameter))
+
+    def sum_over(self, group: dist.ProcessGroup, parameters: Sequence[Tensor]) -> None:
+        """Sums the members' gradients. One that no member has stays missing."""
+        self.take(parameters)
+        device = local_tensor(parameters[0]).device
+        present = torch.tensor([p in self for p in parameters], dtype=torch.int32, device=device)
+        dist.all_reduce(present, group=group)
+        by_dtype: dict[torch.dtype, list[Tensor]] = {}
+        for parameter, copies in zip(parameters, present.tolist(), strict=True):
+            if copies == 0:
+                continue
+            if parameter not in self:
+                zeros = torch.zeros_like(local_tensor(parameter), dtype=wide_dtype(parameter))
+                self[parameter] = zeros
+            total = self[parameter] = self[parameter].to_dense()
+            by_dtype.setdefault(total.dtype, []).append(total)
+        for totals in by_dtype.values():
+            flat = torch.cat([total.reshape(-1) for total in totals])
+            dist.all_reduce(flat, group=group)
+            for total, piece in zip(totals, flat.split([t.numel() for t in totals]), strict=True):
+                total.copy_(piece.view(total.shape))
