@@ -5,9 +5,10 @@ import math
 import warnings
 from fractions import Fraction
 
-import gradcoord
 import pytest
 import torch
+
+import gradcoord
 from gradcoord.torch import clip_grad_norm_
 
 stock = torch.nn.utils.clip_grad_norm_

@@ -4,17 +4,19 @@ import contextlib
 import math
 from unittest import mock
 
-import gradcoord
 import pytest
 import torch
 import torch.distributed as dist
-from gradcoord.torch import _clip_scaling, clip_grad_norm_, default_job
-from ranks import run_ranks
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+import gradcoord
+from gradcoord.torch import _clip_scaling, clip_grad_norm_, default_job
+
+from ranks import run_ranks
 
 stock = torch.nn.utils.clip_grad_norm_
 INF, NAN = math.inf, math.nan

@@ -5,16 +5,20 @@ import math
 
 import pytest
 import torch
-from gradcoord import ArgumentError
-from gradcoord.torch.losses import Packing, causal_cross_entropy, cross_entropy, pool
 from torch import nn
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
+from gradcoord import ArgumentError
+from gradcoord.torch.losses import Packing, causal_cross_entropy, cross_entropy, pool
+
 close = torch.testing.assert_close
 LENGTHS = [0, 4, 1, 0, 2, 7, 0]
+
+# On a busy machine, threads that wait for each other make tiny products very slow.
+torch.set_num_threads(1)
 
 
 @pytest.fixture(autouse=True)

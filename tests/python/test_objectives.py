@@ -4,10 +4,11 @@ import math
 
 import pytest
 import torch
+from torch.nn import functional
+
 from gradcoord import ArgumentError
 from gradcoord.torch import losses
 from gradcoord.torch.losses import Terms
-from torch.nn import functional
 
 NAN, INF = math.nan, math.inf
 close = torch.testing.assert_close

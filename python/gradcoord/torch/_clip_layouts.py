@@ -6,6 +6,7 @@ on to compare what they hold. Everything kept here changes alike on all ranks.
 """
 
 import collections
+import functools
 import math
 import zlib
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor
 
 import gradcoord
-from gradcoord.torch._placements import is_dtensor, local_tensor, shard_of
+from gradcoord.torch._placements import is_dtensor, shard_of
 
 # Parameters by their place in the caller's list.
 Parameters = dict[int, Tensor]
@@ -26,6 +27,7 @@ _LAYOUTS_KEPT = 16
 _VALUES_A_ROUND = 4096
 
 
+@functools.cache
 def name_of(index: int) -> str:
     return f"parameters[{index}]"
 
@@ -154,11 +156,9 @@ class Layouts:
 
 
 def _describe(parameters: Parameters) -> list[object]:
-    """Everything on which the shards depend."""
+    """Everything on which the shards depend. A spec has the mesh, the placements and the shape."""
     return [
-        (index, each.shape, each.placements, each.device_mesh, local_tensor(each).shape)
-        if is_dtensor(each)
-        else (index, each.shape)
+        (index, each._spec, each._local_tensor.shape) if is_dtensor(each) else (index, each.shape)
         for index, each in parameters.items()
     ]
 

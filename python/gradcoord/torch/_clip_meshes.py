@@ -41,7 +41,9 @@ def clip_over_meshes(
     from torch.distributed.tensor import DTensor, Replicate
 
     parameters = {index: each for index, each in enumerate(listed) if _counts(each)}
-    meshes = tuple(dict.fromkeys(p.device_mesh for p in parameters.values() if is_dtensor(p)))
+    # A mesh is slow to hash, and most parameters share one object.
+    by_id = {id(p.device_mesh): p.device_mesh for p in parameters.values() if is_dtensor(p)}
+    meshes = tuple(dict.fromkeys(by_id.values()))
     ranks = _connected_ranks(meshes, dist.get_rank())
     job = job_over(ranks)
     try:
@@ -106,7 +108,7 @@ class _Gradients:
     """This rank's gradients, and the buffers through which the kernels read them."""
 
     def __init__(self, parameters: Parameters) -> None:
-        whole = {i: each.grad for i, each in parameters.items() if each.grad is not None}
+        whole = {i: grad for i, each in parameters.items() if (grad := each.grad) is not None}
         self.distributed = any(map(is_dtensor, whole.values()))
         self.unsettled = [i for i, each in whole.items() if _is_unsettled(i, parameters, each)]
         self.local = {i: local_tensor(each) for i, each in whole.items()}
@@ -121,11 +123,12 @@ class _Gradients:
     def _make_buffers(self) -> None:
         addresses = set()
         for index, local in self.local.items():
-            buffer = readable(local.to_dense())
-            if buffer.data_ptr() in addresses and buffer.numel() > 0:
+            buffer = readable(local if local.layout is torch.strided else local.to_dense())
+            address = buffer.data_ptr()
+            if address in addresses and buffer.numel() > 0:
                 # A parameter that is listed twice counts twice, as in torch.
                 buffer = buffer.clone()
-            addresses.add(buffer.data_ptr())
+            addresses.add(address)
             self.copied |= buffer is not local
             self.buffers[name_of(index)] = buffer
 
@@ -135,15 +138,12 @@ class _Gradients:
 
 def _is_unsettled(index: int, parameters: Parameters, gradient: Tensor) -> bool:
     parameter = parameters[index]
-    if not (is_dtensor(gradient) or is_dtensor(parameter)):
-        return False
-    if not (
-        is_dtensor(gradient)
-        and is_dtensor(parameter)
-        and gradient.device_mesh == parameter.device_mesh
-    ):
-        raise gradcoord.ArgumentError(f"the gradient of {name_of(index)} is not on its mesh")
-    return bool(gradient.placements != parameter.placements)
+    if not is_dtensor(parameter):
+        if not is_dtensor(gradient):
+            return False
+    elif is_dtensor(gradient) and gradient.device_mesh == parameter.device_mesh:
+        return bool(gradient.placements != parameter.placements)
+    raise gradcoord.ArgumentError(f"the gradient of {name_of(index)} is not on its mesh")
 
 
 def _read(job: gradcoord.Job, parameters: Parameters, settle: bool = False) -> _Gradients:
