@@ -1,0 +1,252 @@
+"""Hugging Face's Trainer, with the loss, norm and clipping of the whole global batch.
+
+    from gradcoord.torch.huggingface import Trainer
+
+The Trainer keeps its loop. Each microbatch is shown to it as if it were a whole batch, so that
+nothing divides by more than that microbatch's own count. Its mean becomes a sum again, and a
+Stepper divides once, by the count of the whole window on all ranks.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from gradcoord import ArgumentError, Group, Job, StepResult
+from gradcoord.torch._abort import checked_group, guard
+from gradcoord.torch._gradients import failing_together
+from gradcoord.torch._parameters import PatternList
+from gradcoord.torch._stepper import Stepper
+
+try:
+    import transformers
+    from accelerate.optimizer import AcceleratedOptimizer
+
+    from gradcoord.torch._loss_weight import confirm_weight, count_items
+    from gradcoord.torch._trainer_checks import check_hooks, check_setup
+except ImportError as error:
+    raise ImportError(
+        "gradcoord.torch.huggingface needs transformers 5 and accelerate "
+        f"(pip install --upgrade transformers accelerate): {error}",
+        name=error.name,
+    ) from error
+
+__all__ = ["Seq2SeqTrainer", "Trainer", "TrainerMixin"]
+
+_logger = logging.getLogger("gradcoord")
+
+if TYPE_CHECKING:
+    _Base = transformers.Trainer
+else:
+    _Base = object
+
+
+class TrainerMixin(_Base):
+    """Goes before any Trainer class: `class Mine(TrainerMixin, SomeTrainer)`.
+
+    Args:
+        distinct: Patterns of parameters that are different on each rank, as for `Stepper`.
+        job: The ranks that train the model. By default, `default_job()`.
+
+    Other arguments are the Trainer's.
+    """
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if transformers.Trainer in cls.__mro__[: cls.__mro__.index(TrainerMixin)]:
+            raise TypeError(f"TrainerMixin must come before the Trainer in {cls.__name__}'s bases")
+
+    def __init__(
+        self, *args: Any, distinct: PatternList = (), job: Job | None = None, **kwargs: Any
+    ) -> None:
+        check_hooks(type(self))
+        super().__init__(*args, **kwargs)
+        check_setup(self, self.model)
+        if self.args.max_grad_norm is None:
+            self.args.max_grad_norm = 0.0  # The Trainer compares it with 0.
+        self.__distinct = distinct
+        self.__job = job
+        self.__stepper: Stepper | None = None
+        self.__model: nn.Module | None = None
+        self.__result: StepResult | None = None
+        # Set on the instance, so that it also surrounds a subclass's own training_step.
+        vars(self)["training_step"] = functools.partial(self.__step, self.training_step)
+
+    def loss_weight(self, inputs: Mapping[str, Any]) -> float:
+        """What a microbatch's loss is a mean over: its labels after any shift, or else its rows.
+
+        This default is checked against the loss's own cross-entropy. An override is taken as given.
+        """
+        if type(self)._get_num_items_in_batch is not transformers.Trainer._get_num_items_in_batch:
+            count = self._get_num_items_in_batch([inputs], self.args.device)
+            if count is not None:
+                return float(count)
+        model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+        smoothed = self.label_smoother is not None and self.compute_loss_func is None
+        return count_items(model, inputs, smoothed=smoothed)
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        """As the Trainer's. The layout is derived and checked anew for each call."""
+        try:
+            return super().train(*args, **kwargs)
+        finally:
+            stepper = self.__stepper
+            self.__stepper = self.__model = self.__result = None
+            if stepper is not None and stepper.microbatches:  # It stopped inside a window.
+                stepper.reset()
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        """As the Trainer's, without its collective: the step's one round totals the counts."""
+        stepper, job = self.__stepper_of(self.model_wrapped), checked_group(self.__job)
+        with (
+            _failing_on_all_ranks(stepper, job),
+            _set(self.args, average_tokens_across_devices=False),
+        ):
+            return super().get_batch_samples(*args, **kwargs)
+
+    def _clip_grad_norm(self, model: nn.Module) -> float:
+        return self._get_grad_norm(model)
+
+    def _get_grad_norm(self, model: nn.Module, grad_norm: object = None) -> float:
+        if self.__result is None:
+            raise ArgumentError(
+                "the step did not pass through gradcoord, because the trainer's `training_step` "
+                "attribute was replaced. Override it in a subclass instead"
+            )
+        return self.__result.norm
+
+    def __stepper_of(self, model: nn.Module) -> Stepper:
+        if self.__stepper is not None and self.__model is model:
+            return self.__stepper
+        job = checked_group(self.__job)
+        with failing_together(job):
+            check_setup(self, self.model)  # `model_init` may have made another.
+            if job.world_size != self.args.world_size:
+                raise ArgumentError(
+                    f"the job has {job.world_size} ranks, but the Trainer runs on "
+                    f"{self.args.world_size}. On CPUs, it is distributed only with use_cpu=True"
+                )
+        # A GradScaler knows an optimizer by its identity, and accelerate gives it the inner one.
+        optimizer = self.optimizer
+        while isinstance(optimizer, AcceleratedOptimizer):
+            optimizer = optimizer.optimizer
+        scaler = self.accelerator.scaler
+        self.__stepper = Stepper(
+            model,
+            self.__max_norm(),
+            distinct=self.__distinct,
+            loss_scale=1.0 if scaler is None else scaler,
+            optimizer=None if scaler is None else optimizer,
+            group=job,
+        )
+        self.__model = model
+        return self.__stepper
+
+    def __max_norm(self) -> float | None:
+        limit = self.args.max_grad_norm
+        return None if limit <= 0 or limit == math.inf else limit
+
+    def __step(
+        self,
+        training_step: Callable[..., object],
+        model: nn.Module,
+        inputs: Mapping[str, Any],
+        num_items_in_batch: object = None,
+    ) -> Tensor:
+        """Returns what the Trainer adds up and logs: the window's loss, at its last microbatch."""
+        stepper = self.__stepper_of(model)
+        self.__result = None
+        with (
+            _failing_on_all_ranks(stepper, checked_group(self.__job)),
+            _set(self, current_gradient_accumulation_steps=1),
+            _set(self.args, gradient_accumulation_steps=1, average_tokens_across_devices=False),
+        ):
+            self.__run_microbatch(stepper, training_step, model, inputs)
+        if not self.accelerator.sync_gradients:
+            return torch.zeros((), device=self.args.device)
+
+        stepper.max_norm = self.__max_norm()
+        self.__result = result = stepper.finish()
+        if not result.finite and self.accelerator.scaler is None:
+            model.zero_grad()  # An optimizer passes over parameters that have no gradient.
+            _logger.warning(
+                'step %d is skipped: the gradient of "%s" is not finite on ranks %s',
+                self.state.global_step + 1,
+                result.nonfinite_partition,
+                list(result.nonfinite_ranks),
+            )
+        return torch.tensor(result.loss, device=self.args.device)
+
+    def __run_microbatch(
+        self,
+        stepper: Stepper,
+        training_step: Callable[..., object],
+        model: nn.Module,
+        inputs: Mapping[str, Any],
+    ) -> None:
+        expected = float(self.loss_weight(inputs))
+        is_declared = type(self).loss_weight is not TrainerMixin.loss_weight
+        calls = 0
+
+        def backward(loss: Tensor) -> None:
+            nonlocal calls
+            calls += 1
+            if calls > 1:
+                raise ArgumentError(_ONE_BACKWARD)
+            weight = expected if is_declared else confirm_weight(loss, expected)
+            loss = loss.to(torch.promote_types(loss.dtype, torch.float32))
+            # A mean of nothing is NaN.
+            stepper.backward(loss * weight if weight else loss.nan_to_num() * 0, weight)
+
+        # With the microbatch's own count, a loss that divides by it and one that ignores it agree.
+        has_count = is_declared or "labels" in inputs
+        count = torch.tensor(expected or 1.0, device=self.args.device) if has_count else None
+        with _set(self.accelerator, backward=backward):
+            training_step(model, inputs, count)
+        if calls == 0:
+            raise ArgumentError(_ONE_BACKWARD)
+
+
+class Trainer(TrainerMixin, transformers.Trainer):
+    """`transformers.Trainer` with `TrainerMixin`."""
+
+
+class Seq2SeqTrainer(TrainerMixin, transformers.Seq2SeqTrainer):
+    """`transformers.Seq2SeqTrainer` with `TrainerMixin`."""
+
+
+_ONE_BACKWARD = (
+    "training_step must call self.accelerator.backward(loss) exactly once, on the sum of its losses"
+)
+
+
+@contextlib.contextmanager
+def _failing_on_all_ranks(stepper: Stepper, job: Group) -> Iterator[None]:
+    # A lone process keeps its own exception, which auto_find_batch_size looks at.
+    try:
+        with guard(job) if job.world_size > 1 else contextlib.nullcontext():
+            yield
+    except Exception:
+        stepper.reset()
+        raise
+
+
+@contextlib.contextmanager
+def _set(owner: object, **values: object) -> Iterator[None]:
+    """Gives an object other attributes for a while."""
+    attributes = vars(owner)
+    earlier = {name: attributes[name] for name in values if name in attributes}
+    attributes.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            del attributes[name]
+        attributes.update(earlier)

@@ -1,0 +1,281 @@
+"""The Trainer on real processes, against one float64 process on the whole batch."""
+
+import functools
+import math
+
+import accelerate
+import huggingface_cases as cases
+import pytest
+import torch
+import transformers
+from huggingface_cases import Task, aligned_loss, arguments, build, check, run, shifted_loss
+from torch.distributed.tensor import DTensor
+from torch.nn.functional import cross_entropy
+from transformers.distributed import DistributedConfig
+
+import gradcoord
+from gradcoord.torch.huggingface import Seq2SeqTrainer, Trainer, TrainerMixin
+
+GPT2 = Task()
+LLAMA = Task(cases.llama)
+T5 = Task(cases.t5, aligned_loss)
+WEIGHTED = Task(loss=functools.partial(shifted_loss, weight=cases.CLASS_WEIGHTS.double()))
+
+
+def train(rank, task, trainer_class=Trainer, changes=None, options=None):
+    trainer, steps = build(trainer_class, task, arguments(**changes or {}), **options or {})
+    output = trainer.train()
+    assert output.training_loss == pytest.approx(sum(s["loss"] for s in steps) / len(steps))
+    return steps
+
+
+@pytest.mark.parametrize("world_size", [1, 2, 3])
+def test_uneven_tokens_an_empty_rank_and_a_short_window_train_as_one_batch(world_size):
+    check(run(train, world_size, GPT2), GPT2)
+
+
+MODELS = {
+    "divides by num_items_in_batch": LLAMA,
+    "accepts num_items_in_batch and ignores it": T5,
+    "is called causal and does not shift": Task(cases.bart, aligned_loss),
+    "classifies rows": Task(cases.bert, aligned_loss, cases.class_rows),
+    "regresses": Task(cases.bert_regression, cases.squared_loss, cases.number_rows),
+}
+
+
+@pytest.mark.parametrize("task", MODELS.values(), ids=MODELS)
+def test_a_model_that(task):
+    check(run(train, 2, task), task)
+
+
+def test_seq2seq_trainer():
+    changes = {"kind": transformers.Seq2SeqTrainingArguments}
+    check(run(train, 2, T5, Seq2SeqTrainer, changes), T5)
+
+
+def with_router_loss(model, batch):
+    """The auxiliary loss belongs to a microbatch, and counts once for each of its tokens."""
+    total, counts = 0, (batch["labels"][:, 1:] != -100).sum(1)
+    for rows in torch.arange(len(counts)).split(cases.BATCH):
+        outputs = model(batch["input_ids"][rows], batch["attention_mask"][rows])
+        total += outputs.aux_loss * counts[rows].sum()
+    return shifted_loss(model, batch) + model.router_aux_loss_coef * total / counts.sum()
+
+
+def test_an_auxiliary_loss_keeps_its_coefficient():
+    task = Task(cases.mixtral, with_router_loss)
+    check(run(train, 2, task), task)
+
+
+def test_label_smoothing():
+    task = Task(loss=functools.partial(shifted_loss, label_smoothing=0.2))
+    check(run(train, 2, task, Trainer, {"label_smoothing_factor": 0.2}), task)
+
+
+def divided_sum(outputs, labels, num_items_in_batch):
+    logits, labels = outputs.logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten()
+    return cross_entropy(logits, labels, reduction="sum") / num_items_in_batch
+
+
+def plain_mean(outputs, labels, num_items_in_batch):
+    return cross_entropy(outputs.logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
+
+
+@pytest.mark.parametrize("function", [divided_sum, plain_mean])
+def test_compute_loss_func(function):
+    check(run(train, 2, GPT2, Trainer, {}, {"compute_loss_func": function}), GPT2)
+
+
+def weighted_loss(model, inputs, **options):
+    logits = model(inputs["input_ids"], attention_mask=inputs["attention_mask"]).logits
+    labels = inputs["labels"][:, 1:].flatten()
+    return cross_entropy(logits[:, :-1].flatten(0, 1), labels, cases.CLASS_WEIGHTS, **options)
+
+
+class ClassWeights(Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        return weighted_loss(model, inputs)
+
+
+class DeclaredWeight(Trainer):
+    def loss_weight(self, inputs):
+        labels = inputs["labels"][:, 1:]
+        return cases.CLASS_WEIGHTS[labels[labels != -100]].sum()
+
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        return weighted_loss(model, inputs, reduction="none").sum() / num_items_in_batch
+
+
+class OwnCount(Trainer):
+    compute_loss = DeclaredWeight.compute_loss
+
+    def _get_num_items_in_batch(self, batch_samples, device):
+        return sum(DeclaredWeight.loss_weight(self, batch) for batch in batch_samples)
+
+
+class OwnStep(transformers.Trainer):
+    def training_step(self, model, inputs, num_items_in_batch=None):
+        loss = weighted_loss(model, inputs) / self.args.gradient_accumulation_steps
+        self.accelerator.backward(loss)
+        return loss.detach()
+
+
+class Mixed(TrainerMixin, OwnStep):
+    pass
+
+
+@pytest.mark.parametrize("trainer_class", [ClassWeights, DeclaredWeight, OwnCount, Mixed])
+def test_a_subclass_with_class_weights_divides_by_their_total(trainer_class):
+    check(run(train, 2, WEIGHTED, trainer_class), WEIGHTED)
+
+
+@pytest.mark.parametrize("limit", [0, None, math.inf])
+def test_no_limit_measures_and_does_not_clip(limit):
+    check(run(train, 2, GPT2, Trainer, {"max_grad_norm": limit}), GPT2, max_norm=None)
+
+
+SETTINGS = {
+    "tokens not averaged": {"average_tokens_across_devices": False},
+    "no search for unused parameters": {"ddp_find_unused_parameters": False},
+    "activation checkpointing": {"activation_checkpointing": True},
+    "sync on each microbatch": {
+        "accelerator_config": {"gradient_accumulation_kwargs": {"sync_each_batch": True}}
+    },
+}
+
+
+@pytest.mark.parametrize("changes", SETTINGS.values(), ids=SETTINGS)
+def test_settings_that_must_not_change_the_step(changes):
+    check(run(train, 2, GPT2, Trainer, changes), GPT2)
+
+
+def test_bfloat16_autocast():
+    check(run(train, 2, GPT2, Trainer, {"bf16": True}), GPT2, tolerance=2e-2)
+
+
+def train_scaled(rank):
+    trainer, steps = build(Trainer, GPT2)
+    # Accelerate makes one only on an accelerator. The first step overflows, and no other does.
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**127, backoff_factor=2.0**-117)
+    trainer.accelerator.scaler = scaler
+    trainer.train()
+    assert scaler.get_scale() == 1024
+    return steps, trainer.model.transformer.wte.weight.detach()
+
+
+def test_a_grad_scaler_skips_an_overflow_and_unscales_once():
+    results = run(train_scaled, 2)
+    check([steps[1:] for steps, _ in results], GPT2, indices=(1, 2))
+    for steps, final in results:
+        name = "transformer.wte.weight"
+        assert not math.isfinite(steps[0]["norm"])
+        assert torch.equal(steps[1]["weights"][name], steps[0]["weights"][name])
+        # The optimizer applied the recorded gradient, with a learning rate of 1.
+        assert torch.equal(final, steps[2]["weights"][name] - steps[2]["gradients"][name])
+
+
+def train_and_resume(rank, folder):
+    saving = {"save_strategy": "steps", "save_steps": 1, "optim": "adamw_torch"}
+    trainer, steps = build(Trainer, GPT2, arguments(folder, learning_rate=0.01, **saving))
+    trainer.train()
+    resumed, later = build(Trainer, GPT2, arguments(folder, learning_rate=0.01, **saving))
+    resumed.train(resume_from_checkpoint=str(folder / "checkpoint-1"))
+    assert [(s["loss"], s["norm"]) for s in later] == [(s["loss"], s["norm"]) for s in steps[1:]]
+    return later
+
+
+def test_resuming_from_a_checkpoint_gives_the_same_steps(tmp_path):
+    check(run(train_and_resume, 2, tmp_path), GPT2, indices=(1, 2))
+
+
+class StopOnce(transformers.TrainerCallback):
+    stopped = False
+
+    def on_substep_end(self, args, state, control, **_):
+        if state.global_step == 1 and not self.stopped:
+            self.stopped = control.should_training_stop = True
+
+
+class Fsdp2(Trainer):
+    """Accelerate chooses FSDP only on an accelerator, but runs it anywhere."""
+
+    def create_accelerator_and_postprocess(self):
+        super().create_accelerator_and_postprocess()
+        self.is_fsdp_enabled = True
+        self.accelerator.state.distributed_type = accelerate.DistributedType.FSDP
+        self.accelerator.state.fsdp_plugin = accelerate.FullyShardedDataParallelPlugin(
+            fsdp_version=2, auto_wrap_policy="transformer_based_wrap"
+        )
+
+
+def train_twice(rank, trainer_class):
+    trainer, steps = build(trainer_class, GPT2)
+    trainer.add_callback(StopOnce())
+    trainer.train()
+    trainer.evaluate(cases.token_rows(1)[:4])
+    trainer.train()
+    assert isinstance(trainer.model.lm_head.weight, DTensor) == (trainer_class is Fsdp2)
+    assert trainer.args.gradient_accumulation_steps == cases.MICROBATCHES
+    assert trainer.args.average_tokens_across_devices
+    return steps
+
+
+@pytest.mark.parametrize(("world_size", "trainer_class"), [(1, Trainer), (2, Trainer), (2, Fsdp2)])
+def test_training_again_forgets_a_window_that_was_cut_short(world_size, trainer_class):
+    check(run(train_twice, world_size, trainer_class), GPT2, indices=(0, 0, 1, 2))
+
+
+def train_sharded(rank, folder, replicas):
+    args = arguments()
+    config = DistributedConfig(fsdp_size=2, dp_replicate_size=replicas)
+    model = cases.Llama.from_pretrained(folder, distributed_config=config)
+    assert isinstance(model.lm_head.weight, DTensor)
+    trainer, steps = build(Trainer, LLAMA, args, model)
+    trainer.train()
+    return steps
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_a_model_that_is_sharded_as_it_loads(tmp_path, replicas):
+    cases.llama().save_pretrained(tmp_path)
+    check(run(train_sharded, 2 * replicas, tmp_path, replicas), LLAMA)
+
+
+EXPERT = "transformer.h.0.mlp.c_fc.weight"
+
+
+def gpt2_with_expert():
+    model = cases.gpt2()
+    model._ddp_params_and_buffers_to_ignore = [EXPERT]
+    return model
+
+
+def train_expert(rank):
+    with gradcoord.connect(job="own") as job:
+        args = arguments(max_steps=1)
+        trainer, steps = build(
+            Trainer, Task(gpt2_with_expert), args, distinct=["*.c_fc.weight"], job=job
+        )
+        trainer.train()
+    with pytest.raises(gradcoord.Error, match="closed"):  # So that was the job it used.
+        trainer.train()
+    return steps[0]
+
+
+def test_distinct_parameters_each_count_in_the_norm_of_a_given_job():
+    steps = run(train_expert, 2)
+    model = cases.gpt2().double()
+    model.load_state_dict(steps[0]["weights"], strict=False)
+    rows = cases.token_rows(2)[:8]
+    tokens = sum(len(row["labels"]) - 1 for row in rows)
+    expert, own = model.get_parameter(EXPERT), []
+    for share in (rows[0:2] + rows[4:6], rows[2:4] + rows[6:8]):
+        (shifted_loss(model, cases.collate(share), reduction="sum") / tokens).backward()
+        own.append(expert.grad)
+        expert.grad = None
+    gradients = own + [p.grad for p in model.parameters() if p.grad is not None]
+    norm = torch.cat([gradient.flatten() for gradient in gradients]).norm().item()
+    for step, gradient in zip(steps, own, strict=True):
+        assert step["norm"] == pytest.approx(norm, rel=1e-5)
+        clipped = gradient * cases.MAX_NORM / (norm + 1e-6)
+        assert (step["gradients"][EXPERT] - clipped).norm() < 1e-5 * clipped.norm()
