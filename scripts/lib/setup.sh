@@ -118,6 +118,10 @@ install_python_tools() {
     >"$("$venv/bin/python" -c 'import site; print(site.getsitepackages()[0])')/gradcoord.pth"
 }
 
+# Runs a command that builds the package through pip. Left alone, pip would call the compiler by
+# another name than CMake does, and ccache would compile everything again.
+with_build_settings() { CXX=${CXX:-c++} CMAKE_BUILD_PARALLEL_LEVEL=$(parallel_jobs) "$@"; }
+
 # Installs what is missing, and configures build/ with the package, the tests and the benchmarks.
 configure_everything() {
   install_missing "${build_packages[@]}" "${test_packages[@]}" "${python_packages[@]}"
