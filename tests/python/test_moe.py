@@ -1,5 +1,6 @@
 """examples/moe on three float32 processes, against one float64 process on the whole batch."""
 
+import copy
 import dataclasses
 import itertools
 import os
@@ -13,11 +14,12 @@ import pytest
 import torch
 import torch.distributed as dist
 from moe_reference import reference
-from ranks import run_ranks
 from scope_support import caught
 
 from gradcoord import Shard
 from gradcoord.torch import Scope, Stepper, default_job
+
+from ranks import run_ranks
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "moe"
 sys.path.insert(0, str(EXAMPLE))
@@ -101,22 +103,27 @@ def by_stepper(model):
     return step
 
 
-def one_case(rank, situation, form, way):
+def one_case(rank, model, step, situation, form):
     """A batch whose objective raises on rank 2, and then a good one."""
-    model = make_model(SITUATIONS[situation][1])
-    step = {"mean": by_mean, "stepper": by_stepper}[way](model)
+    model.zero_grad()
+    model.load_state_dict(make_model(SITUATIONS[situation][1]).state_dict())
     batch = make_batch(rank, situation, form)
     bad = dataclasses.replace(batch, labels=torch.full_like(batch.labels, CONFIG.vocabulary))
     with caught() as found:
         step(bad if rank == 2 else batch)
     found.loss, found.norm = step(batch)
-    found.weights = model.state_dict()
-    found.gradients = {name: each.grad for name, each in model.named_parameters()}
+    found.weights = copy.deepcopy(model.state_dict())
+    found.gradients = copy.deepcopy({name: each.grad for name, each in model.named_parameters()})
     return found
 
 
 def every_case(rank):
-    return {case: one_case(rank, *case) for case in CASES}
+    models = {"mean": make_model(), "stepper": make_model()}
+    steps = {"mean": by_mean(models["mean"]), "stepper": by_stepper(models["stepper"])}
+    return {
+        (situation, form, way): one_case(rank, models[way], steps[way], situation, form)
+        for situation, form, way in CASES
+    }
 
 
 @pytest.fixture(scope="module")
@@ -190,7 +197,7 @@ def test_the_script_trains_under_torchrun(tmp_path):
         port = probe.getsockname()[1]
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     command += ["--master-addr=127.0.0.1", f"--master-port={port}", EXAMPLE / "train.py"]
-    command += [text, "--steps=12", "--batch=3", "--packed"]
+    command += [text, "--steps=8", "--batch=3", "--packed"]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as process:
         try:
@@ -199,5 +206,5 @@ def test_the_script_trains_under_torchrun(tmp_path):
             process.terminate()  # Unlike a kill, this lets torchrun end its workers.
     assert process.returncode == 0
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", output)]
-    assert len(losses) == 12
+    assert len(losses) == 8
     assert losses[-1] < 0.7 * losses[0]

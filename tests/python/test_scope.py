@@ -6,13 +6,14 @@ import weakref
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import run_ranks
 from scope_support import FailInBackward, caught
 from torch.testing import assert_close
 
 import gradcoord
 from gradcoord.torch import Scope, Stepper, default_job
 from gradcoord.torch.losses import Terms
+
+from ranks import run_ranks
 
 WORLD = 3
 RANKS = range(WORLD)

@@ -23,11 +23,11 @@ Backward = Callable[[Tensor | None], Tensor | None]
 class _Collective(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
+        ctx: Any,  # noqa: ANN401
         source: Tensor,
         token: Tensor,
         run: Callable[[Tensor], Tensor],
-        back: Backward,  # noqa: ANN401
+        back: Backward,
     ) -> tuple[Tensor, Tensor]:
         ctx.set_materialize_grads(False)
         ctx.back = back
