@@ -6,6 +6,24 @@ Run with -s to see the errors.
 import pytest
 import torch
 import torch.distributed as dist
+from stepper_support import (
+    LENGTH,
+    MAX_NORM,
+    TOLERANCE,
+    VOCABULARY,
+    WIDTH,
+    Block,
+    Model,
+    Reference,
+    batch,
+    batches,
+    everyone,
+    loss_and_weight,
+    loss_of,
+    run_window,
+    sgd,
+    strict_warnings,
+)
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -27,24 +45,6 @@ from torch.nn.parallel import DistributedDataParallel as Ddp
 from gradcoord.torch import Stepper
 
 from ranks import run_ranks
-from stepper_support import (
-    LENGTH,
-    MAX_NORM,
-    TOLERANCE,
-    VOCABULARY,
-    WIDTH,
-    Block,
-    Model,
-    Reference,
-    batch,
-    batches,
-    everyone,
-    loss_and_weight,
-    loss_of,
-    run_window,
-    sgd,
-    strict_warnings,
-)
 
 STEPS = 3
 BFLOAT16_TOLERANCE = 3e-2
@@ -151,8 +151,12 @@ def fsdp_tp_mixed_meshes(model, rank):
     return model, rank // 2, 2, {}
 
 
-def fsdp_tp_declared_loss_replicas(model, rank):
-    return *fsdp_tp_mixed_meshes(model, rank)[:3], {"loss_replicas": 2}
+def tp_alone(model, rank):
+    return split_sequence(model, init_device_mesh("cpu", (2,))), 0, 1, {}
+
+
+def tp_with_declared_loss_replicas(model, rank):
+    return split_blocks(model, init_device_mesh("cpu", (2,))), 0, 1, {"loss_replicas": 2}
 
 
 def fsdp_tp_sequence_parallel(model, rank):
@@ -185,30 +189,39 @@ def train(rank, layout, dtype, tolerance):
     return reference.errors
 
 
-@pytest.mark.parametrize(
-    "layout",
-    [
-        ddp,
-        fsdp,
-        fsdp_syncing_each_microbatch,
-        fsdp_with_ignored_parameters,
-        hsdp,
-        unwrapped,
-        fsdp_tp_one_mesh,
-        fsdp_tp_mixed_meshes,
-        fsdp_tp_declared_loss_replicas,
-        fsdp_tp_sequence_parallel,
-        tp_sequence_parallel_unwrapped,
-    ],
-)
-def test_float32_matches_one_process(layout):
-    report(layout.__name__, run_ranks(train, 4, layout, torch.float32, TOLERANCE))
+def train_each(rank, layouts, dtype, tolerance):
+    """Several layouts share a launch, since each process pays for its first use of DTensor."""
+    errors = {}
+    for layout in layouts:
+        try:
+            errors[layout.__name__] = train(rank, layout, dtype, tolerance)
+        except Exception as error:
+            error.add_note(f"in the layout {layout.__name__}")
+            raise
+    return errors
 
 
-@pytest.mark.parametrize("layout", [ddp, hsdp, fsdp_mixed_precision])
-def test_bfloat16_matches_at_its_own_tolerance(layout):
-    errors = run_ranks(train, 4, layout, torch.bfloat16, BFLOAT16_TOLERANCE)
-    report(f"{layout.__name__}, bfloat16", errors)
+def prove(layouts, world_size=4, dtype=torch.float32, tolerance=TOLERANCE):
+    errors = run_ranks(train_each, world_size, layouts, dtype, tolerance)
+    for layout in layouts:
+        report(f"{layout.__name__}, {dtype}", [each[layout.__name__] for each in errors])
+
+
+def test_data_parallel_layouts_match_one_process():
+    prove([ddp, fsdp, fsdp_syncing_each_microbatch, fsdp_with_ignored_parameters, hsdp, unwrapped])
+
+
+def test_tensor_and_data_parallel_layouts_match_one_process():
+    meshes = [fsdp_tp_one_mesh, fsdp_tp_mixed_meshes]
+    prove([*meshes, fsdp_tp_sequence_parallel, tp_sequence_parallel_unwrapped])
+
+
+def test_tensor_parallelism_alone_matches_one_process():
+    prove([tp_alone, tp_with_declared_loss_replicas], world_size=2)
+
+
+def test_bfloat16_matches_at_its_own_tolerance():
+    prove([ddp, hsdp, fsdp_mixed_precision], dtype=torch.bfloat16, tolerance=BFLOAT16_TOLERANCE)
 
 
 def train_on_parts_of_the_sequence(rank):
@@ -283,7 +296,7 @@ def train_pipeline(rank, schedule_class, engine):
         result = stepper.finish()
         reference.step([each for window in data for each in window])
         reference.compare(result, named_as_whole(layers, modules)).update(optimizer)
-        if step == 1 and engine is None:
+        if step == 1 and engine is None and len(stages) == 1:
             run(schedule.eval, *data[place][0])  # It must not count in the next step.
     return reference.errors
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import hashlib
 import json
 import zlib
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from gradcoord import Group
@@ -49,3 +51,20 @@ def take_census(
         for kind, held in members.items()
     ]
     return kinds, [row[2:] for row in rows]
+
+
+def require_agreement(
+    group: Group, claims: Sequence[Hashable], explain: Callable[[int], str]
+) -> None:
+    """Fails a round if the members' claims differ. The minority is at fault; on a tie, all are.
+
+    `explain` is given a member that disagrees with this one.
+    """
+    (usual, most), *others = collections.Counter(claims).most_common()
+    if not others:
+        return
+    if claims[group.rank] != usual:
+        group.abort(explain(claims.index(usual)))
+    if others[0][1] == most:
+        group.abort(explain(claims.index(others[0][0])))
+    group.barrier()

@@ -9,13 +9,14 @@ from typing import Any, Self
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import GradBucket
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
 
 from gradcoord import ArgumentError, LayoutError
 from gradcoord.torch._held import Held, gradient_dtype
 
-_Hook = Callable[[Any, dist.GradBucket], torch.futures.Future[Tensor]]
+_Hook = Callable[[Any, GradBucket], torch.futures.Future[Tensor]]
 _COMPRESSING = (default_hooks.fp16_compress_hook, default_hooks.bf16_compress_hook)
 
 
@@ -50,7 +51,7 @@ class Ddp:
         self._unsummed = Held()  # Local gradients that are narrower than float32.
         self._before: list[tuple[int, int] | None] = []
         self.reset()
-        module.register_forward_pre_hook(torch.compiler.disable(self._before_forward))
+        module.register_forward_pre_hook(_before_forward)
 
     def reset(self) -> None:
         """Forgets the window, and a sum that was begun. Every rank calls it."""
@@ -144,7 +145,7 @@ class Ddp:
         if [p.requires_grad for p in self.managed] != self._requires_grad:
             self._build_reducer()
 
-    def _before_forward(self, *_: object) -> None:
+    def before_forward(self) -> None:
         if torch.is_grad_enabled():
             self.hold()
             if not self._has_run_forward:
@@ -153,7 +154,7 @@ class Ddp:
                 self._unsummed.release(self._unsummed)
             self._has_run_forward = True
 
-    def _sum_bucket(self, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    def _sum_bucket(self, bucket: GradBucket) -> torch.futures.Future[Tensor]:
         if bucket.is_last():
             self._is_summed, self._has_run_forward = True, False
         if self._compress is not None:
@@ -173,9 +174,17 @@ class Ddp:
     def _connected_zero(self, parameters: list[Tensor]) -> Tensor:
         # The reducer takes a missing dense gradient as zeros, but not a missing sparse one.
         gradients = [_sparse_zeros(p) if p in self._sparse else None for p in parameters]
-        with torch.enable_grad():  # type: ignore[no-untyped-call]
-            zero: Tensor = _Reach.apply(gradients, *parameters)  # type: ignore[no-untyped-call]
+        with torch.enable_grad():
+            zero: Tensor = _Reach.apply(gradients, *parameters)
         return zero
+
+
+# A function, not a bound method, so that a wrapper can still be copied and pickled.
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _before_forward(module: DistributedDataParallel, _: object) -> None:
+    for _hook, state in module._comm_hooks:
+        if isinstance(state, Ddp):
+            state.before_forward()
 
 
 class _Reach(torch.autograd.Function):

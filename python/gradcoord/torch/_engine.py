@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import gc
 import sys
-from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from gradcoord import ArgumentError, LayoutError
+from gradcoord import LayoutError
 from gradcoord.torch._held import Held
+from gradcoord.torch._parameters import Tree
 
 if TYPE_CHECKING:
     from gradcoord.torch._ddp import Ddp
@@ -34,6 +33,7 @@ class Engine:
         self._ddp: list[Ddp] = []
         self._fsdp: list[Any] = []
         self._sync = True
+        self._syncs_batch_norm = False
         for prefix, root in roots:
             for path, module in root.named_modules():
                 self._add(module, f"{prefix}{path}." if path else prefix)
@@ -47,9 +47,9 @@ class Engine:
 
     def _add(self, module: nn.Module, prefix: str) -> None:
         def first_name() -> str:
-            inner = module.module if isinstance(module, DistributedDataParallel) else module
-            return prefix + next((name for name, _ in inner.named_parameters()), "")
+            return next(iter(Tree([(prefix, module)], {}).named), prefix)
 
+        self._syncs_batch_norm |= isinstance(module, nn.SyncBatchNorm)
         if isinstance(module, DistributedDataParallel):
             from gradcoord.torch._ddp import Ddp
 
@@ -71,7 +71,12 @@ class Engine:
     def is_rigid(self) -> bool:
         """Whether every forward or backward holds a collective, also with sync off."""
         sharded = any(group.mesh_info.mesh.size() > 1 for group in self._groups)
-        return sharded or any(ddp.rigid for ddp in self._ddp)
+        return sharded or self._syncs_batch_norm or any(ddp.rigid for ddp in self._ddp)
+
+    @property
+    def has_fsdp(self) -> bool:
+        """FSDP keeps parameters gathered from a forward until its backward, even on one rank."""
+        return bool(self._fsdp)
 
     @property
     def holds_gradients(self) -> bool:
@@ -129,15 +134,18 @@ class Engine:
             ddp.sync()
         if not any(getattr(group, "_post_backward_pending", False) for group in self._groups):
             return
+        sync, reshards = self._sync, [group.reshard_after_backward for group in self._groups]
         for module in self._fsdp:
             module.set_requires_gradient_sync(True, recurse=False)
+            module.set_reshard_after_backward(True, recurse=False)
         for root in self._roots():
             root.set_manual_backward_finalization(True)
-            root.set_reshard_after_backward(True)
             root.finalize_backward()
             root.set_manual_backward_finalization(False)
         for module in self._fsdp:
-            module.set_requires_gradient_sync(self._sync, recurse=False)
+            module.set_requires_gradient_sync(sync, recurse=False)
+        for group, reshard in zip(self._groups, reshards, strict=True):
+            group.reshard_after_backward = reshard
 
     def hand_over(self, held: Held) -> None:
         """After `sync`: gives up the sums that were kept apart from `.grad`."""
@@ -159,44 +167,6 @@ class Engine:
 
     def _roots(self) -> list[Any]:
         return [module for module in self._fsdp if module._get_fsdp_state()._is_root]
-
-
-def refuse_unseen_averaging(unwrapped: Mapping[Tensor, str], all_: Mapping[Tensor, str]) -> None:
-    """Looks for a DDP wrapper or a schedule around the model that the Stepper was not given.
-
-    Either leaves equal copies that are too small, which no check of the gradients could notice.
-    A module does not know what holds it, so this asks the garbage collector.
-    """
-    if _find_averaging(unwrapped, all_) is not None:
-        gc.collect()
-        if (problem := _find_averaging(unwrapped, all_)) is not None:
-            raise ArgumentError(problem)
-
-
-def _find_averaging(unwrapped: Mapping[Tensor, str], all_: Mapping[Tensor, str]) -> str | None:
-    def first(modules: Iterable[nn.Module], names: Mapping[Tensor, str]) -> str | None:
-        return next((names[p] for m in modules for p in m.parameters() if p in names), None)
-
-    schedules = sys.modules.get("torch.distributed.pipelining.schedules")
-    kinds = (DistributedDataParallel, *([schedules._PipelineSchedule] if schedules else []))
-    found: Any
-    for found in [each for each in gc.get_objects() if issubclass(type(each), kinds)]:
-        if isinstance(found, DistributedDataParallel):
-            names = (unwrapped.get(p) for p in getattr(found, "_module_parameters", ()))
-            if not getattr(found, "_comm_hooks", True) and (
-                name := next(filter(None, names), None)
-            ):
-                return (
-                    f'parameter "{name}" is averaged by a DistributedDataParallel that the Stepper '
-                    "was not given. Pass it the wrapper, not the module inside"
-                )
-        elif getattr(found, "scale_grads", False) and found._n_microbatches > 1:
-            if name := first((stage.submod for stage in stages_of(found)), all_):
-                return (
-                    f'parameter "{name}" is averaged by a pipeline schedule that the Stepper was '
-                    "not given. Pass it the schedule, or make that with scale_grads=False"
-                )
-    return None
 
 
 def stages_of(schedule: object) -> list[Any]:

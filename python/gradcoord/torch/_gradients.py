@@ -11,11 +11,12 @@ from torch import Tensor, nn
 
 from gradcoord import ArgumentError, Group, LayoutError
 from gradcoord._errors import describe
-from gradcoord.torch._engine import Engine, refuse_unseen_averaging
+from gradcoord.torch._engine import Engine
 from gradcoord.torch._held import Held, gradient_dtype, set_gradient
 from gradcoord.torch._layout import Derivation, Rules
 from gradcoord.torch._parameters import Tree
 from gradcoord.torch._placements import gradient_buffer, is_dtensor, local_tensor
+from gradcoord.torch._unseen import refuse_unseen_averaging
 
 
 @contextlib.contextmanager
@@ -58,7 +59,7 @@ class Gradients:
         # while the others have no way to know, so the layout in use freezes nothing.
         self.layout = group.declare([partition.shard() for partition in self.partitions])
         self.loss_copies = derivation.loss_copies()
-        self.loss_ranks = derivation.copies
+        self.loss_ranks = derivation.copies if loss_replicas is None else None
         self.is_rigid = derivation.is_rigid
         self.held = Held()
         self._may_be_averaged = group.world_size > 1
@@ -160,8 +161,8 @@ class Gradients:
                     "leave the factor to a fused optimizer"
                 )
         if self._may_be_averaged:
-            unwrapped = {p: name for p, name in self.names.items() if p not in self._ddp}
-            refuse_unseen_averaging(unwrapped, self.names)
+            plain = (p for p in self.names if p not in self._ddp and not is_dtensor(p))
+            refuse_unseen_averaging({p: self.names[p] for p in plain}, self.names)
             self._may_be_averaged = False
 
     def deliver(self) -> None:

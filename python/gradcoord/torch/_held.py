@@ -85,5 +85,7 @@ class Held(dict[Tensor, Tensor]):
         for totals in by_dtype.values():
             flat = torch.cat([total.reshape(-1) for total in totals])
             dist.all_reduce(flat, group=group)
-            for total, piece in zip(totals, flat.split([t.numel() for t in totals]), strict=True):
+            for total, piece in zip(
+                totals, torch.split(flat, [t.numel() for t in totals]), strict=True
+            ):
                 total.copy_(piece.view(total.shape))

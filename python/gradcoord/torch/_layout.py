@@ -186,7 +186,8 @@ class Derivation:
             raise LayoutError(
                 f'parameter "{name}" is distinct, but DDP broadcasts it from one rank and sums its '
                 "gradient. Before wrapping the model, name it to DistributedDataParallel."
-                "_set_params_and_buffers_to_ignore_for_model"
+                "_set_params_and_buffers_to_ignore_for_model. If DDP's ranks do hold copies, give "
+                "the pattern the group within which it differs"
             )
         if within is not None:
             shared = bool(others.intersection(mesh))
@@ -198,7 +199,7 @@ class Derivation:
         if shared:
             raise LayoutError(
                 f'parameter "{name}" is distinct, but the ranks {mesh} hold it as one DTensor. '
-                "Leave it out of `distinct`, or out of that mesh, as fully_shard's ignored_params does"
+                "Leave it out of `distinct`, or put it in fully_shard's ignored_params"
             )
         if within is None:
             partition.name, partition.holders, partition.summed = f"{name}@{min(mesh)}", mesh, False
@@ -275,7 +276,7 @@ class Derivation:
                 raise LayoutError(
                     f'parameter "{partition.name}" is to be summed, and is {mine["form"]} here. '
                     f"On rank {self._ranks(kind.members)[0]} it is "
-                    f"{theirs.get('form', 'not summed')}. Its copies must be spread and summed alike"
+                    f"{theirs.get('form', 'not summed')}. Its copies must be alike"
                 )
         if partition.sum_group is not None:
             ranks = set(dist.get_process_group_ranks(partition.sum_group))
@@ -287,7 +288,7 @@ class Derivation:
                 )
 
     def _sum_sets(self) -> dict[str, list[tuple[int, ...]]]:
-        """For each summed partition of any rank, the sets of ranks that are in the same position."""
+        """For each summed partition of any rank, the sets of ranks in the same position."""
         slots: dict[str, list[tuple[int, int]]] = {}
         for index, kind in enumerate(self._kinds):
             for name, entry in kind.description["names"].items():
@@ -316,7 +317,7 @@ def _process_group(ranks: tuple[int, ...], may_make: bool) -> dist.ProcessGroup 
     if not dist.is_initialized():
         return None
     if len(ranks) == dist.get_world_size():
-        return dist.group.WORLD
+        return dist.distributed_c10d._get_default_group()
     if not may_make:
         groups = dist.distributed_c10d._world.pg_group_ranks.items()
         return next((group for group, members in groups if tuple(sorted(members)) == ranks), None)

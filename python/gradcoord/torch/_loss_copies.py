@@ -32,7 +32,10 @@ def model_parallel_ranks(
             continue
         index: list[int | slice] = list(here)
         for dimension in range(mesh.ndim):
-            line = mesh.mesh[(*here[:dimension], slice(None), *here[dimension + 1 :])].tolist()
+            along: list[int | slice] = [
+                slice(None) if d == dimension else at for d, at in enumerate(here)
+            ]
+            line = mesh.mesh[tuple(along)].tolist()
             if others.isdisjoint(line):
                 index[dimension] = slice(None)
             elif not set(line).issubset(data_ranks):

@@ -90,7 +90,7 @@ class PendingBackward:
 
     def ready(self) -> bool:
         """Whether `finish` would start backward without waiting. It does not block."""
-        reading = self._microbatch and self._microbatch.reading
+        reading = None if self._microbatch is None else self._microbatch.reading
         return reading is None or reading.ready()
 
     def finish(self) -> BackwardResult:

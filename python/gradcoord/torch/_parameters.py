@@ -5,16 +5,14 @@ from __future__ import annotations
 import dataclasses
 import fnmatch
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from gradcoord import ArgumentError, LayoutError
-
-if TYPE_CHECKING:
-    from torch.distributed.device_mesh import DeviceMesh
 
 Within: TypeAlias = "dist.ProcessGroup | DeviceMesh | None"
 PatternList: TypeAlias = "Iterable[str] | Mapping[str, Within]"
@@ -143,7 +141,7 @@ class Patterns:
     def _group_of(self, pattern: str, within: Within) -> dist.ProcessGroup | None:
         if within is None or isinstance(within, dist.ProcessGroup):
             return within
-        if isinstance(within, dist.DeviceMesh) and within.ndim == 1:
+        if isinstance(within, DeviceMesh) and within.ndim == 1:
             return within.get_group()
         raise ArgumentError(
             f'`{self.argument}` has {within!r} for "{pattern}"; it must be a process group that '

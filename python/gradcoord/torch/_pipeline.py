@@ -15,6 +15,8 @@ from gradcoord.torch._reading import Loss, loss_of
 
 def stage_roots(schedule: object) -> list[tuple[str, nn.Module]]:
     """The stages' modules. Their own names collide, as `0.weight` does, so each gets a prefix."""
+    if getattr(schedule, "_loss_fn", None) is None:
+        raise ArgumentError("the schedule has no `loss_fn`, so it runs no backward")
     return [(f"stage{stage.stage_index}.", stage.submod) for stage in stages_of(schedule)]
 
 
@@ -25,8 +27,7 @@ def attach(
 ) -> None:
     """Runs each training `step` inside `running(microbatches)`, and records its losses."""
     original = getattr(schedule._loss_fn, "_gradcoord_original", schedule._loss_fn)
-    if original is None:
-        raise ArgumentError("the schedule has no `loss_fn`, so it runs no backward")
+    latest: Loss | None = None
 
     def compute(*arguments: object, **keywords: object) -> Loss:
         result = original(*arguments, **keywords)
@@ -55,7 +56,6 @@ def attach(
         with running(schedule._n_microbatches):
             return type(schedule).step(schedule, *arguments, **keywords)
 
-    latest: Loss | None = None
     loss_fn._gradcoord_original = original  # type: ignore[attr-defined]
     schedule.scale_grads = False
     schedule._loss_fn, schedule._compute_loss, schedule.step = loss_fn, compute_loss, step

@@ -101,7 +101,8 @@ def settle_gradient(name: str, parameter: torch.Tensor) -> torch.Tensor | None:
     if not is_dtensor(parameter) or gradient.device_mesh != parameter.device_mesh:
         raise gradcoord.LayoutError(f'the gradient of "{name}" is not on its parameter\'s mesh')
     if gradient.placements != parameter.placements:
-        parameter.grad = gradient.detach().redistribute(placements=parameter.placements)
+        with torch.no_grad():
+            parameter.grad = gradient.redistribute(placements=parameter.placements)
     return parameter.grad
 
 

@@ -97,6 +97,8 @@ def _decode(
                 f'the gradient of "{name}" is {len(data)} bytes of {dtype} in the file, but has '
                 f"{local.numel()} elements of {wide} here"
             )
+        if sparse_dim not in range(local.dim() + 1):
+            raise ValueError(f"{name} has {sparse_dim!r} sparse dimensions")
         total = torch.empty_like(local, dtype=wide)
         if data:
             total.copy_(torch.frombuffer(bytearray(data), dtype=wide).view(local.shape))
@@ -104,9 +106,9 @@ def _decode(
     return Saved(_number("the moment", header["moment"], int), window, statistics, held)
 
 
-def _number(name: str, value: Any, kind: type) -> Any:  # noqa: ANN401
+def _number(name: str, value: object, kind: type) -> Any:  # noqa: ANN401
     limit = 2**63 if kind is int else math.inf
-    if type(value) is not kind or not 0 <= value < limit:
+    if not (isinstance(value, int | float) and type(value) is kind and 0 <= value < limit):
         raise ValueError(f"{name} is {value!r}")
     return value
 
