@@ -148,7 +148,7 @@ def whole(tensor):
 
 
 class Recorder(transformers.TrainerCallback):
-    """Keeps, for each step, the weights and gradients that the optimizer saw and what was logged."""
+    """Keeps each step's log, and the weights and gradients that its optimizer saw."""
 
     def __init__(self):
         self.steps = []
@@ -195,7 +195,7 @@ def build(trainer_class, task, args=None, model=None, **options):
     torch.manual_seed(0)
     recorder = Recorder()
     trainer = trainer_class(
-        model=model or task.model(),
+        model=task.model() if model is None else model,
         args=args,
         data_collator=collate,
         train_dataset=task.rows(args.world_size),

@@ -114,6 +114,16 @@ def test_a_loss_that_is_not_divided_is_refused():
         trainer.train()
 
 
+def test_a_compiled_model_is_counted_only_if_its_shift_is_known():
+    batch = cases.collate(cases.token_rows(1)[:2])
+    trainer, _ = build(Trainer, Task(), model=torch.compile(cases.gpt2(), backend="eager"))
+    assert trainer.loss_weight(batch) == batch["attention_mask"].sum() - 2
+    compiling = arguments(torch_compile=True, torch_compile_backend="eager")
+    trainer, _ = build(Trainer, Task(cases.bart), compiling)
+    with pytest.raises(ArgumentError, match=r"BartForCausalLM .*compiled.*loss_weight"):
+        trainer.train()
+
+
 def test_a_ctc_model_needs_a_declared_weight():
     model = type("TinyForCTC", (cases.GPT2,), {})(cases.gpt2().config)
     trainer, _ = build(Trainer, Task(), model=model)

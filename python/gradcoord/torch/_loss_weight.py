@@ -5,9 +5,10 @@ does not, and T5 accepts `num_items_in_batch` and ignores it. So the labels give
 and the loss's own cross-entropy has the last word wherever autograd shows it.
 """
 
+import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -17,18 +18,23 @@ from transformers.trainer_utils import unwrap_peft_model
 
 from gradcoord import ArgumentError
 
+_Node: TypeAlias = Any  # Autograd makes its node types at run time.
+
 _IGNORED = -100
 _MEAN = 1  # ATen's number for reduction="mean".
 _CAUSAL_MODELS = frozenset(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values())
 _REMEDY = "Override the trainer's loss_weight(inputs) to return what the loss is divided by."
 
 
-def count_items(model: nn.Module, inputs: Mapping[str, Any], *, smoothed: bool) -> int:
+def count_items(
+    model: nn.Module, inputs: Mapping[str, Any], *, smoothed: bool, compiled: bool
+) -> int:
     """Counts the labels that the loss should cover or, with no labels, the rows.
 
-    `smoothed` says that the Trainer's label smoother computes the loss, not the model.
+    `smoothed`: the Trainer's label smoother computes the loss, not the model.
+    `compiled`: the loss is inside a compiled graph, where `confirm_weight` cannot see it.
     """
-    model = unwrap_peft_model(model)
+    model = unwrap_peft_model(model)  # type: ignore[no-untyped-call]
     name = type(model).__name__
     if name.endswith("ForCTC"):
         raise ArgumentError(f"the CTC loss of {name} is not a mean over its labels. {_REMEDY}")
@@ -41,6 +47,11 @@ def count_items(model: nn.Module, inputs: Mapping[str, Any], *, smoothed: bool) 
     elif isinstance(inputs.get("shift_labels"), Tensor):
         labels = inputs["shift_labels"]
     elif _shifts_labels(model):
+        if compiled and not _uses_shared_loss(model):
+            raise ArgumentError(
+                f"{name} has a loss of its own, and once it is compiled nothing shows whether "
+                f"that shifts the labels. {_REMEDY}"
+            )
         labels = labels[..., 1:]
     return labels.numel() if labels.is_floating_point() else int((labels != _IGNORED).sum())
 
@@ -51,6 +62,11 @@ def _shifts_labels(model: nn.Module) -> bool:
     return LOSS_MAPPING.get(getattr(model, "loss_type", "")) is ForCausalLMLoss or any(
         base.__name__ in _CAUSAL_MODELS for base in type(model).__mro__
     )
+
+
+def _uses_shared_loss(model: nn.Module) -> bool:
+    forwards = (vars(base)["forward"] for base in type(model).__mro__ if "forward" in vars(base))
+    return any("loss_function" in inspect.unwrap(each).__code__.co_names for each in forwards)
 
 
 def _count_rows(inputs: Mapping[str, Any]) -> int:
@@ -85,7 +101,7 @@ def confirm_weight(loss: Tensor, expected: float) -> float:
 def _terms(loss: Tensor) -> tuple[list[_CrossEntropy], bool]:
     """Follows the scalars that make up `loss`. Says also if any is not a cross-entropy."""
     entropies, other_terms = [], False
-    pending: list[Any] = [] if loss.grad_fn is None else [loss.grad_fn]
+    pending: list[_Node] = [] if loss.grad_fn is None else [loss.grad_fn]
     seen = set(pending)
     while pending:
         node = pending.pop()
@@ -103,12 +119,12 @@ def _terms(loss: Tensor) -> tuple[list[_CrossEntropy], bool]:
     return entropies, other_terms
 
 
-def _is_entropy(node: Any) -> bool:
+def _is_entropy(node: _Node) -> bool:
     # An unreduced one, which is a scalar only in a batch of one, says nothing of a denominator.
     return node.name() in ("NllLossBackward0", "NllLoss2DBackward0") and node._saved_reduction != 0
 
 
-def _read_entropy(node: Any) -> _CrossEntropy:
+def _read_entropy(node: _Node) -> _CrossEntropy:
     is_mean = node._saved_reduction == _MEAN
     if is_mean and node._saved_weight is not None:
         return _CrossEntropy(is_mean, float(node._saved_total_weight))

@@ -1,12 +1,11 @@
 """What the Hugging Face integration needs of transformers, and the set-ups that it refuses."""
 
 import inspect
-from typing import Any
 
 import transformers
-from accelerate import DistributedType
+from accelerate import DistributedType  # type: ignore[import-untyped]
 from torch import nn
-from transformers.utils import is_sagemaker_mp_enabled
+from transformers.utils.import_utils import is_sagemaker_mp_enabled
 
 from gradcoord import ArgumentError
 from gradcoord.torch._placements import is_dtensor
@@ -52,7 +51,7 @@ def check_hooks(trainer_class: type) -> None:
         )
 
 
-def check_setup(trainer: transformers.Trainer, model: Any) -> None:
+def check_setup(trainer: transformers.Trainer, model: nn.Module | None) -> None:
     if (feature := _unsupported(trainer, model)) is not None:
         raise ArgumentError(
             f"gradcoord's Trainer does not support {feature}. It runs alone, under DDP or under "
@@ -60,7 +59,7 @@ def check_setup(trainer: transformers.Trainer, model: Any) -> None:
         )
 
 
-def _unsupported(trainer: transformers.Trainer, model: Any) -> str | None:
+def _unsupported(trainer: transformers.Trainer, model: nn.Module | None) -> str | None:
     accelerator, args = trainer.accelerator, trainer.args
     if accelerator.distributed_type in _OTHER_ENGINES:
         return _OTHER_ENGINES[accelerator.distributed_type]
@@ -79,7 +78,8 @@ def _unsupported(trainer: transformers.Trainer, model: Any) -> str | None:
         for size, layout in _OTHER_LAYOUTS.items():
             if (getattr(config, size, None) or 1) > 1:
                 return f"{layout} ({size}={getattr(config, size)})"
-    if getattr(model, "is_distributed_loading_by_transformers", False) and args.world_size > 1:
+    is_sharded = getattr(model, "is_distributed_loading_by_transformers", False)
+    if model is not None and is_sharded and args.world_size > 1:
         # The Trainer averages these with hooks of its own, which would leave them too small.
         for name, parameter in model.named_parameters():
             if parameter.requires_grad and not is_dtensor(parameter):

@@ -14,7 +14,7 @@ import functools
 import logging
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -27,7 +27,8 @@ from gradcoord.torch._stepper import Stepper
 
 try:
     import transformers
-    from accelerate.optimizer import AcceleratedOptimizer
+    from accelerate.optimizer import AcceleratedOptimizer  # type: ignore[import-untyped]
+    from accelerate.utils import is_compiled_module  # type: ignore[import-untyped]
 
     from gradcoord.torch._loss_weight import confirm_weight, count_items
     from gradcoord.torch._trainer_checks import check_hooks, check_setup
@@ -39,6 +40,8 @@ except ImportError as error:
     ) from error
 
 __all__ = ["Seq2SeqTrainer", "Trainer", "TrainerMixin"]
+
+_Theirs: TypeAlias = Any  # What is only passed to or from the Trainer class that is mixed in.
 
 _logger = logging.getLogger("gradcoord")
 
@@ -58,13 +61,13 @@ class TrainerMixin(_Base):
     Other arguments are the Trainer's.
     """
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
+    def __init_subclass__(cls, **kwargs: _Theirs) -> None:
         super().__init_subclass__(**kwargs)
         if transformers.Trainer in cls.__mro__[: cls.__mro__.index(TrainerMixin)]:
             raise TypeError(f"TrainerMixin must come before the Trainer in {cls.__name__}'s bases")
 
     def __init__(
-        self, *args: Any, distinct: PatternList = (), job: Job | None = None, **kwargs: Any
+        self, *args: _Theirs, distinct: PatternList = (), job: Job | None = None, **kwargs: _Theirs
     ) -> None:
         check_hooks(type(self))
         super().__init__(*args, **kwargs)
@@ -89,10 +92,14 @@ class TrainerMixin(_Base):
             if count is not None:
                 return float(count)
         model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
-        smoothed = self.label_smoother is not None and self.compute_loss_func is None
-        return count_items(model, inputs, smoothed=smoothed)
+        if self.compute_loss_func is not None:
+            return count_items(model, inputs, smoothed=False, compiled=False)
+        compiled = any(map(is_compiled_module, (self.model, self.model_wrapped)))
+        return count_items(
+            model, inputs, smoothed=self.label_smoother is not None, compiled=compiled
+        )
 
-    def train(self, *args: Any, **kwargs: Any) -> Any:
+    def train(self, *args: _Theirs, **kwargs: _Theirs) -> _Theirs:
         """As the Trainer's. The layout is derived and checked anew for each call."""
         try:
             return super().train(*args, **kwargs)
@@ -102,7 +109,7 @@ class TrainerMixin(_Base):
             if stepper is not None and stepper.microbatches:  # It stopped inside a window.
                 stepper.reset()
 
-    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+    def get_batch_samples(self, *args: _Theirs, **kwargs: _Theirs) -> _Theirs:
         """As the Trainer's, without its collective: the step's one round totals the counts."""
         stepper, job = self.__stepper_of(self.model_wrapped), checked_group(self.__job)
         with (
@@ -168,7 +175,7 @@ class TrainerMixin(_Base):
             _set(self, current_gradient_accumulation_steps=1),
             _set(self.args, gradient_accumulation_steps=1, average_tokens_across_devices=False),
         ):
-            self.__run_microbatch(stepper, training_step, model, inputs)
+            self.__run_microbatch(stepper, training_step, model, inputs, num_items_in_batch)
         if not self.accelerator.sync_gradients:
             return torch.zeros((), device=self.args.device)
 
@@ -190,6 +197,7 @@ class TrainerMixin(_Base):
         training_step: Callable[..., object],
         model: nn.Module,
         inputs: Mapping[str, Any],
+        window_count: object,
     ) -> None:
         expected = float(self.loss_weight(inputs))
         is_declared = type(self).loss_weight is not TrainerMixin.loss_weight
@@ -206,7 +214,7 @@ class TrainerMixin(_Base):
             stepper.backward(loss * weight if weight else loss.nan_to_num() * 0, weight)
 
         # With the microbatch's own count, a loss that divides by it and one that ignores it agree.
-        has_count = is_declared or "labels" in inputs
+        has_count = is_declared or window_count is not None or torch.is_tensor(inputs.get("labels"))
         count = torch.tensor(expected or 1.0, device=self.args.device) if has_count else None
         with _set(self.accelerator, backward=backward):
             training_step(model, inputs, count)
