@@ -8,6 +8,11 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.nn import functional
 
+import ranks
+
+ranks.preload("pytest", "gradcoord.torch")
+torch.set_num_threads(1)
+
 VOCABULARY, WIDTH, LENGTH = 11, 6, 4
 MAX_NORM = 0.05
 TOLERANCE = 1e-5
@@ -60,8 +65,8 @@ def batches(step, rank, microbatches=3):
     return [batch(step, rank, index) for index in range(microbatches)]
 
 
-def everyone(step, ranks, microbatches=3):
-    return [each for rank in range(ranks) for each in batches(step, rank, microbatches)]
+def everyone(step, places, microbatches=3):
+    return [each for rank in range(places) for each in batches(step, rank, microbatches)]
 
 
 def loss_and_weight(logits, labels):

@@ -1,4 +1,4 @@
-"""Saving and restoring a Stepper's window."""
+"""Saving and restoring a lone Stepper's window. test_stepper_windows.py has several ranks."""
 
 import struct
 import zlib
@@ -6,26 +6,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from stepper_support import (
-    MAX_NORM,
-    Model,
-    Reference,
-    batches,
-    failure_of,
-    loss_of,
-    run_window,
-    whole,
-)
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
-from torch.nn.parallel import DistributedDataParallel as Ddp
 
 import gradcoord
 from gradcoord import ArgumentError
 from gradcoord.torch import Stepper
-
-from ranks import run_ranks
 
 VERSION_1 = Path(__file__).parents[1] / "data" / "torch-window-v1"
 
@@ -107,50 +92,3 @@ def test_a_failed_save_keeps_the_last_file_and_the_window(tmp_path):
         stepper.save(path)
     assert path.read_bytes() == before
     assert stepper.finish().weight == 2 and model.weight.grad.tolist() == [[1, 2], [1, 2]]
-
-
-def build(engine):
-    model = Model(torch.bfloat16 if engine == "bfloat16" else torch.float32)
-    model.embed.sparse = engine == "sparse"
-    if engine == "fsdp":
-        mesh = init_device_mesh("cpu", (2,))
-        for module in (*model.blocks, model):
-            fully_shard(module, mesh=mesh)
-    wrapped = model if engine in ("fsdp", "summed") else Ddp(model)
-    return model, wrapped, Stepper(wrapped, MAX_NORM, summed=["*"] * (engine == "summed"))
-
-
-def save_and_resume(rank, folder):
-    for engine in ("ddp", "uneven", "sparse", "bfloat16", "fsdp", "summed"):
-        path = folder / f"{engine}.{rank}"
-        data = [batches(0, 0, 4), batches(0, 1, 2 if engine == "uneven" else 4)]
-        model, wrapped, stepper = build(engine)
-        for index, each in enumerate(stepper.window(data[rank])):
-            stepper.backward(*loss_of(wrapped, each))
-            if index == 1:
-                stepper.save(path)
-        result = stepper.finish()
-        if engine != "bfloat16":
-            Reference().step(data[0] + data[1]).compare(result, model)
-        resumed, wrapped, stepper = build(engine)
-        stepper.restore(path)
-        assert run_window(stepper, wrapped, data[rank][stepper.microbatches :]) == result, engine
-        for ours, theirs in zip(resumed.parameters(), model.parameters(), strict=True):
-            if theirs.grad is not None:
-                assert ours.grad.layout == theirs.grad.layout
-                assert torch.equal(whole(ours.grad).to_dense(), whole(theirs.grad).to_dense())
-    model, wrapped, stepper = build("ddp")
-    stepper.backward(*loss_of(wrapped, data[rank][0]))
-    failures = [
-        failure_of(stepper.restore, folder / name)
-        for name in (["ddp.0", "missing"][rank], ["ddp.0", "uneven.1"][rank], "ddp.0")
-    ]
-    Reference().step([data[0][0], data[1][0]]).compare(stepper.finish(), model)
-    return failures
-
-
-def test_ranks_resume_to_the_same_bits_or_all_refuse(tmp_path):
-    for missing, mixed, swapped in run_ranks(save_and_resume, 2, tmp_path):
-        assert "No such file" in missing[1] and missing[2] == [1]
-        assert "another save" in mixed[1] and mixed[2] == [0, 1]
-        assert "the rank is 0 in the file, but 1 here" in swapped[1] and swapped[2] == [1]

@@ -69,6 +69,8 @@ class Gradients:
 
     def _index(self) -> None:
         self.names: dict[Tensor, str] = {n.parameter: n.name for n in self._tree.named.values()}
+        self._measured = [(partition.parameter, partition) for partition in self.partitions]
+        self._tied_here = [partition for partition in self.partitions if len(partition.ends) > 1]
         self._ddp = self.engine.ddp_ranks()
         self._narrow = [
             p for p in self.names if gradient_dtype(p).itemsize < 4 and p not in self._ddp
@@ -122,7 +124,7 @@ class Gradients:
         held = self.held
         self.engine.sync()
         self.engine.hand_over(held)
-        for partition in self.partitions:
+        for partition in self._tied_here:
             for end in partition.ends[1:]:
                 held.take([end.parameter])
                 if end.parameter in held:
@@ -132,9 +134,12 @@ class Gradients:
         held.take(list(held))
         held.release(p for p, total in held.items() if total.is_sparse or not keep_wide)
         buffers = {}
-        for partition in self.partitions:
-            parameter = partition.parameter
-            if held and parameter in held:
+        for parameter, partition in self._measured:
+            gradient = parameter.grad
+            plain = type(gradient) is Tensor and gradient.layout is torch.strided
+            if gradient is not None and plain and gradient.is_contiguous():
+                buffers[partition.name] = gradient
+            elif held and parameter in held:
                 buffers[partition.name] = held[parameter]
             elif (buffer := gradient_buffer(partition.name, parameter)) is not None:
                 buffers[partition.name] = buffer.values
@@ -143,18 +148,16 @@ class Gradients:
         return buffers
 
     def check(self, buffers: dict[str, Tensor], *, unscaling: bool) -> None:
-        for partition in self.partitions:
-            parameter = partition.parameter
-            if partition.name not in buffers:
+        for parameter, partition in self._measured:
+            if parameter.requires_grad or partition.name not in buffers:
                 continue
-            if not parameter.requires_grad and not any(
-                end.parameter.requires_grad for end in partition.ends
-            ):
+            if not any(end.parameter.requires_grad for end in partition.ends):
                 raise ArgumentError(
                     f'parameter "{partition.name}" is frozen, but has a gradient. Set its .grad to '
                     "None"
                 )
-            if unscaling and gradient_dtype(parameter) == torch.float16:
+        for parameter, partition in self._measured if unscaling else ():
+            if gradient_dtype(parameter) == torch.float16 and partition.name in buffers:
                 raise ArgumentError(
                     f'the gradient of "{partition.name}" is float16, and unscaling it would lose '
                     "what the loss scale saved. Keep the parameter in float32 and use autocast, or "
@@ -170,7 +173,7 @@ class Gradients:
         while self._write_backs:
             self._write_backs.pop()()
         self.held.release(self.held)
-        for partition in self.partitions:
+        for partition in self._tied_here:
             for end in partition.ends[1:]:
                 if (gradient := partition.parameter.grad) is not None:
                     set_gradient(end.parameter, local_tensor(gradient).clone())

@@ -319,8 +319,8 @@ def _process_group(ranks: tuple[int, ...], may_make: bool) -> dist.ProcessGroup 
     if len(ranks) == dist.get_world_size():
         return dist.distributed_c10d._get_default_group()
     if not may_make:
-        groups = dist.distributed_c10d._world.pg_group_ranks.items()
-        return next((group for group, members in groups if tuple(sorted(members)) == ranks), None)
+        groups: dict[Any, Any] = dist.distributed_c10d._world.pg_group_ranks
+        return next((each for each in groups if tuple(sorted(groups[each])) == ranks), None)
     made = _made.setdefault(dist.group.WORLD, {})
     if ranks not in made:
         made[ranks] = dist.new_group(list(ranks))

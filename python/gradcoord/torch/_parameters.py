@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import fnmatch
+import itertools
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias
 
@@ -56,28 +58,20 @@ class Tree:
         self, roots: list[tuple[str, nn.Module]], stand_ins: Mapping[torch.Tensor, nn.Parameter]
     ) -> None:
         self._stand_ins = stand_ins
-        self._modules: list[nn.Module] = []
+        self._views: list[Iterable[object]] = []  # Live, of each module's own members.
         self._found: dict[torch.Tensor, Named] = {}
         self.named: dict[str, Named] = {}
         for prefix, root in roots:
             self._walk(root, prefix, prefix)
-        # Holding the objects keeps their identities from being used again.
-        self._members = self._read_members()
-        self._identities = list(map(id, self._members))
+        self._members = list(itertools.chain.from_iterable(self._views))
 
     def is_current(self) -> bool:
         """Whether no parameter or module has been added, removed or replaced since."""
-        return list(map(id, self._read_members())) == self._identities
-
-    def _read_members(self) -> list[object]:
-        members: list[object] = []
-        for module in self._modules:
-            members += module._parameters.values()
-            members += module._modules.values()
-        return members
+        members = list(itertools.chain.from_iterable(self._views))
+        return len(members) == len(self._members) and all(map(operator.is_, members, self._members))
 
     def _walk(self, module: nn.Module, prefix: str, full_prefix: str) -> None:
-        self._modules.append(module)
+        self._views += (module._parameters.values(), module._modules.values())
         for key, parameter in module._parameters.items():
             if parameter is not None:
                 self._add(prefix + key, full_prefix + key, parameter)

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import numbers
 import struct
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from gradcoord import ArgumentError, LossTotals
+from gradcoord import ArgumentError, LossTotals, _checks
 from gradcoord.torch.losses import Terms
 
 
@@ -107,11 +106,6 @@ def _check(name: str, value: object) -> Tensor | float:
             kind = "an integer" if integer else "real"
             raise ArgumentError(f"`{name}` is {value.dtype}; it must be {kind}")
         return value.detach().reshape(())
-    if isinstance(value, numbers.Integral):
-        return int(value)
-    if isinstance(value, numbers.Real) and not integer:
-        return float(value)
     if isinstance(value, Terms):
         raise ArgumentError("Terms carry their own weight and count; give neither beside them")
-    kind = "an integer" if integer else "a number"
-    raise ArgumentError(f"`{name}` is {value!r}; it must be {kind} or a tensor of one")
+    return (_checks.whole if integer else _checks.number)(f"`{name}`", value)
