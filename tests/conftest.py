@@ -1,6 +1,6 @@
 """Fixtures for tests that drive the built programs.
 
-CTest runs each test_*.py of e2e/ and python/. To run one by hand:
+CTest runs the test_*.py of e2e/ and python/. To run one by hand:
 
     GRADCOORD_BUILD_DIR=build /usr/bin/python3 -m pytest tests/e2e/test_run.py
     .cache/venv/bin/python -m pytest tests/python/test_rounds.py

@@ -1,9 +1,22 @@
-file(GLOB python_tests CONFIGURE_DEPENDS "${CMAKE_CURRENT_SOURCE_DIR}/test_*.py")
-foreach(file IN LISTS python_tests)
-  cmake_path(GET file STEM name)
-  add_test(NAME python.${name} COMMAND "${GRADCOORD_PYTHON}" -m pytest "${file}")
+# Importing torch takes seconds, so each test is several files. The last takes all that are left.
+file(GLOB remaining CONFIGURE_DEPENDS "${CMAKE_CURRENT_SOURCE_DIR}/test_*.py")
+
+function(gradcoord_python_test name pattern)
+  set(files ${remaining})
+  list(FILTER files INCLUDE REGEX "/test_(${pattern})[^/]*$")
+  list(REMOVE_ITEM remaining ${files})
+  set(remaining ${remaining} PARENT_SCOPE)
+  add_test(NAME python.${name} COMMAND "${GRADCOORD_PYTHON}" -m pytest ${files})
   set_tests_properties(python.${name} PROPERTIES
     LABELS python
+    COST 100  # So that they start first.
     ENVIRONMENT
       "GRADCOORD_BUILD_DIR=${PROJECT_BINARY_DIR};PYTHONPATH=${PROJECT_BINARY_DIR}/python")
-endforeach()
+endfunction()
+
+gradcoord_python_test(layouts "layouts")
+gradcoord_python_test(stepper "stepper")
+gradcoord_python_test(huggingface "huggingface|finetune")
+gradcoord_python_test(scope "scope|abort|moe")
+gradcoord_python_test(losses_and_clip "losses|objectives|clip")
+gradcoord_python_test(package ".")

@@ -8,7 +8,6 @@ import threading
 import pytest
 import torch
 import torch.distributed as dist
-from scope_support import Boom, FailInBackward, caught, engine_sum, rebuild_engine
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
@@ -16,6 +15,7 @@ import gradcoord
 from gradcoord.torch import _abort, default_job, engine_intact, guard
 
 from ranks import run_ranks
+from scope_support import Boom, FailInBackward, caught, engine_sum, rebuild_engine
 
 WORLD = 3
 

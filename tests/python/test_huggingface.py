@@ -4,17 +4,18 @@ import functools
 import math
 
 import accelerate
-import huggingface_cases as cases
 import pytest
 import torch
 import transformers
-from huggingface_cases import Task, aligned_loss, arguments, build, check, run, shifted_loss
 from torch.distributed.tensor import DTensor
 from torch.nn.functional import cross_entropy
 from transformers.distributed import DistributedConfig
 
 import gradcoord
 from gradcoord.torch.huggingface import Seq2SeqTrainer, Trainer, TrainerMixin
+
+import huggingface_cases as cases
+from huggingface_cases import Task, aligned_loss, arguments, build, check, run, shifted_loss
 
 GPT2 = Task()
 LLAMA = Task(cases.llama)

@@ -4,17 +4,18 @@ import importlib
 import sys
 
 import accelerate
-import huggingface_cases as cases
 import pytest
 import torch
 import transformers
-from huggingface_cases import Task, arguments, build, run
 from torch.nn.functional import cross_entropy
 from transformers.distributed import DistributedConfig
 
 import gradcoord
 from gradcoord import ArgumentError
 from gradcoord.torch.huggingface import Trainer, TrainerMixin
+
+import huggingface_cases as cases
+from huggingface_cases import Task, arguments, build, run
 
 
 @pytest.mark.parametrize("package", ["transformers", "accelerate.optimizer"])

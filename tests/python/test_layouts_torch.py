@@ -6,24 +6,6 @@ Run with -s to see the errors.
 import pytest
 import torch
 import torch.distributed as dist
-from stepper_support import (
-    LENGTH,
-    MAX_NORM,
-    TOLERANCE,
-    VOCABULARY,
-    WIDTH,
-    Block,
-    Model,
-    Reference,
-    batch,
-    batches,
-    everyone,
-    loss_and_weight,
-    loss_of,
-    run_window,
-    sgd,
-    strict_warnings,
-)
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -45,6 +27,24 @@ from torch.nn.parallel import DistributedDataParallel as Ddp
 from gradcoord.torch import Stepper
 
 from ranks import run_ranks
+from stepper_support import (
+    LENGTH,
+    MAX_NORM,
+    TOLERANCE,
+    VOCABULARY,
+    WIDTH,
+    Block,
+    Model,
+    Reference,
+    batch,
+    batches,
+    everyone,
+    loss_and_weight,
+    loss_of,
+    run_window,
+    sgd,
+    strict_warnings,
+)
 
 STEPS = 3
 BFLOAT16_TOLERANCE = 3e-2

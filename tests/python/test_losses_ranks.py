@@ -6,7 +6,6 @@ import math
 import pytest
 import torch
 import torch.distributed as dist
-from loss_models import OBJECTIVES, Model, examples, reference
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
@@ -18,6 +17,7 @@ import gradcoord
 import gradcoord.torch
 from gradcoord.torch import losses
 
+from loss_models import OBJECTIVES, Model, examples, reference
 from ranks import run_ranks
 
 MAX_NORM = 0.05

@@ -13,13 +13,13 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from moe_reference import reference
-from scope_support import caught
 
 from gradcoord import Shard
 from gradcoord.torch import Scope, Stepper, default_job
 
+from moe_reference import reference
 from ranks import run_ranks
+from scope_support import caught
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "moe"
 sys.path.insert(0, str(EXAMPLE))

@@ -6,7 +6,6 @@ import weakref
 import pytest
 import torch
 import torch.distributed as dist
-from scope_support import FailInBackward, caught
 from torch.testing import assert_close
 
 import gradcoord
@@ -14,6 +13,7 @@ from gradcoord.torch import Scope, Stepper, default_job
 from gradcoord.torch.losses import Terms
 
 from ranks import run_ranks
+from scope_support import FailInBackward, caught
 
 WORLD = 3
 RANKS = range(WORLD)

@@ -6,7 +6,6 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from scope_support import Boom, FailInBackward, caught, rebuild_engine
 from torch.utils.checkpoint import checkpoint
 
 import gradcoord
@@ -14,6 +13,7 @@ from gradcoord.torch import Scope, ScopeError, engine_intact, guard
 from gradcoord.torch.losses import Terms
 
 from ranks import run_ranks
+from scope_support import Boom, FailInBackward, caught, rebuild_engine
 
 WORLD = 3
 ONE_EACH = [1] * WORLD

@@ -4,7 +4,6 @@ import math
 
 import pytest
 import torch
-from stepper_support import MAX_NORM, Model, Reference, batches, loss_of, relative, run_window, sgd
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
@@ -12,6 +11,8 @@ import gradcoord
 from gradcoord import ArgumentError, LayoutError
 from gradcoord.torch import Stepper, _reading
 from gradcoord.torch.losses import Terms
+
+from stepper_support import MAX_NORM, Model, Reference, batches, loss_of, relative, run_window, sgd
 
 
 class Weights(nn.Module):

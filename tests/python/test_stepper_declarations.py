@@ -6,7 +6,6 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
-from stepper_support import MAX_NORM, Model, Reference, batches, everyone, failure_of, run_window
 from torch import nn
 from torch.distributed._composable import replicate
 from torch.distributed.device_mesh import init_device_mesh
@@ -19,6 +18,7 @@ from torch.nn.parallel import DistributedDataParallel as Ddp
 from gradcoord.torch import Stepper, default_job
 
 from ranks import run_ranks
+from stepper_support import MAX_NORM, Model, Reference, batches, everyone, failure_of, run_window
 
 CASES = {}
 

@@ -6,6 +6,17 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel as Ddp
+from torch.utils.checkpoint import checkpoint
+
+from gradcoord import Group
+from gradcoord.torch import Stepper, default_job, engine_intact, guard
+
+from ranks import run_ranks
 from stepper_support import (
     MAX_NORM,
     Model,
@@ -18,17 +29,6 @@ from stepper_support import (
     sgd,
     whole,
 )
-from torch import nn
-from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
-from torch.nn.parallel import DistributedDataParallel as Ddp
-from torch.utils.checkpoint import checkpoint
-
-from gradcoord import Group
-from gradcoord.torch import Stepper, default_job, engine_intact, guard
-
-from ranks import run_ranks
 
 
 class Branching(Model):
