@@ -35,7 +35,8 @@ class Connection::Impl {
   Impl(JobOptions options, Address address)
       : options_(std::move(options)),
         address_(std::move(address)),
-        session_(MakeIdentity(options_), address_.ToString(), Bounded(options_.timeout)),
+        session_(MakeIdentity(options_), address_.ToString(), Bounded(options_.timeout),
+                 options_.host_rank),
         transport_(MakeGrpcTransport(address_, Trim(options_.token))),
         keeper_([this] { KeepAlive(); }) {}
 

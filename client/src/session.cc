@@ -17,15 +17,18 @@ constexpr Time kFirstBackoff = milliseconds(20);
 constexpr Time kLongestBackoff = milliseconds(400);
 // A Leave that is lost makes a finished rank look dead, so it is worth a short wait.
 constexpr Time kLeaveTimeout = milliseconds(1000);
+// As long as a coordinator gives a closed stream by default.
+constexpr Time kHostGrace = milliseconds(500);
 
 std::shared_ptr<v1::WorkerMessage> NewMessage() { return std::make_shared<v1::WorkerMessage>(); }
 
 }  // namespace
 
-Session::Session(v1::Join identity, std::string address, Time timeout)
+Session::Session(v1::Join identity, std::string address, Time timeout, std::optional<int> host_rank)
     : identity_(std::move(identity)),
       address_(std::move(address)),
       timeout_(timeout),
+      host_rank_(host_rank),
       standing_error_{ErrorKind::kUnavailable, "this rank has not joined"} {}
 
 void Session::Join(Time now) {
@@ -129,6 +132,14 @@ void Session::OnMessage(v1::CoordinatorMessage message, Time now) {
 
 void Session::OnStreamClosed(const std::string& reason, Time now) {
   stream_open_ = false;
+  if (!closed_since_) closed_since_ = now;
+  if (host_rank_ && phase_ == Phase::kMember && now - *closed_since_ >= kHostGrace) {
+    return DropOut({ErrorKind::kMembershipChanged,
+                    "job " + Quote(identity_.job()) + " is over: rank " + to_string(*host_rank_) +
+                        " died or exited, and the coordinator that it hosted at " + address_ +
+                        " with it. Its own log should say why. To go on, connect again.",
+                    {*host_rank_}});
+  }
   LoseStream(reason, now, now);
 }
 
@@ -276,6 +287,7 @@ void Session::OnPulse(const v1::Pulse& pulse) {
   silence_timeout_ = bounded(pulse.silence_timeout_us());
   waiting_for_ = pulse.waiting_for();
   failed_attempts_ = 0;
+  closed_since_.reset();
   last_trouble_.clear();
   turned_away_ = false;
 }

@@ -11,7 +11,8 @@ from gradcoord import _checks, _native
 from gradcoord._errors import ArgumentError, AuthError, JoinError
 from gradcoord._host import Host
 from gradcoord._job import Job
-from gradcoord._meeting import Messenger, meet
+from gradcoord._mailbox import Mailbox
+from gradcoord._meeting import meet
 from gradcoord._notices import Notices
 
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ def connect(
     is initialised, or else of the launcher.
 
     With no address, a lone process hosts the coordinator itself. So does rank 0 of the process
-    group, and the call is then a collective of that group.
+    group, and every rank of that group must then call this.
     """
     group = process_group if process_group is not None else default_process_group()
     try:
@@ -47,8 +48,8 @@ def connect(
         rank, world_size = _place(rank, world_size, group)
     except ArgumentError as error:
         raise JoinError(f"cannot join: {error}") from None
-    messenger = functools.partial(_over_group, group, rank, world_size, timeout_ms / 1000)
-    return join(address, name, rank, world_size, token, timeout_ms, messenger)
+    mailbox = functools.partial(_over_group, group, rank, world_size, timeout_ms / 1000)
+    return join(address, name, rank, world_size, token, timeout_ms, mailbox)
 
 
 def join(
@@ -58,9 +59,9 @@ def join(
     world_size: int,
     token: str | None,
     timeout_ms: int,
-    messenger: Callable[[], Messenger],
+    mailbox: Callable[[], Mailbox],
 ) -> Job:
-    """`messenger` is used only to share a coordinator, if there is no address."""
+    """`mailbox` is used only to share a coordinator, if there is no address."""
     token = variable("TOKEN") if token is None else token
     if not isinstance(token, str):
         raise AuthError(f"cannot join: the token is a {type(token).__name__}; it must be a string")
@@ -68,16 +69,19 @@ def join(
     _native.check_join(name, rank, world_size, token.encode(errors="surrogatepass"), timeout_ms)
 
     host = None
-    if not address:
+    hosted = not address
+    if hosted:
         token = token or secrets.token_urlsafe(32)
         if world_size == 1:
             host = Host("127.0.0.1", token)
             address = f"127.0.0.1:{host.port}"
         else:
-            host, address, token = meet(messenger(), rank, token)
+            host, address, token = meet(mailbox(), token)
     try:
         notices = Notices(rank)
-        native = _native.connect(address, name, rank, world_size, token, timeout_ms, notices.native)
+        native = _native.connect(
+            address, name, rank, world_size, token, timeout_ms, hosted, notices.native
+        )
     except BaseException:
         if host is not None:
             host.retire()
@@ -123,7 +127,7 @@ def _place(
 
 def _over_group(
     group: "ProcessGroup | None", rank: int, world_size: int, timeout_s: float
-) -> Messenger:
+) -> Mailbox:
     if group is None or (rank, world_size) != (group.rank(), group.size()):
         found = "none is initialised"
         if group is not None:
@@ -134,6 +138,4 @@ def _over_group(
             "init_process_group first, start the ranks with `gradcoord run`, or set "
             "GRADCOORD_ADDRESS to that of a `gradcoord serve`"
         )
-    from gradcoord._messengers import OverGroup  # It imports torch.
-
-    return OverGroup(group, timeout_s)
+    return Mailbox(group.get_group_store(), "connect", rank, world_size, timeout_s)

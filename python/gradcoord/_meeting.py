@@ -7,52 +7,38 @@ import json
 import os
 import socket
 from pathlib import Path
-from typing import Protocol
 
 from gradcoord._errors import Error, Unavailable
 from gradcoord._host import Host
+from gradcoord._mailbox import Mailbox
 
 
-class Messenger(Protocol):
-    """What the ranks have before they have a coordinator. Each method is a collective."""
-
-    def all_equal(self, value: int) -> bool:
-        """The answer counts on rank 0."""
-
-    def broadcast(self, data: bytes) -> bytes:
-        """Rank 0's data."""
-
-
-def meet(messenger: Messenger, rank: int, token: str) -> tuple[Host | None, str, str]:
+def meet(mailbox: Mailbox, token: str) -> tuple[Host | None, str, str]:
     """Returns rank 0's host, and on every rank its address and token."""
-    one_machine = messenger.all_equal(_machine())
-    host = None
-    offer = {}
-    if rank == 0:
+    host: Host | None = None
+
+    def make_offer(machines: list[str]) -> str:
+        nonlocal host
         try:
-            host, address = _start(one_machine, token)
-            offer = {"address": address, "token": token}
+            host, address = _start(len(set(machines)) == 1, token)
         except Error as error:
-            offer = {"error": str(error)}
-    try:
-        offer = json.loads(messenger.broadcast(json.dumps(offer).encode()))
-    except BaseException:
-        if host is not None:
-            host.stop()
-        raise
+            return json.dumps({"error": str(error)})
+        return json.dumps({"address": address, "token": token})
+
+    offer = json.loads(mailbox.exchange(_machine(), make_offer))
     if "error" in offer:
         raise Unavailable(f"rank 0 could not host the coordinator: {offer['error']}", [0])
     return host, offer["address"], offer["token"]
 
 
-def _machine() -> int:
+def _machine() -> str:
     """Equal on ranks that share a loopback interface. If unsure, it is different on each."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text()
         identity = f"{socket.gethostname()} {boot} {os.readlink('/proc/self/ns/net')}".encode()
     except OSError:
         identity = os.urandom(16)
-    return int.from_bytes(hashlib.sha256(identity).digest()[:7])
+    return hashlib.sha256(identity).hexdigest()
 
 
 def _start(one_machine: bool, token: str) -> tuple[Host, str]:

@@ -161,6 +161,7 @@ def connect(
     world_size: int,
     token: str,
     timeout_ms: int,
+    hosted: bool,
     notices: Notices,
     /,
 ) -> Job: ...

@@ -76,7 +76,8 @@ void CheckJoin(const std::string& name, int rank, int world_size, const nb::byte
 }
 
 Job Join(const std::string& address, const std::string& name, int rank, int world_size,
-         const std::string& token, int64_t timeout_ms, const std::shared_ptr<Notices>& notices) {
+         const std::string& token, int64_t timeout_ms, bool hosted,
+         const std::shared_ptr<Notices>& notices) {
   return Blocking([&] {
     return Connect({.address = address,
                     .job = name,
@@ -86,7 +87,8 @@ Job Join(const std::string& address, const std::string& name, int rank, int worl
                     .on_failure = [notices](const Error& error) { notices->Add(error); },
                     .on_warning = [notices](const StallWarning& stall) { notices->Add(stall); },
                     .token = token,
-                    .interrupted = SignalHandlerRaised});
+                    .interrupted = SignalHandlerRaised,
+                    .host_rank = hosted ? std::optional(0) : std::nullopt});
   });
 }
 

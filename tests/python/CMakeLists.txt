@@ -10,6 +10,8 @@ function(gradcoord_python_test name pattern)
   set_tests_properties(python.${name} PROPERTIES
     LABELS python
     COST 100  # So that they start first.
+    # Or every process would compile torch's sources again.
+    ENVIRONMENT_MODIFICATION "PYTHONDONTWRITEBYTECODE=unset:"
     ENVIRONMENT
       "GRADCOORD_BUILD_DIR=${PROJECT_BINARY_DIR};PYTHONPATH=${PROJECT_BINARY_DIR}/python")
 endfunction()

@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 import threading
+import time
 
 import pytest
 
@@ -114,14 +115,67 @@ def test_coordinator_serves_the_others_after_rank_0_closes_and_then_stops():
 
 
 def connect_alone(rank):
+    import torch
+
+    for lonely in (0, 1, 1):
+        if rank == lonely:
+            with pytest.raises(gradcoord.Unavailable, match="Every rank .* must connect") as caught:
+                gradcoord.connect(timeout=0.1)
+            assert caught.value.ranks == [[1], []][rank]
+        total = torch.tensor([10 + rank, 20 + rank])
+        torch.distributed.all_reduce(total)
+        assert total.tolist() == [21, 41]
+    return gradcoord.connect().all_reduce([1])
+
+
+def test_rank_that_connects_alone_gives_up_and_spoils_neither_the_engine_nor_a_retry():
+    assert run_ranks(connect_alone, 2) == [[2], [2]]
+
+
+def lose_the_host(rank):
+    job = gradcoord.connect(timeout=3600)
+    job.barrier()
     if rank == 0:
-        with pytest.raises(gradcoord.Unavailable, match="every rank must connect"):
-            gradcoord.connect(timeout=0.2)
-        return "refused"
+        job.get_key("ready")
+        os._exit(1)
+    with pytest.raises(gradcoord.MembershipChanged, match="rank 0 died") as caught:
+        job.set_key("ready", "yes")
+        job.barrier()
+    return caught.value.ranks
 
 
-def test_rank_that_connects_alone_gives_up_in_time():
-    assert run_ranks(connect_alone, 2) == ["refused", None]
+def test_death_of_the_hosting_rank_is_traced_to_it_without_waiting_for_the_timeout():
+    assert run_ranks(lose_the_host, 2, may_die=[0]) == [None, [0]]
+
+
+def come_late(rank, address):
+    import torch.distributed as dist
+
+    os.environ["GRADCOORD_ADDRESS"] = address
+    gradcoord.torch._job.TIMEOUT_S = 2.0
+    dist.barrier()
+    if rank == 0:
+        time.sleep(2.5)  # The delay is the input.
+    return gradcoord.torch.default_job().all_reduce([1])
+
+
+@pytest.mark.parametrize("hosted", [True, False])
+def test_default_job_waits_for_a_late_rank_longer_than_for_a_coordinator(serve, hosted):
+    assert run_ranks(come_late, 2, "" if hosted else serve().address) == [[2], [2]]
+
+
+def interrupt_a_guard(rank):
+    job = gradcoord.torch.default_job()
+    expected = KeyboardInterrupt if rank else gradcoord.ArgumentError
+    with pytest.raises(expected) as caught, gradcoord.torch.guard(), gradcoord.torch.guard():
+        if rank:
+            raise KeyboardInterrupt
+        job.barrier()
+    return getattr(caught.value, "ranks", None), job.all_reduce([1])
+
+
+def test_interrupt_under_a_guard_reaches_the_other_ranks_once():
+    assert run_ranks(interrupt_a_guard, 2) == [([1], [2]), (None, [2])]
 
 
 def host_elsewhere(rank):
@@ -154,14 +208,20 @@ def test_default_job_follows_the_process_group(tmp_path):
 
 
 def share_the_callers_job(rank, address):
+    import torch.distributed as dist
+
     os.environ["GRADCOORD_ADDRESS"] = address
     job = gradcoord.connect()
-    return job.address, gradcoord.torch.default_job() is job
+    same = gradcoord.torch.default_job() is job
+    job.barrier()
+    dist.destroy_process_group()
+    os.environ.update(RANK=str(rank), WORLD_SIZE="2")
+    return job.address, same and gradcoord.torch.default_job() is job, job.all_reduce([1])
 
 
 def test_default_job_is_the_callers_own_on_a_shared_coordinator(serve):
     address = serve().address
-    assert run_ranks(share_the_callers_job, 2, address) == [(address, True)] * 2
+    assert run_ranks(share_the_callers_job, 2, address) == [(address, True, [2])] * 2
 
 
 def forget_the_process_group(rank):

@@ -87,6 +87,15 @@ def guarded(group: Group, reason: Callable[[Exception], str]) -> Iterator[None]:
         finally:
             # Not before the abort: peers must hear of the cause ahead of its symptom.
             _settle()
+    except KeyboardInterrupt as interrupt:
+        # The caller may catch it and live on, so peers cannot count on hearing of its death.
+        told = vars(interrupt).setdefault("_gradcoord_told", [])  # Guards nest.
+        if group not in told:
+            told.append(group)
+            with contextlib.suppress(Error):
+                group.abort("it was interrupted")
+        _settle()
+        raise
 
 
 def _stems_from(error: BaseException | None, origin: BaseException | None) -> bool:

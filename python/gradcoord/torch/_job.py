@@ -1,11 +1,13 @@
 """The job that gradcoord.torch uses when it is given none."""
 
-import functools
 import hashlib
 import os
 import threading
 import weakref
 from collections.abc import Callable
+
+from torch.distributed import ProcessGroup
+from torch.distributed.constants import default_pg_timeout
 
 from gradcoord import _exit, _native
 from gradcoord._connect import (
@@ -18,7 +20,7 @@ from gradcoord._connect import (
 )
 from gradcoord._errors import JoinError
 from gradcoord._job import Job
-from gradcoord._messengers import OverStore
+from gradcoord._mailbox import Mailbox
 
 
 class _Jobs:
@@ -41,6 +43,9 @@ class _Jobs:
                 job = self._by_ranks[ranks] = make()
             return job
 
+    def __contains__(self, job: Job) -> bool:
+        return job is self._by_ranks.get(None)
+
     def _is_under(self, group: object) -> bool:
         return self._group is not None and self._group() is group
 
@@ -54,7 +59,7 @@ def default_job() -> Job:
     The first call connects, so every rank makes it. So does the first after the job is closed or
     the process group is replaced.
     """
-    return _jobs.get(None, _connect_all)
+    return _joined_by_caller() or _jobs.get(None, _connect_all)
 
 
 def job_over(ranks: tuple[int, ...]) -> Job:
@@ -65,34 +70,50 @@ def job_over(ranks: tuple[int, ...]) -> Job:
     group = default_process_group()
     if group is None or len(ranks) == group.size():
         return default_job()
-    rank = ranks.index(group.rank())
 
-    def make() -> Job:
+    def connect_some() -> Job:
         digest = hashlib.sha256(repr(ranks).encode()).hexdigest()[:8]
         name = f"{default_name()}.ranks-{ranks[0]}-{digest}"
-        messenger = functools.partial(OverStore, name, rank, len(ranks), TIMEOUT_S)
-        timeout_ms = int(TIMEOUT_S * 1000)
-        return join(variable("ADDRESS"), name, rank, len(ranks), None, timeout_ms, messenger)
+        return _connect(group, name, ranks.index(group.rank()), len(ranks))
 
-    return _jobs.get(ranks, make)
+    return _jobs.get(ranks, connect_some)
+
+
+def _place() -> tuple[int, int]:
+    group = default_process_group()
+    return _native.launcher_place() if group is None else (group.rank(), group.size())
 
 
 def _connect_all() -> Job:
     group = default_process_group()
-    place = _native.launcher_place() if group is None else (group.rank(), group.size())
-    if group is None and place[1] > 1:
+    rank, world_size = _place()
+    if world_size == 1:
+        return connect(world_size=1)
+    if group is None:
         raise JoinError(
-            f"the launcher started {place[1]} ranks, but torch has no process group. Call "
+            f"the launcher started {world_size} ranks, but torch has no process group. Call "
             "init_process_group first. To train alone, pass job=gradcoord.connect(world_size=1)"
         )
-    return _already_joined(place) or connect()
+    return _connect(group, default_name(), rank, world_size)
 
 
-def _already_joined(place: tuple[int, int]) -> Job | None:
+def _connect(group: ProcessGroup, name: str, rank: int, world_size: int) -> Job:
+    # The caller chose no timeout, so ranks may come as far apart as torch would let them.
+    patience_s = default_pg_timeout.total_seconds()
+    mailbox = Mailbox(group.get_group_store(), f"job/{name}", rank, world_size, patience_s)
+    if address := variable("ADDRESS"):
+        mailbox.exchange("here", lambda _: "")
+    return join(address, name, rank, world_size, None, int(TIMEOUT_S * 1000), lambda: mailbox)
+
+
+def _joined_by_caller() -> Job | None:
     """The caller's own connection, whose rank the coordinator would not give twice."""
-    wanted = (variable("ADDRESS"), default_name(), *place)
+    if not (address := variable("ADDRESS")):
+        return None
+    wanted = (address, default_name(), *_place())
     for job in list(_exit.jobs):
-        if not job.closed and (job.address, job.name, job.rank, job.world_size) == wanted:
+        same = (job.address, job.name, job.rank, job.world_size) == wanted
+        if same and not job.closed and job not in _jobs:
             return job
     return None
 

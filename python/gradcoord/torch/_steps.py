@@ -158,7 +158,7 @@ class Steps:
         try:
             with contextlib.nullcontext() if self._alone else guard(self.group):
                 yield
-        except Exception:
+        except (Exception, KeyboardInterrupt):
             self.discard()
             raise
 

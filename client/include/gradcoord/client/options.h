@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <functional>
+#include <optional>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -35,6 +36,10 @@ struct JobOptions {
   // says yes the call returns Unavailable. If the call had begun, the rank also drops out of its
   // epoch, and may rejoin.
   std::function<bool()> interrupted;
+
+  // The rank whose process holds the coordinator, if one does. Such a coordinator never comes back,
+  // so its loss is reported as that rank's death, and without waiting for `timeout`.
+  std::optional<int> host_rank;
 };
 
 // JoinError or AuthError if the options, apart from the address, are malformed.

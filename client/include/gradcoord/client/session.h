@@ -42,7 +42,8 @@ class Session {
   };
 
   // `identity` has all but the attempt, the epoch and `resume`. `address` is only for messages.
-  Session(v1::Join identity, std::string address, Time timeout);
+  // The last two are those of JobOptions.
+  Session(v1::Join identity, std::string address, Time timeout, std::optional<int> host_rank = {});
 
   // Calls. Start one only after TakeAnswer has returned the last one's answer.
 
@@ -105,6 +106,7 @@ class Session {
   v1::Join identity_;
   std::string address_;
   Time timeout_;
+  std::optional<int> host_rank_;
   Output output_;
 
   Phase phase_ = Phase::kOut;
@@ -125,7 +127,8 @@ class Session {
   Time last_heartbeat_{};
   Time heartbeat_interval_ = std::chrono::seconds(1);
   Time silence_timeout_ = std::chrono::seconds(10);
-  std::optional<Time> lost_since_;  // While a member has no working stream.
+  std::optional<Time> lost_since_;    // While a member has no working stream.
+  std::optional<Time> closed_since_;  // While every stream is closed from outside.
   Time retry_at_{};
   int failed_attempts_ = 0;
   std::string last_trouble_;  // Why the last stream ended; empty once one is answered.
