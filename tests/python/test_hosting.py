@@ -119,7 +119,7 @@ def connect_alone(rank):
 
     for lonely in (0, 1, 1):
         if rank == lonely:
-            with pytest.raises(gradcoord.Unavailable, match="Every rank .* must connect") as caught:
+            with pytest.raises(gradcoord.Unavailable, match="did not come within") as caught:
                 gradcoord.connect(timeout=0.1)
             assert caught.value.ranks == [[1], []][rank]
         total = torch.tensor([10 + rank, 20 + rank])
