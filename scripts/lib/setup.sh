@@ -13,6 +13,7 @@ test_packages=(
 )
 python_packages=(python3-dev python3-venv)
 venv=$root/.cache/venv
+requirements=$root/scripts/lib/python-requirements.txt
 
 say() { printf '==> %s\n' "$*" >&2; }
 
@@ -105,17 +106,26 @@ run_tests() {
   (cd "$root" && "${launcher[@]}" ctest --preset "$preset" -j "$(parallel_jobs)" "$@")
 }
 
-# Makes $venv, in which `import gradcoord` finds the package of build/.
-install_python_tools() {
-  local requirements=$root/scripts/lib/python-requirements.txt
-  if ! cmp -s "$requirements" "$venv/requirements.txt" || [[ ! -x $venv/bin/python ]]; then
-    say "Installing PyTorch and the Python tools into $venv (several GB)"
+has_python_tools() { [[ -x $venv/bin/python ]] && cmp -s "$requirements" "$venv/requirements.txt"; }
+
+pip_install() { "$venv/bin/python" -m pip install --quiet --no-compile "$@" >&2; }
+
+# Makes $venv, with what building the package needs. There `import gradcoord` finds that of build/.
+install_python_builder() {
+  if ! has_python_tools; then
     /usr/bin/python3 -m venv "$venv"
-    "$venv/bin/python" -m pip install --quiet --no-compile --requirement "$requirements" >&2
-    cp "$requirements" "$venv/requirements.txt"
+    pip_install --constraint "$requirements" nanobind scikit-build-core auditwheel patchelf
   fi
   echo "$root/build/python" \
     >"$("$venv/bin/python" -c 'import site; print(site.getsitepackages()[0])')/gradcoord.pth"
+}
+
+# Adds to $venv what the tests and the linters need.
+install_python_tools() {
+  ! has_python_tools || return 0
+  say "Installing PyTorch and the Python tools into $venv (several GB)"
+  pip_install --requirement "$requirements"
+  cp "$requirements" "$venv/requirements.txt"
 }
 
 # Runs a command that builds the package through pip. Left alone, pip would call the compiler by
@@ -125,7 +135,7 @@ with_build_settings() { CXX=${CXX:-c++} CMAKE_BUILD_PARALLEL_LEVEL=$(parallel_jo
 # Installs what is missing, and configures build/ with the package, the tests and the benchmarks.
 configure_everything() {
   install_missing "${build_packages[@]}" "${test_packages[@]}" "${python_packages[@]}"
-  install_python_tools
+  install_python_builder
   configure release "-DGRADCOORD_PYTHON=$venv/bin/python"
 }
 
@@ -135,7 +145,7 @@ build_programs() {
   local options=()
   [[ -z $(missing_packages "${test_packages[@]}") ]] ||
     options+=(-DGRADCOORD_TESTS=OFF -DGRADCOORD_BENCHMARKS=OFF)
-  [[ -f $venv/requirements.txt ]] || options+=(-DGRADCOORD_PYTHON=)
+  has_python_tools || options+=(-DGRADCOORD_PYTHON=)
   configure release "${options[@]}"
   build release gradcoord gradcoord-worker
 }
