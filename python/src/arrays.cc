@@ -112,7 +112,7 @@ TensorView ViewOf(const Array& array, const Label& label) {
 
 void RequireRowMajor(const Array& array, const Label& label, const char* reason) {
   if (IsRowMajor(array)) return;
-  label.Refuse(std::string("is not contiguous") + reason +
+  label.Refuse(std::string{"is not contiguous"} + reason +
                ". Give a copy made by contiguous() or numpy.ascontiguousarray");
 }
 

@@ -6,7 +6,7 @@
 namespace gradcoord::python {
 namespace {
 
-using namespace nb::literals;
+using nb::literals::operator""_a;
 using Sizes = std::vector<std::pair<std::string, int64_t>>;
 
 std::vector<TensorSpec> ToSpecs(const Sizes& sizes) {

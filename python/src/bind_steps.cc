@@ -10,7 +10,7 @@
 namespace gradcoord::python {
 namespace {
 
-using namespace nb::literals;
+using nb::literals::operator""_a;
 
 struct BoundLoneStep {
   explicit BoundLoneStep(int threads) : step(threads) {}
