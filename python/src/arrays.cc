@@ -139,7 +139,8 @@ Gradients::Gradients(std::vector<std::string> names, const nb::list& arrays,
       if (use == Use::kAdd) all_.push_back({names_[i]});
       continue;
     }
-    const nb::object out = outs ? nb::object((*outs)[i]) : nb::none();
+    nb::object out = nb::none();
+    if (outs) out = (*outs)[i];
     const Label label{"the gradient", &names_[i]};
     const Array& array =
         arrays_.emplace_back(Import(object, use == Use::kWrite && out.is_none(), label));

@@ -6,7 +6,6 @@
 namespace gradcoord::python {
 namespace {
 
-using nb::literals::operator""_a;
 using Sizes = std::vector<std::pair<std::string, int64_t>>;
 
 std::vector<TensorSpec> ToSpecs(const Sizes& sizes) {
@@ -155,7 +154,8 @@ void BindAccumulator(nb::module_& module) {
   nb::class_<BoundAccumulator>(module, "Accumulator")
       .def(nb::init<const Sizes&, const AccumulatorOptions&, int>())
       .def(nb::init<BoundLayout&, const AccumulatorOptions&, const std::optional<Sizes>&, bool>(),
-           "layout"_a, "options"_a, "inputs"_a.none(), "sync_on_last"_a, nb::keep_alive<1, 2>())
+           nb::arg("layout"), nb::arg("options"), nb::arg("inputs").none(), nb::arg("sync_on_last"),
+           nb::keep_alive<1, 2>())
       .def("step", &BoundAccumulator::Step)
       .def("backward_sum", &BoundAccumulator::BackwardSum)
       .def("flush", &BoundAccumulator::Flush)

@@ -10,8 +10,6 @@
 namespace gradcoord::python {
 namespace {
 
-using nb::literals::operator""_a;
-
 struct BoundLoneStep {
   explicit BoundLoneStep(int threads) : step(threads) {}
 
@@ -42,7 +40,7 @@ void BindTotals(nb::module_& module) {
             const Terms terms(values, normalizers, valid);
             Merge(totals, Blocking([&] { return ReduceTerms(terms.view()); }));
           },
-          "values"_a.none(), "normalizers"_a.none(), "valid"_a.none())
+          nb::arg("values").none(), nb::arg("normalizers").none(), nb::arg("valid").none())
       .def("merge", &Merge)
       .def_prop_ro("loss_sum", [](const LossTotals& totals) { return totals.sum.ToDouble(); })
       .def_prop_ro("weight", [](const LossTotals& totals) { return totals.weight.ToDouble(); })
@@ -132,8 +130,9 @@ void BindSteps(nb::module_& module) {
             new (self) StepSettings{max_norm, epsilon, loss_scale, loss_replicas,
                                     step,     check,   tolerance,  divisor};
           },
-          "max_norm"_a.none(), "epsilon"_a, "loss_scale"_a, "loss_replicas"_a, "step"_a.none(),
-          "replica_check"_a, "replica_tolerance"_a, "divisor"_a.none());
+          nb::arg("max_norm").none(), nb::arg("epsilon"), nb::arg("loss_scale"),
+          nb::arg("loss_replicas"), nb::arg("step").none(), nb::arg("replica_check"),
+          nb::arg("replica_tolerance"), nb::arg("divisor").none());
 
   BindTotals(module);
   BindLayout(module);
@@ -146,7 +145,8 @@ void BindSteps(nb::module_& module) {
             new (self) Gradients(std::move(names), arrays, outs, use,
                                  layout != nullptr ? &layout->padded : nullptr);
           },
-          "names"_a, "arrays"_a, "outs"_a.none(), "use"_a, "layout"_a.none());
+          nb::arg("names"), nb::arg("arrays"), nb::arg("outs").none(), nb::arg("use"),
+          nb::arg("layout").none());
 
   nb::class_<BoundLoneStep>(module, "LoneStep")
       .def(nb::init<int>())
