@@ -18,6 +18,7 @@ endif()
 include(cmake/Toolchain.cmake)
 include(cmake/Room.cmake)
 include(cmake/Dependencies.cmake)
+include(cmake/Cuda.cmake)
 
 add_subdirectory(core)
 add_subdirectory(kernels)

@@ -14,8 +14,9 @@ endif()
 find_program(GRADCOORD_CCACHE ccache)
 if(GRADCOORD_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
   # Relative paths let several checkouts share one cache.
+  cmake_path(GET CMAKE_CURRENT_LIST_DIR PARENT_PATH checkout)
   set(CMAKE_CXX_COMPILER_LAUNCHER
-      env "CCACHE_BASEDIR=${PROJECT_SOURCE_DIR}" CCACHE_NOHASHDIR=1 "${GRADCOORD_CCACHE}")
+      env "CCACHE_BASEDIR=${checkout}" CCACHE_NOHASHDIR=1 "${GRADCOORD_CCACHE}")
 endif()
 
 # A contracted multiply-add rounds differently, which would break the exact sums.

@@ -14,8 +14,9 @@ target_link_libraries(gradcoord_test_support INTERFACE GTest::gtest)
 # The programs of each label. ThreadSanitizer builds only the threaded ones.
 add_custom_target(unit_tests)
 add_custom_target(threaded_tests)
+add_custom_target(cuda-emulated_tests)
 
-# gradcoord_test(NAME SOURCES ... LIBRARIES ... [LABEL unit|threaded])
+# gradcoord_test(NAME SOURCES ... LIBRARIES ... [LABEL unit|threaded|cuda-emulated])
 function(gradcoord_test name)
   cmake_parse_arguments(TEST "" "LABEL" "SOURCES;LIBRARIES" ${ARGN})
   add_executable(${name} ${TEST_SOURCES})
@@ -30,6 +31,7 @@ endfunction()
 
 add_subdirectory(core)
 add_subdirectory(kernels)
+add_subdirectory(cuda)
 add_subdirectory(server)
 add_subdirectory(client)
 add_subdirectory(sim)

@@ -15,14 +15,13 @@ Error Refuse(const char* what, size_t index, const std::string& problem) {
   return {ErrorKind::kArgument, what + (" " + to_string(index)) + " " + problem};
 }
 
-const char* DeviceName(DeviceType type) { return type == DeviceType::kCpu ? "cpu" : "cuda"; }
+const char* TypeName(DeviceType type) { return type == DeviceType::kCpu ? "cpu" : "cuda"; }
 
 template <typename View>
 std::optional<std::string> CheckView(DeviceType device, const View& view) {
   if (view.device.type != device) {
-    return std::string("is on ") + DeviceName(view.device.type) + ":" +
-           to_string(view.device.index) + ", which the " + DeviceName(device) +
-           " back end cannot reach";
+    return std::string("is on ") + TypeName(view.device.type) + ":" + to_string(view.device.index) +
+           ", which the " + TypeName(device) + " back end cannot reach";
   }
   if (view.size < 0) return "has a negative size, " + to_string(view.size);
   if (view.size > 0 && view.data == nullptr) {

@@ -181,7 +181,7 @@ TEST(Clip, ABadSecondBufferOnOneRankLeavesEveryGradientUnchanged) {
     const std::vector<std::pair<Gradient, std::string>> mistakes = {
         {{own, ViewOf(b)}, "has 3 elements; expected 2"},
         {{own, {nullptr, 2}}, "null pointer"},
-        {{own, {b.data(), 2, DType::kFloat32, {DeviceType::kCuda}}}, "no CUDA back end"},
+        {{own, {b.data(), 2, DType::kFloat32, {DeviceType::kCuda, 99}}}, "cannot use a GPU"},
         {{own, good, TensorView{b.data() + 1, 2}}, "overlap"},
         {{own, good, Halves(halves)}, "must be float32 or float64"},
         {{"a", good}, "given twice"}};

@@ -61,9 +61,11 @@ Problem Accumulation::Allocate() {
   const std::vector<Shard>& inputs = binding_.shards();
   const bool staging = reduction_ && !reduction_->sync_on_last;
   const DType dtype = options().dtype;
-  Problem problem = window_.sums.Allocate(staging ? stepper_->shards() : inputs, dtype);
-  if (!problem && staging) problem = staged_.Allocate(inputs, dtype);
-  if (!problem && reduction_) problem = reduced_.Allocate(stepper_->shards(), dtype);
+  Problem problem =
+      window_.sums.Allocate(staging ? stepper_->shards() : inputs, dtype, options().place);
+  if (!problem && staging) problem = staged_.Allocate(inputs, dtype, options().place);
+  if (!problem && reduction_)
+    problem = reduced_.Allocate(stepper_->shards(), dtype, options().place);
   window_.Clear();
 
   int index = 0;
@@ -143,8 +145,8 @@ absl::Status Accumulation::Restore(const std::filesystem::path& path) {
     absl::Status agreed = RunTagged(stepper_->channel(), std::move(barrier), moment).status();
     if (!agreed.ok()) return agreed;
   }
-  loaded->CopyTo(window_);
-  return absl::OkStatus();
+  const std::optional<Error> error = loaded->CopyTo(window_);
+  return error ? Refuse(error->message) : absl::OkStatus();
 }
 
 Problem Accumulation::CheckRoom(const LossTotals& loss) const {
@@ -183,6 +185,14 @@ Problem Accumulation::Bind(std::span<const NamedTensor> gradients) {
   }
   if (Problem problem = binding_.Bind(gradients_, /*unscaling=*/false)) return problem;
   if (Problem problem = binding_.CheckComplete(absent_)) return problem;
+  const TensorSet& sums = reduction_ && !reduction_->sync_on_last ? staged_ : window_.sums;
+  for (size_t i = 0; i < gradients_.size(); ++i) {
+    const Device given = gradients_[i].values.device;
+    const Device kept = sums.owned()[input_index_[binding_.shard_indices()[i]]].device;
+    if (given.type == kept.type && (given.type == DeviceType::kCpu || given == kept)) continue;
+    return "the gradient of " + Quote(gradients_[i].name) + " is on " + DeviceName(given) +
+           ", and the accumulator keeps its sums on " + DeviceName(kept);
+  }
   // Alone, tensors that share a buffer are merely equal. In a layout they are a tied parameter.
   return stepper_ ? binding_.FindOverlap() : std::nullopt;
 }
@@ -200,10 +210,10 @@ absl::Status Accumulation::AddMicrobatch() {
   add_tasks_.clear();
   for (size_t i = 0; i < reduced_.size(); ++i) {
     add_tasks_.push_back({reduced_.owned()[i], window_.sums.owned()[i], !window_.present[i]});
-    window_.present[i] = true;
   }
-  error = backend().Add(add_tasks_);
-  return error ? Refuse(error->message) : absl::OkStatus();
+  if ((error = backend().Add(add_tasks_))) return Refuse(error->message);
+  window_.present.assign(window_.present.size(), true);
+  return absl::OkStatus();
 }
 
 // A tensor's first gradient is copied in, which saves a pass that would only write zeros.
@@ -212,9 +222,10 @@ std::optional<Error> Accumulation::AddInto(const TensorSet& set, std::vector<boo
   for (size_t i = 0; i < binding_.owned().size(); ++i) {
     const int index = input_index_[binding_.shard_indices()[i]];
     add_tasks_.push_back({binding_.owned()[i], set.owned()[index], !present[index]});
-    present[index] = true;
   }
-  return backend().Add(add_tasks_);
+  if (auto error = backend().Add(add_tasks_)) return error;
+  for (const int shard : binding_.shard_indices()) present[input_index_[shard]] = true;
+  return std::nullopt;
 }
 
 std::optional<Error> Accumulation::ZeroAbsent(const TensorSet& set,
@@ -231,11 +242,10 @@ std::optional<Error> Accumulation::ZeroAbsent(const TensorSet& set,
 // A weightless microbatch adds nothing, but the tensors that it gives do have a gradient.
 std::optional<Error> Accumulation::ZeroNamed() {
   skipped_.assign(window_.sums.size(), true);
-  for (const int index : binding_.shard_indices()) {
-    skipped_[index] = window_.present[index];
-    window_.present[index] = true;
-  }
-  return ZeroAbsent(window_.sums, skipped_);
+  for (const int index : binding_.shard_indices()) skipped_[index] = window_.present[index];
+  if (auto error = ZeroAbsent(window_.sums, skipped_)) return error;
+  for (const int index : binding_.shard_indices()) window_.present[index] = true;
+  return std::nullopt;
 }
 
 absl::Status Accumulation::Reduce(const TensorSet& local, const std::vector<bool>& present,
@@ -277,7 +287,7 @@ Accumulation::Finished Accumulation::Finish() {
   const bool use_spare = kind_.unreduced && microbatches == 0;
   if (use_spare && spare_.size() != reduced_.size()) {
     TensorSet spare;
-    if (Problem problem = spare.Allocate(stepper_->shards(), options().dtype)) {
+    if (Problem problem = spare.Allocate(stepper_->shards(), options().dtype, options().place)) {
       return Refuse(*problem);
     }
     spare_ = std::move(spare);

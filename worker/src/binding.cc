@@ -102,9 +102,6 @@ std::optional<std::string> Binding::AddBuffer(const TensorView& view, int shard,
            (extent.slots > extent.owned ? ", or up to " + to_string(extent.slots) + " with padding"
                                         : "");
   }
-  if (view.device.type != DeviceType::kCpu) {
-    return NameBuffer(shard, out) + " is on a GPU, and this build has no CUDA back end";
-  }
   if (view.size == 0) return std::nullopt;
   if (view.data == nullptr) return NameBuffer(shard, out) + " has a null pointer";
   const auto begin = reinterpret_cast<uintptr_t>(view.data);

@@ -6,6 +6,7 @@
 
 #include "gradcoord/client/status.h"
 #include "gradcoord/core/text.h"
+#include "gradcoord/kernels/backends.h"
 #include "gradcoord/kernels/threads.h"
 
 namespace gradcoord {
@@ -24,8 +25,6 @@ Problem CheckGradients(std::span<const Gradient> gradients, const StepSettings& 
     const char* problem = nullptr;
     if (gradient.out) {
       problem = " has an `out` buffer, which needs a layout";
-    } else if (view.device.type != DeviceType::kCpu) {
-      problem = " is on a GPU, and this build has no CUDA back end";
     } else if (view.size > 0 && view.data == nullptr) {
       problem = " has a null pointer";
     } else if (gradient.write && view.dtype == DType::kFloat16 && settings.loss_scale != 1) {
@@ -47,7 +46,8 @@ Problem CheckGradients(std::span<const Gradient> gradients, const StepSettings& 
 }  // namespace
 
 LoneStep::LoneStep(int threads)
-    : backend_(kernels::MakeCpuBackend(threads > 0 ? threads : kernels::ThreadShare(1, 1))) {}
+    : backend_(std::make_unique<kernels::Backends>(threads > 0 ? threads
+                                                               : kernels::ThreadShare(1, 1))) {}
 
 absl::StatusOr<StepResult> LoneStep::Clip(std::span<const Gradient> gradients,
                                           const StepSettings& settings) {
@@ -77,7 +77,9 @@ absl::StatusOr<StepResult> LoneStep::Run(std::span<const Gradient> gradients,
     if (gradient.write) tasks_.push_back({gradient.values, gradient.values});
   }
   const auto stats = std::span(stats_).first(views_.size());
-  if (auto error = backend_->Measure(views_, stats)) return ToStatus(*error);
+  if (auto error = backend_->Measure(views_, stats)) {
+    return ToStatus({error->kind, error->message, {0}});
+  }
   ExactSum& squares = totals_.SquaresFor(1);
   squares.Clear();
   totals_.maximum = 0;

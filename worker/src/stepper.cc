@@ -32,7 +32,7 @@ Stepper::Stepper(Channel channel, std::vector<Shard> shards, const v1::Declared&
       layout_(declared.layout()),
       binding_(std::move(shards)),
       sketch_weights_(declared.sketch_weights().begin(), declared.sketch_weights().end()),
-      backend_(kernels::MakeCpuBackend(channel_.context->Threads())),
+      backend_(channel_.context->Threads()),
       stats_(binding_.shards().size()) {
   int compared = 0;
   for (const Shard& shard : binding_.shards()) {
@@ -48,7 +48,7 @@ absl::StatusOr<StepResult> Stepper::Run(v1::StepMode mode, std::span<const Gradi
   if (!problem) problem = binding_.Bind(gradients, writes && settings.loss_scale != 1);
   if (!problem) problem = binding_.FindOverlap();
   if (problem) return FailRound(channel_, ErrorKind::kArgument, *problem);
-  if (auto error = backend_->Measure(binding_.owned(), std::span(stats_).first(gradients.size()))) {
+  if (auto error = backend_.Measure(binding_.owned(), std::span(stats_).first(gradients.size()))) {
     return FailRound(channel_, ErrorKind::kArgument, error->message);
   }
 
@@ -67,7 +67,7 @@ absl::StatusOr<StepResult> Stepper::Run(v1::StepMode mode, std::span<const Gradi
       reply->has_step() ? proto::Decode(reply->step()) : std::nullopt;
   if (!result) return MalformedReply("a step");
   if (writes && result->finite) {
-    if (auto error = backend_->Scale(binding_.tasks(), result->factor)) return ToStatus(*error);
+    if (auto error = backend_.Scale(binding_.tasks(), result->factor)) return ToStatus(*error);
   }
   return *std::move(result);
 }

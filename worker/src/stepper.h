@@ -7,7 +7,7 @@
 
 #include "absl/status/statusor.h"
 #include "binding.h"
-#include "gradcoord/kernels/backend.h"
+#include "gradcoord/kernels/backends.h"
 #include "gradcoord/v1/round.pb.h"
 #include "gradcoord/worker/channel.h"
 #include "gradcoord/worker/layout.h"
@@ -24,7 +24,7 @@ class Stepper {
   Stepper(Channel channel, std::vector<Shard> shards, const v1::Declared& declared);
 
   const Channel& channel() const { return channel_; }
-  kernels::Backend& backend() { return *backend_; }
+  kernels::Backend& backend() { return backend_; }
   const std::vector<Shard>& shards() const { return binding_.shards(); }
 
   // `loss` is given under STEP_MODE_FINISH.
@@ -41,7 +41,7 @@ class Stepper {
   Binding binding_;
   std::vector<int> slots_;  // Each shard's index among the compared ones, or -1.
   std::vector<uint64_t> sketch_weights_;
-  std::unique_ptr<kernels::Backend> backend_;
+  kernels::Backends backend_;
   std::vector<kernels::TensorStats> stats_;  // One for each gradient of the last call, and spares.
   GradientTotals totals_;
 };

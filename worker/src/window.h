@@ -53,7 +53,8 @@ struct LoadedWindow {
   LossTotals loss;
   Tally tally;
 
-  void CopyTo(Window& window) const;
+  // Only a GPU can fail it, and the window is then left empty.
+  std::optional<Error> CopyTo(Window& window) const;
 };
 
 absl::StatusOr<LoadedWindow> LoadWindow(const std::filesystem::path& path, const WindowKind& kind,

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstring>
 
+#include "gradcoord/client/status.h"
 #include "gradcoord/core/text.h"
 #include "gradcoord/proto/convert.h"
 #include "saved_message.h"
@@ -119,14 +119,16 @@ absl::Status SaveWindow(const std::filesystem::path& path, const WindowKind& kin
   saved.set_max_norm(window.tally.max_norm);
 
   std::vector<SavedFile::Section> sections(1);
+  std::vector<std::vector<std::byte>> copies(window.sums.size());
   for (size_t i = 0; i < window.sums.size(); ++i) {
     const TensorView& view = window.sums.owned()[i];
     v1::SavedWindow::Tensor& tensor = *saved.add_tensors();
     tensor.set_name(window.sums.name(i));
     tensor.set_elements(view.size);
     tensor.set_present(window.present[i]);
-    sections.emplace_back(static_cast<const std::byte*>(view.data),
-                          window.present[i] ? view.bytes() : 0);
+    sections.emplace_back();
+    if (!window.present[i]) continue;
+    if (auto error = window.sums.Read(i, copies[i], sections.back())) return ToStatus(*error);
   }
   const std::string description = saved.SerializeAsString();
   sections[0] = SectionOf(description);
@@ -153,14 +155,16 @@ absl::StatusOr<LoadedWindow> LoadWindow(const std::filesystem::path& path, const
   return LoadedWindow{*std::move(file), std::move(present), loss, tally};
 }
 
-void LoadedWindow::CopyTo(Window& window) const {
+std::optional<Error> LoadedWindow::CopyTo(Window& window) const {
+  window.Clear();
+  for (size_t i = 0; i < present.size(); ++i) {
+    if (!present[i]) continue;
+    if (auto error = window.sums.Write(i, file.sections()[i + 1].data())) return error;
+  }
   window.present = present;
   window.loss = loss;
   window.tally = tally;
-  for (size_t i = 0; i < present.size(); ++i) {
-    const SavedFile::Section section = file.sections()[i + 1];
-    std::memcpy(window.sums.owned()[i].data, section.data(), section.size());
-  }
+  return std::nullopt;
 }
 
 }  // namespace gradcoord::worker

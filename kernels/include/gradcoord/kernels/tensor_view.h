@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <string>
 
 namespace gradcoord {
 
@@ -33,6 +34,16 @@ struct Device {
   int index = 0;
 
   bool operator==(const Device&) const = default;
+};
+
+inline std::string DeviceName(Device device) {
+  return device.type == DeviceType::kCpu ? "cpu" : "cuda:" + std::to_string(device.index);
+}
+
+// Where a tensor lives, and the stream that orders work on it there.
+struct Place {
+  Device device;
+  void* stream = nullptr;
 };
 
 // Contiguous elements that the caller owns, at any address. An empty view may be null.

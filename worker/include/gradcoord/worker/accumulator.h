@@ -57,6 +57,9 @@ struct AccumulatorOptions {
   // For each window's step. The accumulator sets `divisor`; `step` is the first window's,
   // by default 1, and rises with each update.
   StepSettings settings;
+  // Where the sums of each named tensor are kept, and so where its gradients must be. By default,
+  // on the CPU. The accumulator keeps the function and the streams.
+  std::function<Place(std::string_view name)> place;
 };
 
 struct AccumulatorStats {

@@ -1,0 +1,127 @@
+#include "cuda/batch.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <tuple>
+
+#include "cuda/runtime.h"
+
+namespace gradcoord::kernels::cuda {
+namespace {
+
+using Item = Batch::Item;
+
+auto PlaceOf(const Item& item) {
+  return std::tuple(item.device, reinterpret_cast<uintptr_t>(item.stream),
+                    reinterpret_cast<uintptr_t>(item.source_stream));
+}
+
+bool GoesBefore(const Item& a, const Item& b) {
+  const auto key = [](const Item& item) {
+    return std::tuple(PlaceOf(item), reinterpret_cast<uintptr_t>(item.kernel.function));
+  };
+  return key(a) < key(b);
+}
+
+// A slot holds the tasks and then their records. Returns the bytes of the records.
+size_t WriteTable(std::span<const Item> items, const Workspace::Slot& slot) {
+  auto* tasks = reinterpret_cast<Task*>(slot.host);
+  std::byte* records = slot.device + items.size() * sizeof(Task);
+  size_t record_bytes = 0;
+  for (size_t i = 0; i < items.size(); ++i) {
+    const Item& item = items[i];
+    Task task = item.task;
+    const bool follows = i > 0 && items[i - 1].kernel.function == item.kernel.function;
+    task.first_tile = follows ? tasks[i - 1].end_tile : 0;
+    task.end_tile = task.first_tile + (task.lead + task.extent - 1) / item.kernel.tile_elements + 1;
+    if (item.record_words > 0) task.target = records + record_bytes;
+    record_bytes += item.record_words * sizeof(Word);
+    tasks[i] = task;
+  }
+  return record_bytes;
+}
+
+}  // namespace
+
+Batch::Batch(int devices, int max_blocks) : max_blocks_(max_blocks) {
+  for (int device = 0; device < devices; ++device) workspaces_.emplace_back(device);
+}
+
+void Batch::Add(const Item& item) {
+  if (item.task.extent > 0) items_.push_back(item);
+}
+
+std::optional<Error> Batch::Run(Factor factor) {
+  if (!std::is_sorted(items_.begin(), items_.end(), GoesBefore)) {
+    std::sort(items_.begin(), items_.end(), GoesBefore);
+  }
+  records_.clear();
+  for (auto first = items_.begin(); first != items_.end();) {
+    const auto last = std::find_if(
+        first, items_.end(), [&](const Item& item) { return PlaceOf(item) != PlaceOf(*first); });
+    GRADCOORD_TRY(OnDevice(first->device, [&] { return RunTogether({first, last}, factor); }));
+    first = last;
+  }
+  return std::nullopt;
+}
+
+std::optional<Error> Batch::RunTogether(std::span<const Item> items, Factor factor) {
+  const int device = items[0].device;
+  auto* const stream = static_cast<cudaStream_t>(items[0].stream);
+  auto* const source_stream = static_cast<cudaStream_t>(items[0].source_stream);
+  const size_t table_bytes = items.size() * sizeof(Task);
+  size_t words = 0;
+  for (const Item& item : items) words += item.record_words;
+  Workspace::Slot slot;
+  GRADCOORD_TRY(workspace(device).Take(table_bytes + words * sizeof(Word), slot));
+  const size_t record_bytes = WriteTable(items, slot);
+
+  const auto queue = [&]() -> std::optional<Error> {
+    if (source_stream != stream) {
+      GRADCOORD_CUDA(device, cudaEventRecord, slot.event, source_stream);
+      GRADCOORD_CUDA(device, cudaStreamWaitEvent, stream, slot.event, 0);
+    }
+    GRADCOORD_CUDA(device, cudaMemcpyAsync, slot.device, slot.host, table_bytes,
+                   cudaMemcpyHostToDevice, stream);
+    if (words == 0) return LaunchAll(items, slot, factor);
+    GRADCOORD_CUDA(device, cudaMemsetAsync, slot.device + table_bytes, 0, record_bytes, stream);
+    GRADCOORD_TRY(LaunchAll(items, slot, factor));
+    GRADCOORD_CUDA(device, cudaMemcpyAsync, slot.host + table_bytes, slot.device + table_bytes,
+                   record_bytes, cudaMemcpyDeviceToHost, stream);
+    return std::nullopt;
+  };
+  // Also after a failure, what was queued must keep its slot.
+  std::optional<Error> error = queue();
+  const cudaError_t recorded = cudaEventRecord(slot.event, stream);
+  if (error) return error;
+  GRADCOORD_TRY(Check(recorded, "cudaEventRecord", device));
+  if (source_stream != stream) {
+    GRADCOORD_CUDA(device, cudaStreamWaitEvent, source_stream, slot.event, 0);
+  }
+  if (words == 0) return std::nullopt;
+  GRADCOORD_CUDA(device, cudaEventSynchronize, slot.event);
+  const auto* records = reinterpret_cast<const Word*>(slot.host + table_bytes);
+  records_.insert(records_.end(), records, records + words);
+  return std::nullopt;
+}
+
+std::optional<Error> Batch::LaunchAll(std::span<const Item> items, const Workspace::Slot& slot,
+                                      Factor factor) {
+  const int device = items[0].device;
+  for (size_t first = 0, end = 0; first < items.size(); first = end) {
+    const auto function = items[first].kernel.function;
+    while (end < items.size() && items[end].kernel.function == function) ++end;
+    Launch launch{reinterpret_cast<const Task*>(slot.device) + first,
+                  static_cast<int64_t>(end - first),
+                  reinterpret_cast<const Task*>(slot.host)[end - 1].end_tile, factor};
+    const int resident = workspace(device).multiprocessors() * items[first].kernel.resident_blocks;
+    const int most = max_blocks_ > 0 ? max_blocks_ : resident;
+    void* arguments[] = {&launch};
+    const auto blocks = static_cast<unsigned>(std::min<int64_t>(launch.tiles, most));
+    GRADCOORD_CUDA(device, cudaLaunchKernel, function, dim3(blocks), dim3(kBlockThreads), arguments,
+                   0, static_cast<cudaStream_t>(items[0].stream));
+  }
+  return std::nullopt;
+}
+
+}  // namespace gradcoord::kernels::cuda

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <optional>
+#include <span>
+
+#include "gradcoord/kernels/backend.h"
+
+namespace gradcoord::kernels {
+
+// The passes over tensors on any of this process's GPUs, and the memory calls that go with them.
+//
+// Work is queued on each view's stream. Scale and Add return once it is queued; the other calls
+// wait for it. A task runs on its target's stream, and is ordered with its source's too. Both are
+// on one device. The caller's current device is left as it was. A failed CUDA call is an
+// ArgumentError that names it.
+class CudaBackend : public Backend {
+ public:
+  // Sets `memory` to `bytes` of zeros on the device, aligned to 256. It may outlive the back end.
+  [[nodiscard]] virtual std::optional<Error> Allocate(int device, size_t bytes,
+                                                      std::shared_ptr<void>& memory) = 0;
+
+  // Copy view.bytes() bytes.
+  [[nodiscard]] virtual std::optional<Error> CopyToHost(const TensorView& view, void* host) = 0;
+  [[nodiscard]] virtual std::optional<Error> CopyFromHost(const void* host,
+                                                          const TensorView& view) = 0;
+
+  // Copies a few small tensors of one device and stream to `host`, end to end, in one transfer.
+  [[nodiscard]] virtual std::optional<Error> Gather(std::span<const TensorView> views,
+                                                    void* host) = 0;
+};
+
+// Choices that change the CUDA back end's speed and never its results.
+struct CudaOptions {
+  int max_blocks = 0;  // In a launch; 0 for as many as the device runs at once.
+};
+
+// Sets `backend`, or says why no GPU can be used: no driver, no card, or a build without nvcc.
+[[nodiscard]] std::optional<Error> MakeCudaBackend(std::unique_ptr<CudaBackend>& backend,
+                                                   const CudaOptions& options = {});
+
+}  // namespace gradcoord::kernels

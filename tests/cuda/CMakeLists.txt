@@ -1,0 +1,55 @@
+# The real kernels and their host side, built as C++ against the emulation's stand-ins for CUDA's
+# headers. These are objects, so a program that links them never takes the back end that
+# gradcoord::kernels holds.
+set(cuda "${PROJECT_SOURCE_DIR}/kernels/cuda")
+add_library(cuda_emulated OBJECT
+  emulation/allocations.cc
+  emulation/runtime.cc
+  emulation/threads.cc
+  ${cuda}/batch.cc
+  ${cuda}/cuda_backend.cc
+  ${cuda}/sum_kernels.cu
+  ${cuda}/workspace.cc
+  ${cuda}/write_kernels.cu)
+set_source_files_properties(${cuda}/sum_kernels.cu ${cuda}/write_kernels.cu
+  PROPERTIES LANGUAGE CXX COMPILE_OPTIONS "-O1;-fno-strict-aliasing;-Wno-unknown-pragmas")
+# A shadow stack would not follow the threads from one stack to another.
+set_source_files_properties(emulation/threads.cc
+  PROPERTIES COMPILE_OPTIONS "-O1;-fcf-protection=none")
+target_include_directories(cuda_emulated PUBLIC emulation .. "${PROJECT_SOURCE_DIR}/kernels")
+target_link_libraries(cuda_emulated PUBLIC gradcoord::backend)
+
+gradcoord_test(cuda_backend_test
+  SOURCES backend_test.cc
+  LIBRARIES cuda_emulated kernels_contract
+  LABEL cuda-emulated)
+gradcoord_test(cuda_worker_test
+  SOURCES worker_test.cc
+  LIBRARIES cuda_emulated worker_cluster
+  LABEL cuda-emulated)
+
+add_executable(gpu_check_emulated ../gpu/correctness.cc ../gpu/main.cc ../gpu/timing.cc)
+target_link_libraries(gpu_check_emulated PRIVATE cuda_emulated gradcoord::kernels)
+add_dependencies(cuda-emulated_tests gpu_check_emulated)
+add_test(NAME gpu_check.emulated COMMAND gpu_check_emulated --small)
+set_tests_properties(gpu_check.emulated PROPERTIES LABELS cuda-emulated)
+
+if(NOT GRADCOORD_NVCC)
+  return()
+endif()
+
+function(check_compiled name kernels)
+  add_test(NAME cuda_compiled.${name}
+    COMMAND "${CMAKE_COMMAND}" "-DNVCC=${GRADCOORD_NVCC};${GRADCOORD_NVCC_TARGETS}"
+            "-DARCHITECTURES=${GRADCOORD_CUDA_ARCHITECTURES}" "-DSOURCE=${cuda}/${name}.cu"
+            -DKERNELS=${kernels} "-DFOLDER=${CMAKE_CURRENT_BINARY_DIR}/${name}"
+            -P "${CMAKE_CURRENT_SOURCE_DIR}/check_compiled.cmake")
+  set_tests_properties(cuda_compiled.${name} PROPERTIES LABELS cuda-compiled)
+endfunction()
+check_compiled(sum_kernels 6)
+check_compiled(write_kernels 18)
+
+# With a card it must pass, and without one it must say so.
+add_test(NAME gpu_check.script COMMAND "${PROJECT_SOURCE_DIR}/scripts/gpu-check" --small)
+set_tests_properties(gpu_check.script PROPERTIES LABELS cuda-compiled
+  PASS_REGULAR_EXPRESSION "Median milliseconds;cannot use a GPU: (this machine has no|the) NVIDIA driver")

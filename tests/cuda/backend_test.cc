@@ -1,0 +1,178 @@
+// Runs the contract on the emulated GPUs, and tests what only the CUDA back end has.
+
+#include "kernels/backend_test.h"
+
+#include <string>
+#include <vector>
+
+#include "cuda/gpu_tensor.h"
+#include "emulation.h"
+
+namespace gradcoord::test {
+namespace {
+
+using emulation::Counts;
+using emulation::TakeCounts;
+using kernels::AddTask;
+using kernels::ScaleTask;
+using kernels::TensorStats;
+using Floats = std::vector<float>;
+
+class ManagedMemory final : public Memory {
+ public:
+  Device device() const override { return {DeviceType::kCuda}; }
+  std::shared_ptr<std::byte> Allocate(size_t bytes) const override {
+    void* data = nullptr;
+    EXPECT_EQ(cudaMallocManaged(&data, bytes), cudaSuccess);
+    return {static_cast<std::byte*>(data), cudaFree};
+  }
+  void Synchronize() const override { EXPECT_EQ(cudaDeviceSynchronize(), cudaSuccess); }
+};
+
+// Where a test asks for threads, a launch gets so many blocks.
+INSTANTIATE_TEST_SUITE_P(Cuda, BackendTest,
+                         testing::Values(BackendSpec{
+                             "emulated", [](int threads) { return Gpu({.max_blocks = threads}); },
+                             std::make_shared<ManagedMemory>()}),
+                         testing::PrintToStringParamName());
+
+std::string Message(const std::optional<Error>& error) { return error ? error->message : "none"; }
+
+TEST(CudaBackend, StepOverManyTensorsTakesTwoLaunchesOneReadbackAndNoAllocation) {
+  constexpr size_t kTensors = 500;
+  const GpuFloats all(Floats(3 * kTensors, 8));
+  std::vector<TensorView> views(kTensors, all.view());
+  std::vector<ScaleTask> tasks;
+  for (size_t i = 0; i < kTensors; ++i) {
+    views[i].data = static_cast<float*>(views[i].data) + 3 * i;
+    views[i].size = 3;
+    tasks.push_back({views[i], views[i]});
+  }
+  std::vector<TensorStats> stats(kTensors);
+  const auto gpu = Gpu();
+  for (int step = 0; step < 6; ++step) {
+    TakeCounts();
+    ASSERT_FALSE(gpu->Measure(views, stats));
+    ASSERT_FALSE(gpu->Scale(tasks, {1, -1}));
+    const Counts counts = TakeCounts();
+    EXPECT_EQ(counts.allocations > 0, step == 0);
+    EXPECT_EQ(counts.launches, 2);
+    EXPECT_EQ(counts.readbacks, 1);
+    EXPECT_EQ(counts.readback_bytes, 192 * kTensors);
+    EXPECT_EQ(counts.waits, 1);
+    EXPECT_EQ(stats.back().maximum, 8.0 / (1 << step));
+  }
+}
+
+TEST(CudaBackend, PassesQueuedFasterThanTheyRunKeepTheirOwnTables) {
+  const GpuFloats ones(Floats(5, 1));
+  const std::vector<GpuFloats> sums = [] {
+    std::vector<GpuFloats> made;
+    made.reserve(11);
+    for (int i = 0; i < 11; ++i) made.emplace_back(Floats(5, static_cast<float>(i)));
+    return made;
+  }();
+  const auto gpu = Gpu();
+  for (const GpuFloats& sum : sums) {
+    ASSERT_FALSE(gpu->Add(std::vector<AddTask>{{ones.view(), sum.view()}}));
+  }
+  for (int i = 0; i < 11; ++i) EXPECT_EQ(Download(sums[i].view()), Floats(5, i + 1));
+}
+
+TEST(CudaBackend, TensorsOfSeveralDevicesAndStreamsRunEachOnItsOwn) {
+  const std::vector<GpuFloats> tensors{GpuFloats(Floats(9, 1), 1, NewStream(1)),
+                                       GpuFloats(Floats(9, 2), 0, NewStream(0)),
+                                       GpuFloats(Floats(9, 3), 1), GpuFloats(Floats(9, 4), 0)};
+  std::vector<TensorView> views;
+  std::vector<ScaleTask> tasks;
+  for (const GpuFloats& tensor : tensors) {
+    views.push_back(tensor.view());
+    tasks.push_back({tensor.view(), tensor.view()});
+  }
+  const auto gpu = Gpu();
+  std::vector<TensorStats> stats(views.size());
+  ASSERT_FALSE(gpu->Scale(tasks, {1, 1}));
+  ASSERT_FALSE(gpu->Measure(views, stats));
+  for (int i = 1; i <= 4; ++i) EXPECT_EQ(stats[i - 1].squares.ToDouble(), 36 * i * i);
+  int device = -1;
+  ASSERT_EQ(cudaGetDevice(&device), cudaSuccess);
+  EXPECT_EQ(device, 0);
+}
+
+TEST(CudaBackend, SourceOnAnotherStreamIsReadAfterItsEarlierWorkAndBeforeItsLater) {
+  for (const bool source_first : {false, true}) {
+    const GpuFloats source(Floats(4, 1), 0, NewStream(0));
+    const GpuFloats target(Floats(4, 10), 0, NewStream(0));
+    const std::vector<ScaleTask> doubling{{source.view(), source.view()}};
+    const auto gpu = Gpu();
+    ASSERT_FALSE(gpu->Scale(doubling, {1, 1}));
+    ASSERT_FALSE(gpu->Add(std::vector<AddTask>{{source.view(), target.view()}}));
+    ASSERT_FALSE(gpu->Scale(doubling, {1, 1}));
+    if (source_first) Download(source.view());
+    EXPECT_EQ(Download(target.view()), Floats(4, 12));
+  }
+}
+
+TEST(CudaBackend, TensorsOnAMissingOrAnotherDeviceAreRefusedBeforeAnythingIsWritten) {
+  const GpuFloats here(Floats(4, 1));
+  const GpuFloats there(Floats(4, 1), 1);
+  TensorView nowhere = there.view();
+  nowhere.device.index = 2;
+  const auto gpu = Gpu();
+  const std::vector<ScaleTask> tasks{{here.view(), here.view()}, {nowhere, nowhere}};
+  EXPECT_EQ(Message(gpu->Scale(tasks, {1, 1})),
+            "cannot use a GPU: there is no cuda:2; this process sees 2 cards");
+  EXPECT_EQ(Message(gpu->Add(std::vector<AddTask>{{there.view(), here.view()}})),
+            "tensor 0 is on cuda:1, and its target on cuda:0");
+  kernels::TermStats stats;
+  EXPECT_EQ(Message(gpu->SumTerms({here.view(), there.view()}, stats)),
+            "the arrays must share one device and one stream");
+  EXPECT_EQ(Download(here.view()), Floats(4, 1));
+}
+
+TEST(CudaBackend, FailureOfAnyRuntimeCallIsReportedAndTheNextCallWorks) {
+  const GpuFloats source(Floats(4, 3), 1, NewStream(1));
+  const GpuFloats target(Floats(4, 0), 1);
+  const std::vector<AddTask> copy{{source.view(), target.view(), true}};
+  TensorStats stats;
+  Floats gathered(4);
+  const auto work = [&](kernels::CudaBackend& gpu) {
+    std::optional<Error> error = gpu.Add(copy);
+    if (!error) error = gpu.Measure({&target.view(), 1}, {&stats, 1});
+    if (!error) error = gpu.Gather({&target.view(), 1}, gathered.data());
+    return error;
+  };
+  const auto first = Gpu();
+  TakeCounts();
+  ASSERT_FALSE(work(*first));
+  const int calls = TakeCounts().calls;
+  for (int passing = 0; passing < calls; ++passing) {
+    const auto gpu = Gpu();
+    emulation::FailAfter(passing, cudaErrorLaunchFailure);
+    ASSERT_PRED_FORMAT2(testing::IsSubstring, " failed on cuda:", Message(work(*gpu))) << passing;
+    ASSERT_EQ(cudaSetDevice(0), cudaSuccess);
+    stats = {};
+    ASSERT_FALSE(work(*gpu)) << passing;
+    ASSERT_EQ(stats.squares.ToDouble(), 36);
+  }
+  EXPECT_EQ(gathered, Floats(4, 3));
+}
+
+TEST(CudaBackend, MakingOneWithNoDriverOrNoCardSaysWhich) {
+  std::unique_ptr<kernels::CudaBackend> backend;
+  emulation::FailAfter(0, cudaErrorInsufficientDriver);
+  EXPECT_PRED_FORMAT2(testing::IsSubstring, "cannot use a GPU: this machine has no NVIDIA driver",
+                      Message(kernels::MakeCudaBackend(backend)));
+  emulation::FailAfter(0, cudaErrorNoDevice);
+  EXPECT_PRED_FORMAT2(testing::IsSubstring, "CUDA_VISIBLE_DEVICES",
+                      Message(kernels::MakeCudaBackend(backend)));
+  EXPECT_EQ(backend, nullptr);
+}
+
+TEST(EmulationDeathTest, HostThatTouchesDeviceMemoryFaults) {
+  const GpuFloats tensor(Floats(4, 1));
+  EXPECT_DEATH(*static_cast<volatile float*>(tensor.view().data) = 2, "");
+}
+
+}  // namespace
+}  // namespace gradcoord::test

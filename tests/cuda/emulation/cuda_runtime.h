@@ -1,0 +1,144 @@
+#pragma once
+
+// Stands in for the CUDA header of this name, so that a C++ compiler builds the real kernels and
+// their host side. It has only what they use. emulation.h says what is checked.
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <type_traits>
+
+// NOLINTBEGIN(readability-identifier-naming): these names are CUDA's.
+#define CUDART_VERSION 13000
+#define __global__
+#define __device__
+#define __forceinline__ inline
+#define __launch_bounds__(...)
+// Blocks run one at a time, and each finds what the last one left.
+#define __shared__ static
+
+struct dim3 {
+  explicit dim3(unsigned count = 1) : x(count) {}
+  unsigned x;
+};
+
+struct alignas(16) uint4 {
+  unsigned x, y, z, w;
+};
+
+enum cudaError_t {
+  cudaSuccess,
+  cudaErrorInvalidValue,
+  cudaErrorMemoryAllocation,
+  cudaErrorInsufficientDriver,
+  cudaErrorNoDevice,
+  cudaErrorInvalidDevice,
+  cudaErrorInvalidResourceHandle,
+  cudaErrorLaunchFailure,
+};
+enum cudaMemcpyKind { cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost, cudaMemcpyDeviceToDevice };
+enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount };
+inline constexpr unsigned cudaEventDisableTiming = 2;
+inline constexpr unsigned cudaStreamNonBlocking = 1;
+using cudaStream_t = struct EmulatedStream*;
+using cudaEvent_t = struct EmulatedEvent*;
+
+namespace gradcoord::emulation {
+
+using Combine = uint32_t(uint32_t, uint32_t);
+
+// Waits for the other lanes of the warp, and returns their values combined.
+uint32_t ReduceWarp(unsigned lanes, uint32_t value, Combine* combine);
+// Stops the program unless a kernel may touch these bytes with one instruction.
+void CheckGlobal(const void* data, size_t bytes);
+cudaError_t QueueKernel(std::function<void()> thread, dim3 grid, dim3 block, cudaStream_t stream);
+
+template <typename Update>
+unsigned long long Atomic(unsigned long long* word, const Update& update) {
+  CheckGlobal(word, sizeof *word);
+  const unsigned long long old = *word;
+  *word = update(old);
+  return old;
+}
+
+}  // namespace gradcoord::emulation
+
+extern dim3 threadIdx;
+extern dim3 blockIdx;
+extern dim3 gridDim;
+
+void __syncthreads();
+
+inline unsigned __reduce_max_sync(unsigned lanes, unsigned value) {
+  return gradcoord::emulation::ReduceWarp(lanes, value,
+                                          [](uint32_t a, uint32_t b) { return std::max(a, b); });
+}
+inline unsigned __reduce_or_sync(unsigned lanes, unsigned value) {
+  return gradcoord::emulation::ReduceWarp(lanes, value,
+                                          [](uint32_t a, uint32_t b) { return a | b; });
+}
+inline int __reduce_add_sync(unsigned lanes, int value) {
+  return static_cast<int>(
+      gradcoord::emulation::ReduceWarp(lanes, value, [](uint32_t a, uint32_t b) { return a + b; }));
+}
+
+inline unsigned long long atomicAdd(unsigned long long* word, unsigned long long value) {
+  return gradcoord::emulation::Atomic(word, [=](auto old) { return old + value; });
+}
+inline unsigned long long atomicMax(unsigned long long* word, unsigned long long value) {
+  return gradcoord::emulation::Atomic(word, [=](auto old) { return std::max(old, value); });
+}
+inline unsigned long long atomicOr(unsigned long long* word, unsigned long long value) {
+  return gradcoord::emulation::Atomic(word, [=](auto old) { return old | value; });
+}
+
+inline uint4 __ldca(const uint4* vector) {
+  gradcoord::emulation::CheckGlobal(vector, sizeof *vector);
+  return *vector;
+}
+inline void __stwb(uint4* vector, uint4 value) {
+  gradcoord::emulation::CheckGlobal(vector, sizeof *vector);
+  *vector = value;
+}
+
+inline double __longlong_as_double(long long bits) { return std::bit_cast<double>(bits); }
+inline long long __double_as_longlong(double value) { return std::bit_cast<long long>(value); }
+inline float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
+inline unsigned __float_as_uint(float value) { return std::bit_cast<unsigned>(value); }
+inline double __fma_rn(double a, double b, double c) { return std::fma(a, b, c); }
+
+const char* cudaGetErrorString(cudaError_t code);
+cudaError_t cudaGetDeviceCount(int* count);
+cudaError_t cudaGetDevice(int* device);
+cudaError_t cudaSetDevice(int device);
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device);
+cudaError_t cudaDeviceSynchronize();
+
+cudaError_t cudaMalloc(void** data, size_t bytes);
+cudaError_t cudaMallocManaged(void** data, size_t bytes);
+cudaError_t cudaMallocHost(void** data, size_t bytes);
+cudaError_t cudaFree(void* data);
+cudaError_t cudaFreeHost(void* data);
+cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind kind,
+                            cudaStream_t stream);
+cudaError_t cudaMemsetAsync(void* data, int value, size_t bytes, cudaStream_t stream);
+
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned flags);
+cudaError_t cudaStreamSynchronize(cudaStream_t stream);
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned flags);
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags);
+cudaError_t cudaEventDestroy(cudaEvent_t event);
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream);
+cudaError_t cudaEventSynchronize(cudaEvent_t event);
+
+template <typename Argument>
+cudaError_t cudaLaunchKernel(void (*kernel)(Argument), dim3 grid, dim3 block, void** arguments,
+                             size_t /*shared_bytes*/, cudaStream_t stream) {
+  const Argument argument = *static_cast<Argument*>(arguments[0]);
+  return gradcoord::emulation::QueueKernel([=] { kernel(argument); }, grid, block, stream);
+}
+
+// NOLINTEND(readability-identifier-naming)

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstddef>
+
+// Two emulated GPUs, which behave as awkwardly as real ones may:
+//
+// - Work on a stream runs only when something waits for it.
+// - Memory from cudaMalloc starts as rubbish, and faults if the host touches it.
+// - A warp runs as far as it can before the next begins, and their order changes with each block.
+// - A misaligned vector, a vector or an atomic outside the device's memory, and a barrier or a
+//   warp's reduction that some threads miss all stop the program.
+namespace gradcoord::emulation {
+
+inline constexpr int kDevices = 2;
+
+struct Counts {
+  int calls = 0;  // Of the runtime.
+  int allocations = 0;
+  int launches = 0;
+  int readbacks = 0;  // Copies to the host.
+  size_t readback_bytes = 0;
+  int waits = 0;  // That had queued work to wait for.
+};
+
+// What has happened since the last call.
+Counts TakeCounts();
+
+// Makes one call of the runtime fail, after `calls` more have passed. A negative number cancels it.
+void FailAfter(int calls, cudaError_t code);
+
+}  // namespace gradcoord::emulation

@@ -1,0 +1,274 @@
+// The emulated runtime: devices, streams, events and copies.
+
+#include <cuda_runtime.h>
+
+#include <cstring>
+#include <deque>
+#include <mutex>
+#include <utility>
+#include <vector>
+
+#include "allocations.h"
+#include "emulation.h"
+#include "threads.h"
+
+// No stream waits for another unless it is told to, not even for the default one.
+struct EmulatedStream {
+  int device = 0;
+  std::deque<std::function<void()>> queue;
+  size_t finished = 0;
+
+  size_t end() const { return finished + queue.size(); }
+};
+
+// A position in a stream.
+struct EmulatedEvent {
+  int device = 0;
+  EmulatedStream* stream = nullptr;
+  size_t position = 0;
+};
+
+namespace gradcoord::emulation {
+namespace {
+
+struct Runtime {
+  Runtime() {
+    for (int device = 0; device < kDevices; ++device) streams.push_back({device});
+  }
+
+  std::mutex mutex;
+  std::deque<EmulatedStream> streams;  // Each device's default one comes first.
+  Allocations allocations;
+  int running_device = 0;
+  Counts counts;
+  int calls_to_failure = -1;
+  cudaError_t failure = cudaSuccess;
+};
+
+// Never destroyed, because a thread's back end may free its memory very late.
+Runtime& State() {
+  static auto* const runtime = new Runtime;
+  return *runtime;
+}
+
+thread_local int current_device = 0;
+
+template <typename Body>
+cudaError_t Call(const Body& body) {
+  const std::lock_guard lock(State().mutex);
+  ++State().counts.calls;
+  if (State().calls_to_failure >= 0 && State().calls_to_failure-- == 0) return State().failure;
+  if constexpr (std::is_void_v<decltype(body())>) {
+    body();
+    return cudaSuccess;
+  } else {
+    return body();
+  }
+}
+
+EmulatedStream& Resolve(cudaStream_t stream) {
+  return stream == nullptr ? State().streams[current_device] : *stream;
+}
+
+void RunTo(EmulatedStream& stream, size_t position) {
+  for (; stream.finished < position; ++stream.finished) {
+    State().running_device = stream.device;
+    stream.queue.front()();
+    stream.queue.pop_front();
+  }
+}
+
+void WaitFor(EmulatedStream& stream, size_t position) {
+  if (stream.finished >= position) return;
+  ++State().counts.waits;
+  State().allocations.SetOpen(true);
+  RunTo(stream, position);
+  State().allocations.SetOpen(false);
+}
+
+void WaitForDevice() {
+  for (EmulatedStream& stream : State().streams) {
+    if (stream.device == current_device) WaitFor(stream, stream.end());
+  }
+}
+
+cudaError_t Queue(cudaStream_t handle, std::function<void()> work) {
+  EmulatedStream& stream = Resolve(handle);
+  if (stream.device != current_device) return cudaErrorInvalidResourceHandle;
+  stream.queue.push_back(std::move(work));
+  return cudaSuccess;
+}
+
+bool IsOn(int device, const void* data, size_t bytes) {
+  const Allocations::Allocation found = State().allocations.Find(data, bytes);
+  return found.kind == MemoryKind::kManaged ||
+         (found.kind == MemoryKind::kDevice && found.device == device);
+}
+
+cudaError_t Allocate(MemoryKind kind, void** data, size_t bytes) {
+  return Call([&] {
+    ++State().counts.allocations;
+    *data = State().allocations.Allocate({kind, current_device, bytes});
+    return *data == nullptr ? cudaErrorMemoryAllocation : cudaSuccess;
+  });
+}
+
+cudaError_t Free(void* data) {
+  return Call([&] {
+    if (data == nullptr) return;
+    WaitForDevice();
+    State().allocations.Free(data);
+  });
+}
+
+}  // namespace
+
+Counts TakeCounts() {
+  const std::lock_guard lock(State().mutex);
+  return std::exchange(State().counts, {});
+}
+
+void FailAfter(int calls, cudaError_t code) {
+  const std::lock_guard lock(State().mutex);
+  State().calls_to_failure = calls;
+  State().failure = code;
+}
+
+void CheckGlobal(const void* data, size_t bytes) {
+  if (reinterpret_cast<uintptr_t>(data) % bytes != 0) Fault("a misaligned address");
+  if (!IsOn(State().running_device, data, bytes)) Fault("an address outside the device's memory");
+}
+
+cudaError_t QueueKernel(std::function<void()> thread, dim3 grid, dim3 block, cudaStream_t stream) {
+  return Call([&] {
+    if (grid.x == 0 || block.x == 0) return cudaErrorInvalidValue;
+    ++State().counts.launches;
+    return Queue(stream, [=, body = std::move(thread)] { RunGrid(body, grid.x, block.x); });
+  });
+}
+
+}  // namespace gradcoord::emulation
+
+namespace emulation = gradcoord::emulation;
+using emulation::Call;
+using emulation::current_device;
+using emulation::MemoryKind;
+using emulation::State;
+
+const char* cudaGetErrorString(cudaError_t code) {
+  if (code == cudaErrorMemoryAllocation) return "out of memory";
+  if (code == cudaErrorInvalidResourceHandle) return "invalid resource handle";
+  return code == cudaSuccess ? "no error" : "an emulated failure";
+}
+
+cudaError_t cudaGetDeviceCount(int* count) {
+  return Call([&] { *count = emulation::kDevices; });
+}
+
+cudaError_t cudaGetDevice(int* device) {
+  return Call([&] { *device = current_device; });
+}
+
+cudaError_t cudaSetDevice(int device) {
+  return Call([&] {
+    if (device < 0 || device >= emulation::kDevices) return cudaErrorInvalidDevice;
+    current_device = device;
+    return cudaSuccess;
+  });
+}
+
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr /*attribute*/, int /*device*/) {
+  return Call([&] { *value = 1; });
+}
+
+cudaError_t cudaDeviceSynchronize() { return Call(emulation::WaitForDevice); }
+
+cudaError_t cudaMalloc(void** data, size_t bytes) {
+  return emulation::Allocate(MemoryKind::kDevice, data, bytes);
+}
+
+cudaError_t cudaMallocManaged(void** data, size_t bytes) {
+  return emulation::Allocate(MemoryKind::kManaged, data, bytes);
+}
+
+cudaError_t cudaMallocHost(void** data, size_t bytes) {
+  return emulation::Allocate(MemoryKind::kPinned, data, bytes);
+}
+
+cudaError_t cudaFree(void* data) { return emulation::Free(data); }
+cudaError_t cudaFreeHost(void* data) { return emulation::Free(data); }
+
+cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind kind,
+                            cudaStream_t stream) {
+  return Call([&] {
+    if (emulation::IsOn(current_device, to, bytes) != (kind != cudaMemcpyDeviceToHost) ||
+        emulation::IsOn(current_device, from, bytes) != (kind != cudaMemcpyHostToDevice)) {
+      return cudaErrorInvalidValue;
+    }
+    if (kind == cudaMemcpyDeviceToHost) {
+      ++State().counts.readbacks;
+      State().counts.readback_bytes += bytes;
+    }
+    if (State().allocations.Find(from, bytes).kind != MemoryKind::kPageable) {
+      return emulation::Queue(stream, [=] { std::memcpy(to, from, bytes); });
+    }
+    // Only pageable memory has been read by the time that the call returns.
+    const auto* begin = static_cast<const std::byte*>(from);
+    return emulation::Queue(stream, [=, staged = std::vector(begin, begin + bytes)] {
+      std::memcpy(to, staged.data(), bytes);
+    });
+  });
+}
+
+cudaError_t cudaMemsetAsync(void* data, int value, size_t bytes, cudaStream_t stream) {
+  return Call([&] {
+    if (!emulation::IsOn(current_device, data, bytes)) return cudaErrorInvalidValue;
+    return emulation::Queue(stream, [=] { std::memset(data, value, bytes); });
+  });
+}
+
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned /*flags*/) {
+  return Call([&] { *stream = &State().streams.emplace_back(EmulatedStream{current_device}); });
+}
+
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  return Call([&] {
+    EmulatedStream& resolved = emulation::Resolve(stream);
+    emulation::WaitFor(resolved, resolved.end());
+  });
+}
+
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/) {
+  return Call([&] {
+    return emulation::Queue(stream, [awaited = *event] {
+      if (awaited.stream != nullptr) emulation::RunTo(*awaited.stream, awaited.position);
+    });
+  });
+}
+
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned /*flags*/) {
+  return Call([&] {
+    ++State().counts.allocations;
+    *event = new EmulatedEvent{current_device};
+  });
+}
+
+cudaError_t cudaEventDestroy(cudaEvent_t event) {
+  return Call([&] { delete event; });
+}
+
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+  return Call([&] {
+    EmulatedStream& resolved = emulation::Resolve(stream);
+    if (resolved.device != event->device) return cudaErrorInvalidResourceHandle;
+    event->stream = &resolved;
+    event->position = resolved.end();
+    return cudaSuccess;
+  });
+}
+
+cudaError_t cudaEventSynchronize(cudaEvent_t event) {
+  return Call([&] {
+    if (event->stream != nullptr) emulation::WaitFor(*event->stream, event->position);
+  });
+}
