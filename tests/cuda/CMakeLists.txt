@@ -4,15 +4,14 @@
 set(cuda "${PROJECT_SOURCE_DIR}/kernels/cuda")
 add_library(cuda_emulated OBJECT
   emulation/allocations.cc
+  emulation/kernels.cc
   emulation/runtime.cc
   emulation/threads.cc
   ${cuda}/batch.cc
   ${cuda}/cuda_backend.cc
-  ${cuda}/sum_kernels.cu
-  ${cuda}/workspace.cc
-  ${cuda}/write_kernels.cu)
-set_source_files_properties(${cuda}/sum_kernels.cu ${cuda}/write_kernels.cu
-  PROPERTIES LANGUAGE CXX COMPILE_OPTIONS "-O1;-fno-strict-aliasing;-Wno-unknown-pragmas")
+  ${cuda}/workspace.cc)
+set_source_files_properties(emulation/kernels.cc
+  PROPERTIES COMPILE_OPTIONS "-O1;-fno-strict-aliasing;-Wno-unknown-pragmas")
 # A shadow stack would not follow the threads from one stack to another.
 set_source_files_properties(emulation/threads.cc
   PROPERTIES COMPILE_OPTIONS "-O1;-fcf-protection=none")

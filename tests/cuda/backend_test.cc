@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "cuda/gpu_tensor.h"
+#include "cuda/launch.h"
 #include "emulation.h"
 
 namespace gradcoord::test {
@@ -37,6 +38,56 @@ INSTANTIATE_TEST_SUITE_P(Cuda, BackendTest,
                          testing::PrintToStringParamName());
 
 std::string Message(const std::optional<Error>& error) { return error ? error->message : "none"; }
+
+TEST_P(BackendTest, TensorThatEndsBesideTheEdgeOfATileIsCoveredFromAnyStart) {
+  const auto reference = ReferenceBackend().make(1);
+  for (const DType dtype : kDTypes) {
+    const size_t width = ElementBytes(dtype);
+    const size_t tile = kernels::cuda::ReadKernel(dtype).tile_elements;
+    ASSERT_EQ(tile % kernels::cuda::ScaleKernel(dtype, dtype).tile_elements, 0U);
+    for (size_t lead = 0; lead < 16 / width; ++lead) {
+      for (const size_t end : {tile - 1, tile, tile + 1}) {
+        const Patterns elements = RandomElements(random(), dtype, end - lead, 10, 20);
+        ASSERT_TRUE(MeasuresExactly(dtype, elements, lead * width));
+        const ScaleCase types{dtype, dtype, false};
+        ASSERT_EQ(ScaleOne(backend(), memory(), types, elements, {1, 1}, lead * width),
+                  ScaleOne(*reference, Memory(), types, elements, {1, 1}));
+      }
+    }
+  }
+}
+
+// Launches only the last tile of a tensor, of which no more exists.
+TEST(CudaBackend, KernelsReachElementsPastTwoToThe32) {
+  namespace cuda = kernels::cuda;
+  constexpr int64_t kSkipped = int64_t{1} << 33;
+  const GpuFloats tail({1, 2, 3, 4, 5});
+  auto* const start = static_cast<std::byte*>(tail.view().data) - kSkipped * sizeof(float);
+  const ManagedMemory memory;
+  const auto table = memory.Allocate(sizeof(cuda::Task));
+  const auto run = [&](cuda::Kernel kernel, std::byte* target) {
+    const auto* task = new (table.get()) cuda::Task{.source = start,
+                                                    .target = target,
+                                                    .size = kSkipped + 5,
+                                                    .extent = kSkipped + 5,
+                                                    .first_tile = -kSkipped / kernel.tile_elements,
+                                                    .end_tile = 1};
+    cuda::Launch launch{task, 1, 1, {1, 1}};
+    void* arguments[] = {&launch};
+    ASSERT_EQ(cudaLaunchKernel(kernel.function, dim3(1), dim3(cuda::kBlockThreads), arguments, 0,
+                               nullptr),
+              cudaSuccess);
+    memory.Synchronize();
+  };
+  run(cuda::ScaleKernel(DType::kFloat32, DType::kFloat32), start);
+  EXPECT_EQ(Download(tail.view()), (Floats{2, 4, 6, 8, 10}));
+  const GpuFloats record(Floats(64));
+  run(cuda::ReadKernel(DType::kFloat32), static_cast<std::byte*>(record.view().data));
+  double maximum = 0;
+  Require(
+      Gpu()->CopyToHost({record.view().data, 1, DType::kFloat64, {DeviceType::kCuda}}, &maximum));
+  EXPECT_EQ(maximum, 10);
+}
 
 TEST(CudaBackend, StepOverManyTensorsTakesTwoLaunchesOneReadbackAndNoAllocation) {
   constexpr size_t kTensors = 500;
