@@ -155,6 +155,32 @@ TEST(GpuAccumulator, GradientOnAnotherDeviceOrAFailedCallAddsNothing) {
   EXPECT_EQ(Finished(FeedNoise(accumulator, 1, true)).norm, norm);
 }
 
+TEST(GpuAccumulator, BoundToALayoutHandsItsReductionTheGpusBuffers) {
+  Cluster().Run(1, [](Job& job) {
+    const Layout layout = Must(job.Declare({{"w", {2}}}));
+    const Place place{{DeviceType::kCuda, 1}, NewStream(1)};
+    const auto gpu = Gpu();
+    const auto copy = [&](std::span<const TensorView> local, std::span<const TensorView> shards) {
+      EXPECT_EQ(shards[0].stream, place.stream);
+      const kernels::AddTask task{local[0], shards[0], true};
+      Require(gpu->Add({&task, 1}));
+      return absl::OkStatus();
+    };
+    AccumulatorOptions options = Unclipped(2);
+    options.place = [&](std::string_view) { return place; };
+    const GpuFloats values({6, 8}, 1);
+    const NamedTensor tensor{"w", values.view()};
+    for (const bool sync_on_last : {true, false}) {
+      Accumulator accumulator =
+          Must(Accumulator::Create(layout, options, TensorReduction{{}, copy, sync_on_last}));
+      EXPECT_FALSE(Must(accumulator.Step({&tensor, 1}, {.weight = 1})));
+      const WindowResult result = Finished(accumulator.Step({&tensor, 1}, {.weight = 3}));
+      EXPECT_EQ(result.norm, 5);
+      EXPECT_EQ(ValuesOf(result, 0), (Floats{3, 4}));
+    }
+  });
+}
+
 TEST(GpuAccumulator, TooLargeForTheCardIsRefused) {
   const AccumulatorOptions options{
       .place = [](std::string_view) { return Place{{DeviceType::kCuda}}; }};
