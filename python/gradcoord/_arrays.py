@@ -23,6 +23,12 @@ def is_torch(array: object) -> bool:
     return torch is not None and isinstance(array, torch.Tensor)
 
 
+def torch_stream(device: int) -> int:
+    """For the extension: torch's current stream on that GPU."""
+    torch = sys.modules.get("torch")
+    return 0 if torch is None else int(torch.cuda.current_stream(device).cuda_stream)
+
+
 def _unchanged(array: object) -> object:
     return array
 

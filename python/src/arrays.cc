@@ -110,6 +110,26 @@ TensorView ViewOf(const Array& array, const Label& label) {
           DeviceOf(array, label)};
 }
 
+// The streams that order the work on one call's arrays.
+class Streams {
+ public:
+  // torch's tensors come as bare capsules, made with no wait. Other libraries are asked through
+  // __dlpack__, which makes their arrays ready on the default stream.
+  TensorView Place(nb::handle object, TensorView view) {
+    if (view.device.type != DeviceType::kCuda || !PyCapsule_CheckExact(object.ptr())) return view;
+    const auto [entry, is_new] = torch_.try_emplace(view.device.index);
+    if (is_new) {
+      const nb::object find = nb::module_::import_("gradcoord._arrays").attr("torch_stream");
+      entry->second = PyLong_AsVoidPtr(find(view.device.index).ptr());
+    }
+    view.stream = entry->second;
+    return view;
+  }
+
+ private:
+  std::unordered_map<int, void*> torch_;
+};
+
 void RequireRowMajor(const Array& array, const Label& label, const char* reason) {
   if (IsRowMajor(array)) return;
   label.Refuse(std::string{"is not contiguous"} + reason +
@@ -133,6 +153,7 @@ Gradients::Gradients(std::vector<std::string> names, const nb::list& arrays,
     : names_(std::move(names)) {
   arrays_.reserve(names_.size() * (outs ? 2 : 1));
   present_.reserve(names_.size());
+  Streams streams;
   for (size_t i = 0; i < names_.size(); ++i) {
     const nb::object object = arrays[i];
     if (object.is_none()) {
@@ -144,15 +165,17 @@ Gradients::Gradients(std::vector<std::string> names, const nb::list& arrays,
     const Label label{"the gradient", &names_[i]};
     const Array& array =
         arrays_.emplace_back(Import(object, use == Use::kWrite && out.is_none(), label));
-    Gradient& gradient = present_.emplace_back(
-        Gradient{.name = names_[i], .values = ViewOf(array, label), .write = use == Use::kWrite});
+    Gradient& gradient =
+        present_.emplace_back(Gradient{.name = names_[i],
+                                       .values = streams.Place(object, ViewOf(array, label)),
+                                       .write = use == Use::kWrite});
     CheckOrder(array, label, use, padded);
     if (use == Use::kAdd) all_.push_back({names_[i], gradient.values});
     if (out.is_none()) continue;
 
     const Label out_label{"the `out` buffer", &names_[i]};
     const Array& target = arrays_.emplace_back(Import(out, true, out_label));
-    gradient.out = ViewOf(target, out_label);
+    gradient.out = streams.Place(out, ViewOf(target, out_label));
     if (!(IsRowMajor(array) && IsRowMajor(target)) && Axes(array) != Axes(target)) {
       out_label.Refuse("is not laid out as its gradient is. Make it with empty_like");
     }
@@ -170,10 +193,12 @@ Terms::Terms(nb::handle values, nb::handle normalizers, nb::handle valid) {
     }
     return array;
   };
-  terms_.values = ViewOf(import(values, {"`values`"}), {"`values`"});
-  if (!normalizers.is_none()) {
-    terms_.normalizers = ViewOf(import(normalizers, {"`normalizers`"}), {"`normalizers`"});
-  }
+  Streams streams;
+  const auto view = [&](nb::handle object, const Label& label) {
+    return streams.Place(object, ViewOf(import(object, label), label));
+  };
+  terms_.values = view(values, {"`values`"});
+  if (!normalizers.is_none()) terms_.normalizers = view(normalizers, {"`normalizers`"});
   if (valid.is_none()) return;
   const Label label{"`valid`"};
   const Array& mask = import(valid, label);

@@ -44,7 +44,7 @@ def test_bad_flag_value_is_quoted(refusal, flag, value):
     [
         (("--stepz", 3), 'unknown argument "--stepz"'),
         (("--steps",), "--steps"),
-        (("--device", "cuda"), "this build has no CUDA back end"),
+        (("--device", "cuda"), "computes only on the CPU"),
         (("--replicas", 2), "--replicas 2 does not divide the world size, 1"),
         (("--address", "127.0.0.1:port"), '"127.0.0.1:port"'),
         (("--data", "missing"), '"missing" cannot be read: No such file or directory'),

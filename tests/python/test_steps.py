@@ -1,7 +1,9 @@
 """Layouts and steps, on NumPy arrays and torch tensors."""
 
+import ctypes
 import json
 import math
+import types
 from pathlib import Path
 
 import numpy as np
@@ -169,6 +171,25 @@ def test_malformed_shard_is_a_layout_error_on_all(cluster, shard, fact):
         return caught.value.ranks
 
     assert cluster(2, body) == [[1], [1]]
+
+
+@pytest.mark.skipif(Path("/dev/nvidiactl").exists(), reason="it needs a machine with no GPU")
+def test_gpu_tensor_is_given_torchs_stream_and_never_falls_back_to_the_cpu(layout, monkeypatch):
+    asked = []
+
+    def current_stream(device):
+        asked.append(device)
+        return types.SimpleNamespace(cuda_stream=1234)
+
+    monkeypatch.setattr(torch.cuda, "current_stream", current_stream)
+    values = torch.tensor(SIX)
+    capsule = torch.utils.dlpack.to_dlpack(values)
+    pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    tensor = pointer_of(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
+    (ctypes.c_int32 * 2).from_address(tensor + 8)[:] = [2, 3]  # DLTensor.device: CUDA, number 3.
+    with pytest.raises(gradcoord.ArgumentError, match="cannot use a GPU"):
+        layout.clip({"w": capsule})
+    assert (asked, values.tolist()) == ([3], SIX)
 
 
 def test_read_only_array_can_be_measured_and_clipped_into_another(layout):

@@ -119,7 +119,7 @@ absl::StatusOr<int> JoinAndTrain(const Flags& flags, JobOptions job_options, con
 // Checks all that it can before it makes anyone wait. Returns the exit code.
 absl::StatusOr<int> Run(const Flags& flags) {
   if (flags.device == DeviceType::kCuda) {
-    return absl::UnimplementedError("this build has no CUDA back end; use --device cpu");
+    return absl::UnimplementedError("gradcoord-worker computes only on the CPU; use --device cpu");
   }
   absl::StatusOr<JobOptions> job_options = FindJob(flags);
   if (!job_options.ok()) return job_options.status();

@@ -64,8 +64,9 @@ Problem Accumulation::Allocate() {
   Problem problem =
       window_.sums.Allocate(staging ? stepper_->shards() : inputs, dtype, options().place);
   if (!problem && staging) problem = staged_.Allocate(inputs, dtype, options().place);
-  if (!problem && reduction_)
+  if (!problem && reduction_) {
     problem = reduced_.Allocate(stepper_->shards(), dtype, options().place);
+  }
   window_.Clear();
 
   int index = 0;
