@@ -382,6 +382,34 @@ def test_mistakes_in_the_loop_are_errors():
     assert stepper.finish().weight == 2 and model.w.grad.tolist() == [1.0, 2.0]
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("set_to_none", [True, False])
+@pytest.mark.parametrize("after", [1, 2])
+def test_either_zero_grad_inside_a_window_is_an_error(dtype, set_to_none, after):
+    model = Weights(dtype)
+    stepper = Stepper(model, max_norm=None)
+    for index in stepper.window(range(3)):
+        stepper.backward(model([1.0, 1.0]), 1)
+        if index == after:
+            model.zero_grad(set_to_none)
+    with pytest.raises(ArgumentError, match="cleared inside a window"):
+        stepper.finish()
+    # Other changes in place are the caller's right, also to a gradient that is zero.
+    for gradient, norm in (([3.0, 4.0], 10), ([0.0, 0.0], 0)):
+        stepper.backward(model(gradient), 1)
+        model.w.grad.mul_(2)
+        assert stepper.finish().norm == norm
+
+
+def test_gradients_from_before_the_stepper_do_not_count():
+    model = Weights()
+    model([9.0, 9.0]).backward()
+    for _ in range(2):
+        stepper = Stepper(model, max_norm=None)
+        stepper.backward(model([3.0, 4.0]), 1)
+        assert stepper.finish().norm == 5
+
+
 def test_an_exception_in_backward_discards_the_window():
     def fail(_):
         raise MemoryError("no room")

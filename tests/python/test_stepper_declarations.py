@@ -58,6 +58,40 @@ def experts_not_declared(rank):
     step(Stepper(model), own_loss(model, rank))
 
 
+def close_loss(model, rank):
+    """The norms of the experts' gradients differ by 0.1%."""
+    x = torch.full([2], 1 + rank / 1000)
+    return model["shared"](torch.ones(2)).sum() + model["experts"](x).sum()
+
+
+@case("ReplicaError", r'"experts\.weight" differ.*`distinct`')
+def close_experts_beside_ddp(rank):
+    model = layers()
+    model["shared"] = Ddp(model["shared"])
+    step(Stepper(model), close_loss(model, rank))
+
+
+@case("ReplicaError", r'"experts\.weight" differ.*`distinct`')
+def close_experts_beside_fsdp(rank):
+    model = layers()
+    fully_shard(model["shared"], mesh=line())
+    step(Stepper(model), close_loss(model, rank))
+
+
+def beside_replicated(rank, gap):
+    """A mesh's copies differ by 0.1%, which is allowed, and the experts by `gap`."""
+    model = layers()
+    model["shared"] = nn.ParameterList([DTensor.from_local(torch.ones(2), line())])
+    loss_sum = model["shared"][0].to_local().sum() * (1 + rank / 1000)
+    loss_sum = loss_sum + model["experts"](torch.full([2], 1 + rank * gap)).sum()
+    return step(Stepper(model, loss_replicas=1), loss_sum)
+
+
+@case("ReplicaError", r'"experts\.weight" differ.*`distinct`')
+def close_experts_beside_copies_that_may_differ(rank):
+    beside_replicated(rank, 1e-3)
+
+
 @case("LayoutError", r'"experts\.(weight|bias)" is declared in different ways.*shape')
 def shapes_differ(rank):
     Stepper(layers(2 + rank))
@@ -193,7 +227,27 @@ def test_every_rank_gets_the_same_error(failures, name):
     assert found_kind == kind and re.search(message, text, re.DOTALL) and ranks, text
 
 
-def what_is_allowed(rank):
+def what_is_allowed(rank, folder):
+    assert beside_replicated(rank, 0.0).finite
+    for options in ({"replica_tolerance": 1e-2}, {"replica_check": "off"}, {"loss_replicas": 2}):
+        model = layers()
+        loss_sum = close_loss(model, rank)
+        assert step(Stepper(model, **options), loss_sum - loss_sum.detach()).finite
+
+    # The caller's sum has every microbatch, added in float32, also after a save.
+    for dtype in (torch.bfloat16, torch.float32):
+        model = nn.Linear(1, 1, bias=False, dtype=dtype)
+        stepper = Stepper(model, None, normalize="none", loss_replicas=1)
+        for index, value in enumerate(stepper.window([256.0] + [1.0] * 8 + [rank / 4])):
+            stepper.backward(model(torch.tensor([value], dtype=dtype)).sum(), 1)
+            if index == 3:
+                stepper.save(folder / str(rank))
+        dist.all_reduce(model.weight.grad)
+        assert stepper.finish().norm == (528 if dtype == torch.bfloat16 else 528.25)
+        stepper.restore(folder / str(rank))
+        dist.all_reduce(model.weight.grad)
+        assert stepper.finish().norm == (520 if dtype == torch.bfloat16 else 518)
+
     model = layers()
     stepper = Stepper(model, None, distinct=["experts.*"])
     shards = {shard.name: shard.replicas for shard in stepper.layout.shards}
@@ -215,8 +269,8 @@ def what_is_allowed(rank):
     assert result.norm == pytest.approx(6**0.5)
 
 
-def test_copies_summed_by_the_caller_and_a_dtensor_loss_are_right():
-    run_ranks(what_is_allowed, 2)
+def test_copies_summed_by_the_caller_and_a_dtensor_loss_are_right(tmp_path):
+    run_ranks(what_is_allowed, 2, tmp_path)
 
 
 def two_models_in_one_job(rank):

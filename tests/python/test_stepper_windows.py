@@ -124,6 +124,102 @@ def test_ddp_ranks_may_have_different_microbatches_and_parameters():
     run_ranks(uneven_ddp_windows, 2)
 
 
+def wrapped_in_parts():
+    model = Branching()
+    parts = copy.copy(model)
+    parts._modules = {name: Ddp(module) for name, module in model.named_children()}
+    del parts._modules["rare"], parts._modules["idle"]
+    parts.rare = nn.Identity()
+    model.gain.requires_grad_(False)
+    return model, parts
+
+
+def forwards_beside_an_empty_window(rank):
+    for extra in ("evaluation", "no_grad", "twice", "parts"):
+        model, wrapped, stepper, reference = start("ddp", Branching)
+        if extra == "parts":
+            model, wrapped = wrapped_in_parts()
+            stepper = Stepper(wrapped, MAX_NORM)
+            reference.model.rare = model.rare = nn.Identity()
+            reference.model.gain.requires_grad_(False)
+        for step, counts in enumerate([(1, 1), (0, 2), (3, 0), (2, 1)]):
+            data = [batches(3 + step, each, count) for each, count in enumerate(counts)]
+            model.offset += rank * (extra in ("no_grad", "twice"))  # DDP must still broadcast it.
+            for each in stepper.window(data[rank]):
+                loss_sum, weight = loss_of(wrapped, each)
+                if extra == "twice":
+                    loss_sum = (loss_sum + loss_of(wrapped, each)[0]) / 2
+                stepper.backward(loss_sum, weight)
+                if extra == "no_grad":
+                    with torch.no_grad():
+                        wrapped(each[0])
+            reference.step(data[0] + data[1]).compare(stepper.finish(), model)
+            if extra == "evaluation":
+                wrapped(batches(0, 0)[0][0])
+
+
+def leftovers(rank):
+    for engine, options in (("ddp", {"gradient_as_bucket_view": True}), ("fsdp", {})):
+        wrapped, reference = wrap(model := Model(), engine, **options), Reference()
+        loss_of(wrapped, batches(5, rank)[0])[0].backward()
+        if engine == "fsdp":
+            model.set_requires_gradient_sync(False)
+            loss_of(wrapped, batches(5, rank)[0])[0].backward()
+        for _ in range(2):
+            stepper = Stepper(wrapped, MAX_NORM)
+            for _ in range(2):
+                stepper.backward(*loss_of(wrapped, batches(0, rank)[0]))
+                reference.step(everyone(0, 2, 1)).compare(stepper.finish(), model)
+
+
+def cleared_gradients(rank):
+    for dtype in (torch.float32, torch.bfloat16):
+        stepper = Stepper(wrapped := Ddp(Model(dtype)))
+        for set_to_none in (True, False):
+            for loop in (stepper.window, list):
+                for each in loop(batches(0, rank)):
+                    if rank == 1:
+                        wrapped.zero_grad(set_to_none)
+                    stepper.backward(*loss_of(wrapped, each))
+                _, message, ranks = failure_of(stepper.finish)
+                assert "cleared inside a window" in message and ranks == [1]
+
+
+def nan_at_weight_0(rank):
+    for engine in ("ddp", "fsdp"):
+        model, wrapped, stepper, reference = start(engine)
+        for each in stepper.window(batches(1, rank)):
+            loss_sum, weight = loss_of(wrapped, each)
+            assert (weight == 0) == (rank == 1)
+            loss_sum = (wrapped(each[0]) * 0).sum() + loss_sum
+            stepper.backward(loss_sum / weight * weight, weight)
+        reference.step(everyone(1, 2)).compare(stepper.finish(), model)
+
+    # What a collective delivers to the rank with no weight counts, even if it is NaN.
+    def deliver(gradient):
+        dist.all_reduce(gradient := gradient.clone())
+        return gradient
+
+    model = nn.Linear(1, 1, bias=False)
+    stepper = Stepper(model, None, distinct=["*"])
+    for value in (3.0, torch.nan):
+        output, weight = model(torch.ones(1)), torch.tensor(1.0 - rank)
+        output.register_hook(deliver)
+        stepper.backward((output * value).sum() / weight, weight)
+        stepper.finish()
+        torch.testing.assert_close(model.weight.grad, torch.tensor([[value]]), equal_nan=True)
+
+
+def each_of(rank, *functions):
+    for function in functions:
+        function(rank)
+
+
+def test_other_forwards_leftovers_zero_grad_and_nan_at_weight_0():
+    scenarios = forwards_beside_an_empty_window, leftovers, cleared_gradients, nan_at_weight_0
+    run_ranks(each_of, 2, *scenarios, timeout=60)
+
+
 def without_a_window(rank):
     for engine, options in (("ddp", {}), ("ddp", {"gradient_as_bucket_view": True}), ("fsdp", {})):
         model, wrapped, stepper, reference = start(engine, Branching, **options)
@@ -327,7 +423,9 @@ def fail_on_one_rank(rank, engine, where):
                 if failing and where == "abort":
                     stepper.abort("no room")
                 loss_sum, weight = loss_of(wrapped, each)
-                if failing:
+                if failing and where == "constant":
+                    loss_sum, weight = torch.zeros((), requires_grad=True), 0
+                elif failing:
                     loss_sum.register_hook(fail)
                 stepper.backward(loss_sum, weight)
             stepper.finish()
@@ -343,6 +441,11 @@ def fail_on_one_rank(rank, engine, where):
 def test_a_failure_reaches_a_rank_that_is_blocked_in_the_engine(engine, where):
     for kind, message, ranks in run_ranks(fail_on_one_rank, 2, engine, where):
         assert (kind, ranks) == ("ArgumentError", [1]) and "no room" in message, message
+
+
+def test_a_loss_that_does_not_reach_fsdp_fails_on_all_ranks():
+    for kind, message, ranks in run_ranks(fail_on_one_rank, 2, "fsdp", "constant", timeout=60):
+        assert (kind, ranks) == ("ArgumentError", [1]) and "reaches the model" in message, message
 
 
 def build(engine):

@@ -3,7 +3,9 @@
 DDP compares a hook's annotations with the types themselves, so they are not postponed here.
 """
 
-from collections.abc import Callable
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import torch
@@ -15,8 +17,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from gradcoord import ArgumentError, LayoutError
 from gradcoord.torch._held import Held, gradient_dtype
+from gradcoord.torch._watch import Watch
 
 _Hook = Callable[[Any, GradBucket], torch.futures.Future[Tensor]]
+_State = tuple[weakref.ref[Tensor], int] | None
 _COMPRESSING = (default_hooks.fp16_compress_hook, default_hooks.bf16_compress_hook)
 
 
@@ -49,7 +53,9 @@ class Ddp:
         self.parameters: list[Tensor] = []  # Those of them that are trained.
         self.summed = Held()
         self._unsummed = Held()  # Local gradients that are narrower than float32.
-        self._before: list[tuple[int, int] | None] = []
+        self._before: list[_State] = []
+        self.watch = Watch()
+        self.in_window = False
         self.reset()
         module.register_forward_pre_hook(_before_forward)
 
@@ -57,7 +63,7 @@ class Ddp:
         """Forgets the window, and a sum that was begun. Every rank calls it."""
         self.summed.clear()
         self._unsummed.clear()
-        self._is_summed = self._has_run_forward = False
+        self._is_summed = self._has_run_forward = self._is_aligned = False
         self._build_reducer()
         self.set_sync(True)
         self._module.require_forward_param_sync = True
@@ -73,7 +79,28 @@ class Ddp:
         """Readies `.grad` for more local gradients. Another sum is then due."""
         if self._is_summed:
             self.summed.take(self.parameters)
-            self._is_summed = False
+            self.end_window()
+
+    def enter_window(self) -> None:
+        self.hold()
+        if self._expects_backward and not self.rigid:
+            # After a forward that had no backward, the next would sum even with sync off.
+            self._build_reducer()
+            self._has_run_forward = False
+        self.in_window = True
+        self.align()
+
+    def align(self) -> None:
+        """Makes the collectives of DDP's forward: once for each sum, however many forwards run."""
+        if self._is_aligned or self._is_summed:
+            return
+        module = self._module
+        self._follow_requires_grad()
+        with _keeping_gradients([] if module._has_rebuilt_buckets else self.parameters):
+            module._has_rebuilt_buckets |= module.reducer._rebuild_buckets()
+        if module.will_sync_module_buffers():
+            module._sync_buffers()
+        self._is_aligned = True
 
     def prepare_backward(self) -> None:
         """Until the backward that sums, narrow gradients add up in float32."""
@@ -86,17 +113,18 @@ class Ddp:
 
     def complete_backward(self) -> None:
         """Completes the sum that the other ranks are in, whatever this rank's loss reached."""
+        states, self._before = self._before, []  # Weak references cannot be pickled.
         if self._is_summed or not self._module.require_backward_grad_sync:
             return
         if self._is_begun():
-            pairs = zip(self.parameters, self._before, strict=True)
-            unused = [parameter for parameter, before in pairs if _state(parameter) == before]
+            pairs = zip(self.parameters, states, strict=True)
+            unused = [parameter for parameter, before in pairs if _is_unchanged(parameter, before)]
             if unused and not self._module.find_unused_parameters:
                 self._connected_zero(unused).backward()  # type: ignore[no-untyped-call]
         self.sync()
 
     def sync(self) -> None:
-        """Sums `.grad` if backward has not, with the collectives of a forward and a backward."""
+        """After `align`: sums `.grad` if backward has not."""
         if self._is_summed:
             return
         if self._is_begun():
@@ -107,18 +135,15 @@ class Ddp:
         module = self._module
         if not self._has_run_forward:
             self._follow_requires_grad()
-            module._has_rebuilt_buckets |= module.reducer._rebuild_buckets()
-            if module.will_sync_module_buffers():
-                module._sync_buffers()
         self._unsummed.release(self._unsummed)
         zero = self._connected_zero(self.parameters)
         module.reducer.prepare_for_forward()
         module.reducer.prepare_for_backward([zero])
-        module.require_forward_param_sync = True
         zero.backward()  # type: ignore[no-untyped-call]
 
     def end_window(self) -> None:
         self._is_summed = False
+        self._module.require_forward_param_sync = True
 
     def _build_reducer(self) -> None:
         # A reducer takes one hook, and keeps the parameters that it was built with.
@@ -133,8 +158,10 @@ class Ddp:
         self._narrow = [p for p in self.parameters if gradient_dtype(p).itemsize < 4]
         self._requires_grad = [p.requires_grad for p in self.managed]
         module.reducer._remove_autograd_hooks()
-        module._ddp_init_helper(self.parameters, list(is_sparse.values()), {}, module.static_graph)
-        module._has_rebuilt_buckets = False
+        with _keeping_gradients(self.parameters):
+            sparse = list(is_sparse.values())
+            module._ddp_init_helper(self.parameters, sparse, {}, module.static_graph)
+        module._has_rebuilt_buckets = self._expects_backward = False
         if module.static_graph:
             module.static_graph = False
             module._set_static_graph()
@@ -147,16 +174,22 @@ class Ddp:
 
     def before_forward(self) -> None:
         if torch.is_grad_enabled():
-            self.hold()
-            if not self._has_run_forward:
-                self._follow_requires_grad()
-            if self._module.require_backward_grad_sync:
-                self._unsummed.release(self._unsummed)
+            with self.watch.moving():
+                self.hold()
+                self.align()
+                if not self._has_run_forward:
+                    self._follow_requires_grad()
+                if self._module.require_backward_grad_sync:
+                    self._unsummed.release(self._unsummed)
+                    self._expects_backward = True
             self._has_run_forward = True
+        if self._is_aligned or self.in_window:
+            self._module.require_forward_param_sync = False
 
     def _sum_bucket(self, bucket: GradBucket) -> torch.futures.Future[Tensor]:
         if bucket.is_last():
-            self._is_summed, self._has_run_forward = True, False
+            self._is_summed = True
+            self._has_run_forward = self._is_aligned = self._expects_backward = False
         if self._compress is not None:
             hook, state = self._compress
             return hook(state, bucket).then(lambda mean: mean.value().mul_(len(self.ranks)))
@@ -200,16 +233,33 @@ class _Reach(torch.autograd.Function):
         return None, *ctx.gradients
 
 
+@contextlib.contextmanager
+def _keeping_gradients(parameters: list[Tensor]) -> Iterator[None]:
+    """New buckets replace gradients by views, which would hide that they are the last step's."""
+    gradients = [parameter.grad for parameter in parameters]
+    yield
+    for parameter, gradient in zip(parameters, gradients, strict=True):
+        parameter.grad = gradient
+
+
 def _sparse_zeros(parameter: Tensor) -> Tensor:
     rows = torch.empty(1, 0, dtype=torch.int64, device=parameter.device)
     values = parameter.new_empty(0, *parameter.shape[1:])
     return torch.sparse_coo_tensor(rows, values, parameter.shape, check_invariants=False)
 
 
-def _state(parameter: Tensor) -> tuple[int, int] | None:
-    """Changes when backward adds to the gradient."""
+def _state(parameter: Tensor) -> _State:
+    # Not its id, which the view that DDP puts in its place may get.
     gradient = parameter.grad
-    return None if gradient is None else (id(gradient), gradient._version)
+    return None if gradient is None else (weakref.ref(gradient), gradient._version)
+
+
+def _is_unchanged(parameter: Tensor, before: _State) -> bool:
+    """Whether backward has added nothing to the gradient."""
+    gradient = parameter.grad
+    if gradient is None or before is None:
+        return gradient is None and before is None
+    return gradient is before[0]() and gradient._version == before[1]
 
 
 def _refuse_unsupported(module: DistributedDataParallel, name: str) -> None:

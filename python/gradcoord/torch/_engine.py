@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from gradcoord import LayoutError
 from gradcoord.torch._held import Held
 from gradcoord.torch._parameters import Tree
+from gradcoord.torch._watch import Watch
 
 if TYPE_CHECKING:
     from gradcoord.torch._ddp import Ddp
@@ -29,7 +30,7 @@ def is_schedule(value: object) -> bool:
 class Engine:
     """Every DDP and FSDP2 module of a model. With none, its methods do nothing."""
 
-    def __init__(self, roots: list[tuple[str, nn.Module]]) -> None:
+    def __init__(self, roots: list[tuple[str, nn.Module]], watch: Watch) -> None:
         self._ddp: list[Ddp] = []
         self._fsdp: list[Any] = []
         self._sync = True
@@ -37,6 +38,8 @@ class Engine:
         for prefix, root in roots:
             for path, module in root.named_modules():
                 self._add(module, f"{prefix}{path}." if path else prefix)
+        for ddp in self._ddp:
+            ddp.watch = watch
         self._groups = [g for m in self._fsdp for g in m._get_fsdp_state()._fsdp_param_groups]
         for module in self._fsdp:
             # Each of these reaches only the module's own parameters.
@@ -44,6 +47,9 @@ class Engine:
             module.set_force_sum_reduction_for_comms(True)
             module.set_reduce_scatter_unused_params(True, recurse=False)
             module.set_requires_gradient_sync(True, recurse=False)
+        # What an earlier backward left with sync off must not count.
+        for root in self._roots() if self._fsdp_has_unsummed() else ():
+            root.reset_iter_state()
 
     def _add(self, module: nn.Module, prefix: str) -> None:
         def first_name() -> str:
@@ -113,10 +119,15 @@ class Engine:
             for module in self._fsdp:
                 module.set_requires_gradient_sync(sync, recurse=False)
 
-    def hold(self) -> None:
+    def enter_window(self) -> None:
         """Makes another sum due, on this rank too if it has no further microbatch."""
         for ddp in self._ddp:
-            ddp.hold()
+            ddp.enter_window()
+
+    def leave_window(self) -> None:
+        self.set_sync(True)
+        for ddp in self._ddp:
+            ddp.in_window = False
 
     def backward(self, loss: Tensor | None) -> None:
         """Runs backward. With no loss, this rank still takes part in DDP's sum."""
@@ -124,15 +135,19 @@ class Engine:
             ddp.prepare_backward()
         if loss is not None:
             loss.backward()  # type: ignore[no-untyped-call]
+        for ddp in self._ddp:
+            ddp.align()
         # In the order in which backward reaches them, if they run in the order of the model.
         for ddp in reversed(self._ddp):
             ddp.complete_backward()
 
     def sync(self) -> None:
         """Sums whatever backward has not."""
+        for ddp in self._ddp:
+            ddp.align()
         for ddp in reversed(self._ddp):
             ddp.sync()
-        if not any(getattr(group, "_post_backward_pending", False) for group in self._groups):
+        if not self._fsdp_has_unsummed():
             return
         sync, reshards = self._sync, [group.reshard_after_backward for group in self._groups]
         for module in self._fsdp:
@@ -164,6 +179,9 @@ class Engine:
         """Leaves `.grad` alone. New reducers agree on their buckets, so all ranks call it."""
         for ddp in self._ddp:
             ddp.reset()
+
+    def _fsdp_has_unsummed(self) -> bool:
+        return any(getattr(group, "_post_backward_pending", False) for group in self._groups)
 
     def _roots(self) -> list[Any]:
         return [module for module in self._fsdp if module._get_fsdp_state()._is_root]

@@ -17,6 +17,7 @@ from gradcoord.torch._layout import Derivation, Rules
 from gradcoord.torch._parameters import Tree
 from gradcoord.torch._placements import gradient_buffer, is_dtensor, local_tensor
 from gradcoord.torch._unseen import refuse_unseen_averaging
+from gradcoord.torch._watch import Watch, version
 
 
 @contextlib.contextmanager
@@ -45,7 +46,8 @@ class Gradients:
     ) -> None:
         self._roots = roots
         with failing_together(group):
-            self.engine = Engine(roots)
+            self.watch = Watch()
+            self.engine = Engine(roots, self.watch)
             self._tree = Tree(roots, self.engine.stand_ins())
             derivation = Derivation(group, self._tree, self.engine, rules, loss_replicas)
         derivation.exchange()
@@ -58,7 +60,9 @@ class Gradients:
         # The ranks agree on what is frozen now. Later, one pipeline stage may thaw a parameter
         # while the others have no way to know, so the layout in use freezes nothing.
         self.layout = group.declare([partition.shard() for partition in self.partitions])
-        self.loss_copies = derivation.loss_copies()
+        self.replicas = derivation.replicas()
+        self.loss_copies = derivation.loss_copies(self.replicas.any_unsummed)
+        self._unsummed = derivation.unsummed()
         self.loss_ranks = derivation.copies if loss_replicas is None else None
         self.is_rigid = derivation.is_rigid
         self.held = Held()
@@ -66,12 +70,14 @@ class Gradients:
         self._finished: list[tuple[Tensor, weakref.ref[Tensor], int]] = []
         self._write_backs: list[Callable[[], object]] = []
         self._index()
+        self._note_finished()  # What a warm-up or an earlier Stepper left.
 
     def _index(self) -> None:
         self.names: dict[Tensor, str] = {n.parameter: n.name for n in self._tree.named.values()}
         self._measured = [(partition.parameter, partition) for partition in self.partitions]
         self._tied_here = [partition for partition in self.partitions if len(partition.ends) > 1]
         self._ddp = self.engine.ddp_ranks()
+        self._by_hand = [e.parameter for e in self._unsummed if e.parameter not in self._ddp]
         self._narrow = [
             p for p in self.names if gradient_dtype(p).itemsize < 4 and p not in self._ddp
         ]
@@ -102,6 +108,11 @@ class Gradients:
         self._tree = tree
         self._index()
 
+    def present_parameters(self) -> set[Tensor]:
+        """Also those that have replaced others, and those that FSDP gathers."""
+        present = (parameter for _, root in self._roots for parameter in root.parameters())
+        return {*present, *self.engine.stand_ins()}
+
     def any(self) -> bool:
         held = bool(self.held) or self.engine.holds_gradients
         return held or any(parameter.grad is not None for parameter in self.names)
@@ -109,6 +120,10 @@ class Gradients:
     def widen(self) -> None:
         """Before a backward: lets bfloat16 and float16 gradients add up in float32."""
         self.held.take(self._narrow)
+
+    def show(self) -> None:
+        """Puts in `.grad` the whole of each gradient that the caller may sum across ranks."""
+        self.held.show(self._by_hand)
 
     def gather(self) -> None:
         """Has the engine sum what it has not, and moves every gradient to `held`."""
@@ -122,6 +137,8 @@ class Gradients:
         With `keep_wide`, what was held in float32 is scaled there, and so rounded only once.
         """
         held = self.held
+        for parameter in self._by_hand:
+            held.pop(parameter, None)  # Only what `show` rounded away, which differs by rank.
         self.engine.sync()
         self.engine.hand_over(held)
         for partition in self._tied_here:
@@ -177,24 +194,29 @@ class Gradients:
             for end in partition.ends[1:]:
                 if (gradient := partition.parameter.grad) is not None:
                     set_gradient(end.parameter, local_tensor(gradient).clone())
+        self._note_finished()
+
+    def _note_finished(self) -> None:
+        self.watch.stop()
         self._finished = [
-            (parameter, weakref.ref(gradient), _version(gradient))
+            (parameter, weakref.ref(gradient), version(gradient))
             for parameter in self.names
             if (gradient := parameter.grad) is not None
         ]
 
     def drop_finished(self, *, unless_changed: bool) -> None:
         """Drops the last step's gradients, which must never count in the next."""
-        for parameter, finished, version in self._finished:
+        for parameter, finished, noted in self._finished:
             gradient = parameter.grad
             if gradient is None or gradient is not finished():
                 continue
-            if not (unless_changed and parameter.requires_grad and _version(gradient) != version):
+            if not (unless_changed and parameter.requires_grad and version(gradient) != noted):
                 parameter.grad = None
         self._finished = []
 
     def clear(self) -> None:
         self.engine.reset()
+        self.watch.stop()
         self.held.clear()
         self._write_backs.clear()
         self._finished = []
@@ -206,10 +228,3 @@ def _form(parameter: Tensor) -> object:
     if is_dtensor(parameter):
         return parameter.shape, parameter.device_mesh, parameter.placements
     return parameter.shape
-
-
-def _version(gradient: Tensor) -> int:
-    # FSDP adds to the local tensor, and an optimizer zeroes the DTensor.
-    if type(gradient) is not Tensor and is_dtensor(gradient):
-        return gradient._version + gradient._local_tensor._version
-    return gradient._version

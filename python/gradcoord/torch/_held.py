@@ -67,6 +67,15 @@ class Held(dict[Tensor, Tensor]):
                 self.take([parameter])
                 set_gradient(parameter, self.pop(parameter))
 
+    def show(self, parameters: Iterable[Tensor]) -> None:
+        """As `release`, but keeps what the rounding took away."""
+        for parameter in parameters:
+            if parameter in self:
+                self.take([parameter])
+                set_gradient(parameter, total := self.pop(parameter))
+                if parameter.grad is not None and parameter.grad.dtype != total.dtype:
+                    self[parameter] = total - local_tensor(parameter.grad).to(total.dtype)
+
     def sum_over(self, group: dist.ProcessGroup, parameters: Sequence[Tensor]) -> None:
         """Sums the members' gradients. One that no member has stays missing."""
         self.take(parameters)

@@ -16,6 +16,7 @@ from gradcoord.torch._held import wide_dtype
 from gradcoord.torch._loss_copies import LossCopies, model_parallel_ranks
 from gradcoord.torch._parameters import Named, Patterns, Ties, Tree
 from gradcoord.torch._placements import is_dtensor, mesh_ranks, shard_of, sharded_dimensions
+from gradcoord.torch._replicas import Replicas
 
 # A rank has one position for each way in which its summed parameters are spread.
 _POSITIONS = 8
@@ -137,11 +138,22 @@ class Derivation:
             sums.setdefault(ranks, (group, []))[1].append(partition)
         return [sums[ranks] for ranks in sorted(sums)]
 
-    def loss_copies(self) -> LossCopies:
+    def unsummed(self) -> list[Partition]:
+        """Those with copies that neither an engine nor the Stepper sums."""
+        return [each for each in self.partitions if self._unsummed_copies(each) > 1]
+
+    def replicas(self) -> Replicas:
         """One round."""
+        # Ranks that share a batch, though no mesh shows it, need no sum.
+        given = self._loss_replicas if isinstance(self._loss_replicas, int) else 1
+        unseen = max(given // len(self.copies), 1)
+        names = [each.name for each in self.partitions if self._unsummed_copies(each) > unseen]
+        apart = unseen * len(self.copies) > 1 or any(map(self._is_replicated, self.partitions))
+        flags = self._group.all_reduce([float(bool(names)), float(apart)], "max", tag="stepper")
+        return Replicas(names, flags[0] > 0, flags[1] > 0)
+
+    def loss_copies(self, unsummed: bool) -> LossCopies:
         group = self._group
-        unsummed = any(self._has_unsummed_copies(each) for each in self.partitions)
-        unsummed = group.all_reduce([float(unsummed)], "max", tag="stepper")[0] > 0
         if not self._derives_copies:
             return LossCopies(group, list(range(group.world_size)), None, unsummed=False)
         members = {row[_RANK]: member for member, row in enumerate(self._rows)}
@@ -304,10 +316,22 @@ class Derivation:
             sets[key] = [tuple(self._ranks(members)) for members in by_position.values()]
         return {name: sets[tuple(key)] for name, key in slots.items()}
 
-    def _has_unsummed_copies(self, partition: Partition) -> bool:
+    def _is_replicated(self, partition: Partition) -> bool:
+        """Whether its mesh has copies beside those that FSDP makes."""
+        parameter = partition.parameter
+        mesh = self._mesh(parameter)
+        is_wider = len(mesh) > len(self._fsdp.get(parameter, [self._rank]))
+        return is_wider and shard_of(partition.name, parameter, mesh).replicas > 1
+
+    def _unsummed_copies(self, partition: Partition) -> float:
+        if partition.summed and partition.sum_group is None:
+            return 1
         mesh, ddp, copies = self._spread(partition.parameter)
         covered = len(mesh) * len(ddp) * len(copies) // max(len(set(mesh) & set(copies)), 1)
-        return not partition.summed and len(partition.holders or ()) > covered
+        if partition.sum_group is not None:
+            ranks = set(dist.get_process_group_ranks(partition.sum_group))
+            covered = covered * len(ranks) // max(len(ranks & set(copies)), 1)
+        return len(partition.holders or ()) / covered
 
 
 _made: weakref.WeakKeyDictionary[object, dict[tuple[int, ...], Any]] = weakref.WeakKeyDictionary()

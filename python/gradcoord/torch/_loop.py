@@ -70,7 +70,8 @@ class Loop:
         try:
             with steps.guarded():
                 window = steps.open(by_caller=False)
-                engine.hold()
+                with steps.gradients.watch.moving():
+                    engine.enter_window()
                 lockstep = self._lockstep = (
                     _Lockstep(steps.group, batches) if steps.lockstep else None
                 )
@@ -86,9 +87,10 @@ class Loop:
                 if lockstep is not None and self._window is None:
                     lockstep.compare(0)
                 self._window = None
-                engine.sync()
+                with steps.gradients.watch.moving():
+                    engine.sync()
         finally:
-            engine.set_sync(True)
+            engine.leave_window()
 
     def _refuse_skipped(self) -> None:
         window = self._window

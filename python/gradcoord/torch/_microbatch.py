@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gradcoord import ArgumentError, BackwardResult, LossTotals
 from gradcoord._errors import describe
+from gradcoord.torch._loss_graph import keep_zeros
 from gradcoord.torch._placements import is_dtensor, mesh_ranks
 from gradcoord.torch._reading import Loss, Reading
 from gradcoord.torch._window import Window
@@ -73,6 +74,8 @@ class Microbatch:
             loss = loss.sum()
         if has_weight is True and scale == 1:
             return loss
+        if has_weight is False:
+            keep_zeros(loss)
         loss = loss.to(torch.promote_types(loss.dtype, torch.float32))
         return torch.where(torch.as_tensor(has_weight, device=loss.device), loss, 0) * scale
 

@@ -15,12 +15,19 @@ from gradcoord.torch._window_file import Saved
 
 
 def save(steps: Steps, path: str | os.PathLike[str]) -> None:
-    group, gradients, window = steps.group, steps.gradients, steps.window
-    if window is not None:
+    if steps.window is not None:
         # Before any round: a rank with a shorter window is already in the engine's sum.
         with steps.guarded():
             steps.check_cleared()
-            gradients.gather()
+            steps.gradients.gather()
+    try:
+        _write(steps, path)
+    finally:
+        steps.left_gradients()
+
+
+def _write(steps: Steps, path: str | os.PathLike[str]) -> None:
+    group, gradients, window = steps.group, steps.gradients, steps.window
     with failing_together(group):
         steps.refuse_pending()
         if window is not None:

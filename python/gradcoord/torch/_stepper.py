@@ -69,6 +69,8 @@ class Stepper:
         sync_on_last: Whether a window sums across ranks only in its last microbatch.
         lockstep: Whether each microbatch holds collectives, so that windows must be compared.
             By default, whether the engine's do.
+        replica_tolerance: By default 1e-2, but copies that only the caller can have summed must
+            be equal.
         job, group: Either; the ranks that train the model. By default, `default_job()`.
     """
 
@@ -89,7 +91,7 @@ class Stepper:
         sync_on_last: bool = True,
         lockstep: bool | None = None,
         replica_check: Literal["error", "warn", "off"] = "error",
-        replica_tolerance: float = 1e-2,
+        replica_tolerance: float | None = None,
         job: Job | None = None,
         group: Group | None = None,
     ) -> None:
@@ -114,7 +116,7 @@ class Stepper:
             "epsilon": epsilon,
             "loss_replicas": 1 if loss_replicas is None else loss_replicas,
             "replica_check": replica_check,
-            "replica_tolerance": replica_tolerance,
+            "replica_tolerance": gradients.replicas.tolerance(replica_tolerance, replica_check),
         }
         self._steps = steps = Steps(gradients, scaling, normalize, bool(lockstep), settings)
         # Settings that are wrong, or differ between ranks, fail now and not after a whole window.
@@ -222,3 +224,4 @@ class Stepper:
         self.reset()
         self._steps.window, self._steps.statistics = saved.window, saved.statistics
         self._steps.gradients.held.update(saved.held)
+        self._steps.left_gradients()

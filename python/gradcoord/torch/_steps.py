@@ -13,6 +13,7 @@ from torch import Tensor
 from gradcoord import ArgumentError, BackwardResult, Group, LayoutError, ReplicaError, StepResult
 from gradcoord.torch._abort import guard
 from gradcoord.torch._gradients import Gradients, failing_together
+from gradcoord.torch._loss_graph import may_reach
 from gradcoord.torch._microbatch import Microbatch, PendingBackward
 from gradcoord.torch._reading import Loss, counted
 from gradcoord.torch._scaling import Scaling
@@ -20,7 +21,8 @@ from gradcoord.torch._window import Statistics, Window
 
 _REPLICA_HINT = (
     " With a Stepper: if each rank has its own, as with experts, name it in `distinct`; if they "
-    "are copies that no engine sums, wrap the model in DDP or name it in `summed`."
+    "are copies that no engine sums, wrap the model in DDP or name it in `summed`. Unless "
+    "`replica_tolerance` is given, copies that you sum yourself must be equal."
 )
 
 
@@ -73,17 +75,13 @@ class Steps:
         skips = self._alone and has_weight is False and not gradients.engine.has_fsdp
         runs = microbatch.has_graph and not skips
         with self.guarded():
-            if self.lockstep and not runs:
-                raise ArgumentError(
-                    microbatch.problem
-                    or "`loss_sum` has no graph, but backward holds collectives. Also at weight 0, "
-                    "run the model and pass a loss that depends on its output"
-                )
+            if self.lockstep:
+                self._require_graph(microbatch)
             self.check_cleared()
             if runs:
                 gradients.widen()
             gradients.engine.backward(microbatch.scaled(window.scale, has_weight) if runs else None)
-        window.has_gradients = gradients.any()
+            self.left_gradients()
         self.count(window, 1)
         return microbatch.result(ran=runs)
 
@@ -91,7 +89,33 @@ class Steps:
         """Adds the numbers of a loss whose backward the caller runs, and returns it scaled."""
         microbatch = self.begin(loss)
         window, has_weight = self._add(microbatch, wait=False, by_caller=True)
+        # A stage that has no loss records a constant, and runs another backward.
+        if self.lockstep and microbatch.has_graph and self.gradients.engine.has_fsdp:
+            with self.guarded():
+                self._require_graph(microbatch)
         return microbatch.scaled(window.scale, has_weight)
+
+    def _require_graph(self, microbatch: Microbatch) -> None:
+        loss, names = microbatch.loss_sum, self.gradients.names
+        if isinstance(loss, Tensor) and loss.requires_grad:
+            if may_reach(loss, names, self.gradients.present_parameters):
+                return
+            if not any(parameter.requires_grad for parameter in names):
+                return
+        raise ArgumentError(
+            microbatch.problem
+            or "`loss_sum` has no graph that reaches the model, but backward holds collectives. "
+            "Also at weight 0, run the model and pass a loss that depends on its output"
+        )
+
+    def left_gradients(self) -> None:
+        """After the Stepper has changed a window's gradients, before the caller sees them."""
+        gradients, window = self.gradients, self.window
+        if window is not None:
+            gradients.show()
+            window.has_gradients = gradients.any()
+            has_loss = window.totals.loss_sum != 0 or bool(window.unread)
+            gradients.watch.start(gradients.names, has_loss=has_loss)
 
     @contextlib.contextmanager
     def scheduled(self, microbatches: int) -> Iterator[None]:
@@ -100,11 +124,12 @@ class Steps:
         with self.guarded():
             self.check_cleared()
             self.gradients.widen()
+            self.gradients.watch.stop()
             # Otherwise the forward in which it learns shapes makes DDP sum the first microbatch.
             self.gradients.engine.set_sync(False)
             yield
             self.gradients.engine.set_sync(True)
-        window.has_gradients = self.gradients.any()
+            self.left_gradients()
         self.count(window, microbatches)
 
     def count(self, window: Window, microbatches: int) -> None:
@@ -146,7 +171,10 @@ class Steps:
 
     def check_cleared(self) -> None:
         window = self.window
-        if window is not None and window.has_gradients and not self.gradients.any():
+        if window is None:
+            return
+        is_gone = window.has_gradients and not self.gradients.any()
+        if is_gone or self.gradients.watch.was_cleared():
             window.problem = window.problem or ArgumentError(
                 "the gradients were cleared inside a window whose weight still counts. Call "
                 "zero_grad() only between steps, and reset() to discard a window"
@@ -189,6 +217,7 @@ class Steps:
         totals.merge(self.gradients.loss_copies.contribution(window.totals))
         divisors = {"weight": None, "steps": max(window.microbatches, 1), "none": 1}
         try:
+            self.gradients.replicas.check(self.gradients.layout, buffers)
             return self.gradients.layout.finish_step(
                 buffers,
                 totals=totals,
