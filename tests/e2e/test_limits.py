@@ -91,7 +91,7 @@ def test_coordinator_that_ran_out_of_descriptors_accepts_workers_again(start_clu
     with contextlib.ExitStack() as stack:
         crowd = [stack.enter_context(dial(cluster.address)) for _ in range(limit)]
         assert crowd[-1].recv(1) == b""
-        assert "ulimit -n" in cluster.coordinator.stderr
+        cluster.coordinator.wait_for_output("ulimit -n")  # Another thread writes the log.
         ranks.check_working()
 
     cluster.job(2).check_working()
