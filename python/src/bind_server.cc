@@ -16,7 +16,7 @@ class HostedServer {
   HostedServer(const std::string& listen, const std::string& token)
       : server_(Blocking(
             // Each rank is told of whatever concerns it, so a log would only repeat that.
-            [&] { return server::Server::Start(listen, {.token = token, .log = false}); })),
+            [&] { return server::Server::Start(listen, {}, {.token = token, .log = false}); })),
         address_(server_->address()) {}
   HostedServer(const HostedServer&) = delete;
   HostedServer& operator=(const HostedServer&) = delete;

@@ -78,10 +78,10 @@ size_t CostOf(const grpc::ByteBuffer& bytes) { return bytes.Length() + kMessageO
 
 class GrpcServer final : public Server {
  public:
-  GrpcServer(const Config& config, std::unique_ptr<Listener> listener)
+  GrpcServer(const Config& config, const ServerOptions& options, std::unique_ptr<Listener> listener)
       : coordinator_(config),
-        token_(Trim(config.token)),
-        log_(config.log),
+        token_(Trim(options.token)),
+        log_(options.log),
         address_(listener->address().ToString()),
         listener_(std::move(listener)) {}
 
@@ -328,11 +328,12 @@ class GrpcServer final : public Server {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Server>> Server::Start(const std::string& listen,
-                                                      const Config& config) {
+                                                      const Config& config,
+                                                      const ServerOptions& options) {
   const std::optional<Address> address = ParseAddress(listen);
   if (!address) return absl::InvalidArgumentError("cannot listen: " + BadAddress(listen));
   const std::string cannot = "cannot listen on " + address->ToString() + ": ";
-  if (auto problem = CheckToken(Trim(config.token))) {
+  if (auto problem = CheckToken(Trim(options.token))) {
     return absl::InvalidArgumentError(cannot + *problem);
   }
   if (auto problem = proto::CheckGrpcAfterFork()) return absl::UnavailableError(cannot + *problem);
@@ -341,7 +342,7 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(const std::string& listen,
     return absl::UnavailableError(cannot + std::string{listener.status().message()});
   }
   proto::QuietGrpcLog();
-  auto server = std::make_unique<GrpcServer>(config, *std::move(listener));
+  auto server = std::make_unique<GrpcServer>(config, options, *std::move(listener));
   if (!server->Serve(config.silence_timeout)) {
     return absl::UnavailableError(cannot + "gRPC did not start");
   }

@@ -12,7 +12,7 @@ namespace {
 using namespace std::chrono_literals;
 
 std::unique_ptr<server::Server> Guarded() {
-  return Must(server::Server::Start("127.0.0.1:0", {.token = "s3cret\n"}));
+  return Must(server::Server::Start("127.0.0.1:0", {}, {.token = "s3cret\n"}));
 }
 
 TEST(Token, OnlyTheSameBytesAreEqual) {
@@ -51,7 +51,7 @@ TEST(Token, OneThatCannotBeAHeaderIsRefusedBeforeAnyCall) {
   for (const std::string& token : {std::string{"a\nb"}, std::string{"é"}, std::string(4097, 'a')}) {
     EXPECT_TRUE(Fails(Connect({.address = server->address(), .token = token}).status(),
                       ErrorKind::kAuth, {"the token"}));
-    EXPECT_FALSE(server::Server::Start("127.0.0.1:0", {.token = token}).ok());
+    EXPECT_FALSE(server::Server::Start("127.0.0.1:0", {}, {.token = token}).ok());
   }
 }
 

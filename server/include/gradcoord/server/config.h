@@ -2,7 +2,6 @@
 
 #include <chrono>
 #include <cstddef>
-#include <string>
 
 #include "gradcoord/core/time.h"
 
@@ -22,10 +21,6 @@ struct Config {
   size_t max_ranks = 131072;  // Over all jobs.
   size_t max_job_bytes = size_t{512} << 20;
   size_t max_bytes = size_t{2048} << 20;
-
-  // For the Server around it.
-  std::string token;  // If not empty, every call must present it.
-  bool log = true;
 };
 
 }  // namespace gradcoord::server

@@ -10,6 +10,12 @@
 
 namespace gradcoord::server {
 
+// What concerns the server and not the coordinator inside it.
+struct ServerOptions {
+  std::string token;  // If not empty, every call must present it.
+  bool log = true;
+};
+
 // A coordinator served over gRPC, on two threads of its own. It logs through spdlog's default
 // logger, which must not block. Destroying it closes every stream and stops them.
 class Server {
@@ -17,7 +23,8 @@ class Server {
   // Listens on HOST:PORT; port 0 picks a free one. Fails, with the cause, on a malformed address,
   // one that is not this machine's, or a port in use.
   static absl::StatusOr<std::unique_ptr<Server>> Start(const std::string& listen,
-                                                       const Config& config = {});
+                                                       const Config& config = {},
+                                                       const ServerOptions& options = {});
   virtual ~Server() = default;
 
   // HOST:PORT, with the port that was bound.
