@@ -81,13 +81,13 @@ class BoundAccumulator {
 
   void Save(const nb::bytes& path) {
     const Turn turn = Begin({});
-    const std::string name(path.c_str(), path.size());
+    const std::string name = FromBytes(path);
     Blocking([&] { return accumulator_.Save(name); });
   }
 
   void Restore(const nb::bytes& path) {
     const Turn turn = Begin({});
-    const std::string name(path.c_str(), path.size());
+    const std::string name = FromBytes(path);
     Blocking([&] { return accumulator_.Restore(name); });
   }
 

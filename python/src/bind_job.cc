@@ -63,8 +63,6 @@ class Notices {
   std::vector<StallWarning> warnings_;
 };
 
-std::string FromBytes(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
-
 // What Connect would refuse, for before a coordinator is hosted.
 void CheckJoin(const std::string& name, int rank, int world_size, const nb::bytes& token,
                int64_t timeout_ms) {

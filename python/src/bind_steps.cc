@@ -56,8 +56,7 @@ void BindTotals(nb::module_& module) {
       .def("add_bytes", [](LossTotals& totals, const nb::bytes& bytes) {
         v1::Loss message;
         LossTotals more;
-        if (!message.ParseFromString({bytes.c_str(), bytes.size()}) ||
-            proto::AddTo(message, more)) {
+        if (!message.ParseFromString(FromBytes(bytes)) || proto::AddTo(message, more)) {
           RaiseArgument("these bytes are not loss totals");
         }
         Merge(totals, more);
@@ -82,7 +81,7 @@ void BindLayout(nb::module_& module) {
       .def("finish", Step<LossTotals, const StepSettings&>(&Layout::FinishTotals))
       .def("save",
            [](const BoundLayout& bound, const nb::bytes& path) {
-             const std::string name(path.c_str(), path.size());
+             const std::string name = FromBytes(path);
              Blocking([&] { return bound.layout.Save(name); });
            })
       .def("shards", [](const BoundLayout& bound) {

@@ -40,6 +40,8 @@ class WithGil {
 // For JobOptions::interrupted. Runs Python's signal handlers, and says whether one has raised.
 bool SignalHandlerRaised();
 
+inline std::string FromBytes(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+
 nb::object ToException(const Error& error);
 [[noreturn]] void Raise(const Error& error);
 [[noreturn]] void RaiseArgument(std::string message);
