@@ -3,6 +3,7 @@ find_package(ZLIB REQUIRED)
 gradcoord_room(worker
   SOURCES
     src/accumulation.cc
+    src/accumulation_places.cc
     src/accumulator.cc
     src/binding.cc
     src/context.cc

@@ -1,7 +1,5 @@
 """Windows of microbatches."""
 
-import math
-import sys
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeVar, TypeVarTuple
 
@@ -11,6 +9,7 @@ from gradcoord._checks import Number, Path
 from gradcoord._errors import ArgumentError, Error, describe
 from gradcoord._layout import Layout
 from gradcoord._settings import ReplicaCheck, settings
+from gradcoord._sums import Forms, in_order
 from gradcoord._totals import LossTotals, given_loss
 from gradcoord._values import AccumulatorStats, BackwardResult, WindowResult
 
@@ -24,7 +23,8 @@ class Accumulator:
     """Sums a window of microbatches, so that they train as the whole batch would.
 
     `tensors` is `{name: elements}` for a process alone, or a layout, which makes each window end
-    in one round. A microbatch that is refused adds nothing. It takes one call at a time.
+    in one round. A microbatch that is refused adds nothing. It takes one call at a time. Each sum
+    is kept on the device of its first gradient.
 
     With a layout, a microbatch holds its shards, already summed across ranks. Or give
     `reduce(local, shards)`, which reads one dict of flat arrays and sums them into the other; a
@@ -64,8 +64,7 @@ class Accumulator:
         self._layout = tensors if isinstance(tensors, Layout) else None
         self._weighted = normalize == "weight"
         self._reduce = reduce
-        self._shapes: dict[str, tuple[int, ...]] = {}  # As the gradients last came,
-        self._torch = False  # and whether they came from torch.
+        self._forms = Forms()
         self._raised: BaseException | None = None
         if isinstance(tensors, Layout):
             sizes = None if reduce is None else _sizes("`inputs`", inputs or {})
@@ -165,10 +164,7 @@ class Accumulator:
 
     def _bind(self, gradients: Named) -> _native.Gradients:
         bound = _arrays.bind_named(gradients, _native.Use.add)
-        for name, gradient in gradients.items():
-            if gradient is not None:
-                self._shapes[name] = getattr(gradient, "shape", ())
-                self._torch = _arrays.is_torch(gradient)
+        self._forms.note(gradients)
         return bound
 
     def _pass_on(self, error: Exception) -> None:
@@ -177,9 +173,10 @@ class Accumulator:
 
     def _call(self, call: Callable[[*_Arguments], _Result], *arguments: *_Arguments) -> _Result:
         try:
-            if self._layout is None:
-                return call(*arguments)
-            return self._layout.group._round(call, *arguments)
+            with in_order(self._native.gpu_streams):
+                if self._layout is None:
+                    return call(*arguments)
+                return self._layout.group._round(call, *arguments)
         except Error as error:
             raised, self._raised = self._raised, None
             if raised is None:
@@ -196,16 +193,14 @@ class Accumulator:
     def _run_reduce(self, local: list[Any], shards: list[Any]) -> str | None:
         assert self._reduce is not None
         try:
-            self._reduce(
-                dict(zip(self._inputs, map(self._as_given, local), strict=True)),
-                dict(zip(self._shards, map(self._as_given, shards), strict=True)),
-            )
+            with in_order(self._native.gpu_streams, calling_back=True):
+                self._reduce(self._named(self._inputs, local), self._named(self._shards, shards))
         except BaseException as error:
             return self._keep(error)
         return None
 
-    def _as_given(self, array: Any) -> Any:  # noqa: ANN401
-        return sys.modules["torch"].from_numpy(array) if self._torch else array
+    def _named(self, names: list[str], arrays: list[Any]) -> dict[str, Any]:
+        return {n: self._forms.flat(n, array) for n, array in zip(names, arrays, strict=True)}
 
     def _window(self, window: "_native.WindowFields | None") -> WindowResult | None:
         if window is None:
@@ -213,9 +208,7 @@ class Accumulator:
         fields, gradients = window
         for name, array in gradients.items():
             if array is not None:
-                shape = self._shapes.get(name, array.shape)
-                fits = math.prod(shape) == array.size
-                gradients[name] = self._as_given(array.reshape(shape) if fits else array)
+                gradients[name] = self._forms.shaped(name, array)
         result = WindowResult(*fields, gradients)
         if self._layout is not None:
             self._layout._report(result)

@@ -19,8 +19,12 @@ Named = Mapping[str, Array | None]
 
 
 def is_torch(array: object) -> bool:
+    return is_torch_type(type(array))
+
+
+def is_torch_type(kind: type) -> bool:
     torch = sys.modules.get("torch")
-    return torch is not None and isinstance(array, torch.Tensor)
+    return torch is not None and issubclass(kind, torch.Tensor)
 
 
 def torch_stream(device: int) -> int:

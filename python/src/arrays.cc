@@ -209,10 +209,18 @@ Terms::Terms(nb::handle values, nb::handle normalizers, nb::handle valid) {
                   DeviceOf(mask, label)};
 }
 
-nb::object ToNumpy(const TensorView& view, nb::handle owner) {
+nb::object ToArray(const TensorView& view, std::shared_ptr<void> memory) {
+  using Memory = std::shared_ptr<void>;
+  const nb::capsule owner(new Memory(std::move(memory)),
+                          [](void* held) noexcept { delete static_cast<Memory*>(held); });
   const auto size = static_cast<size_t>(view.size);
   const auto type = view.dtype == DType::kFloat64 ? nb::dtype<double>() : nb::dtype<float>();
-  return nb::ndarray<nb::numpy>(view.data, 1, &size, owner, nullptr, type)
+  if (view.device.type == DeviceType::kCpu) {
+    return nb::ndarray<nb::numpy>(view.data, 1, &size, owner, nullptr, type)
+        .cast(nb::rv_policy::reference);
+  }
+  return nb::ndarray<nb::array_api>(view.data, 1, &size, owner, nullptr, type,
+                                    nb::device::cuda::value, view.device.index)
       .cast(nb::rv_policy::reference);
 }
 

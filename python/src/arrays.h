@@ -2,6 +2,7 @@
 
 #include <nanobind/ndarray.h>
 
+#include <memory>
 #include <optional>
 #include <string>
 #include <unordered_map>
@@ -57,7 +58,8 @@ class Terms {
   LossTerms terms_;
 };
 
-// A flat NumPy array on `view`, which is float32 or float64 memory that `owner` keeps.
-nb::object ToNumpy(const TensorView& view, nb::handle owner);
+// A flat array on `view`, which is float32 or float64 and lies in `memory`. On the CPU it is
+// NumPy's, and on a GPU it only speaks DLPack.
+nb::object ToArray(const TensorView& view, std::shared_ptr<void> memory);
 
 }  // namespace gradcoord::python

@@ -98,6 +98,14 @@ class BoundAccumulator {
     return nb::make_tuple(s.updates, s.microbatches, s.clips, s.mean_norm, s.max_norm);
   }
 
+  nb::list gpu_streams() const {
+    nb::list streams;
+    for (const auto& [device, stream] : accumulator_.gpu_places()) {
+      streams.append(nb::make_tuple(device.index, reinterpret_cast<uintptr_t>(stream)));
+    }
+    return streams;
+  }
+
  private:
   Turn Begin(nb::handle reduce) {
     if (!*busy_) reduce_ = reduce;
@@ -113,7 +121,7 @@ class BoundAccumulator {
     return TensorReduction{ToSpecs(*inputs), reduce, sync_on_last};
   }
 
-  nb::object View(const TensorView& view) const { return ToNumpy(view, nb::find(this)); }
+  nb::object View(const TensorView& view) const { return ToArray(view, accumulator_.Hold(view)); }
 
   nb::list ToList(std::span<const TensorView> views) const {
     nb::list list;
@@ -147,8 +155,11 @@ void BindAccumulator(nb::module_& module) {
   nb::class_<AccumulatorOptions>(module, "AccumulatorOptions")
       .def("__init__", [](AccumulatorOptions* self, int64_t steps, Normalize normalize,
                           bool float64, const StepSettings& settings) {
-        new (self) AccumulatorOptions{steps, normalize, float64 ? DType::kFloat64 : DType::kFloat32,
-                                      settings};
+        new (self) AccumulatorOptions{.steps = steps,
+                                      .normalize = normalize,
+                                      .dtype = float64 ? DType::kFloat64 : DType::kFloat32,
+                                      .settings = settings,
+                                      .follow_gradients = true};
       });
 
   nb::class_<BoundAccumulator>(module, "Accumulator")
@@ -163,6 +174,7 @@ void BindAccumulator(nb::module_& module) {
       .def("save", &BoundAccumulator::Save)
       .def("restore", &BoundAccumulator::Restore)
       .def("microbatches", &BoundAccumulator::microbatches)
+      .def("gpu_streams", &BoundAccumulator::gpu_streams)
       .def("stats", &BoundAccumulator::stats);
 }
 

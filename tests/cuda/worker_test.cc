@@ -181,6 +181,67 @@ TEST(GpuAccumulator, BoundToALayoutHandsItsReductionTheGpusBuffers) {
   });
 }
 
+TEST(GpuAccumulator, FollowingItsGradientsTakesARestoredWindowAlongAndThenStays) {
+  const TemporaryFolder folder;
+  Accumulator plain = Must(Accumulator::Create({{"a", 5}, {"b", 3000}}, {.steps = 2}, 1));
+  EXPECT_FALSE(Must(FeedNoise(plain, 1, false)));
+  ASSERT_TRUE(IsOk(plain.Save(folder / "window")));
+  Accumulator following =
+      Must(Accumulator::Create({{"a", 5}, {"b", 3000}}, {.steps = 2, .follow_gradients = true}, 1));
+  ASSERT_TRUE(IsOk(following.Restore(folder / "window")));
+  EXPECT_TRUE(following.gpu_places().empty());
+
+  const WindowResult expected = Finished(FeedNoise(plain, 2, false));
+  const WindowResult result = Finished(FeedNoise(following, 2, true));
+  for (const size_t i : {0, 1}) EXPECT_EQ(ValuesOf(result, i), Elements(expected, i));
+  ASSERT_EQ(following.gpu_places().size(), 1);
+  EXPECT_EQ(DeviceName(following.gpu_places()[0].device), "cuda:1");
+  EXPECT_TRUE(Fails(FeedNoise(following, 3, false).status(), ErrorKind::kArgument,
+                    {"\"b\" is on cpu, and the accumulator keeps its sums on cuda:1"}));
+}
+
+TEST(GpuAccumulator, HeldResultOutlivesAMoveAndAFailedMoveChangesNothing) {
+  AccumulatorOptions options = Unclipped(1);
+  options.follow_gradients = true;
+  Accumulator accumulator = Must(Accumulator::Create({{"a", 2}, {"b", 2}}, options, 1));
+  Floats a{3, 4};
+  const GpuFloats b({6, 8});
+  NamedTensor tensors[] = {{"a", ViewOf(a)}, {"b"}};
+  const WindowResult first = Finished(accumulator.Step(tensors, {.weight = 1}));
+  const TensorView old = first.gradients[0].values.value_or(TensorView());
+  const std::shared_ptr<void> held = accumulator.Hold(old);
+
+  tensors[1].values = b.view();
+  emulation::FailAfter(0, cudaErrorMemoryAllocation);
+  EXPECT_FALSE(accumulator.Step(tensors, {.weight = 2}).ok());
+  EXPECT_TRUE(accumulator.gpu_places().empty());
+  EXPECT_EQ(ValuesOf(Finished(accumulator.Step(tensors, {.weight = 2})), 1), (Floats{3, 4}));
+  EXPECT_EQ(held.use_count(), 1);
+  EXPECT_EQ(static_cast<const float*>(old.data)[1], 4);
+}
+
+TEST(GpuAccumulator, ShardsAndUnusedInputsFollowTheFirstGradient) {
+  Cluster().Run(1, [](Job& job) {
+    const Layout layout = Must(job.Declare({{"w", {2}}}));
+    const auto gpu = Gpu();
+    const auto copy = [&](std::span<const TensorView> local, std::span<const TensorView> shards) {
+      EXPECT_EQ(DeviceName(local[0].device), "cuda:1");
+      const kernels::AddTask task{local[1], shards[0], true};
+      Require(gpu->Add({&task, 1}));
+      return absl::OkStatus();
+    };
+    AccumulatorOptions options = Unclipped(1);
+    options.follow_gradients = true;
+    const GpuFloats values({3, 4}, 1);
+    const NamedTensor tensors[] = {{"unused"}, {"whole", values.view()}};
+    for (const bool sync_on_last : {true, false}) {
+      const TensorReduction reduction{{{"unused", 1}, {"whole", 2}}, copy, sync_on_last};
+      Accumulator accumulator = Must(Accumulator::Create(layout, options, reduction));
+      EXPECT_EQ(ValuesOf(Finished(accumulator.Step(tensors, {.weight = 1})), 0), (Floats{3, 4}));
+    }
+  });
+}
+
 TEST(GpuAccumulator, TooLargeForTheCardIsRefused) {
   const AccumulatorOptions options{
       .place = [](std::string_view) { return Place{{DeviceType::kCuda}}; }};

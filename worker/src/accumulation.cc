@@ -59,14 +59,7 @@ Accumulation::Accumulation(Parts parts)
 
 Problem Accumulation::Allocate() {
   const std::vector<Shard>& inputs = binding_.shards();
-  const bool staging = reduction_ && !reduction_->sync_on_last;
-  const DType dtype = options().dtype;
-  Problem problem =
-      window_.sums.Allocate(staging ? stepper_->shards() : inputs, dtype, options().place);
-  if (!problem && staging) problem = staged_.Allocate(inputs, dtype, options().place);
-  if (!problem && reduction_) {
-    problem = reduced_.Allocate(stepper_->shards(), dtype, options().place);
-  }
+  Problem problem = PlaceSets(options().place);
   window_.Clear();
 
   int index = 0;
@@ -74,6 +67,7 @@ Problem Accumulation::Allocate() {
   const size_t most = std::max(inputs.size(), reduced_.size());
   skipped_.reserve(most);
   staged_present_.resize(staged_.size());
+  settled_.resize(input_sums().size());
   gradients_.reserve(most);
   absent_.reserve(most);
   add_tasks_.reserve(most);
@@ -186,22 +180,15 @@ Problem Accumulation::Bind(std::span<const NamedTensor> gradients) {
   }
   if (Problem problem = binding_.Bind(gradients_, /*unscaling=*/false)) return problem;
   if (Problem problem = binding_.CheckComplete(absent_)) return problem;
-  const TensorSet& sums = reduction_ && !reduction_->sync_on_last ? staged_ : window_.sums;
-  for (size_t i = 0; i < gradients_.size(); ++i) {
-    const Device given = gradients_[i].values.device;
-    const Device kept = sums.owned()[input_index_[binding_.shard_indices()[i]]].device;
-    if (given.type == kept.type && (given.type == DeviceType::kCpu || given == kept)) continue;
-    return "the gradient of " + Quote(gradients_[i].name) + " is on " + DeviceName(given) +
-           ", and the accumulator keeps its sums on " + DeviceName(kept);
-  }
   // Alone, tensors that share a buffer are merely equal. In a layout they are a tied parameter.
-  return stepper_ ? binding_.FindOverlap() : std::nullopt;
+  if (Problem problem = stepper_ ? binding_.FindOverlap() : std::nullopt) return problem;
+  return MatchDevices();
 }
 
 // Adds the tensors that Bind accepted.
 absl::Status Accumulation::AddMicrobatch() {
   std::optional<Error> error;
-  if (!reduction_ || reduction_->sync_on_last) {
+  if (!staging()) {
     error = AddInto(window_.sums, window_.present);
     return error ? Refuse(error->message) : absl::OkStatus();
   }

@@ -41,6 +41,8 @@ class Accumulation {
 
   Window& window() { return window_; }
   const WindowKind& kind() const { return kind_; }
+  std::span<const Place> gpu_places() const { return gpu_places_; }
+  std::shared_ptr<void> Hold(const TensorView& view) const;
 
   // Set while a backward is pending or running.
   bool busy = false;
@@ -69,8 +71,17 @@ class Accumulation {
   const AccumulatorOptions& options() const { return kind_.options; }
   kernels::Backend& backend() { return stepper_ ? stepper_->backend() : *alone_->backend_; }
   std::optional<std::string> Allocate();
+  bool staging() const { return reduction_ && !reduction_->sync_on_last; }
   std::optional<std::string> Bind(std::span<const NamedTensor> gradients);
   absl::Status AddMicrobatch();
+
+  // In accumulation_places.cc.
+  using Placer = std::function<Place(std::string_view)>;
+  std::optional<std::string> PlaceSets(const Placer& place);
+  std::optional<std::string> MatchDevices();
+  Placer FollowingPlacer() const;
+  const TensorSet& input_sums() const { return staging() ? staged_ : window_.sums; }
+
   std::optional<Error> AddInto(const TensorSet& set, std::vector<bool>& present);
   std::optional<Error> ZeroAbsent(const TensorSet& set, const std::vector<bool>& present);
   std::optional<Error> ZeroNamed();
@@ -91,6 +102,8 @@ class Accumulation {
   std::vector<bool> staged_present_;
   TensorSet reduced_;  // What the reduction writes, so that a failure spoils no sum.
   TensorSet spare_;  // Its stand-in for an empty window. Kept, as a caller's views may outlive it.
+  std::vector<bool> settled_;  // The inputs that have had a gradient, and so move no more.
+  std::vector<Place> gpu_places_;
 
   std::vector<Gradient> gradients_;
   std::vector<std::string_view> absent_;

@@ -114,6 +114,12 @@ int64_t Accumulator::microbatches() const {
 
 AccumulatorStats Accumulator::stats() const { return accumulation_->window().tally.Stats(); }
 
+std::span<const Place> Accumulator::gpu_places() const { return accumulation_->gpu_places(); }
+
+std::shared_ptr<void> Accumulator::Hold(const TensorView& view) const {
+  return accumulation_->Hold(view);
+}
+
 absl::Status Accumulator::Save(const std::filesystem::path& path) const {
   return worker::SaveWindow(path, accumulation_->kind(), accumulation_->window());
 }

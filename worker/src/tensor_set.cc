@@ -69,6 +69,14 @@ bool TensorSet::Overlaps(const TensorView& view) const {
          });
 }
 
+std::shared_ptr<void> TensorSet::MemoryOf(const TensorView& view) const {
+  const auto start = reinterpret_cast<uintptr_t>(view.data);
+  for (const Block& block : blocks_) {
+    if (start - reinterpret_cast<uintptr_t>(block.memory.get()) < block.bytes) return block.memory;
+  }
+  return nullptr;
+}
+
 std::optional<Error> TensorSet::Read(size_t i, std::vector<std::byte>& copy,
                                      std::span<const std::byte>& bytes) const {
   const TensorView& view = owned_[i];

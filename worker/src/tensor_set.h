@@ -29,6 +29,8 @@ class TensorSet {
   std::span<const TensorView> padded() const { return padded_; }
 
   bool Overlaps(const TensorView& view) const;
+  // The allocation in which `view` starts, or null.
+  std::shared_ptr<void> MemoryOf(const TensorView& view) const;
 
   // Points `bytes` at a tensor's owned elements, or at their `copy` if they are on a GPU.
   std::optional<Error> Read(size_t i, std::vector<std::byte>& copy,

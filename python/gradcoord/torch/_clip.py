@@ -23,8 +23,8 @@ def clip_grad_norm_(
     """Clips the gradients of `parameters` in place, and returns their norm before clipping.
 
     Arguments, warnings and errors are those of `torch.nn.utils.clip_grad_norm_`. The 2-norm of CPU
-    gradients is exact and does not overflow: if it is too large for their type, it is returned in a
-    wider one.
+    and GPU gradients is exact and does not overflow: if it is too large for their type, it is
+    returned in a wider one.
 
     With plain tensors this involves no other rank. With DTensors, every rank of their meshes must
     call it with the same parameters in the same order, with or without gradients; the meshes may
@@ -58,6 +58,9 @@ def clip_grad_norm_(
 
 def _clip_exactly(gradients: list[Tensor], request: Request) -> Tensor | None:
     """Returns None, having changed nothing, if the kernels cannot read these gradients."""
+    # A CUDA graph cannot hold a wait for the norm.
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        return None
     dtypes = {gradient.dtype for gradient in gradients}
     written = request.lets_kernels_write(dtypes)
     try:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import warnings
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -14,7 +15,6 @@ PLAIN = frozenset({Tensor, torch.nn.Parameter})
 
 _EPSILON = 1e-6
 _FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
-_KERNEL_DEVICES = frozenset({"cpu"})
 # torch multiplies in float32, where smaller factors would lose digits or vanish.
 _SMALLEST_FACTOR = 2.0**-100
 
@@ -38,10 +38,25 @@ def is_readable(gradient: Tensor) -> bool:
     """Whether the kernels can read `readable(gradient)`."""
     return (
         type(gradient) in PLAIN
-        and gradient.device.type in _KERNEL_DEVICES
+        and (gradient.is_cpu or (gradient.is_cuda and _kernels_run_on(gradient.device)))
         and gradient.dtype.to_real() in _FLOATS
         and not (gradient.is_mkldnn or gradient.is_nested)
     )
+
+
+@functools.cache
+def _kernels_run_on(gpu: torch.device) -> bool:
+    """They do not in a build without CUDA, on an old card, or under ROCm."""
+    try:
+        gradcoord.clip([torch.ones(1, dtype=torch.float32, device=gpu)], None, write=False)
+    except gradcoord.ArgumentError as error:
+        warnings.warn(
+            f"clip_grad_norm_ leaves the gradients on {gpu} to torch, whose norm is not exact: "
+            f"{error}",
+            stacklevel=1,
+        )
+        return False
+    return True
 
 
 def readable(gradient: Tensor) -> Tensor:
@@ -89,7 +104,8 @@ def conclude(
     elif measured.clipped:
         # Autograd must learn of the write, in case it has saved one of these.
         torch.autograd.graph.increment_version(gradients)
-    return torch.tensor(norm, dtype=_dtype_for(norm, dtypes), device=device)
+    # torch.tensor would copy from the host, and so wait for the write pass.
+    return torch.full((), norm, dtype=_dtype_for(norm, dtypes), device=device)
 
 
 def _coefficient(max_norm: float, norm: float) -> float:

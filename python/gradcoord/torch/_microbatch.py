@@ -77,7 +77,12 @@ class Microbatch:
         if has_weight is False:
             keep_zeros(loss)
         loss = loss.to(torch.promote_types(loss.dtype, torch.float32))
-        return torch.where(torch.as_tensor(has_weight, device=loss.device), loss, 0) * scale
+        if isinstance(has_weight, Tensor):
+            # A blocking copy to a GPU would wait for the forward pass.
+            counts = has_weight.to(loss.device, non_blocking=has_weight.is_cpu)
+        else:
+            counts = torch.full((), has_weight, dtype=torch.bool, device=loss.device)
+        return torch.where(counts, loss, 0) * scale
 
     def result(self, *, ran: bool) -> BackwardResult:
         loss_sum, weight = self.totals.loss_sum, self.totals.weight

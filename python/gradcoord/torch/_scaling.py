@@ -84,7 +84,7 @@ class Scaling:
             device = next((local_tensor(p).device for p in parameters), torch.device("cpu"))
             skip = torch.full((), float(not result.finite), dtype=torch.float32, device=device)
             if self.fused:
-                vars(optimizer).update(grad_scale=torch.full_like(skip, divisor), found_inf=skip)
+                _hand_over(optimizer, divisor, not result.finite, device)
             if self._scaler is not None:
                 # The scaler makes its state on first use.
                 self._scaler.scale(skip)
@@ -111,6 +111,15 @@ def _divisor(result: StepResult, buffers: Iterable[Tensor]) -> float:
     for buffer in buffers:
         buffer.copy_(buffer.double() * result.factor)
     return 1.0
+
+
+def _hand_over(optimizer: Optimizer, divisor: float, skip: bool, device: torch.device) -> None:
+    # torch copies both to each parameter's device without waiting, which is unsafe towards the CPU.
+    parameters = (p for group in optimizer.param_groups for p in group["params"])
+    if any(local_tensor(p).is_cpu for p in parameters):
+        device = torch.device("cpu")
+    for name, value in (("grad_scale", divisor), ("found_inf", float(skip))):
+        setattr(optimizer, name, torch.full((), value, dtype=torch.float32, device=device))
 
 
 def _forget_factor(optimizer: Optimizer, *_: object) -> None:

@@ -60,6 +60,9 @@ struct AccumulatorOptions {
   // Where the sums of each named tensor are kept, and so where its gradients must be. By default,
   // on the CPU. The accumulator keeps the function and the streams.
   std::function<Place(std::string_view name)> place;
+  // A tensor's first gradient moves its sum to that gradient's device and stream, if the device is
+  // another. docs/accumulation.md says where the tensors go that have had none.
+  bool follow_gradients = false;
 };
 
 struct AccumulatorStats {
@@ -160,6 +163,12 @@ class Accumulator {
 
   int64_t microbatches() const;  // In the window.
   AccumulatorStats stats() const;
+
+  // Each GPU and stream on which it works now.
+  std::span<const Place> gpu_places() const;
+
+  // Keeps allocated the memory of a view that a result or the reduction has just been given.
+  std::shared_ptr<void> Hold(const TensorView& view) const;
 
   // The window and the statistics. Each rank has a file of its own. Restore refuses one that does
   // not fit this accumulator, and then changes nothing. When bound it is a round, in which all
