@@ -16,9 +16,9 @@ gradcoord_room(trainer
     src/checkpoint_directory.cc
     src/checkpoint_format.cc
     src/corpus.cc
+    src/cpu_processor.cc
     src/encoding.cc
     src/engine.cc
-    src/matrix.cc
     src/mesh.cc
     src/model.cc
     src/progress.cc
@@ -29,7 +29,13 @@ gradcoord_room(trainer
   PRIVATE absl::str_format absl::strings gradcoord_gloo nlohmann_json::nlohmann_json
     PkgConfig::OpenBLAS Threads::Threads)
 
-add_executable(gradcoord-worker
+add_subdirectory(cuda)
+
+# Objects, so that the tests can link the same program to the CUDA emulation.
+add_library(gradcoord_worker_main OBJECT
   src/checkpointer.cc src/flags.cc src/main.cc src/signals.cc src/train.cc)
-target_link_libraries(gradcoord-worker
-  PRIVATE gradcoord::trainer gradcoord::worker absl::strings CLI11::CLI11)
+target_link_libraries(gradcoord_worker_main
+  PUBLIC gradcoord::trainer gradcoord::worker absl::strings CLI11::CLI11)
+
+add_executable(gradcoord-worker)
+target_link_libraries(gradcoord-worker PRIVATE gradcoord_worker_main gradcoord::trainer_cuda)

@@ -19,7 +19,7 @@ target_include_directories(cuda_emulated PUBLIC emulation .. "${PROJECT_SOURCE_D
 target_link_libraries(cuda_emulated PUBLIC gradcoord::backend)
 
 gradcoord_test(cuda_backend_test
-  SOURCES backend_test.cc
+  SOURCES backend_test.cc emulation_test.cc
   LIBRARIES cuda_emulated kernels_contract
   LABEL cuda-emulated)
 gradcoord_test(cuda_worker_test
@@ -32,6 +32,36 @@ target_link_libraries(gpu_check_emulated PRIVATE cuda_emulated gradcoord::kernel
 add_dependencies(cuda-emulated_tests gpu_check_emulated)
 add_test(NAME gpu_check.emulated COMMAND gpu_check_emulated --small)
 set_tests_properties(gpu_check.emulated PROPERTIES LABELS cuda-emulated)
+
+# The same for the reference worker's GPU code. Its real loader finds this cuBLAS, which calls the
+# runtime that the program exports.
+add_library(cublas_emulated MODULE emulation/cublas.cc)
+set_target_properties(cublas_emulated PROPERTIES OUTPUT_NAME cublas SUFFIX .so.0)
+target_include_directories(cublas_emulated PRIVATE emulation)
+target_link_libraries(cublas_emulated PRIVATE PkgConfig::OpenBLAS)
+
+set(trainer_cuda "${PROJECT_SOURCE_DIR}/trainer/cuda")
+add_library(trainer_emulated OBJECT
+  emulation/model_kernels.cc ${trainer_cuda}/cublas_library.cc ${trainer_cuda}/gpu_processor.cc)
+set_source_files_properties(emulation/model_kernels.cc PROPERTIES COMPILE_OPTIONS -O1)
+target_compile_definitions(trainer_emulated
+  PRIVATE GRADCOORD_CUBLAS_FOLDER="$<TARGET_FILE_DIR:cublas_emulated>")
+target_include_directories(trainer_emulated PUBLIC "${trainer_cuda}")
+target_link_libraries(trainer_emulated PUBLIC cuda_emulated gradcoord::trainer absl::strings
+  ${CMAKE_DL_LIBS})
+
+gradcoord_test(cuda_model_test
+  SOURCES model_test.cc
+  LIBRARIES trainer_emulated cuda_emulated
+  LABEL cuda-emulated)
+
+add_executable(worker_emulated)
+target_link_libraries(worker_emulated PRIVATE gradcoord_worker_main trainer_emulated cuda_emulated)
+foreach(program IN ITEMS cuda_model_test worker_emulated)
+  set_target_properties(${program} PROPERTIES ENABLE_EXPORTS ON)
+  add_dependencies(${program} cublas_emulated)
+endforeach()
+add_dependencies(cuda-emulated_tests worker_emulated gradcoord)
 
 if(NOT GRADCOORD_NVCC)
   return()

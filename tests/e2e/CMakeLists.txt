@@ -10,4 +10,10 @@ foreach(file IN LISTS e2e_tests)
     ENVIRONMENT "GRADCOORD_BUILD_DIR=${PROJECT_BINARY_DIR}")
 endforeach()
 
+add_test(NAME gpu_worker.emulated
+  COMMAND "${GRADCOORD_TEST_PYTHON}" -B -m pytest "${CMAKE_CURRENT_SOURCE_DIR}/test_gpu_worker.py")
+set_tests_properties(gpu_worker.emulated PROPERTIES
+  LABELS cuda-emulated
+  ENVIRONMENT "GRADCOORD_BUILD_DIR=${PROJECT_BINARY_DIR};GRADCOORD_EMULATED_WORKER=$<TARGET_FILE:worker_emulated>")
+
 add_subdirectory(puppet)

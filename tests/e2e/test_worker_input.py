@@ -44,7 +44,6 @@ def test_bad_flag_value_is_quoted(refusal, flag, value):
     [
         (("--stepz", 3), 'unknown argument "--stepz"'),
         (("--steps",), "--steps"),
-        (("--device", "cuda"), "computes only on the CPU"),
         (("--replicas", 2), "--replicas 2 does not divide the world size, 1"),
         (("--address", "127.0.0.1:port"), '"127.0.0.1:port"'),
         (("--data", "missing"), '"missing" cannot be read: No such file or directory'),
@@ -104,3 +103,15 @@ def test_help_and_version_need_no_other_flag(processes, bin_dir):
     version = processes.run(bin_dir / "gradcoord-worker", "--version")
     assert version.returncode == 0
     assert re.fullmatch(r"gradcoord-worker \d+\.\d+\.\d+\n", version.stdout)
+
+
+def test_gpu_that_is_not_there_is_refused_and_nothing_is_written(refusal, workers, tmp_path):
+    saved = tmp_path / "saved"
+    message = refusal("--device", "cuda", "--checkpoint", saved, env={"CUDA_VISIBLE_DEVICES": ""})
+    assert re.search("cannot use a GPU: .*(no NVIDIA driver|no card|built without CUDA)", message)
+    assert not saved.exists() and not workers.log.exists()
+
+
+@pytest.mark.parametrize("value", ["-1", "first"])
+def test_bad_local_rank_is_refused_when_it_would_choose_a_card(refusal, value):
+    assert f'LOCAL_RANK is "{value}"' in refusal("--device", "cuda", env={"LOCAL_RANK": value})

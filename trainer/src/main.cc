@@ -2,7 +2,9 @@
 
 #include <csignal>
 #include <cstdio>
+#include <cstdlib>
 #include <filesystem>
+#include <memory>
 #include <new>
 #include <optional>
 #include <stop_token>
@@ -38,6 +40,25 @@ absl::StatusOr<JobOptions> FindJob(const Flags& flags) {
   if (flags.address) options->address = *flags.address;
   options->timeout = flags.timeout;
   return options;
+}
+
+// A launcher that gives none is taken to fill one machine after another.
+absl::StatusOr<int> FindLocalRank(int rank) {
+  for (const char* name : {"LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID"}) {
+    const char* text = std::getenv(name);
+    if (text == nullptr || Trim(text).empty()) continue;
+    if (const int value = ParseInt(Trim(text)).value_or(-1); value >= 0) return value;
+    return absl::InvalidArgumentError(
+        absl::StrCat(name, " is ", Quote(text), "; it must be a whole number, 0 or more"));
+  }
+  return rank;
+}
+
+absl::StatusOr<std::shared_ptr<Processor<float>>> MakeProcessor(DeviceType device, int rank) {
+  if (device == DeviceType::kCpu) return MakeCpuProcessor<float>();
+  const absl::StatusOr<int> local_rank = FindLocalRank(rank);
+  if (!local_rank.ok()) return local_rank.status();
+  return MakeGpuProcessor(*local_rank);
 }
 
 absl::Status CheckLogPath(const std::string& path, const Flags& flags) {
@@ -84,6 +105,7 @@ int Conclude(const Flags& flags, const Outcome& outcome, Progress* progress) {
 }
 
 absl::StatusOr<int> JoinAndTrain(const Flags& flags, JobOptions job_options, const Corpus& corpus,
+                                 const std::shared_ptr<Processor<float>>& processor,
                                  std::optional<StepLog> log) {
   const int rank = job_options.rank;
   Progress progress(stdout, flags.settings.steps);
@@ -96,13 +118,17 @@ absl::StatusOr<int> JoinAndTrain(const Flags& flags, JobOptions job_options, con
   absl::StatusOr<Job> job = Connect(std::move(job_options));
   if (!job.ok()) return job.status();
 
-  TrainOptions options = {flags.settings, flags.checkpoint, flags.timeout, failure.get_token()};
+  TrainOptions options = {flags.settings, flags.checkpoint, flags.timeout, failure.get_token(),
+                          processor};
   options.wants_stop = [] { return CaughtSignal().has_value(); };
   options.on_start = [&](int64_t parameters, int64_t resumed_step) {
     // Until here a signal ends the process, which has nothing to lose.
     if (flags.checkpoint) CatchStopSignals();
     if (rank != 0) return;
     progress.Start(Headline(parameters, corpus, job->world_size(), flags.settings.replicas));
+    if (flags.device != DeviceType::kCpu) {
+      progress.PrintLine("rank 0 computes on " + DeviceName(processor->place().device));
+    }
     if (resumed_step == 0) return;
     progress.PrintLine(absl::StrCat("resuming after step ", resumed_step,
                                     ", from the checkpoint in ", Quote(*flags.checkpoint)));
@@ -118,11 +144,10 @@ absl::StatusOr<int> JoinAndTrain(const Flags& flags, JobOptions job_options, con
 
 // Checks all that it can before it makes anyone wait. Returns the exit code.
 absl::StatusOr<int> Run(const Flags& flags) {
-  if (flags.device == DeviceType::kCuda) {
-    return absl::UnimplementedError("gradcoord-worker computes only on the CPU; use --device cpu");
-  }
   absl::StatusOr<JobOptions> job_options = FindJob(flags);
   if (!job_options.ok()) return job_options.status();
+  const auto processor = MakeProcessor(flags.device, job_options->rank);
+  if (!processor.ok()) return processor.status();
   const absl::StatusOr<Corpus> corpus = Corpus::Load(flags.data);
   if (!corpus.ok()) return corpus.status();
   if (job_options->address.empty()) {
@@ -145,7 +170,7 @@ absl::StatusOr<int> Run(const Flags& flags) {
     if (!opened.ok()) return opened.status();
     log = *std::move(opened);
   }
-  return JoinAndTrain(flags, *std::move(job_options), *corpus, std::move(log));
+  return JoinAndTrain(flags, *std::move(job_options), *corpus, *processor, std::move(log));
 }
 
 int Report(const absl::Status& status, int exit_code) {

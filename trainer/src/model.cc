@@ -1,6 +1,5 @@
 #include "gradcoord/trainer/model.h"
 
-#include <algorithm>
 #include <cmath>
 #include <functional>
 #include <numeric>
@@ -34,7 +33,8 @@ struct Model<Real>::Activations {
 };
 
 template <typename Real>
-Model<Real>::Model(ModelShape shape) : shape_(shape) {
+Model<Real>::Model(ModelShape shape, std::shared_ptr<Processor<Real>> processor)
+    : shape_(shape), processor_(std::move(processor)) {
   const auto add = [this](const char* name, std::vector<int64_t> extents) {
     const int64_t offset = parameters_.empty() ? 0 : size();
     const int64_t elements =
@@ -46,6 +46,8 @@ Model<Real>::Model(ModelShape shape) : shape_(shape) {
   add("hidden.bias", {shape.hidden});
   add("output.weight", {shape.hidden, shape.width});
   add("head.bias", {kVocabulary});
+  scratch_ = processor_->Allocate(kBlockRows * 2 *
+                                  (shape.context * shape.width + shape.hidden + shape.width));
 }
 
 template <typename Real>
@@ -68,6 +70,7 @@ std::vector<Real> Model<Real>::InitialValues(uint64_t seed) const {
 template <typename Real>
 LossTotals Model<Real>::Backpropagate(const Batch& batch, std::span<const Real> values,
                                       std::span<Real> gradient) {
+  if (!processor_->status().ok()) return {};  // There may be no memory to work in.
   GRADCOORD_CHECK(std::ssize(values) == size() && std::ssize(gradient) == size());
   const Tensors<const Real> value_tensors = Split(values);
   const Tensors<Real> gradient_tensors = Split(gradient);
@@ -80,13 +83,11 @@ LossTotals Model<Real>::Backpropagate(const Batch& batch, std::span<const Real> 
       rows += lengths[documents++];
     }
     GRADCOORD_CHECK(documents > 0);
-    const Targets targets = {.labels = tokens.first(rows),
-                             .document_lengths = lengths.first(documents),
-                             .smoothing = kLabelSmoothing};
-    FindContexts(targets.labels);
+    FindContexts(tokens.first(rows));
+    FindLabels(tokens.first(rows), lengths.first(documents));
     const Activations block = Reserve(rows);
     Forward(value_tensors, block);
-    loss.Add(Score(value_tensors, targets, block, gradient_tensors));
+    loss.Add(Score(value_tensors, block, gradient_tensors));
     Backward(value_tensors, block, gradient_tensors);
     tokens = tokens.subspan(rows);
     lengths = lengths.subspan(documents);
@@ -120,10 +121,19 @@ void Model<Real>::FindContexts(std::span<const Token> tokens) {
 }
 
 template <typename Real>
-auto Model<Real>::Reserve(int rows) -> Activations {
+void Model<Real>::FindLabels(std::span<const Token> tokens, std::span<const int64_t> lengths) {
+  labels_.clear();
+  for (const int64_t length : lengths) {
+    labels_.insert(labels_.end(), tokens.begin() + 1, tokens.begin() + length);
+    labels_.push_back(Targets::kIgnored);
+    tokens = tokens.subspan(length);
+  }
+}
+
+template <typename Real>
+auto Model<Real>::Reserve(int rows) const -> Activations {
   const int inputs = shape_.context * shape_.width;
-  scratch_.resize(kBlockRows * 2 * (inputs + shape_.hidden + shape_.width));
-  Real* next = scratch_.data();
+  Real* next = scratch_.elements.data();
   const auto take = [&](int columns) {
     return Matrix<Real>{std::exchange(next, next + rows * columns), rows, columns};
   };
@@ -133,45 +143,39 @@ auto Model<Real>::Reserve(int rows) -> Activations {
 
 template <typename Real>
 void Model<Real>::Forward(const Tensors<const Real>& values, const Activations& block) const {
-  using Ops = MatrixOps<Real>;
-  Ops::GatherRows(values.embedding, contexts_, block.inputs);
-  Ops::RepeatRow(values.hidden_bias, block.hidden);
-  Ops::Multiply(block.inputs.Const(), values.hidden_weight, block.hidden, Output::kAdd);
-  Ops::Tanh(block.hidden);
-  Ops::Multiply(block.hidden.Const(), values.output_weight, block.states, Output::kReplace);
+  Processor<Real>& on = *processor_;
+  on.GatherRows(values.embedding, contexts_, block.inputs);
+  on.RepeatRow(values.hidden_bias, block.hidden);
+  on.Multiply(block.inputs.Const(), values.hidden_weight, block.hidden, Output::kAdd);
+  on.Tanh(block.hidden);
+  on.Multiply(block.hidden.Const(), values.output_weight, block.states, Output::kReplace);
 }
 
 template <typename Real>
-LossTotals Model<Real>::Score(const Tensors<const Real>& values, const Targets& targets,
-                              const Activations& block, const Tensors<Real>& gradient) {
+LossTotals Model<Real>::Score(const Tensors<const Real>& values, const Activations& block,
+                              const Tensors<Real>& gradient) const {
   const std::span<Real> at_states = block.state_gradient.Flat();
-  std::fill(at_states.begin(), at_states.end(), 0);
-  const absl::StatusOr<LossTerms> terms = head_.Backward(
+  processor_->Zero(at_states);
+  return processor_->CrossEntropy(
       {block.states.Flat(), values.embedding.Flat(), values.head_bias.Flat(), shape_.width},
-      targets, /*seed=*/1, {at_states, gradient.embedding.Flat(), gradient.head_bias.Flat()});
-  // Only shapes, labels and weights can be refused, and the model makes all of those itself.
-  GRADCOORD_CHECK(terms.ok());
-  const absl::StatusOr<LossTotals> totals = ReduceTerms(*terms);
-  GRADCOORD_CHECK(totals.ok());
-  return *totals;
+      labels_, kLabelSmoothing, {at_states, gradient.embedding.Flat(), gradient.head_bias.Flat()});
 }
 
 template <typename Real>
 void Model<Real>::Backward(const Tensors<const Real>& values, const Activations& block,
                            const Tensors<Real>& gradient) const {
-  using Ops = MatrixOps<Real>;
+  Processor<Real>& on = *processor_;
   const Matrix<const Real> at_states = block.state_gradient.Const();
-  Ops::Multiply(block.hidden.Const().Transposed(), at_states, gradient.output_weight, Output::kAdd);
-  Ops::Multiply(at_states, values.output_weight.Transposed(), block.hidden_gradient,
-                Output::kReplace);
-  Ops::TanhBackward(block.hidden.Const(), block.hidden_gradient);
+  on.Multiply(block.hidden.Const().Transposed(), at_states, gradient.output_weight, Output::kAdd);
+  on.Multiply(at_states, values.output_weight.Transposed(), block.hidden_gradient,
+              Output::kReplace);
+  on.TanhBackward(block.hidden.Const(), block.hidden_gradient);
 
   const Matrix<const Real> at_hidden = block.hidden_gradient.Const();
-  Ops::AddRows(at_hidden, gradient.hidden_bias);
-  Ops::Multiply(block.inputs.Const().Transposed(), at_hidden, gradient.hidden_weight, Output::kAdd);
-  Ops::Multiply(at_hidden, values.hidden_weight.Transposed(), block.input_gradient,
-                Output::kReplace);
-  Ops::ScatterAddRows(block.input_gradient.Const(), contexts_, gradient.embedding);
+  on.AddRows(at_hidden, gradient.hidden_bias);
+  on.Multiply(block.inputs.Const().Transposed(), at_hidden, gradient.hidden_weight, Output::kAdd);
+  on.Multiply(at_hidden, values.hidden_weight.Transposed(), block.input_gradient, Output::kReplace);
+  on.ScatterAddRows(block.input_gradient.Const(), contexts_, gradient.embedding);
 }
 
 template class Model<float>;

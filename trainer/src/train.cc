@@ -64,6 +64,7 @@ class Trainer {
         corpus_(corpus),
         options_(options),
         model_(model),
+        processor_(model.processor()),
         sharding_(sharding),
         engine_(std::move(engine)),
         step_(state.step),
@@ -71,7 +72,8 @@ class Trainer {
         optimizer_(std::move(state.optimizer)),
         gradient_(values_.size()),
         whole_values_(model_.size()),
-        whole_gradient_(model_.size()) {}
+        placed_values_(processor_.Allocate(model_.size())),
+        whole_gradient_(processor_.Allocate(model_.size())) {}
   Trainer(const Trainer&) = delete;  // The accumulator points back at it.
 
   // This is also the round that the engine needs before its first use.
@@ -82,7 +84,8 @@ class Trainer {
     absl::StatusOr<Accumulator> accumulator = Accumulator::Create(
         *layout,
         {.steps = settings.microbatches,
-         .settings = {.max_norm = settings.max_norm, .step = step_ + 1}},
+         .settings = {.max_norm = settings.max_norm, .step = step_ + 1},
+         .place = [this](std::string_view) { return processor_.place(); }},
         TensorReduction{{{kWholeModel, model_.size()}}, std::bind_front(&Trainer::Reduce, this)});
     if (!accumulator.ok()) return AbortJob(job_, accumulator.status());
     accumulator_ = *std::move(accumulator);
@@ -94,13 +97,14 @@ class Trainer {
     if (absl::Status status = engine_.Gather(values_, whole_values_); !status.ok()) {
       return AbortJob(job_, status);
     }
+    processor_.Write(whole_values_, placed_values_.elements);
     return FillWindow(step_ + 1);
   }
 
   // Takes the step that was last measured.
-  void Advance(const WindowResult& window) {
+  absl::Status Advance(const WindowResult& window) {
     ++step_;
-    if (window.finite) Update(window.gradients);
+    return window.finite ? Update(window.gradients) : absl::OkStatus();
   }
 
   int64_t step() const { return step_; }
@@ -121,11 +125,13 @@ class Trainer {
       NamedTensor gradient = {kWholeModel};
       LossTotals loss;
       if (!microbatch.empty()) {
-        std::fill(whole_gradient_.begin(), whole_gradient_.end(), 0.0F);
-        loss = model_.Backpropagate(PackDocuments(corpus_, microbatch), whole_values_,
-                                    whole_gradient_);
-        gradient.values = ViewOf(whole_gradient_);
+        processor_.Zero(whole_gradient_.elements);
+        loss = model_.Backpropagate(PackDocuments(corpus_, microbatch), placed_values_.elements,
+                                    whole_gradient_.elements);
+        gradient.values = ViewOf(whole_gradient_.elements);
+        gradient.values->device = processor_.place().device;
       }
+      if (absl::Status status = processor_.status(); !status.ok()) return AbortJob(job_, status);
       window = accumulator_->StepTotals({&gradient, 1}, loss);
       if (!window.ok()) return window.status();
     }
@@ -133,24 +139,26 @@ class Trainer {
   }
 
   absl::Status Reduce(std::span<const TensorView> local, std::span<const TensorView> shards) {
-    const absl::StatusOr<bool> stop =
-        engine_.Reduce(FloatsOf(local.front()), gradient_, options_.wants_stop());
+    const absl::StatusOr<std::span<const float>> whole = processor_.Read(FloatsOf(local.front()));
+    if (!whole.ok()) return whole.status();
+    const absl::StatusOr<bool> stop = engine_.Reduce(*whole, gradient_, options_.wants_stop());
     if (!stop.ok()) return stop.status();
     stopping_ = *stop;
     for (size_t i = 0; i < shards.size(); ++i) {
-      const std::span<const float> sum = sharding_.ShardOf(gradient_, i);
-      std::copy(sum.begin(), sum.end(), FloatsOf(shards[i]).begin());
+      processor_.Write(sharding_.ShardOf(gradient_, i), FloatsOf(shards[i]));
     }
-    return absl::OkStatus();
+    return processor_.status();
   }
 
   // `shards` hold the clipped mean.
-  void Update(std::span<const NamedTensor> shards) {
+  absl::Status Update(std::span<const NamedTensor> shards) {
     for (size_t i = 0; i < shards.size(); ++i) {
-      const std::span<const float> mean = FloatsOf(*shards[i].values);
-      std::copy(mean.begin(), mean.end(), sharding_.ShardOf(gradient_, i).begin());
+      const auto mean = processor_.Read(FloatsOf(*shards[i].values));
+      if (!mean.ok()) return AbortJob(job_, mean.status());
+      std::copy(mean->begin(), mean->end(), sharding_.ShardOf(gradient_, i).begin());
     }
     optimizer_.Update(gradient_, ScheduledRate(options_.settings.learning_rate, step_), values_);
+    return absl::OkStatus();
   }
 
   static std::span<float> FloatsOf(const TensorView& view) {
@@ -161,6 +169,7 @@ class Trainer {
   const Corpus& corpus_;
   const TrainOptions& options_;
   Model<float>& model_;
+  Processor<float>& processor_;
   const Sharding& sharding_;
   Engine engine_;
   std::optional<Accumulator> accumulator_;
@@ -173,7 +182,8 @@ class Trainer {
 
   std::vector<float> gradient_;  // This rank's slice.
   std::vector<float> whole_values_;
-  std::vector<float> whole_gradient_;
+  Buffer<float> placed_values_;  // The same, in the processor's memory.
+  Buffer<float> whole_gradient_;
 };
 
 absl::Status Diverged(int64_t last_update) {
@@ -200,7 +210,7 @@ absl::Status RunSteps(Job& job, Trainer& trainer, std::optional<Checkpointer>& c
       diverged = !window->finite;
       break;
     }
-    trainer.Advance(*window);
+    if (absl::Status status = trainer.Advance(*window); !status.ok()) return status;
     // Before its checkpoint, so that a crash can repeat a step in the log but never skip one.
     absl::Status reported =
         options.on_step({trainer.step(), job.world_size(), job.epoch(), StepResult{*window}});
@@ -228,7 +238,7 @@ absl::StatusOr<Outcome> Train(Job& job, const Corpus& corpus, const TrainOptions
   if (absl::Status status = CheckAgreement(job, fingerprint, settings); !status.ok()) return status;
   SetMatrixThreads(MatrixThreads(job));
 
-  Model<float> model;
+  Model<float> model({}, options.processor);
   const Sharding sharding(model.parameters(), {job.rank(), job.world_size(), settings.replicas});
   TrainingState state = {0, sharding.OwnSlice(model.InitialValues(settings.seed)),
                          AdamW(sharding.slice_size()).state()};

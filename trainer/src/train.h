@@ -3,12 +3,14 @@
 #include <chrono>
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <stop_token>
 #include <string>
 
 #include "absl/status/statusor.h"
 #include "gradcoord/trainer/corpus.h"
+#include "gradcoord/trainer/processor.h"
 #include "gradcoord/trainer/settings.h"
 #include "gradcoord/trainer/step_record.h"
 #include "gradcoord/worker/job.h"
@@ -17,9 +19,10 @@ namespace gradcoord::trainer {
 
 struct TrainOptions {
   Settings settings;
-  std::optional<std::string> checkpoint;  // A directory.
-  std::chrono::milliseconds timeout{};    // For the tensor engine to connect.
-  std::stop_token failure;                // Requested by the job's on_failure.
+  std::optional<std::string> checkpoint;        // A directory.
+  std::chrono::milliseconds timeout{};          // For the tensor engine to connect.
+  std::stop_token failure;                      // Requested by the job's on_failure.
+  std::shared_ptr<Processor<float>> processor;  // Computes the gradients, and holds their sums.
 
   // Asked once a step. If any rank says yes, all save a checkpoint and stop after that step.
   std::function<bool()> wants_stop;

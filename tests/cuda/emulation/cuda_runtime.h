@@ -8,6 +8,7 @@
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <functional>
 #include <type_traits>
 
@@ -52,6 +53,8 @@ using Combine = uint32_t(uint32_t, uint32_t);
 
 // Waits for the other lanes of the warp, and returns their values combined.
 uint32_t ReduceWarp(unsigned lanes, uint32_t value, Combine* combine);
+// Waits for the other lanes of the warp, and returns the value of the lane `source`.
+uint64_t ShuffleWarp(unsigned lanes, uint64_t value, unsigned source);
 // Stops the program unless a kernel may touch these bytes with one instruction.
 void CheckGlobal(const void* data, size_t bytes);
 cudaError_t QueueKernel(std::function<void()> thread, dim3 grid, dim3 block, cudaStream_t stream);
@@ -83,6 +86,16 @@ inline unsigned __reduce_or_sync(unsigned lanes, unsigned value) {
 inline int __reduce_add_sync(unsigned lanes, int value) {
   return static_cast<int>(
       gradcoord::emulation::ReduceWarp(lanes, value, [](uint32_t a, uint32_t b) { return a + b; }));
+}
+
+template <typename Value>
+Value __shfl_xor_sync(unsigned lanes, Value value, int lane_mask) {
+  static_assert(std::is_arithmetic_v<Value> && sizeof value <= sizeof(uint64_t));
+  uint64_t bits = 0;
+  std::memcpy(&bits, &value, sizeof value);
+  bits = gradcoord::emulation::ShuffleWarp(lanes, bits, (threadIdx.x % 32) ^ lane_mask);
+  std::memcpy(&value, &bits, sizeof value);
+  return value;
 }
 
 inline unsigned long long atomicAdd(unsigned long long* word, unsigned long long value) {

@@ -3,6 +3,7 @@
 #include <cuda_runtime.h>
 
 #include <cstddef>
+#include <functional>
 
 // Two emulated GPUs, which behave as awkwardly as real ones may:
 //
@@ -10,7 +11,7 @@
 // - Memory from cudaMalloc starts as rubbish, and faults if the host touches it.
 // - A warp runs as far as it can before the next begins, and their order changes with each block.
 // - A misaligned vector, a vector or an atomic outside the device's memory, and a barrier or a
-//   warp's reduction that some threads miss all stop the program.
+//   warp's reduction or shuffle that some threads miss all stop the program.
 namespace gradcoord::emulation {
 
 inline constexpr int kDevices = 2;
@@ -29,5 +30,9 @@ Counts TakeCounts();
 
 // Makes one call of the runtime fail, after `calls` more have passed. A negative number cancels it.
 void FailAfter(int calls, cudaError_t code);
+
+// For an emulated library. Its work may touch device memory, and must not call the runtime.
+cudaError_t QueueWork(std::function<void()> work, cudaStream_t stream);
+bool IsDeviceMemory(int device, const void* data, size_t bytes);
 
 }  // namespace gradcoord::emulation

@@ -134,6 +134,15 @@ void FailAfter(int calls, cudaError_t code) {
   State().failure = code;
 }
 
+cudaError_t QueueWork(std::function<void()> work, cudaStream_t stream) {
+  return Call([&] { return Queue(stream, std::move(work)); });
+}
+
+bool IsDeviceMemory(int device, const void* data, size_t bytes) {
+  const std::lock_guard lock(State().mutex);
+  return IsOn(device, data, bytes);
+}
+
 void CheckGlobal(const void* data, size_t bytes) {
   if (reinterpret_cast<uintptr_t>(data) % bytes != 0) Fault("a misaligned address");
   if (!IsOn(State().running_device, data, bytes)) Fault("an address outside the device's memory");

@@ -22,14 +22,15 @@ constexpr unsigned kLanes = 32;
 constexpr unsigned kMaxThreads = 256;
 constexpr size_t kStackBytes = size_t{1} << 17;
 
-enum class State { kReady, kAtReduction, kAtBarrier, kDone };
+enum class State { kReady, kAtReduction, kAtShuffle, kAtBarrier, kDone };
 
 struct Fiber {
   void* registers[5] = {};
   const void* stack = nullptr;
   size_t stack_bytes = 0;
   State state = State::kDone;
-  uint32_t value = 0;  // Given to a reduction, and then its result.
+  uint64_t value = 0;   // Given to a reduction or a shuffle, and then its result.
+  unsigned source = 0;  // The lane that a shuffle reads.
   Combine* combine = nullptr;
 };
 
@@ -95,6 +96,18 @@ void Resume(unsigned thread) {
   Switch(scheduler, fiber, &start);
 }
 
+void Reduce(Fiber* lanes) {
+  uint32_t result = lanes[0].value;
+  for (unsigned i = 1; i < kLanes; ++i) result = lanes[0].combine(result, lanes[i].value);
+  for (unsigned i = 0; i < kLanes; ++i) lanes[i].value = result;
+}
+
+void Shuffle(Fiber* lanes) {
+  std::array<uint64_t, kLanes> given;
+  for (unsigned i = 0; i < kLanes; ++i) given[i] = lanes[i].value;
+  for (unsigned i = 0; i < kLanes; ++i) lanes[i].value = given[lanes[i].source];
+}
+
 // Runs a warp to its next barrier or its end, and says which.
 State RunWarp(unsigned warp, bool backwards) {
   Fiber* const lanes = &fibers[warp * kLanes];
@@ -102,13 +115,16 @@ State RunWarp(unsigned warp, bool backwards) {
     for (unsigned i = 0; i < kLanes; ++i) Resume(warp * kLanes + (backwards ? kLanes - 1 - i : i));
     for (unsigned i = 1; i < kLanes; ++i) {
       if (lanes[i].state != lanes[0].state || lanes[i].combine != lanes[0].combine) {
-        Fault("the lanes of a warp did not all reach the same reduction or barrier");
+        Fault("the lanes of a warp did not all reach the same reduction, shuffle or barrier");
       }
     }
-    if (lanes[0].state != State::kAtReduction) return lanes[0].state;
-    uint32_t result = lanes[0].value;
-    for (unsigned i = 1; i < kLanes; ++i) result = lanes[0].combine(result, lanes[i].value);
-    for (unsigned i = 0; i < kLanes; ++i) lanes[i].value = result;
+    if (lanes[0].state == State::kAtReduction) {
+      Reduce(lanes);
+    } else if (lanes[0].state == State::kAtShuffle) {
+      Shuffle(lanes);
+    } else {
+      return lanes[0].state;
+    }
   }
 }
 
@@ -144,6 +160,15 @@ uint32_t ReduceWarp(unsigned lanes, uint32_t value, Combine* combine) {
   self.combine = combine;
   Pause(State::kAtReduction);
   self.combine = nullptr;
+  return self.value;
+}
+
+uint64_t ShuffleWarp(unsigned lanes, uint64_t value, unsigned source) {
+  if (lanes != 0xffffffff || source >= kLanes) Fault("only shuffles of a whole warp are emulated");
+  Fiber& self = fibers[threadIdx.x];
+  self.value = value;
+  self.source = source;
+  Pause(State::kAtShuffle);
   return self.value;
 }
 

@@ -3,8 +3,8 @@
 #include <cstddef>
 #include <span>
 
-// The arithmetic that the model's body is written in. Real is float, or double for checking
-// gradients.
+#include "gradcoord/core/check.h"
+
 namespace gradcoord::trainer {
 
 // Row-major elements that the caller owns.
@@ -26,27 +26,14 @@ void SetMatrixThreads(int threads);
 
 enum class Output { kReplace, kAdd };
 
+// The extent that out = a b sums over. The shapes must fit.
 template <typename Real>
-struct MatrixOps {
-  using In = Matrix<const Real>;
-  using Out = Matrix<Real>;
-
-  // out = a b, or out += a b.
-  static void Multiply(In a, In b, Out out, Output output);
-
-  // Fills `out`, in order, with the rows of `table` that `indices` name.
-  static void GatherRows(In table, std::span<const int> indices, Out out);
-  // The reverse: adds each of those pieces of `pieces` to its row of `table`.
-  static void ScatterAddRows(In pieces, std::span<const int> indices, Out table);
-
-  // Sets every row of `out` to the single row `row`.
-  static void RepeatRow(In row, Out out);
-  // The reverse: adds every row of `rows` to the single row `total`.
-  static void AddRows(In rows, Out total);
-
-  static void Tanh(Out values);
-  // Multiplies `gradient` by the slope of Tanh, given what Tanh returned.
-  static void TanhBackward(In outputs, Out gradient);
-};
+int InnerSize(Matrix<const Real> a, Matrix<const Real> b, Matrix<Real> out) {
+  const int inner = a.transposed ? a.rows : a.columns;
+  GRADCOORD_CHECK(inner == (b.transposed ? b.columns : b.rows));
+  GRADCOORD_CHECK(out.rows == (a.transposed ? a.columns : a.rows));
+  GRADCOORD_CHECK(out.columns == (b.transposed ? b.rows : b.columns));
+  return inner;
+}
 
 }  // namespace gradcoord::trainer

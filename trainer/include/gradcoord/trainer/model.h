@@ -1,13 +1,13 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <vector>
 
 #include "gradcoord/trainer/batch.h"
-#include "gradcoord/trainer/matrix.h"
 #include "gradcoord/trainer/parameter.h"
-#include "gradcoord/worker/cross_entropy.h"
+#include "gradcoord/trainer/processor.h"
 
 namespace gradcoord::trainer {
 
@@ -31,8 +31,10 @@ struct ModelShape {
 template <typename Real>
 class Model {
  public:
-  explicit Model(ModelShape shape = {});
+  explicit Model(ModelShape shape = {},
+                 std::shared_ptr<Processor<Real>> processor = MakeCpuProcessor<Real>());
 
+  Processor<Real>& processor() const { return *processor_; }
   const std::vector<Parameter>& parameters() const { return parameters_; }
   int64_t size() const { return parameters_.back().offset + parameters_.back().size; }
 
@@ -40,7 +42,8 @@ class Model {
   std::vector<Real> InitialValues(uint64_t seed) const;
 
   // Returns the batch's cross-entropy, summed over its targets, and adds the gradient of that sum
-  // to `gradient`. Both spans have size() elements.
+  // to `gradient`. Both spans have size() elements, in the processor's memory. The results are
+  // of no use if the processor's status is then an error.
   LossTotals Backpropagate(const Batch& batch, std::span<const Real> values,
                            std::span<Real> gradient);
 
@@ -52,20 +55,22 @@ class Model {
   template <typename Element>
   Tensors<Element> Split(std::span<Element> flat) const;
   void FindContexts(std::span<const Token> tokens);
-  Activations Reserve(int rows);
+  void FindLabels(std::span<const Token> tokens, std::span<const int64_t> lengths);
+  Activations Reserve(int rows) const;
 
   void Forward(const Tensors<const Real>& values, const Activations& block) const;
   // Leaves the gradient of the states in `block`.
-  LossTotals Score(const Tensors<const Real>& values, const Targets& targets,
-                   const Activations& block, const Tensors<Real>& gradient);
+  LossTotals Score(const Tensors<const Real>& values, const Activations& block,
+                   const Tensors<Real>& gradient) const;
   void Backward(const Tensors<const Real>& values, const Activations& block,
                 const Tensors<Real>& gradient) const;
 
   ModelShape shape_;
+  std::shared_ptr<Processor<Real>> processor_;
   std::vector<Parameter> parameters_;
-  std::vector<int> contexts_;  // For each row of a block, its tokens from the latest back.
-  std::vector<Real> scratch_;
-  CausalCrossEntropy<Real> head_;
+  std::vector<int> contexts_;    // For each row of a block, its tokens from the latest back.
+  std::vector<int64_t> labels_;  // And the token that it should predict.
+  Buffer<Real> scratch_;
 };
 
 }  // namespace gradcoord::trainer

@@ -1,0 +1,3 @@
+// The reference worker's real kernels, as C++.
+
+#include "model_kernels.cu"

@@ -1,0 +1,230 @@
+#include <cuda_runtime.h>
+
+#include <algorithm>
+#include <bit>
+#include <optional>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "cublas_library.h"
+#include "gradcoord/core/check.h"
+#include "gradcoord/kernels/cuda_backend.h"
+#include "gradcoord/trainer/processor.h"
+#include "model_kernels.h"
+
+namespace gradcoord::trainer {
+namespace cuda {
+namespace {
+
+// All of its work is on the device's default stream, which is also cuBLAS's.
+class Gpu final : public Processor<float> {
+ public:
+  Gpu(std::unique_ptr<kernels::CudaBackend> backend, const Cublas& cublas, int local_rank)
+      : backend_(std::move(backend)), cublas_(cublas) {
+    int cards = 1;
+    Call("cudaGetDeviceCount", cudaGetDeviceCount, &cards);
+    device_.index = local_rank % cards;
+    Call("cudaSetDevice", cudaSetDevice, device_.index);
+    Call("cublasCreate", cublas_.create, &handle_);
+    // Plain float32, even if the environment asks for TF32.
+    Call("cublasSetMathMode", cublas_.set_math_mode, handle_, CUBLAS_PEDANTIC_MATH);
+  }
+  Gpu(const Gpu&) = delete;
+  Gpu& operator=(const Gpu&) = delete;
+
+  // A failure here has nobody to go to.
+  ~Gpu() override {
+    if (handle_ != nullptr) cublas_.destroy(handle_);
+    if (pinned_.data() != nullptr) cudaFreeHost(pinned_.data());
+  }
+
+  Place place() const override { return {device_}; }
+  absl::Status status() const override { return status_; }
+
+  Buffer<float> Allocate(size_t count) override { return Zeros<float>(count); }
+
+  absl::StatusOr<std::span<const float>> Read(std::span<const float> elements) override {
+    const std::span<float> staged = Pinned(elements.size());
+    CopyAndWait(elements, staged.data(), cudaMemcpyDeviceToHost);
+    if (!status_.ok()) return status_;
+    return staged;
+  }
+
+  void Write(std::span<const float> host, std::span<float> elements) override {
+    const std::span<float> staged = Pinned(host.size());
+    if (!status_.ok()) return;
+    GRADCOORD_CHECK(host.size() == elements.size());
+    std::copy(host.begin(), host.end(), staged.begin());
+    CopyAndWait(staged, elements.data(), cudaMemcpyHostToDevice);
+  }
+
+  void Zero(std::span<float> elements) override {
+    Call("cudaMemsetAsync", cudaMemsetAsync, elements.data(), 0, elements.size_bytes(), nullptr);
+  }
+
+  // cuBLAS is column-major, and so sees each matrix transposed. It is asked for out^T = b^T a^T.
+  void Multiply(In a, In b, Out out, Output output) override {
+    const auto operation = [](In matrix) { return matrix.transposed ? CUBLAS_OP_T : CUBLAS_OP_N; };
+    const float one = 1;
+    const float keep = output == Output::kAdd ? 1 : 0;
+    Call("cublasSgemm", cublas_.sgemm, handle_, operation(b), operation(a), out.columns, out.rows,
+         InnerSize(a, b, out), &one, b.data, b.columns, a.data, a.columns, &keep, out.data,
+         out.columns);
+  }
+
+  void GatherRows(In table, std::span<const int> indices, Out out) override {
+    Call("the GatherRows kernel", cuda::GatherRows, table.data, table.columns,
+         Upload(indices, indices_), static_cast<int>(indices.size()), out.data);
+  }
+
+  void ScatterAddRows(In pieces, std::span<const int> indices, Out table) override {
+    Call("the ScatterAddRows kernel", cuda::ScatterAddRows, pieces.data, Upload(indices, indices_),
+         static_cast<int>(indices.size()), table.data, table.rows, table.columns);
+  }
+
+  void RepeatRow(In row, Out out) override {
+    Call("the RepeatRow kernel", cuda::RepeatRow, row.data, out.data, out.rows, out.columns);
+  }
+
+  void AddRows(In rows, Out total) override {
+    Call("the AddRows kernel", cuda::AddRows, rows.data, rows.rows, rows.columns, total.data);
+  }
+
+  void Tanh(Out values) override {
+    Call("the Tanh kernel", cuda::Tanh, values.data, values.rows * values.columns);
+  }
+
+  void TanhBackward(In outputs, Out gradient) override {
+    Call("the TanhBackward kernel", cuda::TanhBackward, outputs.data, gradient.data,
+         outputs.rows * outputs.columns);
+  }
+
+  LossTotals CrossEntropy(const Head<float>& head, std::span<const int64_t> labels,
+                          double smoothing, const HeadGradients<float>& gradients) override {
+    const auto rows = static_cast<int>(labels.size());
+    const auto width = static_cast<int>(head.width);
+    const auto classes = static_cast<int>(head.bias.size());
+    const In hidden{head.hidden.data(), rows, width};
+    const In weight{head.weight.data(), classes, width};
+    const Out logits{Room(logits_, labels.size() * classes), rows, classes};
+    RepeatRow({head.bias.data(), 1, classes}, logits);
+    Multiply(hidden, weight.Transposed(), logits, Output::kAdd);
+
+    const Scoring scoring = {.logits = logits.data,
+                             .rows = rows,
+                             .classes = classes,
+                             .labels = Upload(labels, labels_),
+                             .smoothing = smoothing,
+                             .terms = Room(terms_, rows),
+                             .valid = Room(valid_, rows)};
+    Call("the ScoreRows kernel", ScoreRows, scoring);
+    const In at_logits = logits.Const();
+    AddRows(at_logits, {gradients.bias.data(), 1, classes});
+    Multiply(at_logits.Transposed(), hidden, {gradients.weight.data(), classes, width},
+             Output::kAdd);
+    Multiply(at_logits, weight, {gradients.hidden.data(), rows, width}, Output::kAdd);
+
+    const kernels::TermsView terms = {.values = {scoring.terms, rows, DType::kFloat64, device_},
+                                      .valid = MaskView{scoring.valid, rows, device_}};
+    kernels::TermStats stats;
+    if (status_.ok()) Note(backend_->SumTerms(terms, stats));
+    return {stats.values, stats.normalizers, stats.count};
+  }
+
+ private:
+  // Calls a function of CUDA's or cuBLAS's, unless something has failed.
+  template <typename Function, typename... Arguments>
+  void Call(const char* name, Function function, Arguments... arguments) {
+    if (!status_.ok()) return;
+    if (const char* problem = Problem(function(arguments...))) {
+      status_ = absl::InternalError(
+          absl::StrCat(name, " failed on ", DeviceName(device_), ": ", problem));
+    }
+  }
+
+  static const char* Problem(cudaError_t code) {
+    return code == cudaSuccess ? nullptr : cudaGetErrorString(code);
+  }
+  const char* Problem(cublasStatus_t code) const {
+    return code == CUBLAS_STATUS_SUCCESS ? nullptr : cublas_.status_string(code);
+  }
+
+  void Note(const std::optional<Error>& error) {
+    if (error) status_ = absl::InternalError(error->message);
+  }
+
+  template <typename Element>
+  Buffer<Element> Zeros(size_t count) {
+    std::shared_ptr<void> memory;
+    if (status_.ok()) Note(backend_->Allocate(device_.index, count * sizeof(Element), memory));
+    if (!status_.ok()) return {};
+    return {memory, {static_cast<Element*>(memory.get()), count}};
+  }
+
+  // Allocating waits for the stream, so no queued work still needs the memory that it replaces.
+  template <typename Element>
+  Element* Room(Buffer<Element>& buffer, size_t count) {
+    if (buffer.elements.size() < count) buffer = Zeros<Element>(std::bit_ceil(count));
+    return buffer.elements.data();
+  }
+
+  // `host` is not pinned, and so has been read by the time that this returns.
+  template <typename Element>
+  const Element* Upload(std::span<const Element> host, Buffer<Element>& buffer) {
+    Element* const room = Room(buffer, host.size());
+    Call("cudaMemcpyAsync", cudaMemcpyAsync, room, host.data(), host.size_bytes(),
+         cudaMemcpyHostToDevice, nullptr);
+    return room;
+  }
+
+  std::span<float> Pinned(size_t count) {
+    if (pinned_.size() < count && status_.ok()) {
+      Call("cudaFreeHost", cudaFreeHost, std::exchange(pinned_, {}).data());
+      void* memory = nullptr;
+      Call("cudaMallocHost", [&] { return cudaMallocHost(&memory, count * sizeof(float)); });
+      if (status_.ok()) pinned_ = {static_cast<float*>(memory), count};
+    }
+    return pinned_.first(status_.ok() ? count : 0);
+  }
+
+  // Waiting leaves the pinned memory free for the next copy.
+  void CopyAndWait(std::span<const float> from, float* to, cudaMemcpyKind kind) {
+    if (from.empty()) return;
+    Call("cudaMemcpyAsync", cudaMemcpyAsync, to, from.data(), from.size_bytes(), kind, nullptr);
+    Call("cudaStreamSynchronize", cudaStreamSynchronize, nullptr);
+  }
+
+  std::unique_ptr<kernels::CudaBackend> backend_;
+  Cublas cublas_;
+  Device device_{DeviceType::kCuda};
+  cublasHandle_t handle_ = nullptr;
+  absl::Status status_;
+
+  std::span<float> pinned_;
+  Buffer<int> indices_;
+  Buffer<int64_t> labels_;
+  Buffer<float> logits_;
+  Buffer<double> terms_;
+  Buffer<uint8_t> valid_;
+};
+
+}  // namespace
+}  // namespace cuda
+
+absl::StatusOr<std::shared_ptr<Processor<float>>> MakeGpuProcessor(int local_rank) {
+  GRADCOORD_CHECK(local_rank >= 0);
+  std::unique_ptr<kernels::CudaBackend> backend;
+  if (const std::optional<Error> error = kernels::MakeCudaBackend(backend)) {
+    return absl::FailedPreconditionError(error->message);
+  }
+  const absl::StatusOr<cuda::Cublas> cublas = cuda::LoadCublas();
+  if (!cublas.ok()) return cublas.status();
+  std::shared_ptr<Processor<float>> gpu =
+      std::make_shared<cuda::Gpu>(std::move(backend), *cublas, local_rank);
+  if (const absl::Status status = gpu->status(); !status.ok()) {
+    return absl::FailedPreconditionError(absl::StrCat("cannot use a GPU: ", status.message()));
+  }
+  return gpu;
+}
+
+}  // namespace gradcoord::trainer

@@ -1,0 +1,168 @@
+// Each sum here is made by one thread or one warp, in a fixed order, so every run has the same
+// bits.
+
+#include <cmath>
+
+#include "model_kernels.h"
+
+namespace gradcoord::trainer::cuda {
+namespace {
+
+constexpr int kLanes = 32;
+constexpr unsigned kWholeWarp = 0xffffffff;
+constexpr int kThreads = 128;  // In a block.
+
+__device__ int ThreadNumber() { return static_cast<int>(blockIdx.x * kThreads + threadIdx.x); }
+
+template <typename Argument>
+cudaError_t Launch(void (*kernel)(Argument), int threads, Argument argument) {
+  void* arguments[] = {&argument};
+  const auto blocks = static_cast<unsigned>((threads + kThreads - 1) / kThreads);
+  return cudaLaunchKernel(kernel, dim3(blocks), dim3(kThreads), arguments, 0, nullptr);
+}
+
+// A kernel with a thread for each of the `size` elements of `out`.
+struct Work {
+  float* out = nullptr;
+  int size = 0;
+  const float* in = nullptr;
+  int columns = 0;  // Of both.
+  int in_rows = 0;
+  const int* indices = nullptr;
+};
+
+__global__ void GatherKernel(Work work) {
+  const int i = ThreadNumber();
+  if (i >= work.size) return;
+  work.out[i] = work.in[work.indices[i / work.columns] * work.columns + i % work.columns];
+}
+
+// Every element looks through all the indices, which a small table can afford. Atomic additions
+// would come in another order each time.
+__global__ void ScatterKernel(Work work) {
+  const int i = ThreadNumber();
+  if (i >= work.size) return;
+  const int row = i / work.columns;
+  const int column = i % work.columns;
+  float sum = work.out[i];
+  for (int piece = 0; piece < work.in_rows; ++piece) {
+    if (work.indices[piece] == row) sum += work.in[piece * work.columns + column];
+  }
+  work.out[i] = sum;
+}
+
+__global__ void RepeatKernel(Work work) {
+  const int i = ThreadNumber();
+  if (i < work.size) work.out[i] = work.in[i % work.columns];
+}
+
+__global__ void AddRowsKernel(Work work) {
+  const int i = ThreadNumber();
+  if (i >= work.size) return;
+  float sum = work.out[i];
+  for (int row = 0; row < work.in_rows; ++row) sum += work.in[row * work.columns + i];
+  work.out[i] = sum;
+}
+
+__global__ void TanhKernel(Work work) {
+  const int i = ThreadNumber();
+  if (i < work.size) work.out[i] = tanhf(work.out[i]);
+}
+
+__global__ void TanhBackwardKernel(Work work) {
+  const int i = ThreadNumber();
+  if (i < work.size) work.out[i] *= 1 - work.in[i] * work.in[i];
+}
+
+// Every lane gets the result of these two.
+__device__ float WarpMaximum(float value) {
+  for (int bit = kLanes / 2; bit > 0; bit /= 2) {
+    value = fmaxf(value, __shfl_xor_sync(kWholeWarp, value, bit));
+  }
+  return value;
+}
+
+__device__ double WarpSum(double value) {
+  for (int bit = kLanes / 2; bit > 0; bit /= 2) value += __shfl_xor_sync(kWholeWarp, value, bit);
+  return value;
+}
+
+// A warp takes a row, and no lane touches another's classes.
+__global__ void ScoreKernel(Scoring work) {
+  const int row = ThreadNumber() / kLanes;
+  const int lane = ThreadNumber() % kLanes;
+  if (row >= work.rows) return;
+  float* const logits = work.logits + row * work.classes;
+  const int64_t label = work.labels[row];
+  if (lane == 0) work.valid[row] = label < 0 ? 0 : 1;
+  if (label < 0) {
+    for (int c = lane; c < work.classes; c += kLanes) logits[c] = 0;
+    return;
+  }
+
+  float top = -INFINITY;
+  for (int c = lane; c < work.classes; c += kLanes) top = fmaxf(top, logits[c]);
+  top = WarpMaximum(top);
+
+  // The term is the sum over classes of share(c) * -log p[c], and the shares total 1.
+  const double spread = work.smoothing / work.classes;
+  const auto share = [&](int c) { return c == label ? 1 - work.smoothing + spread : spread; };
+  double gaps = 0;
+  double odds = 0;
+  for (int c = lane; c < work.classes; c += kLanes) {
+    gaps += share(c) * (double{top} - logits[c]);
+    logits[c] = expf(logits[c] - top);
+    odds += logits[c];
+  }
+  gaps = WarpSum(gaps);
+  odds = WarpSum(odds);
+  if (lane == 0) work.terms[row] = gaps + log(odds);
+  for (int c = lane; c < work.classes; c += kLanes) {
+    logits[c] = static_cast<float>(logits[c] / odds - share(c));
+  }
+}
+
+cudaError_t Launch(void (*kernel)(Work), const Work& work) {
+  return Launch(kernel, work.size, work);
+}
+
+}  // namespace
+
+cudaError_t GatherRows(const float* table, int columns, const int* indices, int count, float* out) {
+  return Launch(
+      GatherKernel,
+      {.out = out, .size = count * columns, .in = table, .columns = columns, .indices = indices});
+}
+
+cudaError_t ScatterAddRows(const float* pieces, const int* indices, int count, float* table,
+                           int rows, int columns) {
+  return Launch(ScatterKernel, {.out = table,
+                                .size = rows * columns,
+                                .in = pieces,
+                                .columns = columns,
+                                .in_rows = count,
+                                .indices = indices});
+}
+
+cudaError_t RepeatRow(const float* row, float* out, int rows, int columns) {
+  return Launch(RepeatKernel, {.out = out, .size = rows * columns, .in = row, .columns = columns});
+}
+
+cudaError_t AddRows(const float* matrix, int rows, int columns, float* total) {
+  return Launch(AddRowsKernel,
+                {.out = total, .size = columns, .in = matrix, .columns = columns, .in_rows = rows});
+}
+
+cudaError_t Tanh(float* values, int size) {
+  return Launch(TanhKernel, {.out = values, .size = size});
+}
+
+cudaError_t TanhBackward(const float* outputs, float* gradient, int size) {
+  return Launch(TanhBackwardKernel, {.out = gradient, .size = size, .in = outputs});
+}
+
+cudaError_t ScoreRows(const Scoring& scoring) {
+  return Launch(ScoreKernel, scoring.rows * kLanes, scoring);
+}
+
+}  // namespace gradcoord::trainer::cuda
