@@ -7,8 +7,9 @@ if(SKBUILD)
   if(NOT gRPC_FOUND)
     message(FATAL_ERROR
       "gRPC's development files are missing. Install a wheel, or on Debian or Ubuntu run:\n"
-      "  apt-get install g++ python3-dev libgrpc++-dev protobuf-compiler-grpc libprotobuf-dev "
-      "libhwy-dev libcli11-dev libspdlog-dev nlohmann-json3-dev zlib1g-dev")
+      "  apt-get install g++ pkg-config python3-dev libgrpc++-dev protobuf-compiler-grpc "
+      "libprotobuf-dev libhwy-dev libcli11-dev libspdlog-dev nlohmann-json3-dev zlib1g-dev libssl-dev "
+      "libcpp-httplib-dev prometheus-cpp-dev")
   endif()
 endif()
 find_package(absl CONFIG REQUIRED)
@@ -21,7 +22,9 @@ find_package(gRPC CONFIG REQUIRED)
 find_package(CLI11 CONFIG REQUIRED)
 find_package(spdlog CONFIG REQUIRED)
 find_package(nlohmann_json CONFIG REQUIRED)
+find_package(OpenSSL REQUIRED)
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(Httplib REQUIRED IMPORTED_TARGET cpp-httplib)
 if(GRADCOORD_TRAINER)
-  find_package(PkgConfig REQUIRED)
   pkg_check_modules(OpenBLAS REQUIRED IMPORTED_TARGET openblas)
 endif()

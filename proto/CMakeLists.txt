@@ -1,7 +1,7 @@
 set(generated "${CMAKE_CURRENT_BINARY_DIR}/generated")
 file(MAKE_DIRECTORY "${generated}")
 
-set(protos values round status stream coordinator saved)
+set(protos values round status stream coordinator saved record)
 list(TRANSFORM protos PREPEND "gradcoord/v1/")
 list(TRANSFORM protos APPEND ".proto" OUTPUT_VARIABLE inputs)
 list(TRANSFORM protos PREPEND "${generated}/")

@@ -24,7 +24,8 @@ gradcoord_room(coordinator
     src/waits.cc
   PUBLIC gradcoord::proto)
 
-gradcoord_room(server
-  SOURCES grpc/grpc_server.cc grpc/listen.cc grpc/log.cc
-  PUBLIC gradcoord::coordinator absl::statusor
-  PRIVATE gradcoord::service spdlog::spdlog Threads::Threads)
+add_subdirectory(access)
+add_subdirectory(store)
+add_subdirectory(grpc)
+add_subdirectory(kubernetes)
+add_subdirectory(observe)

@@ -62,8 +62,7 @@ std::string Cause(const grpc::Status& status) {
 
 class GrpcTransport final : public Transport {
  public:
-  GrpcTransport(Address address, std::string_view token)
-      : address_(std::move(address)), token_(token) {}
+  explicit GrpcTransport(const JobOptions& options) : token_(Trim(options.token)) {}
 
   ~GrpcTransport() override {
     for (Call& call : calls_) call.context.TryCancel();
@@ -72,8 +71,9 @@ class GrpcTransport final : public Transport {
     }
   }
 
-  void Perform(const Session::Action& action) override {
+  void Perform(const Session::Action& action, const Route::Target& target) override {
     if (action.kind == Session::Action::Kind::kOpen) {
+      address_ = target.address;
       current_ = &calls_.emplace_back();
       current_->stub = Dial(address_);
       Present(token_, current_->context);
@@ -166,9 +166,9 @@ class GrpcTransport final : public Transport {
 
 }  // namespace
 
-std::unique_ptr<Transport> MakeGrpcTransport(const Address& address, std::string_view token) {
+std::unique_ptr<Transport> MakeGrpcTransport(const JobOptions& options) {
   proto::QuietGrpcLog();
-  return std::make_unique<GrpcTransport>(address, token);
+  return std::make_unique<GrpcTransport>(options);
 }
 
 absl::StatusOr<v1::StatusReply> FetchStatus(const std::string& address, const std::string& job,

@@ -4,6 +4,7 @@
 
 #include <atomic>
 #include <condition_variable>
+#include <functional>
 #include <mutex>
 #include <thread>
 #include <utility>
@@ -32,25 +33,26 @@ Time Bounded(std::chrono::milliseconds timeout) {
 
 class Connection::Impl {
  public:
-  Impl(JobOptions options, Address address)
+  Impl(JobOptions options, std::string addresses)
       : options_(std::move(options)),
-        address_(std::move(address)),
-        session_(MakeIdentity(options_), address_.ToString(), Bounded(options_.timeout),
-                 options_.host_rank),
-        transport_(MakeGrpcTransport(address_, Trim(options_.token))),
+        session_(MakeIdentity(options_), std::move(addresses), Bounded(options_.timeout),
+                 options_.host_rank, options_.patient),
+        transport_(MakeGrpcTransport(options_)),
         keeper_([this] { KeepAlive(); }) {}
 
   ~Impl() { Close(); }
 
   const JobOptions& options() const { return options_; }
-  const Address& address() const { return address_; }
+  std::atomic<bool>& leave_requested() { return leave_requested_; }
   bool forked() const { return getpid() != pid_; }
 
-  v1::Joined joined() {
+  // Returns a copy of what `read` gives of the session.
+  template <typename Reader>
+  auto Read(const Reader& read) {
     // A callback holds the lock already, and in a child its holder may be gone.
-    if (Refusal()) return session_.joined();
+    if (Refusal()) return std::invoke(read, session_);
     const std::lock_guard lock(mutex_);
-    return session_.joined();
+    return std::invoke(read, session_);
   }
 
   // Runs `start(session, now)`, and waits for the answer.
@@ -64,6 +66,7 @@ class Connection::Impl {
       turn_ended_.notify_all();
     };
     Time asked_at = clock_.Now();
+    if (leave_requested_) session_.RequestLeave();
     start(session_, asked_at);
     std::optional<Answer> answer;
     PumpUntil(lock, [&] {
@@ -83,6 +86,7 @@ class Connection::Impl {
   void Close() {
     if (Refusal()) return;
     std::unique_lock lock(mutex_);
+    if (leave_requested_) session_.RequestLeave();
     session_.Leave(clock_.Now());
     PumpUntil(lock, [&] { return session_.closed(); });
     std::thread keeper = std::move(keeper_);
@@ -164,15 +168,20 @@ class Connection::Impl {
   // Callbacks run under the lock, so none comes late, after the call that reported its failure.
   void Flush() {
     Session::Output& output = session_.output();
-    for (const Session::Action& action : output.actions) transport_->Perform(action);
+    for (const Session::Action& action : output.actions) {
+      transport_->Perform(action, session_.target());
+    }
     output.actions.clear();
-    if (output.failures.empty() && output.warnings.empty()) return;
+    if (output.failures.empty() && output.warnings.empty() && output.waits.empty()) return;
     callback_thread_ = std::this_thread::get_id();
     for (const Error& error : std::exchange(output.failures, {})) {
       Notify(options_.on_failure, error);
     }
     for (const StallWarning& warning : std::exchange(output.warnings, {})) {
       Notify(options_.on_warning, warning);
+    }
+    for (const std::string& wait : std::exchange(output.waits, {})) {
+      Notify(options_.on_waiting, wait);
     }
     callback_thread_ = std::thread::id();
   }
@@ -194,9 +203,9 @@ class Connection::Impl {
   }
 
   const JobOptions options_;
-  const Address address_;
   const pid_t pid_ = getpid();
   std::atomic<std::thread::id> callback_thread_;
+  std::atomic<bool> leave_requested_ = false;
 
   std::mutex mutex_;        // Guards all below.
   std::thread::id caller_;  // Whose turn it is.
@@ -212,22 +221,20 @@ class Connection::Impl {
 };
 
 absl::StatusOr<std::unique_ptr<Connection>> Connection::Open(JobOptions options) {
-  const std::optional<Address> address = ParseAddress(options.address);
-  std::optional<std::string> problem;
-  if (!address) {
-    problem = BadAddress(options.address);
-  } else if (address->port == 0) {
-    problem = "the address " + Quote(options.address) +
-              " has port 0; give the port that `gradcoord serve` printed";
-  }
+  std::vector<Address> addresses;
+  std::optional<std::string> problem = ParseAddresses(options.address, addresses);
   if (problem) return ToStatus({ErrorKind::kJoin, "cannot join: " + *problem});
   if (absl::Status status = CheckOptions(options); !status.ok()) return status;
   if ((problem = proto::CheckGrpcAfterFork())) {
     return ToStatus({ErrorKind::kUnavailable, "cannot join: " + *problem});
   }
 
+  std::string listed;
+  for (const Address& address : addresses) {
+    listed += (listed.empty() ? "" : ",") + address.ToString();
+  }
   std::unique_ptr<Connection> connection(
-      new Connection(std::make_unique<Impl>(std::move(options), *address)));
+      new Connection(std::make_unique<Impl>(std::move(options), std::move(listed))));
   if (absl::Status status = connection->Rejoin(); !status.ok()) return status;
   return connection;
 }
@@ -241,9 +248,19 @@ Connection::~Connection() {
 
 const JobOptions& Connection::options() const { return impl_->options(); }
 
-v1::Joined Connection::joined() const { return impl_->joined(); }
+v1::Joined Connection::joined() const { return impl_->Read(&Session::joined); }
 
-std::string Connection::local_address() const { return LocalAddress(impl_->address()); }
+std::string Connection::local_address() const {
+  return LocalAddress(impl_->Read(&Session::target).address);
+}
+
+bool Connection::ending() const { return impl_->Read(&Session::ending); }
+
+int Connection::newcomers() const { return impl_->Read(&Session::newcomers); }
+
+bool Connection::leave_requested() const { return impl_->leave_requested(); }
+
+void Connection::RequestLeave() { impl_->leave_requested() = true; }
 
 absl::StatusOr<v1::Result> Connection::Round(v1::Contribution contribution,
                                              ShardSumSource shard_sums) {
@@ -268,8 +285,10 @@ absl::StatusOr<std::string> Connection::GetKey(std::string key, std::chrono::mil
   return std::move(answer->value);
 }
 
-absl::Status Connection::Rejoin() {
-  return impl_->Call([](Session& session, Time now) { session.Join(now); }).status();
+absl::Status Connection::Rejoin() { return Rejoin(std::nullopt); }
+
+absl::Status Connection::Rejoin(std::optional<uint64_t> progress) {
+  return impl_->Call([&](Session& session, Time now) { session.Join(now, progress); }).status();
 }
 
 void Connection::Close() { impl_->Close(); }

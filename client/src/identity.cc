@@ -56,8 +56,12 @@ v1::Join MakeIdentity(const JobOptions& options) {
   std::random_device random;
   v1::Join join;
   join.set_job(options.job);
-  join.set_rank(options.rank);
-  join.set_world_size(options.world_size);
+  if (options.max_workers == 0) {
+    join.set_rank(options.rank);
+    join.set_world_size(options.world_size);
+  }
+  join.set_min_workers(options.min_workers);
+  join.set_max_workers(options.max_workers);
   join.set_incarnation(std::uniform_int_distribution<uint64_t>(1)(random));
   join.set_host(HostName());
   join.set_pid(getpid());

@@ -41,7 +41,10 @@ std::optional<std::string> ReadInt(const char* name, const char* partner, int& o
 }  // namespace
 
 absl::Status CheckOptions(const JobOptions& options) {
-  std::optional<std::string> problem = CheckMember(options.job, options.rank, options.world_size);
+  const bool elastic = options.min_workers != 0 || options.max_workers != 0;
+  std::optional<std::string> problem =
+      elastic ? CheckPool(options.job, options.min_workers, options.max_workers)
+              : CheckMember(options.job, options.rank, options.world_size);
   if (options.timeout.count() <= 0) problem = "the timeout must be positive";
   if (problem) return ToStatus({ErrorKind::kJoin, "cannot join: " + *problem});
   problem = CheckToken(Trim(options.token));

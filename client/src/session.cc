@@ -17,6 +17,11 @@ constexpr Time kFirstBackoff = milliseconds(20);
 constexpr Time kLongestBackoff = milliseconds(400);
 // A Leave that is lost makes a finished rank look dead, so it is worth a short wait.
 constexpr Time kLeaveTimeout = milliseconds(1000);
+// With a store, a peer may need this rank's last result from the next leader.
+constexpr Time kLingerTimeout = std::chrono::seconds(15);
+// For a stream's first reply. It doubles with each try, so that a slow coordinator is not shunned.
+constexpr Time kFirstReplyTimeout = milliseconds(1500);
+constexpr Time kFirstWaitReport = std::chrono::seconds(2);
 // As long as a coordinator gives a closed stream by default.
 constexpr Time kHostGrace = milliseconds(500);
 
@@ -24,19 +29,27 @@ std::shared_ptr<v1::WorkerMessage> NewMessage() { return std::make_shared<v1::Wo
 
 }  // namespace
 
-Session::Session(v1::Join identity, std::string address, Time timeout, std::optional<int> host_rank)
+Session::Session(v1::Join identity, std::string address, Time timeout, std::optional<int> host_rank,
+                 bool patient)
     : identity_(std::move(identity)),
       address_(std::move(address)),
+      route_(address_),
       timeout_(timeout),
       host_rank_(host_rank),
-      standing_error_{ErrorKind::kUnavailable, "this rank has not joined"} {}
+      patient_(patient),
+      standing_error_{ErrorKind::kUnavailable, "this rank has not joined"} {
+  identity_.set_replays(true);
+}
 
-void Session::Join(Time now) {
+void Session::Join(Time now, std::optional<uint64_t> progress) {
   if (phase_ == Phase::kLeaving || phase_ == Phase::kClosed) return Finish({standing_error_});
   phase_ = Phase::kJoining;
   deadline_ = now + timeout_;
   lost_since_.reset();
   waiting_for_.clear();
+  told_waiting_for_.clear();
+  tell_waiting_at_ = now + kFirstWaitReport;
+  progress ? identity_.set_progress(*progress) : identity_.clear_progress();
   if (stream_open_) return SendJoin(now);
   OpenStream(now);
 }
@@ -49,12 +62,13 @@ void Session::Contribute(v1::Contribution contribution, ShardSumSource shard_sum
                          "this group or layout ended with epoch " + to_string(round.epoch()) +
                              ", and the job is in epoch " + to_string(joined_.epoch()) +
                              ". Make it again after each rejoin.",
-                         {identity_.rank()}}});
+                         {joined_.rank()}}});
   }
   GroupState& group = groups_[round.group()];
   group.entered = contribution.has_open_group() ? 1 : group.entered + 1;
   round.set_epoch(joined_.epoch());
   round.set_sequence(group.entered);
+  if (round.group().empty()) MarkBoundary(contribution);
 
   auto message = NewMessage();
   *message->mutable_contribution() = std::move(contribution);
@@ -97,10 +111,12 @@ void Session::Leave(Time now) {
   if (phase_ == Phase::kLeaving || phase_ == Phase::kClosed) return;
   standing_error_ = {ErrorKind::kUnavailable, "job " + Quote(identity_.job()) + " is closed"};
   if (pending_ || phase_ == Phase::kJoining) Finish({standing_error_});
-  const bool holds_rank = phase_ == Phase::kMember || (phase_ == Phase::kJoining && stream_open_);
+  const bool was_member = phase_ == Phase::kMember;
+  const bool holds_rank = was_member || (phase_ == Phase::kJoining && stream_open_);
   phase_ = holds_rank ? Phase::kLeaving : Phase::kClosed;
   if (!holds_rank) return;
-  deadline_ = now + kLeaveTimeout;
+  const bool lingers = was_member && identity_.has_leadership();
+  deadline_ = now + std::max(kLeaveTimeout, lingers ? std::min(timeout_, kLingerTimeout) : Time{});
   SendLeave(now);
 }
 
@@ -108,9 +124,9 @@ void Session::OnMessage(v1::CoordinatorMessage message, Time now) {
   last_heard_ = now;
   switch (message.body_case()) {
     case v1::CoordinatorMessage::kJoined:
-      return OnJoined(message.joined());
+      return OnJoined(message.joined(), now);
     case v1::CoordinatorMessage::kPulse:
-      return OnPulse(message.pulse());
+      return OnPulse(message.pulse(), now);
     case v1::CoordinatorMessage::kResult:
       return OnResult(std::move(*message.mutable_result()));
     case v1::CoordinatorMessage::kInquiry:
@@ -125,6 +141,13 @@ void Session::OnMessage(v1::CoordinatorMessage message, Time now) {
       return OnWarning(message.warning());
     case v1::CoordinatorMessage::kGoodbye:
       return OnGoodbye(message.goodbye(), now);
+    case v1::CoordinatorMessage::kRecall:
+      return OnRecall(now);
+    case v1::CoordinatorMessage::kReceipt: {
+      auto echo = NewMessage();
+      *echo->mutable_receipt() = message.receipt();
+      return Send(std::move(echo), now);
+    }
     case v1::CoordinatorMessage::BODY_NOT_SET:  // From a newer coordinator.
       return;
   }
@@ -152,12 +175,20 @@ void Session::OnTick(Time now) {
                                                Quote(pending_->key_request().key()) + " in time"}});
   }
   // Sooner than the coordinator gives up on this rank, so that a new stream can still save it.
-  if (stream_open_ && now - last_heard_ >= silence_timeout_ * 3 / 4) {
+  Time patience = silence_timeout_ * 3 / 4;
+  if (!answered_ && (route_.size() > 1 || identity_.has_leadership())) {
+    patience = std::min(patience, kFirstReplyTimeout * (1 << std::min(silent_attempts_, 3)));
+  }
+  if (stream_open_ && now - last_heard_ >= patience) {
+    // Another coordinator may lead by now.
+    if (answered_) route_.Advance();
+    silent_attempts_ += answered_ ? 0 : 1;
     LoseStream("it did not answer for " + FormatDuration(now - last_heard_), last_heard_, now);
   }
   if (phase_ == Phase::kMember && lost_since_ && now - *lost_since_ >= timeout_) {
     return DropOut(Timeout());
   }
+  if (phase_ == Phase::kJoining) ReportWait(now);
   if (!stream_open_ && now >= retry_at_) OpenStream(now);
   if (stream_open_ && now - last_heartbeat_ >= heartbeat_interval_) {
     auto message = NewMessage();
@@ -196,18 +227,21 @@ void Session::SendJoin(Time now) {
   auto message = NewMessage();
   v1::Join& join = *message->mutable_join() = identity_;
   join.set_epoch(joined_.epoch());
+  join.set_run(joined_.run());
   join.set_resume(phase_ != Phase::kJoining);
   Send(std::move(message), now);
 }
 
 void Session::SendLeave(Time now) {
   auto message = NewMessage();
-  message->mutable_leave();
+  message->mutable_leave()->set_unfinished(leave_requested_);
   Send(std::move(message), now);
 }
 
 void Session::OpenStream(Time now) {
   stream_open_ = true;
+  answered_ = false;
+  recalled_ = false;
   last_heard_ = now;
   identity_.set_attempt(identity_.attempt() + 1);
   output_.actions.push_back({Action::Kind::kOpen});
@@ -222,12 +256,13 @@ void Session::CloseStream() {
 
 void Session::LoseStream(const std::string& reason, Time since, Time now) {
   CloseStream();
+  if (!answered_ && !std::exchange(following_, false)) route_.Advance();
   last_trouble_ = reason;
   turned_away_ = false;
   if (!lost_since_) lost_since_ = since;
   // The first retry is at once, to beat the coordinator's grace. The incarnation spreads the rest.
-  const Time backoff =
-      std::min(kFirstBackoff * (1 << std::min(failed_attempts_, 8)), kLongestBackoff);
+  const Time backoff = std::min(kFirstBackoff * (1 << std::min(failed_attempts_, 8)),
+                                kLongestBackoff / static_cast<int>(route_.size()));
   const auto spread = static_cast<int64_t>(identity_.incarnation() % 256);
   retry_at_ = failed_attempts_++ == 0 ? now : now + backoff / 2 + backoff * spread / 512;
 }
@@ -246,6 +281,24 @@ void Session::DropOut(const Error& error) {
   standing_error_ = error;
 }
 
+// The boundary is the most step-like call that this process has made, so that the rounds which
+// restore or save a job's state are not taken for one.
+void Session::MarkBoundary(v1::Contribution& contribution) {
+  const int level = contribution.step().mode();
+  boundary_level_ = std::max({boundary_level_, level, contribution.has_declare() ? 1 : 0});
+  contribution.set_boundary(level == boundary_level_);
+  contribution.set_leaving(leave_requested_);
+}
+
+void Session::ReportWait(Time now) {
+  const std::string wait = last_trouble_.empty() ? waiting_for_ : "a coordinator at " + address_;
+  if (now < tell_waiting_at_ || wait.empty() || wait == told_waiting_for_) return;
+  told_waiting_for_ = wait;
+  tell_waiting_at_ = now + kFirstWaitReport;
+  output_.waits.push_back("job " + Quote(identity_.job()) + " waits for " +
+                          Printable(wait, limits::kReasonBytes));
+}
+
 Error Session::Timeout() const {
   const std::string wait = FormatDuration(timeout_);
   const std::string job = "job " + Quote(identity_.job());
@@ -257,7 +310,8 @@ Error Session::Timeout() const {
               (pending_ && pending_->has_contribution() ? " The round's outcome is unknown." : "");
   } else if (!waiting_for_.empty() && last_trouble_.empty()) {
     message = job + " did not form an epoch within " + wait + ": the coordinator at " + address_ +
-              " still waits for " + waiting_for_ + " of " + to_string(identity_.world_size()) +
+              " still waits for " + waiting_for_ +
+              (waiting_for_.starts_with("rank") ? " of " + to_string(identity_.world_size()) : "") +
               ". Check that every rank started, with this address and job name.";
   } else {
     message = "could not join " + job + " through a coordinator at " + address_ + " within " +
@@ -268,18 +322,41 @@ Error Session::Timeout() const {
   return {ErrorKind::kUnavailable, std::move(message)};
 }
 
-void Session::OnJoined(const v1::Joined& joined) {
+void Session::OnJoined(const v1::Joined& joined, Time now) {
+  if (std::exchange(recalled_, false)) {
+    if (pending_) Send(pending_, now);
+    if (phase_ == Phase::kLeaving) SendLeave(now);
+  }
   if (phase_ == Phase::kJoining && joined.epoch() > joined_.epoch()) {
     phase_ = Phase::kMember;
     joined_ = joined;
+    if (joined.world_size() == 0) {  // From a coordinator that has no elastic jobs.
+      joined_.set_rank(identity_.rank());
+      joined_.set_world_size(identity_.world_size());
+    }
     groups_.clear();
+    memory_ = {};
     epoch_failed_ = false;
     Finish({});
   }
   lost_since_.reset();
 }
 
-void Session::OnPulse(const v1::Pulse& pulse) {
+void Session::OnPulse(const v1::Pulse& pulse, Time now) {
+  const v1::Leadership& met = identity_.leadership();
+  if (pulse.leadership().store() == met.store() && pulse.leadership().term() < met.term()) {
+    return LoseStream("it has been deposed", now, now);
+  }
+  if (pulse.has_leadership()) {
+    *identity_.mutable_leadership() = pulse.leadership();
+  } else {
+    identity_.clear_leadership();
+  }
+  answered_ = true;
+  silent_attempts_ = 0;
+  newcomers_ = pulse.newcomers();
+  if (patient_ && phase_ == Phase::kJoining) deadline_ = now + timeout_;
+  lost_since_.reset();  // A coordinator that has taken over may wait long for the other members.
   const auto bounded = [](int64_t us) {
     return std::clamp<Time>(Time(us), milliseconds(1), std::chrono::hours(24 * 365));
   };
@@ -292,8 +369,20 @@ void Session::OnPulse(const v1::Pulse& pulse) {
   turned_away_ = false;
 }
 
+void Session::OnRecall(Time now) {
+  recalled_ = true;
+  const std::string bytes = memory_.Recall(pending_).SerializeAsString();
+  for (size_t sent = 0; sent == 0 || sent < bytes.size(); sent += limits::kReplayPartBytes) {
+    auto message = NewMessage();
+    message->mutable_replay()->set_part(bytes.substr(sent, limits::kReplayPartBytes));
+    message->mutable_replay()->set_last(sent + limits::kReplayPartBytes >= bytes.size());
+    Send(std::move(message), now);
+  }
+}
+
 void Session::OnResult(v1::Result result) {
   if (!pending_ || !proto::SameRound(result.round(), pending_->contribution().round())) return;
+  memory_.AddResult(pending_, result);
   if (result.has_error()) return Finish({proto::Decode(result.error())});
   Finish({.result = std::move(result)});
 }
@@ -315,6 +404,7 @@ void Session::OnKeyReply(const v1::KeyReply& reply) {
     return;
   }
   if (reply.has_error()) return Finish({proto::Decode(reply.error())});
+  memory_.AddKey(pending_);
   Finish({});
 }
 
@@ -329,7 +419,9 @@ void Session::OnKeyValue(v1::KeyValue entry) {
 
 void Session::OnAlarm(const v1::Alarm& alarm) {
   const v1::RoundId& round = alarm.round();
-  if (phase_ != Phase::kMember || round.epoch() != joined_.epoch() || epoch_failed_) return;
+  if (round.epoch() != joined_.epoch()) return;
+  memory_.AddAlarm(alarm);
+  if (phase_ != Phase::kMember || epoch_failed_) return;
   GroupState& group = groups_[round.group()];
   if (alarm.scope() == v1::Alarm::SCOPE_ROUND) {
     // A rank that has entered the round is not busy elsewhere, and its call gets the error.
@@ -353,8 +445,12 @@ void Session::OnGoodbye(const v1::Goodbye& goodbye, Time now) {
   const Error error = proto::Decode(goodbye.error());
   // An eviction can cross a rejoin on the wire; the rank is then free to claim again.
   const bool crossed = phase_ == Phase::kJoining && error.kind == ErrorKind::kMembershipChanged;
-  if (phase_ != Phase::kLeaving && (error.kind == ErrorKind::kUnavailable || crossed)) {
+  if (goodbye.has_error() && (error.kind == ErrorKind::kUnavailable || crossed)) {
+    following_ = route_.Redirect(goodbye.leader());
+    answered_ = false;  // So that the next stream goes elsewhere.
+    const bool at_once = following_;
     LoseStream(error.message, now, now);
+    if (at_once) retry_at_ = now;
     turned_away_ = true;
     return;
   }

@@ -17,6 +17,7 @@ absl::StatusCode CodeOf(ErrorKind kind) {
       return absl::StatusCode::kDataLoss;
     case ErrorKind::kOrder:
     case ErrorKind::kJoin:
+    case ErrorKind::kFinished:
       return absl::StatusCode::kFailedPrecondition;
     case ErrorKind::kStall:
       return absl::StatusCode::kDeadlineExceeded;

@@ -1,10 +1,9 @@
 #pragma once
 
 #include <memory>
-#include <string_view>
 
+#include "gradcoord/client/options.h"
 #include "gradcoord/client/session.h"
-#include "gradcoord/core/address.h"
 
 namespace gradcoord::client {
 
@@ -14,13 +13,13 @@ class Transport {
  public:
   virtual ~Transport() = default;
 
-  virtual void Perform(const Session::Action& action) = 0;
+  virtual void Perform(const Session::Action& action, const Route::Target& target) = 0;
 
   // Returns whether an event came. If one did, Dispatch it before the next Wait.
   virtual bool Wait(Time timeout) = 0;
   virtual void Dispatch(Session& session, Time now) = 0;
 };
 
-std::unique_ptr<Transport> MakeGrpcTransport(const Address& address, std::string_view token);
+std::unique_ptr<Transport> MakeGrpcTransport(const JobOptions& options);
 
 }  // namespace gradcoord::client

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cctype>
 
+#include "gradcoord/core/limits.h"
 #include "gradcoord/core/text.h"
 
 namespace gradcoord {
@@ -28,6 +29,26 @@ std::optional<Address> ParseAddress(std::string_view text) {
   };
   if (host.empty() || !std::all_of(host.begin(), host.end(), allowed)) return std::nullopt;
   return Address{std::string(host), *port};
+}
+
+std::optional<std::string> ParseAddresses(std::string_view text, std::vector<Address>& addresses) {
+  addresses.clear();
+  for (std::string_view rest = text; !Trim(rest).empty();) {
+    const std::string_view entry = rest.substr(0, rest.find(','));
+    rest.remove_prefix(std::min(entry.size() + 1, rest.size()));
+    if (Trim(entry).empty()) continue;
+    const std::optional<Address> address = ParseAddress(entry);
+    if (!address) return BadAddress(entry);
+    if (address->port == 0) {
+      return "the address " + Quote(entry) +
+             " has port 0; give the port that `gradcoord serve` printed";
+    }
+    if (addresses.size() == limits::kAddresses) {
+      return "there are more than " + std::to_string(limits::kAddresses) + " addresses";
+    }
+    addresses.push_back(*address);
+  }
+  return addresses.empty() ? std::optional(BadAddress(text)) : std::nullopt;
 }
 
 std::string BadAddress(std::string_view text) {

@@ -27,6 +27,16 @@ std::optional<std::string> CheckMember(std::string_view job, int rank, int world
   return CheckRank(rank, world_size);
 }
 
+std::optional<std::string> CheckPool(std::string_view job, int min_workers, int max_workers) {
+  if (auto problem = CheckName("the job name", job, limits::kNameBytes)) return problem;
+  if (min_workers >= 1 && min_workers <= max_workers && max_workers <= limits::kWorldSize) {
+    return std::nullopt;
+  }
+  return "min_workers is " + to_string(min_workers) + " and max_workers is " +
+         to_string(max_workers) + "; an elastic job needs both, with 1 <= min_workers <= " +
+         "max_workers <= " + to_string(limits::kWorldSize);
+}
+
 std::optional<std::string> CheckGroup(std::string_view name, std::span<const int> ranks, int caller,
                                       int world_size) {
   if (auto problem = CheckName("the group name", name, limits::kNameBytes)) return problem;

@@ -22,6 +22,8 @@ const char* ErrorKindName(ErrorKind kind) {
       return "AuthError";
     case ErrorKind::kUnavailable:
       return "Unavailable";
+    case ErrorKind::kFinished:
+      return "JobFinished";
   }
   return "Error";
 }

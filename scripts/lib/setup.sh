@@ -7,9 +7,10 @@ build_packages=(
   g++ cmake ninja-build ccache pkg-config
   libgrpc++-dev protobuf-compiler-grpc libprotobuf-dev protobuf-compiler libabsl-dev
   libhwy-dev libgloo-dev libopenblas-dev libcli11-dev libspdlog-dev nlohmann-json3-dev zlib1g-dev
+  libssl-dev libcpp-httplib-dev prometheus-cpp-dev
 )
 test_packages=(
-  libgtest-dev libgmock-dev libbenchmark-dev libgmp-dev python3-pytest iproute2
+  libgtest-dev libgmock-dev libbenchmark-dev libgmp-dev python3-pytest python3-yaml iproute2 openssl
 )
 python_packages=(python3-dev python3-venv)
 venv=$root/.cache/venv

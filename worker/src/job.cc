@@ -36,12 +36,32 @@ absl::StatusOr<Job> Connect(JobOptions options) {
 }
 
 Job::Job(const std::shared_ptr<worker::Context>& context)
-    : Group({context, context->connection->options().rank,
-             context->connection->options().world_size}) {}
+    : Group({context, context->connection->joined().rank(),
+             context->connection->joined().world_size()}) {}
 
 Job::~Job() { Close(); }
 
 uint64_t Job::epoch() const { return channel_.context->connection->joined().epoch(); }
+
+std::vector<int> Job::holders() const {
+  const v1::Joined joined = channel_.context->connection->joined();
+  std::vector<int> ranks;
+  for (const v1::RankRange& range : joined.holders()) {
+    const int last = std::min(range.last(), joined.world_size() - 1);
+    for (int rank = std::max(range.first(), 0); rank <= last; ++rank) ranks.push_back(rank);
+  }
+  return ranks;
+}
+
+uint64_t Job::progress() const { return channel_.context->connection->joined().progress(); }
+
+bool Job::ending() const { return channel_.context->connection->ending(); }
+
+void Job::RequestLeave() { channel_.context->connection->RequestLeave(); }
+
+bool Job::leave_requested() const { return channel_.context->connection->leave_requested(); }
+
+int Job::newcomers() const { return channel_.context->connection->newcomers(); }
 
 int Job::threads() const { return channel_.context->Threads(); }
 
@@ -87,7 +107,18 @@ absl::StatusOr<std::string> Job::GetKey(std::string_view key, std::chrono::milli
   return channel_.context->connection->GetKey(std::string(key), timeout);
 }
 
-absl::Status Job::Rejoin() { return channel_.context->connection->Rejoin(); }
+absl::Status Job::Rejoin() { return Rejoin(std::nullopt); }
+
+absl::Status Job::Rejoin(std::optional<uint64_t> progress) {
+  client::Connection& connection = *channel_.context->connection;
+  const absl::Status status = connection.Rejoin(progress);
+  if (connection.options().max_workers > 0) {
+    const v1::Joined joined = connection.joined();
+    channel_.rank = joined.rank();
+    channel_.world_size = joined.world_size();
+  }
+  return status;
+}
 
 void Job::Close() {
   if (channel_.context) channel_.context->connection->Close();  // Null once moved from.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -24,12 +25,17 @@ class Connection {
   const JobOptions& options() const;
   v1::Joined joined() const;
   std::string local_address() const;
+  bool ending() const;
+  bool leave_requested() const;
+  int newcomers() const;
 
   // See Session.
   absl::StatusOr<v1::Result> Round(v1::Contribution contribution, ShardSumSource shard_sums = {});
   absl::Status SetKey(std::string key, std::string value);
   absl::StatusOr<std::string> GetKey(std::string key, std::chrono::milliseconds timeout);
   absl::Status Rejoin();
+  absl::Status Rejoin(std::optional<uint64_t> progress);
+  void RequestLeave();  // Safe in a signal handler.
   void Close();
 
  private:

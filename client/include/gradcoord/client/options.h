@@ -10,8 +10,17 @@
 
 namespace gradcoord {
 
+// PEM files. With a `ca_file` the connection is encrypted, and the coordinator must show a
+// certificate that it signed. They are read again for each new connection.
+struct TlsOptions {
+  std::string ca_file;
+  std::string cert_file;  // These two, for a coordinator that wants a certificate too.
+  std::string key_file;
+  std::string server_name;  // The name to expect in its certificate, if not the address's host.
+};
+
 struct JobOptions {
-  std::string address;  // The coordinator's HOST:PORT.
+  std::string address;  // The coordinator's HOST:PORT, or several with commas between them.
   std::string job = "default";
   int rank = 0;
   int world_size = 1;
@@ -40,6 +49,18 @@ struct JobOptions {
   // The rank whose process holds the coordinator, if one does. Such a coordinator never comes back,
   // so its loss is reported as that rank's death, and without waiting for `timeout`.
   std::optional<int> host_rank;
+
+  // Both set for an elastic job. Each epoch then gives the ranks, and the two above are ignored.
+  int min_workers = 0;
+  int max_workers = 0;
+
+  // Wait for an epoch for as long as the coordinator answers, as a spare must.
+  bool patient = false;
+
+  // Told, in words, what an epoch that is slow to form waits for, and again when that changes.
+  std::function<void(const std::string&)> on_waiting;
+
+  TlsOptions tls;
 };
 
 // JoinError or AuthError if the options, apart from the address, are malformed.

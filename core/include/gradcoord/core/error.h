@@ -16,6 +16,7 @@ enum class ErrorKind {
   kJoin = 7,
   kAuth = 8,
   kUnavailable = 9,
+  kFinished = 10,
 };
 
 // "ArgumentError", "MembershipChanged" and so on.

@@ -21,6 +21,11 @@ struct Config {
   size_t max_ranks = 131072;  // Over all jobs.
   size_t max_job_bytes = size_t{512} << 20;
   size_t max_bytes = size_t{2048} << 20;
+
+  // An elastic job with no members yet, and room for more, starts this long after the last arrival.
+  Time gather = std::chrono::seconds(1);
+  // An elastic job, or one that was taken over, is forgotten when nobody has come for this long.
+  Time abandon_timeout = std::chrono::minutes(10);
 };
 
 }  // namespace gradcoord::server

@@ -8,6 +8,8 @@
 
 #include "gradcoord/core/error.h"
 #include "gradcoord/server/config.h"
+#include "gradcoord/server/events.h"
+#include "gradcoord/v1/record.pb.h"
 #include "gradcoord/v1/status.pb.h"
 #include "gradcoord/v1/stream.pb.h"
 
@@ -32,8 +34,16 @@ struct Output {
     std::optional<Error> error;  // If the text tells of one.
   };
 
+  // To be answered with OnStored. A job has at most one outstanding.
+  struct Write {
+    std::string job;
+    std::optional<v1::JobRecord> record;  // Or else remove the job's, if it has one.
+  };
+
   std::vector<Send> sends;
   std::vector<Notice> notices;
+  std::vector<Write> writes;
+  std::vector<Event> events;  // Only after Coordinator::Watch.
 };
 
 // All of the coordinator's logic. It does no I/O and reads no clock: events and the time go in, and
@@ -43,14 +53,32 @@ class Coordinator {
   // How often OnTick should be called. Timers and deadlocks are noticed no sooner.
   static constexpr Time kTick = std::chrono::milliseconds(50);
 
+  // With no store: it asks for no writes, and its jobs end with it.
   explicit Coordinator(const Config& config);
+  // For one term of a store. It starts with the lease.
+  Coordinator(const Config& config, const v1::Leadership& leadership);
   ~Coordinator();
+
+  // Takes over a stored job, before any stream opens. Says what is wrong with a bad record.
+  std::optional<std::string> Restore(const v1::JobRecord& record, Time now);
+
+  // Answers a Write. After a failure the coordinator says why it waits, and writes again later.
+  void OnStored(const std::string& job, const std::optional<std::string>& failure, Time now);
+
+  // Without its lease it still completes rounds, but evicts nobody, and forms and stores nothing.
+  void SetLease(bool held, Time now);
+
+  // Has it report events from now on.
+  void Watch();
 
   void OnOpen(StreamId stream, Time now);
   void OnMessage(StreamId stream, const v1::WorkerMessage& message, Time now);
   void OnUnparsable(StreamId stream, Time now);
   void OnClose(StreamId stream, Time now);
   void OnTick(Time now);
+
+  // Ends an open stream with a Goodbye, and goes on as after OnClose.
+  void Dismiss(StreamId stream, const Error& error, Time now);
 
   // What the events so far have asked for. The caller acts on it and clears it.
   Output& output();

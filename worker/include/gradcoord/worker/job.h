@@ -3,6 +3,7 @@
 #include <chrono>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -26,6 +27,28 @@ class Job : public Group {
 
   uint64_t epoch() const;  // From 1.
 
+  // The ranks that came to this epoch with the newest committed state, ascending, and the
+  // `progress` that they gave to Rejoin. If there are none, start afresh or from a checkpoint. In
+  // an elastic job they are the first ranks, in the order that they had before.
+  std::vector<int> holders() const;
+  uint64_t progress() const;
+
+  // Whether members are to change. All learn it from the same round, a boundary, which did commit.
+  // Finish that step, save what must be saved, and Rejoin or Close. Other rounds still work, but
+  // another boundary fails with MembershipChanged.
+  //
+  // The boundaries are the job's own FinishStep rounds; until it has made one, its Clip rounds;
+  // until then its Measure rounds; and until it has declared a layout, all its rounds.
+  bool ending() const;
+
+  // Has the epoch end at the next boundary, after which this process should Close, and has Close
+  // tell spares that the work is not done. Safe in a signal handler.
+  void RequestLeave();
+  bool leave_requested() const;
+
+  // Workers that an elastic job would admit at its next boundary, as of the last heartbeat.
+  int newcomers() const;
+
   // This process's share of the cores, given the job's other ranks on the machine.
   // GRADCOORD_THREADS overrides it.
   int threads() const;
@@ -44,10 +67,15 @@ class Job : public Group {
   absl::StatusOr<std::string> GetKey(std::string_view key, std::chrono::milliseconds timeout);
 
   // Ends the epoch and returns when all ranks have formed the next. The job goes on; groups,
-  // layouts and keys are made again.
+  // layouts and keys are made again. In an elastic job, rank() and world_size() change, so no other
+  // thread may use the job meanwhile. JobFinished if the others have finished without this process.
   absl::Status Rejoin();
+  // The same, for a process that holds the job's state, whole, as of `progress` steps. One that the
+  // epoch did not name as a holder, and that has not restored the state since, holds none.
+  absl::Status Rejoin(std::optional<uint64_t> progress);
 
-  // Leaves the job. Ranks that then wait on this one get an OrderError.
+  // Leaves the job. Ranks that then wait on this one get an OrderError, or in an elastic job
+  // MembershipChanged. If the coordinator has a store, it lingers until they have its last result.
   void Close();
 
  private:

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "gradcoord/core/address.h"
+
+namespace gradcoord::client {
+
+// Which coordinator the next stream goes to: the given addresses in turn, or a standby's leader.
+class Route {
+ public:
+  struct Target {
+    Address address;
+    Address given;  // The address that led there, whose name a certificate must have.
+  };
+
+  // As JobOptions::address. Malformed text gives one empty address.
+  explicit Route(std::string_view addresses);
+
+  const Target& target() const { return target_; }
+  size_t size() const { return addresses_.size(); }
+
+  // Goes on to the next address, or back from a leader to the address that named it.
+  void Advance();
+
+  // Follows one standby, but not a chain of them. Returns whether it did.
+  bool Redirect(std::string_view leader);
+
+ private:
+  std::vector<Address> addresses_;
+  size_t index_ = 0;
+  bool redirected_ = false;
+  Target target_;
+};
+
+}  // namespace gradcoord::client

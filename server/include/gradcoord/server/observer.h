@@ -1,0 +1,24 @@
+#pragma once
+
+#include <span>
+
+#include "gradcoord/server/events.h"
+
+namespace gradcoord::server {
+
+// Told what a Server does, on the thread that serves every stream. It must not block.
+class Observer {
+ public:
+  enum class Role { kStandby, kLeader, kLeaderWithoutLease };
+
+  virtual ~Observer() = default;
+
+  virtual void OnEvents(std::span<const Event> events) = 0;
+
+  // With no store, a server leads in term 0. A standby has no jobs, though no event ends them.
+  virtual void OnRole(Role role, uint64_t term) = 0;
+
+  virtual void OnStoreWrite(bool ok, Time duration) = 0;
+};
+
+}  // namespace gradcoord::server

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "gradcoord/core/time.h"
+
+namespace gradcoord::server {
+
+// Opaque, and different after every write. Empty for what does not exist.
+using StoreVersion = std::string;
+
+// Who leads. It has expired when a reader has seen one version for `duration`, on its own clock.
+struct Lease {
+  uint64_t store = 0;  // Chosen by the first writer, and kept by the rest.
+  uint64_t term = 0;
+  std::string holder;   // Unique to a process. Empty if it was given up.
+  std::string address;  // The holder's HOST:PORT.
+  Time duration{};
+  StoreVersion version;
+};
+
+struct StoredJob {
+  std::string job;
+  uint64_t term = 0;   // Of the leader that wrote it.
+  std::string record;  // A serialised JobRecord.
+  StoreVersion version;
+};
+
+// Where coordinators elect a leader and keep their jobs. Each write is all or nothing, and happens
+// only if the stored version is still the given one.
+//
+// Calls block, for a few seconds at most. The lease's calls come from one thread and the jobs' from
+// another. Errors are whole sentences for an operator, with these codes:
+//   Aborted   The version has changed.
+//   DataLoss  What is stored is corrupt, or from a later release. It is left as it is.
+//   others    The store is full or out of reach, or refuses. A write may or may not have happened.
+class Store {
+ public:
+  virtual ~Store() = default;
+
+  virtual std::string Name() const = 0;  // For messages.
+
+  virtual absl::StatusOr<Lease> ReadLease() = 0;  // A default one if there is none.
+  virtual absl::StatusOr<StoreVersion> SwapLease(const Lease& lease) = 0;
+
+  // Whether the holder's process is known to have ended, so that its lease need not run out.
+  virtual bool HolderIsGone(const Lease& /*lease*/) { return false; }
+
+  virtual absl::StatusOr<std::vector<StoredJob>> ListJobs() = 0;
+  virtual absl::StatusOr<StoredJob> ReadJob(const std::string& job) = 0;  // No version if none.
+  virtual absl::StatusOr<StoreVersion> SwapJob(const StoredJob& job) = 0;
+  virtual absl::Status RemoveJob(const std::string& job, const StoreVersion& version) = 0;
+};
+
+}  // namespace gradcoord::server
