@@ -17,7 +17,7 @@ function(gradcoord_python_test name pattern)
 endfunction()
 
 gradcoord_python_test(layouts "layouts")
-gradcoord_python_test(stepper "stepper")
+gradcoord_python_test(stepper "stepper|gpu")
 gradcoord_python_test(huggingface "huggingface|finetune")
 gradcoord_python_test(scope "scope|abort|moe")
 gradcoord_python_test(losses_and_clip "losses|objectives|clip")

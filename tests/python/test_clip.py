@@ -159,6 +159,15 @@ def test_a_device_that_the_kernels_cannot_read_is_left_to_torch():
         clip_grad_norm_(parameters, 1, foreach=True)
 
 
+def test_a_gpu_that_the_kernels_cannot_use_is_left_to_torch_with_one_warning(monkeypatch):
+    # The kernels refuse a meta tensor, as they do a GPU's in a build without CUDA.
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    parameters = holding(torch.ones(3, device="meta"))
+    with pytest.warns(UserWarning, match="leaves the gradients on meta to torch") as caught:
+        norms = [clip_grad_norm_(parameters, 1) for _ in range(2)]
+    assert len(caught) == 1 and all(norm.is_meta for norm in norms)
+
+
 def test_it_can_replace_torchs_own(monkeypatch):
     monkeypatch.setattr(torch.nn.utils, "clip_grad_norm_", clip_grad_norm_)
     assert torch.nn.utils.clip_grad_norm_(holding(torch.ones(3)), 1, 1).item() == 3

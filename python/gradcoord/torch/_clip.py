@@ -59,7 +59,8 @@ def clip_grad_norm_(
 def _clip_exactly(gradients: list[Tensor], request: Request) -> Tensor | None:
     """Returns None, having changed nothing, if the kernels cannot read these gradients."""
     # A CUDA graph cannot hold a wait for the norm.
-    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+    uses_cuda = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+    if uses_cuda and torch.cuda.is_current_stream_capturing():
         return None
     dtypes = {gradient.dtype for gradient in gradients}
     written = request.lets_kernels_write(dtypes)
