@@ -5,8 +5,6 @@ import importlib.util
 import io
 import os
 import runpy
-import socket
-import subprocess
 import sys
 import threading
 from pathlib import Path
@@ -18,6 +16,7 @@ import transformers
 from huggingface_hub import try_to_load_from_cache
 
 import ranks
+from launcher import free_port, torchrun
 
 ranks.preload("gradcoord.torch", "transformers.models.gpt2.modeling_gpt2")
 
@@ -67,25 +66,6 @@ def text(tmp_path):
     return path
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        return str(free.getsockname()[1])
-
-
-def torchrun(*arguments):
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
-    launcher += ["--master-addr", "127.0.0.1", "--master-port", free_port()]
-    environment = os.environ | {"HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo"}
-    command = [*launcher, SCRIPT, *arguments]
-    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            output, _ = process.communicate(timeout=300)
-        finally:
-            process.terminate()  # Unlike a kill, this lets torchrun end its workers.
-    assert process.returncode == 0
-    return table(output)
-
-
 def table(output):
     rows = [line.split() for line in output[output.index("step  tokens") :].splitlines()[1:]]
     columns = ("step", "tokens", "loss", "stock loss", "norm", "stock norm")
@@ -122,7 +102,9 @@ def first_step(folder, microbatches):
 
 
 def test_distilgpt2_under_torchrun_prints_the_whole_batchs_loss_and_norm(distilgpt2, text):
-    first, second = torchrun(text, *SHORT_RUN, "--microbatches", "1")
+    first, second = table(
+        torchrun(SCRIPT, text, *SHORT_RUN, "--microbatches", "1", env={"HF_HUB_OFFLINE": "1"})
+    )
     assert first == first_step(distilgpt2, [(0, 2), (1, 3)])
     assert second["loss"] < first["loss"]
     assert second["stock loss"] < first["stock loss"]  # The second copy follows the weights.

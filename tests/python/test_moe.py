@@ -3,10 +3,7 @@
 import copy
 import dataclasses
 import itertools
-import os
 import re
-import socket
-import subprocess
 import sys
 from pathlib import Path
 
@@ -17,6 +14,7 @@ import torch.distributed as dist
 from gradcoord import Shard
 from gradcoord.torch import Scope, Stepper, default_job
 
+from launcher import torchrun
 from moe_reference import reference
 from ranks import run_ranks
 from scope_support import caught
@@ -193,18 +191,7 @@ def test_the_mixing_matrix_is_doubly_stochastic():
 def test_the_script_trains_under_torchrun(tmp_path):
     text = tmp_path / "text"
     text.write_text("the cat sat on the mat\nthe dog sat on the log\n")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    command += ["--master-addr=127.0.0.1", f"--master-port={port}", EXAMPLE / "train.py"]
-    command += [text, "--steps=8", "--batch=3", "--packed"]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            output, _ = process.communicate(timeout=180)
-        finally:
-            process.terminate()  # Unlike a kill, this lets torchrun end its workers.
-    assert process.returncode == 0
+    output = torchrun(EXAMPLE / "train.py", text, "--steps=8", "--batch=3", "--packed")
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", output)]
     assert len(losses) == 8
     assert losses[-1] < 0.7 * losses[0]
