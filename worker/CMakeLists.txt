@@ -17,6 +17,7 @@ gradcoord_room(worker
     src/saved_file.cc
     src/stepper.cc
     src/tensor_set.cc
+    src/threads.cc
     src/window.cc
     src/window_file.cc
   PUBLIC gradcoord::client gradcoord::kernels absl::function_ref

@@ -5,13 +5,11 @@ import os
 import threading
 from collections.abc import Iterable, Mapping
 
-from gradcoord import _arrays, _checks, _native
+from gradcoord import _arrays, _native
 from gradcoord._arrays import Array, Named
 from gradcoord._checks import Number
 from gradcoord._settings import settings
 from gradcoord._values import StepResult
-
-_MOST_THREADS = 1024
 
 _local = threading.local()
 
@@ -38,10 +36,8 @@ def clip(
 
 def threads() -> int:
     """This process's share of the cores, where no job says who else runs on them."""
-    if chosen := os.environ.get("GRADCOORD_THREADS", "").strip():
-        if not (chosen.isdecimal() and 1 <= int(chosen) <= _MOST_THREADS):
-            raise _checks.wrong("GRADCOORD_THREADS", chosen, f"from 1 to {_MOST_THREADS}")
-        return int(chosen)
+    if chosen := _native.threads_override():
+        return chosen
     ranks = os.environ.get("LOCAL_WORLD_SIZE", "").strip()
     return _native.thread_share(min(max(int(ranks), 1), 1 << 16) if ranks.isdecimal() else 1)
 

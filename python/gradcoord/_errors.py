@@ -49,9 +49,15 @@ class Unavailable(Error):
 
 def describe(error: BaseException) -> str:
     """A local failure as the reason that other ranks are given."""
-    if isinstance(error, ArgumentError):
-        return str(error)
-    return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__
+    return str(error) if isinstance(error, ArgumentError) else kind_and_text(error)
+
+
+def kind_and_text(error: BaseException) -> str:
+    try:
+        text = str(error)
+    except Exception:  # The peers must hear of the failure whatever its __str__ does.
+        text = ""
+    return type(error).__name__ + (f": {text}" if text else "")
 
 
 # Tracebacks then show the names that users catch.

@@ -6,6 +6,7 @@
 #include "gradcoord/kernels/threads.h"
 #include "gradcoord/proto/convert.h"
 #include "gradcoord/worker/lone_step.h"
+#include "gradcoord/worker/threads.h"
 
 namespace gradcoord::python {
 namespace {
@@ -154,6 +155,7 @@ void BindSteps(nb::module_& module) {
         const Turn turn(bound.busy, "thread's gradcoord.clip");
         return ToTuple(Blocking([&] { return bound.step.Clip(gradients.present(), settings); }));
       });
+  module.def("threads_override", [] { return Check(ThreadsOverride(ErrorKind::kArgument)); });
   module.def("thread_share", [](int ranks) { return kernels::ThreadShare(ranks, ranks); });
 }
 

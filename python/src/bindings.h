@@ -26,6 +26,7 @@ nb::tuple ToTuple(const StepResult& result);
 
 void BindSteps(nb::module_& module);
 void BindAccumulator(nb::module_& module);
+void BindFiles(nb::module_& module);
 void BindJob(nb::module_& module);
 void BindServer(nb::module_& module);
 

@@ -8,6 +8,7 @@ NB_MODULE(_native, module) {
   module.attr("version") = std::string{gradcoord::Version()};
   python::BindSteps(module);
   python::BindAccumulator(module);
+  python::BindFiles(module);
   python::BindJob(module);
   python::BindServer(module);
 }

@@ -79,6 +79,12 @@ def test_bad_options_are_refused(options, fact):
         Accumulator(**{"tensors": {"w": 1}} | options)
 
 
+def test_bad_thread_count_in_the_environment_is_refused(monkeypatch):
+    monkeypatch.setenv("GRADCOORD_THREADS", "0")
+    with pytest.raises(gradcoord.ArgumentError, match='GRADCOORD_THREADS is "0"; it must be from'):
+        Accumulator({"w": 1})
+
+
 def test_backward_sum_scales_once_skips_weight_zero_and_passes_on_an_exception():
     accumulator = Accumulator({"w": 1}, steps=2, max_norm=None, loss_scale=8)
 

@@ -37,6 +37,16 @@ def test_version_1_stays_readable():
     assert model.weight.grad.tolist() == [[1, 2], [1, 2]]
 
 
+def test_version_1_is_written_again_with_the_same_gradients_and_container(tmp_path):
+    stepper = linear(loss_scale=2.0)[1]
+    stepper.restore(VERSION_1)
+    stepper.save(tmp_path / "window")
+    old, new = VERSION_1.read_bytes(), (tmp_path / "window").read_bytes()
+    # Between them lie the lengths and the save's random number.
+    assert (new[:32], new[-20:-4]) == (old[:32], old[-20:-4])
+    assert new == resealed(new)
+
+
 def resealed(data):
     return data[:-4] + struct.pack("<I", zlib.crc32(data[:-4]))
 
@@ -44,13 +54,13 @@ def resealed(data):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda data: b"", "truncated"),
+        (lambda data: b"", "empty"),
         (lambda data: data[:-9], "truncated"),
-        (lambda data: b"PK" + data, "not a file of gradcoord's"),
+        (lambda data: b"PK" + data, "not a gradcoord file"),
         (lambda data: data[:-6] + b"\1" + data[-5:], "checksum"),
-        (lambda data: VERSION_1.with_name("window-v1").read_bytes(), 'kind "window"'),
-        (lambda data: resealed(data[:24] + b"\2" + data[25:]), "version 2"),
-        (lambda data: resealed(data[:28] + b"\xff\xff" + data[30:]), "malformed"),
+        (lambda data: VERSION_1.with_name("window-v1").read_bytes(), 'holds a "window"'),
+        (lambda data: resealed(data[:24] + b"\2" + data[25:]), "version is 2"),
+        (lambda data: resealed(data[:28] + b"\xff\xff" + data[30:]), "do not fill it"),
         (lambda data: resealed(data.replace(b'"updates": 1', b'"updates":-1')), "updates is -1"),
         (lambda data: resealed(data.replace(b'[["weight"', b'[["height"')), "malformed"),
         (lambda data: resealed(data.replace(b'32", 0]', b'32", 7]')), "malformed"),

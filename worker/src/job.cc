@@ -1,32 +1,18 @@
 #include "gradcoord/worker/job.h"
 
 #include <algorithm>
-#include <cstdlib>
 #include <utility>
 
 #include "context.h"
 #include "gradcoord/core/arguments.h"
 #include "gradcoord/core/text.h"
+#include "gradcoord/worker/threads.h"
 
 namespace gradcoord {
-namespace {
-
-constexpr int kMaxThreads = 1024;
-
-absl::StatusOr<std::optional<int>> ThreadsOverride() {
-  const char* text = std::getenv("GRADCOORD_THREADS");
-  if (text == nullptr || Trim(text).empty()) return std::optional<int>();
-  const std::optional<int> threads = ParseInt(text);
-  if (threads && *threads >= 1 && *threads <= kMaxThreads) return threads;
-  return ToStatus({ErrorKind::kJoin, "GRADCOORD_THREADS is " + Quote(text) +
-                                         "; it must be from 1 to " + std::to_string(kMaxThreads)});
-}
-
-}  // namespace
 
 absl::StatusOr<Job> Connect(JobOptions options) {
   auto context = std::make_shared<worker::Context>();
-  const absl::StatusOr<std::optional<int>> threads = ThreadsOverride();
+  const absl::StatusOr<std::optional<int>> threads = ThreadsOverride(ErrorKind::kJoin);
   if (!threads.ok()) return threads.status();
   context->threads_override = *threads;
   auto connection = client::Connection::Open(std::move(options));

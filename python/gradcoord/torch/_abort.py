@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from gradcoord import ArgumentError, Error, Group, Job
+from gradcoord._errors import kind_and_text
 from gradcoord.torch._job import default_job
 
 # After a failure, a collective that stays unfinished this long is taken to wait for a failed rank.
@@ -38,7 +39,7 @@ def guard(group: Group | None = None) -> contextlib.AbstractContextManager[None]
     exception as the cause. The process groups are broken only if a rank does wait in one;
     `engine_intact` says whether that happened. Rounds inside the block should be `group`'s.
     """
-    return guarded(checked_group(group), describe)
+    return guarded(checked_group(group), lambda error: f"raised {kind_and_text(error)}")
 
 
 def engine_intact(group: Group | None = None) -> bool:
@@ -59,14 +60,6 @@ def checked_group(group: Group | None) -> Group:
             "`gradcoord.torch.default_job()`"
         )
     return group
-
-
-def describe(error: BaseException) -> str:
-    try:
-        text = str(error)
-    except Exception:  # The peers must hear of the failure whatever its __str__ does.
-        text = ""
-    return f"raised {type(error).__name__}" + (f": {text}" if text else "")
 
 
 @contextlib.contextmanager

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from typing import Literal
 
 from gradcoord import ArgumentError, Group
-from gradcoord.torch._abort import describe, guarded
+from gradcoord._errors import kind_and_text
+from gradcoord.torch._abort import guarded
 
 Stage = Literal["model", "objective", "collective"]
 
@@ -56,7 +57,7 @@ def blame_objective(error: ArgumentError) -> None:
 
 
 def _reason(error: Exception) -> str:
-    return f"the {vars(error).pop(_MARK, 'model')} {describe(error)}"
+    return f"the {vars(error).pop(_MARK, 'model')} raised {kind_and_text(error)}"
 
 
 def _make_scope_error(error: ArgumentError, stage: str, message: str) -> None:

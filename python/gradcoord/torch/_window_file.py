@@ -5,29 +5,23 @@ The first section is JSON and the second the loss totals. Each later one is a gr
 
 from __future__ import annotations
 
-import ctypes
 import dataclasses
 import json
 import math
-import os
-import struct
-import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradcoord import ArgumentError, LossTotals
+from gradcoord import ArgumentError, LossTotals, _checks, _native
 from gradcoord.torch._held import Held, wide_dtype
 from gradcoord.torch._placements import local_tensor
 from gradcoord.torch._window import Statistics, Window
 
-_MAGIC = b"\x89GCD\r\n\x1a\n"
-_KIND = b"torch-window"
+_KIND = "torch-window"
 _VERSION = 1
-_HEADER = struct.Struct("<8s16sIIQ")
 
 
 @dataclasses.dataclass
@@ -52,18 +46,16 @@ def save(path: Path, saved: Saved, owner: dict[str, Any], names: Mapping[Tensor,
         ],
     }
     totals = (window.totals if window else LossTotals()).to_bytes()
-    try:
-        _write(path, [json.dumps(header).encode(), totals, *saved.held.values()])
-    except OSError as error:
-        raise ArgumentError(f'cannot save "{path}": {error.strerror}') from error
+    sections: list[object] = [json.dumps(header).encode(), totals]
+    sections += map(_on_host, saved.held.values())
+    _native.write_saved(_checks.path(path), _KIND, _VERSION, sections)
 
 
 def load(path: Path, owner: dict[str, Any], names: Mapping[Tensor, str]) -> Saved:
     """Reads and checks the whole file, and changes nothing."""
+    sections = _native.read_saved(_checks.path(path), _KIND, _VERSION)
     try:
-        return _decode(_read(path), owner, {name: p for p, name in names.items()})
-    except OSError as error:
-        problem = str(error.strerror)
+        return _decode(sections, owner, {name: p for p, name in names.items()})
     except ArgumentError as error:
         problem = str(error)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
@@ -113,59 +105,5 @@ def _number(name: str, value: object, kind: type) -> Any:  # noqa: ANN401
     return value
 
 
-def _write(path: Path, sections: Sequence[bytes | Tensor]) -> None:
-    lengths = [len(s) if isinstance(s, bytes) else s.numel() * s.element_size() for s in sections]
-    table = struct.pack(f"<{len(lengths)}Q", *lengths)
-    length = _HEADER.size + len(table) + sum(lengths) + 4
-    temporary = path.with_name(path.name + ".tmp")
-    checksum = 0
-    with temporary.open("wb") as file:
-        for part in (_HEADER.pack(_MAGIC, _KIND, _VERSION, len(lengths), length), table, *sections):
-            data = part if isinstance(part, bytes) else _bytes_of(part)
-            checksum = zlib.crc32(data, checksum)
-            file.write(data)
-        file.write(struct.pack("<I", checksum))
-        file.flush()
-        os.fsync(file.fileno())
-    temporary.replace(path)
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
-
-
-def _bytes_of(tensor: Tensor) -> bytes:
-    host = tensor.to_dense().cpu().contiguous()
-    return (
-        bytes((ctypes.c_char * host.nbytes).from_address(host.data_ptr())) if host.numel() else b""
-    )
-
-
-def _read(path: Path) -> list[memoryview]:
-    data = memoryview(path.read_bytes())
-    if not _MAGIC.startswith(data[: len(_MAGIC)]):
-        raise ArgumentError("it is not a file of gradcoord's")
-    if len(data) < _HEADER.size + 4:
-        raise ArgumentError(f"it is truncated: it has {len(data)} bytes")
-    _, kind, version, count, length = _HEADER.unpack_from(data)
-    if len(data) != length:
-        fault = "truncated" if len(data) < length else "corrupt"
-        raise ArgumentError(
-            f"it is {fault}: it has {len(data)} bytes, and its header says {length}"
-        )
-    if zlib.crc32(data[:-4]) != int.from_bytes(data[-4:], "little"):
-        raise ArgumentError("it is corrupt: its checksum does not match")
-    if (kind := kind.rstrip(b"\0")) != _KIND:
-        raise ArgumentError(f'it is of the kind "{kind.decode()}", not "{_KIND.decode()}"')
-    if not 1 <= version <= _VERSION:
-        raise ArgumentError(f"it has the version {version}, and this build reads up to {_VERSION}")
-    offset = _HEADER.size + 8 * count
-    lengths = struct.unpack_from(f"<{count}Q", data, _HEADER.size) if offset < length else ()
-    if offset + sum(lengths) + 4 != length:
-        raise ValueError("its sections do not fill it")
-    sections = []
-    for size in lengths:
-        sections.append(data[offset : offset + size])
-        offset += size
-    return sections
+def _on_host(total: Tensor) -> Tensor:
+    return total.detach().to_dense().cpu().contiguous().resolve_neg()
