@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+
+#include "gradcoord/server/observer.h"
+
+namespace gradcoord::observe {
+
+class Ledger;
+
+// Keeps what the metrics and the status page show, in bounded memory. Thread-safe: a reader holds
+// a lock only to copy a few kilobytes, so none can hold up a round.
+class Monitor final : public server::Observer {
+ public:
+  Monitor();
+  ~Monitor() override;
+
+  void OnEvents(std::span<const server::Event> events) override;
+  void OnRole(Role role, uint64_t term) override;
+  void OnStoreWrite(bool ok, Time duration) override;
+
+  const Ledger& ledger() const { return *ledger_; }
+
+ private:
+  std::unique_ptr<Ledger> ledger_;
+};
+
+}  // namespace gradcoord::observe
