@@ -205,8 +205,8 @@ def unusual_gradients_on_some_ranks(rank, grid):
 
 @scenario
 def shards_that_the_kernels_cannot_read_are_summed_in_float64(rank, grid):
-    devices = frozenset() if rank == 3 else _clip_scaling._KERNEL_DEVICES
-    with mock.patch.object(_clip_scaling, "_KERNEL_DEVICES", devices):
+    types = frozenset() if rank == 3 else _clip_scaling._FLOATS
+    with mock.patch.object(_clip_scaling, "_FLOATS", types):
         for order in (2, INF):
             check(mixture(grid), 0.5, order)
 
