@@ -1,0 +1,178 @@
+#include "api_client.h"
+
+#include <fcntl.h>
+#include <httplib.h>
+#include <openssl/ssl.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <system_error>
+#include <utility>
+
+#include "absl/strings/match.h"
+#include "gradcoord/core/descriptor.h"
+#include "gradcoord/core/limits.h"
+#include "gradcoord/core/text.h"
+#include "gradcoord/core/token.h"
+#include "gradcoord/core/version.h"
+
+namespace gradcoord::server::kubernetes {
+namespace {
+
+constexpr size_t kCredentialBytes = size_t{1} << 20;
+
+std::string WhyNoReply(httplib::Error error, const httplib::SSLClient& client,
+                       const std::string& authority, Time timeout) {
+  switch (error) {
+    case httplib::Error::Connection:
+    case httplib::Error::ConnectionTimeout:
+      return "is out of reach. It may be down, or a NetworkPolicy may block the way to it";
+    case httplib::Error::SSLLoadingCerts:
+      return "cannot be verified, as " + authority + " holds no certificate";
+    case httplib::Error::SSLServerVerification:
+      return "has a certificate that " + authority + " does not vouch for (" +
+             X509_verify_cert_error_string(client.get_openssl_verify_result()) + ")";
+    case httplib::Error::SSLConnection:
+      return "did not complete a TLS handshake within " + FormatDuration(timeout);
+    default:
+      return "broke off, or did not answer within " + FormatDuration(timeout);
+  }
+}
+
+}  // namespace
+
+std::string TextAt(const Json& object, const std::string& pointer) {
+  const Json::json_pointer place(pointer);
+  return object.contains(place) && object[place].is_string() ? object[place].get<std::string>()
+                                                             : std::string();
+}
+
+absl::StatusOr<std::string> ReadCredential(const std::string& folder, const std::string& file) {
+  const std::string path = folder + "/" + file;
+  const auto failure = [&](const std::string& why) {
+    return absl::FailedPreconditionError("the service account's file " + Quote(path) + " " + why);
+  };
+  const Descriptor source(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+  std::string text;
+  char block[4096];
+  ssize_t count = -1;
+  while (source.is_open() && (count = read(source.get(), block, sizeof block)) > 0) {
+    text.append(block, static_cast<size_t>(count));
+    if (text.size() > kCredentialBytes) return failure("is larger than 1 MiB");
+  }
+  if (count < 0) return failure("cannot be read: " + std::generic_category().message(errno));
+  const std::string_view content =
+      Trim(std::string_view(text).substr(text.starts_with("\xEF\xBB\xBF") ? 3 : 0));
+  if (content.empty()) return failure("is empty");
+  return std::string(content);
+}
+
+ApiClient::ApiClient(Address server, std::string credentials, std::chrono::seconds timeout)
+    : server_(std::move(server)), credentials_(std::move(credentials)), timeout_(timeout) {}
+
+ApiClient::~ApiClient() = default;
+
+absl::StatusOr<Json> ApiClient::Send(const Call& call) {
+  absl::StatusOr<Json> reply = Exchange(call);
+  if (reply.ok()) return reply;
+  return absl::Status(reply.status().code(),
+                      "cannot " + call.what + ": " + std::string(reply.status().message()));
+}
+
+absl::Status ApiClient::Connect() {
+  auto client = std::make_unique<httplib::SSLClient>(server_.host, server_.port);
+  if (!client->is_valid()) return absl::InternalError("OpenSSL could not be set up");
+  client->set_ca_cert_path(credentials_ + "/ca.crt");
+  client->enable_server_certificate_verification(true);
+  // httplib's own check of the name is looser: it falls back on the common name.
+  X509_VERIFY_PARAM* expected = SSL_CTX_get0_param(client->ssl_context());
+  if (X509_VERIFY_PARAM_set1_ip_asc(expected, server_.host.c_str()) != 1 &&
+      X509_VERIFY_PARAM_set1_host(expected, server_.host.c_str(), 0) != 1) {
+    return absl::InternalError("OpenSSL cannot verify the name " + Quote(server_.host));
+  }
+  client->set_connection_timeout(timeout_);
+  client->set_read_timeout(timeout_);
+  client->set_write_timeout(timeout_);
+  client->set_keep_alive(true);
+  client->set_tcp_nodelay(true);
+  client_ = std::move(client);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Json> ApiClient::Exchange(const Call& call) {
+  const absl::StatusOr<std::string> token = ReadCredential(credentials_, "token");
+  if (!token.ok()) return token.status();
+  if (const std::optional<std::string> problem = CheckToken(*token)) {
+    return absl::FailedPreconditionError("in " + Quote(credentials_ + "/token") + ", " + *problem);
+  }
+  if (client_ == nullptr) {
+    if (absl::Status status = Connect(); !status.ok()) return status;
+  }
+
+  httplib::Request request;
+  request.method = call.method;
+  // The server gives up when we do, so that a write does not land long after.
+  request.path = call.path + "?timeout=" + std::to_string(timeout_.count()) + "s" +
+                 (call.query.empty() ? "" : "&" + call.query);
+  request.headers = {{"Authorization", "Bearer " + *token},
+                     {"Accept", "application/json"},
+                     {"User-Agent", std::string("gradcoord/").append(Version())}};
+  if (!call.body.is_null()) {
+    request.set_header("Content-Type", "application/json");
+    request.body = call.body.dump(-1, ' ', false, Json::error_handler_t::replace);
+  }
+
+  const httplib::Result result = client_->send(request);
+  if (!result) {
+    const std::string why =
+        WhyNoReply(result.error(), *client_, Quote(credentials_ + "/ca.crt"), timeout_);
+    client_.reset();
+    return absl::UnavailableError("the API server at " + server_.ToString() + " " + why);
+  }
+  Json reply = Json::parse(result->body, nullptr, /*allow_exceptions=*/false);
+  if (result->status / 100 == 2 && reply.is_object()) return reply;
+  // Behind a load balancer, a new connection may reach a healthier server.
+  if (result->status >= 500) client_.reset();
+  return Refusal(result->status, reply);
+}
+
+absl::Status ApiClient::Refusal(int code, const Json& reply) const {
+  const std::string server = "the API server at " + server_.ToString();
+  if (TextAt(reply, "/kind") != "Status") {
+    return absl::UnavailableError(server + " answered with HTTP status " + std::to_string(code) +
+                                  " and a body that is not Kubernetes's");
+  }
+  const std::string message = TextAt(reply, "/message");
+  const std::string said = " (" + Printable(message, limits::kReasonBytes) + ")";
+  const std::string reason = TextAt(reply, "/reason");
+
+  if (code == 401) {
+    return absl::UnauthenticatedError(
+        server + " does not accept the token in " + Quote(credentials_ + "/token") +
+        ". It may have expired, or its service account may have been deleted");
+  }
+  if (code == 403 && absl::StrContains(message, " quota: ")) {
+    return absl::ResourceExhaustedError("a ResourceQuota of the namespace forbids it" + said +
+                                        ". Allow one Lease, and one ConfigMap for each job");
+  }
+  if (code == 403 && absl::StrContains(message, " cannot ")) {
+    return absl::PermissionDeniedError("RBAC forbids it" + said +
+                                       ". Bind the service account to a Role like the chart's");
+  }
+  if (code == 403) return absl::PermissionDeniedError(server + " forbids it" + said);
+  if (reason == "NotFound") return absl::NotFoundError("something is missing" + said);
+  // A quota's counter is an object too, and a race for it says nothing about ours.
+  if (code == 409 && TextAt(reply, "/details/kind") != "resourcequotas") {
+    return absl::AbortedError("another writer came first" + said);
+  }
+  if (absl::StrContains(message, "database space exceeded")) {
+    return absl::ResourceExhaustedError("the cluster's etcd is full" + said);
+  }
+  if (code == 409 || code == 410 || code == 429 || code >= 500) {
+    return absl::UnavailableError(server + " is overloaded or unwell" + said);
+  }
+  return absl::FailedPreconditionError(server + " refused with HTTP status " +
+                                       std::to_string(code) + said);
+}
+
+}  // namespace gradcoord::server::kubernetes

@@ -1,0 +1,228 @@
+#include "gradcoord/server/kubernetes_store.h"
+
+#include <algorithm>
+#include <chrono>
+#include <cstdlib>
+#include <utility>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
+#include "api_client.h"
+#include "gradcoord/core/text.h"
+#include "objects.h"
+
+namespace gradcoord::server {
+namespace kubernetes {
+namespace {
+
+// A renewal that hangs must leave time for another, within the default lease.
+constexpr std::chrono::seconds kLeaseTimeout(2);
+constexpr std::chrono::seconds kJobTimeout(5);
+constexpr int kPageItems = 32;  // Each may hold a megabyte.
+constexpr size_t kLabelBytes = 63;
+
+absl::Status CheckLabel(const std::string& what, const std::string& name) {
+  const auto allowed = [](unsigned char c) {
+    return absl::ascii_islower(c) || absl::ascii_isdigit(c) || c == '-';
+  };
+  if (!name.empty() && name.size() <= kLabelBytes && name.front() != '-' && name.back() != '-' &&
+      std::all_of(name.begin(), name.end(), allowed)) {
+    return absl::OkStatus();
+  }
+  return absl::InvalidArgumentError(
+      what + " " + Quote(name) +
+      " must be 1 to 63 lower-case letters, digits and hyphens, with no hyphen at either end");
+}
+
+std::string UrlEscape(std::string_view text) {
+  std::string escaped;
+  for (const char c : text) {
+    escaped += absl::ascii_isalnum(static_cast<unsigned char>(c))
+                   ? std::string(1, c)
+                   : "%" + absl::BytesToHexString({&c, 1});
+  }
+  return escaped;
+}
+
+absl::StatusOr<Address> FindApiServer() {
+  const char* host = std::getenv("KUBERNETES_SERVICE_HOST");
+  const char* port = std::getenv("KUBERNETES_SERVICE_PORT");
+  if (host == nullptr || port == nullptr) {
+    return absl::FailedPreconditionError(
+        "the Kubernetes store needs KUBERNETES_SERVICE_HOST and KUBERNETES_SERVICE_PORT, which are "
+        "set in every pod. Outside a cluster, use --state-dir");
+  }
+  const std::string name(Trim(host));
+  const std::optional<Address> server =
+      ParseAddress((name.starts_with('[') ? name : "[" + name + "]") + ":" + port);
+  if (!server || server->port == 0) {
+    return absl::InvalidArgumentError("KUBERNETES_SERVICE_HOST and KUBERNETES_SERVICE_PORT are " +
+                                      Quote(host) + " and " + Quote(port) +
+                                      ", which are not a host and a port");
+  }
+  return *server;
+}
+
+// The objects of one kind in one namespace.
+class Collection {
+ public:
+  Collection(std::string kind, const std::string& api, std::string space, const Address& server,
+             const std::string& credentials, std::chrono::seconds timeout)
+      : kind_(std::move(kind)),
+        space_(std::move(space)),
+        path_(api + "/namespaces/" + space_ + "/" + absl::AsciiStrToLower(kind_) + "s"),
+        api_(server, credentials, timeout) {}
+
+  // Null if there is none.
+  absl::StatusOr<Json> Read(const std::string& name) {
+    absl::StatusOr<Json> object = api_.Send({"read " + Describe(name), "GET", PathOf(name)});
+    return absl::IsNotFound(object.status()) ? Json() : std::move(object);
+  }
+
+  absl::StatusOr<Json> ReadPage(const std::string& selector, const std::string& position) {
+    return api_.Send({"list the " + kind_ + "s of namespace " + Quote(space_), "GET", path_,
+                      "labelSelector=" + UrlEscape(selector) + "&limit=" +
+                          std::to_string(kPageItems) + "&continue=" + UrlEscape(position)});
+  }
+
+  absl::StatusOr<StoreVersion> Swap(Json object, const StoreVersion& version) {
+    const std::string name = TextAt(object, "/metadata/name");
+    const absl::StatusOr<Json> stored = api_.Send(
+        version.empty()
+            ? Call{"create " + Describe(name), "POST", path_, "", std::move(object)}
+            : Call{"update " + Describe(name), "PUT", PathOf(name), "", std::move(object)});
+    if (stored.ok()) return VersionOf(*stored);
+    return version.empty() ? stored.status() : GoneIsChanged(stored.status());
+  }
+
+  absl::Status Remove(const std::string& name, const StoreVersion& version) {
+    const std::string what = "delete " + Describe(name);
+    if (version.empty()) {
+      const absl::StatusOr<Json> object = Read(name);
+      if (!object.ok() || object->is_null()) return object.status();
+      return absl::AbortedError("cannot " + what + ": another writer came first");
+    }
+    const Json options = {{"preconditions", Preconditions(version)}};
+    return GoneIsChanged(api_.Send({what, "DELETE", PathOf(name), "", options}).status());
+  }
+
+  // Puts the name of `object` before the words of an error about it.
+  template <typename Value>
+  absl::StatusOr<Value> Named(const Json& object, absl::StatusOr<Value> value) const {
+    if (value.ok()) return value;
+    return absl::Status(value.status().code(), Describe(TextAt(object, "/metadata/name")) + " " +
+                                                   std::string(value.status().message()));
+  }
+
+  std::string Describe(const std::string& name) const {
+    return "the " + kind_ + " " + Quote(space_ + "/" + name);
+  }
+
+ private:
+  static absl::Status GoneIsChanged(const absl::Status& status) {
+    return absl::IsNotFound(status) ? absl::AbortedError(status.message()) : status;
+  }
+
+  std::string PathOf(const std::string& name) const { return path_ + "/" + name; }
+
+  const std::string kind_;
+  const std::string space_;
+  const std::string path_;
+  ApiClient api_;
+};
+
+class KubernetesStore final : public Store {
+ public:
+  KubernetesStore(std::string name, const std::string& space, const Address& server,
+                  const std::string& credentials)
+      : name_(std::move(name)),
+        space_(space),
+        leases_("Lease", "/apis/coordination.k8s.io/v1", space, server, credentials, kLeaseTimeout),
+        records_("ConfigMap", "/api/v1", space, server, credentials, kJobTimeout) {}
+
+  std::string Name() const override {
+    return "the Kubernetes store " + Quote(space_ + "/" + name_);
+  }
+
+  absl::StatusOr<Lease> ReadLease() override {
+    const absl::StatusOr<Json> object = leases_.Read(name_);
+    if (!object.ok()) return object.status();
+    return object->is_null() ? Lease() : leases_.Named(*object, FromLease(*object));
+  }
+
+  absl::StatusOr<StoreVersion> SwapLease(const Lease& lease) override {
+    return leases_.Swap(ToLease(name_, lease), lease.version);
+  }
+
+  absl::StatusOr<std::vector<StoredJob>> ListJobs() override {
+    std::vector<StoredJob> jobs;
+    std::string position;
+    do {
+      absl::StatusOr<Json> page =
+          records_.ReadPage(std::string(kStoreLabel) + "=" + name_, position);
+      if (!page.ok()) return page.status();
+      for (const Json& object : (*page)["items"]) {
+        absl::StatusOr<StoredJob> job = records_.Named(object, FromConfigMap(name_, object));
+        if (!job.ok()) return job.status();
+        jobs.push_back(*std::move(job));
+      }
+      position = TextAt(*page, "/metadata/continue");
+    } while (!position.empty());
+    return jobs;
+  }
+
+  absl::StatusOr<StoredJob> ReadJob(const std::string& job) override {
+    const absl::StatusOr<Json> object = records_.Read(ConfigMapName(name_, job));
+    if (!object.ok()) return object.status();
+    if (object->is_null()) return StoredJob{.job = job};
+    return records_.Named(*object, FromConfigMap(name_, *object));
+  }
+
+  absl::StatusOr<StoreVersion> SwapJob(const StoredJob& job) override {
+    if (const size_t bytes = job.job.size() + job.record.size(); bytes > kConfigMapBytes) {
+      return absl::ResourceExhaustedError("the record of job " + Quote(job.job) + " has " +
+                                          std::to_string(bytes) + " bytes, and a ConfigMap holds " +
+                                          std::to_string(kConfigMapBytes) +
+                                          ". Use fewer workers, or a coordinator with --state-dir");
+    }
+    return records_.Swap(ToConfigMap(name_, job), job.version);
+  }
+
+  absl::Status RemoveJob(const std::string& job, const StoreVersion& version) override {
+    return records_.Remove(ConfigMapName(name_, job), version);
+  }
+
+ private:
+  const std::string name_;
+  const std::string space_;
+  // Each has its own connection, so that a large record never delays a renewal.
+  Collection leases_;
+  Collection records_;
+};
+
+}  // namespace
+}  // namespace kubernetes
+
+absl::StatusOr<std::unique_ptr<Store>> OpenKubernetesStore(const KubernetesStoreOptions& options) {
+  const std::string name(Trim(options.name));
+  if (absl::Status status = kubernetes::CheckLabel("the store's name", name); !status.ok()) {
+    return status;
+  }
+  const absl::StatusOr<Address> server = kubernetes::FindApiServer();
+  if (!server.ok()) return server.status();
+
+  const std::string folder(options.credentials.empty() ? kPodCredentials : options.credentials);
+  for (const char* file : {"token", "ca.crt"}) {
+    const absl::StatusOr<std::string> text = kubernetes::ReadCredential(folder, file);
+    if (!text.ok()) return text.status();
+  }
+  absl::StatusOr<std::string> space = std::string(Trim(options.kubernetes_namespace));
+  if (space->empty()) space = kubernetes::ReadCredential(folder, "namespace");
+  if (!space.ok()) return space.status();
+  if (absl::Status status = kubernetes::CheckLabel("the namespace", *space); !status.ok()) {
+    return status;
+  }
+  return std::make_unique<kubernetes::KubernetesStore>(name, *space, *server, folder);
+}
+
+}  // namespace gradcoord::server
