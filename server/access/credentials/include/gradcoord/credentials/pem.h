@@ -1,0 +1,72 @@
+#pragma once
+
+#include <openssl/ssl.h>
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "gradcoord/credentials/file.h"
+
+// Certificates and keys, and words for what is wrong with them.
+namespace gradcoord::credentials {
+
+template <typename T, void (*Free)(T*)>
+struct Freer {
+  void operator()(T* object) const { Free(object); }
+};
+// An OpenSSL object.
+template <typename T, void (*Free)(T*)>
+using Owned = std::unique_ptr<T, Freer<T, Free>>;
+
+using Certificates = std::vector<Owned<X509, X509_free>>;
+
+struct KeyPair {
+  Certificates chain;  // The key's own first.
+  Owned<EVP_PKEY, EVP_PKEY_free> key;
+};
+
+// At least one.
+absl::StatusOr<Certificates> ParseCertificates(const File& file);
+
+// Fails unless the two match and OpenSSL would serve them. Dates are not looked at.
+absl::StatusOr<KeyPair> ParseKeyPair(const File& certificate, const File& key);
+
+// Has a connection show `pair`.
+bool Show(const KeyPair& pair, SSL& connection);
+
+std::string ToPem(const X509& certificate);
+std::string ToPem(const Certificates& certificates);
+std::string ToPem(const EVP_PKEY& key);
+
+// `"CN=worker"`.
+std::string SubjectOf(const X509& certificate);
+
+// "expired on 2030-01-31 12:00:00Z", or "is not valid until" such a time, or nothing.
+std::optional<std::string> CheckDates(const X509& certificate);
+
+// The authorities that one side trusts.
+class Trust {
+ public:
+  enum class Peer { kServer, kClient };
+
+  Trust(const Certificates& authorities, Peer peer);
+
+  // Why `chain` is no good, to follow the words "its certificate", or nothing. Thread-safe.
+  std::optional<std::string> Check(const Certificates& chain) const;
+
+ private:
+  Owned<X509_STORE, X509_STORE_free> store_;
+  Peer peer_;
+};
+
+// Why `certificate` is not for the host or IP address `name`, in the same form, or nothing.
+std::optional<std::string> CheckHost(X509& certificate, std::string_view name);
+
+// What the other side showed in the handshake, its own first.
+Certificates ShownBy(const SSL& connection);
+
+}  // namespace gradcoord::credentials

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstddef>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "gradcoord/credentials/file.h"
+
+namespace gradcoord::credentials {
+
+inline constexpr size_t kTokensPerFile = 4096;
+
+// Some jobs, or with no names all of them.
+struct JobScope {
+  struct Name {
+    std::string text;
+    bool prefix = false;
+  };
+  std::vector<Name> names;
+
+  bool Has(std::string_view job) const;
+};
+
+struct ScopedToken {
+  std::string token;
+  JobScope jobs;
+};
+
+// At least one token. An error gives a line's number and never its text.
+//
+//     # A comment.
+//     TOKEN
+//     TOKEN "a job" "a prefix/"*  # Another.
+absl::StatusOr<std::vector<ScopedToken>> ParseTokens(const File& file);
+
+}  // namespace gradcoord::credentials

@@ -1,0 +1,197 @@
+// gRPC's own health and reflection services need threads of their own, and check no token.
+
+#include <grpcpp/generic/async_generic_service.h>
+#include <grpcpp/server_builder.h>
+
+#include <algorithm>
+#include <list>
+#include <optional>
+#include <utility>
+
+#include "answers.h"
+#include "gradcoord/access/grpc.h"
+
+namespace gradcoord::access {
+namespace {
+
+// Health is open to anyone, so what its callers can hold is bounded.
+constexpr size_t kCalls = 128;
+constexpr int kWatches = 64;
+constexpr size_t kRequestBytes = 4096;
+constexpr Time kIdleLimit = std::chrono::seconds(30);
+
+enum class Method { kCheck, kWatch, kReflect };
+
+std::optional<Method> MethodOf(const std::string& path) {
+  if (path == "/grpc.health.v1.Health/Check") return Method::kCheck;
+  if (path == "/grpc.health.v1.Health/Watch") return Method::kWatch;
+  if (path == "/grpc.reflection.v1.ServerReflection/ServerReflectionInfo" ||
+      path == "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo") {
+    return Method::kReflect;
+  }
+  return std::nullopt;
+}
+
+grpc::ByteBuffer ToBuffer(const std::string& bytes) {
+  const grpc::Slice slice(bytes);
+  return {&slice, 1};
+}
+
+std::string FromBuffer(const grpc::ByteBuffer& buffer) {
+  grpc::Slice slice;
+  if (!buffer.DumpToSingleSlice(&slice).ok()) return {};
+  return {slice.begin(), slice.end()};
+}
+
+}  // namespace
+
+class StandardServices::Impl {
+ public:
+  Impl(grpc::ServerBuilder& builder, std::shared_ptr<const Gate> gate) : gate_(std::move(gate)) {
+    builder.RegisterAsyncGenericService(&service_);
+  }
+
+  void Start(grpc::ServerCompletionQueue& queue) {
+    queue_ = &queue;
+    Accept();
+  }
+
+  void OnTick(Time now, bool leading) {
+    now_ = now;
+    leading_ = leading;
+    for (Call& call : calls_) {
+      if (!call.started || call.over) continue;
+      if (call.next == nullptr) {
+        Tell(call);
+      } else if (now - call.waiting_since > kIdleLimit) {
+        call.context.TryCancel();
+      }
+    }
+  }
+
+ private:
+  struct Call;
+  using Step = void (Impl::*)(Call&, bool ok);
+
+  // It has at most one operation under way, and between two a Watch has none.
+  struct Call {
+    grpc::GenericServerContext context;
+    grpc::GenericServerAsyncReaderWriter stream{&context};
+    Tag stepped, ended;
+    Step next = nullptr;  // What follows the operation under way.
+    Time waiting_since{};
+    bool started = false;
+    bool finishing = false;
+    bool over = false;  // Finished or cancelled.
+    Method method = Method::kCheck;
+    grpc::ByteBuffer incoming;
+    std::string service;
+    std::optional<Health> told;
+  };
+
+  Tag* Then(Call& call, Step step) const {
+    call.next = step;
+    call.waiting_since = now_;
+    return &call.stepped;
+  }
+
+  void Accept() {
+    const auto call = calls_.emplace(calls_.end());
+    const auto settle = [this, call] {
+      if (call->over && call->next == nullptr) calls_.erase(call);
+    };
+    call->stepped = [this, call, settle](bool ok) {
+      (this->*std::exchange(call->next, nullptr))(*call, ok);
+      settle();
+    };
+    call->ended = [call, settle](bool /*ok*/) {
+      call->over = true;
+      settle();
+    };
+    call->context.AsyncNotifyWhenDone(&call->ended);
+    service_.RequestCall(&call->context, &call->stream, queue_, queue_,
+                         Then(*call, &Impl::OnAccepted));
+  }
+
+  void OnAccepted(Call& call, bool ok) {
+    if (!ok) return;  // The server is shutting down.
+    call.started = true;
+    Accept();
+    const std::optional<Method> method = MethodOf(call.context.method());
+    if (!method) return Finish(call, {grpc::StatusCode::UNIMPLEMENTED, "there is no such method"});
+    call.method = *method;
+    const auto watches = std::count_if(calls_.begin(), calls_.end(), [](const Call& other) {
+      return other.method == Method::kWatch;
+    });
+    if (calls_.size() > kCalls + 1 || (method == Method::kWatch && watches > kWatches)) {
+      return Finish(call, {grpc::StatusCode::RESOURCE_EXHAUSTED, "too many such calls are open"});
+    }
+    if (method == Method::kReflect) {
+      const absl::StatusOr<Pass> pass = Admit(*gate_, call.context);
+      if (!pass.ok()) return Finish(call, ToGrpc(pass.status()));
+    }
+    Read(call, true);
+  }
+
+  void Read(Call& call, bool ok) {
+    if (!ok) return call.context.TryCancel();
+    call.stream.Read(&call.incoming, Then(call, &Impl::OnRead));
+  }
+
+  void OnRead(Call& call, bool ok) {
+    const bool reflects = call.method == Method::kReflect;
+    if (!ok && reflects) return Finish(call, grpc::Status::OK);
+    std::optional<std::string> text;
+    if (ok && call.incoming.Length() <= kRequestBytes) {
+      const std::string request = FromBuffer(call.incoming);
+      text = reflects ? Reflect(request) : ServiceAskedAbout(request);
+    }
+    call.incoming.Clear();
+    if (!text) {
+      return Finish(call, {grpc::StatusCode::INVALID_ARGUMENT,
+                           "the request is missing, malformed or over 4,096 bytes"});
+    }
+    if (reflects) return call.stream.Write(ToBuffer(*text), Then(call, &Impl::Read));
+    call.service = *std::move(text);
+    if (call.method == Method::kWatch) return Tell(call);
+    const Health health = HealthOf(call.service, leading_);
+    if (health == Health::kUnknownService) {
+      return Finish(call, {grpc::StatusCode::NOT_FOUND, "there is no such service"});
+    }
+    call.stream.WriteAndFinish(ToBuffer(HealthReply(health)), {}, grpc::Status::OK,
+                               Then(call, &Impl::Rest));
+  }
+
+  // Tells a Watch of a change.
+  void Tell(Call& call) {
+    if (call.method != Method::kWatch || call.finishing) return;
+    const Health health = HealthOf(call.service, leading_);
+    if (std::exchange(call.told, health) == health) return;
+    call.stream.Write(ToBuffer(HealthReply(health)), Then(call, &Impl::Rest));
+  }
+
+  void Finish(Call& call, const grpc::Status& status) {
+    call.finishing = true;
+    call.stream.Finish(status, Then(call, &Impl::Rest));
+  }
+
+  void Rest(Call& /*call*/, bool /*ok*/) {}
+
+  const std::shared_ptr<const Gate> gate_;
+  grpc::AsyncGenericService service_;
+  grpc::ServerCompletionQueue* queue_ = nullptr;
+  std::list<Call> calls_;  // The last waits to be accepted.
+  Time now_{};
+  bool leading_ = false;
+};
+
+StandardServices::StandardServices(grpc::ServerBuilder& builder, std::shared_ptr<const Gate> gate)
+    : impl_(std::make_unique<Impl>(builder, std::move(gate))) {}
+
+StandardServices::~StandardServices() = default;
+
+void StandardServices::Start(grpc::ServerCompletionQueue& queue) { impl_->Start(queue); }
+
+void StandardServices::OnTick(Time now, bool leading) { impl_->OnTick(now, leading); }
+
+}  // namespace gradcoord::access
