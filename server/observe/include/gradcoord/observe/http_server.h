@@ -3,29 +3,21 @@
 #include <functional>
 #include <memory>
 #include <string>
-#include <string_view>
 
 #include "absl/status/statusor.h"
+#include "gradcoord/access/gate.h"
 #include "gradcoord/observe/monitor.h"
 #include "gradcoord/v1/status.pb.h"
 
 namespace gradcoord::observe {
 
-// Whether a caller may see a job. An empty function sees everything.
-using JobFilter = std::function<bool(std::string_view job)>;
-
-// The functions are called on the HTTP server's threads, several at once.
 struct HttpOptions {
-  // A snapshot from the coordinator. /healthz fails when this does.
+  // A snapshot from the coordinator, asked for on several threads. /healthz fails when this does.
   std::function<absl::StatusOr<v1::StatusReply>(const v1::StatusRequest&)> status;
 
-  // What a token may see, or why it is refused. A caller with none has an empty token. Without
-  // this function, everyone sees everything.
-  std::function<absl::StatusOr<JobFilter>(std::string_view token)> admit;
-
-  // PEM files, read again when they change. With them the port speaks HTTPS as well as HTTP.
-  std::string tls_cert_file;
-  std::string tls_key_file;
+  // Decides who sees which jobs. If it has TLS, the port speaks HTTPS, and only probes may use
+  // plain HTTP. Without a gate, everyone sees everything.
+  std::shared_ptr<const access::Gate> gate;
 };
 
 // Serves /metrics, /healthz, /readyz and the status page. Destroying it closes its connections, and

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <string>
+#include <string_view>
+
+namespace gradcoord::observe {
+
+// A GET or a HEAD.
+struct Request {
+  std::string path;
+  std::map<std::string, std::string> query;
+  std::string authorization;  // The header; a Basic password is given as "Bearer PASSWORD".
+};
+
+struct Response {
+  int status = 200;
+  std::string body;
+  std::string type = "text/plain; charset=utf-8";
+  std::map<std::string, std::string> headers;
+};
+
+// The bytes that answer a request's `head`. `handler` is called only for a well-formed one.
+std::string AnswerHttp(std::string_view head,
+                       const std::function<Response(const Request&)>& handler);
+
+}  // namespace gradcoord::observe
