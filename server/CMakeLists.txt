@@ -6,12 +6,19 @@ gradcoord_room(coordinator
     src/epoch.cc
     src/factions.cc
     src/group.cc
+    src/group_reports.cc
+    src/group_restore.cc
     src/history.cc
     src/job.cc
+    src/job_departures.cc
+    src/job_forming.cc
     src/job_status.cc
+    src/job_store.cc
     src/key_store.cc
     src/layout_rules.cc
     src/partition.cc
+    src/record.cc
+    src/recovery.cc
     src/replicas.cc
     src/roster.cc
     src/round.cc

@@ -1,5 +1,7 @@
 #include "gradcoord/server/coordinator.h"
 
+#include <algorithm>
+#include <deque>
 #include <map>
 #include <optional>
 #include <utility>
@@ -10,6 +12,7 @@
 #include "gradcoord/core/text.h"
 #include "gradcoord/core/version.h"
 #include "job.h"
+#include "record.h"
 #include "streams.h"
 
 namespace gradcoord::server {
@@ -17,11 +20,14 @@ namespace {
 
 using std::to_string;
 
-constexpr uint64_t kMaxEpoch = uint64_t{1} << 53;
+constexpr size_t kFinishedRuns = 1024;
 constexpr size_t kStatusBytes = limits::kReplyBytes / 4;
 
-std::optional<std::string> CheckJoin(const v1::Join& join) {
-  if (auto problem = CheckMember(join.job(), join.rank(), join.world_size())) return problem;
+std::optional<std::string> CheckJoin(const v1::Join& join, const JobSize& size) {
+  if (auto problem = size.elastic ? CheckPool(join.job(), size.min, size.max)
+                                  : CheckMember(join.job(), join.rank(), size.max)) {
+    return problem;
+  }
   if (auto problem = CheckName("the host name", join.host(), limits::kNameBytes)) return problem;
   if (join.machine().size() > limits::kNameBytes) return "the machine's name is too long";
   if (join.incarnation() == 0) return "the incarnation is 0";
@@ -34,7 +40,32 @@ std::optional<std::string> CheckJoin(const v1::Join& join) {
 // Routes each stream to its job, and keeps the number of jobs and ranks within the limits.
 class Coordinator::Impl {
  public:
-  explicit Impl(const Config& config) : config_(config), budget_(config.max_bytes, "--max-bytes") {}
+  explicit Impl(Office office)
+      : office_(std::move(office)),
+        config_(office_.config),
+        budget_(config_.max_bytes, "--max-bytes") {}
+
+  // The limits on jobs and ranks do not apply, because a running job must not be lost to them.
+  std::optional<std::string> Restore(const v1::JobRecord& record, Time now) {
+    if (auto problem = CheckRecord(record)) return problem;
+    if (jobs_.contains(record.job())) return "its job is known already";
+    Add(record.job(), SizeOf(record)).Restore(record, now);
+    return std::nullopt;
+  }
+
+  void OnStored(const std::string& name, const std::optional<std::string>& failure, Time now) {
+    const auto found = jobs_.find(name);
+    if (found == jobs_.end()) return;
+    found->second->OnStored(failure, now);
+    RemoveIfEnded(*found->second);
+  }
+
+  void SetLease(bool held, Time now) {
+    if (std::exchange(office_.has_lease, held) || !held) return;
+    for (auto& [name, job] : jobs_) job->OnLeaseRegained(now);
+  }
+
+  void Watch() { streams_.Watch(); }
 
   void OnOpen(StreamId stream, Time now) {
     streams_.Open(stream, now);
@@ -48,7 +79,7 @@ class Coordinator::Impl {
     if (bound == nullptr && !streams_.unbound().contains(stream)) return;
     if (message.has_join()) {
       if (auto error = Join(stream, bound, message.join(), now)) {
-        if (error->kind == ErrorKind::kJoin) streams_.Warn(*error);
+        if (error->kind == ErrorKind::kJoin) streams_.Warn(message.join().job(), 0, *error);
         Dismiss(stream, *error, now);
       }
     } else if (message.body_case() == v1::WorkerMessage::BODY_NOT_SET) {
@@ -58,8 +89,8 @@ class Coordinator::Impl {
       Dismiss(stream, {ErrorKind::kArgument, "a stream must begin with Join"}, now);
     } else {
       Job& job = *bound->job;
-      job.OnMessage(bound->rank, message, now);
-      if (job.empty()) Remove(jobs_.find(job.name()));
+      job.OnMessage(bound->seat, message, now);
+      RemoveIfEnded(job);
     }
   }
 
@@ -70,7 +101,7 @@ class Coordinator::Impl {
   // Returns whether the stream was open.
   bool Drop(StreamId stream, Time now) {
     const Streams::Binding* bound = streams_.Find(stream);
-    if (bound != nullptr) bound->job->OnStreamGone(bound->rank, now);
+    if (bound != nullptr) bound->job->OnStreamGone(bound->seat, now);
     const bool open = bound != nullptr || streams_.unbound().contains(stream);
     streams_.Forget(stream);
     return open;
@@ -85,15 +116,16 @@ class Coordinator::Impl {
       Dismiss(stream, {ErrorKind::kUnavailable, "the stream sent no Join in time"}, now);
     }
     for (auto next = jobs_.begin(); next != jobs_.end();) {
-      const auto job = next++;
-      job->second->Tick(now);
-      if (job->second->empty()) Remove(job);
+      Job& job = *(next++)->second;
+      job.Tick(now);
+      RemoveIfEnded(job);
     }
   }
 
   v1::StatusReply Status(const v1::StatusRequest& request, Time now) const {
     v1::StatusReply reply;
     reply.set_version(Version());
+    if (office_.leadership) *reply.mutable_leadership() = *office_.leadership;
     size_t room = kStatusBytes;
     for (const auto& [name, job] : jobs_) {
       if (request.job().empty() || request.job() == name) job->Report(now, room, *reply.add_jobs());
@@ -109,24 +141,42 @@ class Coordinator::Impl {
 
   std::optional<Error> Join(StreamId stream, const Streams::Binding* bound, const v1::Join& join,
                             Time now) {
-    if (auto problem = CheckJoin(join)) return Error{ErrorKind::kJoin, "cannot join: " + *problem};
-    if (bound != nullptr && (bound->job->name() != join.job() || bound->rank != join.rank())) {
+    const JobSize size = JobSize::Of(join.world_size(), join.min_workers(), join.max_workers());
+    if (auto problem = CheckJoin(join, size)) {
+      return Error{ErrorKind::kJoin, "cannot join: " + *problem};
+    }
+    if (bound != nullptr &&
+        (bound->job->name() != join.job() || bound->seat != bound->job->SeatOf(join))) {
       return Error{ErrorKind::kJoin, "cannot join: a stream speaks for one rank of one job"};
     }
-    auto found = jobs_.find(join.job());
-    if (found == jobs_.end()) {
-      if (join.resume()) return NotAMember(join);
-      if (auto limit = LimitAgainst(join.world_size())) {
-        return Error{ErrorKind::kJoin,
-                     "job " + Quote(join.job()) + " cannot start: the coordinator's limit is " +
-                         *limit + ". Raise it, or wait for another job to end.",
-                     {join.rank()}};
-      }
-      ranks_ += join.world_size();
-      auto job = std::make_unique<Job>(join.job(), join.world_size(), config_, streams_, budget_);
-      found = jobs_.emplace(join.job(), std::move(job)).first;
+    if (office_.leadership && join.leadership().store() == office_.leadership->store() &&
+        join.leadership().term() > office_.leadership->term()) {
+      return Error{ErrorKind::kUnavailable, "it has been deposed"};
     }
-    return found->second->Join(stream, join, now);
+    if (!join.resume() && std::find(finished_.begin(), finished_.end(),
+                                    std::pair(join.run(), join.job())) != finished_.end()) {
+      return JobFinished(join.job());
+    }
+    auto found = jobs_.find(join.job());
+    if (found != jobs_.end() && found->second->size() != size && !join.resume()) {
+      found->second->AbandonIfEmpty(now);
+      if (RemoveIfEnded(*found->second)) found = jobs_.end();
+    }
+    if (found != jobs_.end()) return found->second->Join(stream, join, now);
+    if (join.resume()) return NotAMember(join);
+    if (auto limit = LimitAgainst(size.max)) {
+      return Error{ErrorKind::kJoin,
+                   "job " + Quote(join.job()) + " cannot start: the coordinator's limit is " +
+                       *limit + ". Raise it, or wait for another job to end.",
+                   size.elastic ? std::vector<int>() : std::vector{join.rank()}};
+    }
+    return Add(join.job(), size).Join(stream, join, now);
+  }
+
+  Job& Add(const std::string& name, const JobSize& size) {
+    ranks_ += size.max;
+    streams_.Report({Event::Kind::kJobStarted, name});
+    return *(jobs_[name] = std::make_unique<Job>(name, size, office_, streams_, budget_));
   }
 
   std::optional<std::string> LimitAgainst(int world_size) const {
@@ -138,21 +188,50 @@ class Coordinator::Impl {
            " are taken";
   }
 
-  void Remove(Jobs::iterator job) {
-    streams_.Info("job " + Quote(job->first) + " ended");
-    ranks_ -= job->second->world_size();
-    jobs_.erase(job);
+  bool RemoveIfEnded(Job& job) {
+    if (!job.ended()) return false;
+    streams_.Info("job " + Quote(job.name()) + " ended");
+    streams_.Report({Event::Kind::kJobEnded, job.name()});
+    if (job.finished()) finished_.emplace_back(job.run(), job.name());
+    if (finished_.size() > kFinishedRuns) finished_.pop_front();
+    ranks_ -= job.size().max;
+    jobs_.erase(jobs_.find(job.name()));
+    return true;
   }
 
-  Config config_;
+  Office office_;
+  const Config& config_;
   Budget budget_;
   Streams streams_;
   Jobs jobs_;
-  size_t ranks_ = 0;  // The jobs' world sizes, in all.
+  size_t ranks_ = 0;  // The jobs' largest sizes, in all.
+  // So that a worker which was cut off meanwhile does not start its job again.
+  std::deque<std::pair<uint64_t, std::string>> finished_;
 };
 
-Coordinator::Coordinator(const Config& config) : impl_(std::make_unique<Impl>(config)) {}
+Coordinator::Coordinator(const Config& config) : impl_(std::make_unique<Impl>(Office{config})) {}
+
+Coordinator::Coordinator(const Config& config, const v1::Leadership& leadership)
+    : impl_(std::make_unique<Impl>(Office{config, leadership})) {}
+
 Coordinator::~Coordinator() = default;
+
+std::optional<std::string> Coordinator::Restore(const v1::JobRecord& record, Time now) {
+  return impl_->Restore(record, now);
+}
+
+void Coordinator::OnStored(const std::string& job, const std::optional<std::string>& failure,
+                           Time now) {
+  impl_->OnStored(job, failure, now);
+}
+
+void Coordinator::SetLease(bool held, Time now) { impl_->SetLease(held, now); }
+
+void Coordinator::Watch() { impl_->Watch(); }
+
+void Coordinator::Dismiss(StreamId stream, const Error& error, Time now) {
+  impl_->Dismiss(stream, error, now);
+}
 
 void Coordinator::OnOpen(StreamId stream, Time now) { impl_->OnOpen(stream, now); }
 

@@ -17,20 +17,49 @@ Epoch::Epoch(Roster roster, const Config& config, Budget& budget)
   groups_[""] = std::make_unique<Group>("", std::move(ranks), roster_, budget_, config_.settle);
 }
 
+bool Epoch::Restore(const Recovery& recovery, Time now) {
+  roster_.turnover().ending = recovery.ending();
+  bool whole = true;
+  for (const auto& [name, recalled] : recovery.groups()) {
+    if (!name.empty()) {
+      if (recalled.ranks.empty()) continue;
+      if (groups_.size() > kMaxGroups ||
+          budget_.Refuser(Group::BytesFor(recalled.ranks.size())) != nullptr) {
+        whole = false;
+        continue;
+      }
+      groups_[name] =
+          std::make_unique<Group>(name, std::vector(recalled.ranks.begin(), recalled.ranks.end()),
+                                  roster_, budget_, config_.settle);
+    }
+    Group& group = *groups_[name];
+    whole = group.Restore(recalled) && whole;
+    if (recalled.failure) group.Fail(std::make_shared<const Error>(*recalled.failure), now);
+  }
+  for (const auto& [key, entry] : recovery.keys()) {
+    whole = !keys_.Set(entry.rank, key, entry.value) && whole;
+  }
+  return whole;
+}
+
 void Epoch::Contribute(int rank, const v1::Contribution& contribution, Time now) {
   Group* group = nullptr;
   if (auto error = Resolve(rank, contribution, group)) {
     return roster_.Send(rank, ErrorResult(contribution.round(), *error));
   }
+  if (roster_.turnover().ending && contribution.boundary() && group == &world() &&
+      contribution.round().sequence() == group->sequence()) {
+    Fail(PastTheBoundary(), now);
+  }
   group->Contribute(rank, contribution, now);
-  ReleaseKeyWaiters();
+  FollowUp(now);
 }
 
 void Epoch::AddShardSums(int rank, const v1::ShardSums& sums, Time now) {
   const auto found = groups_.find(sums.round().group());
   if (found == groups_.end() || !found->second->Has(rank)) return;
   found->second->AddShardSums(rank, sums, now);
-  ReleaseKeyWaiters();
+  FollowUp(now);
 }
 
 void Epoch::HandleKey(int rank, const v1::KeyRequest& request) {
@@ -45,7 +74,7 @@ void Epoch::Leave(int rank, Time now) {
   for (auto& [name, group] : groups_) {
     if (group->Has(rank)) group->OnLeave(rank, now);
   }
-  ReleaseKeyWaiters();
+  FollowUp(now);
 }
 
 void Epoch::Attach(int rank, StreamId stream) {
@@ -69,7 +98,7 @@ void Epoch::Tick(Time now) {
 
 void Epoch::Fail(Error error, Time now) {
   if (failure_) return;
-  roster_.streams().Warn(error);
+  roster_.ReportFailure(error);
   failure_ = std::make_shared<const Error>(std::move(error));
   const Message alarm = Alarm(v1::Alarm::SCOPE_EPOCH, "", *failure_);
   for (int rank = 0; rank < roster_.size(); ++rank) roster_.Send(rank, alarm);
@@ -158,12 +187,30 @@ void Epoch::WatchWaits(Time now) {
     if (age < config_.stall_warning || !group->MarkWarned()) continue;
     auto message = NewMessage();
     v1::Warning& warning = *message->mutable_warning();
-    proto::Encode(ExplainStall(*group, roster_, now), *warning.mutable_stall());
+    const Error stall = ExplainStall(*group, roster_, now);
+    proto::Encode(stall, *warning.mutable_stall());
     const std::vector<int> waiting = group->WaitingRanks();
     if (!waiting.empty()) warning.set_first_waiting_rank(waiting[0]);
-    roster_.streams().Warn(warning.stall().message());
+    roster_.ReportWarning(stall);
     for (const int rank : waiting) roster_.Send(rank, message);
   }
+}
+
+Error Epoch::PastTheBoundary() const {
+  const std::vector<int>& leaving = roster_.turnover().leaving;
+  return {ErrorKind::kMembershipChanged,
+          "epoch " + std::to_string(number()) + " of job " + Quote(roster_.job()) +
+              " ended with its last step: " +
+              (leaving.empty() ? "its members change" : roster_.Name(leaving) + " asked to leave") +
+              ". Call rejoin.",
+          leaving};
+}
+
+void Epoch::FollowUp(Time now) {
+  if (auto desertion = std::exchange(roster_.turnover().desertion, std::nullopt)) {
+    Fail(*std::move(desertion), now);
+  }
+  ReleaseKeyWaiters();
 }
 
 // The keys belong to the group of all ranks. After a failure there, one may never be set.

@@ -10,6 +10,7 @@
 #include "gradcoord/server/config.h"
 #include "group.h"
 #include "key_store.h"
+#include "recovery.h"
 #include "roster.h"
 
 namespace gradcoord::server {
@@ -27,6 +28,12 @@ class Epoch {
   const Roster& roster() const { return roster_; }
   uint64_t number() const { return roster_.epoch(); }
   const Error* failure() const { return failure_.get(); }
+
+  bool over() const { return failure_ != nullptr || roster_.turnover().ending; }
+  uint64_t rounds() const { return groups_.begin()->second->sequence() - 1; }  // Of all ranks.
+
+  // Continues a new epoch from what its members replayed. Returns whether all of it could be used.
+  bool Restore(const Recovery& recovery, Time now);
 
   // These take a rank that is present, and a message that names this epoch.
   void Contribute(int rank, const v1::Contribution& contribution, Time now);
@@ -51,6 +58,8 @@ class Epoch {
   std::optional<Error> Resolve(int rank, const v1::Contribution& contribution, Group*& group);
   Message Alarm(v1::Alarm::Scope scope, const std::string& group, const Error& error) const;
   void WatchWaits(Time now);
+  Error PastTheBoundary() const;
+  void FollowUp(Time now);
   void ReleaseKeyWaiters();
 
   Roster roster_;

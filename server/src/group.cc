@@ -5,6 +5,7 @@
 #include <iterator>
 #include <utility>
 
+#include "factions.h"
 #include "gradcoord/core/check.h"
 #include "gradcoord/core/text.h"
 #include "gradcoord/proto/convert.h"
@@ -52,7 +53,8 @@ void Group::Contribute(int rank, const v1::Contribution& contribution, Time now)
   const uint64_t expected = members_[member].entered + 1;
   const size_t fingerprint = std::hash<std::string>()(contribution.SerializeAsString());
   if (sequence < expected) return Retry(member, contribution, fingerprint, now);
-  if (sequence == expected && sequence < sequence_) {  // It failed without this member.
+  if (sequence == expected &&
+      sequence < sequence_) {  // It failed, or its result reached only others.
     Enter(member, contribution, fingerprint);
     return context_.roster.Send(rank, AnswerFor(member, sequence));
   }
@@ -72,6 +74,9 @@ void Group::Contribute(int rank, const v1::Contribution& contribution, Time now)
   context_.roster[rank].waiting = true;
   --open_->missing;
   open_->last_rank = rank;
+  open_->last_entry = now;
+  open_->boundary = open_->boundary && contribution.boundary();
+  if (contribution.leaving()) open_->leaving.push_back(rank);
   open_->round.Add(member, contribution);
   Advance(now);
 }
@@ -94,15 +99,19 @@ void Group::OnLeave(int rank, Time now) {
 void Group::RepeatAlarms(int rank) {
   const int member = MemberOf(rank);
   for (uint64_t sequence = members_[member].entered + 1; sequence < sequence_; ++sequence) {
-    const v1::Error& error = AnswerFor(member, sequence)->result().error();
-    context_.roster.Send(rank, AlarmMessage(v1::Alarm::SCOPE_ROUND, Id(sequence), error));
+    const v1::Result& result = AnswerFor(member, sequence)->result();
+    if (!result.has_error()) continue;
+    context_.roster.Send(rank, AlarmMessage(v1::Alarm::SCOPE_ROUND, Id(sequence), result.error()));
   }
 }
 
 std::optional<Error> Group::NextError(int rank) const {
   const int member = MemberOf(rank);
   const uint64_t next = members_[member].entered + 1;
-  if (next < sequence_) return proto::Decode(AnswerFor(member, next)->result().error());
+  if (next < sequence_) {
+    const v1::Result& result = AnswerFor(member, next)->result();
+    if (result.has_error()) return proto::Decode(result.error());
+  }
   return failure_ ? std::optional(*failure_) : std::nullopt;
 }
 
@@ -133,32 +142,7 @@ std::vector<int> Group::WaitingRanks() const {
   return waiting;
 }
 
-std::string Group::NameOpenRound() const {
-  const Signature& signature = open_->round.signature();
-  return NameRound(sequence_) + " (" + signature.call +
-         (signature.tag.empty() ? "" : " " + Quote(signature.tag)) + ")";
-}
-
 bool Group::MarkWarned() { return !std::exchange(open_->warned, true); }
-
-std::string Group::NameRound(uint64_t sequence) const {
-  return "round " + to_string(sequence) + " of " + context_.title;
-}
-
-void Group::Report(Time now, v1::GroupStatus& status) const {
-  status.set_name(name_);
-  status.mutable_ranks()->Assign(ranks().begin(), ranks().end());
-  if (failure_) proto::Encode(*failure_, *status.mutable_failure());
-  history_.Report(status);
-  if (!open_) return;
-  v1::GroupStatus::OpenRound& round = *status.mutable_open_round();
-  round.set_sequence(sequence_);
-  round.set_call(open_->round.signature().call);
-  round.set_tag(open_->round.signature().tag);
-  round.set_age_ms(std::chrono::duration_cast<std::chrono::milliseconds>(age(now)).count());
-  for (const int rank : WaitingRanks()) round.add_waiting_ranks(rank);
-  for (const int rank : MissingRanks()) round.add_missing_ranks(rank);
-}
 
 int Group::MemberOf(int rank) const {
   return static_cast<int>(std::lower_bound(ranks().begin(), ranks().end(), rank) - ranks().begin());
@@ -169,7 +153,8 @@ bool Group::IsMissing(int member) const {
 }
 
 bool Group::HasLeft(int member) const {
-  return context_.roster[ranks()[member]].state == Peer::State::kLeft;
+  const Peer::State state = context_.roster[ranks()[member]].state;
+  return state == Peer::State::kLeft || state == Peer::State::kRejoining;
 }
 
 void Group::CountMissing() {
@@ -249,7 +234,10 @@ void Group::Reject(int rank, const v1::RoundId& round, const std::string& deed, 
 }
 
 void Group::Advance(Time now) {
-  if (!open_->round.has_mismatch() && !open_->round.has_fault() && open_->gone == 0) {
+  Turnover& turnover = context_.roster.turnover();
+  if (open_->gone > 0 && (turnover.elastic || turnover.ending)) {
+    turnover.desertion = DesertionError();
+  } else if (!open_->round.has_mismatch() && !open_->round.has_fault() && open_->gone == 0) {
     if (open_->missing == 0) Complete(now);
   } else if (open_->missing == open_->gone) {
     Condemn(now);
@@ -268,14 +256,24 @@ void Group::Complete(Time now) {
     CountMissing();
     return Advance(now);
   }
+  Turnover& turnover = context_.roster.turnover();
+  if (name_.empty() && open_->boundary && (turnover.newcomers > 0 || !open_->leaving.empty())) {
+    turnover.ending = true;
+    turnover.leaving = Ascending(std::move(open_->leaving));
+  }
+  for (v1::Result& result : outcome.results) result.set_ending(turnover.ending);
+  End(ToMessages(std::move(outcome.results), sequence_), std::nullopt, now);
+}
+
+std::vector<Message> Group::ToMessages(std::vector<v1::Result> results, uint64_t sequence) const {
   std::vector<Message> messages;
-  for (v1::Result& result : outcome.results) {
+  for (v1::Result& result : results) {
     auto message = NewMessage();
-    *result.mutable_round() = Id(sequence_);
+    *result.mutable_round() = Id(sequence);
     *message->mutable_result() = std::move(result);
     messages.push_back(std::move(message));
   }
-  End(std::move(messages), std::nullopt, now);
+  return messages;
 }
 
 void Group::Condemn(Time now) {
@@ -295,7 +293,7 @@ bool Group::CanEndEarly() const {
 }
 
 void Group::FailRound(const Error& error, Time now) {
-  context_.roster.streams().Warn(error);
+  context_.roster.ReportFailure(error);
   const Message result = ErrorResult(Id(sequence_), error);
   const Message alarm =
       AlarmMessage(v1::Alarm::SCOPE_ROUND, Id(sequence_), result->result().error());
@@ -307,7 +305,7 @@ void Group::FailRound(const Error& error, Time now) {
 
 void Group::FailLoudly(Error error, Time now) {
   if (failure_) return;
-  context_.roster.streams().Warn(error);
+  context_.roster.ReportFailure(error);
   v1::Error encoded;
   proto::Encode(error, encoded);
   const Message alarm = AlarmMessage(v1::Alarm::SCOPE_GROUP, Id(sequence_), encoded);
@@ -321,11 +319,15 @@ void Group::FailLoudly(Error error, Time now) {
 
 void Group::End(std::vector<Message> messages, std::optional<ErrorKind> error, Time now) {
   Release(messages, error, now);
+  Retain(std::move(messages));
+  ++sequence_;
+  DropFetchedAnswers();
+}
+
+void Group::Retain(std::vector<Message> messages) {
   Reservation memory(context_.budget);
   for (const Message& message : messages) memory.Force(message->ByteSizeLong());
   answers_.push_back({std::move(messages), std::move(memory)});
-  ++sequence_;
-  DropFetchedAnswers();
 }
 
 void Group::Release(const std::vector<Message>& messages, std::optional<ErrorKind> error,
@@ -336,8 +338,7 @@ void Group::Release(const std::vector<Message>& messages, std::optional<ErrorKin
     context_.roster[ranks()[i]].waiting = false;
     context_.roster.Send(ranks()[i], messages[messages.size() == 1 ? 0 : i]);
   }
-  const Signature& signature = open_->round.signature();
-  history_.Add({sequence_, signature.call, signature.tag, age(now), open_->last_rank, error});
+  ReportRound(messages[0], error, now);
   open_.reset();
 }
 
@@ -348,20 +349,6 @@ void Group::DropFetchedAnswers() {
     if (!HasLeft(member)) oldest = std::min(oldest, members_[member].entered);
   }
   while (answers_.size() > sequence_ - oldest) answers_.pop_front();
-}
-
-Error Group::LeftEarlyError() const {
-  std::vector<int> left;
-  for (const int rank : MissingRanks()) {
-    if (HasLeft(MemberOf(rank))) left.push_back(rank);
-  }
-  const Roster& roster = context_.roster;
-  std::string message = roster.Name(left) + " left while " + FormatRanks(WaitingRanks()) +
-                        " still had " + NameOpenRound() + " to do. " + roster.LastSeen(left[0]) +
-                        " Every rank must make the same number of calls; look for a loop that "
-                        "ends sooner there, or for an error in its own log." +
-                        roster.EarlierFailure(left[0]);
-  return {ErrorKind::kOrder, std::move(message), std::move(left)};
 }
 
 }  // namespace gradcoord::server

@@ -8,18 +8,21 @@
 #include <string>
 #include <vector>
 
+#include "gradcoord/core/limits.h"
 #include "history.h"
 #include "operation.h"
 #include "round.h"
 
 namespace gradcoord::server {
 
+struct RecalledGroup;
+
 // The order of one group's rounds: who has entered which, what is a retry, and who gets which
 // answer. At most one round is open. Every contribution is answered, at once or when it ends.
 class Group {
  public:
   // Rounds that may fail, and be left behind, before a slow member has entered them.
-  static constexpr size_t kRetainedRounds = 64;
+  static constexpr size_t kRetainedRounds = limits::kRetainedRounds;
 
   // What a group of `members` ranks costs the budget.
   static size_t BytesFor(size_t members) { return 8192 + 96 * members; }
@@ -37,6 +40,9 @@ class Group {
   bool opening() const { return !name_.empty() && sequence_ == 1; }
   // While opening, adds the ranks of a list that differs, so that all take part in the dispute.
   void Admit(std::span<const int> ascending);
+
+  // Continues a new group from what its members replayed. Returns whether that fits together.
+  bool Restore(const RecalledGroup& recalled);
 
   // These take a rank of the group.
   void Contribute(int rank, const v1::Contribution& contribution, Time now);
@@ -82,6 +88,9 @@ class Group {
     size_t missing = 0;  // Members yet to contribute, or to answer the inquiry,
     size_t gone = 0;     // and those of them that have left.
     int last_rank = 0;
+    Time last_entry{};
+    bool boundary = true;      // For all so far,
+    std::vector<int> leaving;  // of which these want to go.
     std::optional<Time> doomed_since;
     bool warned = false;
   };
@@ -110,8 +119,13 @@ class Group {
   void FailLoudly(Error error, Time now);
   void End(std::vector<Message> messages, std::optional<ErrorKind> error, Time now);
   void Release(const std::vector<Message>& messages, std::optional<ErrorKind> error, Time now);
+  void ReportRound(const Message& answer, std::optional<ErrorKind> error, Time now);
+  std::vector<Message> ToMessages(std::vector<v1::Result> results, uint64_t sequence) const;
+  void Retain(std::vector<Message> messages);
   void DropFetchedAnswers();
+  std::vector<int> GoneRanks() const;
   Error LeftEarlyError() const;
+  Error DesertionError() const;
 
   std::string name_;
   Time settle_;

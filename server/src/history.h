@@ -25,6 +25,7 @@ class History {
   };
 
   void Add(Entry entry);
+  void Resume(uint64_t rounds) { rounds_ = rounds; }  // After those of another coordinator.
   void Report(v1::GroupStatus& status) const;
 
  private:

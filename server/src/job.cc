@@ -10,65 +10,80 @@ namespace {
 
 using std::to_string;
 
+JobSize SizeOf(const v1::Join& join) {
+  return JobSize::Of(join.world_size(), join.min_workers(), join.max_workers());
+}
+
+// In an elastic job a Join has no rank.
+std::vector<int> RanksOf(const v1::Join& join) {
+  return SizeOf(join).elastic ? std::vector<int>() : std::vector{join.rank()};
+}
+
+std::string Claimant(const v1::Join& join) {
+  return (SizeOf(join).elastic ? "a worker" : "rank " + to_string(join.rank())) + " (" +
+         Process{join.host(), join.pid()}.ToString() + ")";
+}
+
 }  // namespace
 
-Job::Job(std::string name, int world_size, const Config& config, Streams& streams, Budget& budget)
-    : name_(std::move(name)),
-      world_size_(world_size),
-      config_(config),
+Job::Job(const std::string& name, JobSize size, const Office& office, Streams& streams,
+         Budget& budget)
+    : size_(size),
+      office_(office),
+      config_(office.config),
       streams_(streams),
-      budget_(config.max_job_bytes, "--max-job-bytes", &budget) {}
+      budget_(config_.max_job_bytes, "--max-job-bytes", &budget) {
+  record_.set_job(name);
+}
+
+SeatId Job::SeatOf(const v1::Join& join) const {
+  return size_.elastic ? join.incarnation() : static_cast<SeatId>(join.rank());
+}
 
 std::optional<Error> Job::Join(StreamId stream, const v1::Join& join, Time now) {
+  // The members of a job that was taken over are overdue only once the coordinator can be reached.
+  if (!std::exchange(contacted_, true)) {
+    for (auto& [id, seat] : seats_) seat.heard = now;
+  }
   if (auto error = CheckClaim(join)) return error;
-  const int rank = join.rank();
-  const auto [entry, added] = seats_.try_emplace(rank);
-  Seat& seat = entry->second;
-  if (added) {
-    seat = {.incarnation = join.incarnation(),
-            .process = {join.host(), join.pid()},
-            .machine = join.machine()};
-    ++joining_;
-  }
-  if (seat.stream && *seat.stream != stream) {
-    streams_.Dismiss(*seat.stream, Error{ErrorKind::kUnavailable, "a newer stream took over"});
-  }
-  seat.attempt = join.attempt();
-  seat.known_epoch = join.epoch();
-  seat.stream = stream;
-  seat.heard = now;
-  streams_.Bind(stream, {this, rank});
-
-  if (seat.in_epoch && (join.resume() || join.epoch() < epoch_->number())) {
+  Seat& seat = Sit(stream, join, now);
+  if (seat.state == State::kMember && recovery_) {
     SendPulse(seat);
-    SendJoined(seat);
-    epoch_->Attach(rank, stream);
-    return std::nullopt;
+    Recall(seat);
+  } else if (seat.state == State::kMember && (seat.resumes || join.epoch() < epoch_->number())) {
+    SendPulse(seat);
+    if (announced_) Attach(seat);
+  } else {
+    if (seat.state == State::kMember) Rejoin(seat, now);
+    SendPulse(seat);
   }
-  if (seat.in_epoch) {
-    StepOut(rank, Peer::State::kRejoining);
-    const Roster& roster = epoch_->roster();
-    epoch_->Fail({ErrorKind::kMembershipChanged,
-                  "epoch " + to_string(epoch_->number()) + " of job " + Quote(name_) +
-                      " is over: " + roster.Name(rank) + " called rejoin. Call rejoin too." +
-                      roster.EarlierFailure(rank),
-                  {rank}},
-                 now);
-  }
-  SendPulse(seat);
-  FormIfComplete();
+  Advance(now);
   return std::nullopt;
 }
 
-void Job::OnMessage(int rank, const v1::WorkerMessage& message, Time now) {
-  Seat& seat = seats_.at(rank);
+void Job::OnMessage(SeatId id, const v1::WorkerMessage& message, Time now) {
+  Seat& seat = seats_.at(id);
   seat.heard = now;
-  const auto current = [&](uint64_t epoch) { return seat.in_epoch && epoch == epoch_->number(); };
+  if (message.has_heartbeat()) return SendPulse(seat);
+  if (seat.state == State::kMember && recovery_) {
+    // The member repeats its call when it is told that the epoch goes on.
+    if (message.has_replay()) OnReplay(id, message.replay(), now);
+    return;
+  }
+  const int rank = seat.rank.value_or(0);
+  const auto current = [&](uint64_t epoch) {
+    return seat.state == State::kMember && announced_ && epoch == epoch_->number();
+  };
   switch (message.body_case()) {
     case v1::WorkerMessage::kContribution: {
       const v1::RoundId& round = message.contribution().round();
-      if (current(round.epoch())) return epoch_->Contribute(rank, message.contribution(), now);
-      return streams_.Send(*seat.stream, ErrorResult(round, StaleEpoch(rank, round.epoch())));
+      if (!current(round.epoch())) {
+        return streams_.Send(*seat.stream, ErrorResult(round, StaleEpoch(id, round.epoch())));
+      }
+      // An epoch is not ended for newcomers while the next could not form.
+      const bool can_form = office_.has_lease && !store_failure_;
+      epoch_->roster().turnover().newcomers = can_form ? Newcomers() : 0;
+      return epoch_->Contribute(rank, message.contribution(), now);
     }
     case v1::WorkerMessage::kShardSums:
       if (!current(message.shard_sums().round().epoch())) return;
@@ -76,114 +91,150 @@ void Job::OnMessage(int rank, const v1::WorkerMessage& message, Time now) {
     case v1::WorkerMessage::kKeyRequest: {
       const v1::KeyRequest& request = message.key_request();
       if (current(request.epoch())) return epoch_->HandleKey(rank, request);
-      return streams_.Send(*seat.stream, KeyError(request.id(), StaleEpoch(rank, request.epoch())));
+      return streams_.Send(*seat.stream, KeyError(request.id(), StaleEpoch(id, request.epoch())));
     }
-    case v1::WorkerMessage::kLeave: {
-      const bool was_in_epoch = seat.in_epoch;
-      Vacate(rank, Peer::State::kLeft, std::nullopt);
-      if (was_in_epoch) epoch_->Leave(rank, now);
-      return;
-    }
+    case v1::WorkerMessage::kLeave:
+      return OnLeave(id, message.leave().unfinished(), now);
+    case v1::WorkerMessage::kReceipt:
+      return OnReceipt(seat, message.receipt().id());
     default:
-      return SendPulse(seat);
+      return;
   }
 }
 
-void Job::OnStreamGone(int rank, Time now) {
-  Seat& seat = seats_.at(rank);
+void Job::OnStreamGone(SeatId id, Time now) {
+  Seat& seat = seats_.at(id);
   seat.stream.reset();
   seat.heard = now;
-  if (seat.in_epoch) epoch_->roster()[rank].stream.reset();
+  if (seat.state == State::kMember) epoch_->roster()[*seat.rank].stream.reset();
 }
 
 void Job::Tick(Time now) {
   waiting_for_.clear();
-  std::vector<int> closed;
-  std::vector<int> silent;
-  for (const auto& [rank, seat] : seats_) {
-    if (!seat.stream && now - seat.heard >= config_.grace) closed.push_back(rank);
-    if (seat.stream && now - seat.heard >= config_.silence_timeout) silent.push_back(rank);
+  if (contacted_ && !seats_.empty()) last_attended_ = now;
+  if (!office_.has_lease) {
+    SeekLeader(now);
+  } else if (now - last_attended_ >= config_.abandon_timeout && !over_) {
+    while (!seats_.empty()) Vacate(seats_.begin()->first, std::nullopt);
+    streams_.Warn("job " + Quote(name()) + " is abandoned: nobody has come for " +
+                  FormatDuration(config_.abandon_timeout));
+    recovery_.reset();
+    abandoned_ = true;
+  } else if (contacted_) {
+    WatchSeats(now);
   }
-  if (!closed.empty()) {
-    Evict(closed, "died or lost the connection", "Its own log should say why", now);
-  }
-  if (!silent.empty()) {
-    Evict(silent, "sent nothing for " + FormatDuration(config_.silence_timeout),
-          "Check whether its process is stopped or its machine cut off", now);
-  }
-  if (epoch_) epoch_->Tick(now);
+  if (epoch_ && !recovery_) epoch_->Tick(now);
+  ReleaseLeavers(now);
+  Advance(now);
+}
+
+void Job::AbandonIfEmpty(Time now) {
+  if (!seats_.empty()) return;
+  abandoned_ = true;
+  Advance(now);
 }
 
 std::optional<Error> Job::CheckClaim(const v1::Join& join) const {
-  const auto found = seats_.find(join.rank());
+  const auto found = SizeOf(join) == size_ ? seats_.find(SeatOf(join)) : seats_.end();
   const Seat* seat = found == seats_.end() ? nullptr : &found->second;
   const bool own = seat != nullptr && seat->incarnation == join.incarnation();
   if (own && join.attempt() < seat->attempt) {
     return Error{ErrorKind::kUnavailable, "a newer stream took over"};
   }
-  if (join.resume() && !(own && seat->in_epoch && join.epoch() == epoch_->number())) {
+  if (own && seat->state == State::kLeaving && join.resume()) return std::nullopt;
+  if (join.resume() && !(own && seat->state == State::kMember && announced_ &&
+                         join.epoch() == epoch_->number() && (!recovery_ || join.replays()))) {
     return NotAMember(join);
   }
-  const std::string rank = "rank " + to_string(join.rank());
-  const std::string claimant = Process{join.host(), join.pid()}.ToString();
-  if (join.world_size() != world_size_) {
-    const auto& [other_rank, other] = *seats_.begin();
-    return Error{ErrorKind::kJoin,
-                 rank + " (" + claimant + ") gave world_size=" + to_string(join.world_size()) +
-                     ", but job " + Quote(name_) + " has world_size=" + to_string(world_size_) +
-                     ", as given by rank " + to_string(other_rank) + " (" +
-                     other.process.ToString() +
-                     "). Start every rank with the same size, and give different runs different "
-                     "job names.",
-                 {join.rank()}};
+  if (finished_ && join.run() == run()) return JobFinished(name());
+  if (over_ || (own && seat->state == State::kLeaving)) {
+    return Error{ErrorKind::kUnavailable, "an earlier job " + Quote(name()) + " is still ending"};
+  }
+  if (SizeOf(join) != size_) return WrongSize(join);
+  if (seat == nullptr && seats_.size() >= 2 * static_cast<size_t>(size_.max) + kSpares) {
+    return Error{ErrorKind::kJoin, "job " + Quote(name()) + " has no room for another spare: " +
+                                       to_string(seats_.size()) + " workers have joined it"};
   }
   if (seat == nullptr || own) return std::nullopt;
-  const std::string held =
-      rank + " of job " + Quote(name_) + " is already held (" + seat->process.ToString() + ")";
-  if (!seat->stream) {
+  const std::string held = "rank " + to_string(join.rank()) + " of job " + Quote(name()) +
+                           " is already held (" + seat->process.ToString() + ")";
+  if (!seat->stream || seat->state == State::kLeaving) {
     return Error{ErrorKind::kUnavailable, held + " by a process that may reconnect", {join.rank()}};
   }
   return Error{ErrorKind::kJoin,
-               held + ", so a second claim (" + claimant +
+               held + ", so a second claim (" + Process{join.host(), join.pid()}.ToString() +
                    ") is refused. Give each process its own rank, and different runs different "
                    "job names.",
                {join.rank()}};
 }
 
-void Job::FormIfComplete() {
-  const auto connected = [](const auto& entry) { return entry.second.stream.has_value(); };
-  if (joining_ < world_size_ || !std::all_of(seats_.begin(), seats_.end(), connected)) return;
-
-  // Workers may know of later epochs than this coordinator does, and numbers must not repeat.
-  uint64_t last = epoch_ ? epoch_->number() : 0;
-  std::vector<Peer> peers;
-  std::map<std::string, int> on_machine;
-  std::map<std::pair<std::string, std::string>, int> on_host;
-  for (const auto& [rank, seat] : seats_) {
-    last = std::max(last, seat.known_epoch);
-    peers.push_back({seat.process, seat.stream});
-    ++on_machine[seat.machine];
-    ++on_host[{seat.machine, seat.process.host}];
-  }
-  epoch_ = std::make_unique<Epoch>(Roster(name_, last + 1, std::move(peers), streams_), config_,
-                                   budget_);
-  joining_ = 0;
-  for (auto& [rank, seat] : seats_) {
-    seat.in_epoch = true;
-    seat.ranks_on_machine = on_machine[seat.machine];
-    seat.ranks_on_host = on_host[{seat.machine, seat.process.host}];
-    SendJoined(seat);
-  }
-  streams_.Info("job " + Quote(name_) + " formed epoch " + to_string(epoch_->number()) +
-                " with world_size=" + to_string(world_size_));
+Error Job::WrongSize(const v1::Join& join) const {
+  std::string message = Claimant(join) + " gave " + SizeOf(join).ToString() + ", but job " +
+                        Quote(name()) + " has " + size_.ToString();
+  // Its members may all have died while there was no coordinator.
+  if (recovery_ || seats_.empty()) return {ErrorKind::kUnavailable, message, RanksOf(join)};
+  const auto& [id, other] = *seats_.begin();
+  message += ", as given by " + (size_.elastic ? "another" : "rank " + to_string(id)) + " (" +
+             other.process.ToString() +
+             "). Start every rank with the same size, and give different runs different job names.";
+  return {ErrorKind::kJoin, std::move(message), RanksOf(join)};
 }
 
-void Job::SendJoined(const Seat& seat) {
+Seat& Job::Sit(StreamId stream, const v1::Join& join, Time now) {
+  const auto [entry, added] = seats_.try_emplace(SeatOf(join));
+  Seat& seat = entry->second;
+  if (added) {
+    seat = {.incarnation = join.incarnation(),
+            .process = {join.host(), join.pid()},
+            .machine = join.machine(),
+            .arrival = ++arrivals_};
+    ++Count(State::kWaiting);
+    last_arrival_ = now;
+  }
+  if (seat.stream && *seat.stream != stream) {
+    streams_.Dismiss(*seat.stream, Error{ErrorKind::kUnavailable, "a newer stream took over"});
+  }
+  seat.attempt = join.attempt();
+  seat.known_epoch = join.epoch();
+  seat.run = join.run();
+  seat.progress = join.has_progress() ? std::optional(join.progress()) : std::nullopt;
+  seat.resumes = join.resume();
+  seat.replays = join.replays();
+  seat.stream = stream;
+  seat.heard = last_attended_ = now;
+  streams_.Bind(stream, {this, entry->first});
+  return seat;
+}
+
+void Job::Attach(Seat& seat) {
   auto message = NewMessage();
-  message->mutable_joined()->set_epoch(epoch_->number());
-  message->mutable_joined()->set_ranks_on_machine(seat.ranks_on_machine);
-  message->mutable_joined()->set_ranks_on_host(seat.ranks_on_host);
+  v1::Joined& joined = *message->mutable_joined();
+  joined.set_epoch(epoch_->number());
+  joined.set_ranks_on_machine(seat.ranks_on_machine);
+  joined.set_ranks_on_host(seat.ranks_on_host);
+  joined.set_rank(*seat.rank);
+  joined.set_world_size(record_.members_size());
+  joined.set_run(record_.run());
+  *joined.mutable_holders() = record_.holders();
+  joined.set_progress(record_.progress());
+  joined.set_committed_rounds(record_.committed_rounds());
   streams_.Send(*seat.stream, std::move(message));
+  seat.receipt_asked.reset();
+  seat.caught_up = !seat.resumes;
+  epoch_->Attach(*seat.rank, *seat.stream);
+}
+
+void Job::Rejoin(Seat& seat, Time now) {
+  const int rank = *seat.rank;
+  StepOut(seat, Peer::State::kRejoining, State::kWaiting);
+  const Roster& roster = epoch_->roster();
+  // After a boundary the others may still be finishing their step, and an alarm would abort it.
+  if (roster.turnover().ending) return epoch_->Leave(rank, now);
+  epoch_->Fail({ErrorKind::kMembershipChanged,
+                EpochIsOver() + roster.Name(rank) + " called rejoin. Call rejoin too." +
+                    roster.EarlierFailure(rank),
+                {rank}},
+               now);
 }
 
 void Job::SendPulse(const Seat& seat) {
@@ -192,75 +243,37 @@ void Job::SendPulse(const Seat& seat) {
   pulse.set_heartbeat_interval_us(
       std::min<Time>(config_.silence_timeout / 5, std::chrono::seconds(1)).count());
   pulse.set_silence_timeout_us(config_.silence_timeout.count());
-  if (!seat.in_epoch) pulse.set_waiting_for(WaitingFor());
+  if (office_.leadership) *pulse.mutable_leadership() = *office_.leadership;
+  pulse.set_newcomers(Newcomers());
+  if (seat.state == State::kWaiting || !announced_ || (recovery_ && !seat.resumes)) {
+    // Every heartbeat asks, so a large job looks only once a tick.
+    constexpr int kAlwaysSearched = 256;
+    if (size_.max <= kAlwaysSearched || waiting_for_.empty()) waiting_for_ = WaitingFor();
+    pulse.set_waiting_for(waiting_for_);
+  }
   streams_.Send(*seat.stream, std::move(message));
 }
 
-const std::string& Job::WaitingFor() {
-  // Every heartbeat asks, so a large job looks only once a tick.
-  constexpr int kAlwaysSearched = 256;
-  if (world_size_ > kAlwaysSearched && !waiting_for_.empty()) return waiting_for_;
-  std::vector<int> missing;
-  auto seat = seats_.begin();
-  for (int rank = 0; rank < world_size_; ++rank) {
-    const bool held = seat != seats_.end() && seat->first == rank;
-    if (!held || seat->second.in_epoch) missing.push_back(rank);
-    if (held) ++seat;
-  }
-  return waiting_for_ = missing.empty() ? "a rank to reconnect" : FormatRanks(missing);
-}
-
-void Job::StepOut(int rank, Peer::State state) {
-  seats_.at(rank).in_epoch = false;
-  ++joining_;
-  epoch_->roster()[rank].state = state;
-  epoch_->roster()[rank].stream.reset();
-}
-
-void Job::Vacate(int rank, Peer::State state, const std::optional<Error>& error) {
-  const Seat& seat = seats_.at(rank);
-  if (seat.in_epoch) StepOut(rank, state);
-  if (seat.stream) streams_.Dismiss(*seat.stream, error);
-  --joining_;
-  seats_.erase(rank);
-}
-
-void Job::Evict(const std::vector<int>& ranks, const std::string& what, const char* remedy,
-                Time now) {
-  std::vector<int> members;
-  for (const int rank : ranks) {
-    if (seats_.at(rank).in_epoch) {
-      members.push_back(rank);
-    } else {
-      Vacate(rank, Peer::State::kLost, Error{ErrorKind::kUnavailable, "this rank " + what});
-    }
-  }
-  if (members.empty()) return;
-  const Roster& roster = epoch_->roster();
-  const Error error{
-      ErrorKind::kMembershipChanged,
-      "epoch " + to_string(epoch_->number()) + " of job " + Quote(name_) + " is over: " +
-          roster.Name(members) + " " + what + ". " + roster.LastSeen(members[0]) + " " + remedy +
-          "; once it is restarted, the others can rejoin." + roster.EarlierFailure(members[0]),
-      members};
-  for (const int rank : members) Vacate(rank, Peer::State::kLost, error);
-  epoch_->Fail(error, now);
-}
-
-Error Job::StaleEpoch(int rank, uint64_t epoch) const {
+Error Job::StaleEpoch(SeatId id, uint64_t epoch) const {
+  const Seat& seat = seats_.at(id);
+  const std::optional<int> rank = size_.elastic ? seat.rank : static_cast<int>(id);
   return {ErrorKind::kMembershipChanged,
-          "rank " + to_string(rank) + " is not in epoch " + to_string(epoch) + " of job " +
-              Quote(name_) + ". Groups and layouts end with their epoch; make them again.",
-          {rank}};
+          (rank ? "rank " + to_string(*rank) : "this worker") + " is not in epoch " +
+              to_string(epoch) + " of job " + Quote(name()) +
+              ". Groups and layouts end with their epoch; make them again.",
+          rank ? std::vector{*rank} : std::vector<int>()};
 }
 
 Error NotAMember(const v1::Join& join) {
   return {ErrorKind::kMembershipChanged,
-          "rank " + to_string(join.rank()) + " (" + Process{join.host(), join.pid()}.ToString() +
-              ") is no longer in epoch " + to_string(join.epoch()) + " of job " +
+          Claimant(join) + " is no longer in epoch " + to_string(join.epoch()) + " of job " +
               Quote(join.job()) +
               ": it was out of reach for too long, or the coordinator was restarted. Call rejoin.",
-          {join.rank()}};
+          RanksOf(join)};
+}
+
+Error JobFinished(const std::string& job) {
+  return {ErrorKind::kFinished, "job " + Quote(job) + " has finished, and needs no more workers"};
 }
 
 }  // namespace gradcoord::server

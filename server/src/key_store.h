@@ -21,6 +21,9 @@ class KeyStore {
 
   void Handle(int rank, const v1::KeyRequest& request);
 
+  // Says why it cannot, or nothing.
+  std::optional<std::string> Set(int rank, const std::string& key, const std::string& value);
+
   std::vector<int> WaitingRanks() const;
   void FailWait(int rank, const Error& error);  // If the rank waits.
 
@@ -36,7 +39,6 @@ class KeyStore {
     uint64_t id;
   };
 
-  std::optional<std::string> Set(int rank, const std::string& key, const std::string& value);
   void Reply(int rank, uint64_t id, bool waiting);
   void StopWaiting(int rank);
 

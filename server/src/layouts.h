@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "budget.h"
+#include "gradcoord/core/limits.h"
 #include "partition.h"
 
 namespace gradcoord::server {
@@ -25,7 +26,7 @@ struct Layout {
 // A group's layouts, numbered from 1. The one unused for longest makes room for a new one.
 class Layouts {
  public:
-  static constexpr size_t kKept = 256;
+  static constexpr size_t kKept = limits::kLayouts;
 
   // Keeps at most kKept, and besides the new one no more than fit in `bytes`.
   uint64_t Add(std::shared_ptr<Layout> layout, size_t bytes) {
@@ -50,6 +51,7 @@ class Layouts {
     return found->second.layout;
   }
 
+  void ContinueAfter(uint64_t id) { last_id_ = id; }
   void Clear() { entries_.clear(); }
 
  private:

@@ -17,8 +17,18 @@ std::string Process::ToString() const {
   return Printable(host, kHostBytes) + ", pid " + std::to_string(pid);
 }
 
-Roster::Roster(std::string job, uint64_t epoch, std::vector<Peer> peers, Streams& streams)
-    : job_(std::move(job)), epoch_(epoch), peers_(std::move(peers)), streams_(streams) {}
+Roster::Roster(std::string job, uint64_t epoch, std::vector<Peer> peers, bool elastic,
+               Streams& streams)
+    : job_(std::move(job)),
+      epoch_(epoch),
+      peers_(std::move(peers)),
+      streams_(streams),
+      turnover_{elastic} {}
+
+void Roster::ReportWarning(const Error& warning) {
+  streams_.Warn(warning.message);
+  streams_.Report({Event::Kind::kWarning, job_, epoch_, warning});
+}
 
 void Roster::Send(int rank, Message message) {
   const std::optional<StreamId>& stream = peers_[rank].stream;

@@ -39,10 +39,20 @@ struct Peer {
   std::shared_ptr<const Error> failure;
 };
 
+// Planned changes of an epoch's members.
+struct Turnover {
+  bool elastic = false;
+  int newcomers = 0;
+  std::vector<int> leaving;  // The ranks that asked to go, at the boundary.
+  bool ending = false;       // A boundary has said so.
+  // A round needs a member that was free to go. The epoch fails with this.
+  std::optional<Error> desertion;
+};
+
 // The ranks of one epoch: how to reach them, and how to name them in a message.
 class Roster {
  public:
-  Roster(std::string job, uint64_t epoch, std::vector<Peer> peers, Streams& streams);
+  Roster(std::string job, uint64_t epoch, std::vector<Peer> peers, bool elastic, Streams& streams);
 
   const std::string& job() const { return job_; }
   uint64_t epoch() const { return epoch_; }
@@ -50,6 +60,15 @@ class Roster {
   Peer& operator[](int rank) { return peers_[rank]; }
   const Peer& operator[](int rank) const { return peers_[rank]; }
   Streams& streams() { return streams_; }
+  Turnover& turnover() { return turnover_; }
+  const Turnover& turnover() const { return turnover_; }
+
+  uint64_t rounds_ended() const { return rounds_ended_; }  // In all groups.
+  void CountRound() { ++rounds_ended_; }
+
+  // These log, and tell those who watch.
+  void ReportFailure(const Error& error) { streams_.Warn(job_, epoch_, error); }
+  void ReportWarning(const Error& warning);
 
   // Dropped if the rank has no stream: it asks again on its next one.
   void Send(int rank, Message message);
@@ -69,6 +88,8 @@ class Roster {
   uint64_t epoch_;
   std::vector<Peer> peers_;
   Streams& streams_;
+  Turnover turnover_;
+  uint64_t rounds_ended_ = 0;
 };
 
 }  // namespace gradcoord::server

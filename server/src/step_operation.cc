@@ -82,8 +82,8 @@ class Step final : public Operation {
     result.nonfinite_partition = std::move(nonfinite_partition_);
     if (auto error = Compare()) {
       if (settings_.replica_check == ReplicaCheck::kError) return {.error = std::move(error)};
+      group_.roster.ReportWarning(*error);
       result.warning = std::move(error->message);
-      group_.roster.streams().Warn(result.warning);
     }
     Outcome outcome;
     proto::Encode(result, *outcome.results.emplace_back().mutable_step());

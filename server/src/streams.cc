@@ -43,9 +43,14 @@ void Streams::Warn(const std::string& text) {
   output_.notices.push_back({true, Printable(text, limits::kErrorBytes)});
 }
 
-void Streams::Warn(const Error& error) {
+void Streams::Warn(const std::string& job, uint64_t epoch, const Error& error) {
   Warn(std::string(ErrorKindName(error.kind)) + ": " + error.message);
   output_.notices.back().error = error;
+  Report({Event::Kind::kRefusal, job, epoch, error});
+}
+
+void Streams::Report(Event event) {
+  if (watched_) output_.events.push_back(std::move(event));
 }
 
 Message ErrorResult(const v1::RoundId& round, const Error& error) {

@@ -13,12 +13,12 @@ namespace gradcoord::server {
 
 class Job;
 
-// The open streams, the rank that each speaks for, and everything that leaves the state machine.
+// The open streams, the seat that each speaks for, and everything that leaves the state machine.
 class Streams {
  public:
   struct Binding {
     Job* job;
-    int rank;
+    uint64_t seat;
   };
 
   void Open(StreamId stream, Time now) { unbound_.emplace(stream, now); }
@@ -35,7 +35,11 @@ class Streams {
 
   void Info(const std::string& text);
   void Warn(const std::string& text);
-  void Warn(const Error& error);
+  void Warn(const std::string& job, uint64_t epoch, const Error& error);  // Also a kRefusal.
+
+  void Watch() { watched_ = true; }
+  bool watched() const { return watched_; }
+  void Report(Event event);
 
   Output& output() { return output_; }
 
@@ -43,6 +47,7 @@ class Streams {
   std::map<StreamId, Time> unbound_;
   std::unordered_map<StreamId, Binding> bound_;
   Output output_;
+  bool watched_ = false;
 };
 
 inline std::shared_ptr<v1::CoordinatorMessage> NewMessage() {

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "gradcoord/v1/record.pb.h"
+#include "seat.h"
+
+namespace gradcoord::server {
+
+inline constexpr uint64_t kMaxEpoch = uint64_t{1} << 53;
+
+// The record of the epoch that follows `last`, with the waiting seats that are connected. Gives
+// those that it takes their new ranks, and the others none.
+v1::JobRecord NextRecord(const v1::JobRecord& last, const JobSize& size, Seats& seats);
+
+// Why a stored record cannot be used, or nothing.
+std::optional<std::string> CheckRecord(const v1::JobRecord& record);
+
+JobSize SizeOf(const v1::JobRecord& record);
+
+// By rank, with no streams.
+std::vector<Peer> PeersOf(const v1::JobRecord& record);
+
+// Fills in ranks_on_machine and ranks_on_host of the seats that have a rank.
+void CountNeighbours(const v1::JobRecord& record, Seats& seats);
+
+}  // namespace gradcoord::server
