@@ -29,6 +29,8 @@ Job::~Job() { Close(); }
 
 uint64_t Job::epoch() const { return channel_.context->connection->joined().epoch(); }
 
+uint64_t Job::run() const { return channel_.context->connection->joined().run(); }
+
 std::vector<int> Job::holders() const {
   const v1::Joined joined = channel_.context->connection->joined();
   std::vector<int> ranks;

@@ -61,14 +61,17 @@ struct JobOptions {
   std::function<void(const std::string&)> on_waiting;
 
   TlsOptions tls;
+
+  // Used if `token` is empty. It is read again for each new connection.
+  std::string token_file;
 };
 
 // JoinError or AuthError if the options, apart from the address, are malformed.
 absl::Status CheckOptions(const JobOptions& options);
 
-// Options from GRADCOORD_ADDRESS, GRADCOORD_JOB and GRADCOORD_TOKEN, with the rank and world size
-// of the launcher: `gradcoord run`, torchrun, Open MPI or Slurm. With no launcher, rank 0 of 1. The
-// address is left empty if it is not set.
+// Options from GRADCOORD_ADDRESS, _JOB, _TOKEN, _TOKEN_FILE and _TLS_*, with the rank and world
+// size of the launcher: `gradcoord run`, torchrun, Open MPI, Slurm or an Indexed Job. With no
+// launcher, rank 0 of 1. The address is left empty if it is not set.
 absl::StatusOr<JobOptions> OptionsFromEnvironment();
 
 }  // namespace gradcoord

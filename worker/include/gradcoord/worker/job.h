@@ -27,6 +27,9 @@ class Job : public Group {
 
   uint64_t epoch() const;  // From 1.
 
+  // Tells this job from others that had its name. It is the same in every epoch.
+  uint64_t run() const;
+
   // The ranks that came to this epoch with the newest committed state, ascending, and the
   // `progress` that they gave to Rejoin. If there are none, start afresh or from a checkpoint. In
   // an elastic job they are the first ranks, in the order that they had before.
