@@ -1,0 +1,195 @@
+# For `promtool test rules`. Series have a sample a minute, from time 0.
+rule_files:
+  - ../../deploy/helm/gradcoord/files/alerts.yaml
+evaluation_interval: 1m
+
+tests:
+  - name: a stall fires while it lasts, and is not also idleness
+    interval: 1m
+    input_series:
+      - series: gradcoord_job_open_round_age_seconds{job="gc",instance="a",training_job="stuck"}
+        values: 0+60x40 0
+      - series: gradcoord_job_last_round_time_seconds{job="gc",instance="a",training_job="stuck"}
+        values: 0x40 2460
+      - series: gradcoord_job_open_round_age_seconds{job="gc",instance="a",training_job="slow"}
+        values: 100x41
+    alert_rule_test:
+      - {eval_time: 2m, alertname: GradcoordJobStalled}
+      - eval_time: 3m
+        alertname: GradcoordJobStalled
+        exp_alerts:
+          - exp_labels: {severity: critical, job: gc, training_job: stuck}
+            exp_annotations:
+              summary: Job stuck is stalled
+              description: >-
+                A round has been open for 3m 0s. The status page names the ranks that it waits for.
+      - {eval_time: 35m, alertname: GradcoordJobIdle}
+      - {eval_time: 41m, alertname: GradcoordJobStalled}
+
+  - name: a job whose ranks all hang is idle
+    interval: 1m
+    input_series:
+      - series: gradcoord_job_last_round_time_seconds{job="gc",instance="a",training_job="hung"}
+        values: 0x31
+      - series: gradcoord_job_last_round_time_seconds{job="gc",instance="a",training_job="busy"}
+        values: 0+60x31
+    alert_rule_test:
+      - {eval_time: 30m, alertname: GradcoordJobIdle}
+      - eval_time: 31m
+        alertname: GradcoordJobIdle
+        exp_alerts:
+          - exp_labels: {severity: warning, job: gc, training_job: hung}
+            exp_annotations:
+              summary: Job hung makes no progress
+              description: >-
+                No round has ended for 31m 0s. Its ranks all hang outside gradcoord, or too few have
+                joined.
+
+  - name: drift fires once, under its job's name, and then clears
+    interval: 1m
+    input_series:
+      - series: gradcoord_job_replica_drifts_total{job="gc",instance="a",training_job="run"}
+        values: 0x19 1x20
+      - series: gradcoord_refusals_total{job="gc",instance="a",reason="replica"}
+        values: 0x19 1x20
+    alert_rule_test:
+      - {eval_time: 19m, alertname: GradcoordReplicaDrift}
+      - eval_time: 20m
+        alertname: GradcoordReplicaDrift
+        exp_alerts: &drift
+          - exp_labels: {severity: critical, job: gc, training_job: run}
+            exp_annotations:
+              summary: Replicas differ in job run
+              description: &drift_description >-
+                Copies of a gradient that should be equal were not. The status page names the
+                partition and the ranks.
+      - {eval_time: 36m, alertname: GradcoordReplicaDrift}
+
+  - name: drift that is there at the first scrape fires, and outlasts the job
+    interval: 1m
+    input_series:
+      - series: gradcoord_job_replica_drifts_total{job="gc",instance="a",training_job="run"}
+        values: _x20 1 stale
+    alert_rule_test:
+      - {eval_time: 20m, alertname: GradcoordReplicaDrift, exp_alerts: *drift}
+      - {eval_time: 30m, alertname: GradcoordReplicaDrift, exp_alerts: *drift}
+      - {eval_time: 36m, alertname: GradcoordReplicaDrift}
+
+  - name: drift that ends a job between two scrapes fires
+    interval: 1m
+    input_series:
+      - series: gradcoord_job_replica_drifts_total{job="gc",instance="a",training_job="run"}
+        values: 0x4 stale
+      - series: gradcoord_refusals_total{job="gc",instance="a",reason="replica"}
+        values: 0x4 1x5
+    alert_rule_test:
+      - eval_time: 5m
+        alertname: GradcoordReplicaDrift
+        exp_alerts:
+          - exp_labels: {severity: critical, job: gc}
+            exp_annotations:
+              summary: Replicas differ in a job that has ended
+              description: *drift_description
+
+  - name: non-finite steps fire, but not those of loss scaling
+    interval: 1m
+    input_series:
+      - series: gradcoord_job_steps_total{job="gc",instance="a",training_job="diverges"}
+        values: 0+100x40
+      - series: gradcoord_job_nonfinite_steps_total{job="gc",instance="a",training_job="diverges"}
+        values: 0x19 50x20
+      - series: gradcoord_job_steps_total{job="gc",instance="a",training_job="float16"}
+        values: 0+1000x40
+      - series: gradcoord_job_nonfinite_steps_total{job="gc",instance="a",training_job="float16"}
+        values: 0+1x40
+    alert_rule_test:
+      - {eval_time: 19m, alertname: GradcoordNonFiniteSteps}
+      - eval_time: 20m
+        alertname: GradcoordNonFiniteSteps
+        exp_alerts: &nonfinite
+          - exp_labels: {severity: warning, job: gc, training_job: diverges}
+            exp_annotations:
+              summary: Job diverges has non-finite steps
+              description: 5% of its steps in the last 10 minutes met a NaN or an infinity.
+      - {eval_time: 31m, alertname: GradcoordNonFiniteSteps}
+
+  - name: a non-finite step that is there at the first scrape fires
+    interval: 1m
+    input_series:
+      - series: gradcoord_job_start_time_seconds{job="gc",instance="a",training_job="diverges"}
+        values: _x20 1190
+      - series: gradcoord_job_steps_total{job="gc",instance="a",training_job="diverges"}
+        values: _x20 20
+      - series: gradcoord_job_nonfinite_steps_total{job="gc",instance="a",training_job="diverges"}
+        values: _x20 1
+    alert_rule_test:
+      - {eval_time: 20m, alertname: GradcoordNonFiniteSteps, exp_alerts: *nonfinite}
+
+  - name: churn fires in a new job, but not for an old job's past
+    interval: 1m
+    input_series:
+      - series: gradcoord_job_start_time_seconds{job="gc",instance="a",training_job="flaps"}
+        values: _x30 1790x30
+      - series: gradcoord_job_epochs_total{job="gc",instance="a",training_job="flaps"}
+        values: _x30 7x30
+      - series: gradcoord_job_start_time_seconds{job="gc",instance="a",training_job="old"}
+        values: _x30 0x30
+      - series: gradcoord_job_epochs_total{job="gc",instance="a",training_job="old"}
+        values: _x30 40x30
+    alert_rule_test:
+      - {eval_time: 34m, alertname: GradcoordJobChurn}
+      - eval_time: 35m
+        alertname: GradcoordJobChurn
+        exp_alerts:
+          - exp_labels: {severity: warning, job: gc, training_job: flaps}
+            exp_annotations:
+              summary: The members of job flaps keep changing
+              description: It has formed 7 epochs in 15 minutes.
+      - {eval_time: 46m, alertname: GradcoordJobChurn}
+
+  - name: a takeover is quiet, and two standbys or no replicas are not
+    interval: 1m
+    input_series:
+      - series: gradcoord_lease_held{job="gc",instance="a"}
+        values: 1 1 0 0 0 0 0 1 stale
+      - series: gradcoord_lease_held{job="gc",instance="b"}
+        values: 0 0 0 1 1 0 0 0 stale
+      - series: gradcoord_lease_held{job="another",instance="c"}
+        values: 1x10
+    alert_rule_test:
+      - {eval_time: 2m, alertname: GradcoordNoLeader}
+      - {eval_time: 3m, alertname: GradcoordNoLeader}
+      - eval_time: 6m
+        alertname: GradcoordNoLeader
+        exp_alerts: &no_leader
+          - exp_labels: {severity: critical, job: gc}
+            exp_annotations: &no_leader_annotations
+              summary: No gradcoord coordinator holds the lease
+              description: >-
+                No job can start or change its members. The coordinators are down, cannot reach
+                their store, or cannot be scraped.
+      - {eval_time: 7m, alertname: GradcoordNoLeader}
+      - {eval_time: 9m, alertname: GradcoordNoLeader, exp_alerts: *no_leader}
+
+  - name: a coordinator that was never scraped is no leader
+    interval: 1m
+    alert_rule_test:
+      - eval_time: 1m
+        alertname: GradcoordNoLeader
+        exp_alerts:
+          - {exp_labels: {severity: critical}, exp_annotations: *no_leader_annotations}
+
+  - name: store writes that keep failing fire, and one that failed once does not
+    interval: 1m
+    input_series:
+      - series: gradcoord_store_writes_total{job="gc",instance="a",result="error"}
+        values: 0 1x9 2+5x10
+    alert_rule_test:
+      - {eval_time: 8m, alertname: GradcoordStoreWritesFailing}
+      - eval_time: 17m
+        alertname: GradcoordStoreWritesFailing
+        exp_alerts:
+          - exp_labels: {severity: warning, job: gc}
+            exp_annotations:
+              summary: gradcoord cannot write to its store
+              description: An epoch starts only once it is stored. The coordinator's log gives the cause.
