@@ -1,13 +1,15 @@
 """Finding a rank's place and its coordinator, and joining."""
 
+import contextlib
 import functools
 import os
 import secrets
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING
 
 from gradcoord import _checks, _native
+from gradcoord._checks import Path
 from gradcoord._errors import ArgumentError, AuthError, JoinError
 from gradcoord._host import Host
 from gradcoord._job import Job
@@ -22,71 +24,104 @@ TIMEOUT_S = 60.0
 
 
 def connect(
-    address: str | None = None,
+    address: str | Iterable[str] | None = None,
     *,
     job: str | None = None,
     rank: int | None = None,
     world_size: int | None = None,
+    min_workers: int | None = None,
+    max_workers: int | None = None,
     token: str | None = None,
-    timeout: float = TIMEOUT_S,
+    timeout: float | None = None,
+    patient: bool | None = None,
     process_group: "ProcessGroup | None" = None,
+    tls_ca: Path | None = None,
+    tls_cert: Path | None = None,
+    tls_key: Path | None = None,
+    tls_server_name: str | None = None,
 ) -> Job:
-    """Joins a job, and returns when every rank has. Unavailable after `timeout` seconds.
+    """Joins a job, and returns when its epoch has formed. Unavailable after `timeout` seconds.
 
-    `address`, `job` and `token` default to GRADCOORD_ADDRESS, GRADCOORD_JOB and GRADCOORD_TOKEN.
-    `rank` and `world_size` default to those of `process_group`, or of torch's default group if it
-    is initialised, or else of the launcher.
+    `address` is one coordinator's, or several in a list or with commas. It, `job`, `token` and the
+    TLS arguments default to GRADCOORD_ADDRESS, GRADCOORD_JOB and so on. `rank` and `world_size`
+    default to those of `process_group`, or of torch's default group if it is initialised, or else
+    of the launcher. With `min_workers` and `max_workers` instead, the job is elastic, and each
+    epoch gives the ranks.
+
+    `timeout` is 60 by default. A `patient` process waits for an epoch for as long as a coordinator
+    answers, and so does by default one of an elastic job that is given no `timeout`.
 
     With no address, a lone process hosts the coordinator itself. So does rank 0 of the process
     group, and every rank of that group must then call this.
     """
     group = process_group if process_group is not None else default_process_group()
+    options = _native.Options()
+    elastic = min_workers is not None or max_workers is not None
     try:
-        address = _checks.text("the address", address or variable("ADDRESS")).strip()
-        name = _checks.text("the job name", default_name() if job is None else job)
-        timeout_ms = _checks.milliseconds("timeout", timeout)
-        rank, world_size = _place(rank, world_size, group)
+        options.address = _addresses(address) or _checks.text("the address", variable("ADDRESS"))
+        options.job = _checks.text("the job name", default_name() if job is None else job)
+        options.timeout_ms = _checks.milliseconds(
+            "timeout", TIMEOUT_S if timeout is None else timeout
+        )
+        options.patient = elastic and timeout is None if patient is None else bool(patient)
+        if not elastic:
+            options.rank, options.world_size = _place(rank, world_size, group)
+        elif (rank, world_size, process_group) == (None, None, None):
+            _set_pool(options, min_workers, max_workers)
+        else:
+            raise ArgumentError(
+                "an elastic job gives the ranks itself. Give min_workers and max_workers, or "
+                "rank and world_size, or process_group"
+            )
+        tls = _tls(ca_file=tls_ca, cert_file=tls_cert, key_file=tls_key)
+        if tls_server_name is not None:
+            tls["server_name"] = _checks.text("tls_server_name", tls_server_name).strip()
     except ArgumentError as error:
         raise JoinError(f"cannot join: {error}") from None
-    mailbox = functools.partial(_over_group, group, rank, world_size, timeout_ms / 1000)
-    return join(address, name, rank, world_size, token, timeout_ms, mailbox)
+    return join(options, functools.partial(_over_group, group, options), token, tls)
 
 
 def join(
-    address: str,
-    name: str,
-    rank: int,
-    world_size: int,
-    token: str | None,
-    timeout_ms: int,
+    options: _native.Options,
     mailbox: Callable[[], Mailbox],
+    token: str | None = None,
+    tls: Mapping[str, str] | None = None,
 ) -> Job:
-    """`mailbox` is used only to share a coordinator, if there is no address."""
+    """`mailbox` is used only to share a coordinator, if there is no address.
+
+    `token` and `tls` go before the environment's.
+    """
+    hosted = not options.address
+    if hosted and tls:
+        raise JoinError("cannot join: TLS needs the address of a `gradcoord serve`")
     token = variable("TOKEN") if token is None else token
     if not isinstance(token, str):
         raise AuthError(f"cannot join: the token is a {type(token).__name__}; it must be a string")
     token = token.removeprefix("\ufeff").strip()
-    _native.check_join(name, rank, world_size, token.encode(errors="surrogatepass"), timeout_ms)
+    options.token = token.encode(errors="surrogatepass")
+    for field, value in (tls or {}).items():
+        setattr(options.tls, field, value)
+    options.check()
 
     host = None
-    hosted = not address
     if hosted:
         token = token or secrets.token_urlsafe(32)
-        if world_size == 1:
+        if options.world_size == 1:
             host = Host("127.0.0.1", token)
-            address = f"127.0.0.1:{host.port}"
+            options.address = f"127.0.0.1:{host.port}"
         else:
-            host, address, token = meet(mailbox(), token)
-    try:
-        notices = Notices(rank)
-        native = _native.connect(
-            address, name, rank, world_size, token, timeout_ms, hosted, notices.native
-        )
-    except BaseException:
+            host, options.address, token = meet(mailbox(), token)
+        options.token = token.encode()
+    with contextlib.ExitStack() as undo:
         if host is not None:
-            host.retire()
-        raise
-    return Job(native, notices, host, address=address, name=name, rank=rank, world_size=world_size)
+            undo.callback(host.retire)
+        notices = Notices()
+        notices.start()
+        undo.callback(notices.stop)
+        native = _native.connect(options, hosted, notices.native)
+        undo.pop_all()
+    elastic = options.max_workers > 0
+    return Job(native, notices, host, address=options.address, name=options.job, elastic=elastic)
 
 
 def variable(name: str) -> str:
@@ -104,6 +139,39 @@ def default_process_group() -> "ProcessGroup | None":
         return None
     group: ProcessGroup = dist.group.WORLD
     return group
+
+
+def _addresses(address: str | Iterable[str] | None) -> str:
+    if address is None or isinstance(address, str):
+        return _checks.text("the address", address or "").strip()
+    if isinstance(address, bytes) or not isinstance(address, Iterable):
+        raise _checks.wrong("the address", address, "a string, or a list of strings")
+    listed = [_checks.text("an address", each).strip() for each in address]
+    if not listed or not all(listed):
+        raise _checks.wrong("the list of addresses", listed, "one HOST:PORT or more")
+    return ",".join(listed)
+
+
+def _tls(**files: Path | None) -> dict[str, str]:
+    return {
+        field: _checks.text("a TLS file's name", os.fsdecode(_checks.path(file)))
+        for field, file in files.items()
+        if file is not None
+    }
+
+
+def _set_pool(options: _native.Options, min_workers: int | None, max_workers: int | None) -> None:
+    if min_workers is None or max_workers is None:
+        raise ArgumentError("an elastic job needs both min_workers and max_workers")
+    options.min_workers = _checks.whole("min_workers", min_workers, 32)
+    options.max_workers = _checks.whole("max_workers", max_workers, 32)
+    if options.min_workers < 1:
+        raise _checks.wrong("min_workers", min_workers, "at least 1")
+    if not options.address:
+        raise ArgumentError(
+            "an elastic job needs a coordinator that outlives its workers. Give the address of a "
+            "`gradcoord serve`, or set GRADCOORD_ADDRESS"
+        )
 
 
 def _place(
@@ -125,9 +193,8 @@ def _place(
     return _checks.whole("rank", rank, 32), _checks.whole("world_size", world_size, 32)
 
 
-def _over_group(
-    group: "ProcessGroup | None", rank: int, world_size: int, timeout_s: float
-) -> Mailbox:
+def _over_group(group: "ProcessGroup | None", options: _native.Options) -> Mailbox:
+    rank, world_size = options.rank, options.world_size
     if group is None or (rank, world_size) != (group.rank(), group.size()):
         found = "none is initialised"
         if group is not None:
@@ -138,4 +205,4 @@ def _over_group(
             "init_process_group first, start the ranks with `gradcoord run`, or set "
             "GRADCOORD_ADDRESS to that of a `gradcoord serve`"
         )
-    return Mailbox(group.get_group_store(), "connect", rank, world_size, timeout_s)
+    return Mailbox(group.get_group_store(), "connect", rank, world_size, options.timeout_ms / 1000)

@@ -32,11 +32,15 @@ class StallError(Error):
 
 
 class MembershipChanged(Error):
-    """A rank died, fell silent or rejoined. Rejoin."""
+    """A rank died, fell silent or rejoined, or an elastic job's members changed. Rejoin."""
 
 
 class JoinError(Error):
     """This process cannot take that rank of that job."""
+
+
+class JobFinished(Error):
+    """The members of an elastic job have finished it, and this process is not needed."""
 
 
 class AuthError(Error):

@@ -4,6 +4,7 @@ import atexit
 import multiprocessing
 import multiprocessing.util
 import os
+import sys
 import weakref
 from typing import TYPE_CHECKING
 
@@ -16,6 +17,7 @@ jobs: "weakref.WeakSet[Job]" = weakref.WeakSet()
 """This process's, open or closed."""
 
 _hooked_process = 0
+_exiting = False
 
 
 def close_at_exit(job: "Job") -> None:
@@ -27,8 +29,15 @@ def close_at_exit(job: "Job") -> None:
         _hooked_process = os.getpid()
 
 
+def is_on_exception() -> bool:
+    """Whether the process is ending because of an exception that nothing caught."""
+    return _exiting and getattr(sys, "last_value", None) is not None
+
+
 @atexit.register
 def _close_all() -> None:
+    global _exiting
+    _exiting = True
     for job in list(jobs):
         job.close()
     _host.stop_all()

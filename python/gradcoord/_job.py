@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Self
@@ -28,21 +29,21 @@ class Job(Group):
         *,
         address: str,
         name: str,
-        rank: int,
-        world_size: int,
+        elastic: bool,
     ) -> None:
+        rank, world_size = native.place()
         super().__init__(None, native, range(world_size), rank)
+        notices.rank = rank
         self.address = address
-        """The coordinator's HOST:PORT."""
+        """The coordinator's HOST:PORT, or several with commas between them."""
         self.name = name
         self._membership = native
         self._notices = notices
         self._groups: weakref.WeakValueDictionary[tuple[int, str], Group]
         self._groups = weakref.WeakValueDictionary()
-        self._close = _Closer(native, notices, host)
+        self._close = _Closer(native, notices, host, elastic)
         weakref.finalize(self, self._close).atexit = False
         _exit.close_at_exit(self)
-        notices.start()
 
     @property
     def job(self) -> "Job":
@@ -52,6 +53,38 @@ class Job(Group):
     def epoch(self) -> int:
         """From 1; it rises with each rejoin."""
         return self._membership.epoch()
+
+    @property
+    def holders(self) -> list[int]:
+        """The ranks that came to this epoch with the newest state. If none, use a checkpoint."""
+        return self._membership.holders()
+
+    @property
+    def progress(self) -> int:
+        """What the holders gave to `rejoin`."""
+        return self._membership.progress()
+
+    @property
+    def ending(self) -> bool:
+        """Whether members are to change. All learn it from one step, which did commit.
+
+        Apply that step, save what must be saved, and rejoin or close.
+        """
+        return self._membership.ending()
+
+    @property
+    def leave_requested(self) -> bool:
+        return self._membership.leave_requested()
+
+    @property
+    def newcomers(self) -> int:
+        """Workers that an elastic job would admit at its next boundary, as of a heartbeat."""
+        return self._membership.newcomers()
+
+    @property
+    def local_address(self) -> str:
+        """This machine's IP address on the route to the coordinator."""
+        return self._membership.local_address()
 
     @property
     def closed(self) -> bool:
@@ -87,14 +120,34 @@ class Job(Group):
         """
         return self._notices.watch(callback)
 
-    def rejoin(self) -> None:
-        """Returns when all ranks have formed the next epoch. Make groups and layouts again."""
-        self._membership.rejoin()
+    def rejoin(self, progress: int | None = None) -> None:
+        """Returns when the next epoch has formed. Make groups and layouts again.
+
+        Give `progress`, the steps applied, if this process holds the job's state, whole. In an
+        elastic job `rank` and `world_size` change, so no other thread may use it meanwhile.
+        """
+        if progress is not None and (progress := _checks.whole("progress", progress)) < 0:
+            raise _checks.wrong("progress", progress, "a number of steps, or None")
+        self._membership.rejoin(progress)
         self._notices.deliver()
         self._notices.alarm = None
+        rank, world_size = self._membership.place()
+        self._notices.rank = self._rank = rank
+        self._ranks = range(world_size)
+
+    def request_leave(self) -> None:
+        """Ends the epoch at its next boundary, where this process should close the job.
+
+        Closing then does not tell spares that the job has finished. A signal handler may call it.
+        """
+        self._membership.request_leave()
 
     def close(self) -> None:
-        """Leaves the job. Ranks that then wait on this one get an OrderError."""
+        """Leaves the job. Ranks that then wait on this one get an OrderError.
+
+        In an elastic job they get MembershipChanged. Spares get JobFinished once all members have
+        closed it, except after `request_leave` or while an exception is raised or handled.
+        """
         self._close()
 
     def __enter__(self) -> Self:
@@ -115,7 +168,10 @@ class Job(Group):
 class _Closer:
     """Apart from the job, so that it can run when the job is gone, and late in an exit."""
 
-    def __init__(self, native: _native.Job, notices: Notices, host: Host | None) -> None:
+    def __init__(
+        self, native: _native.Job, notices: Notices, host: Host | None, elastic: bool
+    ) -> None:
+        self.elastic = elastic
         self.closed = False
         self._process = os.getpid()
         self._native = native
@@ -126,6 +182,8 @@ class _Closer:
         self.closed = True
         if os.getpid() != self._process:
             return
+        if self.elastic and (sys.exception() is not None or _exit.is_on_exception()):
+            self._native.request_leave()
         self._native.close()
         self._notices.stop()
         host, self._host = self._host, None

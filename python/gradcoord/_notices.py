@@ -15,11 +15,11 @@ _log = logging.getLogger("gradcoord")
 class Notices:
     """Passes a job's notices on, from a thread of its own."""
 
-    def __init__(self, rank: int) -> None:
+    def __init__(self) -> None:
         self.native = _native.Notices()
         self.alarm: Error | None = None
         """A failure that this rank has been told of, and has not yet carried on from."""
-        self._rank = rank
+        self.rank: int | None = None
         self._process = os.getpid()
         self._lock = threading.RLock()  # Held while callbacks run.
         self._callbacks: list[Callable[[Error], object]] = []
@@ -52,9 +52,11 @@ class Notices:
         if os.getpid() != self._process:
             return
         with self._lock:
-            failures, warnings = self.native.take()
+            failures, warnings, waits = self.native.take()
+            for message in waits:
+                _log.warning("%s", message)
             for message, first_waiting_rank in warnings:
-                if first_waiting_rank == self._rank:
+                if first_waiting_rank == self.rank:
                     _log.warning("%s", message)
             for failure in failures:
                 self.alarm = failure

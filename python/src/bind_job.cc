@@ -1,5 +1,6 @@
 // Jobs and groups, and the notices that reach a rank between calls.
 
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/tuple.h>
 #include <sys/eventfd.h>
@@ -20,8 +21,8 @@ using ShardFields =
     std::tuple<std::string, std::vector<int64_t>, int, int, int, std::optional<int64_t>, bool>;
 using RecordFields = std::tuple<std::string, std::string, bool, std::vector<int>>;
 
-// Failures and warnings, queued for a Python thread that reads `descriptor`. The connection's
-// callbacks thus never wait for the GIL.
+// Failures, warnings and waits, queued for a Python thread that reads `descriptor`. The
+// connection's callbacks thus never wait for the GIL.
 class Notices {
  public:
   Notices() : ready_(eventfd(0, EFD_CLOEXEC)) {
@@ -34,11 +35,13 @@ class Notices {
 
   void Add(const Error& failure) { Push(failures_, failure); }
   void Add(const StallWarning& warning) { Push(warnings_, warning); }
+  void Add(const std::string& wait) { Push(waits_, wait); }
 
   nb::tuple Take() {
     std::unique_lock lock(mutex_);
     const std::vector<Error> failures = std::exchange(failures_, {});
     const std::vector<StallWarning> warnings = std::exchange(warnings_, {});
+    const std::vector<std::string> waits = std::exchange(waits_, {});
     lock.unlock();
     nb::list errors;
     nb::list stalls;
@@ -46,7 +49,7 @@ class Notices {
     for (const StallWarning& warning : warnings) {
       stalls.append(nb::make_tuple(warning.message, warning.first_waiting_rank));
     }
-    return nb::make_tuple(errors, stalls);
+    return nb::make_tuple(errors, stalls, waits);
   }
 
  private:
@@ -61,33 +64,45 @@ class Notices {
   std::mutex mutex_;
   std::vector<Error> failures_;
   std::vector<StallWarning> warnings_;
+  std::vector<std::string> waits_;
 };
 
-// What Connect would refuse, for before a coordinator is hosted.
-void CheckJoin(const std::string& name, int rank, int world_size, const nb::bytes& token,
-               int64_t timeout_ms) {
-  Check(CheckOptions({.job = name,
-                      .rank = rank,
-                      .world_size = world_size,
-                      .timeout = Milliseconds(timeout_ms),
-                      .token = FromBytes(token)}));
+void BindOptions(nb::module_& module) {
+  nb::class_<TlsOptions>(module, "Tls")
+      .def_rw("ca_file", &TlsOptions::ca_file)
+      .def_rw("cert_file", &TlsOptions::cert_file)
+      .def_rw("key_file", &TlsOptions::key_file)
+      .def_rw("server_name", &TlsOptions::server_name);
+
+  nb::class_<JobOptions>(module, "Options")
+      .def(nb::init<>())
+      .def_rw("address", &JobOptions::address)
+      .def_rw("job", &JobOptions::job)
+      .def_rw("rank", &JobOptions::rank)
+      .def_rw("world_size", &JobOptions::world_size)
+      .def_rw("min_workers", &JobOptions::min_workers)
+      .def_rw("max_workers", &JobOptions::max_workers)
+      .def_rw("patient", &JobOptions::patient)
+      .def_rw("tls", &JobOptions::tls)
+      .def_prop_rw(
+          "timeout_ms", [](const JobOptions& options) { return options.timeout.count(); },
+          [](JobOptions& options, int64_t ms) { options.timeout = Milliseconds(ms); })
+      .def_prop_rw(
+          "token",
+          [](const JobOptions& options) {
+            return nb::bytes(options.token.data(), options.token.size());
+          },
+          [](JobOptions& options, const nb::bytes& token) { options.token = FromBytes(token); })
+      .def("check", [](const JobOptions& options) { Check(CheckOptions(options)); });
 }
 
-Job Join(const std::string& address, const std::string& name, int rank, int world_size,
-         const std::string& token, int64_t timeout_ms, bool hosted,
-         const std::shared_ptr<Notices>& notices) {
-  return Blocking([&] {
-    return Connect({.address = address,
-                    .job = name,
-                    .rank = rank,
-                    .world_size = world_size,
-                    .timeout = Milliseconds(timeout_ms),
-                    .on_failure = [notices](const Error& error) { notices->Add(error); },
-                    .on_warning = [notices](const StallWarning& stall) { notices->Add(stall); },
-                    .token = token,
-                    .interrupted = SignalHandlerRaised,
-                    .host_rank = hosted ? std::optional(0) : std::nullopt});
-  });
+Job Join(JobOptions options, bool hosted, const std::shared_ptr<Notices>& notices) {
+  options.on_failure = [notices](const Error& error) { notices->Add(error); };
+  options.on_warning = [notices](const StallWarning& stall) { notices->Add(stall); };
+  options.on_waiting = [notices](const std::string& wait) { notices->Add(wait); };
+  options.interrupted = SignalHandlerRaised;
+  if (hosted) options.host_rank = 0;
+  return Blocking([&] { return Connect(std::move(options)); });
 }
 
 BoundLayout Declare(Group& group, const std::vector<ShardFields>& declared) {
@@ -150,6 +165,7 @@ void BindGroup(nb::module_& module) {
 }  // namespace
 
 void BindJob(nb::module_& module) {
+  BindOptions(module);
   BindGroup(module);
 
   nb::class_<Notices>(module, "Notices")
@@ -161,6 +177,14 @@ void BindJob(nb::module_& module) {
   // Whatever takes the connection's lock gives up the GIL first.
   nb::class_<Job, Group>(module, "Job")
       .def("epoch", &Job::epoch, nb::call_guard<WithoutGil>())
+      .def("place", [](const Job& job) { return std::tuple(job.rank(), job.world_size()); })
+      .def("holders", &Job::holders, nb::call_guard<WithoutGil>())
+      .def("progress", &Job::progress, nb::call_guard<WithoutGil>())
+      .def("ending", &Job::ending, nb::call_guard<WithoutGil>())
+      .def("newcomers", &Job::newcomers, nb::call_guard<WithoutGil>())
+      .def("local_address", &Job::local_address, nb::call_guard<WithoutGil>())
+      .def("request_leave", &Job::RequestLeave)
+      .def("leave_requested", &Job::leave_requested)
       .def("close", &Job::Close, nb::call_guard<WithoutGil>())
       .def("open_group",
            [](Job& job, const std::string& name, const std::vector<int>& ranks) {
@@ -177,9 +201,13 @@ void BindJob(nb::module_& module) {
                  Blocking([&] { return job.GetKey(key, Milliseconds(timeout_ms)); });
              return nb::bytes(value.data(), value.size());
            })
-      .def("rejoin", [](Job& job) { Blocking([&] { return job.Rejoin(); }); });
+      .def(
+          "rejoin",
+          [](Job& job, std::optional<uint64_t> progress) {
+            Blocking([&] { return job.Rejoin(progress); });
+          },
+          nb::arg("progress").none());
 
-  module.def("check_join", &CheckJoin);
   module.def("connect", &Join);
   module.def("launcher_place", [] {
     const JobOptions options = Check(OptionsFromEnvironment());

@@ -200,7 +200,8 @@ def test_stub_lists_what_the_extension_has():
     assert {*defined, "version"} == public(vars(gradcoord._native))
     for name, node in defined.items():
         if isinstance(node, ast.ClassDef):
-            members = [getattr(m, "name", None) or m.targets[0].id for m in node.body]
+            members = [getattr(m, "name", None) or ast.unparse(m).split()[0] for m in node.body]
+            members = [member.removesuffix(":") for member in members]
             assert public(members) == public(vars(getattr(gradcoord._native, name))), name
 
 

@@ -101,9 +101,13 @@ def _connect(group: ProcessGroup, name: str, rank: int, world_size: int) -> Job:
     # The caller chose no timeout, so ranks may come as far apart as torch would let them.
     patience_s = default_pg_timeout.total_seconds()
     mailbox = Mailbox(group.get_group_store(), f"job/{name}", rank, world_size, patience_s)
-    if address := variable("ADDRESS"):
+    options = _native.Options()
+    options.address, options.job = variable("ADDRESS"), name
+    options.rank, options.world_size = rank, world_size
+    options.timeout_ms = int(TIMEOUT_S * 1000)
+    if options.address:
         mailbox.exchange("here", lambda _: "")
-    return join(address, name, rank, world_size, None, int(TIMEOUT_S * 1000), lambda: mailbox)
+    return join(options, lambda: mailbox)
 
 
 def _joined_by_caller() -> Job | None:
