@@ -2,6 +2,8 @@
 gradcoord_room(session SOURCES src/memory.cc src/route.cc src/session.cc PUBLIC gradcoord::proto)
 
 gradcoord_room(client
-  SOURCES grpc/grpc_client.cc src/connection.cc src/identity.cc src/options.cc src/status.cc
+  SOURCES
+    grpc/channel.cc grpc/fetch_status.cc grpc/grpc_client.cc grpc/handshake.cc grpc/search.cc
+    src/connection.cc src/identity.cc src/options.cc src/secrets.cc src/status.cc
   PUBLIC gradcoord::session absl::statusor
-  PRIVATE gradcoord::service absl::cleanup absl::cord Threads::Threads)
+  PRIVATE gradcoord::credentials gradcoord::service absl::cleanup absl::cord Threads::Threads)

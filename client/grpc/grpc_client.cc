@@ -1,71 +1,28 @@
-// All of the client that touches gRPC: the stream's transport, and the status call.
+// A session's streams, over gRPC.
 
-#include <grpcpp/create_channel.h>
-#include <grpcpp/security/credentials.h>
+#include <grpcpp/alarm.h>
 
 #include <deque>
 #include <list>
 #include <utility>
 
 #include "../src/transport.h"
-#include "gradcoord/client/fetch_status.h"
-#include "gradcoord/client/status.h"
-#include "gradcoord/core/arguments.h"
-#include "gradcoord/core/limits.h"
-#include "gradcoord/core/text.h"
-#include "gradcoord/core/token.h"
+#include "channel.h"
 #include "gradcoord/proto/convert.h"
-#include "gradcoord/proto/grpc_fork.h"
 #include "gradcoord/proto/grpc_log.h"
-#include "gradcoord/v1/coordinator.grpc.pb.h"
 
 namespace gradcoord::client {
 namespace {
 
-// A channel of its own, so that gRPC's backoff and cached addresses never delay a retry.
-std::unique_ptr<v1::Coordinator::Stub> Dial(const Address& address) {
-  grpc::ChannelArguments arguments;
-  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
-  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
-  arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
-  arguments.SetInt(GRPC_ARG_ENABLE_CHANNELZ, 0);
-  arguments.SetMaxReceiveMessageSize(limits::kReplyBytes);
-  return v1::Coordinator::NewStub(grpc::CreateCustomChannel(
-      "dns:///" + address.ToString(), grpc::InsecureChannelCredentials(), arguments));
-}
-
-void Present(std::string_view token, grpc::ClientContext& context) {
-  if (!token.empty()) context.AddMetadata("authorization", "Bearer " + std::string{token});
-}
-
-Error Refused(const Address& address, const grpc::Status& status) {
-  return {ErrorKind::kAuth, "the coordinator at " + address.ToString() + " refused this call: " +
-                                Printable(status.error_message(), limits::kReasonBytes) +
-                                ". Give its token as `token`, or in GRADCOORD_TOKEN."};
-}
-
-gpr_timespec After(Time timeout) {
-  return gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC),
-                      gpr_time_from_micros(timeout.count(), GPR_TIMESPAN));
-}
-
-// gRPC's messages are long chains of causes that end in the one that matters.
-std::string Cause(const grpc::Status& status) {
-  const std::string& message = status.error_message();
-  if (status.error_code() == grpc::StatusCode::UNIMPLEMENTED) return "it is not a coordinator";
-  if (status.error_code() == grpc::StatusCode::DEADLINE_EXCEEDED) return "it did not answer";
-  if (message.starts_with("DNS resolution failed")) return "the host is unknown";
-  const size_t colon = message.rfind(": ");
-  const std::string last = colon == std::string::npos ? message : message.substr(colon + 2);
-  return last.empty() ? "it closed the stream" : Printable(last, limits::kReasonBytes);
-}
-
+// A stream is opened to each address that the search hands out. The first to connect is the
+// session's, and the rest are cancelled before they have said anything.
 class GrpcTransport final : public Transport {
  public:
-  explicit GrpcTransport(const JobOptions& options) : token_(Trim(options.token)) {}
+  explicit GrpcTransport(JobOptions options) : options_(std::move(options)) {}
 
   ~GrpcTransport() override {
-    for (Call& call : calls_) call.context.TryCancel();
+    Abandon();
+    if (alarm_set_) alarm_.Cancel();
     queue_.Shutdown();
     while (queue_.Next(&tag_, &ok_)) {
     }
@@ -73,19 +30,17 @@ class GrpcTransport final : public Transport {
 
   void Perform(const Session::Action& action, const Route::Target& target) override {
     if (action.kind == Session::Action::Kind::kOpen) {
+      Abandon();
       address_ = target.address;
-      current_ = &calls_.emplace_back();
-      current_->stub = Dial(address_);
-      Present(token_, current_->context);
-      current_->stream = current_->stub->PrepareAsyncAttach(&current_->context, &queue_);
-      current_->stream->StartCall(&current_->started);
-    } else if (current_ == nullptr) {
-      return;
+      Refresh();
+      if (secrets_.ok()) search_.emplace(target, *secrets_, resolver_);
+      opening_ = true;
+      Advance();
     } else if (action.kind == Session::Action::Kind::kClose) {
-      std::exchange(current_, nullptr)->context.TryCancel();
-    } else {
-      current_->outgoing.push_back(action.message);
-      Write(*current_);
+      Abandon();
+    } else if (opening_ || current_ != nullptr) {
+      outgoing_.push_back(action.message);
+      Write();
     }
   }
 
@@ -94,27 +49,19 @@ class GrpcTransport final : public Transport {
   }
 
   void Dispatch(Session& session, Time now) override {
-    const Tag* tag = static_cast<Tag*>(tag_);
-    Call& call = *tag->call;
-    if (tag == &call.started || tag == &call.written) {
-      call.writing = false;
-      call.broken = call.broken || !ok_;
-      if (tag == &call.started) call.stream->Read(&call.incoming, &call.read);
-      Write(call);
-    } else if (tag == &call.read && ok_) {
-      if (&call == current_) session.OnMessage(std::move(call.incoming), now);
-      call.stream->Read(&call.incoming, &call.read);
-    } else if (tag == &call.read) {
-      call.broken = true;
-      call.stream->Finish(&call.status, &call.finished);
+    if (tag_ == &alarm_) {
+      alarm_set_ = false;
     } else {
-      call.done = true;
-      if (&call == current_) {
-        current_ = nullptr;
-        Report(call.status, session, now);
-      }
+      OnCallEvent(*static_cast<Tag*>(tag_), session, now);
     }
-    if (call.done && !call.writing) calls_.remove_if([&](const Call& c) { return &c == &call; });
+    if (!opening_) return;
+    Advance();
+    if (!secrets_.ok()) {
+      Fail({ErrorKind::kAuth, "cannot join: " + std::string{secrets_.status().message()}}, session,
+           now);
+    } else if (search_->failed()) {
+      OnUnreachable(Trouble{search_->trouble()}, session, now);
+    }
   }
 
  private:
@@ -125,43 +72,146 @@ class GrpcTransport final : public Transport {
 
   // One stream. It outlives its use by the session, until gRPC has handed back all its tags.
   struct Call {
+    Address ip;
     std::unique_ptr<v1::Coordinator::Stub> stub;
     grpc::ClientContext context;
     std::unique_ptr<grpc::ClientAsyncReaderWriter<v1::WorkerMessage, v1::CoordinatorMessage>>
         stream;
     Tag started{this}, read{this}, written{this}, finished{this};
     v1::CoordinatorMessage incoming;
-    std::deque<std::shared_ptr<const v1::WorkerMessage>> outgoing;
     grpc::Status status;
+    bool wanted = true;
     bool writing = true;  // Or starting.
     bool broken = false;
     bool done = false;
   };
 
-  void Report(const grpc::Status& status, Session& session, Time now) const {
-    if (status.error_code() != grpc::StatusCode::UNAUTHENTICATED) {
-      return session.OnStreamClosed(Cause(status), now);
+  // Reads the files again, and returns whether they changed. Ones caught in mid-rotation are
+  // passed over.
+  bool Refresh() {
+    absl::StatusOr<Secrets> fresh = ReadSecrets(options_);
+    if (secrets_.ok() && (!fresh.ok() || *fresh == *secrets_)) return false;
+    secrets_ = std::move(fresh);
+    return true;
+  }
+
+  // Dials what is due, and sees that Dispatch is called again if no stream's event will do it.
+  void Advance() {
+    while (const std::optional<Address> ip = search_ ? search_->Next() : std::nullopt) {
+      Call& call = calls_.emplace_back();
+      call.ip = *ip;
+      call.stub = Dial(*search_, *ip, call.context);
+      call.stream = call.stub->PrepareAsyncAttach(&call.context, &queue_);
+      call.stream->StartCall(&call.started);
     }
-    // As a goodbye, because another try would be refused too.
-    v1::CoordinatorMessage message;
-    proto::Encode(Refused(address_, status), *message.mutable_goodbye()->mutable_error());
+    if ((!search_ || search_->busy() || search_->failed()) && !std::exchange(alarm_set_, true)) {
+      alarm_.Set(&queue_, After(Search::kPollInterval), &alarm_);
+    }
+  }
+
+  // Ends the search, and every stream but `kept`.
+  void Keep(Call* kept) {
+    for (Call& call : calls_) {
+      if (&call != kept && std::exchange(call.wanted, false)) call.context.TryCancel();
+    }
+    current_ = kept;
+    opening_ = false;
+    search_.reset();
+  }
+
+  void Abandon() {
+    Keep(nullptr);
+    outgoing_.clear();
+  }
+
+  void OnCallEvent(const Tag& tag, Session& session, Time now) {
+    Call& call = *tag.call;
+    if (&tag == &call.started || &tag == &call.written) {
+      call.writing = false;
+      call.broken = call.broken || !ok_;
+      if (&tag == &call.started) {
+        if (ok_ && call.wanted) Keep(&call);
+        call.stream->Read(&call.incoming, &call.read);
+      }
+      Write();
+    } else if (&tag == &call.read && ok_) {
+      if (&call == current_) OnMessage(std::move(call.incoming), session, now);
+      call.stream->Read(&call.incoming, &call.read);
+    } else if (&tag == &call.read) {
+      call.broken = true;
+      call.stream->Finish(&call.status, &call.finished);
+    } else {
+      call.done = true;
+      if (std::exchange(call.wanted, false)) OnEnded(call, session, now);
+    }
+    if (call.done && !call.writing) calls_.remove_if([&](const Call& c) { return &c == &call; });
+  }
+
+  void OnMessage(v1::CoordinatorMessage message, Session& session, Time now) {
+    admitted_ = true;
+    if (message.has_goodbye() && message.goodbye().has_error()) {
+      const Error error = proto::Decode(message.goodbye().error());
+      if (error.kind == ErrorKind::kAuth) return OnRefused(error, session, now);
+    }
     session.OnMessage(std::move(message), now);
   }
 
-  static void Write(Call& call) {
-    if (call.writing || call.broken || call.outgoing.empty()) return;
-    call.writing = true;
-    call.stream->Write(*call.outgoing.front(), &call.written);
-    call.outgoing.pop_front();
+  void OnEnded(const Call& call, Session& session, Time now) {
+    if (IsRefusal(call.status)) return OnRefused(Refused(address_, call.status), session, now);
+    if (&call == current_) return Retry(Cause(call.status), session, now);
+    const bool examine = MayBeTls(call.status) && (secrets_->tls() || !admitted_);
+    search_->OnFailed(call.ip, Cause(call.status), examine);
   }
 
-  Address address_;
-  std::string token_;
+  void OnRefused(const Error& error, Session& session, Time now) {
+    if (Refresh()) return Retry("it refused credentials that have since changed", session, now);
+    Fail(error, session, now);
+  }
+
+  // Once a worker has been let in, a certificate that it cannot trust is more likely a rotation
+  // whose CA has yet to reach it, so it tries again until its timeout.
+  void OnUnreachable(const Trouble& trouble, Session& session, Time now) {
+    if (admitted_ || trouble.advice.empty()) return Retry(trouble.cause, session, now);
+    OnRefused(Refused(address_, trouble), session, now);
+  }
+
+  void Retry(const std::string& cause, Session& session, Time now) {
+    Abandon();
+    session.OnStreamClosed(cause, now);
+  }
+
+  // As a goodbye, because another try would be refused too.
+  void Fail(const Error& error, Session& session, Time now) {
+    Abandon();
+    v1::CoordinatorMessage message;
+    proto::Encode(error, *message.mutable_goodbye()->mutable_error());
+    session.OnMessage(std::move(message), now);
+  }
+
+  void Write() {
+    if (current_ == nullptr || current_->writing || current_->broken || outgoing_.empty()) return;
+    current_->writing = true;
+    current_->stream->Write(*outgoing_.front(), &current_->written);
+    outgoing_.pop_front();
+  }
+
+  const JobOptions options_;
+  absl::StatusOr<Secrets> secrets_;  // The last good ones, if there have been any.
+  bool admitted_ = false;            // Some coordinator has answered.
+  Resolver resolver_;
   grpc::CompletionQueue queue_;
+  grpc::Alarm alarm_;
+  bool alarm_set_ = false;
   std::list<Call> calls_;
-  Call* current_ = nullptr;
   void* tag_ = nullptr;
   bool ok_ = false;
+
+  // The session's stream: opening, and then current.
+  Address address_;
+  bool opening_ = false;
+  std::optional<Search> search_;
+  Call* current_ = nullptr;
+  std::deque<std::shared_ptr<const v1::WorkerMessage>> outgoing_;
 };
 
 }  // namespace
@@ -169,35 +219,6 @@ class GrpcTransport final : public Transport {
 std::unique_ptr<Transport> MakeGrpcTransport(const JobOptions& options) {
   proto::QuietGrpcLog();
   return std::make_unique<GrpcTransport>(options);
-}
-
-absl::StatusOr<v1::StatusReply> FetchStatus(const std::string& address, const std::string& job,
-                                            std::chrono::milliseconds timeout,
-                                            std::string_view token) {
-  const std::optional<Address> parsed = ParseAddress(address);
-  if (!parsed) return ToStatus({ErrorKind::kArgument, BadAddress(address)});
-  if (auto problem = job.empty() ? std::nullopt : CheckMember(job, 0, 1)) {
-    return ToStatus({ErrorKind::kArgument, *problem});
-  }
-  if (auto problem = CheckToken(Trim(token))) return ToStatus({ErrorKind::kAuth, *problem});
-  if (auto problem = proto::CheckGrpcAfterFork())
-    return ToStatus({ErrorKind::kUnavailable, *problem});
-  proto::QuietGrpcLog();
-  const auto stub = Dial(*parsed);
-  grpc::ClientContext context;
-  context.set_deadline(After(timeout));
-  Present(Trim(token), context);
-  v1::StatusRequest request;
-  request.set_job(job);
-  v1::StatusReply reply;
-  const grpc::Status status = stub->GetStatus(&context, request, &reply);
-  if (status.ok()) return reply;
-  if (status.error_code() == grpc::StatusCode::UNAUTHENTICATED) {
-    return ToStatus(Refused(*parsed, status));
-  }
-  return ToStatus(
-      {ErrorKind::kUnavailable, "no coordinator at " + parsed->ToString() + ": " + Cause(status) +
-                                    ". Check the address, and that `gradcoord serve` runs there."});
 }
 
 }  // namespace gradcoord::client

@@ -121,9 +121,10 @@ class Gate::Impl {
                                  [this](const auto& files) { return LoadTokens(files[0]); }));
     }
     if (!options_.tls_cert.empty()) {
-      status.Update(watcher_.Add(
-          {{"TLS certificate", options_.tls_cert}, {"TLS key", options_.tls_key}},
-          "certificate and key", [this](const auto& files) { return LoadPair(files[0], files[1]); }));
+      status.Update(
+          watcher_.Add({{"TLS certificate", options_.tls_cert}, {"TLS key", options_.tls_key}},
+                       "certificate and key",
+                       [this](const auto& files) { return LoadPair(files[0], files[1]); }));
     }
     if (!options_.tls_client_ca.empty()) {
       status.Update(watcher_.Add({{"client CA", options_.tls_client_ca}}, "client CA",

@@ -38,8 +38,8 @@ struct Identity {
 };
 
 // Decides who is let in. A thread of its own reads the files again as they change, so no call
-// touches the disk. Thread-safe. Reasons speak of the caller ("its token is wrong"), and never quote
-// a token.
+// touches the disk. Thread-safe. Reasons speak of the caller ("its token is wrong"), and never
+// quote a token.
 class Gate {
  public:
   // Called on the gate's thread.

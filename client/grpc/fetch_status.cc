@@ -1,0 +1,142 @@
+#include "gradcoord/client/fetch_status.h"
+
+#include <algorithm>
+#include <functional>
+#include <list>
+#include <utility>
+
+#include "channel.h"
+#include "gradcoord/client/status.h"
+#include "gradcoord/core/arguments.h"
+#include "gradcoord/core/limits.h"
+#include "gradcoord/proto/grpc_fork.h"
+#include "gradcoord/proto/grpc_log.h"
+
+namespace gradcoord::client {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+// Asks all the addresses at once, so that a frozen one delays nothing.
+class Inquiry {
+ public:
+  Inquiry(const std::vector<Address>& addresses, Secrets secrets, const std::string& job)
+      : secrets_(std::move(secrets)) {
+    request_.set_job(job);
+    for (const Address& address : addresses) {
+      searches_.emplace_back(Route::Target{address, address}, secrets_, resolver_);
+    }
+  }
+
+  ~Inquiry() {
+    for (Call& call : calls_) call.context.TryCancel();
+    queue_.Shutdown();
+    void* tag = nullptr;
+    bool ok = false;
+    while (queue_.Next(&tag, &ok)) {
+    }
+  }
+
+  absl::StatusOr<v1::StatusReply> Run(Time timeout) {
+    const Clock::time_point deadline = Clock::now() + timeout;
+    while (Clock::now() < deadline) {
+      for (Search& search : searches_) {
+        while (const std::optional<Address> ip = search.Next()) Start(search, *ip);
+      }
+      if (std::all_of(searches_.begin(), searches_.end(), std::mem_fn(&Search::failed))) break;
+      const bool busy = std::any_of(searches_.begin(), searches_.end(), std::mem_fn(&Search::busy));
+      const Time wait =
+          busy ? Search::kPollInterval : std::chrono::ceil<Time>(deadline - Clock::now());
+      void* tag = nullptr;
+      bool ok = false;
+      if (queue_.AsyncNext(&tag, &ok, After(wait)) != grpc::CompletionQueue::GOT_EVENT) continue;
+      Call& call = *static_cast<Call*>(tag);
+      Search& search = *call.search;
+      if (call.status.ok() && !call.reply.standby()) return std::move(call.reply);
+      if (IsRefusal(call.status)) return ToStatus(Refused(search.target().address, call.status));
+      if (call.status.ok()) Follow(call);
+      search.OnFailed(call.ip, Cause(call.status), MayBeTls(call.status));
+    }
+    return Failure();
+  }
+
+ private:
+  struct Call {
+    Search* search;
+    Address ip;
+    std::unique_ptr<v1::Coordinator::Stub> stub;
+    grpc::ClientContext context;
+    std::unique_ptr<grpc::ClientAsyncResponseReader<v1::StatusReply>> reader;
+    v1::StatusReply reply;
+    grpc::Status status;
+  };
+
+  void Start(Search& search, const Address& ip) {
+    Call& call = calls_.emplace_back();
+    call.search = &search;
+    call.ip = ip;
+    call.stub = Dial(search, ip, call.context);
+    call.reader = call.stub->AsyncGetStatus(&call.context, request_, &queue_);
+    call.reader->Finish(&call.reply, &call.status, &call);
+  }
+
+  // Each leader is asked once, so standbys that name each other do not go round for ever.
+  void Follow(const Call& call) {
+    standby_ = call.reply;
+    const std::optional<Address> leader = ParseAddress(call.reply.leader());
+    if (!leader || searches_.size() >= 2 * limits::kAddresses) return;
+    const auto asked = [&](const Search& search) {
+      return search.target().address.ToString() == leader->ToString();
+    };
+    if (std::any_of(searches_.begin(), searches_.end(), asked)) return;
+    searches_.emplace_back(Route::Target{*leader, call.search->target().given}, secrets_,
+                           resolver_);
+  }
+
+  absl::StatusOr<v1::StatusReply> Failure() const {
+    std::string places;
+    for (const Search& search : searches_) {
+      const Address& address = search.target().address;
+      if (!search.trouble().advice.empty()) return ToStatus(Refused(address, search.trouble()));
+      places +=
+          (places.empty() ? "" : "; nor at ") + address.ToString() + ": " + search.trouble().cause;
+    }
+    if (standby_) return *standby_;
+    return ToStatus({ErrorKind::kUnavailable,
+                     "no coordinator at " + places +
+                         ". Check the address, and that `gradcoord serve` runs there."});
+  }
+
+  const Secrets secrets_;
+  v1::StatusRequest request_;
+  Resolver resolver_;
+  std::list<Search> searches_;
+  grpc::CompletionQueue queue_;
+  std::list<Call> calls_;
+  std::optional<v1::StatusReply> standby_;
+};
+
+}  // namespace
+
+absl::StatusOr<v1::StatusReply> FetchStatus(const JobOptions& options) {
+  std::vector<Address> addresses;
+  std::optional<std::string> problem = ParseAddresses(options.address, addresses);
+  if (!problem && !options.job.empty()) problem = CheckMember(options.job, 0, 1);
+  if (problem) return ToStatus({ErrorKind::kArgument, *problem});
+  absl::StatusOr<Secrets> secrets = ReadSecrets(options);
+  if (!secrets.ok()) return ToStatus({ErrorKind::kAuth, std::string{secrets.status().message()}});
+  if ((problem = proto::CheckGrpcAfterFork())) return ToStatus({ErrorKind::kUnavailable, *problem});
+  proto::QuietGrpcLog();
+  const Time timeout =
+      std::clamp<std::chrono::milliseconds>(options.timeout, {}, std::chrono::hours(24 * 365));
+  return Inquiry(addresses, *std::move(secrets), options.job).Run(timeout);
+}
+
+absl::StatusOr<v1::StatusReply> FetchStatus(const std::string& address, const std::string& job,
+                                            std::chrono::milliseconds timeout,
+                                            std::string_view token) {
+  return FetchStatus(
+      {.address = address, .job = job, .timeout = timeout, .token = std::string{token}});
+}
+
+}  // namespace gradcoord::client

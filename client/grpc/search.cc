@@ -1,0 +1,94 @@
+#include "search.h"
+
+#include <netdb.h>
+
+#include <algorithm>
+#include <array>
+#include <memory>
+#include <thread>
+#include <utility>
+
+namespace gradcoord::client {
+namespace {
+
+// An address gets this long to itself. A frozen one then costs less than a coordinator's grace, and
+// a sound one leaves the others with no connection to hold.
+constexpr std::chrono::milliseconds kHeadStart(150);
+
+std::vector<std::string> LookUp(const std::string& host, int flags) {
+  addrinfo hints{};
+  hints.ai_flags = flags;
+  hints.ai_socktype = SOCK_STREAM;
+  addrinfo* found = nullptr;
+  if (getaddrinfo(host.c_str(), nullptr, &hints, &found) != 0) return {};
+  const std::unique_ptr<addrinfo, decltype(&freeaddrinfo)> entries(found, freeaddrinfo);
+  std::vector<std::string> ips;
+  for (const addrinfo* entry = found; entry != nullptr; entry = entry->ai_next) {
+    std::array<char, NI_MAXHOST> ip{};
+    if (getnameinfo(entry->ai_addr, entry->ai_addrlen, ip.data(), ip.size(), nullptr, 0,
+                    NI_NUMERICHOST) == 0 &&
+        std::find(ips.begin(), ips.end(), ip.data()) == ips.end()) {
+      ips.emplace_back(ip.data());
+    }
+  }
+  return ips;
+}
+
+}  // namespace
+
+std::optional<std::vector<std::string>> Resolver::Poll(const std::string& host) {
+  if (std::vector<std::string> ips = LookUp(host, AI_NUMERICHOST); !ips.empty()) return ips;
+  Name& name = names_[host];
+  // A slow lookup outlives the try that began it, and serves the next. It cannot be cancelled, so
+  // nothing waits for its thread.
+  if (!name.lookup.valid()) {
+    std::packaged_task<std::vector<std::string>()> task([host] { return LookUp(host, 0); });
+    name.lookup = task.get_future();
+    std::thread(std::move(task)).detach();
+  }
+  if (name.lookup.wait_for(std::chrono::seconds(0)) != std::future_status::ready) return {};
+  std::vector<std::string> ips = name.lookup.get();
+  if (!ips.empty()) {
+    const auto first = static_cast<std::ptrdiff_t>(name.turn++ % ips.size());
+    std::rotate(ips.begin(), ips.begin() + first, ips.end());
+  }
+  return ips;
+}
+
+Search::Search(Route::Target target, Secrets secrets, Resolver& resolver)
+    : target_(std::move(target)), secrets_(std::move(secrets)), resolver_(resolver) {}
+
+const std::string& Search::name() const {
+  return secrets_.server_name.empty() ? target_.given.host : secrets_.server_name;
+}
+
+std::optional<Address> Search::Next() {
+  handshakes_.remove_if([&](Handshake& handshake) {
+    if (!handshake.Poll()) return false;
+    if (handshake.finding()) trouble_ = *handshake.finding();
+    return true;
+  });
+  if (!resolved_) {
+    const std::optional<std::vector<std::string>> ips = resolver_.Poll(target_.address.host);
+    if (!ips) return std::nullopt;
+    resolved_ = true;
+    untried_.assign(ips->begin(), ips->end());
+    if (ips->empty()) trouble_ = {"the host is unknown"};
+  }
+  const auto now = std::chrono::steady_clock::now();
+  if (untried_.empty() || now < next_at_) return std::nullopt;
+  next_at_ = now + kHeadStart;
+  ++dialling_;
+  Address ip{std::move(untried_.front()), target_.address.port};
+  untried_.pop_front();
+  return ip;
+}
+
+void Search::OnFailed(const Address& ip, std::string cause, bool examine) {
+  --dialling_;
+  next_at_ = {};
+  if (trouble_.advice.empty()) trouble_ = {std::move(cause)};
+  if (examine) handshakes_.emplace_back(ip, name(), secrets_);
+}
+
+}  // namespace gradcoord::client

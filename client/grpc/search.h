@@ -1,0 +1,73 @@
+#pragma once
+
+#include <chrono>
+#include <deque>
+#include <future>
+#include <list>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "gradcoord/client/route.h"
+#include "handshake.h"
+
+namespace gradcoord::client {
+
+// Looks names up with the system's resolver, afresh each time, and without blocking.
+class Resolver {
+ public:
+  // The host's IP addresses, none if it is unknown, or nothing yet. Each answer starts one further
+  // along than the last, so that no address is always tried first.
+  std::optional<std::vector<std::string>> Poll(const std::string& host);
+
+ private:
+  struct Name {
+    std::future<std::vector<std::string>> lookup;
+    size_t turn = 0;
+  };
+  std::map<std::string, Name> names_;
+};
+
+// One try at a target. It hands out the host's IP addresses one by one, for its caller to dial side
+// by side until one answers, and finds out why none did. It never blocks.
+class Search {
+ public:
+  // How often to call Next while busy().
+  static constexpr std::chrono::milliseconds kPollInterval{2};
+
+  Search(Route::Target target, Secrets secrets, Resolver& resolver);
+
+  const Route::Target& target() const { return target_; }
+  const Secrets& secrets() const { return secrets_; }
+  // What the certificate must be for.
+  const std::string& name() const;
+
+  // An address to dial now.
+  std::optional<Address> Next();
+
+  // A dial failed. With `examine`, TLS may be the cause.
+  void OnFailed(const Address& ip, std::string cause, bool examine);
+
+  // Whether it has more to do than to wait for the dials.
+  bool busy() const { return !resolved_ || !untried_.empty() || !handshakes_.empty(); }
+
+  // Whether every address has failed.
+  bool failed() const { return !busy() && dialling_ == 0; }
+
+  // The most telling so far.
+  const Trouble& trouble() const { return trouble_; }
+
+ private:
+  Route::Target target_;
+  Secrets secrets_;
+  Resolver& resolver_;
+  bool resolved_ = false;
+  std::deque<std::string> untried_;
+  std::chrono::steady_clock::time_point next_at_;
+  int dialling_ = 0;
+  std::list<Handshake> handshakes_;
+  Trouble trouble_{"it did not answer"};
+};
+
+}  // namespace gradcoord::client

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "absl/status/status.h"
+#include "gradcoord/client/options.h"
+
+namespace gradcoord {
+
+// Fills in the credentials that are empty from GRADCOORD_TOKEN, GRADCOORD_TOKEN_FILE, and
+// GRADCOORD_TLS_CA, _CERT, _KEY and _SERVER_NAME. AuthError if they cannot then be used.
+absl::Status CredentialsFromEnvironment(JobOptions& options);
+
+}  // namespace gradcoord

@@ -1,0 +1,86 @@
+#include "secrets.h"
+
+#include <algorithm>
+#include <filesystem>
+#include <utility>
+
+#include "gradcoord/core/address.h"
+#include "gradcoord/core/text.h"
+#include "gradcoord/core/token.h"
+#include "gradcoord/credentials/pem.h"
+#include "gradcoord/credentials/token_file.h"
+
+namespace gradcoord::client {
+namespace {
+
+using credentials::ReadFile;
+
+// Opening a pipe a second time would wait for ever.
+absl::StatusOr<credentials::File> ReadRegular(std::string_view what, const std::string& path) {
+  if (std::error_code ignored; std::filesystem::is_other(path, ignored)) {
+    return absl::InvalidArgumentError("the " + std::string{what} + " " + Quote(path) +
+                                      " must be a regular file: each new connection reads it");
+  }
+  return ReadFile(what, path);
+}
+
+absl::Status ReadTls(const TlsOptions& tls, Secrets& secrets) {
+  const std::string name{Trim(tls.server_name)};
+  if (tls.ca_file.empty()) {
+    if (tls.cert_file.empty() && tls.key_file.empty() && name.empty()) return absl::OkStatus();
+    return absl::InvalidArgumentError("TLS needs the coordinator's CA; set GRADCOORD_TLS_CA");
+  }
+  if (tls.cert_file.empty() != tls.key_file.empty()) {
+    return absl::InvalidArgumentError(
+        "a client certificate and its key go together; set GRADCOORD_TLS_CERT and "
+        "GRADCOORD_TLS_KEY");
+  }
+  if (!name.empty() &&
+      (std::count(name.begin(), name.end(), ':') == 1 || !ParseAddress("[" + name + "]:1"))) {
+    return absl::InvalidArgumentError("the TLS server name " + Quote(name) +
+                                      " is not a host name or an IP address, with no port");
+  }
+  secrets.server_name = name;
+
+  const auto ca = ReadRegular("TLS CA", tls.ca_file);
+  if (!ca.ok()) return ca.status();
+  const auto authorities = credentials::ParseCertificates(*ca);
+  if (!authorities.ok()) return authorities.status();
+  secrets.ca = credentials::ToPem(*authorities);
+  if (tls.cert_file.empty()) return absl::OkStatus();
+
+  const auto certificate = ReadRegular("TLS certificate", tls.cert_file);
+  if (!certificate.ok()) return certificate.status();
+  const auto key = ReadRegular("TLS key", tls.key_file);
+  if (!key.ok()) return key.status();
+  const auto pair = credentials::ParseKeyPair(*certificate, *key);
+  if (!pair.ok()) return pair.status();
+  secrets.chain = credentials::ToPem(pair->chain);
+  secrets.key = credentials::ToPem(*pair->key);
+  return absl::OkStatus();
+}
+
+// The first of the file, so that workers can be given the coordinator's own.
+absl::StatusOr<std::string> ReadToken(const std::string& path) {
+  const auto file = ReadRegular("token file", path);
+  if (!file.ok()) return file.status();
+  auto tokens = credentials::ParseTokens(*file);
+  if (!tokens.ok()) return tokens.status();
+  return std::move(tokens->front().token);
+}
+
+}  // namespace
+
+absl::StatusOr<Secrets> ReadSecrets(const JobOptions& options) {
+  Secrets secrets{std::string{Trim(options.token)}};
+  if (auto problem = CheckToken(secrets.token)) return absl::InvalidArgumentError(*problem);
+  if (secrets.token.empty() && !options.token_file.empty()) {
+    absl::StatusOr<std::string> token = ReadToken(options.token_file);
+    if (!token.ok()) return token.status();
+    secrets.token = *std::move(token);
+  }
+  if (absl::Status status = ReadTls(options.tls, secrets); !status.ok()) return status;
+  return secrets;
+}
+
+}  // namespace gradcoord::client

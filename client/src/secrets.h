@@ -1,0 +1,25 @@
+#pragma once
+
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "gradcoord/client/options.h"
+
+namespace gradcoord::client {
+
+// What a worker presents and trusts, as its files stood at one moment.
+struct Secrets {
+  std::string token;
+  std::string ca;  // PEM, as are the next two. Empty without TLS.
+  std::string chain;
+  std::string key;
+  std::string server_name;
+
+  bool tls() const { return !ca.empty(); }
+  bool operator==(const Secrets&) const = default;
+};
+
+// The error is only a cause, with no kind.
+absl::StatusOr<Secrets> ReadSecrets(const JobOptions& options);
+
+}  // namespace gradcoord::client
