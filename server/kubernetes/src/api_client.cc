@@ -130,7 +130,7 @@ absl::StatusOr<Json> ApiClient::Exchange(const Call& call) {
     return absl::UnavailableError("the API server at " + server_.ToString() + " " + why);
   }
   Json reply = Json::parse(result->body, nullptr, /*allow_exceptions=*/false);
-  if (result->status / 100 == 2 && reply.is_object()) return reply;
+  if (result->status / 100 == 2 && !TextAt(reply, "/apiVersion").empty()) return reply;
   // Behind a load balancer, a new connection may reach a healthier server.
   if (result->status >= 500) client_.reset();
   return Refusal(result->status, reply);
