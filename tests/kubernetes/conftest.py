@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from cluster import Cluster, Namespace
+from pods import Release
 from processes import Processes
 
 sys.path.append(str(Path(__file__).parents[1] / "e2e"))  # For its training.py.
@@ -36,3 +37,11 @@ def ipv6():
     except OSError:
         pytest.skip("this machine has no IPv6")
     return "::1"
+
+
+@pytest.fixture
+def release(cluster, processes, bin_dir):
+    """Not installed yet."""
+    made = Release(cluster, processes, bin_dir)
+    yield made
+    made.stop()

@@ -7,7 +7,7 @@ import resource
 import pytest
 
 from cluster import encode
-from store_puppet import open_store_fixture  # noqa: F401
+from stores import open_store_fixture  # noqa: F401
 
 LEASE = {
     "store": 2**64 - 1,

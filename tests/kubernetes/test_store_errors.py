@@ -12,7 +12,7 @@ import pytest
 
 from cluster import make_certificate, replace_file
 from processes import wait_for
-from store_puppet import open_store_fixture  # noqa: F401
+from stores import open_store_fixture  # noqa: F401
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,156 @@
+"""A real API server takes the chart, and Helm installs, upgrades and removes it."""
+
+import json
+import re
+
+import pytest
+import yaml
+
+from cluster import CHART, HERE, ROOT, Namespace
+from monitoring_kinds import DEFINITIONS
+from processes import wait_for
+from stores import open_store_fixture  # noqa: F401
+
+ALL_OPTIONS = yaml.safe_load((HERE / "data" / "all-options.yaml").read_text())
+DEFAULTS = yaml.safe_load((CHART / "values.yaml").read_text())
+DEFAULT_KINDS = {
+    *("Deployment", "Service", "Secret", "PodDisruptionBudget", "NetworkPolicy"),
+    *("ServiceAccount", "Role", "RoleBinding"),
+}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def monitoring_kinds(cluster):
+    for definition in DEFINITIONS:
+        cluster.call("POST", "/apis/apiextensions.k8s.io/v1/customresourcedefinitions", definition)
+
+    def are_served():
+        text = cluster.request("GET", "/apis/monitoring.coreos.com/v1")[1]
+        return '"podmonitors"' in text and '"prometheusrules"' in text
+
+    wait_for(are_served, "the monitoring kinds")
+
+
+def apply(namespace, values, release="gradcoord"):
+    """Creates what the chart renders, with no unknown field or warning. Returns it by kind."""
+    manifests = namespace.folder / "manifests.yaml"
+    manifests.write_text(namespace.helm("template", values, release).stdout)
+    namespace.kubectl("create", "--validate=strict", "--warnings-as-errors", "-f", manifests)
+    objects = {o["kind"]: o for o in yaml.safe_load_all(manifests.read_text()) if o}
+
+    template = objects["Deployment"]["spec"]["template"]
+    status, text = namespace.admit_pod(template)
+    assert status == 201, text
+    selectors = [
+        objects["Service"]["spec"]["selector"],
+        objects["PodDisruptionBudget"]["spec"]["selector"]["matchLabels"],
+        objects["NetworkPolicy"]["spec"]["podSelector"]["matchLabels"],
+    ]
+    if "PodMonitor" in objects:
+        selectors.append(objects["PodMonitor"]["spec"]["selector"]["matchLabels"])
+    for selector in selectors:
+        assert selector and selector.items() <= template["metadata"]["labels"].items()
+    return objects
+
+
+def test_default_values_are_accepted_as_restricted(namespace):
+    objects = apply(namespace, {})
+    assert objects.keys() == DEFAULT_KINDS
+    assert namespace.get("services/gradcoord")["spec"]["clusterIP"] == "None"
+
+    template = objects["Deployment"]["spec"]["template"]
+    security = template["spec"]["containers"][0].pop("securityContext")
+    assert security["readOnlyRootFilesystem"]
+    assert "violates PodSecurity" in namespace.admit_pod(template)[1]  # So the level is enforced.
+
+
+def test_all_options_are_accepted_under_an_awkward_release_name(namespace):
+    assert ALL_OPTIONS.keys() == DEFAULTS.keys()
+    objects = apply(namespace, ALL_OPTIONS, release="1." + "x" * 51)
+    assert objects.keys() == DEFAULT_KINDS - {"Secret"} | {
+        *("PodMonitor", "PrometheusRule", "ConfigMap")
+    }
+    container = objects["Deployment"]["spec"]["template"]["spec"]["containers"][0]
+    assert container["image"] == "registry.example/gradcoord:20260101"
+    # An empty list of peers must close its port, not open it to all.
+    ingress = objects["NetworkPolicy"]["spec"]["ingress"]
+    assert [rule["ports"] for rule in ingress] == [[{"port": 9000}]]
+
+    files = CHART / "files"
+    assert objects["PrometheusRule"]["spec"] == yaml.safe_load((files / "alerts.yaml").read_text())
+    assert objects["ConfigMap"]["data"]["gradcoord.json"] == (files / "dashboard.json").read_text()
+
+
+@pytest.mark.parametrize(
+    ("values", "words"),
+    [
+        ({"image": {"repository": ""}}, "set image.repository"),
+        ({"replicaCount": 2}, "replicaCount"),
+        ({"leaseDuration": "soon"}, "leaseDuration"),
+        ({"ports": {"http": 7411}}, "must differ"),
+        ({"auth": {"key": "other"}}, "auth.key needs auth.existingSecret"),
+        ({"tls": {"requireClientCertificates": True}}, "needs tls.existingSecret"),
+    ],
+)
+def test_bad_values_are_refused(namespace, values, words):
+    helm = namespace.helm("template", values, check=False)
+    assert helm.returncode == 1 and words in helm.stderr, helm
+
+
+def test_upgrade_keeps_the_token_and_the_notes_remove_what_is_left(cluster, namespace, open_store):
+    notes = namespace.helm("install").stdout
+    assert f"GRADCOORD_ADDRESS=gradcoord.{namespace.name}.svc:7411" in notes
+    token = namespace.get("secrets/gradcoord")["data"]["token"]
+    store = open_store("gradcoord")
+    store.call("swap_lease")
+    store.call("swap_job", job="unfinished")
+
+    namespace.helm("upgrade", {"logFormat": "text", "podMonitor": {"enabled": True}})
+    assert "--log-format=text" in json.dumps(namespace.get("deployments/gradcoord"))
+    assert namespace.get("secrets/gradcoord")["data"]["token"] == token
+    (endpoint,) = namespace.get("podmonitors/gradcoord")["spec"]["podMetricsEndpoints"]
+    assert endpoint["authorization"]["credentials"] == {"name": "gradcoord", "key": "token"}
+    assert token not in Namespace(cluster).helm("template").stdout
+
+    cluster.run("helm", "uninstall", "gradcoord", "-n", namespace.name)
+    kinds = ("secrets", "deployments", "leases", "configmaps")
+    assert [len(namespace.get(kind)["items"]) for kind in kinds] == [0, 0, 1, 1]
+    cluster.run("kubectl", *re.search(r"kubectl (.* delete .*)", notes).group(1).split())
+    assert not any(namespace.get(kind)["items"] for kind in kinds)
+
+
+def test_account_may_do_what_the_store_does_and_no_more(cluster, namespace, open_store):
+    apply(namespace, {})
+    token = namespace.token("gradcoord")
+    namespace.wait_for_access(token, "configmaps")
+    user = f"system:serviceaccount:{namespace.name}:gradcoord"
+    earlier = len(cluster.audited_calls(user))
+
+    store = open_store("gradcoord", credentials=namespace.credentials(token))
+    store.call("swap_lease")
+    store.call("swap_lease", version=store.call("read_lease")["version"])
+    store.call("swap_job", job="a")
+    store.call("swap_job", job="a", version=store.call("read_job", job="a")["version"])
+    store.call("remove_job", job="a", version=store.call("list_jobs")[0]["version"])
+    used = {(c["objectRef"]["resource"], c["verb"]) for c in cluster.audited_calls(user)[earlier:]}
+
+    def rights(token, space):
+        path = "/apis/authorization.k8s.io/v1/selfsubjectrulesreviews"
+        review = cluster.call("POST", path, {"spec": {"namespace": space}}, token)
+        rules = review["status"]["resourceRules"]
+        return {(r, verb) for rule in rules for r in rule["resources"] for verb in rule["verbs"]}
+
+    of_anybody = rights(namespace.token("default"), namespace.name)
+    assert rights(token, namespace.name) - of_anybody == used
+    assert rights(token, "default") == of_anybody
+    assert cluster.request("GET", namespace.path("leases/other"), token=token)[0] == 403
+
+
+@pytest.mark.parametrize(
+    "file", sorted((ROOT / "deploy" / "examples").iterdir()), ids=lambda file: file.stem
+)
+def test_example_is_accepted_as_restricted(namespace, file):
+    namespace.kubectl("create", "--validate=strict", "--warnings-as-errors", "-f", file)
+    job = list(yaml.safe_load_all(file.read_text()))[-1]
+    status, text = namespace.admit_pod(job["spec"]["template"])
+    assert status == 201, text
