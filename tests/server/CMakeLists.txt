@@ -4,10 +4,12 @@ target_link_libraries(gradcoord_test_cluster
 
 gradcoord_test(coordinator_test
   SOURCES
+    elastic_test.cc
     large_job_test.cc
     layout_test.cc
     limits_test.cc
     membership_test.cc
     order_test.cc
     replica_test.cc
-  LIBRARIES gradcoord_test_cluster)
+    takeover_test.cc
+  LIBRARIES gradcoord_test_cluster GTest::gmock)

@@ -18,8 +18,8 @@ using testing::AssertionSuccess;
 Worker::Worker(Cluster& cluster, const v1::Join& identity, Time timeout)
     : rank(identity.rank()), session(identity, "coordinator:7000", timeout), cluster_(cluster) {}
 
-void Worker::Join() {
-  session.Join(cluster_.now_);
+void Worker::Join(std::optional<uint64_t> progress) {
+  session.Join(cluster_.now_, progress);
   Begin();
 }
 
@@ -119,6 +119,14 @@ std::vector<double> Worker::values() const {
   return {answer->result.values().values().begin(), answer->result.values().values().end()};
 }
 
+std::vector<int> Worker::holders() const {
+  std::vector<int> ranks;
+  for (const v1::RankRange& range : joined().holders()) {
+    for (int holder = range.first(); holder <= range.last(); ++holder) ranks.push_back(holder);
+  }
+  return ranks;
+}
+
 void Worker::Begin() {
   answer.reset();
   cluster_.ready_.push_back(this);
@@ -159,6 +167,44 @@ bool Worker::Pump() {
   if (auto taken = session.TakeAnswer()) answer = std::move(taken);
   if (answer && answer->result.has_declared()) layout_ = answer->result.declared();
   return !inbox_.empty();
+}
+
+Cluster::Cluster(const server::Config& config, bool stored) : coordinator(config), config_(config) {
+  if (stored) leadership_.emplace().set_store(7);
+  Boot();
+}
+
+void Cluster::Boot() {
+  std::destroy_at(&coordinator);
+  if (leadership_) {
+    leadership_->set_term(leadership_->term() + 1);
+    std::construct_at(&coordinator, config_, *leadership_);
+  } else {
+    std::construct_at(&coordinator, config_);
+  }
+  coordinator.Watch();
+  for (const auto& [name, record] : store)
+    EXPECT_EQ(coordinator.Restore(record, now_), std::nullopt);
+}
+
+void Cluster::Restart() {
+  Boot();
+  for (const auto& [stream, worker] : std::exchange(streams_, {})) {
+    if (worker->stream_ != stream) continue;
+    worker->stream_.reset();
+    worker->inbox_.clear();
+    worker->deaf = false;
+    worker->session.OnStreamClosed("connection reset", now_);
+    ready_.push_back(worker);
+  }
+  Settle();
+}
+
+Worker& Cluster::AddToPool(int min_workers, int max_workers, const std::string& name) {
+  v1::Join identity = Identity(0, 0, name);
+  identity.set_min_workers(min_workers);
+  identity.set_max_workers(max_workers);
+  return Add(identity, std::chrono::hours(1));
 }
 
 v1::Join Cluster::Identity(int rank, int world_size, const std::string& name) {
@@ -225,7 +271,17 @@ v1::JobStatus Cluster::Status(const std::string& name) const {
 }
 
 void Cluster::Route() {
-  for (const auto& [stream, message] : std::exchange(coordinator.output(), {}).sends) {
+  while (!coordinator.output().writes.empty()) {
+    for (const auto& [job, record] : std::exchange(coordinator.output().writes, {})) {
+      ++writes;
+      if (!store_failure && record) store[job] = *record;
+      if (!store_failure && !record) store.erase(job);
+      coordinator.OnStored(job, store_failure, now_);
+    }
+  }
+  const server::Output output = std::exchange(coordinator.output(), {});
+  events.insert(events.end(), output.events.begin(), output.events.end());
+  for (const auto& [stream, message] : output.sends) {
     const auto found = streams_.find(stream);
     if (found == streams_.end() || found->second->stream_ != stream || found->second->deaf) {
       continue;

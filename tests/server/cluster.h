@@ -28,7 +28,7 @@ class Worker {
  public:
   Worker(Cluster& cluster, const v1::Join& identity, Time timeout);
 
-  void Join();
+  void Join(std::optional<uint64_t> progress = {});
   void Call(v1::Contribution contribution, const std::string& group = "",
             client::ShardSumSource shard_sums = nullptr);
   void Open(const std::string& group, const std::vector<int>& ranks);
@@ -50,6 +50,8 @@ class Worker {
   std::vector<double> values() const;
   const v1::StepResult& step() const { return answer.value().result.step(); }
   uint64_t epoch() const { return session.joined().epoch(); }
+  const v1::Joined& joined() const { return session.joined(); }
+  std::vector<int> holders() const;
 
   const int rank;
   client::Session session;
@@ -81,29 +83,43 @@ using Job = std::deque<Worker>;
 
 class Cluster {
  public:
-  explicit Cluster(const server::Config& config = {}) : coordinator(config) {}
+  // With `stored`, the coordinator has a store.
+  explicit Cluster(const server::Config& config = {}, bool stored = false);
 
   // All of a job's ranks, joined. Rank r runs on host "node<r>" with pid 100 + r.
   Job& Start(int world_size, const std::string& name = "run1", const std::string& host = "node");
   // One more process, which has called Join.
   Worker& Add(const v1::Join& identity, Time timeout = minutes(5));
   Worker& Add(int rank, int world_size, const std::string& name = "run1");
+  // A worker of an elastic job.
+  Worker& AddToPool(int min_workers, int max_workers, const std::string& name = "run1");
   v1::Join Identity(int rank, int world_size, const std::string& name = "run1");
 
   // Opens a stream with no session behind it, and returns the replies to `message`.
   std::vector<v1::CoordinatorMessage> SendOnNewStream(const v1::WorkerMessage& message);
+
+  // Kills the coordinator, and starts another on its store, if it has one.
+  void Restart();
 
   void Wait(Time duration, Time tick = server::Coordinator::kTick);
   Time now() const { return now_; }
   v1::JobStatus Status(const std::string& name = "run1") const;
 
   server::Coordinator coordinator;
+  std::map<std::string, v1::JobRecord> store;
+  std::optional<std::string> store_failure;  // What every write gets.
+  int writes = 0;
+  std::vector<server::Event> events;
 
  private:
   friend class Worker;
   void Route();
   void Settle();
 
+  void Boot();
+
+  server::Config config_;
+  std::optional<v1::Leadership> leadership_;
   Time now_ = std::chrono::hours(1);
   std::deque<Job> jobs_;
   std::map<server::StreamId, Worker*> streams_;
