@@ -27,9 +27,10 @@ add_executable(gradcoord
   src/signals.cc
   src/status/status.cc)
 target_link_libraries(gradcoord PRIVATE
-  gradcoord_cli_text gradcoord::client gradcoord::kernels gradcoord::server absl::statusor
-  CLI11::CLI11 spdlog::spdlog)
+  gradcoord_cli_text gradcoord::access gradcoord::client gradcoord::directory_store
+  gradcoord::kernels gradcoord::kubernetes gradcoord::observe gradcoord::server
+  absl::statusor absl::time CLI11::CLI11 nlohmann_json::nlohmann_json spdlog::spdlog)
 
 # Optimising these libraries' templates takes far longer than it could ever save.
-set_source_files_properties(src/arguments.cc src/logging.cc src/status/json.cc
+set_source_files_properties(src/arguments.cc src/logging.cc src/messages.cc src/status/json.cc
   PROPERTIES COMPILE_OPTIONS -O0)

@@ -1,115 +1,34 @@
 #include "arguments.h"
 
-#include <algorithm>
 #include <array>
 #include <cstdlib>
 #include <string_view>
 
 #include <CLI/CLI.hpp>
 
-#include "absl/strings/ascii.h"
+#include "flags.h"
 #include "gradcoord/core/address.h"
-#include "gradcoord/core/limits.h"
 #include "gradcoord/core/text.h"
 #include "gradcoord/core/version.h"
 #include "messages.h"
-#include "units.h"
 
 namespace gradcoord::cli {
 namespace {
 
 constexpr Time kShortestTimer = std::chrono::milliseconds(1);
-constexpr Time kLongestTimer = std::chrono::hours(24 * 30);
-constexpr size_t kSmallestBudget = size_t{1} << 10;
+constexpr Time kShortestLease = std::chrono::milliseconds(100);
 constexpr size_t kLargestCount = 1'000'000'000;
 constexpr size_t kHelpColumn = 34;
 constexpr size_t kMessageBytes = 600;
 constexpr std::array<std::string_view, 3> kLogLevels = {"info", "warn", "off"};
-
-// CLI11 reports through exceptions. They end in ParseArguments.
-[[noreturn]] void Refuse(const std::string& message) { throw CLI::ValidationError(message); }
-
-// `read` stores the value if it is what `expected` describes, and says whether it was.
-CLI::Option* AddValue(CLI::App& app, const std::string& names, const std::string& type,
-                      const std::string& help, const std::string& expected,
-                      const std::function<bool(const std::string&)>& read) {
-  const auto store = [=](const CLI::results_t& values) {
-    if (!read(values.back())) {
-      Refuse(names.substr(0, names.find(',')) + " is " + Quote(values.back()) + "; it must be " +
-             expected);
-    }
-    return true;
-  };
-  return app.add_option(names, CLI::callback_t(store), help)->type_name(type)->take_last();
-}
-
-CLI::Option* AddDuration(CLI::App& app, const std::string& name, Time& target, Time least,
-                         const std::string& help) {
-  const std::string expected = "a duration such as 500ms, 10s or 10m, from " +
-                               SpellDuration(least) + " to " + SpellDuration(kLongestTimer);
-  const auto read = [&target, least](const std::string& text) {
-    target = ParseDuration(text).value_or(Time::min());
-    return target >= least && target <= kLongestTimer;
-  };
-  return AddValue(app, name, "TIME", help, expected, read)->default_str(SpellDuration(target));
-}
-
-CLI::Option* AddSize(CLI::App& app, const std::string& name, size_t& target,
-                     const std::string& help) {
-  const auto read = [&target](const std::string& text) {
-    target = ParseSize(text).value_or(0);
-    return target >= kSmallestBudget;
-  };
-  const std::string expected =
-      "a size such as 512MiB or 2GiB, and at least " + SpellSize(kSmallestBudget);
-  return AddValue(app, name, "SIZE", help, expected, read)->default_str(SpellSize(target));
-}
-
-template <typename Count>
-CLI::Option* AddCount(CLI::App& app, const std::string& names, Count& target, size_t most,
-                      const std::string& help) {
-  const auto read = [&target, most](const std::string& text) {
-    const size_t count = ParseCount(text).value_or(0);
-    target = static_cast<Count>(count);
-    return count >= 1 && count <= most;
-  };
-  return AddValue(app, names, "N", help, "a whole number from 1 to " + std::to_string(most), read)
-      ->default_str(target == 0 ? "" : std::to_string(target));
-}
-
-void AddAddress(CLI::App& app, const std::string& name, std::string& target,
-                const std::string& help) {
-  const auto read = [&target](const std::string& text) {
-    target = Trim(text);
-    return ParseAddress(text).has_value();
-  };
-  const std::string expected =
-      "HOST:PORT with a port up to 65535, such as 127.0.0.1:7411 or [::1]:7411";
-  AddValue(app, name, "HOST:PORT", help, expected, read)->default_str(target);
-}
-
-void AddJob(CLI::App& app, std::string& target, const std::string& help) {
-  const auto read = [&target](const std::string& text) {
-    target = text;
-    return !CheckName("job name", text, limits::kNameBytes).has_value();
-  };
-  const std::string expected = "1 to " + std::to_string(limits::kNameBytes) + " bytes of UTF-8";
-  AddValue(app, "--job", "NAME", help, expected, read)->default_str(target);
-}
+constexpr std::array<std::string_view, 2> kLogFormats = {"text", "json"};
 
 void AddCoordinator(CLI::App& app, CoordinatorOptions& options) {
   AddAddress(app, "--listen", options.listen, "Where workers connect; port 0 picks a free one");
-  const std::string levels = "info, warn or off";
-  const auto read_level = [&options](const std::string& text) {
-    const std::string name = absl::AsciiStrToLower(std::string(Trim(text)));
-    const auto* level =
-        std::find(kLogLevels.begin(), kLogLevels.end(), name == "warning" ? "warn" : name);
-    if (level == kLogLevels.end()) return false;
-    options.log_level = static_cast<LogLevel>(level - kLogLevels.begin());
-    return true;
-  };
-  AddValue(app, "--log-level", "LEVEL", "One of " + levels, levels, read_level)
-      ->default_str(std::string(kLogLevels[static_cast<size_t>(options.log_level)]));
+  AddAddress(app, "--http", options.http, "Serve metrics, probes and the status page here");
+  app.add_flag("--allow-unauthenticated", options.allow_unauthenticated,
+               "Let anyone in, even on an address that is not loopback");
+  AddChoice(app, "--log-level", "LEVEL", options.log_level, kLogLevels);
 
   server::Config& config = options.config;
   for (CLI::Option* timer : {
@@ -123,6 +42,10 @@ void AddCoordinator(CLI::App& app, CoordinatorOptions& options) {
                        "Fail a round that waits this long on a live rank"),
            AddDuration(app, "--settle", config.settle, Time::zero(),
                        "How long a failing round waits to hear from the rest"),
+           AddDuration(app, "--gather", config.gather, Time::zero(),
+                       "How long a new elastic job waits for one more worker"),
+           AddDuration(app, "--abandon-timeout", config.abandon_timeout, kShortestTimer,
+                       "Forget a job that nobody comes back to for this long"),
        }) {
     timer->group("Coordinator timers (500ms, 10s, 10m, 1h)");
   }
@@ -133,6 +56,38 @@ void AddCoordinator(CLI::App& app, CoordinatorOptions& options) {
            AddSize(app, "--max-bytes", config.max_bytes, "Memory held for all jobs"),
        }) {
     limit->group("Coordinator limits");
+  }
+}
+
+void AddStore(CLI::App& app, CoordinatorOptions& options) {
+  server::KubernetesStoreOptions& kubernetes = options.kubernetes;
+  for (CLI::Option* flag : {
+           AddText(app, "--state-dir", "DIR", options.state_dir, "Keep jobs in this directory"),
+           AddText(app, "--kubernetes-store", "NAME", kubernetes.name,
+                   "Keep them in the Kubernetes API, under this name"),
+           AddText(app, "--kubernetes-namespace", "NAME", kubernetes.kubernetes_namespace,
+                   "Its namespace; by default the pod's"),
+           AddText(app, "--kubernetes-credentials", "DIR", kubernetes.credentials,
+                   "Holds token, ca.crt and namespace; by default the pod's"),
+           AddAddress(app, "--advertise", options.advertise,
+                      "Where standbys send workers to reach this coordinator"),
+           AddDuration(app, "--lease-duration", options.lease_duration, kShortestLease,
+                       "Replace a leader that is silent this long"),
+       }) {
+    flag->group("Store, for restarts and standbys");
+  }
+}
+
+void AddAccess(CLI::App& app, access::Options& options) {
+  for (CLI::Option* flag : {
+           AddText(app, "--token-file", "FILE", options.token_file,
+                   "Callers need one of its tokens, one a line"),
+           AddText(app, "--tls-cert", "FILE", options.tls_cert, "Speak TLS, with this PEM chain"),
+           AddText(app, "--tls-key", "FILE", options.tls_key, "Its private key"),
+           AddText(app, "--tls-client-ca", "FILE", options.tls_client_ca,
+                   "Callers need a certificate that this CA signed"),
+       }) {
+    flag->group("Access");
   }
 }
 
@@ -154,6 +109,9 @@ CLI::App& AddServe(CLI::App& app, ServeOptions& options) {
                                "Workers find it through GRADCOORD_ADDRESS. It stops on SIGINT or "
                                "SIGTERM.\n\nExample:\n  gradcoord serve --listen 127.0.0.1:7411");
   AddCoordinator(serve, options.coordinator);
+  AddChoice(serve, "--log-format", "FORMAT", options.coordinator.log_format, kLogFormats);
+  AddStore(serve, options.coordinator);
+  AddAccess(serve, options.coordinator.access);
   return serve;
 }
 
@@ -175,6 +133,8 @@ CLI::App& AddRun(CLI::App& app, RunOptions& options) {
       "Example:\n  gradcoord run -n 4 -- gradcoord-worker --data README.md --steps 100");
   run.prefix_command()->formatter(std::make_shared<RunFormatter>());
   AddCount(run, "-n,--workers", options.workers, kMaxLocalWorkers, "How many workers (required)");
+  AddCount(run, "--max-failures", options.max_failures, kMaxLocalWorkers,
+           "How many workers of an elastic job may fail without stopping the rest", 0);
   AddJob(run, options.job, "The job's name");
   AddDuration(run, "--stop-after", options.stop_after, Time::zero(),
               "From the first failure until the other workers get SIGTERM");
@@ -187,10 +147,20 @@ CLI::App& AddRun(CLI::App& app, RunOptions& options) {
 CLI::App& AddStatus(CLI::App& app, StatusOptions& options) {
   CLI::App& status =
       AddCommand(app, "status", "Show a coordinator's jobs, and who waits on whom",
+                 "It presents GRADCOORD_TOKEN or GRADCOORD_TOKEN_FILE, and reads GRADCOORD_TLS_CA, "
+                 "_CERT,\n_KEY and _SERVER_NAME, as workers do.\n\n"
                  "Example:\n  gradcoord status --address 127.0.0.1:7411 --job run1 --json");
   const char* const inherited = std::getenv("GRADCOORD_ADDRESS");
   if (inherited != nullptr && !Trim(inherited).empty()) options.address = Trim(inherited);
-  AddAddress(status, "--address", options.address, "The coordinator; GRADCOORD_ADDRESS if set");
+  const auto read = [&options](const std::string& text) {
+    options.address = Trim(text);
+    std::vector<Address> addresses;
+    return ParseAddress(text) || !ParseAddresses(text, addresses);
+  };
+  AddValue(status, "--address", "HOST:PORT",
+           "The coordinator, or several; GRADCOORD_ADDRESS if set",
+           "HOST:PORT with a port up to 65535, or several with commas between them", read)
+      ->default_str(options.address);
   AddJob(status, options.job, "Show this job alone");
   status.add_flag("--json", options.json, "Print JSON, with every member, instead of tables");
   AddDuration(status, "--timeout", options.timeout, kShortestTimer, "The longest wait for a reply");
@@ -199,6 +169,21 @@ CLI::App& AddStatus(CLI::App& app, StatusOptions& options) {
 
 [[noreturn]] void RefuseStray(const std::string& word) {
   Refuse((word.starts_with('-') ? "unknown option " : "unexpected argument ") + Quote(word));
+}
+
+void CheckServe(const CLI::App& serve) {
+  const auto given = [&](const std::string& flag) { return serve.count(flag) > 0; };
+  if (given("--state-dir") && given("--kubernetes-store")) {
+    Refuse("give --state-dir or --kubernetes-store, but not both");
+  }
+  for (const auto& [flag, needed] : std::initializer_list<std::pair<std::string, std::string>>{
+           {"--kubernetes-namespace", "--kubernetes-store"},
+           {"--kubernetes-credentials", "--kubernetes-store"},
+           {"--tls-cert", "--tls-key"},
+           {"--tls-key", "--tls-cert"},
+           {"--tls-client-ca", "--tls-cert"}}) {
+    if (given(flag) && !given(needed)) Refuse(flag + " needs " + needed);
+  }
 }
 
 // `loose` is what CLI11 left over, and `rest` is "--" and all that follows, if there is one.
@@ -210,6 +195,10 @@ void CompleteRun(RunOptions& options, const std::vector<std::string>& loose,
   options.command = loose;
   options.command.insert(options.command.end(), rest.begin(), rest.end());
   if (options.command.empty()) Refuse("say what each worker runs, with -- COMMAND...");
+  if (options.max_failures >= options.workers) {
+    Refuse("--max-failures is " + std::to_string(options.max_failures) +
+           "; it must be less than -n");
+  }
   const size_t max_ranks = options.coordinator.config.max_ranks;
   if (static_cast<size_t>(options.workers) > max_ranks) {
     Refuse("-n is " + std::to_string(options.workers) + ", more than the " +
@@ -251,10 +240,15 @@ Invocation ParseArguments(int argc, char** argv) {
       return run_options;
     }
     if (rest.size() > 1) RefuseStray(rest[1]);
-    if (serve.parsed()) return serve_options;
+    if (serve.parsed()) {
+      CheckServe(serve);
+      return serve_options;
+    }
     // The flag was checked when it was read, so this came from the environment.
-    if (!ParseAddress(status_options.address)) {
-      Refuse("GRADCOORD_ADDRESS: " + BadAddress(status_options.address));
+    std::vector<Address> addresses;
+    if (const auto problem = ParseAddresses(status_options.address, addresses);
+        problem && !ParseAddress(status_options.address)) {
+      Refuse("GRADCOORD_ADDRESS: " + *problem);
     }
     return status_options;
   } catch (const CLI::Success& request) {

@@ -6,8 +6,14 @@
 
 #include <csignal>
 #include <string>
+#include <tuple>
+#include <utility>
 
+#include "gradcoord/access/gate.h"
 #include "gradcoord/core/address.h"
+#include "gradcoord/observe/http_server.h"
+#include "gradcoord/server/directory_store.h"
+#include "log_queue.h"
 #include "messages.h"
 
 namespace gradcoord::cli {
@@ -31,37 +37,94 @@ bool IsLoopback(const addrinfo& entry) {
          (IN6_IS_ADDR_V4MAPPED(&ip) && ip.s6_addr[12] == IN_LOOPBACKNET);
 }
 
-bool IsLoopback(const std::string& address) {
+// An unknown host is not, since listening on it fails with a better message.
+bool IsExposed(const std::string& address) {
   const std::string host = ParseAddress(address).value_or(Address()).host;
   const addrinfo hints = {.ai_family = AF_UNSPEC, .ai_socktype = SOCK_STREAM};
   addrinfo* entries = nullptr;
-  if (getaddrinfo(host.c_str(), nullptr, &hints, &entries) != 0) return false;
-  bool loopback = true;
+  if (host.empty() || getaddrinfo(host.c_str(), nullptr, &hints, &entries) != 0) return false;
+  bool exposed = false;
   for (const addrinfo* entry = entries; entry != nullptr; entry = entry->ai_next) {
-    loopback = loopback && IsLoopback(*entry);
+    exposed = exposed || !IsLoopback(*entry);
   }
   freeaddrinfo(entries);
-  return loopback;
+  return exposed;
+}
+
+absl::Status CheckExposure(const CoordinatorOptions& options, bool takes_tokens) {
+  if (options.access.authenticates()) return absl::OkStatus();
+  for (const auto& [flag, address, harm] :
+       {std::tuple("--listen ", options.listen, "join, read or disturb"),
+        std::tuple("--http ", options.http, "read")}) {
+    if (!IsExposed(address)) continue;
+    const std::string risk = flag + address +
+                             " is not a loopback address, and there is no authentication: whoever "
+                             "can reach it can " +
+                             harm + " any job";
+    if (!options.allow_unauthenticated) {
+      return absl::FailedPreconditionError(
+          risk + (takes_tokens ? ". Give --token-file or --tls-client-ca, or" : ". Give") +
+          " --allow-unauthenticated to accept that.");
+    }
+    Say((options.log_format == LogFormat::kText ? "warning: " : "") + risk, "warning");
+  }
+  return absl::OkStatus();
+}
+
+// Null if the options ask for none.
+absl::StatusOr<std::unique_ptr<server::Store>> OpenStore(const CoordinatorOptions& options) {
+  if (!options.state_dir.empty()) return server::OpenDirectoryStore(options.state_dir);
+  if (!options.kubernetes.name.empty()) return server::OpenKubernetesStore(options.kubernetes);
+  return nullptr;
 }
 
 }  // namespace
 
-std::unique_ptr<server::Server> StartCoordinator(const CoordinatorOptions& options,
-                                                 LogStyle style) {
+Coordinator::Coordinator() = default;
+
+Coordinator::~Coordinator() {
+  http_.reset();
+  server_.reset();
+  DrainLogQueue();
+}
+
+absl::StatusOr<std::unique_ptr<Coordinator>> Coordinator::Start(const CoordinatorOptions& options,
+                                                                LogStyle style, OnFatal on_fatal) {
   SetUpLogging(options.log_level, style);
   RaiseDescriptorLimit();
-  std::signal(SIGPIPE, SIG_IGN);  // Jobs carry on when the log's reader goes away.
-  auto server = server::Server::Start(options.listen, options.config);
-  if (!server.ok()) {
-    Fail(server.status());
-    return nullptr;
+  std::signal(SIGPIPE, SIG_IGN);  // Jobs carry on when the log's reader goes away,
+  std::signal(SIGXFSZ, SIG_IGN);  // and when a file reaches its limit.
+  if (absl::Status status = CheckExposure(options, style != LogStyle::kBesideWorkers);
+      !status.ok()) {
+    return status;
   }
-  if (const std::string& address = (*server)->address(); !IsLoopback(address)) {
-    Say("warning: " + address +
-        " is not a loopback address, and there is no authentication: whoever can reach it can "
-        "join, read or disturb any job");
-  }
-  return *std::move(server);
+  const auto gate = access::Gate::Open(options.access, Log);
+  if (!gate.ok()) return gate.status();
+  auto store = OpenStore(options);
+  if (!store.ok()) return store.status();
+  const auto monitor = options.http.empty() ? nullptr : std::make_shared<observe::Monitor>();
+
+  std::unique_ptr<Coordinator> coordinator(new Coordinator);
+  auto server = server::Server::Start(options.listen, options.config,
+                                      {.store = *std::move(store),
+                                       .advertise = options.advertise,
+                                       .lease_duration = options.lease_duration,
+                                       .on_fatal = std::move(on_fatal),
+                                       .observer = monitor,
+                                       .gate = *gate});
+  if (!server.ok()) return server.status();
+  coordinator->server_ = *std::move(server);
+  if (monitor == nullptr) return coordinator;
+
+  const auto status = [&server = *coordinator->server_](const v1::StatusRequest& request) {
+    return server.Status(request);
+  };
+  auto http = observe::HttpServer::Start(options.http, *monitor, {.status = status, .gate = *gate});
+  if (!http.ok()) return http.status();
+  coordinator->http_ = *std::move(http);
+  return coordinator;
 }
+
+std::string Coordinator::http_address() const { return http_ ? http_->address() : ""; }
 
 }  // namespace gradcoord::cli

@@ -1,15 +1,38 @@
 #pragma once
 
+#include <functional>
 #include <memory>
+#include <string>
 
 #include "gradcoord/server/server.h"
 #include "logging.h"
 #include "options.h"
 
+namespace gradcoord::observe {
+class HttpServer;
+}  // namespace gradcoord::observe
+
 namespace gradcoord::cli {
 
-// Readies this process to be a coordinator and starts one, or says why it cannot and returns null.
-// Threads run from here on, so fork and block signals first.
-std::unique_ptr<server::Server> StartCoordinator(const CoordinatorOptions& options, LogStyle style);
+// A server with all that the flags put around it. Destroying it also writes out the log.
+class Coordinator {
+ public:
+  using OnFatal = std::function<void(const absl::Status&)>;  // As in ServerOptions.
+
+  // Readies this process to be a coordinator, and starts one. Threads run from here on, so fork and
+  // block signals first.
+  static absl::StatusOr<std::unique_ptr<Coordinator>> Start(const CoordinatorOptions& options,
+                                                            LogStyle style, OnFatal on_fatal = {});
+  ~Coordinator();
+
+  const server::Server& server() const { return *server_; }
+  std::string http_address() const;  // Empty without --http.
+
+ private:
+  Coordinator();
+
+  std::unique_ptr<server::Server> server_;
+  std::unique_ptr<observe::HttpServer> http_;
+};
 
 }  // namespace gradcoord::cli

@@ -12,6 +12,7 @@
 #include <utility>
 
 #include "gradcoord/core/text.h"
+#include "messages.h"
 
 namespace gradcoord::cli {
 namespace {
@@ -71,8 +72,8 @@ class LogQueue {
       bytes_ -= line.size();
       lines_.pop_front();
       if (lines_.empty() && dropped_ > 0) {
-        Append("gradcoord: dropped " + FormatCount(std::exchange(dropped_, 0), "line") +
-               " of a log that was read too slowly\n");
+        Append(MessageLine("warning", "dropped " + FormatCount(std::exchange(dropped_, 0), "line") +
+                                          " of a log that was read too slowly"));
       }
       changed_.notify_all();
     }

@@ -35,6 +35,17 @@ class BriefMessage : public spdlog::custom_flag_formatter {
   }
 };
 
+class JsonFormatter : public spdlog::formatter {
+ public:
+  void format(const spdlog::details::log_msg& message, spdlog::memory_buf_t& out) override {
+    const std::string line = MessageLine(message.level == spdlog::level::info ? "info" : "warning",
+                                         {message.payload.data(), message.payload.size()});
+    out.append(line.data(), line.data() + line.size());
+  }
+
+  std::unique_ptr<formatter> clone() const override { return std::make_unique<JsonFormatter>(); }
+};
+
 class QueueSink : public spdlog::sinks::base_sink<std::mutex> {
  protected:
   void sink_it_(const spdlog::details::log_msg& message) override {
@@ -53,6 +64,9 @@ void SetUpLogging(LogLevel level, LogStyle style) {
   logger->set_level(kLevels[static_cast<size_t>(level)]);
   if (style == LogStyle::kService) {
     logger->set_pattern("%Y-%m-%d %H:%M:%S.%e %l %v");
+  } else if (style == LogStyle::kJson) {
+    UseJsonLines();
+    logger->set_formatter(std::make_unique<JsonFormatter>());
   } else {
     auto formatter = std::make_unique<spdlog::pattern_formatter>();
     formatter->add_flag<BriefMessage>('*').set_pattern(
@@ -60,6 +74,11 @@ void SetUpLogging(LogLevel level, LogStyle style) {
     logger->set_formatter(std::move(formatter));
   }
   spdlog::set_default_logger(std::move(logger));
+}
+
+void Log(bool warning, const std::string& text) {
+  spdlog::default_logger_raw()->log(warning ? spdlog::level::warn : spdlog::level::info,
+                                    spdlog::string_view_t(text));
 }
 
 }  // namespace gradcoord::cli

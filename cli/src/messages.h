@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <string_view>
 
 #include "absl/status/status.h"
 
@@ -12,9 +13,15 @@ inline constexpr int kExitUsage = 2;
 // What begins a message: on a terminal, the codes that erase a worker's unfinished progress line.
 const char* LineStart();
 
-// Writes "gradcoord: " and `message` to standard error in one piece, so that workers that share the
-// stream cannot split it.
-void Say(const std::string& message);
+// From now on, messages are JSON objects with a time and a level. Call it before any thread starts.
+void UseJsonLines();
+
+// "gradcoord: " and `message`, or the JSON, with a line end.
+std::string MessageLine(std::string_view level, const std::string& message);
+
+// Writes that to standard error in one piece, so that workers that share the stream cannot split
+// it.
+void Say(const std::string& message, std::string_view level = "error");
 
 // Says what is wrong, and returns kExitFailure.
 int Fail(const absl::Status& status);

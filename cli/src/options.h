@@ -4,8 +4,11 @@
 #include <string>
 #include <vector>
 
+#include "gradcoord/access/options.h"
 #include "gradcoord/core/time.h"
 #include "gradcoord/server/config.h"
+#include "gradcoord/server/kubernetes_store.h"
+#include "gradcoord/server/server.h"
 
 // What the command line asks for, once it is checked.
 namespace gradcoord::cli {
@@ -14,11 +17,22 @@ inline constexpr const char* kDefaultAddress = "127.0.0.1:7411";
 inline constexpr int kMaxLocalWorkers = 1024;
 
 enum class LogLevel { kInfo, kWarn, kOff };
+enum class LogFormat { kText, kJson };
 
 struct CoordinatorOptions {
   std::string listen;
   LogLevel log_level = LogLevel::kInfo;
   server::Config config;
+  LogFormat log_format = LogFormat::kText;
+  std::string http;  // Empty for none.
+
+  std::string state_dir;  // At most one of these two stores.
+  server::KubernetesStoreOptions kubernetes;
+  std::string advertise;
+  Time lease_duration = server::ServerOptions().lease_duration;
+
+  access::Options access;
+  bool allow_unauthenticated = false;
 };
 
 struct ServeOptions {
@@ -28,6 +42,7 @@ struct ServeOptions {
 struct RunOptions {
   CoordinatorOptions coordinator{.listen = "127.0.0.1:0", .log_level = LogLevel::kWarn};
   int workers = 0;
+  int max_failures = 0;  // Workers that may fail without stopping the rest.
   std::string job = "default";
   Time stop_after = std::chrono::seconds(3);  // From the first failure to SIGTERM.
   Time kill_after = std::chrono::seconds(5);  // From a request to stop to SIGKILL.
@@ -35,8 +50,8 @@ struct RunOptions {
 };
 
 struct StatusOptions {
-  std::string address = kDefaultAddress;
-  std::string job;  // Empty for every job.
+  std::string address = kDefaultAddress;  // Or several, with commas between them.
+  std::string job;                        // Empty for every job.
   bool json = false;
   Time timeout = std::chrono::seconds(5);
 };

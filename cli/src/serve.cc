@@ -1,11 +1,13 @@
 #include "serve.h"
 
+#include <unistd.h>
+
 #include <array>
+#include <atomic>
 #include <cstdio>
 
 #include "coordinator.h"
 #include "gradcoord/core/version.h"
-#include "log_queue.h"
 #include "messages.h"
 #include "signals.h"
 
@@ -14,18 +16,30 @@ namespace gradcoord::cli {
 int Serve(const ServeOptions& options) {
   const auto signals = SignalReader::Open(std::array{SIGINT, SIGTERM});
   if (!signals.ok()) return Fail(signals.status());
-  auto server = StartCoordinator(options.coordinator, LogStyle::kService);
-  if (server == nullptr) return kExitFailure;
+  absl::Status failure;
+  std::atomic<bool> failed = false;
+  const auto on_fatal = [&](const absl::Status& status) {
+    failure = status;
+    failed = true;
+    kill(getpid(), SIGTERM);
+  };
+  const bool json = options.coordinator.log_format == LogFormat::kJson;
+  auto coordinator = Coordinator::Start(options.coordinator,
+                                        json ? LogStyle::kJson : LogStyle::kService, on_fatal);
+  if (!coordinator.ok()) return Fail(coordinator.status());
 
-  // Scripts read the port from this line, so it is printed at every log level.
-  std::printf("gradcoord %s listening on %s\n", Version(), server->address().c_str());
+  // Scripts read the ports from these lines, so they are printed at every log level.
+  std::printf("gradcoord %s listening on %s\n", Version(),
+              (*coordinator)->server().address().c_str());
+  if (const std::string http = (*coordinator)->http_address(); !http.empty()) {
+    std::printf("http on %s\n", http.c_str());
+  }
   std::fflush(stdout);
   const int number = static_cast<int>(signals->Read().ssi_signo);
-  std::printf("stopping on %s\n", SignalName(number).c_str());
+  if (!failed) std::printf("stopping on %s\n", SignalName(number).c_str());
   std::fflush(stdout);
-  server.reset();
-  DrainLogQueue();
-  return 0;
+  coordinator->reset();
+  return failed ? Fail(failure) : 0;
 }
 
 }  // namespace gradcoord::cli

@@ -1,4 +1,11 @@
 gradcoord_room(server
-  SOURCES grpc_server.cc listen.cc log.cc
+  SOURCES
+    advertise.cc
+    grpc_server.cc
+    host.cc
+    listen.cc
+    log.cc
+    status_calls.cc
+    stream_calls.cc
   PUBLIC gradcoord::coordinator absl::statusor
-  PRIVATE gradcoord::service spdlog::spdlog Threads::Threads)
+  PRIVATE gradcoord::access gradcoord::leadership gradcoord::service spdlog::spdlog Threads::Threads)

@@ -59,6 +59,13 @@ int ExitCode(const Outcome& outcome) {
   return outcome.keeper_lost ? kExitFailure : 0;
 }
 
+std::string DescribeTolerated(const WorkerExit& worker, int nth, int most) {
+  // In an elastic job its rank is not the one that it was started with.
+  return "worker " + std::to_string(worker.rank) + " (pid " + std::to_string(worker.pid) +
+         ") failed with " + Ending(worker.status) + "; the rest go on (failure " +
+         std::to_string(nth) + " of --max-failures " + std::to_string(most) + ")";
+}
+
 std::string Summarize(const Outcome& outcome) {
   std::vector<std::string> clauses;
   if (!outcome.failures.empty()) {

@@ -32,6 +32,9 @@ int ExitCodeOfSignal(int signal);
 
 int ExitCode(const Outcome& outcome);
 
+// Of the `nth` failure that --max-failures lets pass.
+std::string DescribeTolerated(const WorkerExit& worker, int nth, int most);
+
 // One line, however many workers there are. Empty if all went well.
 std::string Summarize(const Outcome& outcome);
 

@@ -3,7 +3,6 @@
 #include <cerrno>
 
 #include "coordinator.h"
-#include "log_queue.h"
 #include "messages.h"
 #include "run/keeper.h"
 #include "run/outcome.h"
@@ -34,16 +33,17 @@ int Run(const RunOptions& options) {
   if (!signals.ok()) return Fail(signals.status());
   auto keeper = Keeper::Fork(options, program);
   if (!keeper.ok()) return Fail(keeper.status());
-  auto server = StartCoordinator(options.coordinator, LogStyle::kBesideWorkers);
-  if (server == nullptr) return kExitFailure;
+  auto coordinator = Coordinator::Start(options.coordinator, LogStyle::kBesideWorkers);
+  if (!coordinator.ok()) return Fail(coordinator.status());
+  if (const std::string http = (*coordinator)->http_address(); !http.empty())
+    Say("http on " + http);
 
-  (*keeper)->StartWorkers(server->address());
+  (*keeper)->StartWorkers((*coordinator)->server().address());
   Outcome outcome = Supervise(options, *signals, **keeper);
   // With every other writer gone, the summary is the last line.
   keeper->reset();
-  outcome.last_error = server->last_error();
-  server.reset();
-  DrainLogQueue();
+  outcome.last_error = (*coordinator)->server().last_error();
+  coordinator->reset();
 
   if (outcome.start_error != 0) return FailToStart(options, program, outcome.start_error);
   if (const std::string summary = Summarize(outcome); !summary.empty()) Say(summary);

@@ -26,6 +26,12 @@ bool IsSet(const char* name) {
 void SetEnvironment(const RunOptions& options, const std::string& address, int rank) {
   setenv("GRADCOORD_ADDRESS", address.c_str(), 1);
   setenv("GRADCOORD_JOB", options.job.c_str(), 1);
+  setenv("GRADCOORD_NO_RESTART", "1", 1);
+  // They are for some other coordinator. This one is plain.
+  for (const char* name : {"GRADCOORD_TOKEN_FILE", "GRADCOORD_TLS_CA", "GRADCOORD_TLS_CERT",
+                           "GRADCOORD_TLS_KEY", "GRADCOORD_TLS_SERVER_NAME"}) {
+    unsetenv(name);
+  }
   for (const char* name : {"GRADCOORD_RANK", "RANK", "LOCAL_RANK"}) {
     setenv(name, std::to_string(rank).c_str(), 1);
   }

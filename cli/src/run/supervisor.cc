@@ -6,6 +6,8 @@
 #include <chrono>
 #include <set>
 
+#include "messages.h"
+
 namespace gradcoord::cli {
 namespace {
 
@@ -57,7 +59,10 @@ class Supervisor {
   void OnExit(const WorkerExit& worker) {
     running_.erase(worker.rank);
     if (stopping_) return;
-    if (worker.status != 0) {
+    if (worker.status != 0 && tolerated_ < options_.max_failures) {
+      ++tolerated_;
+      Say(DescribeTolerated(worker, tolerated_, options_.max_failures));
+    } else if (worker.status != 0) {
       outcome_.failures.push_back(worker);
       StopWithin(options_.stop_after);
     }
@@ -108,6 +113,7 @@ class Supervisor {
   Keeper& keeper_;
   std::set<int> running_;
   Clock::time_point deadline_ = Clock::time_point::max();  // To stop; once stopping, to kill.
+  int tolerated_ = 0;
   bool stopping_ = false;
   bool done_ = false;
   Outcome outcome_;

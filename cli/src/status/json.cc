@@ -36,6 +36,13 @@ Json LastRound(const v1::MemberStatus& member) {
           {"call", member.last_call()}};
 }
 
+Json Unranked(const v1::MemberStatus& worker) {
+  return {{"state", StateWord(worker)},
+          {"host", worker.host()},
+          {"pid", worker.pid()},
+          {"silent_ms", worker.silent_ms()}};
+}
+
 Json Member(const v1::MemberStatus& member) {
   return {{"rank", member.rank()},           {"state", StateWord(member)},
           {"host", member.host()},           {"pid", member.pid()},
@@ -76,6 +83,8 @@ Json Group(const v1::GroupStatus& group) {
           {"recent_rounds", Each(group.recent_rounds(), PastRound)}};
 }
 
+Json TextOrNull(const std::string& text) { return text.empty() ? Json() : Json(text); }
+
 Json Job(const v1::JobStatus& job) {
   return {{"name", job.name()},
           {"state", StateWord(job)},
@@ -85,14 +94,23 @@ Json Job(const v1::JobStatus& job) {
           {"truncated", job.truncated()},
           {"absent_ranks", AbsentRanks(job)},
           {"members", Each(job.members(), Member)},
-          {"groups", Each(job.groups(), Group)}};
+          {"groups", Each(job.groups(), Group)},
+          {"min_workers", job.max_workers() == 0 ? Json() : Json(job.min_workers())},
+          {"max_workers", job.max_workers() == 0 ? Json() : Json(job.max_workers())},
+          {"unranked", Each(job.unranked(), Unranked)},
+          {"waiting_for", TextOrNull(job.waiting_for())}};
 }
 
 }  // namespace
 
 std::string StatusJson(const std::string& address, const v1::StatusReply& reply) {
-  const Json status = {
-      {"address", address}, {"version", reply.version()}, {"jobs", Each(reply.jobs(), Job)}};
+  const Json status = {{"address", address},
+                       {"version", reply.version()},
+                       {"jobs", Each(reply.jobs(), Job)},
+                       {"standby", reply.standby()},
+                       {"leader", TextOrNull(reply.leader())},
+                       {"term", reply.has_leadership() ? Json(reply.leadership().term()) : Json()},
+                       {"store_error", TextOrNull(reply.store_error())}};
   // In ASCII, no name can hold a character that a terminal acts on.
   return status.dump(2, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace) + "\n";
 }

@@ -117,6 +117,25 @@ std::string Members(const Job& job) {
   return out;
 }
 
+std::string Unranked(const Job& job) {
+  if (job.unranked().empty()) return "";
+  std::string out = "  " + Count(job.unranked_size(), "worker") + " without a rank:";
+  const int listed = std::min<int>(job.unranked_size(), kNotableMembers);
+  for (int i = 0; i < listed; ++i) {
+    const Member& worker = job.unranked(i);
+    out +=
+        (i == 0 ? " " : ", ") + Cell(worker.host()) + " (pid " + std::to_string(worker.pid()) + ")";
+  }
+  return out + (listed < job.unranked_size() ? ", ...\n" : "\n");
+}
+
+// " (elastic, 2 to 8)".
+std::string Bounds(const Job& job) {
+  if (job.max_workers() == 0) return "";
+  return " (elastic, " + std::to_string(job.min_workers()) + " to " +
+         std::to_string(job.max_workers()) + ")";
+}
+
 std::string OpenRound(const Group::OpenRound& round) {
   std::string out = "round " + std::to_string(round.sequence()) + " (" + Cell(round.call());
   if (!round.tag().empty()) out += " " + Quote(round.tag());
@@ -187,10 +206,14 @@ std::string Groups(const Job& job, std::set<std::string>& said) {
 
 std::string JobDetail(const Job& job) {
   std::string out = "\njob " + Quote(job.name()) + ": " + StateWord(job) + ", epoch " +
-                    std::to_string(job.epoch()) + ", " + Count(job.world_size(), "rank") + "\n";
+                    std::to_string(job.epoch()) + ", " + Count(job.world_size(), "rank") +
+                    Bounds(job) + "\n";
+  if (!job.waiting_for().empty()) {
+    out += "  waiting for " + Printable(job.waiting_for(), limits::kErrorBytes) + "\n";
+  }
   std::set<std::string> said;
   if (job.has_failure()) out += "  " + *said.insert(Failure(job.failure())).first + "\n";
-  out += Members(job);
+  out += Members(job) + Unranked(job);
   out += Groups(job, said);
   if (job.truncated()) out += "\n  Some members or groups were left out; --job NAME shows more.\n";
   return out;
@@ -206,6 +229,7 @@ Row JobRow(const Job& job) {
              Milliseconds(longest_ms);
     }
   }
+  if (!job.waiting_for().empty()) note = "waiting for " + Cell(job.waiting_for());
   if (const std::vector<int> absent = AbsentRanks(job); !absent.empty()) {
     note = "not joined: " + FormatRanks(absent);
   }
@@ -214,14 +238,29 @@ Row JobRow(const Job& job) {
   }
   if (job.has_failure()) note = KindWord(job.failure().kind());
   return {Cell(job.name()), StateWord(job), std::to_string(job.epoch()),
-          std::to_string(job.world_size()), note};
+          std::to_string(job.world_size()) + Bounds(job), note};
+}
+
+std::string Heading(const std::string& address, const v1::StatusReply& reply) {
+  std::string out = "gradcoord " + Cell(reply.version()) + " at " + address + ": ";
+  const std::string term = "term " + std::to_string(reply.leadership().term());
+  if (!reply.standby()) {
+    out += reply.jobs().empty() ? "no jobs" : Count(reply.jobs_size(), "job");
+    if (reply.has_leadership()) out += ", under the leader of " + term;
+  } else if (reply.leader().empty()) {
+    out += "a standby, and no coordinator leads";
+  } else {
+    out += "a standby; " + Printable(reply.leader(), limits::kReasonBytes) + " leads " + term;
+  }
+  if (reply.store_error().empty()) return out + "\n";
+  return out + "\nthe store is failing: " + Printable(reply.store_error(), limits::kErrorBytes) +
+         "\n";
 }
 
 }  // namespace
 
 std::string StatusReport(const std::string& address, const v1::StatusReply& reply) {
-  std::string out = "gradcoord " + Cell(reply.version()) + " at " + address + ": " +
-                    (reply.jobs().empty() ? "no jobs" : Count(reply.jobs_size(), "job")) + "\n";
+  std::string out = Heading(address, reply);
   if (reply.jobs_size() <= kDetailedJobs) {
     for (const Job& job : reply.jobs()) out += JobDetail(job);
     return out;

@@ -26,10 +26,10 @@ inline std::string KindWord(v1::ErrorKind kind) {
   return ErrorKindName(static_cast<ErrorKind>(kind));
 }
 
-// Ranks that have never joined. A truncated reply does not tell, and gives none.
+// Ranks that have never joined. A truncated reply does not tell, and an elastic job has none.
 inline std::vector<int> AbsentRanks(const v1::JobStatus& job) {
   std::vector<int> absent;
-  if (job.truncated()) return absent;
+  if (job.truncated() || job.max_workers() != 0) return absent;
   auto member = job.members().begin();
   for (int rank = 0; rank < job.world_size(); ++rank) {
     while (member != job.members().end() && member->rank() < rank) ++member;

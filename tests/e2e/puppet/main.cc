@@ -168,8 +168,15 @@ class Puppet {
       return ToReply(job_->GetKey(Text(command.at("key")), timeout));
     }
     if (call == "rejoin") {
-      const absl::Status status = job_->Rejoin();
+      const absl::Status status = command.contains("progress")
+                                      ? job_->Rejoin(command["progress"].get<uint64_t>())
+                                      : job_->Rejoin();
       return status.ok() ? Reply(Json(job_->epoch())) : Reply(status);
+    }
+    if (call == "about") {
+      return Json{{"epoch", job_->epoch()},           {"rank", job_->rank()},
+                  {"world_size", job_->world_size()}, {"holders", job_->holders()},
+                  {"progress", job_->progress()},     {"ending", job_->ending()}};
     }
     if (call == "close") {
       job_->Close();
@@ -206,8 +213,12 @@ class Puppet {
     layouts_.clear();
     groups_.clear();
     job_.reset();
-    JobOptions options{Text(command.at("address")), Text(command.at("job")),
-                       command.at("rank").get<int>(), command.at("world_size").get<int>()};
+    JobOptions options{Text(command.at("address")), Text(command.at("job"))};
+    ReadIfGiven<int>(command, "rank", options.rank);
+    ReadIfGiven<int>(command, "world_size", options.world_size);
+    ReadIfGiven<int>(command, "min_workers", options.min_workers);
+    ReadIfGiven<int>(command, "max_workers", options.max_workers);
+    ReadIfGiven<std::string>(command, "token", options.token);
     if (command.contains("timeout_ms")) {
       options.timeout = std::chrono::milliseconds(command["timeout_ms"].get<int64_t>());
     }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <chrono>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -8,20 +10,48 @@
 #include "gradcoord/core/error.h"
 #include "gradcoord/server/config.h"
 
+namespace gradcoord::access {
+class Gate;
+}  // namespace gradcoord::access
+
+namespace gradcoord::v1 {
+class StatusReply;
+class StatusRequest;
+}  // namespace gradcoord::v1
+
 namespace gradcoord::server {
+
+class Observer;
+class Store;
 
 // What concerns the server and not the coordinator inside it.
 struct ServerOptions {
   std::string token;  // If not empty, every call must present it.
   bool log = true;
+
+  // With a store, jobs outlive the server, and of all servers on it one leads and the rest stand
+  // by.
+  std::shared_ptr<Store> store;
+  // The HOST:PORT that standbys send workers to. Port 0 is the one that was bound. By default the
+  // address that it listens on, or for a wildcard that of this machine's first network interface.
+  std::string advertise;
+  // A leader that does not renew its lease for this long is replaced.
+  Time lease_duration = std::chrono::seconds(5);
+  // Called at most once, on the server's thread, if the store proves corrupt after Start. The
+  // server will never lead again. It must not block.
+  std::function<void(const absl::Status&)> on_fatal;
+
+  std::shared_ptr<Observer> observer;
+  std::shared_ptr<access::Gate> gate;  // Tokens and TLS, in place of `token`.
 };
 
-// A coordinator served over gRPC, on two threads of its own. It logs through spdlog's default
-// logger, which must not block. Destroying it closes every stream and stops them.
+// A coordinator served over gRPC, on threads of its own. It logs through spdlog's default logger,
+// which must not block. Destroying it hands its lease over, closes every stream and stops them.
 class Server {
  public:
   // Listens on HOST:PORT; port 0 picks a free one. Fails, with the cause, on a malformed address,
-  // one that is not this machine's, or a port in use.
+  // one that is not this machine's, a port in use, or a corrupt store. With a store it returns when
+  // it leads, has found another leader, or has failed to reach the store and will try again.
   static absl::StatusOr<std::unique_ptr<Server>> Start(const std::string& listen,
                                                        const Config& config = {},
                                                        const ServerOptions& options = {});
@@ -35,6 +65,10 @@ class Server {
 
   // The last error that it logged, of any job. Thread-safe.
   virtual std::optional<Error> last_error() const = 0;
+
+  // What a caller with every right is told. It fails if the server's thread, which also calls the
+  // Observer, does not answer within five seconds. Thread-safe.
+  virtual absl::StatusOr<v1::StatusReply> Status(const v1::StatusRequest& request) = 0;
 };
 
 }  // namespace gradcoord::server

@@ -1,0 +1,221 @@
+#include "host.h"
+
+#include <utility>
+
+#include "gradcoord/core/limits.h"
+#include "gradcoord/core/text.h"
+#include "gradcoord/proto/convert.h"
+#include "log.h"
+
+namespace gradcoord::server {
+namespace {
+
+using std::to_string;
+
+// Anyone who can connect can be refused, and must not be able to flood the log.
+constexpr Time kRefusalLineInterval = std::chrono::seconds(1);
+
+std::string MessageOf(const absl::Status& status) {
+  return Printable(std::string{status.message()}, limits::kErrorBytes);
+}
+
+}  // namespace
+
+Host::Host(const Config& config, ServerOptions options, std::function<void()> wake)
+    : config_(config),
+      options_(std::move(options)),
+      coordinator_(std::make_unique<Coordinator>(config)),
+      leading_(options_.store == nullptr) {
+  if (options_.store) {
+    tenure_ = std::make_unique<Tenure>(options_.store, options_.advertise, options_.lease_duration,
+                                       std::move(wake));
+  } else if (options_.observer) {
+    coordinator_->Watch();
+  }
+}
+
+void Host::Drain() {
+  Output& output = coordinator_->output();
+  for (Output::Notice& notice : output.notices) {
+    if (options_.log) Log(notice.warning, notice.text);
+    const std::lock_guard lock(last_error_mutex_);
+    if (notice.error) last_error_ = std::move(notice.error);
+  }
+  for (Output::Write& write : output.writes) {
+    std::optional<std::string> record;
+    if (write.record) record = write.record->SerializeAsString();
+    tenure_->Write(leadership_.term(), std::move(write.job), std::move(record));
+  }
+  if (!output.events.empty()) options_.observer->OnEvents(output.events);
+  output.notices.clear();
+  output.writes.clear();
+  output.events.clear();
+}
+
+Message Host::Refresh(Time now) {
+  if (!tenure_) {
+    started_ = absl::OkStatus();
+    TellRole();
+    return nullptr;
+  }
+  const Tenure::Report report = tenure_->Poll();
+  if (leading_ && report.leader.empty() && now < handing_over_until_) return nullptr;
+
+  const bool ended = leading_ && (!report.leading || report.term != leadership_.term());
+  if (ended) {
+    if (!handing_over_until_)
+      Say(true, "deposed: term " + to_string(leadership_.term()) + " is over");
+    StandBy();
+  }
+  Follow(report);
+  const bool began = report.leading && !leading_ && !failed_;
+  if (began) Lead(report, now);
+  if (leading_) {
+    SetLease(report.has_lease, now);
+    for (const Tenure::Written& write : report.written) {
+      if (options_.observer) options_.observer->OnStoreWrite(write.status.ok(), write.duration);
+      coordinator_->OnStored(
+          write.job, write.status.ok() ? std::nullopt : std::optional(MessageOf(write.status)),
+          now);
+    }
+  }
+  if (report.known && !started_) started_ = absl::OkStatus();
+  TellRole();
+  return ended || began ? Farewell() : nullptr;
+}
+
+void Host::Follow(const Tenure::Report& report) {
+  leadership_.set_store(report.store);
+  leadership_.set_term(report.term);
+  if (std::exchange(leader_, report.leader) != leader_ && !leader_.empty()) {
+    Say(false, (handing_over_until_ ? "handing over: " : "standing by: ") + leader_ +
+                   " leads term " + to_string(report.term));
+  }
+  // A leader has its jobs in memory, and serves them whatever becomes of the store.
+  if (absl::IsDataLoss(report.failure) && !leading_ && !report.leading) return Fail(report.failure);
+  const std::string error = MessageOf(report.failure);
+  if (std::exchange(store_error_, error) == error) return;
+  Say(!error.empty(), error.empty() ? "the store works again" : error);
+}
+
+void Host::Lead(const Tenure::Report& report, Time now) {
+  auto coordinator = std::make_unique<Coordinator>(config_, leadership_);
+  if (options_.observer) coordinator->Watch();
+  for (const StoredJob& job : report.jobs) {
+    v1::JobRecord record;
+    const bool parsed = record.ParseFromString(job.record) && record.job() == job.job;
+    const std::optional<std::string> problem =
+        parsed ? coordinator->Restore(record, now) : "its record is corrupt";
+    if (problem) {
+      return Fail(absl::DataLossError("cannot take over job " + Quote(job.job) + " from " +
+                                      options_.store->Name() + ": " + *problem +
+                                      ". The record is kept."));
+    }
+  }
+  coordinator_ = std::move(coordinator);
+  leading_ = has_lease_ = true;
+  Say(false, "leading term " + to_string(report.term) + " of " + options_.store->Name() + " as " +
+                 options_.advertise + ", with " +
+                 FormatCount(static_cast<int64_t>(report.jobs.size()), "job") + " taken over");
+}
+
+void Host::StandBy() {
+  coordinator_ = std::make_unique<Coordinator>(config_);
+  leading_ = false;
+}
+
+void Host::SetLease(bool held, Time now) {
+  if (std::exchange(has_lease_, held) == held) return;
+  coordinator_->SetLease(held, now);
+  if (handing_over_until_) return;
+  Say(!held, held ? "the lease is renewed"
+                  : "the lease has run out: rounds go on, but nobody is evicted and no epoch forms "
+                    "until it is renewed");
+}
+
+void Host::HandOver(Time patience, Time now) {
+  handing_over_until_ = now + patience;
+  if (leading_) SetLease(false, now);
+  tenure_->Resign();
+}
+
+void Host::Fail(const absl::Status& status) {
+  if (std::exchange(failed_, true)) return;
+  store_error_ = MessageOf(status);
+  tenure_->Resign();
+  if (!started_) {
+    started_ = status;
+  } else if (options_.on_fatal) {
+    options_.on_fatal(status);
+  } else {
+    Say(true, store_error_);
+  }
+}
+
+void Host::TellRole() {
+  using Role = Observer::Role;
+  const Role role = !leading_    ? Role::kStandby
+                    : has_lease_ ? Role::kLeader
+                                 : Role::kLeaderWithoutLease;
+  const std::pair now(role, leadership_.term());
+  if (!options_.observer || std::exchange(told_role_, now) == now) return;
+  options_.observer->OnRole(role, leadership_.term());
+}
+
+void Host::Redirect(StreamId stream, Time now) {
+  coordinator_->OnClose(stream, now);
+  coordinator_->output().sends.push_back({stream, Farewell()});
+}
+
+Message Host::Farewell() const {
+  std::string why = "it is a standby, and ";
+  if (leading_) {
+    why = "it has just taken over";
+  } else if (!leader_.empty()) {
+    why += "the leader is " + Printable(leader_, limits::kReasonBytes);
+  } else if (handing_over_until_) {
+    why = "it is stopping";
+  } else {
+    why += store_error_.empty() ? "no coordinator leads yet" : "cannot use its store";
+  }
+  auto message = std::make_shared<v1::CoordinatorMessage>();
+  proto::Encode(Error{ErrorKind::kUnavailable, why}, *message->mutable_goodbye()->mutable_error());
+  if (IsUtf8(leader_)) message->mutable_goodbye()->set_leader(leader_);
+  return message;
+}
+
+void Host::OnRefused(const std::string& peer, const absl::Status& reason, Time now) {
+  const Error error = {ErrorKind::kAuth, "refused a call from " + peer + ": " + MessageOf(reason)};
+  if (options_.observer) {
+    const Event event = {.kind = Event::Kind::kRefusal, .error = error};
+    options_.observer->OnEvents({&event, 1});
+  }
+  if (now < next_refusal_line_) {
+    ++unlogged_refusals_;
+    return;
+  }
+  next_refusal_line_ = now + kRefusalLineInterval;
+  const int64_t more = std::exchange(unlogged_refusals_, 0);
+  Say(true, error.message + (more == 0 ? "" : " (after " + to_string(more) + " not logged)"));
+}
+
+v1::StatusReply Host::Status(const v1::StatusRequest& request, Time now) const {
+  v1::StatusReply reply = coordinator_->Status(request, now);
+  if (!tenure_) return reply;
+  *reply.mutable_leadership() = leadership_;
+  reply.set_standby(!leading_);
+  reply.set_leader(Printable(leader_, limits::kReasonBytes));
+  reply.set_store_error(store_error_);
+  return reply;
+}
+
+std::optional<Error> Host::last_error() const {
+  const std::lock_guard lock(last_error_mutex_);
+  return last_error_;
+}
+
+void Host::Say(bool warning, const std::string& text) const {
+  if (options_.log) Log(warning, Printable(text, limits::kErrorBytes));
+}
+
+}  // namespace gradcoord::server

@@ -1,0 +1,87 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+
+#include "gradcoord/server/coordinator.h"
+#include "gradcoord/server/observer.h"
+#include "gradcoord/server/server.h"
+#include "gradcoord/server/tenure.h"
+
+namespace gradcoord::server {
+
+// Keeps a Coordinator for each term that this server leads, and joins it to the store, the log and
+// the observer. A standby has one too, which only times idle streams. It knows nothing of gRPC.
+// Unless it says otherwise, every method is for the server's thread.
+class Host {
+ public:
+  // `options.advertise` is resolved. `wake` asks, from any thread, for a call of Refresh.
+  Host(const Config& config, ServerOptions options, std::function<void()> wake);
+
+  // For every event but a message. Refresh may replace it.
+  Coordinator& coordinator() { return *coordinator_; }
+
+  void OnMessage(StreamId stream, const v1::WorkerMessage& message, Time now) {
+    leading_ ? coordinator_->OnMessage(stream, message, now) : Redirect(stream, now);
+  }
+
+  // Acts on all of the coordinator's output but its sends.
+  void Drain();
+
+  // Catches up with the store. If a term has begun or ended, returns a Goodbye for every stream.
+  Message Refresh(Time now);
+
+  // Gives up the lease. Rounds go on until a successor is seen, or for `patience` at most.
+  void HandOver(Time patience, Time now);
+
+  // Counts and logs a call that was turned away before the coordinator saw it.
+  void OnRefused(const std::string& peer, const absl::Status& reason, Time now);
+
+  v1::StatusReply Status(const v1::StatusRequest& request, Time now) const;
+
+  bool leading() const { return leading_; }
+  bool has_store() const { return tenure_ != nullptr; }
+
+  // Set once its first role is known; an error if it never can lead.
+  const std::optional<absl::Status>& started() const { return started_; }
+
+  std::optional<Error> last_error() const;  // Thread-safe.
+
+ private:
+  void Redirect(StreamId stream, Time now);
+  Message Farewell() const;
+  void Lead(const Tenure::Report& report, Time now);
+  void StandBy();
+  void Follow(const Tenure::Report& report);
+  void SetLease(bool held, Time now);
+  void Fail(const absl::Status& status);
+  void TellRole();
+  void Say(bool warning, const std::string& text) const;
+
+  const Config config_;
+  const ServerOptions options_;
+  std::unique_ptr<Coordinator> coordinator_;
+
+  bool leading_;
+  bool has_lease_ = true;
+  bool failed_ = false;
+  v1::Leadership leadership_;  // While it leads, its own.
+  std::string leader_;         // Another's address.
+  std::string store_error_;
+  std::optional<Time> handing_over_until_;
+  std::optional<absl::Status> started_;
+  std::optional<std::pair<Observer::Role, uint64_t>> told_role_;
+
+  Time next_refusal_line_{};
+  int64_t unlogged_refusals_ = 0;
+
+  mutable std::mutex last_error_mutex_;
+  std::optional<Error> last_error_;
+
+  std::unique_ptr<Tenure> tenure_;
+};
+
+}  // namespace gradcoord::server

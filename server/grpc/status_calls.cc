@@ -1,0 +1,66 @@
+#include "status_calls.h"
+
+#include <algorithm>
+#include <optional>
+
+#include "gradcoord/access/grpc.h"
+
+namespace gradcoord::server {
+namespace {
+
+void KeepAllowed(const access::Pass& pass, v1::StatusReply& reply) {
+  auto& jobs = *reply.mutable_jobs();
+  const auto hidden = [&](const v1::JobStatus& job) { return !pass.Allows(job.name()); };
+  jobs.erase(std::remove_if(jobs.begin(), jobs.end(), hidden), jobs.end());
+  // It may name another's job.
+  if (!reply.store_error().empty()) reply.set_store_error("the coordinator's log says why");
+}
+
+}  // namespace
+
+struct StatusCalls::Call {
+  grpc::ServerContext context;
+  v1::StatusRequest request;
+  grpc::ServerAsyncResponseWriter<v1::StatusReply> responder{&context};
+  Tag accepted, finished;
+  std::optional<Time> replying_since;
+};
+
+StatusCalls::StatusCalls(const Serving& serving) : serving_(serving) {}
+StatusCalls::~StatusCalls() = default;
+
+void StatusCalls::Start() {
+  for (std::unique_ptr<Call>& slot : calls_) Accept(slot);
+}
+
+void StatusCalls::Tick() {
+  for (const std::unique_ptr<Call>& call : calls_) {
+    if (call->replying_since && serving_.now - *call->replying_since > kLinger) {
+      call->context.TryCancel();
+    }
+  }
+}
+
+void StatusCalls::Accept(std::unique_ptr<Call>& slot) {
+  slot = std::make_unique<Call>();
+  slot->finished = [this, &slot](bool /*ok*/) { Accept(slot); };
+  slot->accepted = [this, &slot](bool ok) { ok ? Answer(*slot) : Accept(slot); };
+  serving_.service.RequestGetStatus(&slot->context, &slot->request, &slot->responder,
+                                    &serving_.queue, &serving_.queue, &slot->accepted);
+}
+
+void StatusCalls::Answer(Call& call) const {
+  call.replying_since = serving_.now;
+  const absl::StatusOr<access::Pass> pass = access::Admit(serving_.gate, call.context);
+  const std::string& job = call.request.job();
+  const absl::Status status = pass.ok() && !job.empty() ? pass->Check(job) : pass.status();
+  if (!status.ok()) {
+    serving_.host.OnRefused(call.context.peer(), status, serving_.now);
+    return call.responder.FinishWithError(access::ToGrpc(status), &call.finished);
+  }
+  v1::StatusReply reply = serving_.host.Status(call.request, serving_.now);
+  if (!pass->all_jobs()) KeepAllowed(*pass, reply);
+  call.responder.Finish(reply, grpc::Status::OK, &call.finished);
+}
+
+}  // namespace gradcoord::server

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <array>
+#include <memory>
+
+#include "calls.h"
+
+namespace gradcoord::server {
+
+// Serves GetStatus. Only so many calls are served at once, which bounds the memory of their
+// replies.
+class StatusCalls {
+ public:
+  explicit StatusCalls(const Serving& serving);
+  ~StatusCalls();
+
+  void Start();
+  void Tick();
+
+ private:
+  struct Call;
+
+  void Accept(std::unique_ptr<Call>& slot);
+  void Answer(Call& call) const;
+
+  Serving serving_;
+  std::array<std::unique_ptr<Call>, 8> calls_;
+};
+
+}  // namespace gradcoord::server

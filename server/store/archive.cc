@@ -1,0 +1,89 @@
+#include "gradcoord/server/archive.h"
+
+#include <utility>
+
+#include "gradcoord/core/text.h"
+
+namespace gradcoord::server {
+namespace {
+
+// Each conflict is a late write of this leader or of the last, and they have few in flight.
+constexpr int kConflicts = 4;
+
+}  // namespace
+
+absl::StatusOr<std::vector<StoredJob>> Archive::TakeOver() {
+  absl::StatusOr<std::vector<StoredJob>> listed = store_.ListJobs();
+  if (!listed.ok()) return listed.status();
+  std::vector<StoredJob> jobs;
+  for (StoredJob& job : *listed) {
+    absl::StatusOr<StoredJob> fenced = Fence(std::move(job));
+    if (!fenced.ok()) return fenced.status();
+    if (fenced->version.empty()) continue;
+    versions_[fenced->job] = fenced->version;
+    jobs.push_back(*std::move(fenced));
+  }
+  return jobs;
+}
+
+absl::StatusOr<StoredJob> Archive::Fence(StoredJob job) {
+  for (int conflicts = 0; !job.version.empty(); ++conflicts) {
+    if (absl::Status status = CheckTerm(job); !status.ok()) return status;
+    if (const auto known = versions_.find(job.job);
+        known != versions_.end() && known->second == job.version) {
+      break;
+    }
+    if (absl::Status status = CheckLease(); !status.ok()) return status;
+    job.term = term_;
+    const absl::StatusOr<StoreVersion> version = store_.SwapJob(job);
+    if (version.ok()) {
+      job.version = *version;
+      break;
+    }
+    if (!absl::IsAborted(version.status()) || conflicts == kConflicts) return version.status();
+    absl::StatusOr<StoredJob> newer = store_.ReadJob(job.job);
+    if (!newer.ok()) return newer;
+    job = *std::move(newer);
+  }
+  return job;
+}
+
+absl::Status Archive::Write(const std::string& job, const std::optional<std::string>& record) {
+  absl::Status status = TryWrite(job, record);
+  for (int conflicts = 0; conflicts < kConflicts && absl::IsAborted(status); ++conflicts) {
+    status = TryWrite(job, record);
+  }
+  // A new record has no version to be fenced by. It counts only if no rival can have listed yet.
+  return status.ok() ? CheckLease() : status;
+}
+
+absl::Status Archive::TryWrite(const std::string& job, const std::optional<std::string>& record) {
+  StoreVersion version;
+  if (auto known = versions_.extract(job)) {
+    version = std::move(known.mapped());
+  } else {
+    const absl::StatusOr<StoredJob> stored = store_.ReadJob(job);
+    if (!stored.ok()) return stored.status();
+    if (absl::Status status = CheckTerm(*stored); !status.ok()) return status;
+    version = stored->version;
+  }
+  if (absl::Status status = CheckLease(); !status.ok()) return status;
+  if (!record) return version.empty() ? absl::OkStatus() : store_.RemoveJob(job, version);
+  const absl::StatusOr<StoreVersion> written = store_.SwapJob({job, term_, *record, version});
+  if (written.ok()) versions_[job] = *written;
+  return written.status();
+}
+
+absl::Status Archive::CheckTerm(const StoredJob& job) {
+  if (job.term <= term_) return absl::OkStatus();
+  elector_.Outranked(job.term);
+  return absl::FailedPreconditionError("a later leader has taken over job " + Quote(job.job));
+}
+
+absl::Status Archive::CheckLease() const {
+  if (elector_.Holds(term_)) return absl::OkStatus();
+  return absl::FailedPreconditionError("this coordinator's lease on " + store_.Name() +
+                                       " has run out");
+}
+
+}  // namespace gradcoord::server

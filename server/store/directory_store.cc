@@ -1,0 +1,214 @@
+#include "gradcoord/server/directory_store.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <utility>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
+#include "files.h"
+#include "sealed.h"
+
+namespace gradcoord::server {
+namespace {
+
+using Fields = std::span<const std::string_view>;
+using std::to_string;
+
+constexpr std::array<std::string_view, 5> kLeaseFields = {"store", "term", "holder", "address",
+                                                          "duration_us"};
+constexpr std::array<std::string_view, 3> kJobFields = {"job", "term", "record"};
+constexpr const char* kLease = "lease";
+constexpr const char* kJobs = "jobs";
+constexpr const char* kHolders = "holders";
+constexpr const char* kStaging = "staging";
+constexpr const char* kJobExtension = ".job";
+constexpr const char* kLockExtension = ".lock";
+constexpr size_t kReadableBytes = 40;
+constexpr size_t kHashDigits = 32;
+
+// Safe whatever the name holds, and on file systems that ignore case.
+std::string FileName(const std::string& name, const char* extension) {
+  std::string readable = name.substr(0, kReadableBytes);
+  std::replace_if(
+      readable.begin(), readable.end(), [](char c) { return !absl::ascii_isalnum(c); }, '_');
+  return readable + "-" + Sha256Hex(name).substr(0, kHashDigits) + extension;
+}
+
+absl::Status Damaged(const Path& path, const std::string& problem) {
+  const bool lease = path.filename() == kLease;
+  return absl::DataLossError(
+      "the store's file " + path.string() + " " + problem + ". It is left as it is. " +
+      (lease ? "To go on, move it away; the jobs are kept." : "To give up its job, move it away."));
+}
+
+// With no values if there is no such file.
+absl::StatusOr<Unsealed> Load(const Path& path, Fields fields) {
+  const auto bytes = ReadFile(path);
+  if (bytes.ok() && !*bytes) return Unsealed{};
+  auto unsealed = bytes.ok() ? Unseal(fields, **bytes) : bytes.status();
+  if (!absl::IsDataLoss(unsealed.status())) return unsealed;
+  return Damaged(path, std::string{unsealed.status().message()});
+}
+
+// The kernel frees a lock when its process ends, and only a free one is ever deleted.
+bool IsFree(const Path& lock) {
+  const Descriptor file(open(lock.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+  return file.is_open() ? flock(file.get(), LOCK_SH | LOCK_NB) == 0 : errno == ENOENT;
+}
+
+class DirectoryStore final : public Store {
+ public:
+  explicit DirectoryStore(const Path& root) : root_(root), staging_(root / kStaging) {}
+
+  ~DirectoryStore() override {
+    if (lock_.is_open()) unlink(LockOf(holder_).c_str());
+  }
+
+  absl::Status Prepare() const {
+    for (const Path& folder : {root_, root_ / kJobs, root_ / kHolders, root_ / kStaging}) {
+      std::error_code error;
+      std::filesystem::create_directories(folder, error);
+      if (error) return FileError("make the directory", folder, error.value());
+    }
+    staging_.Sweep();  // First, as it may free the room that the trial needs.
+    const Path trial = LockOf(RandomHex());
+    const absl::Status status = staging_.Swap(trial, "trial", absl::OkStatus);
+    unlink(trial.c_str());
+    return status.ok() ? SyncFolder(root_) : status;
+  }
+
+  std::string Name() const override { return root_.string(); }
+
+  absl::StatusOr<Lease> ReadLease() override {
+    const auto file = Load(root_ / kLease, kLeaseFields);
+    if (!file.ok()) return file.status();
+    const std::vector<std::string>& values = file->values;
+    if (values.empty()) return Lease{};
+    Lease lease{.holder = values[2], .address = values[3], .version = file->checksum};
+    int64_t duration_us = 0;
+    if (!absl::SimpleAtoi(values[0], &lease.store) || !absl::SimpleAtoi(values[1], &lease.term) ||
+        !absl::SimpleAtoi(values[4], &duration_us)) {
+      return Damaged(root_ / kLease, "is corrupt: a number is malformed");
+    }
+    lease.duration = Time(duration_us);
+    return lease;
+  }
+
+  absl::StatusOr<StoreVersion> SwapLease(const Lease& lease) override {
+    if (absl::Status status = ShowPresence(lease.holder); !status.ok()) return status;
+    const std::array values = {to_string(lease.store), to_string(lease.term), lease.holder,
+                               lease.address, to_string(lease.duration.count())};
+    return Save(root_ / kLease, kLeaseFields, values, lease.version);
+  }
+
+  bool HolderIsGone(const Lease& lease) override { return IsFree(LockOf(lease.holder)); }
+
+  absl::StatusOr<std::vector<StoredJob>> ListJobs() override {
+    // A new leader calls this. With the old one's claims gone, no file moves under the listing.
+    staging_.Sweep();
+    auto paths = ListFolder(root_ / kJobs, kJobExtension);
+    if (!paths.ok()) return paths.status();
+    std::sort(paths->begin(), paths->end());
+    std::vector<StoredJob> jobs;
+    for (const Path& path : *paths) {
+      absl::StatusOr<StoredJob> job = LoadJob(path);
+      if (!job.ok()) return job.status();
+      if (!job->version.empty()) jobs.push_back(*std::move(job));
+    }
+    return jobs;
+  }
+
+  absl::StatusOr<StoredJob> ReadJob(const std::string& job) override {
+    absl::StatusOr<StoredJob> stored = LoadJob(FileOf(job));
+    if (stored.ok()) stored->job = job;
+    return stored;
+  }
+
+  absl::StatusOr<StoreVersion> SwapJob(const StoredJob& job) override {
+    const std::array values = {job.job, to_string(job.term), job.record};
+    return Save(FileOf(job.job), kJobFields, values, job.version);
+  }
+
+  absl::Status RemoveJob(const std::string& job, const StoreVersion& version) override {
+    const Path path = FileOf(job);
+    const auto check = [&] { return Expect(path, kJobFields, version); };
+    return version.empty() ? check() : staging_.Swap(path, std::nullopt, check);
+  }
+
+ private:
+  Path FileOf(const std::string& job) const { return root_ / kJobs / FileName(job, kJobExtension); }
+
+  Path LockOf(const std::string& holder) const {
+    return root_ / kHolders / FileName(holder, kLockExtension);
+  }
+
+  static absl::Status Expect(const Path& path, Fields fields, const StoreVersion& version) {
+    const auto file = Load(path, fields);
+    if (!file.ok() || file->checksum == version) return file.status();
+    return absl::AbortedError("another coordinator has changed " + path.string());
+  }
+
+  absl::StatusOr<StoreVersion> Save(const Path& path, Fields fields,
+                                    std::span<const std::string> values,
+                                    const StoreVersion& version) const {
+    const Sealed sealed = Seal(fields, values);
+    const absl::Status status =
+        staging_.Swap(path, sealed.bytes, [&] { return Expect(path, fields, version); });
+    if (!status.ok()) return status;
+    return sealed.checksum;
+  }
+
+  absl::StatusOr<StoredJob> LoadJob(const Path& path) const {
+    const auto file = Load(path, kJobFields);
+    if (!file.ok()) return file.status();
+    const std::vector<std::string>& values = file->values;
+    if (values.empty()) return StoredJob{};
+    StoredJob job{.job = values[0], .record = values[2], .version = file->checksum};
+    if (!absl::SimpleAtoi(values[1], &job.term)) {
+      return Damaged(path, "is corrupt: its term is malformed");
+    }
+    if (FileOf(job.job) != path) {
+      return Damaged(path, "has the wrong name, which is " + FileOf(job.job).filename().string());
+    }
+    return job;
+  }
+
+  // Takes the lock that tells others that `holder` lives, and deletes those of the dead.
+  absl::Status ShowPresence(const std::string& holder) {
+    if (holder.empty()) return absl::OkStatus();
+    if (holder == holder_ && access(LockOf(holder).c_str(), F_OK) == 0) return absl::OkStatus();
+    absl::StatusOr<Descriptor> lock = staging_.CreateLocked(LockOf(holder));
+    if (!lock.ok()) return lock.status();
+    lock_ = *std::move(lock);
+    holder_ = holder;
+    for (const Path& other :
+         ListFolder(root_ / kHolders, kLockExtension).value_or(std::vector<Path>())) {
+      if (IsFree(other)) unlink(other.c_str());
+    }
+    return absl::OkStatus();
+  }
+
+  const Path root_;
+  const Staging staging_;
+  std::string holder_;  // These two belong to the lease's thread.
+  Descriptor lock_{-1};
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Store>> OpenDirectoryStore(const std::string& directory) {
+  if (directory.empty()) return absl::InvalidArgumentError("the store's directory has no name");
+  auto store = std::make_unique<DirectoryStore>(directory);
+  if (const absl::Status status = store->Prepare(); !status.ok()) {
+    return absl::UnavailableError("cannot keep state in " + directory + ": " +
+                                  std::string{status.message()});
+  }
+  return store;
+}
+
+}  // namespace gradcoord::server

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "gradcoord/core/descriptor.h"
+
+namespace gradcoord::server {
+
+using Path = std::filesystem::path;
+
+// "cannot VERB PATH: the system's words", as Unavailable.
+absl::Status FileError(std::string_view verb, const Path& path, int error);
+
+// Nothing if there is no such file. DataLoss if it is not a plain file of a plausible size.
+absl::StatusOr<std::optional<std::string>> ReadFile(const Path& path);
+
+absl::StatusOr<std::vector<Path>> ListFolder(const Path& folder, std::string_view extension);
+
+absl::Status SyncFolder(const Path& folder);
+
+// Compare-and-swap on files, among processes, with no lock that a frozen one could keep.
+//
+// A writer puts a claim in the staging folder, deletes all other claims to the same file, checks
+// the file, and commits by a rename that needs its claim to exist. Of two that race, the later sees
+// either the other's claim, and voids it, or the other's result.
+class Staging {
+ public:
+  using Check = std::function<absl::Status()>;
+
+  explicit Staging(Path folder) : folder_(std::move(folder)) {}
+
+  // Gives `target` these contents, or removes it, if `check` passes and nobody has changed it
+  // since. The change is on the disk when this returns.
+  absl::Status Swap(const Path& target, std::optional<std::string_view> contents,
+                    const Check& check) const;
+
+  // Makes an empty `target` that is locked from its first instant until the descriptor is closed.
+  absl::StatusOr<Descriptor> CreateLocked(const Path& target) const;
+
+  // Deletes what dead writers left. A live one only has to try again.
+  void Sweep() const;
+
+ private:
+  Path NewClaim(const Path& target) const;
+  absl::Status VoidRivals(const Path& claim) const;
+  // False if a rival voided the claim.
+  absl::StatusOr<bool> TrySwap(const Path& target, std::optional<std::string_view> contents,
+                               const Check& check) const;
+
+  Path folder_;
+};
+
+}  // namespace gradcoord::server
