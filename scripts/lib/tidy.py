@@ -142,9 +142,9 @@ def main() -> int:
     parser.add_argument("--jobs", type=int, default=2)
     options = parser.parse_args()
 
-    found = shutil.which("clang-tidy-14")
+    found = shutil.which("clang-tidy-22") or shutil.which("clang-tidy-14")
     if found is None:
-        parser.error("clang-tidy-14 is not on PATH")
+        parser.error("neither clang-tidy-22 nor clang-tidy-14 is on PATH")
     tidy = Path(found).resolve()
     files = [path.resolve() for path in options.files]
     known = read_units(options.build)
