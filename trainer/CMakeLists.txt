@@ -17,8 +17,10 @@ gradcoord_room(trainer
     src/checkpoint_format.cc
     src/corpus.cc
     src/cpu_processor.cc
+    src/directory_claim.cc
     src/encoding.cc
     src/engine.cc
+    src/holding.cc
     src/mesh.cc
     src/model.cc
     src/progress.cc
@@ -33,7 +35,8 @@ add_subdirectory(cuda)
 
 # Objects, so that the tests can link the same program to the CUDA emulation.
 add_library(gradcoord_worker_main OBJECT
-  src/checkpointer.cc src/flags.cc src/main.cc src/signals.cc src/train.cc)
+  src/checkpointer.cc src/epoch.cc src/failure.cc src/flags.cc src/main.cc src/membership.cc
+  src/reporter.cc src/signals.cc src/trainer.cc)
 target_link_libraries(gradcoord_worker_main
   PUBLIC gradcoord::trainer gradcoord::worker absl::strings CLI11::CLI11)
 

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from training import (  # noqa: F401
+    NO_RESTART,
     QUICK,
     assert_same_training,
     column,
@@ -46,7 +47,7 @@ def start_ranks(workers, serve, folder):
     numbers = itertools.count()
 
     def start(world_size, *flags, last=(), prepare_last=None):
-        env = {"GRADCOORD_JOB": f"job{next(numbers)}"}
+        env = {"GRADCOORD_JOB": f"job{next(numbers)}"} | NO_RESTART
         flags = (*SMALL, "--checkpoint", folder, *flags)
         extras = [((), None)] * (world_size - 1) + [(last, prepare_last)]
         return [

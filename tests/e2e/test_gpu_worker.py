@@ -6,6 +6,7 @@ CUDA emulation, and then it takes fewer and smaller steps.
 
 import os
 import re
+import signal
 
 import pytest
 
@@ -13,6 +14,7 @@ from training import (
     assert_same_training,
     column,
     read_log,
+    steps_repeated,
     the_error,
     workers_fixture,  # noqa: F401
 )
@@ -68,6 +70,19 @@ def test_resumed_gpu_run_has_the_bits_of_an_unbroken_one(workers, tmp_path):
     saved = (*RUN, *CUDA, "--checkpoint", tmp_path / "saved")
     records = workers.train(1, *saved, "--steps", STEPS // 2) + workers.train(1, *saved)
     assert records == workers.train(1, *RUN, *CUDA)
+
+
+def test_elastic_gpu_worker_hands_its_state_to_newcomers(workers, serve):
+    flags = (*RUN, *CUDA, "--steps", 10**9, "--address", serve().address, "--max-workers", 2)
+    first = workers.start(*flags)
+    workers.wait_for_world(1)
+    second = workers.start(*flags)
+    workers.wait_for_world(2)
+    first.send_signal(signal.SIGTERM)
+    workers.wait_for_world(1)
+    second.send_signal(signal.SIGTERM)
+    assert (first.wait(), second.wait()) == (0, 143)
+    assert steps_repeated(workers.assert_unbroken(*RUN)) == 0
 
 
 def test_ranks_may_mix_devices_and_local_rank_may_exceed_the_cards(workers, serve):

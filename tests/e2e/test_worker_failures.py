@@ -5,6 +5,7 @@ import signal
 import pytest
 
 from training import (  # noqa: F401
+    NO_RESTART,
     limit_files_to,
     read_log,
     sample_text,
@@ -18,7 +19,8 @@ ENDLESS = ("--steps", 10**9, "--batch", 4)
 @pytest.mark.parametrize(("victim", "replicas"), [(2, 1), (0, 2)])
 def test_killed_worker_is_named_by_every_survivor(workers, serve, victim, replicas):
     address = serve().address
-    ranks = [workers.start_rank(address, r, 4, *ENDLESS, "--replicas", replicas) for r in range(4)]
+    flags = (*ENDLESS, "--replicas", replicas)
+    ranks = [workers.start_rank(address, r, 4, *flags, env=NO_RESTART) for r in range(4)]
     workers.wait_for_lines(3)
     ranks.pop(victim).send_signal(signal.SIGKILL)
     for survivor in ranks:

@@ -33,6 +33,8 @@ def refusal(workers, closed_address):
         ("--microbatches", "4097"),
         ("--checkpoint", ""),
         ("--checkpoint-every", "0"),
+        ("--min-workers", "0"),
+        ("--max-workers", "65537"),
     ],
 )
 def test_bad_flag_value_is_quoted(refusal, flag, value):
@@ -44,6 +46,7 @@ def test_bad_flag_value_is_quoted(refusal, flag, value):
     [
         (("--stepz", 3), 'unknown argument "--stepz"'),
         (("--steps",), "--steps"),
+        (("--min-workers", 3, "--max-workers", 2), "--min-workers 3 is more than --max-workers 2"),
         (("--replicas", 2), "--replicas 2 does not divide the world size, 1"),
         (("--address", "127.0.0.1:port"), '"127.0.0.1:port"'),
         (("--data", "missing"), '"missing" cannot be read: No such file or directory'),

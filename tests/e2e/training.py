@@ -1,5 +1,6 @@
 """Runs gradcoord-worker for the tests, and reads what it logs."""
 
+import itertools
 import json
 import random
 import resource
@@ -12,6 +13,9 @@ WORDS = "the a one rank holds sums clips every shard step gradient café 勾配 
 
 # Learns faster than the default, at the price of agreement on tiny texts.
 QUICK = ("--learning-rate", 0.01)
+
+# As under `gradcoord run`: the survivors of a death report it, and do not wait.
+NO_RESTART = {"GRADCOORD_NO_RESTART": 1}
 
 
 def sample_text(lines=300):
@@ -42,6 +46,15 @@ def column(records, name):
 def assert_same_training(records, reference):
     assert column(records, "weight") == column(reference, "weight")
     assert column(records, "loss") == pytest.approx(column(reference, "loss"), rel=1e-4)
+
+
+def steps_repeated(records):
+    return len(records) - len(set(column(records, "step")))
+
+
+def epochs_of(records):
+    """The first record of each epoch."""
+    return [next(group) for _, group in itertools.groupby(records, lambda r: r["epoch"])]
 
 
 def limit_files_to(size):
@@ -88,6 +101,30 @@ class Workers:
 
     def wait_for_lines(self, count):
         wait_for(lambda: self.logged_lines() >= count, f"{count} lines in the log")
+
+    def wait_for_step(self, condition=lambda record: True):
+        """Returns a record that is logged from now on, and meets the condition."""
+        start = self.logged_lines()
+
+        def find():
+            lines = self.log.read_text().split("\n")[start:-1] if self.log.exists() else []
+            return next(filter(condition, map(json.loads, lines)), None)
+
+        return wait_for(find, "a step")
+
+    def wait_for_world(self, world_size, after_epoch=0):
+        return self.wait_for_step(
+            lambda record: record["world_size"] == world_size and record["epoch"] > after_epoch
+        )
+
+    def assert_unbroken(self, *flags):
+        """Every step is in the log, each time as in an undisturbed run. Returns the log."""
+        log = read_log(self.log)
+        steps = column(log, "step")
+        assert set(steps) == set(range(1, max(steps) + 1))
+        unbroken = self.train(1, *flags, "--steps", max(steps))
+        assert_same_training(log, [unbroken[step - 1] for step in steps])
+        return log
 
     def start(self, *flags, **options):
         """Starts one worker, with no launcher to stop it when another fails."""

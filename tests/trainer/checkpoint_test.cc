@@ -1,4 +1,6 @@
+#include <fcntl.h>
 #include <gtest/gtest.h>
+#include <sys/file.h>
 
 #include <filesystem>
 #include <set>
@@ -20,6 +22,14 @@ class CheckpointTest : public testing::Test {
     return {scratch_.Path(""), std::move(parameters), placement, MakeRecipe({}, 9)};
   }
 
+  // Rank 0's view, in an epoch of job 1 that has claimed the directory.
+  CheckpointDirectory Owner(uint64_t attempt, Placement placement = {}) {
+    CheckpointDirectory directory = At(placement);
+    EXPECT_EQ(directory.Stake({1, 1, attempt}), absl::OkStatus());
+    EXPECT_EQ(directory.Claim(attempt), absl::OkStatus());
+    return directory;
+  }
+
   // Every element of every array and step is different.
   static TrainingState StateAt(Placement placement, int64_t step) {
     const auto slice = [&](int array) {
@@ -37,9 +47,10 @@ class CheckpointTest : public testing::Test {
   }
 
   void Save(int world_size, int replicas, int64_t step, uint64_t attempt) {
-    WriteSlices(world_size, replicas, step, attempt);
     const Placement first = {0, world_size, replicas};
-    ASSERT_EQ(At(first).Publish(attempt, StateAt(first, step)), absl::OkStatus());
+    const CheckpointDirectory owner = Owner(attempt, first);
+    WriteSlices(world_size, replicas, step, attempt);
+    ASSERT_EQ(owner.Publish(attempt, StateAt(first, step)), absl::OkStatus());
   }
 
   void ExpectStep(int64_t step, Placement at = {}) {
@@ -83,20 +94,20 @@ TEST_F(CheckpointTest, LoadAfterEachStageOfASaveGivesAWholeCheckpoint) {
   ExpectStep(5);
   WriteSlices(2, 1, 6, 2);
   ExpectStep(5);
-  ASSERT_TRUE(At({0, 2}).Publish(2, StateAt({0, 2}, 6)).ok());
+  ASSERT_TRUE(Owner(2, {0, 2}).Publish(2, StateAt({0, 2}, 6)).ok());
   ExpectStep(6);
-  At({}).Sweep();
+  Owner(3).Sweep();
   ExpectStep(6);
   EXPECT_EQ(Names(), (std::set<std::string>{"manifest.gcd", "shard-6-0000000000000002-0.gcd",
                                             "shard-6-0000000000000002-1.gcd"}));
 }
 
 TEST_F(CheckpointTest, LoadAfterACrashInTheFirstSaveStartsAgain) {
-  ASSERT_TRUE(At({}).Claim(1).ok());
+  Owner(1);
   WriteSlices(2, 1, 1, 1);
-  ASSERT_TRUE(At({}).Claim(2).ok());
+  Owner(2);
   EXPECT_EQ(At({}).Load().value().id.step, 0);
-  At({}).Sweep();
+  Owner(3).Sweep();
   EXPECT_EQ(Names(), std::set<std::string>{"manifest.gcd"});
 }
 
@@ -112,15 +123,57 @@ TEST_F(CheckpointTest, SweepRemovesDraftsButNothingThatOnlyLooksLikeAShard) {
                                   scratch().Path("shard-2-0000000000000001-0.gcd.tmp"));
   const std::set<std::string> kept = Names();
   scratch().Write("shard-6-0000000000000001-0.gcd.tmp", shard.substr(0, 10));
-  At({}).Sweep();
+  Owner(3).Sweep();
   EXPECT_EQ(Names(), kept);
 }
 
 TEST_F(CheckpointTest, PublishWithoutEveryShardKeepsTheLastCheckpoint) {
   Save(1, 1, 5, 1);
   ASSERT_TRUE(At({0, 2}).WriteSlice(1, StateAt({0, 2}, 6)).ok());
-  ExpectError(At({0, 2}).Publish(1, StateAt({0, 2}, 6)), "which rank 1 has written");
+  ExpectError(Owner(1, {0, 2}).Publish(1, StateAt({0, 2}, 6)), "which rank 1 has written");
   ExpectStep(5);
+}
+
+TEST_F(CheckpointTest, OwnerThatWasReplacedNeitherPublishesNorSweeps) {
+  const CheckpointDirectory frozen = Owner(1);
+  WriteSlices(1, 1, 5, 1);
+  Save(2, 1, 9, 2);
+  WriteSlices(2, 1, 10, 2);  // Not published yet.
+  const std::set<std::string> names = Names();
+  ExpectError(frozen.Publish(1, StateAt({}, 5)), "another run has taken it over");
+  frozen.Sweep();
+  EXPECT_EQ(Names(), names);
+  ExpectStep(9);
+}
+
+TEST_F(CheckpointTest, OwnerThatFrozeWhileClaimingDoesNotRevokeItsSuccessor) {
+  CheckpointDirectory frozen = At({});
+  ASSERT_TRUE(frozen.Stake({1, 1, 1}).ok());
+  const CheckpointDirectory successor = Owner(2);
+  frozen.Claim(1).IgnoreError();
+  WriteSlices(1, 1, 5, 2);
+  EXPECT_EQ(successor.Publish(2, StateAt({}, 5)), absl::OkStatus());
+  EXPECT_FALSE(frozen.Publish(2, StateAt({}, 5)).ok());
+}
+
+TEST_F(CheckpointTest, StakeBesideALiveClaimNeedsTheSameNameOrRun) {
+  const CheckpointDirectory owner = Owner(1);
+  const std::set<std::string> names = Names();
+  EXPECT_EQ(At({}).Stake({.job = 1, .run = 2, .attempt = 2}), absl::OkStatus());
+  EXPECT_EQ(At({}).Stake({.job = 2, .run = 1, .attempt = 2}), absl::OkStatus());
+  ExpectError(At({}).Stake({.job = 2, .run = 2, .attempt = 2}), "is in use by another run");
+  EXPECT_EQ(Names(), names);
+}
+
+TEST_F(CheckpointTest, ClaimRemovesADeadJobsAndKeepsOutTheFirstReleasesLock) {
+  const std::string dead = "claim-0000000000000007-0000000000000007-0000000000000007.tmp";
+  std::filesystem::create_directory(scratch().Path(dead));
+  std::filesystem::create_directory(scratch().Path("claim-7-7-7.tmp"));
+  const CheckpointDirectory owner = Owner(1);
+  EXPECT_FALSE(Names().contains(dead));
+  EXPECT_TRUE(Names().contains("claim-7-7-7.tmp"));
+  const Descriptor directory(open(scratch().Path("").c_str(), O_RDONLY));
+  EXPECT_NE(flock(directory.get(), LOCK_EX | LOCK_NB), 0);
 }
 
 TEST_F(CheckpointTest, LoadForAnotherModelOfTheSameSizeIsRefused) {

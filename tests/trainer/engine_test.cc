@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <barrier>
+#include <cmath>
 #include <condition_variable>
 #include <csignal>
 #include <future>
@@ -37,6 +38,13 @@ TEST(Sharding, SplitPadsEachShardAndJoinIgnoresThePadding) {
   Floats joined(7);
   sharding.Join(slices, joined);
   EXPECT_EQ(joined, whole);
+}
+
+TEST(Sharding, FitReplicasKeepsAsManyCopiesAsWereAskedForIfItCan) {
+  EXPECT_EQ(FitReplicas(1, 5), 1);
+  EXPECT_EQ(FitReplicas(2, 6), 2);
+  EXPECT_EQ(FitReplicas(2, 9), 3);
+  EXPECT_EQ(FitReplicas(3, 2), 2);
 }
 
 // Ranks are threads here, with real Gloo connections between them.
@@ -149,11 +157,35 @@ TEST_P(PlacedEngineTest, GathersTheModelAndGivesReplicasTheSameBitsOfTheSumAndAn
   }
 }
 
+TEST_P(PlacedEngineTest, MergeGivesEveryRankTheBitsOfShardsFromAnotherSharding) {
+  const int world_size = GetParam().first;
+  const int givers = (world_size + 1) / 2;
+  std::barrier round(world_size);
+  OnEachRank(world_size, [&](int rank) {
+    absl::StatusOr<Engine> engine =
+        Engine::Connect({kParameters, {rank, world_size, GetParam().second}}, Options());
+    ASSERT_TRUE(engine.ok()) << engine.status();
+    round.arrive_and_wait();
+    for (int array = 0; array < 3; ++array) {
+      Floats values = RandomFloats(array, 0);
+      values[9] = -0.0F;
+      Floats whole(kSize);
+      if (const int shard = world_size - 1 - rank; shard < givers) {
+        const Sharding old(kParameters, {shard, givers});
+        old.PlaceSlice(old.OwnSlice(values), whole);
+      }
+      EXPECT_EQ(engine->Merge(whole), absl::OkStatus());
+      EXPECT_TRUE(whole == values && std::signbit(whole[9]));
+    }
+    round.arrive_and_wait();
+  });
+}
+
 INSTANTIATE_TEST_SUITE_P(WorldSizeAndReplicas, PlacedEngineTest,
                          testing::ValuesIn(std::vector<std::pair<int, int>>{
                              {1, 1}, {2, 1}, {3, 1}, {4, 1}, {7, 1}, {3, 3}, {6, 2}, {6, 3}}));
 
-TEST_F(EngineTest, GatherThatWaitsOnALiveRankFailsOnAStopRequest) {
+TEST_F(EngineTest, CallThatWaitsOnALiveRankFailsOnAStopRequest) {
   std::barrier round(3);
   OnEachRank(3, [&](int rank) {
     const Sharding sharding(kParameters, {rank, 3});
@@ -167,7 +199,7 @@ TEST_F(EngineTest, GatherThatWaitsOnALiveRankFailsOnAStopRequest) {
     } else {
       Floats whole(kSize);
       Floats slice(sharding.slice_size());
-      EXPECT_FALSE(engine->Gather(slice, whole).ok());
+      EXPECT_FALSE((rank == 0 ? engine->Gather(slice, whole) : engine->Merge(whole)).ok());
       EXPECT_FALSE(engine->Reduce(whole, slice).ok());
     }
     round.arrive_and_wait();

@@ -31,6 +31,25 @@ TEST(StepLog, AppendsWholeLinesAfterAnUnfinishedOne) {
   EXPECT_EQ(scratch.Read("log"), "{}\n" + kLine + kLine);
 }
 
+TEST(StepLog, TwoWritersSeeEachOthersLinesAndKeepThemWhole) {
+  const Scratch scratch;
+  StepLog first = StepLog::Open(scratch.Path("log")).value();
+  StepLog second = StepLog::Open(scratch.Path("log")).value();
+  EXPECT_FALSE(second.Has(kRecord));
+  ASSERT_TRUE(first.Append(kRecord).ok());
+  EXPECT_FALSE(first.HasOtherWriter());
+  EXPECT_TRUE(second.HasOtherWriter());
+  EXPECT_TRUE(second.Has(kRecord));
+  EXPECT_FALSE(second.Has({3, 4, 3, kRecord.result}));
+
+  scratch.Write("log", kLine + R"({"step":4,)");
+  ASSERT_TRUE(second.Append(kRecord).ok());
+  EXPECT_FALSE(second.HasOtherWriter());
+  EXPECT_TRUE(first.HasOtherWriter());
+  ASSERT_TRUE(first.Append(kRecord).ok());
+  EXPECT_EQ(scratch.Read("log"), kLine + "{\"step\":4,\n" + kLine + kLine);
+}
+
 TEST(StepLog, OpenTakesJsonLinesOfAnyOrigin) {
   const Scratch scratch;
   for (const char* text :
@@ -88,6 +107,7 @@ TEST(Progress, WarningOnATerminalGoesAboveTheLiveLine) {
   std::FILE* terminal = fdopen(open(ptsname(screen.get()), O_WRONLY | O_NOCTTY), "w");
   ASSERT_NE(terminal, nullptr);
   Progress progress(terminal, 9);
+  progress.Count(kRecord);
   progress.Show(kRecord);
   progress.Warn(terminal, "late");
   std::fclose(terminal);

@@ -1,15 +1,9 @@
 #include "gradcoord/trainer/checkpoint_directory.h"
 
-#include <fcntl.h>
-#include <sys/file.h>
 #include <unistd.h>
 
-#include <array>
 #include <cerrno>
-#include <chrono>
-#include <cstring>
 #include <string>
-#include <thread>
 
 #include "absl/strings/str_cat.h"
 #include "gradcoord/core/text.h"
@@ -19,16 +13,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// The ranks of a run that has just failed take a moment to exit.
-constexpr std::chrono::seconds kLockPatience{2};
-constexpr std::chrono::milliseconds kLockRetry{20};
-
 constexpr std::string_view kDraftSuffix = ".tmp";  // SavedFile's, for a file being written.
-
-absl::Status RefuseDirectory(const fs::path& path, const std::string& problem) {
-  return absl::InvalidArgumentError("the checkpoint directory " + Quote(path.string()) + " " +
-                                    problem);
-}
 
 absl::Status RefuseFile(const fs::path& path, const std::string& problem) {
   return absl::InvalidArgumentError("cannot load " + Quote(path.string()) + ": " + problem);
@@ -70,10 +55,6 @@ std::vector<ShardFile> ListShards(const fs::path& directory) {
   return files;
 }
 
-std::array<std::vector<float>*, 3> ArraysOf(TrainingState& state) {
-  return {&state.values, &state.optimizer.mean, &state.optimizer.mean_square};
-}
-
 }  // namespace
 
 absl::Status CheckpointDirectory::Make(const fs::path& path) {
@@ -93,8 +74,15 @@ bool CheckpointDirectory::Reserves(const fs::path& directory, const fs::path& fi
          Resolve(directory / target.filename()) == target;
 }
 
+absl::Status CheckpointDirectory::Stake(const Claimant& claimant) {
+  absl::StatusOr<std::unique_ptr<DirectoryClaim>> claim = DirectoryClaim::Stake(path_, claimant);
+  if (!claim.ok()) return claim.status();
+  claim_ = *std::move(claim);
+  return absl::OkStatus();
+}
+
 absl::Status CheckpointDirectory::Claim(uint64_t attempt) {
-  if (absl::Status status = Lock(); !status.ok()) return status;
+  if (absl::Status status = claim_->RevokeOthers(); !status.ok()) return status;
   std::error_code error;
   if (fs::symlink_status(ManifestPath(), error).type() != fs::file_type::not_found) {
     return absl::OkStatus();
@@ -105,26 +93,17 @@ absl::Status CheckpointDirectory::Claim(uint64_t attempt) {
                                           " is there. Restore it, or remove the shards to start "
                                           "from step 1");
   }
-  return WriteManifest(ManifestPath(), {.id = {0, attempt}});
+  return Replace({.id = {0, attempt}});
 }
 
-// Two runs would sweep away each other's shards. A file system without locks is trusted.
-absl::Status CheckpointDirectory::Lock() {
-  lock_ = Descriptor(open(path_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-  if (!lock_.is_open()) {
-    return RefuseDirectory(path_, absl::StrCat("cannot be opened: ", std::strerror(errno)));
-  }
-  const auto deadline = std::chrono::steady_clock::now() + kLockPatience;
-  while (flock(lock_.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-    if (std::chrono::steady_clock::now() > deadline) {
-      return RefuseDirectory(path_, "is in use by another run");
-    }
-    std::this_thread::sleep_for(kLockRetry);
-  }
-  return absl::OkStatus();
+absl::Status CheckpointDirectory::Replace(const Manifest& manifest) const {
+  absl::Status status = WriteManifest(claim_->Draft(kManifestName), manifest);
+  if (status.ok()) status = claim_->Publish(kManifestName);
+  if (status.ok() || claim_->Stands()) return status;
+  return RefuseDirectory(path_, "was removed, or another run has taken it over");
 }
 
-absl::StatusOr<CheckpointDirectory::Loaded> CheckpointDirectory::Load() const {
+absl::StatusOr<CheckpointDirectory::Loaded> CheckpointDirectory::Load(int64_t held) const {
   if (std::error_code error; placement_.rank != 0 && !fs::exists(ManifestPath(), error)) {
     return RefuseFile(ManifestPath(),
                       "this rank does not see it. Every rank's --checkpoint must "
@@ -140,6 +119,7 @@ absl::StatusOr<CheckpointDirectory::Loaded> CheckpointDirectory::Load() const {
   if (const auto change = FindChange(manifest->recipe, recipe_)) {
     return RefuseFile(ManifestPath(), *change);
   }
+  if (manifest->id.step <= held) return Loaded{manifest->id};
   absl::StatusOr<TrainingState> state = Reshard(*manifest);
   if (!state.ok()) return state.status();
   return Loaded{manifest->id, *std::move(state)};
@@ -159,7 +139,7 @@ absl::StatusOr<TrainingState> CheckpointDirectory::Reshard(const Manifest& manif
     }
   }
   const Sharding own(parameters_, placement_);
-  std::vector<float> whole(parameters_.back().offset + parameters_.back().size);
+  std::vector<float> whole(own.whole_size());
   for (std::vector<float>* array : arrays) {
     saved.Join(*array, whole);
     *array = own.OwnSlice(whole);
@@ -197,13 +177,16 @@ absl::Status CheckpointDirectory::Publish(uint64_t attempt, const TrainingState&
                               "directory"));
     }
   }
-  return WriteManifest(ManifestPath(), manifest);
+  return Replace(manifest);
 }
 
 void CheckpointDirectory::Sweep() const {
+  // If the claim stands after both looks, they saw nothing of a later epoch's, however long this
+  // process is frozen before it acts on them.
+  const std::vector<ShardFile> shards = ListShards(path_);
   const absl::StatusOr<Manifest> manifest = ReadManifest(ManifestPath());
-  if (!manifest.ok()) return;
-  for (const auto& [path, id, draft] : ListShards(path_)) {
+  if (!manifest.ok() || !claim_->Stands()) return;
+  for (const auto& [path, id, draft] : shards) {
     if (id.checkpoint == manifest->id && id.checkpoint.step != 0) continue;
     // A draft may end anywhere, so only its name can vouch for it.
     if (draft || ReadShard(path, id, std::nullopt).ok()) unlink(path.c_str());

@@ -129,7 +129,7 @@ absl::StatusOr<TrainingState> ReadShard(const std::filesystem::path& path, const
   const size_t size = elements.value_or(sections[1].size() / sizeof(float));
   TrainingState state;
   size_t next = 1;
-  for (auto* array : {&state.values, &state.optimizer.mean, &state.optimizer.mean_square}) {
+  for (auto* array : ArraysOf(state)) {
     array->resize(size);
     const Section section = sections[next++];
     if (!Take(section, std::span(*array))) {

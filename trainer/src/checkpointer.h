@@ -1,9 +1,10 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <utility>
 
-#include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "gradcoord/trainer/checkpoint_directory.h"
 #include "gradcoord/worker/job.h"
 
@@ -13,24 +14,27 @@ namespace gradcoord::trainer {
 // error reaches all of them, in that call or in their next round.
 class Checkpointer {
  public:
-  Checkpointer(Job& job, CheckpointDirectory directory)
-      : job_(job), directory_(std::move(directory)) {}
+  Checkpointer(Job& job, uint64_t job_hash, CheckpointDirectory directory)
+      : job_(job), job_hash_(job_hash), directory_(std::move(directory)) {}
 
-  // Replaces `state` with this rank's slice of the checkpoint, if there is one. Call it first. A
-  // checkpoint that is refused stays as it was.
-  absl::Status Resume(TrainingState& state);
+  // Takes the directory from any earlier epoch. Returns this rank's slice of the checkpoint, if it
+  // is of a step after `held`. Call it first. A checkpoint that is refused stays as it was.
+  absl::StatusOr<std::optional<TrainingState>> Resume(int64_t held);
 
   // One round. Until it ends, on any rank and for any reason, the last checkpoint stands.
   absl::Status Save(const TrainingState& state);
 
+  int64_t step() const { return step_; }  // The checkpoint's.
+
  private:
   absl::Status StartAttempt();
   absl::Status CheckSame(const CheckpointId& id);
-  absl::Status Fail(const absl::Status& cause);
 
   Job& job_;
+  uint64_t job_hash_;
   CheckpointDirectory directory_;
   uint64_t attempt_ = 0;
+  int64_t step_ = 0;
 };
 
 }  // namespace gradcoord::trainer

@@ -6,6 +6,8 @@
 #include <gloo/transport/tcp/device.h>
 
 #include <algorithm>
+#include <cstdint>
+#include <cstring>
 #include <exception>
 #include <optional>
 #include <utility>
@@ -41,16 +43,19 @@ struct Engine::State {
         own_values(of.slice_size()),
         values(of.slice_size() * of.placement().shard_world()),
         gradients((of.slice_size() + 1) * of.placement().shard_world()),
-        own_gradients(of.slice_size() + 1) {}
+        own_gradients(of.slice_size() + 1),
+        words(of.whole_size()) {}
 
   void Connect(const EngineOptions& options);
 
   Sharding sharding;
   std::vector<float> own_values, values;
   std::vector<float> gradients, own_gradients;  // Each slice is followed by the flag.
+  std::vector<uint32_t> words;                  // Summed as floats, a negative zero would change.
 
   // Null where this rank has no peer.
   std::unique_ptr<gloo::Algorithm> gather, scatter, sum_replicas;
+  std::vector<std::unique_ptr<gloo::Algorithm>> merges;  // One for each mesh.
 
   // Last, so that Gloo stops using the buffers before they go.
   std::optional<Breaker> breaker;
@@ -62,6 +67,10 @@ void Engine::State::Connect(const EngineOptions& options) {
   const int slice_size = sharding.slice_size();
   breaker.emplace(options.failure, options.timeout);
   const auto device = gloo::transport::tcp::CreateDevice(options.host.c_str());
+  const auto add_merge = [this](const std::shared_ptr<gloo::Context>& mesh) {
+    merges.push_back(std::make_unique<gloo::AllreduceRingChunked<uint32_t>>(
+        mesh, std::vector{words.data()}, words.size()));
+  };
 
   if (at.shard_world() > 1) {
     const auto mesh = ConnectMesh(absl::StrCat("replica", at.replica()), at.shard_rank(),
@@ -71,6 +80,7 @@ void Engine::State::Connect(const EngineOptions& options) {
     scatter = std::make_unique<gloo::ReduceScatterHalvingDoubling<float>>(
         mesh, std::vector{gradients.data()}, gradients.size(),
         std::vector<int>(at.shard_world(), slice_size + 1));
+    add_merge(mesh);
   }
   if (at.replicas > 1) {
     const auto mesh = ConnectMesh(absl::StrCat("shard", at.shard_rank()), at.replica(), at.replicas,
@@ -79,6 +89,7 @@ void Engine::State::Connect(const EngineOptions& options) {
     // a different order on each.
     sum_replicas = std::make_unique<gloo::AllreduceRingChunked<float>>(
         mesh, std::vector{own_gradients.data()}, slice_size + 1);
+    add_merge(mesh);
   }
   breaker->Connected();
 }
@@ -125,6 +136,16 @@ absl::StatusOr<bool> Engine::Reduce(std::span<const float> whole, std::span<floa
   });
   if (!status.ok()) return status;
   return state.own_gradients.back() != 0;
+}
+
+absl::Status Engine::Merge(std::span<float> whole) {
+  State& state = *state_;
+  GRADCOORD_CHECK(whole.size() == state.words.size());
+  return Catching("move the state", [&] {
+    std::memcpy(state.words.data(), whole.data(), whole.size_bytes());
+    for (const auto& merge : state.merges) merge->run();
+    std::memcpy(whole.data(), state.words.data(), whole.size_bytes());
+  });
 }
 
 }  // namespace gradcoord::trainer

@@ -29,6 +29,7 @@ constexpr const char* kFooter = R"(Environment:
   GRADCOORD_ADDRESS           The coordinator's HOST:PORT
   GRADCOORD_JOB               The job's name
   GRADCOORD_THREADS           Threads for this rank's matrix products (default 1)
+  GRADCOORD_NO_RESTART        If 1, a fixed-size job does not wait for a rank that has died
   RANK, WORLD_SIZE            Set by the launcher; Open MPI's and Slurm's variables work too
 
 Example:
@@ -108,7 +109,7 @@ void AddSettings(CLI::App& app, Settings& settings) {
         return text == "none" || TakePositive(text, settings.max_norm.emplace());
       })
       ->type_name("X|none");
-  AddInteger(app, "--replicas", "Copies of the sharded model; divides the world size", 1,
+  AddInteger(app, "--replicas", "Copies of the sharded model; divides a fixed world size", 1,
              limits::kWorldSize, settings.replicas);
 }
 
@@ -131,6 +132,10 @@ void AddFlags(CLI::App& app, Flags& flags) {
       ->type_name("DIR");
   AddInteger<int64_t>(app, "--checkpoint-every", "Steps between checkpoints", 1, kMaxSteps,
                       flags.settings.checkpoint_every.emplace(kCheckpointEvery));
+  AddInteger(app, "--min-workers", "Makes the job elastic; it waits while it has fewer", 1,
+             limits::kWorldSize, flags.min_workers = 1);
+  AddInteger(app, "--max-workers", "Makes the job elastic; any more wait as spares", 1,
+             limits::kWorldSize, flags.max_workers = limits::kWorldSize);
   AddText(app, "--address", "The coordinator (default $GRADCOORD_ADDRESS)", "HOST:PORT",
           flags.address)
       ->type_name("HOST:PORT");
@@ -173,6 +178,13 @@ absl::StatusOr<std::optional<Flags>> ParseFlags(int argc, const char* const* arg
     return UsageError("unknown argument " + Quote(extras.front()));
   }
   if (flags.data.empty()) return UsageError("--data FILE is required");
+  if (flags.min_workers > flags.max_workers) {
+    return UsageError(absl::StrCat("--min-workers ", flags.min_workers,
+                                   " is more than --max-workers ", flags.max_workers));
+  }
+  if (app.count("--min-workers") + app.count("--max-workers") == 0) {
+    flags.min_workers = flags.max_workers = 0;
+  }
   if (!flags.checkpoint) {
     if (app.count("--checkpoint-every") > 0) {
       return UsageError("--checkpoint-every needs --checkpoint DIR");

@@ -18,6 +18,10 @@ struct Flags {
   std::chrono::milliseconds timeout = std::chrono::seconds(20);
   DeviceType device = DeviceType::kCpu;
   Settings settings;
+  int min_workers = 0;  // Both 0 in a fixed-size job.
+  int max_workers = 0;
+
+  bool elastic() const { return max_workers > 0; }
 };
 
 // Nothing if the command line asked for the help or the version, which has then been printed.

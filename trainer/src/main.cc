@@ -4,10 +4,10 @@
 #include <cstdio>
 #include <cstdlib>
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <new>
 #include <optional>
-#include <stop_token>
 #include <string>
 #include <utility>
 
@@ -18,9 +18,8 @@
 #include "gradcoord/trainer/corpus.h"
 #include "gradcoord/trainer/progress.h"
 #include "gradcoord/trainer/step_log.h"
-#include "gradcoord/worker/job.h"
+#include "membership.h"
 #include "signals.h"
-#include "train.h"
 
 namespace gradcoord::trainer {
 namespace {
@@ -32,7 +31,11 @@ constexpr int kSignalBase = 128;
 absl::StatusOr<JobOptions> FindJob(const Flags& flags) {
   absl::StatusOr<JobOptions> options = OptionsFromEnvironment();
   if (!options.ok()) return options;
-  if (options->world_size % flags.settings.replicas != 0) {
+  if (flags.elastic()) {
+    options->min_workers = flags.min_workers;
+    options->max_workers = flags.max_workers;
+    options->patient = true;
+  } else if (options->world_size % flags.settings.replicas != 0) {
     return absl::InvalidArgumentError(absl::StrCat("--replicas ", flags.settings.replicas,
                                                    " does not divide the world size, ",
                                                    options->world_size));
@@ -73,77 +76,9 @@ absl::Status CheckLogPath(const std::string& path, const Flags& flags) {
   return absl::OkStatus();
 }
 
-std::string Count(int64_t number, const char* noun) {
-  return absl::StrCat(number, " ", noun, number == 1 ? "" : "s");
-}
-
-std::string Headline(int64_t parameters, const Corpus& corpus, int world_size, int replicas) {
-  return absl::StrCat("training ", Count(parameters, "parameter"), " on ",
-                      Count(corpus.size(), "document"), " (", Count(corpus.bytes(), "byte"),
-                      ") with ", Count(world_size, "worker"),
-                      replicas > 1 ? " in " + Count(replicas, "replica") : "");
-}
-
-// Says how a run ended, and returns its exit code.
-int Conclude(const Flags& flags, const Outcome& outcome, Progress* progress) {
-  const int64_t steps = flags.settings.steps;
-  if (progress != nullptr && outcome.resumed_step >= steps) {
-    progress->PrintLine(absl::StrCat("nothing to train: the checkpoint in ",
-                                     Quote(*flags.checkpoint), " is at step ", outcome.step,
-                                     ", and --steps is ", steps));
-  } else if (progress != nullptr) {
-    progress->Summarize();
-  }
-  if (outcome.step >= steps) return 0;
-  if (progress != nullptr) {
-    progress->PrintLine(absl::StrCat("stopped by a signal after step ", outcome.step,
-                                     ", which is saved in ", Quote(*flags.checkpoint),
-                                     "; the same command resumes"));
-  }
-  // Not 0, which would tell a scheduler that the job is done.
-  return kSignalBase + CaughtSignal().value_or(SIGTERM);
-}
-
-absl::StatusOr<int> JoinAndTrain(const Flags& flags, JobOptions job_options, const Corpus& corpus,
-                                 const std::shared_ptr<Processor<float>>& processor,
-                                 std::optional<StepLog> log) {
-  const int rank = job_options.rank;
-  Progress progress(stdout, flags.settings.steps);
-  const std::stop_source failure;
-  job_options.on_failure = [source = failure](const Error&) mutable { source.request_stop(); };
-  job_options.on_warning = [&](const StallWarning& warning) {
-    if (rank != warning.first_waiting_rank) return;
-    progress.Warn(stderr, "gradcoord-worker: warning: " + warning.message);
-  };
-  absl::StatusOr<Job> job = Connect(std::move(job_options));
-  if (!job.ok()) return job.status();
-
-  TrainOptions options = {flags.settings, flags.checkpoint, flags.timeout, failure.get_token(),
-                          processor};
-  options.wants_stop = [] { return CaughtSignal().has_value(); };
-  options.on_start = [&](int64_t parameters, int64_t resumed_step) {
-    // Until here a signal ends the process, which has nothing to lose.
-    if (flags.checkpoint) CatchStopSignals();
-    if (rank != 0) return;
-    progress.Start(Headline(parameters, corpus, job->world_size(), flags.settings.replicas));
-    if (flags.device != DeviceType::kCpu) {
-      progress.PrintLine("rank 0 computes on " + DeviceName(processor->place().device));
-    }
-    if (resumed_step == 0) return;
-    progress.PrintLine(absl::StrCat("resuming after step ", resumed_step,
-                                    ", from the checkpoint in ", Quote(*flags.checkpoint)));
-  };
-  options.on_step = [&](const StepRecord& record) {
-    if (rank == 0) progress.Show(record);
-    return log ? log->Append(record) : absl::OkStatus();
-  };
-  const absl::StatusOr<Outcome> outcome = Train(*job, corpus, options);
-  if (!outcome.ok()) return outcome.status();
-  return Conclude(flags, *outcome, rank == 0 ? &progress : nullptr);
-}
-
 // Checks all that it can before it makes anyone wait. Returns the exit code.
 absl::StatusOr<int> Run(const Flags& flags) {
+  if (flags.elastic()) CatchStopSignals();
   absl::StatusOr<JobOptions> job_options = FindJob(flags);
   if (!job_options.ok()) return job_options.status();
   const auto processor = MakeProcessor(flags.device, job_options->rank);
@@ -155,7 +90,7 @@ absl::StatusOr<int> Run(const Flags& flags) {
         "no coordinator address. Start workers with `gradcoord run -n N -- gradcoord-worker ...`, "
         "or run `gradcoord serve` and put its HOST:PORT in GRADCOORD_ADDRESS or --address");
   }
-  const bool logs = flags.log && job_options->rank == 0;
+  const bool logs = flags.log && (flags.elastic() || job_options->rank == 0);
   if (logs) {
     if (absl::Status status = CheckLogPath(*flags.log, flags); !status.ok()) return status;
   }
@@ -170,7 +105,16 @@ absl::StatusOr<int> Run(const Flags& flags) {
     if (!opened.ok()) return opened.status();
     log = *std::move(opened);
   }
-  return JoinAndTrain(flags, *std::move(job_options), *corpus, *processor, std::move(log));
+
+  Model<float> model({}, *processor);
+  Reporter reporter(flags, *corpus, model, std::move(log));
+  const uint64_t job_hash =
+      std::hash<std::string>()(job_options->job + "\n" + job_options->address);
+  Worker worker = {flags, *corpus, model, reporter, corpus->Fingerprint(), job_hash};
+  const absl::StatusOr<Ending> ending = JoinAndTrain(*std::move(job_options), worker);
+  if (!ending.ok()) return ending.status();
+  // Not 0, which would tell a scheduler that the job is done.
+  return *ending == Ending::kStopped ? kSignalBase + CaughtSignal().value_or(SIGTERM) : 0;
 }
 
 int Report(const absl::Status& status, int exit_code) {

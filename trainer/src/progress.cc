@@ -45,19 +45,20 @@ const char* LineStart(std::FILE* stream) { return CanRedraw(stream) ? "\r\x1b[K"
 Progress::Progress(std::FILE* stream, int64_t steps)
     : stream_(stream), live_(CanRedraw(stream)), steps_(steps) {}
 
-void Progress::Start(const std::string& headline) {
-  PrintLine(headline);
-  started_ = shown_ = Clock::now();
-}
+void Progress::Start() { started_ = shown_ = Clock::now(); }
 
-void Progress::Show(const StepRecord& record) {
+void Progress::Count(const StepRecord& record) {
   const StepResult& result = record.result;
   if (++done_ == 1) first_loss_ = result.loss;
   last_loss_ = result.loss;
   tokens_ += result.weight;
   clipped_ += result.clipped ? 1 : 0;
+  skipped_ += result.finite ? 0 : 1;
+}
+
+void Progress::Show(const StepRecord& record) {
+  const StepResult& result = record.result;
   if (!result.finite) {
-    ++skipped_;
     PrintLine(absl::StrFormat("step %d skipped: the gradient of %s is not finite on %s",
                               record.step, Quote(result.nonfinite_partition),
                               FormatRanks(result.nonfinite_ranks)));
@@ -74,6 +75,7 @@ void Progress::Show(const StepRecord& record) {
 }
 
 void Progress::Summarize() {
+  if (done_ == 0) return;
   PrintLine(absl::StrFormat(
       "trained %d step%s in %s: loss %s -> %s, %.0f tokens, %d clipped, %d skipped", done_,
       done_ == 1 ? "" : "s", FormatDuration(Seconds()), FormatMetric(first_loss_),

@@ -6,6 +6,12 @@
 
 namespace gradcoord::trainer {
 
+int FitReplicas(int wanted, int world_size) {
+  int replicas = std::min(wanted, world_size);
+  while (world_size % replicas != 0) ++replicas;
+  return replicas;
+}
+
 Sharding::Sharding(std::span<const Parameter> parameters, Placement placement)
     : placement_(placement) {
   GRADCOORD_CHECK(placement.world_size % placement.replicas == 0);
@@ -53,6 +59,13 @@ std::vector<float> Sharding::OwnSlice(std::span<const float> whole) const {
   Split(whole, slices);
   const auto begin = slices.begin() + slice_size() * placement_.shard_rank();
   return {begin, begin + slice_size()};
+}
+
+void Sharding::PlaceSlice(std::span<const float> slice, std::span<float> whole) const {
+  GRADCOORD_CHECK(std::ssize(slice) == slice_size());
+  std::vector<float> slices(slice_size() * placement_.shard_world());
+  std::copy(slice.begin(), slice.end(), slices.begin() + slice_size() * placement_.shard_rank());
+  Join(slices, whole);
 }
 
 }  // namespace gradcoord::trainer

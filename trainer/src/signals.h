@@ -5,8 +5,12 @@
 namespace gradcoord::trainer {
 
 // From now on SIGTERM, SIGHUP and SIGINT are only noted, for the whole process. A second SIGINT
-// ends it, and a signal that it was started to ignore stays ignored.
-void CatchStopSignals();
+// ends it, and a signal that it was started to ignore stays ignored. Returns false if
+// that was so already.
+bool CatchStopSignals();
+
+// Undoes it. A signal that was noted then ends the process.
+void ReleaseStopSignals();
 
 // The latest signal noted.
 std::optional<int> CaughtSignal();

@@ -19,6 +19,7 @@ namespace gradcoord::trainer {
 namespace {
 
 constexpr off_t kFirstLineBytes = 1 << 20;
+constexpr off_t kRecentBytes = 1 << 16;
 constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
 
 // JSON has no NaN or infinity.
@@ -74,6 +75,16 @@ absl::StatusOr<bool> Inspect(const std::string& path, off_t size) {
   return last != '\n';
 }
 
+// Up to `count` bytes that end at `size`. None if they cannot be read.
+std::string ReadEnd(const std::string& path, off_t size, off_t count) {
+  if (size == 0) return "";
+  const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  std::string text(std::min(size, count), '\0');
+  const ssize_t got = pread(file.get(), text.data(), text.size(), size - std::ssize(text));
+  text.resize(std::max<ssize_t>(got, 0));
+  return text;
+}
+
 // Opened again, a regular file would have a second offset, and the two would write over each
 // other. A socket cannot be opened again at all.
 Descriptor ShareStandardStream(const std::string& path) {
@@ -105,7 +116,9 @@ bool CanCreate(const std::filesystem::path& path) {
 
 absl::StatusOr<StepLog> StepLog::Open(const std::string& path) {
   if (Descriptor shared = ShareStandardStream(path); shared.is_open()) {
-    return StepLog(path, std::move(shared), false);
+    StepLog log(path, std::move(shared));
+    log.shared_ = true;
+    return log;
   }
   Descriptor file = OpenToAppend(path, 0);
   if (!file.is_open() && (errno != ENOENT || !CanCreate(path))) return Unwritable(path, errno);
@@ -113,27 +126,49 @@ absl::StatusOr<StepLog> StepLog::Open(const std::string& path) {
     return absl::InvalidArgumentError("the log file " + Quote(path) +
                                       " is a symbolic link to a file that does not exist");
   }
-  const absl::StatusOr<bool> mid_line = Inspect(path, SizeOf(file));
+  StepLog log(path, std::move(file));
+  log.end_ = log.Size();
+  const absl::StatusOr<bool> mid_line = Inspect(path, log.end_);
   if (!mid_line.ok()) return mid_line.status();
-  return StepLog(path, std::move(file), *mid_line);
+  log.mid_line_ = *mid_line;
+  return log;
+}
+
+off_t StepLog::Size() {
+  if (!file_.is_open()) file_ = OpenToAppend(path_, 0);  // Another process may have made it.
+  return shared_ ? 0 : SizeOf(file_);
+}
+
+bool StepLog::HasOtherWriter() { return Size() != end_; }
+
+bool StepLog::Has(const StepRecord& record) {
+  return ReadEnd(path_, Size(), kRecentBytes).find(JsonLine(record)) != std::string::npos;
 }
 
 absl::Status StepLog::Append(const StepRecord& record) {
   if (!file_.is_open()) file_ = OpenToAppend(path_, O_CREAT);
   if (!file_.is_open()) return Unwritable(path_, errno);
+  if (const off_t size = Size(); size != end_) {
+    end_ = size;
+    const std::string last = ReadEnd(path_, size, 1);
+    mid_line_ = !last.empty() && last != "\n";
+  }
   const std::string line = (mid_line_ ? "\n" : "") + JsonLine(record);
   for (size_t written = 0; written < line.size();) {
     const ssize_t count = write(file_.get(), &line[written], line.size() - written);
     if (count >= 0) {
       written += count;
     } else if (const int error = errno; error != EINTR) {
-      // A disk that fills takes part of the line first.
-      const bool torn = written > 0 && ftruncate(file_.get(), SizeOf(file_) - written) != 0;
+      // A disk that fills takes part of the line first. It stays if another's lines follow it.
+      const off_t end = lseek(file_.get(), 0, SEEK_CUR);
+      const bool torn =
+          written > 0 && (end != SizeOf(file_) || ftruncate(file_.get(), end - written) != 0);
       mid_line_ = mid_line_ || torn;
       lseek(file_.get(), 0, SEEK_END);  // A shared stream would go on after a hole.
       return Unwritable(path_, error);
     }
   }
+  if (Size() > 0) end_ += std::ssize(line);
   mid_line_ = false;
   return absl::OkStatus();
 }

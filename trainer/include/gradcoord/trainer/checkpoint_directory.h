@@ -2,12 +2,13 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <memory>
 #include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "gradcoord/core/descriptor.h"
 #include "gradcoord/trainer/checkpoint_format.h"
+#include "gradcoord/trainer/directory_claim.h"
 #include "gradcoord/trainer/sharding.h"
 
 namespace gradcoord::trainer {
@@ -15,12 +16,13 @@ namespace gradcoord::trainer {
 // One rank's view of the directory that holds a run's checkpoint. The checkpoint is the manifest
 // and the shards that it names, so replacing the manifest moves from one to the next at once.
 //
-// It makes no rounds. The caller puts one between each rank's WriteSlice and rank 0's Publish.
+// It makes no rounds. The caller puts one after Stake, one after Claim, and one between each rank's
+// WriteSlice and rank 0's Publish.
 class CheckpointDirectory {
  public:
   struct Loaded {
     CheckpointId id;
-    TrainingState state;  // Empty at step 0.
+    TrainingState state;  // Empty unless the step is after the one given to Load.
   };
 
   // Creates the directory if need be, and refuses one that this process may not write.
@@ -36,13 +38,16 @@ class CheckpointDirectory {
         placement_(placement),
         recipe_(recipe) {}
 
-  // For rank 0, before anything else: keeps other runs out for as long as this object lives, and
-  // gives a new directory a manifest of step 0. So shards without a manifest are never the trace
-  // of a crash, and are refused.
+  // For rank 0, before anything else: keeps other jobs out for as long as this object lives.
+  absl::Status Stake(const Claimant& claimant);
+
+  // For rank 0: from now on no earlier epoch can publish or sweep. Gives a new directory a manifest
+  // of step 0, so shards without a manifest are never the trace of a crash, and are refused.
   absl::Status Claim(uint64_t attempt);
 
-  // Checks every file, and returns this rank's slice however the checkpoint was sharded.
-  absl::StatusOr<Loaded> Load() const;
+  // Checks the manifest. If it is of a step after `held`, checks every file, and returns this
+  // rank's slice however the checkpoint was sharded.
+  absl::StatusOr<Loaded> Load(int64_t held = 0) const;
 
   // Writes a small file and removes it.
   absl::Status TryWriting(uint64_t attempt) const;
@@ -60,7 +65,7 @@ class CheckpointDirectory {
  private:
   static constexpr const char* kManifestName = "manifest.gcd";
 
-  absl::Status Lock();
+  absl::Status Replace(const Manifest& manifest) const;
   absl::StatusOr<TrainingState> Reshard(const Manifest& manifest) const;
   std::filesystem::path ManifestPath() const { return path_ / kManifestName; }
 
@@ -68,7 +73,7 @@ class CheckpointDirectory {
   std::vector<Parameter> parameters_;
   Placement placement_;
   Recipe recipe_;
-  Descriptor lock_{-1};
+  std::unique_ptr<DirectoryClaim> claim_;  // Rank 0's.
 };
 
 }  // namespace gradcoord::trainer

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <filesystem>
 #include <optional>
@@ -24,10 +25,16 @@ struct TrainingState {
   bool operator==(const TrainingState&) const = default;
 };
 
+// Pointers to a TrainingState's three arrays.
+template <typename State>
+auto ArraysOf(State& state) {
+  return std::array{&state.values, &state.optimizer.mean, &state.optimizer.mean_square};
+}
+
 // Tells a checkpoint from every other. Step 0 is that of a run which has saved nothing yet.
 struct CheckpointId {
   int64_t step = 0;
-  uint64_t attempt = 0;  // Random, and new each time that a run starts or resumes.
+  uint64_t attempt = 0;  // Random, and new in each epoch.
 
   bool operator==(const CheckpointId&) const = default;
 };

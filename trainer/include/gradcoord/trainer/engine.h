@@ -48,6 +48,10 @@ class Engine {
   absl::StatusOr<bool> Reduce(std::span<const float> whole, std::span<float> slice,
                               bool flag = false);
 
+  // Gives every rank every element of an array of the model's size, bit for bit. Each element comes
+  // from one rank, and the others have zero in its place.
+  absl::Status Merge(std::span<float> whole);
+
  private:
   struct State;
   explicit Engine(std::unique_ptr<State> state);

@@ -19,12 +19,15 @@ class Progress {
  public:
   Progress(std::FILE* stream, int64_t steps);
 
-  // Prints a line that stays, and starts the clock.
-  void Start(const std::string& headline);
+  // Starts the clock.
+  void Start();
+  // Adds a step to the totals. Every rank does, since any may be the one to show them.
+  void Count(const StepRecord& record);
+  // Shows the step last counted.
   void Show(const StepRecord& record);
   void Summarize();
 
-  // Prints a line that stays.
+  // Prints a line that stays. Any thread may call it.
   void PrintLine(const std::string& line);
 
   // Prints a line to `errors`, above any live line. Any thread may call it.

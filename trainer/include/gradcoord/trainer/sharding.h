@@ -20,6 +20,9 @@ struct Placement {
   int replica() const { return rank / shard_world(); }
 };
 
+// The fewest replicas, from `wanted` up, that divide the world size; at most one for each rank.
+int FitReplicas(int wanted, int world_size);
+
 // Splits each parameter under the flat rule. A slice is what one rank holds: its shard of each
 // parameter in turn, padded, so that all slices have one size and travel in one collective.
 class Sharding {
@@ -31,6 +34,7 @@ class Sharding {
   // What this rank declares.
   const std::vector<Shard>& shards() const { return shards_; }
 
+  int64_t whole_size() const { return runs_.back().in_whole + runs_.back().size; }
   int64_t slice_size() const { return offsets_.back(); }
 
   // The part of a slice that belongs to shards()[index], with its padding.
@@ -44,6 +48,8 @@ class Sharding {
 
   // This rank's slice of the whole model.
   std::vector<float> OwnSlice(std::span<const float> whole) const;
+  // The reverse, with zeros for the elements of other slices.
+  void PlaceSlice(std::span<const float> slice, std::span<float> whole) const;
 
  private:
   // One shard's owned elements, as offsets into the whole model and into the slices.

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sys/types.h>
+
 #include <string>
 #include <utility>
 
@@ -9,7 +11,8 @@
 
 namespace gradcoord::trainer {
 
-// A file of JSON lines, one for each step. Nothing is buffered.
+// A file of JSON lines, one for each step. Nothing is buffered, and a line is one write, so
+// several processes may hold the same file.
 class StepLog {
  public:
   // Appends to what the file holds. A new file appears with its first line, so a run that is
@@ -20,13 +23,22 @@ class StepLog {
   // Writes a whole line or, on an error, leaves a regular file as it was.
   absl::Status Append(const StepRecord& record);
 
+  // Whether a regular file has changed since this object opened it or last wrote to it.
+  bool HasOtherWriter();
+
+  // Whether the record's line is near the end of a regular file.
+  bool Has(const StepRecord& record);
+
  private:
-  StepLog(std::string path, Descriptor file, bool mid_line)
-      : path_(std::move(path)), file_(std::move(file)), mid_line_(mid_line) {}
+  StepLog(std::string path, Descriptor file) : path_(std::move(path)), file_(std::move(file)) {}
+
+  off_t Size();
 
   std::string path_;
-  Descriptor file_;  // Not open until the file exists.
-  bool mid_line_;    // What was there before has no final newline.
+  Descriptor file_;        // Not open until the file exists.
+  bool shared_ = false;    // It is a standard stream, which has other output.
+  off_t end_ = 0;          // Its size, when it was last looked at.
+  bool mid_line_ = false;  // What was there then has no final newline.
 };
 
 }  // namespace gradcoord::trainer

@@ -1,0 +1,219 @@
+"""Reference workers come and go, and the losses are those of an undisturbed run."""
+
+import os
+import re
+import signal
+import time
+
+import pytest
+
+from processes import process_state, wait_for
+from training import (  # noqa: F401
+    column,
+    epochs_of,
+    limit_files_to,
+    read_log,
+    steps_repeated,
+    the_error,
+    workers_fixture,
+)
+
+SMALL = ("--batch", 8)
+ENDLESS = ("--steps", 10**9)
+
+
+@pytest.fixture
+def saved(tmp_path):
+    return ("--checkpoint", tmp_path / "saved")
+
+
+@pytest.fixture
+def pool(workers, serve):
+    """`pool(least, most, *flags)` returns a function that starts one more worker of that job."""
+
+    def make(least, most, *flags, timers=()):
+        server = serve("--grace", "50ms", "--gather", "10ms", *timers)
+        limits = ("--min-workers", least, "--max-workers", most)
+
+        def start(*more, **options):
+            address = ("--address", server.address)
+            return workers.start(*address, *SMALL, *ENDLESS, *limits, *flags, *more, **options)
+
+        start.server = server
+        return start
+
+    return make
+
+
+def grow(workers, start, size):
+    """Starts workers one by one, so that their order is that of their ranks."""
+    members = []
+    for world_size in range(1, size + 1):
+        members.append(start())
+        workers.wait_for_world(world_size)
+    return members
+
+
+def stop(*processes):
+    for process in processes:
+        process.send_signal(signal.SIGTERM)
+    codes = [process.wait() for process in processes]
+    assert all(process.stderr == "" for process in processes), processes
+    assert set(codes) <= {0, 143}, processes
+    return codes
+
+
+def freeze(process):
+    process.send_signal(signal.SIGSTOP)
+    wait_for(lambda: process_state(process.pid) == "T", "a stop")
+
+
+@pytest.mark.parametrize("checkpoint", [False, True])
+def test_joining_and_leaving_lose_no_step(workers, pool, saved, checkpoint):
+    start = pool(1, 4, "--replicas", 1 + checkpoint, *(saved if checkpoint else ()))
+    first, second, third, fourth = grow(workers, start, 4)
+    assert stop(first) == [0]
+    assert "left on a signal after step" in first.stdout
+    workers.wait_for_world(3)
+    assert stop(second, third) == [0, 0]
+    workers.wait_for_world(1)
+    assert stop(fourth) == [143]
+    fate = "saved in" if checkpoint else "lost: there is no --checkpoint"
+    assert f"after step {workers.logged_lines()}, which is {fate}" in fourth.stdout
+    log = workers.assert_unbroken(*SMALL)
+    assert column(log, "step") == list(range(1, len(log) + 1))
+
+
+def test_death_goes_back_to_the_checkpoint_and_the_log_repeats_steps(workers, pool, saved):
+    first, second, third = grow(workers, pool(1, 3, *saved, "--checkpoint-every", 10**9), 3)
+    before = workers.wait_for_world(3)
+    first.kill()
+    workers.wait_for_world(2, before["epoch"])
+    stop(second, third)
+    log = workers.assert_unbroken(*SMALL)
+    # The last checkpoint is the one that was saved when the third joined.
+    joined, again = [r["step"] for r in epochs_of(log) if r["epoch"] >= before["epoch"]][:2]
+    assert again == joined and steps_repeated(log) > 0
+    assert f"was lost; resuming after step {again - 1}, from the checkpoint" in second.stdout
+
+
+def test_death_without_a_checkpoint_starts_again_and_says_so(workers, pool):
+    first, second = grow(workers, pool(1, 2), 2)
+    second.kill()
+    workers.wait_for_world(1)
+    stop(first)
+    assert "was lost; starting from step 1, since there is no --checkpoint" in first.stdout
+    assert epochs_of(workers.assert_unbroken(*SMALL))[-1]["step"] == 1
+
+
+def test_deaths_among_replicas_repeat_no_step_and_leak_nothing(workers, pool):
+    start = pool(1, 4, "--replicas", 2)
+    keeper, *others = grow(workers, start, 4)
+
+    def resources():
+        return [len(os.listdir(f"/proc/{keeper.pid}/{kind}")) for kind in ("fd", "task")]
+
+    before = resources()
+    for _ in range(5):
+        others.pop(0).kill()
+        workers.wait_for_world(3)
+        others.append(start())
+        workers.wait_for_world(4)
+    wait_for(lambda: all(map(int.__le__, resources(), before)), lambda: f"{before}: {resources()}")
+    stop(keeper, *others)
+    assert steps_repeated(workers.assert_unbroken(*SMALL)) == 0
+
+
+def test_step_that_rank_0_could_not_log_is_logged_by_the_next(workers, pool):
+    start = pool(2, 2, "--replicas", 2, "--steps", 30)
+    first = start(prepare=limit_files_to(1500))
+    first.wait_for_output("waits for")
+    others = [start(), start()]
+    assert "File too large" in the_error(first)
+    assert [other.wait() for other in others] == [0, 0], others
+    # The line that passes the first worker's limit is still of its epoch.
+    text = workers.log.read_text()
+    assert text.rindex('"epoch":1,') > text.rindex("\n", 0, 1500)
+    assert column(workers.assert_unbroken(*SMALL), "step") == list(range(1, 31))
+
+
+def test_spares_wait_and_take_a_place_or_exit_with_0(workers, pool, saved):
+    start = pool(1, 1, *saved)
+    (member,) = grow(workers, start, 1)
+    spares = [start(), start()]
+    for spare in spares:
+        spare.wait_for_output("waits for")
+    assert stop(spares[0]) == [0]
+    assert workers.wait_for_step()["epoch"] == 1
+    stop(member)
+    workers.wait_for_world(1, after_epoch=1)
+    stop(spares[1])
+    assert steps_repeated(workers.assert_unbroken(*SMALL)) == 0
+
+
+def test_spare_exits_with_0_when_the_job_finishes(workers, pool):
+    start = pool(2, 2, "--steps", 20)
+    members = [start()]
+    members[0].wait_for_output("waits for")
+    freeze(members[0])  # So that the job cannot finish before the spare has come.
+    members.append(start())
+    start.server.wait_for_output("epoch 1")
+    spare = start()
+    spare.wait_for_output("waits for")
+    members[0].send_signal(signal.SIGCONT)
+    assert [process.wait() for process in (*members, spare)] == [0, 0, 0]
+    assert "the job has finished without this worker" in spare.stdout
+    assert column(read_log(workers.log), "step") == list(range(1, 21))
+
+
+def test_job_below_its_minimum_waits_and_resumes_even_with_all_new_members(workers, pool, saved):
+    start = pool(2, 2, *saved, "--checkpoint-every", 5, "--timeout", 2)
+    members = [start(), start()]
+    workers.wait_for_lines(20)
+    members.pop().kill()
+    members[0].wait_for_output(r"(?s)MembershipChanged.* waits for 1 more worker")
+    time.sleep(1)  # With the wait before it spoke, longer than --timeout.
+    members.append(start())
+    epoch = workers.wait_for_world(2)["epoch"]
+    for member in members:
+        member.kill()
+    members = [start(), start()]
+    workers.wait_for_world(2, epoch)
+    stop(*members)
+    assert all(first["step"] > 10 for first in epochs_of(workers.assert_unbroken(*SMALL))[1:])
+
+
+def test_frozen_rank_0_blocks_nobody_and_wakes_to_harm_nothing(workers, pool, saved):
+    start = pool(1, 2, *saved, "--checkpoint-every", 1, timers=("--silence-timeout", "2s"))
+    frozen, survivor = grow(workers, start, 2)
+    freeze(frozen)
+    workers.wait_for_world(1)
+    workers.wait_for_lines(workers.logged_lines() + 5)
+    frozen.send_signal(signal.SIGCONT)
+    workers.wait_for_world(2)
+    stop(frozen, survivor)
+    last = read_log(workers.log)[-1]["step"]
+    run = workers.launch(1, *SMALL, *saved, "--steps", last + 1)
+    assert run.wait() == 0 and f"resuming after step {last}," in run.stdout, run
+    assert steps_repeated(workers.assert_unbroken(*SMALL)) <= 1
+
+
+def test_newcomer_with_other_input_is_turned_away_and_the_job_goes_on(workers, pool, saved):
+    start = pool(1, 3, *saved)
+    (member,) = grow(workers, start, 1)
+    other = saved[1].with_name("other")
+    for flags, words in (
+        (("--seed", 5), "the ranks differ in --seed"),
+        (("--checkpoint", other), "must be one shared directory"),
+    ):
+        assert re.search(words, the_error(start(*flags)))
+        workers.wait_for_world(1)
+    stop(member)
+    assert steps_repeated(workers.assert_unbroken(*SMALL)) == 0
+
+
+def test_checkpoint_of_other_training_is_refused_by_every_worker(workers, pool, saved):
+    workers.train(1, "--steps", 2, *saved)
+    start = pool(2, 2, *saved)
+    for worker in (start(), start()):
+        assert "it was made with --batch 32, and this run has 8" in the_error(worker)

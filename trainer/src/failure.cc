@@ -1,0 +1,33 @@
+#include "failure.h"
+
+#include <string>
+#include <vector>
+
+namespace gradcoord::trainer {
+
+absl::Status Final(const absl::Status& status) { return {status.code(), Describe(status)}; }
+
+absl::Status FailJob(Job& job, const absl::Status& cause) {
+  absl::Status account = AbortJob(job, cause);
+  return IsKind(account, ErrorKind::kMembershipChanged) ? account : Final(cause);
+}
+
+absl::Status AbortJob(Job& job, const absl::Status& cause) {
+  return job.Abort(std::string{cause.message()});
+}
+
+absl::Status PartWays(const Job& job, std::span<const std::vector<double>> ranks,
+                      const std::string& problem) {
+  const std::vector<int> holders = job.holders();
+  if (holders.empty() || ranks[job.rank()] != ranks[holders.front()]) {
+    return absl::InvalidArgumentError(problem);
+  }
+  return ToStatus({ErrorKind::kMembershipChanged, problem});
+}
+
+bool IsKind(const absl::Status& status, ErrorKind kind) {
+  const std::optional<Error> error = ErrorOf(status);
+  return error && error->kind == kind;
+}
+
+}  // namespace gradcoord::trainer

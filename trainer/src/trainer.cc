@@ -1,0 +1,161 @@
+#include "trainer.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <functional>
+#include <utility>
+
+#include "failure.h"
+#include "gradcoord/trainer/batch.h"
+
+namespace gradcoord::trainer {
+namespace {
+
+// The accumulator sums the whole model's gradient as one tensor, and the engine cuts it up.
+constexpr char kWholeModel[] = "model";
+
+std::span<float> FloatsOf(const TensorView& view) {
+  return {static_cast<float*>(view.data), static_cast<size_t>(view.size)};
+}
+
+}  // namespace
+
+Trainer::Trainer(Job& job, const Corpus& corpus, const Settings& settings, Model<float>& model,
+                 const Sharding& sharding, Engine engine)
+    : job_(job),
+      corpus_(corpus),
+      settings_(settings),
+      model_(model),
+      processor_(model.processor()),
+      sharding_(sharding),
+      engine_(std::move(engine)),
+      gradient_(sharding.slice_size()),
+      whole_values_(model_.size()),
+      placed_values_(processor_.Allocate(model_.size())),
+      whole_gradient_(processor_.Allocate(model_.size())) {}
+
+absl::Status Trainer::Declare(int64_t next_step) {
+  const absl::StatusOr<Layout> layout = job_.Declare(sharding_.shards());
+  if (!layout.ok()) return layout.status();
+  absl::StatusOr<Accumulator> accumulator = Accumulator::Create(
+      *layout,
+      {.steps = settings_.microbatches,
+       .settings = {.max_norm = settings_.max_norm, .step = next_step},
+       .place = [this](std::string_view) { return processor_.place(); }},
+      TensorReduction{{{kWholeModel, model_.size()}}, std::bind_front(&Trainer::Reduce, this)});
+  if (!accumulator.ok()) return FailJob(job_, accumulator.status());
+  accumulator_ = *std::move(accumulator);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<TrainingState> Trainer::Assemble(const Milestone& milestone, const Holding* given) {
+  TrainingState whole = {.step = milestone.record.step,
+                         .optimizer = {.updates = milestone.updates}};
+  const auto arrays = ArraysOf(whole);
+  for (size_t i = 0; i < arrays.size(); ++i) {
+    arrays[i]->resize(model_.size());
+    if (given != nullptr) {
+      const Sharding of(model_.parameters(), {given->offer.shard_rank, given->offer.shard_world});
+      of.PlaceSlice(*ArraysOf(given->state)[i], *arrays[i]);
+    }
+    if (absl::Status status = engine_.Merge(*arrays[i]); !status.ok()) {
+      return AbortJob(job_, status);
+    }
+  }
+  return whole;
+}
+
+void Trainer::Start(TrainingState slice) {
+  step_ = slice.step;
+  values_ = std::move(slice.values);
+  optimizer_ = AdamW(std::move(slice.optimizer));
+}
+
+// Nothing is divided here: the batch's weight is not known until the last microbatch has brought
+// on Reduce, and then the step's one round.
+absl::StatusOr<WindowResult> Trainer::Measure(bool wants_stop) {
+  if (absl::Status status = GatherValues(); !status.ok()) return status;
+  stopping_ = wants_stop;
+  const std::vector<size_t> share = NextShare();
+  absl::StatusOr<std::optional<WindowResult>> window;
+  for (const std::span<const size_t> microbatch :
+       SplitMicrobatches(share, settings_.microbatches, job_.rank(), settings_.seed, step_ + 1)) {
+    NamedTensor gradient = {kWholeModel};
+    LossTotals loss;
+    if (!microbatch.empty()) {
+      loss = Backpropagate(microbatch);
+      gradient.values = ViewOf(whole_gradient_.elements);
+      gradient.values->device = processor_.place().device;
+    }
+    if (absl::Status status = processor_.status(); !status.ok()) return AbortJob(job_, status);
+    window = accumulator_->StepTotals({&gradient, 1}, loss);
+    if (!window.ok()) return window.status();
+  }
+  return std::move(window)->value();
+}
+
+absl::Status Trainer::Advance(const WindowResult& window) {
+  if (window.finite) {
+    for (size_t i = 0; i < window.gradients.size(); ++i) {
+      const auto mean = processor_.Read(FloatsOf(*window.gradients[i].values));
+      if (!mean.ok()) return AbortJob(job_, mean.status());
+      std::copy(mean->begin(), mean->end(), sharding_.ShardOf(gradient_, i).begin());
+    }
+    optimizer_.Update(gradient_, ScheduledRate(settings_.learning_rate, step_ + 1), values_);
+  }
+  ++step_;
+  return absl::OkStatus();
+}
+
+absl::StatusOr<bool> Trainer::Probe() {
+  if (absl::Status status = GatherValues(); !status.ok()) return status;
+  Backpropagate(NextShare());
+  const absl::StatusOr<std::span<const float>> whole = processor_.Read(whole_gradient_.elements);
+  const absl::Status reduced =
+      whole.ok() ? engine_.Reduce(*whole, gradient_).status() : whole.status();
+  if (!reduced.ok()) return AbortJob(job_, reduced);
+  const bool finite =
+      std::all_of(gradient_.begin(), gradient_.end(), [](float x) { return std::isfinite(x); });
+  const auto least = job_.AllReduce(std::array{finite ? 1.0 : 0.0}, Reduction::kMin, "finite");
+  if (!least.ok()) return least.status();
+  return least->front() != 0;
+}
+
+absl::Status Trainer::GatherValues() {
+  if (absl::Status status = engine_.Gather(values_, whole_values_); !status.ok()) {
+    return AbortJob(job_, status);
+  }
+  processor_.Write(whole_values_, placed_values_.elements);
+  return absl::OkStatus();
+}
+
+std::vector<size_t> Trainer::NextShare() const {
+  const std::vector<size_t> documents =
+      DrawDocuments(corpus_.size(), settings_.batch, settings_.seed, step_ + 1);
+  const auto share = Deal(documents, job_.rank(), job_.world_size(), settings_.seed, step_ + 1);
+  return {share.begin(), share.end()};
+}
+
+// Leaves the gradient of the documents' summed loss in whole_gradient_.
+LossTotals Trainer::Backpropagate(std::span<const size_t> documents) {
+  processor_.Zero(whole_gradient_.elements);
+  if (documents.empty()) return {};
+  return model_.Backpropagate(PackDocuments(corpus_, documents), placed_values_.elements,
+                              whole_gradient_.elements);
+}
+
+absl::Status Trainer::Reduce(std::span<const TensorView> local,
+                             std::span<const TensorView> shards) {
+  const absl::StatusOr<std::span<const float>> whole = processor_.Read(FloatsOf(local.front()));
+  if (!whole.ok()) return whole.status();
+  const absl::StatusOr<bool> stop = engine_.Reduce(*whole, gradient_, stopping_);
+  if (!stop.ok()) return stop.status();
+  stopping_ = *stop;
+  for (size_t i = 0; i < shards.size(); ++i) {
+    processor_.Write(sharding_.ShardOf(gradient_, i), FloatsOf(shards[i]));
+  }
+  return processor_.status();
+}
+
+}  // namespace gradcoord::trainer
