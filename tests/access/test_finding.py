@@ -6,10 +6,8 @@ import subprocess
 
 import pytest
 
-from access_fixtures import PATIENT
+from callers import PATIENT
 from processes import process_state, wait_for
-
-pytest_plugins = ["access_fixtures"]
 
 TORCHRUN = {"RANK": 1, "WORLD_SIZE": 2}
 OPEN_MPI = {"OMPI_COMM_WORLD_RANK": 2, "OMPI_COMM_WORLD_SIZE": 3}

@@ -6,10 +6,8 @@ import subprocess
 
 import pytest
 
-from access_fixtures import PATIENT
+from callers import PATIENT
 from platform_tools import find_tool
-
-pytest_plugins = ["access_fixtures"]
 
 COORDINATOR = "gradcoord.v1.Coordinator"
 HEALTH = "grpc.health.v1.Health"

@@ -2,13 +2,11 @@
 
 import contextlib
 
-from access_fixtures import PATIENT, Volume
+from callers import PATIENT, Volume
 from certificates import EXPIRED, Pair
 from e2e.proxy import Proxy
 from processes import wait_for
 from tls_server import TlsServer
-
-pytest_plugins = ["access_fixtures"]
 
 
 def test_job_outlives_a_change_of_every_certificate_and_of_the_ca(

@@ -8,8 +8,6 @@ from certificates import EXPIRED, NOT_YET, Authority, Pair, openssl
 from processes import wait_for
 from tls_server import TlsServer
 
-pytest_plugins = ["access_fixtures"]
-
 
 def by_name(address):
     return address.replace("127.0.0.1", "localhost")

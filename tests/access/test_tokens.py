@@ -5,10 +5,8 @@ import re
 
 import pytest
 
-from access_fixtures import PATIENT, Volume
+from callers import PATIENT, Volume
 from processes import wait_for
-
-pytest_plugins = ["access_fixtures"]
 
 TOKENS = """# Who may do what.
 s3cret-admin
@@ -28,7 +26,7 @@ def secret(tmp_path):
 
 @pytest.fixture
 def server(serve, secret):
-    started = serve("--token-file", secret.tokens, "--log-level", "debug", *PATIENT)
+    started = serve("--token-file", secret.tokens, *PATIENT)
     yield started
     assert "s3cret" not in started.stdout + started.stderr
 
@@ -124,11 +122,11 @@ def test_bad_empty_or_missing_new_file_keeps_the_old_tokens(server, secret, call
 
 def test_revoked_or_narrowed_token_ends_its_open_streams_and_no_others(server, secret, callers):
     kept = callers.job(server.address, token("a"), "équipe a/1")
-    narrowed = callers.job(server.address, token("a"), "solo", size=1)
-    revoked = callers.job(server.address, token("b"), "run b", size=1)
+    narrowed = callers.job(server.address, token("a"), "solo")
+    revoked = callers.job(server.address, token("b"), "run b")
     rotate(server, secret, 's3cret-a "équipe a/"*')
     for job, fact in ((narrowed, 'is not for job "solo"'), (revoked, "has been revoked")):
-        server.wait_for_output(fact)
+        job.workers.pop()  # It stays away, so the step cannot end before the stream does.
         job.start_step()
         job.workers[0].wait_for_output(f"AuthError: .*{fact}")
     kept.step()

@@ -137,6 +137,7 @@ class Gate::Impl {
   const Options& options() const { return options_; }
   uint64_t generation() const { return generation_; }
   std::shared_ptr<const ServedPair> served() const { return served_.Get(); }
+  std::shared_ptr<const std::string> client_ca() const { return client_ca_.Get(); }
 
   // Looks at every rule, whichever matches.
   std::shared_ptr<const TokenRule> Find(const std::string& digest) const {
@@ -213,6 +214,7 @@ class Gate::Impl {
     }
     if (problem) return file.Error(*problem);
     trust_.Set(Trust(*authorities, Trust::Peer::kClient));
+    client_ca_.Set(credentials::ToPem(*authorities));
     return absl::OkStatus();
   }
 
@@ -230,6 +232,7 @@ class Gate::Impl {
   Latest<Rules> rules_;
   Latest<ServedPair> served_;
   Latest<Trust> trust_;
+  Latest<std::string> client_ca_;
   mutable RecentChains recent_;
   std::atomic<uint64_t> generation_ = 0;
   bool warned_ = false;
@@ -287,6 +290,8 @@ std::shared_ptr<const Identity> Gate::identity() const {
   const std::shared_ptr<const ServedPair> served = impl_->served();
   return served ? std::shared_ptr<const Identity>(served, &served->pem) : nullptr;
 }
+
+std::shared_ptr<const std::string> Gate::client_ca() const { return impl_->client_ca(); }
 
 void Gate::ServeTls(SSL_CTX& context) const {
   SSL_CTX_set_min_proto_version(&context, TLS1_2_VERSION);

@@ -35,17 +35,23 @@ class Fetcher {
     Fetcher& self = *static_cast<Fetcher*>(fetcher);
     const std::lock_guard lock(self.mutex_);
     const std::shared_ptr<const Identity> newest = self.gate_->identity();
-    if (std::exchange(self.given_, newest) == newest) {
+    const std::shared_ptr<const std::string> ca = self.gate_->client_ca();
+    if (newest == self.given_ && ca == self.given_ca_) {
       return GRPC_SSL_CERTIFICATE_CONFIG_RELOAD_UNCHANGED;
     }
+    self.given_ = newest;
+    self.given_ca_ = ca;
     const grpc_ssl_pem_key_cert_pair pair{newest->key.c_str(), newest->chain.c_str()};
-    *config = grpc_ssl_server_certificate_config_create(nullptr, &pair, 1);
+    // gRPC insists on roots. It only names them to a client that has certificates to choose from.
+    const std::string& roots = ca ? *ca : newest->chain;
+    *config = grpc_ssl_server_certificate_config_create(roots.c_str(), &pair, 1);
     return GRPC_SSL_CERTIFICATE_CONFIG_RELOAD_NEW;
   }
 
   const std::shared_ptr<const Gate> gate_;
   std::mutex mutex_;
   std::shared_ptr<const Identity> given_;
+  std::shared_ptr<const std::string> given_ca_;
 };
 
 // The C++ API has no fetcher, and its base class came to own the C credentials in gRPC 1.64.

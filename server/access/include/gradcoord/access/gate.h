@@ -70,6 +70,9 @@ class Gate {
   // The newest good pair; null without TLS.
   std::shared_ptr<const Identity> identity() const;
 
+  // The newest good client CA, as PEM; null without one.
+  std::shared_ptr<const std::string> client_ca() const;
+
   // For an HTTPS server, if tls(): each handshake shows the newest pair. A caller's certificate is
   // asked for only if there are no tokens, and is never required, so probes and browsers get in.
   // The gate must outlive `context`.

@@ -1,13 +1,9 @@
-"""Callers, and files that rotate. A test file names this module in `pytest_plugins`."""
+"""Callers, and files that rotate."""
 
 import itertools
 import json
 import subprocess
 from pathlib import Path
-
-import pytest
-
-from certificates import Authority
 
 # No timer runs out, however busy the machine is.
 PATIENT = ("--grace", "10m", "--silence-timeout", "10m")
@@ -92,7 +88,7 @@ class Callers:
 
     def admitted(self, address, env, job=None):
         job = job or f"visit{next(self._jobs)}"
-        for caller in (self.worker(address, env, job), self.ask(address, env, job)):
+        for caller in (self.worker(address, env, job), self.ask(address, env)):
             assert caller.wait() == 0, caller
 
     def refused(self, address, env, *facts, job="run"):
@@ -103,30 +99,3 @@ class Callers:
             assert all(fact in caller.stderr for fact in facts), caller
         assert callers[0].stderr.startswith("AuthError: "), callers[0]
         return "".join(caller.stdout + caller.stderr for caller in callers)
-
-
-@pytest.fixture
-def callers(processes, bin_dir, helper_bin_dir):
-    return Callers(processes, bin_dir, helper_bin_dir)
-
-
-@pytest.fixture(scope="session")
-def ca(tmp_path_factory):
-    return Authority(tmp_path_factory.mktemp("ca"), "our CA")
-
-
-@pytest.fixture(scope="session")
-def other_ca(tmp_path_factory):
-    return Authority(tmp_path_factory.mktemp("ca"), "other CA")
-
-
-@pytest.fixture
-def refusal_to_start(processes, bin_dir):
-    """`refusal_to_start(*flags)` is what a coordinator says as it fails to start."""
-
-    def start(*flags):
-        server = processes.run(bin_dir / "gradcoord", "serve", "--listen", "127.0.0.1:0", *flags)
-        assert server.returncode in (1, 2) and "listening" not in server.stdout, server
-        return server.stderr
-
-    return start
