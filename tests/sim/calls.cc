@@ -1,12 +1,20 @@
 #include "calls.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "gradcoord/core/sketch.h"
 #include "gradcoord/proto/convert.h"
 
 namespace gradcoord::sim {
 namespace {
+
+constexpr Time kKeyTimeout = std::chrono::seconds(90);
+
+struct RoundCall {
+  v1::Contribution contribution;
+  client::ShardSumSource shard_sums;
+};
 
 void FillDeclare(const std::vector<int>& members, int rank, Trouble mistake, v1::Declare& declare) {
   const int size = static_cast<int>(members.size());
@@ -48,8 +56,8 @@ void FillStep(double copied, double own, uint32_t members, Trouble mistake,
 
 }  // namespace
 
-RoundCall MakeCall(const Plan& plan, int formation, int index, int rank, Trouble mistake,
-                   const v1::Declared& layout) {
+void MakeCall(const Plan& plan, int formation, int index, int rank, Trouble mistake,
+              const v1::Declared& layout, client::Session& session, Time now) {
   RoundCall call;
   v1::Contribution& contribution = call.contribution;
   contribution.mutable_round()->set_group(plan.GroupName(index));
@@ -57,6 +65,11 @@ RoundCall MakeCall(const Plan& plan, int formation, int index, int rank, Trouble
   std::vector<int> members = plan.Members(index);
   const Op op = mistake == Trouble::kWrongOperation ? Op::kMax : plan.program[index].op;
   switch (op) {
+    case Op::kSetKey:
+      return session.SetKey(std::to_string(rank), std::to_string(Input(plan, formation, 0, rank)),
+                            now);
+    case Op::kGetKey:
+      return session.GetKey(std::to_string((rank + 1) % plan.world_size), kKeyTimeout, now);
     case Op::kOpen:
       if (mistake == Trouble::kWrongMembers) members.erase(members.begin() + (members[0] == rank));
       contribution.mutable_open_group()->mutable_ranks()->Assign(members.begin(), members.end());
@@ -85,7 +98,7 @@ RoundCall MakeCall(const Plan& plan, int formation, int index, int rank, Trouble
   }
   if (mistake == Trouble::kWrongTag) contribution.set_tag("other");
   if (mistake == Trouble::kAbort) proto::SetFailure(contribution, ErrorKind::kArgument, "aborted");
-  return call;
+  session.Contribute(std::move(contribution), std::move(call.shard_sums), now);
 }
 
 }  // namespace gradcoord::sim

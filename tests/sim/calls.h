@@ -5,13 +5,8 @@
 
 namespace gradcoord::sim {
 
-struct RoundCall {
-  v1::Contribution contribution;
-  client::ShardSumSource shard_sums;
-};
-
-// What `rank` sends for program[index], spoilt by `mistake`. `layout` is the group's latest.
-RoundCall MakeCall(const Plan& plan, int formation, int index, int rank, Trouble mistake,
-                   const v1::Declared& layout);
+// Makes `rank`'s call of program[index], spoilt by `mistake`. `layout` is the group's latest.
+void MakeCall(const Plan& plan, int formation, int index, int rank, Trouble mistake,
+              const v1::Declared& layout, client::Session& session, Time now);
 
 }  // namespace gradcoord::sim

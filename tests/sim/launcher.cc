@@ -10,31 +10,60 @@ namespace gradcoord::sim {
 
 using std::chrono::seconds;
 
+namespace {
+
+v1::Join Identity(const std::string& job, int rank, int world_size) {
+  v1::Join join;
+  join.set_job(job);
+  join.set_rank(rank);
+  join.set_world_size(world_size);
+  return join;
+}
+
+}  // namespace
+
 // A training thread: it runs the program, and starts it again after each rejoin.
 class Launcher::Worker final : public Process {
  public:
   Worker(Launcher& launcher, int rank, int world_size)
-      : Process(launcher.model_, rank, world_size, launcher.network_, launcher.schedule_),
+      : Process(Identity(launcher.model_.plan().name, rank, world_size), rank,
+                launcher.model_.plan().latency_ms, /*patient=*/false, launcher.site_,
+                launcher.schedule_),
         launcher_(launcher),
         plan_(launcher.model_.plan()) {
     After({}, [this] { Join(); });
   }
 
-  bool waiting() const { return waiting_; }
+  int rank() const { return identity().rank(); }
 
-  Time calm_at{};  // When it will have got over its last small fault.
+  void OnArrival(const v1::WorkerMessage& message) override {
+    if (message.has_contribution()) model().OnArrival(rank(), message.contribution().round());
+  }
+
+  void OnAlarmSent() override { model().OnAlarmSent(); }
+
+  void OnAnnounced(const Roster& roster, int rank, uint64_t term) override {
+    Process::OnAnnounced(roster, rank, term);
+    model().OnFormed(roster.formation);
+  }
 
  private:
+  Model& model() { return launcher_.model_; }
+
   void Join() {
     model().OnRejoin(formation_, rank());
-    joining_ = waiting_ = true;
-    session().Join(now());
-    launcher_.Disturb(*this);
+    joining_ = true;
+    StartCall().Join(now());
+    Disturb(launcher_.pauses_left_);
   }
 
   void Leave() {
     session().Leave(now());
-    launcher_.Disturb(*this);
+    Disturb(launcher_.pauses_left_);
+  }
+
+  void OnClosed(bool confirmed) override {
+    if (!confirmed && formation_ != 0 && launcher_.site_.struck()) model().OnHarm(rank());
   }
 
   void OnJoined(const client::Answer& answer) {
@@ -47,7 +76,7 @@ class Launcher::Worker final : public Process {
     }
     if (intruder) return model().Violate(rank(), "lost its rank to an intruder");
     if (formation_ != 0) schedule().Count("outcome: rejoined");
-    formation_ = heard_formation();
+    formation_ = roster().formation;
     failures_.clear();
     failed_ = false;
     calls_.clear();
@@ -62,11 +91,10 @@ class Launcher::Worker final : public Process {
   }
 
   void OnAnswer(const client::Answer& answer) override {
-    if (!std::exchange(waiting_, false)) return model().Violate(rank(), "was answered twice");
     if (std::exchange(joining_, false)) return OnJoined(answer);
     const int index = calls_.back();
     calls_.pop_back();
-    model().CheckAnswer(formation_, index, rank(), answer, in_result());
+    model().CheckAnswer(formation_, index, rank(), answer, in_result(), term());
     if (answer.result.has_declared()) {
       layouts_[plan_.program[index].group] = answer.result.declared();
     }
@@ -123,26 +151,17 @@ class Launcher::Worker final : public Process {
   void Call() {
     const int index = calls_.back();
     const Trouble mistake = MistakeAt(index);
-    const auto& [op, group] = plan_.program[index];
     model().OnCall(formation_, index);
-    waiting_ = true;
-    if (op == Op::kSetKey) {
-      session().SetKey(std::to_string(rank()), std::to_string(Input(plan_, formation_, 0, rank())),
-                       now());
-    } else if (op == Op::kGetKey) {
-      session().GetKey(std::to_string((rank() + 1) % plan_.world_size), kTimeout, now());
-    } else {
-      RoundCall call = MakeCall(plan_, formation_, index, rank(), mistake, layouts_[group]);
-      session().Contribute(std::move(call.contribution), std::move(call.shard_sums), now());
-    }
+    MakeCall(plan_, formation_, index, rank(), mistake, layouts_[plan_.program[index].group],
+             StartCall(), now());
     if (mistake == Trouble::kSecondClaim || mistake == Trouble::kWrongWorldSize) {
       launcher_.LaunchIntruder();
     }
     if (mistake >= Trouble::kKill && mistake != Trouble::kChaos) {
-      calm_at = Time::max();
+      StopDisturbing();
       After({}, [this, mistake] { launcher_.Harm(*this, mistake); });
     }
-    launcher_.Disturb(*this);
+    Disturb(launcher_.pauses_left_);
   }
 
   Launcher& launcher_;
@@ -152,13 +171,12 @@ class Launcher::Worker final : public Process {
   std::map<int, v1::Declared> layouts_;
   std::vector<Error> failures_;  // This epoch's callbacks.
   bool joining_ = false;
-  bool waiting_ = false;
   bool stuck_ = false;
   bool failed_ = false;
 };
 
-Launcher::Launcher(Plan plan, Network& network, Schedule& schedule)
-    : model_(std::move(plan), schedule), network_(network), schedule_(schedule) {
+Launcher::Launcher(Plan plan, Site& site, Schedule& schedule)
+    : model_(std::move(plan), site, schedule), site_(site), schedule_(schedule) {
   schedule_.Count(kTroubleNames[static_cast<int>(model_.plan().trouble)]);
   schedule_.Trace([&] { return model_.plan().ToString(); });
   for (int rank = 0; rank < model_.plan().world_size; ++rank) {
@@ -199,30 +217,6 @@ void Launcher::LaunchIntruder() {
   workers_.push_back(std::make_unique<Worker>(*this, larger ? plan.world_size : plan.culprit,
                                               plan.world_size + (larger ? 1 : 0)));
   intruder_ = workers_.back().get();
-}
-
-// Now and then, a fault from which the worker must recover unnoticed. It comes while the messages
-// of the call just made are in flight.
-void Launcher::Disturb(Worker& worker) {
-  if (!schedule_.OneIn(6)) return;
-  schedule_.After(schedule_.Millis(0, 3 * model_.plan().latency_ms), [this, &worker] {
-    if (!worker.running() || schedule_.now() < worker.calm_at) return;
-    if (worker.waiting() && schedule_.OneIn(25) && pauses_left_-- > 0) {
-      worker.calm_at = schedule_.now() + seconds(10);
-      const bool freeze = schedule_.OneIn(2);
-      schedule_.Count(freeze ? "fault: short freeze" : "fault: cut that neither end notices");
-      return freeze ? worker.Freeze(schedule_.Millis(100, 8000)) : worker.Cut({}, {});
-    }
-    worker.calm_at = schedule_.now() + std::chrono::milliseconds(600);
-    const auto cut = [this, &worker](int notice_ms) {
-      const Time noticed = schedule_.Millis(0, notice_ms);
-      worker.Cut(noticed, schedule_.Millis(0, 600));
-    };
-    const bool twice = schedule_.OneIn(4);
-    schedule_.Count(twice ? "fault: cut while reconnecting" : "fault: cut");
-    cut(twice ? 30 : 300);
-    if (twice) schedule_.After(schedule_.Millis(30, 100), [cut] { cut(30); });
-  });
 }
 
 // A fault that outlasts the coordinator's patience.

@@ -3,6 +3,7 @@
 #include <memory>
 #include <vector>
 
+#include "model.h"
 #include "process.h"
 
 namespace gradcoord::sim {
@@ -10,7 +11,7 @@ namespace gradcoord::sim {
 // Starts and restarts one job's workers, and does to them what the plan says.
 class Launcher {
  public:
-  Launcher(Plan plan, Network& network, Schedule& schedule);
+  Launcher(Plan plan, Site& site, Schedule& schedule);
   Launcher(const Launcher&) = delete;
   Launcher& operator=(const Launcher&) = delete;
   ~Launcher();
@@ -24,11 +25,10 @@ class Launcher {
 
   void Launch(int rank, Time delay);
   void LaunchIntruder();
-  void Disturb(Worker& worker);
   void Harm(Worker& worker, Trouble how);
 
   Model model_;
-  Network& network_;
+  Site& site_;
   Schedule& schedule_;
   std::vector<std::unique_ptr<Worker>> workers_;  // Ended ones too.
   Worker* intruder_ = nullptr;

@@ -1,27 +1,11 @@
 #include "model.h"
 
 #include <algorithm>
-#include <cmath>
 
+#include "answers.h"
 #include "gradcoord/core/limits.h"
-#include "gradcoord/core/text.h"
 
 namespace gradcoord::sim {
-namespace {
-
-std::string Describe(const Error& error) {
-  return std::string(ErrorKindName(error.kind)) + " [" + FormatRuns(error.ranks) +
-         "]: " + error.message;
-}
-
-// The part of an answer that every member must share.
-std::string Shared(const client::Answer& answer) {
-  if (answer.error) return Describe(*answer.error);
-  if (answer.result.has_declared()) return std::to_string(answer.result.declared().layout());
-  return answer.result.SerializeAsString();
-}
-
-}  // namespace
 
 void Model::OnArrival(int rank, const v1::RoundId& round) {
   if (!alarm_sent_ && round.group() == plan_.GroupName(plan_.site) &&
@@ -31,29 +15,33 @@ void Model::OnArrival(int rank, const v1::RoundId& round) {
 }
 
 void Model::CheckAnswer(int formation, int index, int rank, const client::Answer& answer,
-                        bool from_result) {
+                        bool from_result, uint64_t term) {
   const auto violate = [&](const std::string& what) {
     Violate(rank, "call " + std::to_string(index) + " " + what);
   };
   Round& round = rounds_[{formation, index}];
   if (from_result) {
     const std::string shared = Shared(answer);
-    if (round.answer && *round.answer != shared) violate("has two different answers");
-    round.answer = shared;
+    for (const auto& [other, theirs] : round.answers) {
+      // What only the lost had heard dies with a coordinator.
+      const bool lost = site_.struck() && (harmed_.contains(other) || harmed_.contains(rank));
+      if (theirs != shared && !lost) violate("has two answers: " + theirs + " and " + shared);
+    }
+    if (round.term != 0 && round.term != term && answer.error &&
+        answer.error->kind <= ErrorKind::kReplica) {
+      schedule_.Count("outcome: a failed round outlived its coordinator");
+    }
+    round.answers[rank] = shared;
+    round.term = term;
   }
   if (answer.error) return CheckError(formation, rank, *answer.error);
 
-  const Op op = plan_.program[index].op;
-  if (op == Op::kSetKey) return;
-  if (op == Op::kGetKey) {
-    const int64_t value = Input(plan_, formation, 0, (rank + 1) % plan_.world_size);
-    if (answer.value != std::to_string(value)) violate("got the wrong key: " + answer.value);
-    return;
+  if (plan_.program[index].op >= Op::kOpen && round.callers != plan_.Members(index).size()) {
+    violate("ended before all members made it");
   }
-  if (round.callers != plan_.Members(index).size()) violate("ended before all members made it");
   if (formation == 1 && index == plan_.site && SiteMustFail()) violate("should have failed");
-  if (!IsRight(formation, index, answer.result)) {
-    violate("has a wrong result: " + answer.result.ShortDebugString());
+  if (!IsRight(plan_, formation, index, rank, answer)) {
+    violate("has a wrong result: " + answer.result.ShortDebugString() + answer.value);
   }
   schedule_.Count("outcome: right result");
 }
@@ -84,7 +72,9 @@ void Model::CheckJoinError(int rank, const Error& error, bool intruder) {
   schedule_.Count(ErrorKindName(error.kind));
   // A restarted worker is refused while its predecessor looks alive.
   const bool refused = error.kind == ErrorKind::kJoin && error.ranks == std::vector{rank};
-  if (refused && (intruder || harmed_.contains(rank))) return;
+  const bool lingers = plan_.trouble == Trouble::kEarlyLeave && rank == plan_.culprit;
+  if (refused && (intruder || harmed_.contains(rank) || (lingers && site_.climate().stored)))
+    return;
   // Some ranks can finish while another is lost, and then no further epoch forms.
   if (error.kind == ErrorKind::kUnavailable && plan_.trouble == Trouble::kChaos && ending()) return;
   Violate(rank, "could not join: " + Describe(error));
@@ -95,8 +85,12 @@ void Model::CheckEnd() {
   const bool carries_on = plan_.trouble <= Trouble::kWrongWorldSize ||
                           plan_.trouble == Trouble::kWrongLayout ||
                           plan_.trouble == Trouble::kAbort || plan_.trouble == Trouble::kDrift;
+  // A worker that is away while its coordinator is may never be missed.
+  const bool unmissed = site_.struck() && plan_.trouble >= Trouble::kLongFreeze && formation_ == 1;
   if (static_cast<int>(finished_.size()) != plan_.world_size) {
     Violate(plan_.culprit, "is in a job that not every rank finished");
+  } else if (unmissed) {
+    return;
   } else if (formation_ != (carries_on ? 1 : 2)) {
     Violate(plan_.culprit, "is in a job that took " + std::to_string(formation_) + " epochs");
   } else if (plan_.trouble > Trouble::kWrongWorldSize && !verdict_seen_) {
@@ -106,48 +100,6 @@ void Model::CheckEnd() {
 
 void Model::Violate(int rank, const std::string& what) {
   schedule_.Violate(plan_.ToString() + ": rank " + std::to_string(rank) + ": " + what);
-}
-
-bool Model::IsRight(int formation, int index, const v1::Result& result) const {
-  std::vector<double> inputs;
-  double sum = 0;
-  for (const int rank : plan_.Members(index)) {
-    inputs.push_back(static_cast<double>(Input(plan_, formation, index, rank)));
-    sum += inputs.back();
-  }
-  const std::vector<double> values(result.values().values().begin(),
-                                   result.values().values().end());
-  switch (plan_.program[index].op) {
-    case Op::kSum:
-      return values == std::vector{sum};
-    case Op::kMax:
-      return values == std::vector{*std::max_element(inputs.begin(), inputs.end())};
-    case Op::kGather:
-      return values == inputs;
-    case Op::kStep:
-      return IsRightStep(formation, index, result.step());
-    case Op::kDeclare:
-      return result.declared().layout() != 0 &&
-             result.declared().sketch_weights_size() == (inputs.size() > 1 ? 1 : 0);
-    default:
-      return result.outcome_case() == v1::Result::OUTCOME_NOT_SET;
-  }
-}
-
-// Each member has a copy of one element, one element of its own, and a weight of 1.
-bool Model::IsRightStep(int formation, int index, const v1::StepResult& step) const {
-  const int64_t copied = Input(plan_, formation, index, -1);
-  int64_t squares = copied * copied;
-  int64_t sum = 0;
-  for (const int rank : plan_.Members(index)) {
-    const int64_t own = Input(plan_, formation, index, rank);
-    squares += own * own;
-    sum += own;
-  }
-  const auto weight = static_cast<double>(plan_.Members(index).size());
-  const double norm = std::sqrt(static_cast<double>(squares)) / weight;
-  return std::abs(step.norm() - norm) <= 1e-15 * norm && step.count() == sum &&
-         step.loss_sum() == static_cast<double>(sum) && step.weight() == weight;
 }
 
 bool Model::IsTheVerdict(const Error& error) const {
@@ -162,6 +114,10 @@ bool Model::IsTheVerdict(const Error& error) const {
     case Trouble::kWrongLength:
     case Trouble::kWrongSettings:
     case Trouble::kWrongMembers:
+      if (site_.struck() && error.kind == ErrorKind::kOrder) {  // Each heard its own ranks.
+        return error.ranks.size() <= 2 &&
+               std::binary_search(error.ranks.begin(), error.ranks.end(), plan_.culprit);
+      }
       return error.kind == ErrorKind::kOrder &&
              minority_of({heard_at_site_.begin(), heard_at_site_.end()});
     case Trouble::kWrongGroupOrder:

@@ -1,7 +1,7 @@
 #pragma once
 
+#include <algorithm>
 #include <map>
-#include <optional>
 #include <set>
 #include <string>
 #include <utility>
@@ -9,6 +9,7 @@
 
 #include "gradcoord/client/session.h"
 #include "plan.h"
+#include "site.h"
 
 namespace gradcoord::sim {
 
@@ -16,15 +17,15 @@ namespace gradcoord::sim {
 // shares no logic with the coordinator. A formation is an epoch, counted by the simulator.
 class Model {
  public:
-  Model(Plan plan, Schedule& schedule) : plan_(std::move(plan)), schedule_(schedule) {}
+  Model(Plan plan, const Site& site, Schedule& schedule)
+      : plan_(std::move(plan)), site_(site), schedule_(schedule) {}
 
   const Plan& plan() const { return plan_; }
-  int formation() const { return formation_; }
   bool ending() const { return !finished_.empty(); }
 
   // What the coordinator received and sent.
   void OnArrival(int rank, const v1::RoundId& round);
-  void OnFormed() { ++formation_; }
+  void OnFormed(int formation) { formation_ = std::max(formation_, formation); }
   void OnAlarmSent() { alarm_sent_ = true; }
 
   // What the ranks did, and what was done to them.
@@ -35,7 +36,7 @@ class Model {
 
   // What the ranks were told. `from_result` is false if the session gave up by itself.
   void CheckAnswer(int formation, int index, int rank, const client::Answer& answer,
-                   bool from_result);
+                   bool from_result, uint64_t term);
   void CheckError(int formation, int rank, const Error& error);
   void CheckJoinError(int rank, const Error& error, bool intruder);
   void CheckEnd();
@@ -45,15 +46,15 @@ class Model {
  private:
   struct Round {
     size_t callers = 0;
-    std::optional<std::string> answer;
+    std::map<int, std::string> answers;  // By rank.
+    uint64_t term = 0;                   // Of the last.
   };
 
-  bool IsRight(int formation, int index, const v1::Result& result) const;
-  bool IsRightStep(int formation, int index, const v1::StepResult& step) const;
   bool IsTheVerdict(const Error& error) const;
   bool SiteMustFail() const;
 
   Plan plan_;
+  const Site& site_;
   Schedule& schedule_;
   int formation_ = 0;
   std::map<std::pair<int, int>, Round> rounds_;  // By formation and call.

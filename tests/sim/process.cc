@@ -5,33 +5,77 @@
 namespace gradcoord::sim {
 namespace {
 
-v1::Join Identity(const Plan& plan, int rank, int world_size, Schedule& schedule) {
-  v1::Join join;
-  join.set_job(plan.name);
-  join.set_rank(rank);
-  join.set_world_size(world_size);
+v1::Join Complete(v1::Join join, int number, Schedule& schedule) {
   join.set_incarnation(schedule.Bits() | 1);
-  join.set_host("node" + std::to_string(rank));
+  join.set_host("node" + std::to_string(number));
   join.set_pid(schedule.Between(100, 999));
   return join;
 }
 
 }  // namespace
 
-Process::Process(Model& model, int rank, int world_size, Network& network, Schedule& schedule)
-    : model_(model),
-      rank_(rank),
-      network_(network),
+Process::Process(v1::Join identity, int number, int latency_ms, bool patient, Site& site,
+                 Schedule& schedule)
+    : identity_(Complete(std::move(identity), number, schedule)),
+      latency_ms_(latency_ms),
+      site_(site),
       schedule_(schedule),
-      session_(Identity(model.plan(), rank, world_size, schedule), "sim:1", kTimeout),
+      session_(identity_, site.Addresses(), kTimeout, std::nullopt, patient),
       clock_offset_(schedule.Millis(0, 1000000)) {}
+
+std::string Process::Name() const { return identity_.job() + " " + identity_.host(); }
+
+void Process::Receive(server::StreamId stream, const server::Message& message, uint64_t term) {
+  Run([this, stream, message, term] {
+    if (stream_ != stream) return;
+    schedule_.Trace([&] {
+      return site_.network().Name(stream) + " <- " +
+             (message ? message->ShortDebugString() : "end");
+    });
+    if (message == nullptr) {
+      stream_.reset();
+      return session_.OnStreamClosed("the stream ended", now());
+    }
+    if (message->has_pulse()) {
+      answered_ = true;
+      if (std::exchange(term_, term) != term) term_since_ = schedule_.now();
+    }
+    handling_ = message;
+    session_.OnMessage(*message, now());
+  });
+}
+
+void Process::OnAnnounced(const Roster& roster, int /*rank*/, uint64_t /*term*/) {
+  rosters_[roster.joined.epoch()] = &roster;
+}
 
 void Process::Tick() {
   if (running() && !frozen_) Pump();
 }
 
-void Process::Cut(std::optional<Time> worker, std::optional<Time> coordinator) {
-  if (stream_) network_.Cut(*stream_, worker, coordinator);
+void Process::Disturb(int& pauses_left) {
+  if (!schedule_.OneIn(6)) return;
+  schedule_.After(schedule_.Millis(0, 3 * latency_ms_), [this, &pauses_left] {
+    if (!running() || schedule_.now() < calm_at_) return;
+    // These would add to a coordinator's fault, or to a detour, and then nothing is promised.
+    const bool steady = site_.climate().hosts == 1 && site_.climate().faults == 0;
+    if (!steady && (!answered_ || site_.IsOver(term_))) return;
+    if (steady && waiting_ && schedule_.OneIn(25) && pauses_left-- > 0) {
+      calm_at_ = schedule_.now() + std::chrono::seconds(10);
+      const bool freeze = schedule_.OneIn(2);
+      schedule_.Count(freeze ? "fault: short freeze" : "fault: cut that neither end notices");
+      return freeze ? Freeze(schedule_.Millis(100, 8000)) : Cut({}, {});
+    }
+    calm_at_ = schedule_.now() + std::chrono::milliseconds(600);
+    const auto cut = [this](int notice_ms) {
+      const Time noticed = schedule_.Millis(0, notice_ms);
+      Cut(noticed, schedule_.Millis(0, 600));
+    };
+    const bool twice = steady && schedule_.OneIn(4);
+    schedule_.Count(twice ? "fault: cut while reconnecting" : "fault: cut");
+    cut(twice ? 30 : 300);
+    if (twice) schedule_.After(schedule_.Millis(30, 100), [cut] { cut(30); });
+  });
 }
 
 void Process::CutOff(Time duration) {
@@ -42,8 +86,7 @@ void Process::CutOff(Time duration) {
 
 void Process::Freeze(Time duration) {
   if (std::exchange(frozen_, true)) return;
-  schedule_.Trace(
-      [&] { return model_.plan().name + " rank " + std::to_string(rank_) + " freezes"; });
+  schedule_.Trace([&] { return Name() + " freezes"; });
   schedule_.After(duration, [this, duration] {
     frozen_ = false;
     clock_offset_ -= duration;
@@ -52,14 +95,23 @@ void Process::Freeze(Time duration) {
 }
 
 void Process::Kill(bool closes_stream) {
-  schedule_.Trace([&] { return model_.plan().name + " rank " + std::to_string(rank_) + " dies"; });
+  schedule_.Trace([&] { return Name() + " dies"; });
   killed_ = true;
   if (!closes_stream) return Cut(std::nullopt, std::nullopt);
-  if (stream_) network_.Close(*stream_);
+  if (stream_) site_.network().Close(*stream_);
 }
 
 void Process::After(Time delay, std::function<void()> event) {
   schedule_.After(delay, [this, event = std::move(event)] { Run(event); });
+}
+
+client::Session& Process::StartCall() {
+  waiting_ = true;
+  return session_;
+}
+
+void Process::Cut(std::optional<Time> worker, std::optional<Time> coordinator) {
+  if (stream_) site_.network().Cut(*stream_, worker, coordinator);
 }
 
 void Process::Run(const std::function<void()>& event) {
@@ -67,7 +119,7 @@ void Process::Run(const std::function<void()>& event) {
   if (frozen_) return backlog_.push_back(event);
   event();
   Pump();
-  in_result_ = false;
+  handling_ = nullptr;
 }
 
 // As client::Connection does after each event.
@@ -78,32 +130,24 @@ void Process::Pump() {
   output.actions.clear();
   for (const Error& error : std::exchange(output.failures, {})) OnFailure(error);
   if (!std::exchange(output.warnings, {}).empty()) schedule_.Count("outcome: stall warning");
-  if (const std::optional<client::Answer> answer = session_.TakeAnswer()) OnAnswer(*answer);
-}
-
-void Process::Receive(server::StreamId stream, const server::Message& message, int formation) {
-  Run([this, stream, message, formation] {
-    if (stream_ != stream) return;
-    if (message == nullptr) {
-      stream_.reset();
-      return session_.OnStreamClosed("the stream ended", now());
-    }
-    in_result_ = message->has_result();
-    heard_formation_ = formation;
-    session_.OnMessage(*message, now());
-  });
+  if (!std::exchange(output.waits, {}).empty()) schedule_.Count("outcome: told why it waits");
+  if (const std::optional<client::Answer> answer = session_.TakeAnswer()) {
+    if (!std::exchange(waiting_, false)) return schedule_.Violate(Name() + " was answered twice");
+    OnAnswer(*answer);
+  }
+  if (session_.closed()) OnClosed(dismissed() && !handling_->goodbye().has_error());
 }
 
 void Process::Perform(const client::Session::Action& action) {
   using Kind = client::Session::Action::Kind;
   if (stream_.has_value() == (action.kind == Kind::kOpen)) {
-    return model_.Violate(rank_, "opened a second stream, or used a closed one");
+    return schedule_.Violate(Name() + " opened a second stream, or used a closed one");
   }
-  if (action.kind == Kind::kSend) return network_.Send(*stream_, action.message);
-  if (action.kind == Kind::kClose) return network_.Close(*std::exchange(stream_, std::nullopt));
-  stream_ = network_.Open({&model_, rank_, [this](auto stream, const auto& message, int formation) {
-                             Receive(stream, message, formation);
-                           }});
+  Network& network = site_.network();
+  if (action.kind == Kind::kSend) return network.Send(*stream_, action.message);
+  answered_ = false;
+  if (action.kind == Kind::kClose) return network.Close(*std::exchange(stream_, std::nullopt));
+  stream_ = network.Open(*this, site_.Find(session_.target().address.ToString()));
   if (schedule_.now() < cut_off_until_) Cut(schedule_.Millis(1, 200), std::nullopt);
 }
 

@@ -1,33 +1,43 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <optional>
 #include <vector>
 
 #include "gradcoord/client/session.h"
-#include "network.h"
+#include "site.h"
 
 namespace gradcoord::sim {
 
 // A worker's process: a real Session on the network, and the things that can be done to it.
-class Process {
+class Process : public Endpoint {
  public:
   // For a join, a key, or a lost coordinator.
   static constexpr Time kTimeout = std::chrono::seconds(90);
 
-  Process(Model& model, int rank, int world_size, Network& network, Schedule& schedule);
+  // `identity` has the job, and the rank or the pool's size. `number` names the process in traces.
+  Process(v1::Join identity, int number, int latency_ms, bool patient, Site& site,
+          Schedule& schedule);
   Process(const Process&) = delete;
   Process& operator=(const Process&) = delete;
-  virtual ~Process() = default;
 
-  int rank() const { return rank_; }
+  const v1::Join& identity() const final { return identity_; }
+  std::string Name() const final;
+  int latency_ms() const final { return latency_ms_; }
+  void Receive(server::StreamId stream, const server::Message& message, uint64_t term) final;
+  void OnAnnounced(const Roster& roster, int rank, uint64_t term) override;
+
   bool running() const { return !killed_ && !session_.closed(); }
-  bool frozen() const { return frozen_; }
+  bool waiting() const { return waiting_; }  // In a call.
 
   void Tick();
 
-  // Each end notices a cut after its delay, or never.
-  void Cut(std::optional<Time> worker, std::optional<Time> coordinator);
+  // Now and then, a fault from which the worker must recover unnoticed. It comes while the messages
+  // of the call just made are in flight. A pause uses up one of `pauses_left`.
+  void Disturb(int& pauses_left);
+  void StopDisturbing() { calm_at_ = Time::max(); }
+
   void CutOff(Time duration);  // New streams fail too.
   void Freeze(Time duration);
   void Kill(bool closes_stream);
@@ -35,6 +45,8 @@ class Process {
  protected:
   virtual void OnAnswer(const client::Answer& answer) = 0;
   virtual void OnFailure(const Error& error) = 0;
+  // `confirmed` is false if it gave up waiting for the coordinator's Goodbye.
+  virtual void OnClosed(bool confirmed) = 0;
 
   // Runs `event` in the process: late if it is frozen, and never if it has ended.
   void After(Time delay, std::function<void()> event);
@@ -42,32 +54,42 @@ class Process {
   // The process's own clock, which stands still while it is frozen, as RunningClock does.
   Time now() const { return schedule_.now() + clock_offset_; }
   client::Session& session() { return session_; }
-  Model& model() { return model_; }
+  client::Session& StartCall();
   Schedule& schedule() { return schedule_; }
 
+  const Roster& roster() const { return *rosters_.at(session_.joined().epoch()); }
   // Of the message being handled.
-  bool in_result() const { return in_result_; }
-  int heard_formation() const { return heard_formation_; }
+  bool in_result() const { return handling_ && handling_->has_result(); }
+  bool dismissed() const { return handling_ && handling_->has_goodbye(); }
+
+  uint64_t term() const { return term_; }          // Of the last coordinator that it heard from,
+  Time term_since() const { return term_since_; }  // and when it first did.
 
  private:
+  // Each end notices a cut after its delay, or never.
+  void Cut(std::optional<Time> worker, std::optional<Time> coordinator);
   void Run(const std::function<void()>& event);
   void Pump();
-  void Receive(server::StreamId stream, const server::Message& message, int formation);
   void Perform(const client::Session::Action& action);
 
-  Model& model_;
-  int rank_;
-  Network& network_;
+  v1::Join identity_;
+  int latency_ms_;
+  Site& site_;
   Schedule& schedule_;
   client::Session session_;
   Time clock_offset_;
   std::optional<server::StreamId> stream_;
+  bool answered_ = false;  // On that stream.
   Time cut_off_until_{};
+  Time calm_at_{};  // When it will have got over its last small fault.
   bool killed_ = false;
   bool frozen_ = false;
+  bool waiting_ = false;
   std::vector<std::function<void()>> backlog_;
-  bool in_result_ = false;
-  int heard_formation_ = 0;
+  std::map<uint64_t, const Roster*> rosters_;  // By epoch.
+  server::Message handling_;
+  uint64_t term_ = 0;
+  Time term_since_{};
 };
 
 }  // namespace gradcoord::sim

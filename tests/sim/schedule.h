@@ -47,6 +47,7 @@ class Schedule {
 
   void Count(std::string_view what) { ++tally_[what]; }
 
+  bool tracing() const { return trace_ != nullptr; }
   // `line` returns a string, and is called only when tracing.
   template <typename Line>
   void Trace(const Line& line) {

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <optional>
+#include <set>
+#include <string>
+
+#include "gradcoord/server/coordinator.h"
+#include "store.h"
+
+namespace gradcoord::sim {
+
+// One coordinator process's dealings with the store: it waits for the lease, renews it, and writes.
+class Keeper {
+ public:
+  class Owner {
+   public:
+    virtual ~Owner() = default;
+    // Wraps an event, so that it runs late if the process is frozen, and never if it has ended.
+    virtual std::function<void(std::function<void()>)> Runner() = 0;
+    virtual Time lease_clock() const = 0;
+
+    virtual void Lead(uint64_t term, const Store::Jobs& jobs) = 0;
+    virtual void StandDown() = 0;
+    virtual void OnStored(const std::string& job, const std::optional<std::string>& failure) = 0;
+  };
+
+  Keeper(int host, int boot, Owner& owner, Store& store, Schedule& schedule)
+      : host_(host), boot_(boot), owner_(owner), store_(store), schedule_(schedule) {}
+
+  void Tick();
+  void Write(const server::Output::Write& write);
+  void GiveUp();  // As a process that is told to stop does.
+
+  bool has_lease() const { return term_ != 0 && owner_.lease_clock() < trusted_until_; }
+  int leader() const { return seen_.holder == host_ ? -1 : seen_.holder; }  // As last read.
+
+ private:
+  // `done` is dropped if the term ends first.
+  template <typename Result>
+  void Call(std::function<Result()> operation,
+            std::function<void(const std::optional<Result>&)> done);
+
+  void Watch();
+  void Claim();
+  void Renew();
+  void Load();
+  void Swap(const server::Output::Write& write);
+  void Depose();
+
+  int host_;
+  int boot_;
+  Owner& owner_;
+  Store& store_;
+  Schedule& schedule_;
+
+  uint64_t term_ = 0;  // While it believes that it leads.
+  Time trusted_until_{};
+  bool busy_ = false;  // With the lease.
+  Time next_call_{};
+  Store::Lease seen_;
+  Time seen_since_{};
+  std::map<std::string, uint64_t> versions_;
+  std::set<std::string> writing_;
+};
+
+}  // namespace gradcoord::sim

@@ -1,0 +1,67 @@
+#include "store.h"
+
+namespace gradcoord::sim {
+
+bool Store::SwapLease(Lease lease) {
+  if (lease.version != lease_.version) return false;
+  lease_ = lease;
+  lease_.version = ++last_version_;
+  return true;
+}
+
+Store::Jobs Store::Fence(uint64_t term) {
+  for (auto& [name, entry] : jobs_) {
+    if (entry.term > term) continue;
+    entry.term = term;
+    entry.version = ++last_version_;
+  }
+  return jobs_;
+}
+
+Store::Swapped Store::SwapJob(const std::string& job, const std::optional<v1::JobRecord>& record,
+                              uint64_t term, uint64_t version) {
+  const auto found = jobs_.find(job);
+  if (found == jobs_.end() && version != 0) return {false, 0, 0};
+  if (found != jobs_.end() && found->second.version != version) {
+    return {false, found->second.term, found->second.version};
+  }
+  schedule_.Trace([&] {
+    return "store: term " + std::to_string(term) + " " +
+           (record ? "writes " + record->ShortDebugString() : "removes " + job);
+  });
+  if (!record) {
+    jobs_.erase(job);
+    return {true, 0, 0};
+  }
+  jobs_[job] = {*record, term, ++last_version_};
+  for (int rank = 0; rank < record->members_size(); ++rank) {
+    seats_.emplace(job, record->run(), record->epoch(), rank, record->members(rank).incarnation());
+  }
+  return {true, term, last_version_};
+}
+
+void Store::ShowDeath(int host) {
+  if (lease_.holder == host) lease_.holder_is_gone = true;
+}
+
+bool Store::HasHeld(const std::string& job, const v1::Joined& joined, uint64_t incarnation) const {
+  return seats_.contains({job, joined.run(), joined.epoch(), joined.rank(), incarnation});
+}
+
+bool Store::empty() const {
+  return std::all_of(jobs_.begin(), jobs_.end(),
+                     [&](const auto& job) { return job.second.term < lease_.term; });
+}
+
+Store::Fate Store::DrawFate(int host) {
+  if (schedule_.now() < cut_off_[host]) return {std::nullopt, false, schedule_.Millis(1, 2000)};
+  const int most = flaky_ && schedule_.OneIn(12) ? 700 : 10;
+  const Time lands = schedule_.Millis(0, most);
+  const Time ends = lands + schedule_.Millis(0, most);
+  if (!flaky_ || !schedule_.OneIn(12)) return {lands, true, ends};
+  if (schedule_.OneIn(2)) return {std::nullopt, false, ends};
+  schedule_.Count("store: call took effect unanswered");
+  return {lands, false, ends};
+}
+
+}  // namespace gradcoord::sim

@@ -1,0 +1,94 @@
+#pragma once
+
+#include <algorithm>
+#include <functional>
+#include <map>
+#include <optional>
+#include <set>
+#include <string>
+#include <tuple>
+
+#include "gradcoord/v1/record.pb.h"
+#include "gradcoord/v1/stream.pb.h"
+#include "schedule.h"
+
+namespace gradcoord::sim {
+
+// The lease and the jobs' records, behind calls that may be slow, fail, or take effect unanswered.
+class Store {
+ public:
+  struct Lease {
+    uint64_t term = 0;
+    int holder = -1;  // A host, or none.
+    int boot = 0;     // Which of that host's processes.
+    bool holder_is_gone = false;
+    uint64_t version = 0;
+  };
+
+  struct Entry {
+    v1::JobRecord record;
+    uint64_t term = 0;
+    uint64_t version = 0;  // Zero if there is no such job.
+  };
+
+  using Jobs = std::map<std::string, Entry>;
+
+  // What a write found, or left.
+  struct Swapped {
+    bool done;
+    uint64_t term;
+    uint64_t version;
+  };
+
+  Store(bool flaky, Schedule& schedule) : flaky_(flaky), schedule_(schedule) {}
+
+  // Runs `operation` at the store, at most once, even if `host` dies meanwhile. `done` gets its
+  // result, or nothing if the call failed.
+  template <typename Result>
+  void Call(int host, std::function<Result()> operation,
+            std::function<void(const std::optional<Result>&)> done) {
+    const Fate fate = DrawFate(host);
+    if (!fate.answered) schedule_.After(fate.ends, [done] { done(std::nullopt); });
+    if (!fate.lands) return;
+    schedule_.After(*fate.lands, [=, this] {
+      const Result result = operation();
+      if (fate.answered) schedule_.After(fate.ends - *fate.lands, [=] { done(result); });
+    });
+  }
+
+  // The operations.
+  const Lease& lease() const { return lease_; }
+  bool SwapLease(Lease lease);
+  Jobs Fence(uint64_t term);  // Rewrites every job, so that an older leader's writes fail.
+  Swapped SwapJob(const std::string& job, const std::optional<v1::JobRecord>& record, uint64_t term,
+                  uint64_t version);
+
+  // Calls of `host` fail until then.
+  void CutOff(int host, Time until) { cut_off_[host] = std::max(cut_off_[host], until); }
+  // As a freed file lock would.
+  void ShowDeath(int host);
+
+  // Whether it has ever held that epoch, with that process at that rank.
+  bool HasHeld(const std::string& job, const v1::Joined& joined, uint64_t incarnation) const;
+  // Apart from jobs that only an older leader's late write made, which the next takeover finds.
+  bool empty() const;
+
+ private:
+  struct Fate {
+    std::optional<Time> lands;
+    bool answered;
+    Time ends;
+  };
+
+  Fate DrawFate(int host);
+
+  bool flaky_;
+  Schedule& schedule_;
+  Lease lease_;
+  Jobs jobs_;
+  uint64_t last_version_ = 0;
+  std::map<int, Time> cut_off_;
+  std::set<std::tuple<std::string, uint64_t, uint64_t, int, uint64_t>> seats_;
+};
+
+}  // namespace gradcoord::sim

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <optional>
+
+#include "ledger.h"
+#include "process.h"
+
+namespace gradcoord::sim {
+
+// The training loop that docs/elastic.md asks for: it takes its state from the holders or from a
+// checkpoint, steps until the epoch ends or fails, and rejoins with what it has.
+class Trainee final : public Process {
+ public:
+  class Supervisor {
+   public:
+    virtual ~Supervisor() = default;
+    virtual void OnCall(Trainee& trainee) = 0;
+    virtual void OnOrphanedResult(Trainee& trainee) = 0;  // Its coordinator has died since.
+    virtual Time PauseAfter(const Trainee& trainee, uint64_t step) = 0;
+    virtual void OnFinished(const Trainee& trainee) = 0;  // At the last step, and when closed.
+    virtual void OnGone(const Trainee& trainee) = 0;
+  };
+
+  Trainee(const v1::Join& identity, int number, Supervisor& supervisor, Ledger& ledger, Site& site,
+          Schedule& schedule);
+
+  void OnAnnounced(const Roster& roster, int rank, uint64_t term) override;
+
+  const Account& account() const { return account_; }
+  bool joining() const { return joining_; }
+  bool closed_well() const { return closed_well_; }  // Having finished, and not been asked to go.
+  // Whether it has waited unharmed since before `time`, with the coordinator that leads now.
+  bool WaitedSince(Time time) const;
+
+  void AskToLeave();
+  void Interrupt();
+  // Notes that it may be lost, for a time or for good.
+  void Harm(std::optional<Time> duration);
+
+ private:
+  void OnAnswer(const client::Answer& answer) override;
+  void OnFailure(const Error& error) override;
+  void OnClosed(bool confirmed) override;
+
+  void Join();
+  void OnJoined(const client::Answer& answer);
+  // Does `next` when the work is done, unless Work is called again before then.
+  void Work(Time duration, void (Trainee::*next)());
+  void Call();
+  void Leave();
+
+  Supervisor& supervisor_;
+  Ledger& ledger_;
+  const Site& site_;
+  Account account_;
+  v1::Declared layout_;
+  int index_ = 0;  // Of the call in progress, or the next.
+  int ticket_ = 0;
+  bool joining_ = true;
+  bool asked_to_leave_ = false;
+  bool finished_ = false;
+  bool leaving_ = false;
+  bool closed_well_ = false;
+};
+
+}  // namespace gradcoord::sim
