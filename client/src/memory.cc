@@ -19,6 +19,9 @@ void Memory::AddResult(const Call& call, const v1::Result& result) {
     if (group.opening) return;
     group.opening = call;
   }
+  // These end an epoch, never a round, and each coordinator may word them anew.
+  const v1::ErrorKind kind = result.error().kind();
+  if (kind == v1::ERROR_KIND_MEMBERSHIP_CHANGED || kind == v1::ERROR_KIND_STALL) return;
   // After a failure an error says nothing new, and must not push out what others may need.
   if (result.has_error() && (group.failure || failure_) &&
       result.error().message() == (group.failure ? group.failure : failure_)->message()) {

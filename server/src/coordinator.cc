@@ -139,6 +139,12 @@ class Coordinator::Impl {
  private:
   using Jobs = std::map<std::string, std::unique_ptr<Job>>;
 
+  struct Finished {
+    std::string name;
+    uint64_t run;
+    std::vector<uint64_t> spares;
+  };
+
   std::optional<Error> Join(StreamId stream, const Streams::Binding* bound, const v1::Join& join,
                             Time now) {
     const JobSize size = JobSize::Of(join.world_size(), join.min_workers(), join.max_workers());
@@ -149,14 +155,8 @@ class Coordinator::Impl {
         (bound->job->name() != join.job() || bound->seat != bound->job->SeatOf(join))) {
       return Error{ErrorKind::kJoin, "cannot join: a stream speaks for one rank of one job"};
     }
-    if (office_.leadership && join.leadership().store() == office_.leadership->store() &&
-        join.leadership().term() > office_.leadership->term()) {
-      return Error{ErrorKind::kUnavailable, "it has been deposed"};
-    }
-    if (!join.resume() && std::find(finished_.begin(), finished_.end(),
-                                    std::pair(join.run(), join.job())) != finished_.end()) {
-      return JobFinished(join.job());
-    }
+    if (TermsAhead(join) > 0) return Error{ErrorKind::kUnavailable, "it has been deposed"};
+    if (size.elastic && !join.resume() && MissedTheEnd(join)) return JobFinished(join.job());
     auto found = jobs_.find(join.job());
     if (found != jobs_.end() && found->second->size() != size && !join.resume()) {
       found->second->AbandonIfEmpty(now);
@@ -171,6 +171,24 @@ class Coordinator::Impl {
                    size.elastic ? std::vector<int>() : std::vector{join.rank()}};
     }
     return Add(join.job(), size).Join(stream, join, now);
+  }
+
+  // Whether the worker belongs to a job that has finished, rather than to a new one of its name.
+  bool MissedTheEnd(const v1::Join& join) const {
+    const bool waited_before = join.run() == 0 && TermsAhead(join) < 0;
+    return std::any_of(finished_.begin(), finished_.end(), [&](const Finished& job) {
+      return job.name == join.job() && (job.run == join.run() || waited_before ||
+                                        std::find(job.spares.begin(), job.spares.end(),
+                                                  join.incarnation()) != job.spares.end());
+    });
+  }
+
+  // Positive if the worker has met a later leader of this store, and negative if an earlier.
+  int TermsAhead(const v1::Join& join) const {
+    const v1::Leadership& met = join.leadership();
+    if (!office_.leadership || met.store() != office_.leadership->store()) return 0;
+    const uint64_t term = office_.leadership->term();
+    return met.term() == term ? 0 : met.term() > term ? 1 : -1;
   }
 
   Job& Add(const std::string& name, const JobSize& size) {
@@ -192,7 +210,7 @@ class Coordinator::Impl {
     if (!job.ended()) return false;
     streams_.Info("job " + Quote(job.name()) + " ended");
     streams_.Report({Event::Kind::kJobEnded, job.name()});
-    if (job.finished()) finished_.emplace_back(job.run(), job.name());
+    if (job.finished()) finished_.push_back({job.name(), job.run(), job.spares()});
     if (finished_.size() > kFinishedRuns) finished_.pop_front();
     ranks_ -= job.size().max;
     jobs_.erase(jobs_.find(job.name()));
@@ -206,7 +224,7 @@ class Coordinator::Impl {
   Jobs jobs_;
   size_t ranks_ = 0;  // The jobs' largest sizes, in all.
   // So that a worker which was cut off meanwhile does not start its job again.
-  std::deque<std::pair<uint64_t, std::string>> finished_;
+  std::deque<Finished> finished_;
 };
 
 Coordinator::Coordinator(const Config& config) : impl_(std::make_unique<Impl>(Office{config})) {}

@@ -36,6 +36,7 @@ class Job {
   const JobSize& size() const { return size_; }
   uint64_t run() const { return record_.run(); }
   bool finished() const { return finished_; }  // It is elastic, and its members did their work.
+  const std::vector<uint64_t>& spares() const { return spares_; }  // Incarnations that it told so.
   bool ended() const { return over_ && seats_.empty() && stored_version_ == version_; }
 
   // Gives up an elastic job that has nobody left, without waiting for --abandon-timeout.
@@ -121,9 +122,10 @@ class Job {
   std::optional<Time> change_since_;  // While workers wait for the members to rejoin.
   Time last_attended_{};
   Time lenient_until_{};
-  Time next_search_{};
+  std::optional<Time> next_search_;  // While it has no lease.
   std::string waiting_for_;
   bool finished_ = false;
+  std::vector<uint64_t> spares_;
   bool abandoned_ = false;
   bool over_ = false;  // It takes no Join, and its record is to be removed.
 

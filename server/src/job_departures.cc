@@ -11,8 +11,10 @@ namespace {
 
 using Member = v1::JobRecord::Member;
 
-// How long a leaver waits for a peer's receipt, and twice that for the store.
+// How long a leaver waits for a peer's receipt,
 constexpr Time kLinger = std::chrono::seconds(2);
+// and for a store that fails though the lease holds. The next leader would take it for dead.
+constexpr Time kStoreLinger = std::chrono::seconds(10);
 // Long enough for a worker to try another address and come back.
 constexpr Time kSearchInterval = std::chrono::seconds(4);
 
@@ -91,12 +93,15 @@ void Job::ReleaseLeavers(Time now) {
       Unrank(seat, seat.finished ? Member::STATE_FINISHED : Member::STATE_LEFT);
       seat.version_needed = version_;
     }
-    if (stored_version_ >= seat.version_needed || lingered >= 2 * kLinger) Vacate(id, std::nullopt);
+    const bool in_vain = office_.has_lease && lingered >= kStoreLinger;
+    if (stored_version_ >= seat.version_needed || in_vain) Vacate(id, std::nullopt);
   }
 }
 
 void Job::WatchSeats(Time now) {
-  const bool awaited = size_.elastic && Count(State::kWaiting) > 0 && epoch_ && epoch_->over();
+  // Members that are all busy after a boundary keep nobody waiting who has the job's state.
+  const bool awaited = size_.elastic && Count(State::kWaiting) > 0 && epoch_ && epoch_->over() &&
+                       (epoch_->failure() != nullptr || ranked_ > Count(State::kMember));
   change_since_ = awaited ? change_since_.value_or(now) : std::optional<Time>();
   const bool late = change_since_ && now - *change_since_ >= config_.stall_timeout;
   std::vector<SeatId> absent;
@@ -130,18 +135,13 @@ void Job::WatchSeats(Time now) {
   }
 }
 
-// Without its lease a coordinator cannot help a job that needs an eviction or an epoch. Another may
-// lead by now, and have the missing members, so the rest are sent to look.
+// Another coordinator may lead by now, and will evict the members that do not come to it. So they
+// are sent to look: at once if this one cannot help them, and otherwise now and then.
 void Job::SeekLeader(Time now) {
-  if (now < next_search_ || !contacted_) return;
-  const bool stuck =
-      Count(State::kMember) == 0 || !announced_ || recovery_ ||
-      std::any_of(seats_.begin(), seats_.end(), [&](const auto& entry) {
-        const Seat& seat = entry.second;
-        return seat.state == State::kMember &&
-               now - seat.heard >= (seat.stream ? config_.silence_timeout : kSearchInterval);
-      });
-  if (!stuck) return;
+  if (!contacted_) return;
+  const bool stuck = Count(State::kMember) == 0 || !announced_ || recovery_;
+  if (!next_search_) next_search_ = stuck ? now : now + kSearchInterval;
+  if (now < *next_search_) return;
   next_search_ = now + kSearchInterval;
   for (auto& [id, seat] : seats_) {
     if (!seat.stream) continue;
@@ -152,10 +152,10 @@ void Job::SeekLeader(Time now) {
 
 void Job::OnLeaseRegained(Time now) {
   lenient_until_ = now + config_.silence_timeout;
+  next_search_.reset();
   last_attended_ = now;
-  for (auto& [id, seat] : seats_) {
-    if (!seat.stream) seat.heard = now;
-  }
+  // What cut it off from the store may have cut it off from them, with no stream seen to close.
+  for (auto& [id, seat] : seats_) seat.heard = now;
 }
 
 void Job::Evict(const std::vector<SeatId>& ids, const std::string& what, const char* remedy,

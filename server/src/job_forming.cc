@@ -14,6 +14,8 @@ using std::to_string;
 
 // A steady trickle of arrivals puts the start off by no more than this many `gather` times.
 constexpr int kLongestGather = 5;
+// So that one whose Goodbye is lost does not start the job again.
+constexpr size_t kRememberedSpares = 1024;
 
 }  // namespace
 
@@ -42,7 +44,9 @@ void Job::EndIfDone() {
               });
   for (auto next = seats_.begin(); finished_ && next != seats_.end();) {
     const auto& [id, seat] = *next++;
-    if (seat.state == State::kWaiting) Vacate(id, JobFinished(name()));
+    if (seat.state != State::kWaiting) continue;
+    if (spares_.size() < kRememberedSpares) spares_.push_back(seat.incarnation);
+    Vacate(id, JobFinished(name()));
   }
   // An elastic job that has lost everybody keeps its record, so that its epochs go on rising.
   const bool refillable = size_.elastic && epoch_ && !finished_ && !abandoned_;

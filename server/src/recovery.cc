@@ -14,6 +14,16 @@ namespace {
 constexpr uint64_t kMaxCount = uint64_t{1} << 62;  // Of rounds, and of layouts.
 constexpr size_t kEntryBytes = 256;
 
+// A replayed error is passed on to the other members as the coordinator's own.
+bool IsWellFormed(const v1::Error& error, int world_size) {
+  const auto& ranks = error.ranks();
+  return error.kind() != v1::ERROR_KIND_UNSPECIFIED && v1::ErrorKind_IsValid(error.kind()) &&
+         !error.message().empty() &&
+         Printable(error.message(), limits::kErrorBytes) == error.message() &&
+         std::is_sorted(ranks.begin(), ranks.end()) &&
+         (ranks.empty() || (ranks[0] >= 0 && *ranks.rbegin() < world_size));
+}
+
 }  // namespace
 
 void Recovery::Excuse(int rank) {
@@ -60,7 +70,10 @@ void Recovery::Fail(Error error) {
 
 std::optional<std::string> Recovery::Check(int rank, const v1::Memory& memory) const {
   const auto counts = [](uint64_t number) { return number > 0 && number < kMaxCount; };
+  constexpr char kBadError[] = "an error is malformed";
+  if (memory.has_failure() && !IsWellFormed(memory.failure(), world_size_)) return kBadError;
   for (const v1::Memory::Group& group : memory.groups()) {
+    if (group.has_failure() && !IsWellFormed(group.failure(), world_size_)) return kBadError;
     const std::vector<int> alone = {rank};
     const std::span<const int> ranks(group.ranks().data(), group.ranks().size());
     if (!group.name().empty()) {
@@ -71,6 +84,7 @@ std::optional<std::string> Recovery::Check(int rank, const v1::Memory& memory) c
       if (ranks.empty() && !group.has_failure()) return "a group has no ranks";
     }
     for (const v1::Result& result : group.results()) {
+      if (result.has_error() && !IsWellFormed(result.error(), world_size_)) return kBadError;
       if (!counts(result.round().sequence()) || !counts(result.declared().layout() + 1)) {
         return "a round's number is out of range";
       }

@@ -10,6 +10,7 @@ gradcoord_test(coordinator_test
     limits_test.cc
     membership_test.cc
     order_test.cc
+    outage_test.cc
     replica_test.cc
     takeover_test.cc
   LIBRARIES gradcoord_test_cluster GTest::gmock)
