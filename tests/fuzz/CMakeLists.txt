@@ -1,8 +1,8 @@
 option(GRADCOORD_FUZZ "Link the fuzz targets with libFuzzer, as scripts/fuzz does" OFF)
 
-add_library(gradcoord_fuzz STATIC calls.cc coordinator_target.cc exact_sum_target.cc)
+add_library(gradcoord_fuzz STATIC actor.cc calls.cc coordinator_target.cc exact_sum_target.cc)
 target_link_libraries(gradcoord_fuzz
-  PRIVATE gradcoord_test_support gradcoord::coordinator PkgConfig::GMP)
+  PRIVATE gradcoord_test_support gradcoord::coordinator gradcoord::session PkgConfig::GMP)
 if(GRADCOORD_FUZZ)
   target_compile_options(gradcoord_fuzz PRIVATE -O1)
 endif()

@@ -1,10 +1,12 @@
 #include <google/protobuf/stubs/logging.h>
 
 #include <map>
+#include <memory>
 #include <optional>
+#include <set>
 #include <utility>
 
-#include "calls.h"
+#include "actor.h"
 #include "gradcoord/core/check.h"
 #include "gradcoord/core/limits.h"
 #include "gradcoord/core/text.h"
@@ -20,63 +22,92 @@ using std::chrono::milliseconds;
 
 constexpr server::Config kConfig{.stall_warning = milliseconds(2000),
                                  .stall_timeout = milliseconds(12000),
-                                 .max_jobs = 3,
-                                 .max_ranks = 16,
+                                 .max_jobs = 4,
+                                 .max_ranks = 20,
                                  .max_job_bytes = 64000,
-                                 .max_bytes = 400000};
+                                 .max_bytes = 500000,
+                                 .abandon_timeout = milliseconds(30000)};
 // What a job may hold over its budget: a new epoch's first group, and the last answers.
 constexpr size_t kOverdraftBytes = 24000;
 
-// Follows the protocol just far enough that its messages are about the present.
-struct Actor {
-  std::string job;
-  int rank;
-  int world_size;
-  uint64_t incarnation;
-  std::optional<StreamId> stream;
-  uint64_t epoch = 0;
-  std::map<std::string, uint64_t> entered;  // By group.
-  std::map<std::string, v1::Declared> layouts;
-  std::optional<v1::RoundId> inquiry;
-  v1::WorkerMessage last;
-  std::optional<double> sum;
-};
+constexpr char kBystander[] = "bystander";
 
 class Stage {
  public:
-  Stage(std::span<const uint8_t> bytes, Reached& reached) : input_(bytes), reached_(reached) {
-    for (const auto& [job, size] : {std::pair{"a", 3}, {"b", 2}, {"bystander", 2}}) {
+  Stage(std::span<const uint8_t> bytes, Reached& reached)
+      : input_(bytes), reached_(reached), stored_(!input_.OneIn(4)) {
+    for (const auto& [job, size] : {std::pair{"a", 3}, {"b", 2}, {"pool", 4}, {kBystander, 2}}) {
       for (int rank = 0; rank < size; ++rank) {
-        actors_.push_back({job, rank, size, actors_.size() + 1});
+        actors_.push_back({job, rank, size, actors_.size() + 1, size == 4});
       }
     }
-    for (Actor& actor : actors_) Send(actor, JoinMessage(actor, false));
+    Start();
+    for (Actor& actor : actors_) Send(actor, actor.Join(false));
+    AnswerWrites(false);
   }
 
   void Run() {
     while (!input_.empty()) {
       Act();
-      GRADCOORD_CHECK(coordinator_.bytes_held() <= 2 * kConfig.max_job_bytes + 3 * kOverdraftBytes);
+      GRADCOORD_CHECK(coordinator_->bytes_held() <=
+                      3 * kConfig.max_job_bytes + 4 * kOverdraftBytes);
     }
-    CheckWellFormed(coordinator_.Status({}, now_));
+    CheckWellFormed(coordinator_->Status({}, now_));
     CheckBystanders();
+    SetLease(true);
     for (Actor& actor : actors_) Close(actor);
-    coordinator_.OnTick(now_ += kConfig.grace);
-    Drain();
-    GRADCOORD_CHECK(coordinator_.bytes_held() == 0);
-    GRADCOORD_CHECK(coordinator_.Status({}, now_).jobs().empty());
+    for (int turn = 0; turn < 4; ++turn) {
+      coordinator_->OnTick(now_ += kConfig.abandon_timeout);
+      Drain();
+      AnswerWrites(false);
+    }
+    GRADCOORD_CHECK(coordinator_->bytes_held() == 0);
+    GRADCOORD_CHECK(coordinator_->Status({}, now_).jobs().empty());
+    GRADCOORD_CHECK(records_.empty() && started_.empty());
   }
 
  private:
   std::span<Actor> bystanders() { return std::span(actors_).last(2); }
 
+  void Start() {
+    v1::Leadership leadership;
+    leadership.set_store(1);
+    leadership.set_term(++term_);
+    coordinator_ = stored_ ? std::make_unique<server::Coordinator>(kConfig, leadership)
+                           : std::make_unique<server::Coordinator>(kConfig);
+    coordinator_->Watch();
+    has_lease_ = true;
+    started_.clear();
+    writes_.clear();
+  }
+
   // One act, usually by a whole job, whose ranks all read the same choices.
   void Act() {
-    std::span<Actor> cast =
-        input_.OneIn(3) ? std::span(actors_).subspan(3, 2) : std::span(actors_).first(3);
-    if (input_.OneIn(8)) cast = cast.subspan(input_.Below(static_cast<int>(cast.size())), 1);
-    const int act = input_.Below(32);
-    if (act == 31) return PassTime(cast);
+    const auto [first, count] = input_.Pick({std::pair{0, 3}, {0, 3}, {3, 2}, {5, 3}, {5, 4}});
+    std::span<Actor> cast = std::span(actors_).subspan(first, count);
+    if (input_.OneIn(8)) cast = cast.subspan(input_.Below(count), 1);
+    const int act = input_.Below(stored_ ? 35 : 32);
+    if (act == 31) {
+      PassTime(cast);
+    } else if (act == 32) {
+      SetLease(input_.OneIn(2));
+    } else if (act > 32) {
+      TakeOver();
+    } else {
+      Speak(act, cast);
+    }
+    for (Actor& actor : std::span(actors_).first(actors_.size() - 2)) {
+      if (actor.inquiry && !input_.OneIn(8)) Send(actor, actor.ReadShardSums(input_));
+      if (actor.recalled && !input_.OneIn(16)) Send(actor, actor.ReadReplay(input_));
+      if (!actor.receipt || input_.OneIn(8)) continue;
+      v1::WorkerMessage echo;
+      echo.mutable_receipt()->set_id(*std::exchange(actor.receipt, std::nullopt));
+      Send(actor, echo);
+    }
+    if (!writes_.empty() && !input_.OneIn(8)) AnswerWrites(input_.OneIn(8));
+  }
+
+  void Speak(int act, std::span<Actor> cast) {
     Actor* garbler = input_.OneIn(8) ? &cast[input_.Below(static_cast<int>(cast.size()))] : nullptr;
     const std::string patch = garbler == nullptr ? "" : input_.Bytes(24);
     const Input start = input_;
@@ -84,14 +115,6 @@ class Stage {
       input_ = start;
       std::optional<v1::WorkerMessage> message = Read(act, actor);
       if (message) Send(actor, *message, &actor == garbler ? patch : "");
-    }
-    for (Actor& actor : cast) {
-      if (!actor.inquiry || input_.OneIn(8)) continue;
-      v1::WorkerMessage message;
-      *message.mutable_shard_sums()->mutable_round() = *actor.inquiry;
-      ReadShardSums(input_, CallerOf(actor, actor.inquiry->group()), *message.mutable_shard_sums());
-      actor.inquiry.reset();
-      Send(actor, message);
     }
   }
 
@@ -102,16 +125,17 @@ class Stage {
         Close(actor);
         if (input_.OneIn(4)) return std::nullopt;
         if (input_.OneIn(4)) actor.incarnation += actors_.size();
-        return JoinMessage(actor, !input_.OneIn(4));
+        return actor.Join(!input_.OneIn(4));
       case 29:
-        message.mutable_leave();
+        message.mutable_leave()->set_unfinished(input_.OneIn(3));
         return message;
       case 28:
       case 27:
+        return actor.Join(false, input_.Below(4) == actor.rank ? 1 : 2);
       case 26:
-        return JoinMessage(actor, false);
+        return actor.Join(false);
       case 25:
-        return actor.last;
+        return actor.last ? *actor.last : message;
       case 24:
       case 23:
         message.mutable_key_request()->set_epoch(actor.epoch);
@@ -119,24 +143,55 @@ class Stage {
         if (input_.OneIn(3)) return message;
         message.mutable_key_request()->set_value(std::string(200 * input_.Below(256), 'v'));
         return message;
+      case 22:  // Unasked for.
+        if (input_.OneIn(2)) return actor.ReadReplay(input_);
+        message.mutable_receipt()->set_id(input_.Below(3));
+        return message;
       default:
-        ReadContribution(actor, *message.mutable_contribution());
+        actor.ReadContribution(input_, *message.mutable_contribution());
         return message;
     }
   }
 
-  void ReadContribution(Actor& actor, v1::Contribution& contribution) {
-    const bool strays = input_.Below(64) == actor.rank;  // Which may be a deadlock.
-    const std::string picked = input_.Pick({"", "", "g", "g", "g", "h"});
-    const std::string group = strays ? "" : picked;
-    const bool by_mistake = input_.OneIn(32);
-    const bool opens = !group.empty() && actor.entered.contains(group) == by_mistake;
-    if (opens) actor.entered[group] = 0;
-    NextRound(actor, group, contribution);
-    if (!opens) return ReadCall(input_, CallerOf(actor, group), contribution);
-    const int left_out = input_.Below(16);
-    for (int rank = 0; rank < actor.world_size; ++rank) {
-      if (rank != left_out) contribution.mutable_open_group()->add_ranks(rank);
+  void SetLease(bool held) {
+    coordinator_->SetLease(has_lease_ = held, now_);
+    Drain();
+  }
+
+  // A write that fails may have happened.
+  void AnswerWrites(bool fail) {
+    while (!writes_.empty()) {
+      const auto write = writes_.extract(writes_.begin());
+      if (fail) reached_.insert("failed write");
+      if (!fail || input_.OneIn(2)) {
+        records_.erase(write.key());
+        if (write.mapped()) records_[write.key()] = *write.mapped();
+      }
+      coordinator_->OnStored(write.key(), fail ? std::optional("it is\nfull") : std::nullopt, now_);
+      Drain();
+    }
+  }
+
+  void TakeOver() {
+    Start();
+    const google::protobuf::LogSilencer quiet;
+    for (auto& [job, record] : std::exchange(records_, {})) {
+      if (job != kBystander) Spoil(input_, record);
+      if (job != kBystander && record.job() == kBystander) continue;
+      if (coordinator_->Restore(record, now_)) {
+        reached_.insert("refused record");
+      } else {
+        records_[record.job()] = record;
+      }
+    }
+    for (Actor& actor : actors_) actor.stream.reset();
+    Input honest({});
+    for (Actor& actor : bystanders()) {
+      Send(actor, actor.Join(true));
+      Send(actor, actor.ReadReplay(honest));
+    }
+    for (Actor& actor : actors_) {
+      if (!actor.stream && !input_.OneIn(16)) Send(actor, actor.Join(actor.epoch != 0));
     }
   }
 
@@ -149,57 +204,43 @@ class Stage {
     for (Actor& actor : actors_) {
       if (actor.stream && &actor != silent) Send(actor, heartbeat);
     }
-    coordinator_.OnTick(now_);
+    coordinator_->OnTick(now_);
     Drain();
-    CheckWellFormed(coordinator_.Status({}, now_));
-  }
-
-  static Caller CallerOf(Actor& actor, const std::string& group) {
-    return {actor.rank, actor.world_size, actor.layouts[group]};
-  }
-
-  static void NextRound(Actor& actor, const std::string& group, v1::Contribution& contribution) {
-    contribution.mutable_round()->set_epoch(actor.epoch);
-    contribution.mutable_round()->set_group(group);
-    contribution.mutable_round()->set_sequence(++actor.entered[group]);
-  }
-
-  v1::WorkerMessage JoinMessage(const Actor& actor, bool resume) const {
-    v1::WorkerMessage message;
-    v1::Join& join = *message.mutable_join();
-    join.set_job(actor.job);
-    join.set_rank(actor.rank);
-    join.set_world_size(actor.world_size);
-    join.set_incarnation(actor.incarnation);
-    join.set_attempt(last_stream_);
-    join.set_epoch(actor.epoch);
-    join.set_resume(resume);
-    join.set_host("host");
-    return message;
+    for (Actor& actor : actors_) {  // Without its lease it sends them to look for another leader.
+      if (!has_lease_ && !actor.stream && actor.epoch != 0) Send(actor, actor.Join(true));
+    }
+    CheckWellFormed(coordinator_->Status({}, now_));
   }
 
   // `patch` is appended on the wire, where it can set any field or spoil the message.
   void Send(Actor& actor, const v1::WorkerMessage& message, const std::string& patch = "") {
-    if (!actor.stream) coordinator_.OnOpen(*(actor.stream = ++last_stream_), now_);
+    if (!actor.stream) coordinator_->OnOpen(*(actor.stream = ++last_stream_), now_);
     v1::WorkerMessage sent;
     const google::protobuf::LogSilencer quiet;
     if (!sent.ParseFromString(message.SerializeAsString() + patch)) {
-      coordinator_.OnUnparsable(*actor.stream, now_);
-    } else if (patch.empty() || sent.join().job() != "bystander") {
-      coordinator_.OnMessage(*actor.stream, sent, now_);
-      if (sent.has_contribution()) actor.last = std::move(sent);
+      coordinator_->OnUnparsable(*actor.stream, now_);
+    } else if (patch.empty() || sent.join().job() != kBystander) {
+      coordinator_->OnMessage(*actor.stream, sent, now_);
+      if (sent.has_contribution() || sent.has_key_request()) {
+        actor.last = std::make_shared<v1::WorkerMessage>(std::move(sent));
+      }
     }
     Drain();
   }
 
   void Close(Actor& actor) {
-    if (actor.stream) coordinator_.OnClose(*std::exchange(actor.stream, std::nullopt), now_);
+    if (actor.stream) coordinator_->OnClose(*std::exchange(actor.stream, std::nullopt), now_);
     Drain();
   }
 
   void Drain() {
-    const server::Output output = std::exchange(coordinator_.output(), {});
+    const server::Output output = std::exchange(coordinator_->output(), {});
     for (const server::Output::Notice& notice : output.notices) CheckText(notice.text);
+    for (const server::Output::Write& write : output.writes) {
+      GRADCOORD_CHECK(stored_ && has_lease_ && writes_.emplace(write.job, write.record).second);
+      if (write.record) CheckWellFormed(*write.record);
+    }
+    for (const server::Event& event : output.events) CheckOrder(event);
     for (const server::Output::Send& send : output.sends) {
       const auto actor = std::find_if(actors_.begin(), actors_.end(),
                                       [&](const Actor& a) { return a.stream == send.stream; });
@@ -209,31 +250,39 @@ class Stage {
     }
   }
 
+  void CheckOrder(const server::Event& event) {
+    using Kind = server::Event::Kind;
+    if (event.kind == Kind::kJobStarted) {
+      GRADCOORD_CHECK(started_.insert(event.job).second);
+    } else if (event.kind != Kind::kRefusal) {
+      GRADCOORD_CHECK(started_.contains(event.job));
+    }
+    if (event.kind == Kind::kJobEnded) started_.erase(event.job);
+  }
+
   void Receive(Actor& actor, const v1::CoordinatorMessage& message) {
     const v1::Result& result = message.result();
     for (const v1::Error* error : {&result.error(), &message.alarm().error(),
                                    &message.goodbye().error(), &message.key_reply().error()}) {
       if (error->kind() == v1::ERROR_KIND_UNSPECIFIED) continue;
-      GRADCOORD_CHECK(actor.job != "bystander");
+      GRADCOORD_CHECK(actor.job != kBystander ||
+                      (!has_lease_ && error->kind() == v1::ERROR_KIND_UNAVAILABLE));
       CheckText(error->message());
       const auto& ranks = error->ranks();
       GRADCOORD_CHECK(std::is_sorted(ranks.begin(), ranks.end()));
       reached_.insert(ErrorKindName(static_cast<ErrorKind>(error->kind())));
     }
-    if (message.has_goodbye()) actor.stream.reset();
-    if (message.has_inquiry()) actor.inquiry = message.inquiry().round();
-    if (message.has_joined() && message.joined().epoch() != actor.epoch) {
-      if (actor.epoch != 0) reached_.insert("later epoch");
-      actor.epoch = message.joined().epoch();
-      actor.entered.clear();
-      actor.layouts.clear();
-    }
-    if (result.has_declared()) actor.layouts[result.round().group()] = result.declared();
-    if (!result.values().values().empty()) actor.sum = result.values().values(0);
+    if (actor.epoch != 0 && message.joined().epoch() > actor.epoch) reached_.insert("later epoch");
+    if (!message.joined().holders().empty()) reached_.insert("holders");
+    if (message.has_receipt()) reached_.insert("receipt");
+    if (result.ending()) reached_.insert("ending");
+    if (term_ > 1 && result.has_step()) reached_.insert("result after a takeover");
+    actor.Receive(message);
     if (result.has_loss()) reached_.insert("loss");
     if (result.has_scope()) reached_.insert("scope");
     if (result.has_step()) {
-      GRADCOORD_CHECK(proto::Decode(result.step()).has_value());
+      // After a takeover it may be what a member made up.
+      GRADCOORD_CHECK(term_ > 1 || proto::Decode(result.step()).has_value());
       reached_.insert(result.round().group().empty() ? "step" : "step in a group");
     }
   }
@@ -241,7 +290,7 @@ class Stage {
   void CheckBystanders() {
     for (Actor& actor : bystanders()) {
       v1::WorkerMessage message;
-      NextRound(actor, "", *message.mutable_contribution());
+      actor.NextRound("", *message.mutable_contribution());
       message.mutable_contribution()->mutable_all_reduce()->set_reduction(v1::REDUCTION_SUM);
       message.mutable_contribution()->mutable_all_reduce()->add_values(1 + actor.rank);
       Send(actor, message);
@@ -261,7 +310,13 @@ class Stage {
 
   Input input_;
   Reached& reached_;
-  server::Coordinator coordinator_{kConfig};
+  bool stored_;
+  uint64_t term_ = 0;
+  bool has_lease_ = true;
+  std::unique_ptr<server::Coordinator> coordinator_;
+  std::map<std::string, v1::JobRecord> records_;
+  std::map<std::string, std::optional<v1::JobRecord>> writes_;  // Not yet answered.
+  std::set<std::string> started_;                               // By the events.
   std::vector<Actor> actors_;
   Time now_{};
   StreamId last_stream_ = 0;

@@ -17,7 +17,9 @@ TEST(FuzzSeeds, CoordinatorKeepsItsInvariantsInDeepStates) {
   for (const std::vector<uint8_t>& seed : Seeds()) FuzzCoordinator(seed, reached);
   for (const char* outcome :
        {"step", "step in a group", "loss", "scope", "later epoch", "ArgumentError", "LayoutError",
-        "ReplicaError", "OrderError", "StallError", "MembershipChanged", "Unavailable"}) {
+        "ReplicaError", "OrderError", "StallError", "MembershipChanged", "Unavailable",
+        "JobFinished", "ending", "holders", "receipt", "failed write", "refused record",
+        "result after a takeover"}) {
     EXPECT_TRUE(reached.contains(outcome)) << outcome;
   }
 }

@@ -16,15 +16,15 @@ using Reached = std::set<std::string>;
 // Exact sums as they come off the wire, added up and rounded, against GMP.
 void FuzzExactSum(std::span<const uint8_t> bytes, Reached& reached);
 
-// Messages, closed streams and passing time, on several streams into one coordinator.
+// Messages, closed streams, passing time, the store's answers and takeovers, into one coordinator.
 void FuzzCoordinator(std::span<const uint8_t> bytes, Reached& reached);
 
 // The targets read their input as choices among well-formed things, so noise makes good seeds.
 inline std::vector<std::vector<uint8_t>> Seeds() {
   std::mt19937 engine(1);
-  std::vector<std::vector<uint8_t>> seeds(500);
+  std::vector<std::vector<uint8_t>> seeds(1000);
   for (size_t i = 0; i < seeds.size(); ++i) {
-    while (seeds[i].size() < 16 + i) seeds[i].push_back(static_cast<uint8_t>(engine()));
+    while (seeds[i].size() < 16 + i % 500) seeds[i].push_back(static_cast<uint8_t>(engine()));
   }
   return seeds;
 }

@@ -63,7 +63,9 @@ class Launcher::Worker final : public Process {
   }
 
   void OnClosed(bool confirmed) override {
-    if (!confirmed && formation_ != 0 && launcher_.site_.struck()) model().OnHarm(rank());
+    if (!confirmed && lingers_ && launcher_.site_.struck()) {
+      model().OnUnconfirmedLeave(rank());
+    }
   }
 
   void OnJoined(const client::Answer& answer) {
@@ -72,6 +74,7 @@ class Launcher::Worker final : public Process {
       model().CheckJoinError(rank(), *answer.error, intruder);
       if (intruder) schedule().Count("outcome: intruder refused");
       if (!intruder && answer.error->kind == ErrorKind::kJoin) launcher_.Launch(rank(), seconds(2));
+      lingers_ = false;
       return After({}, [this] { Leave(); });
     }
     if (intruder) return model().Violate(rank(), "lost its rank to an intruder");
@@ -100,7 +103,10 @@ class Launcher::Worker final : public Process {
     }
     if (!answer.error || answer.error->kind <= ErrorKind::kReplica) return Continue();
 
-    if (failures_.empty()) model().Violate(rank(), "had no callback for: " + answer.error->message);
+    // A new coordinator cannot know whom a group that never opened was meant for.
+    const bool unknown = plan_.trouble == Trouble::kWrongMembers && launcher_.site_.struck();
+    if (failures_.empty() && !unknown)
+      model().Violate(rank(), "had no callback for: " + answer.error->message);
     failed_ = true;
     // Some go on calling, as a loop that swallows errors would.
     if (schedule().OneIn(4)) return Continue();
@@ -171,6 +177,7 @@ class Launcher::Worker final : public Process {
   std::map<int, v1::Declared> layouts_;
   std::vector<Error> failures_;  // This epoch's callbacks.
   bool joining_ = false;
+  bool lingers_ = true;  // It has a rank to give up.
   bool stuck_ = false;
   bool failed_ = false;
 };

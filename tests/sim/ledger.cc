@@ -41,7 +41,7 @@ void Ledger::OnAnnounced(Account& account, const Roster& roster, int rank, uint6
     return Violate(account, "was left out of an epoch");
   }
   const bool direct = survivor && account.formation + 1 == roster.formation;
-  CheckHolder(account, epoch, rank, direct);
+  CheckHolder(account, epoch, rank, direct, term);
   if (direct) CheckAgreement(account, epoch);
 }
 
@@ -49,7 +49,7 @@ void Ledger::OnJoined(Account& account, const Roster& roster, int rank) {
   account.formation = roster.formation;
   account.rank = rank;
   account.term = 0;
-  account.evicted = false;
+  account.evicted = account.ending = false;
   if (roster.joined.holders().empty()) {
     account.state = epochs_.at(roster.formation).start;
   } else if (!IsHolder(roster.joined, rank)) {
@@ -83,7 +83,9 @@ void Ledger::OnResult(Account& account, int index, const client::Answer& answer,
       }
     }
   }
-  if (answer.result.ending() ? op != Op::kStep : op == Op::kStep && round.leaving) {
+  const bool ending = answer.result.ending();
+  if (op == Op::kStep) account.ending = ending;
+  if (ending != account.ending || (op == Op::kStep && round.leaving && !ending)) {
     violate("is wrong about the epoch's end");
   }
   if (index == epoch.restored_at && !account.state) account.state = epoch.start;
@@ -100,13 +102,17 @@ void Ledger::OnError(const Account& account, const Error& error) {
     return member == epoch.members.end() || member->second->may_blame ||
            epoch.failed.contains(rank);
   };
-  const bool named =
-      !error.ranks.empty() && std::all_of(error.ranks.begin(), error.ranks.end(), to_blame);
-  // In a job of fixed size, a rank that closes has left early.
-  const bool change = error.kind == ErrorKind::kMembershipChanged ||
-                      (error.kind == ErrorKind::kOrder && !course_.elastic);
-  if (!(change && (named || site_.excused())) &&
-      !(error.kind == ErrorKind::kUnavailable && account.may_blame)) {
+  const bool named = error.ranks.empty()
+                         ? account.may_blame
+                         : std::all_of(error.ranks.begin(), error.ranks.end(), to_blame);
+  bool explained = error.kind == ErrorKind::kMembershipChanged && (named || site_.excused());
+  if (error.kind == ErrorKind::kUnavailable) explained = account.may_blame;
+  // In a job of fixed size, a rank that closes has left early, perhaps without setting its key.
+  if (!course_.elastic && error.kind == ErrorKind::kOrder) explained = named;
+  if (!course_.elastic && error.message.find("set the key") != std::string::npos) {
+    explained = to_blame((account.rank + 1) % epoch.plan.world_size);
+  }
+  if (!explained) {
     Violate(account, "got an error that nothing explains: " + Describe(error));
   }
   epoch.failed.insert(account.rank);
@@ -146,16 +152,20 @@ bool Ledger::IsSurvivor(const Account& account, uint64_t term) const {
   return !site_.excused() || (account.term == term && !account.evicted);
 }
 
-void Ledger::CheckHolder(const Account& account, Epoch& epoch, int rank, bool survivor) {
+void Ledger::CheckHolder(const Account& account, Epoch& epoch, int rank, bool survivor,
+                         uint64_t term) {
   const v1::Joined& joined = epoch.roster->joined;
   const std::string told = " in " + joined.ShortDebugString();
   if (!IsHolder(joined, rank)) {
     if (!account.state) return;
-    if (survivor || joined.holders().empty()) Violate(account, "has the state, but not" + told);
+    const bool recent = account.formation + 1 == epoch.roster->formation && !finished();
+    if (survivor || (recent && joined.holders().empty())) {
+      Violate(account, "has the state, but not" + told);
+    }
     if (account.evicted) schedule_.Count("outcome: an evicted worker came back as no holder");
     // With no store, and nobody harmed, all that counts is who has come furthest.
     if (course_.gentle && !site_.climate().stored && account.state->steps > joined.progress() &&
-        account.formation + 1 == epoch.roster->formation) {
+        recent) {
       Violate(account, "has newer state than the holders" + told);
     }
     return;
@@ -166,7 +176,9 @@ void Ledger::CheckHolder(const Account& account, Epoch& epoch, int rank, bool su
   if (epoch.start && epoch.start != account.state) Violate(account, "holds other state" + told);
   epoch.start = account.state;
   epoch.survivor_holds = epoch.survivor_holds || survivor;
-  epoch.evicted_holds = epoch.evicted_holds || (account.evicted && site_.climate().mild());
+  // An eviction that was never stored ends with its coordinator.
+  epoch.evicted_holds =
+      epoch.evicted_holds || (account.evicted && account.term == term && site_.climate().stored);
   if (epoch.survivor_holds && epoch.evicted_holds) Violate(account, "an evicted one holds" + told);
   if (!course_.elastic) schedule_.Count("outcome: a holder in a job of fixed size");
 }

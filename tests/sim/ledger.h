@@ -39,6 +39,7 @@ struct Account {
   int rank = 0;            // its rank there,
   uint64_t term = 0;       // and who last told it of a result or a failure there.
   int announced = 0;       // The last formation that it was sent.
+  bool ending = false;     // Its last step said so.
   bool evicted = false;    // It has been told so, since it heard of `formation`.
   bool may_blame = false;  // It has been harmed, or left without notice.
   std::optional<Time> harm_ends;
@@ -93,7 +94,7 @@ class Ledger {
 
   void Open(Epoch& epoch, const Roster& roster);
   bool IsSurvivor(const Account& account, uint64_t term) const;
-  void CheckHolder(const Account& account, Epoch& epoch, int rank, bool survivor);
+  void CheckHolder(const Account& account, Epoch& epoch, int rank, bool survivor, uint64_t term);
   void CheckAgreement(const Account& account, Epoch& next);
   void Apply(Account& account, Round& round, const v1::Result& result);
 

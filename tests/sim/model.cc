@@ -14,6 +14,12 @@ void Model::OnArrival(int rank, const v1::RoundId& round) {
   }
 }
 
+void Model::OnUnconfirmedLeave(int rank) {
+  schedule_.Count("outcome: an outage outlasted a closing rank");
+  unconfirmed_ = true;
+  harmed_.insert(rank);
+}
+
 void Model::CheckAnswer(int formation, int index, int rank, const client::Answer& answer,
                         bool from_result, uint64_t term) {
   const auto violate = [&](const std::string& what) {
@@ -59,7 +65,7 @@ void Model::CheckError(int formation, int rank, const Error& error) {
   const auto to_blame = [&](int blamed) {
     return harmed_.contains(blamed) || rejoined_.contains({formation, blamed});
   };
-  const bool chaos = plan_.trouble == Trouble::kChaos;
+  const bool chaos = plan_.trouble == Trouble::kChaos || unconfirmed_;
   if (error.kind == ErrorKind::kMembershipChanged && (chaos || formation == 1) &&
       !error.ranks.empty() && std::all_of(error.ranks.begin(), error.ranks.end(), to_blame)) {
     return;
@@ -76,12 +82,14 @@ void Model::CheckJoinError(int rank, const Error& error, bool intruder) {
   if (refused && (intruder || harmed_.contains(rank) || (lingers && site_.climate().stored)))
     return;
   // Some ranks can finish while another is lost, and then no further epoch forms.
-  if (error.kind == ErrorKind::kUnavailable && plan_.trouble == Trouble::kChaos && ending()) return;
+  if (error.kind == ErrorKind::kUnavailable && ending() &&
+      (plan_.trouble == Trouble::kChaos || unconfirmed_))
+    return;
   Violate(rank, "could not join: " + Describe(error));
 }
 
 void Model::CheckEnd() {
-  if (plan_.trouble == Trouble::kChaos) return;
+  if (plan_.trouble == Trouble::kChaos || unconfirmed_) return;
   const bool carries_on = plan_.trouble <= Trouble::kWrongWorldSize ||
                           plan_.trouble == Trouble::kWrongLayout ||
                           plan_.trouble == Trouble::kAbort || plan_.trouble == Trouble::kDrift;

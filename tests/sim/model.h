@@ -32,6 +32,7 @@ class Model {
   void OnCall(int formation, int index) { ++rounds_[{formation, index}].callers; }
   void OnRejoin(int formation, int rank) { rejoined_.insert({formation, rank}); }
   void OnHarm(int rank) { harmed_.insert(rank); }
+  void OnUnconfirmedLeave(int rank);  // It will be taken for dead.
   void OnFinish(int rank) { finished_.insert(rank); }
 
   // What the ranks were told. `from_result` is false if the session gave up by itself.
@@ -63,6 +64,7 @@ class Model {
   std::set<int> finished_;
   std::set<int> heard_at_site_;  // Whose calls had reached the coordinator by its first alarm.
   bool alarm_sent_ = false;
+  bool unconfirmed_ = false;
   bool verdict_seen_ = false;
 };
 

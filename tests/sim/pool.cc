@@ -44,11 +44,11 @@ void Pool::Tick() {
     trainee->Tick();
     if (trainee->running() && !trainee->joining()) busy_at_ = schedule_.now();
   }
-  if (finished_at_ && schedule_.now() - busy_at_ >= seconds(45)) DismissStragglers();
+  if (finished_ && schedule_.now() - busy_at_ >= seconds(45)) DismissStragglers();
 }
 
 bool Pool::done() const {
-  return finished_at_ && launches_due_ == 0 &&
+  return finished_ && launches_due_ == 0 &&
          std::none_of(trainees_.begin(), trainees_.end(),
                       [](const auto& trainee) { return trainee->running(); });
 }
@@ -70,23 +70,28 @@ void Pool::OnOrphanedResult(Trainee& trainee) {
   schedule_.After(schedule_.Millis(0, 20), [this, &trainee] { Kill(trainee); });
 }
 
-Time Pool::PauseAfter(const Trainee& trainee, uint64_t step) {
-  if (step == quiet_step_) {
-    schedule_.Count("fault: an hour between rounds");
-    return std::chrono::hours(1);
-  }
-  if (step < course_.steps || !slow_last_rank_ || trainee.account().rank != 0) return {};
+Time Pool::PauseAfter(uint64_t step) {
+  if (step != quiet_step_) return {};
+  schedule_.Count("fault: an hour between rounds");
+  return std::chrono::hours(1);
+}
+
+Time Pool::PauseAtEnd() {
+  if (!slow_last_rank_) return {};
   schedule_.Count("fault: a last rank that finishes late");
   return std::chrono::minutes(15);
 }
 
 void Pool::OnFinished(const Trainee& trainee) {
-  if (!finished_at_) finished_at_ = schedule_.now();
-  if (trainee.closed_well() && ledger_.Untroubled(trainee.account())) finished_well_ = true;
+  if (trainee.closed_well()) finishers_.push_back(&trainee);
+  if (std::exchange(finished_, true) || !course_.elastic) return;
+  for (const auto& other : trainees_) {
+    if (other->joining() && other->seated()) spares_.push_back(other.get());
+  }
 }
 
 void Pool::OnGone(const Trainee& trainee) {
-  if (finished_at_) return;
+  if (finished_) return;
   const auto left =
       launches_due_ + std::count_if(trainees_.begin(), trainees_.end(),
                                     [](const auto& other) { return other->running(); });
@@ -101,7 +106,7 @@ void Pool::Launch(int rank, Time delay) {
   ++launches_due_;
   schedule_.After(delay, [this, rank] {
     --launches_due_;
-    if (finished_at_) return;
+    if (finished_) return;
     v1::Join identity;
     identity.set_job(course_.name);
     identity.set_rank(course_.elastic ? 0 : rank);
@@ -156,9 +161,13 @@ void Pool::Kill(Trainee& trainee) {
 
 // Who comes as the job finishes may find no job, and wait for a new one.
 void Pool::DismissStragglers() {
+  const bool finished_well = std::any_of(finishers_.begin(), finishers_.end(), [&](auto* trainee) {
+    return ledger_.Untroubled(trainee->account());
+  });
   for (const auto& trainee : trainees_) {
     if (!trainee->running()) continue;
-    if (course_.elastic && finished_well_ && trainee->WaitedSince(*finished_at_)) {
+    if (finished_well && !trainee->account().may_blame &&
+        std::find(spares_.begin(), spares_.end(), trainee.get()) != spares_.end()) {
       ledger_.Violate(trainee->account(), "was never told that the job had finished");
     }
     trainee->Harm(std::nullopt);

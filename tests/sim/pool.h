@@ -22,7 +22,8 @@ class Pool final : private Trainee::Supervisor {
  private:
   void OnCall(Trainee& trainee) override;
   void OnOrphanedResult(Trainee& trainee) override;
-  Time PauseAfter(const Trainee& trainee, uint64_t step) override;
+  Time PauseAfter(uint64_t step) override;
+  Time PauseAtEnd() override;
   void OnFinished(const Trainee& trainee) override;
   void OnGone(const Trainee& trainee) override;
 
@@ -42,9 +43,10 @@ class Pool final : private Trainee::Supervisor {
   uint64_t quiet_step_;  // After which all are busy for an hour, or 0.
   bool slow_last_rank_;
 
-  std::optional<Time> finished_at_;  // When the first worker had done every step.
-  bool finished_well_ = false;
-  Time busy_at_{};  // When a member was last at work.
+  bool finished_ = false;                  // A worker has done every step.
+  std::vector<const Trainee*> spares_;     // Those that waited then.
+  std::vector<const Trainee*> finishers_;  // Those that have closed since, as they should.
+  Time busy_at_{};                         // When a member was last at work.
 };
 
 }  // namespace gradcoord::sim

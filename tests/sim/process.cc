@@ -36,10 +36,8 @@ void Process::Receive(server::StreamId stream, const server::Message& message, u
       stream_.reset();
       return session_.OnStreamClosed("the stream ended", now());
     }
-    if (message->has_pulse()) {
-      answered_ = true;
-      if (std::exchange(term_, term) != term) term_since_ = schedule_.now();
-    }
+    if (message->has_pulse()) answered_ = true;
+    if (term != 0) term_ = term;
     handling_ = message;
     session_.OnMessage(*message, now());
   });
@@ -59,7 +57,7 @@ void Process::Disturb(int& pauses_left) {
     if (!running() || schedule_.now() < calm_at_) return;
     // These would add to a coordinator's fault, or to a detour, and then nothing is promised.
     const bool steady = site_.climate().hosts == 1 && site_.climate().faults == 0;
-    if (!steady && (!answered_ || site_.IsOver(term_))) return;
+    if (!steady && (site_.climate().partitions || !answered_ || site_.IsOver(term_))) return;
     if (steady && waiting_ && schedule_.OneIn(25) && pauses_left-- > 0) {
       calm_at_ = schedule_.now() + std::chrono::seconds(10);
       const bool freeze = schedule_.OneIn(2);
@@ -135,7 +133,7 @@ void Process::Pump() {
     if (!std::exchange(waiting_, false)) return schedule_.Violate(Name() + " was answered twice");
     OnAnswer(*answer);
   }
-  if (session_.closed()) OnClosed(dismissed() && !handling_->goodbye().has_error());
+  if (session_.closed()) OnClosed(dismissed());
 }
 
 void Process::Perform(const client::Session::Action& action) {

@@ -62,8 +62,7 @@ class Process : public Endpoint {
   bool in_result() const { return handling_ && handling_->has_result(); }
   bool dismissed() const { return handling_ && handling_->has_goodbye(); }
 
-  uint64_t term() const { return term_; }          // Of the last coordinator that it heard from,
-  Time term_since() const { return term_since_; }  // and when it first did.
+  uint64_t term() const { return term_; }  // Of the last coordinator that it heard from.
 
  private:
   // Each end notices a cut after its delay, or never.
@@ -89,7 +88,6 @@ class Process : public Endpoint {
   std::map<uint64_t, const Roster*> rosters_;  // By epoch.
   server::Message handling_;
   uint64_t term_ = 0;
-  Time term_since_{};
 };
 
 }  // namespace gradcoord::sim

@@ -11,8 +11,11 @@ const Roster& Rosters::Announce(const std::string& job, uint64_t incarnation,
   shared.clear_rank();
   shared.clear_ranks_on_host();
   shared.clear_ranks_on_machine();
+  const std::optional<int> memory =
+      store_ == nullptr ? static_cast<int>(term) : store_->Find(job, joined, incarnation);
+  if (!memory) violate("an epoch that is not stored");
   const auto [entry, added] =
-      rosters_.try_emplace({job, joined.run(), joined.epoch(), store_ == nullptr ? term : 0});
+      rosters_.try_emplace({job, joined.run(), joined.epoch(), memory.value_or(0)});
   Roster& roster = entry->second;
   if (added) roster = {++formations_[job], schedule_.now(), shared};
   if (shared.SerializeAsString() != roster.joined.SerializeAsString()) {
@@ -21,9 +24,6 @@ const Roster& Rosters::Announce(const std::string& job, uint64_t incarnation,
   roster.members.emplace(joined.rank(), incarnation);
   for (const auto& [rank, holder] : roster.members) {
     if ((rank == joined.rank()) != (holder == incarnation)) violate("a second roster");
-  }
-  if (store_ != nullptr && !store_->HasHeld(job, joined, incarnation)) {
-    violate("an epoch that is not stored");
   }
   return roster;
 }

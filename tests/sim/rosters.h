@@ -29,8 +29,8 @@ class Rosters {
   const Store* store_;
   Schedule& schedule_;
   std::map<std::string, int> formations_;
-  // By job, run and epoch. With no store also by term, for then nobody knows what was announced.
-  std::map<std::tuple<std::string, uint64_t, uint64_t, uint64_t>, Roster> rosters_;
+  // By job, run, epoch, and how often the job had been forgotten, for then numbers can recur.
+  std::map<std::tuple<std::string, uint64_t, uint64_t, int>, Roster> rosters_;
 };
 
 }  // namespace gradcoord::sim

@@ -1,5 +1,6 @@
 #include <gtest/gtest.h>
 
+#include <array>
 #include <sstream>
 
 #include "plan.h"
@@ -14,39 +15,90 @@ constexpr uint64_t kRuns = 400;
 constexpr uint64_t kRuns = 3000;
 #endif
 
+constexpr std::array kEvents = {
+    "job: elastic",
+    "job: fixed, with state",
+    "fault: cut",
+    "fault: cut while reconnecting",
+    "fault: cut that neither end notices",
+    "fault: short freeze",
+    "fault: lost request",
+    "fault: lost result",
+    "fault: lost inquiry",
+    "fault: lost alarm",
+    "fault: repeated request",
+    "fault: repeated reply",
+    "fault: request of an old round",
+    "fault: request of an old epoch",
+    "fault: below the minimum",
+    "change: newcomer",
+    "change: asked to leave",
+    "change: worker killed",
+    "change: most workers killed",
+    "change: long freeze",
+    "change: long outage",
+    "change: interrupted call",
+    "coordinator: started after the workers",
+    "coordinator: killed",
+    "coordinator: killed with no store",
+    "coordinator: stopped",
+    "coordinator: machine lost",
+    "coordinator: frozen",
+    "coordinator: cut off from everything",
+    "coordinator: cut off from the store",
+    "coordinator: cut off from the store and some workers",
+    "coordinator: workers split between two leaders",
+    "coordinator: struck during a takeover",
+    "store: outage",
+    "store: failed write",
+    "store: call took effect unanswered",
+    "outcome: right result",
+    "outcome: rejoined",
+    "outcome: rejoined from inside the engine",
+    "outcome: failure callback",
+    "outcome: stall warning",
+    "outcome: intruder refused",
+    "outcome: told why it waits",
+    "outcome: planned change",
+    "outcome: resumed from a checkpoint",
+    "outcome: step repeated",
+    "outcome: a holder in a job of fixed size",
+    "outcome: an evicted worker came back as no holder",
+    "outcome: redirected",
+    "outcome: job taken over",
+    "outcome: lease lapsed",
+    "outcome: lease regained",
+    "outcome: a deposed leader ended a round",
+    "outcome: a result outlived its coordinator",
+    "ArgumentError",
+    "LayoutError",
+    "ReplicaError",
+    "OrderError",
+    "StallError",
+    "MembershipChanged",
+    "JoinError",
+    "JobFinished",
+    "Unavailable",
+};
+
+// Only the full batch is sure to meet these.
+constexpr std::array kRareEvents = {
+    "fault: an hour between rounds",
+    "fault: a last rank that finishes late",
+    "outcome: a failed round outlived its coordinator",
+    "outcome: a result outlived its coordinator and a rank that had it",
+    "outcome: a step died with its coordinator and the ranks that had it",
+};
+
 TEST(Simulator, QuickBatchBreaksNoRuleAndMeetsEveryFaultAndOutcome) {
   Tally tally;
   for (uint64_t seed = 1; seed <= kRuns; ++seed) {
     ASSERT_EQ(Simulate(seed, tally), "") << "Replay it with: scripts/simulate --seed " << seed;
   }
   for (const std::string_view trouble : kTroubleNames) EXPECT_GT(tally[trouble], 0) << trouble;
-  for (const char* event : {"fault: cut",
-                            "fault: cut while reconnecting",
-                            "fault: cut that neither end notices",
-                            "fault: short freeze",
-                            "fault: lost request",
-                            "fault: lost result",
-                            "fault: lost inquiry",
-                            "fault: lost alarm",
-                            "fault: repeated request",
-                            "fault: repeated reply",
-                            "fault: request of an old round",
-                            "fault: request of an old epoch",
-                            "outcome: right result",
-                            "outcome: rejoined",
-                            "outcome: failure callback",
-                            "outcome: stall warning",
-                            "outcome: intruder refused",
-                            "ArgumentError",
-                            "LayoutError",
-                            "ReplicaError",
-                            "OrderError",
-                            "StallError",
-                            "MembershipChanged",
-                            "JoinError",
-                            "Unavailable"}) {
-    EXPECT_GT(tally[event], 0) << event;
-  }
+  for (const char* event : kEvents) EXPECT_GT(tally[event], 0) << event;
+  if (kRuns < 3000) return;
+  for (const char* event : kRareEvents) EXPECT_GT(tally[event], 0) << event;
 }
 
 TEST(Simulator, SameSeedGivesTheSameTraceAndAnotherSeedAnother) {

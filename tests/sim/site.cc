@@ -15,6 +15,18 @@ constexpr std::array kOmens = {Reply::BODY_NOT_SET, Reply::kJoined,  Reply::kRes
                                Reply::kAlarm,       Reply::kInquiry, Reply::kReceipt,
                                Reply::kGoodbye,     Reply::kKeyReply};
 
+bool FailsARound(const server::Output& output) {
+  return std::any_of(output.notices.begin(), output.notices.end(), [](const auto& notice) {
+    return notice.error && notice.error->kind <= ErrorKind::kReplica;
+  });
+}
+
+Host::Filter Half(uint64_t salt, uint64_t which) {
+  return [=](const Endpoint& worker) {
+    return Mix(worker.identity().incarnation() + salt) % 2 == which;
+  };
+}
+
 }  // namespace
 
 Climate MakeClimate(Schedule& schedule) {
@@ -23,7 +35,8 @@ Climate MakeClimate(Schedule& schedule) {
                   .hosts = schedule.Between(1, 2),
                   .file_lock = schedule.OneIn(2),
                   .faults = schedule.OneIn(10) ? 0 : schedule.Between(1, 3)};
-  climate.harsh = climate.hosts == 2 && schedule.OneIn(4);
+  climate.partitions = climate.faults > 0 && schedule.OneIn(2);
+  climate.harsh = climate.partitions && climate.hosts == 2 && schedule.OneIn(2);
   return climate;
 }
 
@@ -92,9 +105,12 @@ void Site::OnOutput(Host& host, const server::Output& output) {
     schedule_.Count("outcome: a deposed leader ended a round");
   }
   if (faults_left_ == 0 || ailing_.contains(host.index())) return;
+  // A worker that a deposed leader answers and then deserts can be too late for the next.
+  if (!climate_.harsh && IsOver(host.term())) return;
   int odds = last == Reply::kPulse ? 400 : 80;
   if (last == Reply::kRecall) odds = 12;
   if (last == omen_) odds = last == Reply::kResult ? 12 : 3;
+  if (FailsARound(output)) odds = 2;
   if (!schedule_.OneIn(odds)) return;
   if (last == Reply::kRecall) schedule_.Count("coordinator: struck during a takeover");
   --faults_left_;
@@ -104,8 +120,11 @@ void Site::OnOutput(Host& host, const server::Output& output) {
 
 void Site::Strike(Host& host) {
   const Time outage = schedule_.Millis(100, 12000);
+  const uint64_t salt = schedule_.Bits();
   Time lasts = outage;
-  int fault = schedule_.Between(0, climate_.stored ? 9 : 3);
+  int fault = schedule_.Between(0, climate_.partitions && (climate_.harsh || !partitioned_) ? 9
+                                   : climate_.stored                                        ? 7
+                                                                                            : 3);
   if (climate_.harsh && schedule_.OneIn(2)) fault = 10;
   switch (fault) {
     case 3:
@@ -123,25 +142,29 @@ void Site::Strike(Host& host) {
       host.Freeze(outage, climate_.harsh);
       break;
     case 6:
-      schedule_.Count("coordinator: cut off from everything");
-      Partition(host, outage, [](const Endpoint&) { return true; });
-      break;
-    case 7:
-      schedule_.Count("coordinator: cut off from the store");
-      Partition(host, outage, nullptr);
-      break;
-    case 8:
       schedule_.Count("store: outage");
       for (const Host& each : hosts_) store_.CutOff(each.index(), schedule_.now() + outage);
       break;
-    case 9:
-    case 10:
-      schedule_.Count(fault == 9 ? "coordinator: short split" : "coordinator: long split");
-      lasts = Partition(host, fault == 9 ? outage : schedule_.Millis(15000, 30000),
-                        [salt = schedule_.Bits()](const Endpoint& worker) {
-                          return Mix(worker.identity().incarnation() + salt) % 2 == 0;
-                        });
+    case 7:
+      schedule_.Count("coordinator: cut off from the store");
+      lasts = Partition(host, 2 * outage, nullptr);
       break;
+    case 8:
+      schedule_.Count("coordinator: cut off from everything");
+      Partition(host, outage, [](const Endpoint&) { return true; });
+      break;
+    case 9:
+      schedule_.Count("coordinator: cut off from the store and some workers");
+      lasts = Partition(host, climate_.hosts == 1 ? outage : 2 * outage, Half(salt, 0));
+      break;
+    case 10: {
+      schedule_.Count("coordinator: workers split between two leaders");
+      lasts = Partition(host, schedule_.Millis(8000, 30000), Half(salt, 0));
+      Host& other = hosts_[1 - host.index()];
+      other.Hide(Half(salt, 1));
+      schedule_.After(lasts, [&other] { other.Hide(nullptr); });
+      break;
+    }
     default:
       schedule_.Count(climate_.stored ? "coordinator: killed"
                                       : "coordinator: killed with no store");
@@ -160,6 +183,7 @@ Time Site::Restart(Host& host, Time delay) {
 // Cuts the host off from the store, and from some workers.
 Time Site::Partition(Host& host, Time duration, Host::Filter workers) {
   store_.CutOff(host.index(), schedule_.now() + duration);
+  partitioned_ = partitioned_ || workers != nullptr;
   host.Hide(std::move(workers));
   schedule_.After(duration, [&host] { host.Hide(nullptr); });
   return duration;

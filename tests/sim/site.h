@@ -14,7 +14,8 @@ struct Climate {
   int hosts = 1;
   bool file_lock = false;  // The store shows at once that a leader's process has died.
   int faults = 0;
-  bool harsh = false;  // Workers may be split between two leaders for long enough to be evicted.
+  bool partitions = false;  // Some of them come between workers and a coordinator,
+  bool harsh = false;       // and may last long enough for workers to be evicted.
 
   // Whether workers must notice nothing of the coordinators' faults but a delay.
   bool mild() const { return faults == 0 || (stored && !harsh); }
@@ -58,7 +59,8 @@ class Site {
   Rosters rosters_;
   std::deque<Host> hosts_;
   int faults_left_;
-  std::set<int> ailing_;  // Hosts with a fault in progress.
+  bool partitioned_ = false;  // Two in a row can silence a worker while its leader has the lease.
+  std::set<int> ailing_;      // Hosts with a fault in progress.
   v1::CoordinatorMessage::BodyCase omen_;
 };
 

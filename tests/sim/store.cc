@@ -31,11 +31,13 @@ Store::Swapped Store::SwapJob(const std::string& job, const std::optional<v1::Jo
   });
   if (!record) {
     jobs_.erase(job);
+    ++removals_[job];
     return {true, 0, 0};
   }
   jobs_[job] = {*record, term, ++last_version_};
   for (int rank = 0; rank < record->members_size(); ++rank) {
-    seats_.emplace(job, record->run(), record->epoch(), rank, record->members(rank).incarnation());
+    seats_[{job, record->run(), record->epoch(), rank, record->members(rank).incarnation()}] =
+        removals_[job];
   }
   return {true, term, last_version_};
 }
@@ -44,8 +46,10 @@ void Store::ShowDeath(int host) {
   if (lease_.holder == host) lease_.holder_is_gone = true;
 }
 
-bool Store::HasHeld(const std::string& job, const v1::Joined& joined, uint64_t incarnation) const {
-  return seats_.contains({job, joined.run(), joined.epoch(), joined.rank(), incarnation});
+std::optional<int> Store::Find(const std::string& job, const v1::Joined& joined,
+                               uint64_t incarnation) const {
+  const auto found = seats_.find({job, joined.run(), joined.epoch(), joined.rank(), incarnation});
+  return found == seats_.end() ? std::nullopt : std::optional(found->second);
 }
 
 bool Store::empty() const {

@@ -4,7 +4,6 @@
 #include <functional>
 #include <map>
 #include <optional>
-#include <set>
 #include <string>
 #include <tuple>
 
@@ -68,8 +67,10 @@ class Store {
   // As a freed file lock would.
   void ShowDeath(int host);
 
-  // Whether it has ever held that epoch, with that process at that rank.
-  bool HasHeld(const std::string& job, const v1::Joined& joined, uint64_t incarnation) const;
+  // If it has ever held that epoch, with that process at that rank: how often it had forgotten the
+  // job before then.
+  std::optional<int> Find(const std::string& job, const v1::Joined& joined,
+                          uint64_t incarnation) const;
   // Apart from jobs that only an older leader's late write made, which the next takeover finds.
   bool empty() const;
 
@@ -88,7 +89,8 @@ class Store {
   Jobs jobs_;
   uint64_t last_version_ = 0;
   std::map<int, Time> cut_off_;
-  std::set<std::tuple<std::string, uint64_t, uint64_t, int, uint64_t>> seats_;
+  std::map<std::string, int> removals_;
+  std::map<std::tuple<std::string, uint64_t, uint64_t, int, uint64_t>, int> seats_;
 };
 
 }  // namespace gradcoord::sim

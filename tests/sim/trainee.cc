@@ -22,18 +22,12 @@ void Trainee::OnAnnounced(const Roster& roster, int rank, uint64_t term) {
   ledger_.OnAnnounced(account_, roster, rank, term);
 }
 
-bool Trainee::WaitedSince(Time time) const {
-  return !account_.may_blame && term() != 0 && !site_.IsOver(term()) && term_since() < time;
-}
-
 void Trainee::AskToLeave() {
   After({}, [this] {
     if (leaving_) return;
     asked_to_leave_ = true;
     session().RequestLeave();
-    if (!joining_ || account_.state) return;
-    account_.may_blame = true;  // Its epoch may be forming.
-    Leave();
+    if (joining_ && !account_.state) Leave();
   });
 }
 
@@ -57,7 +51,7 @@ void Trainee::OnAnswer(const client::Answer& answer) {
   if (in_result()) account_.term = term();
   if (answer.error) {
     ledger_.OnError(account_, *answer.error);
-    return Work(schedule().Millis(0, 300), &Trainee::Join);
+    return Work(schedule().Millis(0, 300), &Trainee::Recover);
   }
   const bool step = ledger_.plan(account_).program[index_].op == Op::kStep;
   ledger_.OnResult(account_, index_++, answer, term());
@@ -67,19 +61,25 @@ void Trainee::OnAnswer(const client::Answer& answer) {
     const uint64_t steps = account_.state->steps;
     if (account_.rank == 0 && (session().ending() || steps % 4 == 0)) ledger_.Save(account_);
     if (site_.IsOver(term())) supervisor_.OnOrphanedResult(*this);
-    work += supervisor_.PauseAfter(*this, steps);
+    if (!failed_) work += supervisor_.PauseAfter(steps);
   }
+  if (!failed_ && account_.rank == 0 &&
+      index_ == static_cast<int>(ledger_.plan(account_).program.size())) {
+    work += supervisor_.PauseAtEnd();
+  }
+  pausing_ = work > std::chrono::minutes(1);
   Work(work, &Trainee::Call);
 }
 
 void Trainee::OnFailure(const Error& error) {
   ledger_.OnError(account_, error);
-  if (dismissed()) account_.evicted = true;
-  if (!dismissed()) account_.term = term();
-  if (waiting() || leaving_ || schedule().OneIn(2)) return;
+  failed_ = true;
+  account_.evicted = account_.evicted || dismissed();
+  account_.term = term();
+  if (waiting() || leaving_ || (!pausing_ && schedule().OneIn(2))) return;
   // The callback aborts the tensor engine, and the loop rejoins with no further call.
   schedule().Count("outcome: rejoined from inside the engine");
-  Work(schedule().Millis(0, 300), &Trainee::Join);
+  Work(schedule().Millis(0, 300), &Trainee::Recover);
 }
 
 void Trainee::OnClosed(bool confirmed) {
@@ -96,7 +96,7 @@ void Trainee::Join() {
 
 void Trainee::OnJoined(const client::Answer& answer) {
   if (!answer.error) {
-    joining_ = false;
+    joining_ = failed_ = false;
     index_ = 0;
     ledger_.OnJoined(account_, roster(), session().joined().rank());
     return Work({}, &Trainee::Call);
@@ -122,11 +122,7 @@ void Trainee::Call() {
   const Plan& plan = ledger_.plan(account_);
   const int end = static_cast<int>(plan.program.size());
   while (index_ < end && !plan.Includes(index_, account_.rank)) ++index_;
-  if (index_ == end) {
-    finished_ = true;
-    supervisor_.OnFinished(*this);
-    return Leave();
-  }
+  if (index_ == end) return Finish();
   if (session().ending() && plan.program[index_].op == Op::kStep) {
     return asked_to_leave_ ? Leave() : Join();
   }
@@ -136,7 +132,20 @@ void Trainee::Call() {
   supervisor_.OnCall(*this);
 }
 
+void Trainee::Recover() {
+  const bool trained = account_.state && account_.state->steps == ledger_.course().steps;
+  trained ? Finish() : Join();
+}
+
+void Trainee::Finish() {
+  finished_ = true;
+  supervisor_.OnFinished(*this);
+  Leave();
+}
+
 void Trainee::Leave() {
+  // Asked to go as its epoch formed, or after the last boundary, it leaves without notice.
+  if (asked_to_leave_ && (joining_ || !session().ending())) account_.may_blame = true;
   ++ticket_;
   leaving_ = true;
   session().Leave(now());

@@ -16,7 +16,8 @@ class Trainee final : public Process {
     virtual ~Supervisor() = default;
     virtual void OnCall(Trainee& trainee) = 0;
     virtual void OnOrphanedResult(Trainee& trainee) = 0;  // Its coordinator has died since.
-    virtual Time PauseAfter(const Trainee& trainee, uint64_t step) = 0;
+    virtual Time PauseAfter(uint64_t step) = 0;
+    virtual Time PauseAtEnd() = 0;                        // For rank 0.
     virtual void OnFinished(const Trainee& trainee) = 0;  // At the last step, and when closed.
     virtual void OnGone(const Trainee& trainee) = 0;
   };
@@ -29,8 +30,7 @@ class Trainee final : public Process {
   const Account& account() const { return account_; }
   bool joining() const { return joining_; }
   bool closed_well() const { return closed_well_; }  // Having finished, and not been asked to go.
-  // Whether it has waited unharmed since before `time`, with the coordinator that leads now.
-  bool WaitedSince(Time time) const;
+  bool seated() const { return term() != 0; }        // A leader has answered it.
 
   void AskToLeave();
   void Interrupt();
@@ -47,6 +47,8 @@ class Trainee final : public Process {
   // Does `next` when the work is done, unless Work is called again before then.
   void Work(Time duration, void (Trainee::*next)());
   void Call();
+  void Recover();
+  void Finish();
   void Leave();
 
   Supervisor& supervisor_;
@@ -57,6 +59,8 @@ class Trainee final : public Process {
   int index_ = 0;  // Of the call in progress, or the next.
   int ticket_ = 0;
   bool joining_ = true;
+  bool failed_ = false;  // It has had this epoch's callback.
+  bool pausing_ = false;
   bool asked_to_leave_ = false;
   bool finished_ = false;
   bool leaving_ = false;
