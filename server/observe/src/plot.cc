@@ -21,7 +21,7 @@ constexpr double kLargest = 1e300;
 class Scale {
  public:
   explicit Scale(const Spread& all)
-      : logarithmic_(all.low > 0 && all.high / all.low > kLogarithmicRatio) {
+      : logarithmic_(all.low > 0 && std::min(all.high, kLargest) / all.low > kLogarithmicRatio) {
     double low = Transform(all.low);
     double high = Transform(all.high);
     // Labels have four digits, and must differ.

@@ -1,0 +1,191 @@
+#include <gtest/gtest.h>
+
+#include <cmath>
+#include <limits>
+
+#include "scene.h"
+#include "snapshots.h"
+
+namespace gradcoord::observe {
+namespace {
+
+using Kind = server::Event::Kind;
+
+constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
+
+// A sample of job "run".
+double Of(const Scene& scene, const std::string& name, const std::string& label = "") {
+  return scene.Metrics().at("gradcoord_job_" + name + "{training_job=\"run\"" +
+                            (label.empty() ? "" : "," + label) + "}");
+}
+
+TEST(Metrics, OfANewJobHaveTheCountersThatAlertsUseAtZeroAndNoLoss) {
+  Scene scene;
+  scene.Start("run", 2);
+
+  EXPECT_EQ(Of(scene, "steps_total"), 0);
+  EXPECT_EQ(Of(scene, "nonfinite_steps_total"), 0);
+  EXPECT_EQ(Of(scene, "replica_drifts_total"), 0);
+  EXPECT_EQ(Of(scene, "refusals_total", "reason=\"finished\""), 0);
+  EXPECT_EQ(Of(scene, "epochs_total"), 1);
+  EXPECT_EQ(Of(scene, "state", "state=\"running\""), 1);
+  EXPECT_EQ(Of(scene, "state", "state=\"failed\""), 0);
+  EXPECT_FALSE(Has(scene.MetricsText(), "gradcoord_job_loss"));
+}
+
+TEST(Metrics, GiveTheLastStepAndCountAll) {
+  Scene scene;
+  scene.Start("run", 2);
+  scene.Step("run", 7, 3.5, 0.5);
+  scene.Step("run", 8, kNaN, 0.5);
+  scene.Step("run", 9, 3, kNaN);
+  EXPECT_TRUE(std::isnan(Of(scene, "gradient_norm")));
+  scene.now += std::chrono::seconds(5);
+  scene.Step("run", 10, 2.25, 4);
+
+  EXPECT_EQ(Of(scene, "step"), 10);
+  EXPECT_EQ(Of(scene, "loss"), 2.25);
+  EXPECT_EQ(Of(scene, "weight"), 100);
+  EXPECT_EQ(Of(scene, "gradient_norm"), 4);
+  EXPECT_EQ(Of(scene, "clip_coefficient"), 0.25);
+  EXPECT_EQ(Of(scene, "steps_total"), 4);
+  EXPECT_EQ(Of(scene, "clipped_steps_total"), 1);
+  EXPECT_EQ(Of(scene, "nonfinite_steps_total"), 2);
+  EXPECT_EQ(Of(scene, "rounds_total", "call=\"finish_step\""), 4);
+  EXPECT_EQ(Of(scene, "round_duration_seconds_bucket", "le=\"0.0025\""), 0);
+  EXPECT_EQ(Of(scene, "round_duration_seconds_bucket", "le=\"0.005\""), 4);
+  EXPECT_DOUBLE_EQ(Of(scene, "round_wait_seconds_sum"), 0.008);
+  EXPECT_EQ(Of(scene, "last_round_time_seconds") - Of(scene, "start_time_seconds"), 5);
+}
+
+TEST(Metrics, NumberUnnumberedStepsAndKeepMeasuresAndGroupsOutOfTheGauges) {
+  Scene scene;
+  scene.Start("run", 2);
+  server::Event event = Scene::StepEvent("run", std::nullopt, 0, 0.5);
+  event.has_loss = false;
+  scene.Send(event);
+  scene.Send(event);
+  event = Scene::StepEvent("run", 50, 9, 9);
+  event.whole_job = false;
+  scene.Send(event);
+  event.whole_job = true;
+  event.call = "measure";
+  scene.Send(event);
+
+  EXPECT_EQ(Of(scene, "step"), 2);
+  EXPECT_EQ(Of(scene, "gradient_norm"), 0.5);
+  EXPECT_EQ(Of(scene, "steps_total"), 3);
+  EXPECT_FALSE(Has(scene.MetricsText(), "gradcoord_job_loss"));
+}
+
+TEST(Metrics, ShowAStallWhileItLasts) {
+  Scene scene;
+  Scene::Stall(scene.Start("run", 4), 2, 90'500);
+
+  EXPECT_EQ(Of(scene, "open_round_age_seconds"), 90.5);
+  EXPECT_EQ(Of(scene, "awaited_ranks"), 1);
+  EXPECT_EQ(Of(scene, "members", "state=\"waiting\""), 3);
+}
+
+TEST(Metrics, CountDriftWhetherRefusedOrWarnedOf) {
+  Scene scene;
+  scene.Start("run", 2);
+  scene.Refuse("run", ErrorKind::kReplica, "copies differ");
+  scene.Send({Kind::kWarning, "run", 1, Error{ErrorKind::kReplica, "copies differ"}});
+  scene.Send({Kind::kWarning, "run", 1, Error{ErrorKind::kStall, "a long wait"}});
+
+  EXPECT_EQ(Of(scene, "replica_drifts_total"), 2);
+  EXPECT_EQ(Of(scene, "refusals_total", "reason=\"replica\""), 1);
+  EXPECT_EQ(Of(scene, "refusals_total", "reason=\"stall\""), 0);
+}
+
+TEST(Metrics, OfAJobEndWithItThoughItsRefusalsStayCounted) {
+  Scene scene;
+  scene.Start("run", 2);
+  scene.Step("run", 1, 1, 1);
+  scene.Refuse("run", ErrorKind::kOrder, "calls differ");
+  scene.Send({Kind::kJobEnded, "run"});
+
+  EXPECT_FALSE(Has(scene.MetricsText(), "training_job"));
+  EXPECT_EQ(scene.Metrics().at("gradcoord_refusals_total{reason=\"order\"}"), 1);
+  scene.Send({Kind::kJobStarted, "run"});
+  EXPECT_EQ(Of(scene, "steps_total"), 0);
+}
+
+TEST(Metrics, FollowLeadershipAndAStandbyHasNoJobs) {
+  Scene scene;
+  scene.Start("run", 2);
+  scene.ledger.SetRole(Ledger::Role::kLeaderWithoutLease, 0);
+  EXPECT_EQ(scene.Metrics().at("gradcoord_leader"), 1);
+  EXPECT_EQ(scene.Metrics().at("gradcoord_lease_held"), 0);
+  EXPECT_EQ(scene.Metrics().at("gradcoord_jobs"), 1);
+
+  scene.ledger.SetRole(Ledger::Role::kStandby, 0);
+  EXPECT_EQ(scene.Metrics().at("gradcoord_leader"), 0);
+  EXPECT_FALSE(Has(scene.MetricsText(), "training_job"));
+
+  scene.ledger.SetRole(Ledger::Role::kLeader, 3);
+  scene.ledger.RecordStoreWrite(false, Time{500'000});
+  const auto metrics = scene.Metrics();
+  EXPECT_EQ(metrics.at("gradcoord_term"), 3);
+  EXPECT_EQ(metrics.at("gradcoord_terms_led_total"), 2);
+  EXPECT_EQ(metrics.at("gradcoord_store_writes_total{result=\"error\"}"), 1);
+  EXPECT_EQ(metrics.at("gradcoord_store_write_duration_seconds_sum"), 0.5);
+}
+
+TEST(Metrics, GainNothingFromRefusedJoinsOfManyNames) {
+  Scene scene;
+  const size_t series = scene.Metrics().size();
+  for (int i = 0; i < 200; ++i) {
+    const std::string name = std::to_string(i) + std::string(5000, 'x');
+    scene.Refuse(name, ErrorKind::kJoin, "cannot join " + name);
+  }
+
+  EXPECT_EQ(scene.Metrics().size(), series);
+  EXPECT_EQ(scene.Metrics().at("gradcoord_refusals_total{reason=\"join\"}"), 200);
+  const std::vector<Incident> kept = scene.ledger.incidents();
+  EXPECT_EQ(kept.size(), Ledger::kIncidents);
+  EXPECT_LT(kept.back().words->job.size() + kept.back().words->message.size(), 2000);
+}
+
+TEST(Metrics, KeepAJobsNameInsideItsLabel) {
+  Scene scene;
+  scene.Start("a\"} 1\nforged{b=\"\\", 1);
+
+  EXPECT_EQ(scene.Metrics().at(R"(gradcoord_job_epoch{training_job="a\"} 1\nforged{b=\"\\"})"), 1);
+  EXPECT_FALSE(Has(scene.MetricsText(), "\nforged"));
+}
+
+TEST(Metrics, ForOneJobsTokenTellNothingOfOthers) {
+  Scene scene;
+  scene.filter = [](std::string_view job) { return job == "run"; };
+  scene.Start("run", 2);
+  const std::string alone = scene.MetricsText();
+  scene.Start("other", 2);
+  scene.Refuse("other", ErrorKind::kOrder, "calls differ");
+  scene.ledger.RecordStoreWrite(true, Time{1});
+
+  EXPECT_EQ(scene.MetricsText(), alone);
+  EXPECT_EQ(Of(scene, "world_size"), 2);
+}
+
+TEST(Snapshots, AskAgainForAJobThatWasCutShort) {
+  Scene scene;
+  scene.Start("first", 1);
+  Scene::Stall(scene.Start("run", 2), 1, 5000);
+  Snapshots snapshots([&](const v1::StatusRequest& request) {
+    v1::StatusReply reply = scene.status;
+    if (request.job().empty()) {
+      reply.mutable_jobs(1)->clear_groups();
+      reply.mutable_jobs(1)->set_truncated(true);
+    } else {
+      reply.mutable_jobs()->DeleteSubrange(0, 1);
+    }
+    return reply;
+  });
+
+  EXPECT_EQ(snapshots.Get().value()->SerializeAsString(), scene.status.SerializeAsString());
+}
+
+}  // namespace
+}  // namespace gradcoord::observe

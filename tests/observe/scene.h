@@ -1,0 +1,120 @@
+#pragma once
+
+#include <chrono>
+#include <cmath>
+#include <map>
+#include <memory>
+#include <optional>
+#include <sstream>
+#include <string>
+#include <vector>
+
+#include "gradcoord/v1/round.pb.h"
+#include "metrics.h"
+#include "page.h"
+
+namespace gradcoord::observe {
+
+inline bool Has(const std::string& text, std::string_view part) {
+  return text.find(part) != std::string::npos;
+}
+
+inline int CountOf(const std::string& text, std::string_view part) {
+  int count = 0;
+  for (size_t at = text.find(part); at != std::string::npos; at = text.find(part, at + 1)) ++count;
+  return count;
+}
+
+// A leading coordinator's events and snapshot, kept in step, on a clock that the test moves.
+struct Scene {
+  using Kind = server::Event::Kind;
+
+  Scene() { ledger.SetRole(Ledger::Role::kLeader, 0); }
+
+  void Send(const server::Event& event) { ledger.Record({&event, 1}, now); }
+
+  // A running job. Rank N is on "node-N".
+  v1::JobStatus& Start(const std::string& name, int size) {
+    Send({Kind::kJobStarted, name});
+    Send({Kind::kEpochFormed, name, 1});
+    v1::JobStatus& job = *status.add_jobs();
+    job.set_name(name);
+    job.set_state(v1::JobStatus::STATE_RUNNING);
+    job.set_epoch(1);
+    job.set_world_size(size);
+    v1::GroupStatus& group = *job.add_groups();
+    for (int rank = 0; rank < size; ++rank) {
+      v1::MemberStatus& member = *job.add_members();
+      member.set_rank(rank);
+      member.set_state(v1::MemberStatus::STATE_WORKING);
+      member.set_host("node-" + std::to_string(rank));
+      group.add_ranks(rank);
+    }
+    return job;
+  }
+
+  // It took 3 ms, 2 of them waiting, weighs 100, and is clipped to a norm of 1.
+  static server::Event StepEvent(const std::string& job, std::optional<int64_t> number, double loss,
+                                 double norm, uint64_t epoch = 1) {
+    auto result = std::make_shared<v1::StepResult>();
+    result->set_loss(loss);
+    result->set_norm(norm);
+    result->set_weight(100);
+    result->set_finite(std::isfinite(norm));
+    result->set_clipped(result->finite() && norm > 1);
+    result->set_coefficient(result->clipped() ? 1 / norm : 1);
+    return {.kind = Kind::kRoundEnded,
+            .job = job,
+            .epoch = epoch,
+            .call = "finish_step",
+            .whole_job = true,
+            .duration = Time{3000},
+            .wait = Time{2000},
+            .step = result,
+            .step_number = number,
+            .has_loss = true};
+  }
+
+  void Step(const std::string& job, int64_t number, double loss, double norm, uint64_t epoch = 1) {
+    Send(StepEvent(job, number, loss, norm, epoch));
+  }
+
+  void Refuse(const std::string& job, ErrorKind kind, const std::string& message) {
+    Send({Kind::kRefusal, job, 1, Error{kind, message}});
+  }
+
+  // All the other ranks wait for this one.
+  static void Stall(v1::JobStatus& job, int missing, int64_t age_ms) {
+    v1::GroupStatus::OpenRound& round = *job.mutable_groups(0)->mutable_open_round();
+    round.set_call("finish_step");
+    round.set_age_ms(age_ms);
+    round.add_missing_ranks(missing);
+    for (v1::MemberStatus& member : *job.mutable_members()) {
+      if (member.rank() != missing) member.set_state(v1::MemberStatus::STATE_WAITING);
+    }
+  }
+
+  std::string MetricsText() const { return RenderMetrics(View{ledger, status, filter, now}); }
+
+  // Each sample, under its name and labels as they are written.
+  std::map<std::string, double> Metrics() const {
+    std::map<std::string, double> samples;
+    std::istringstream lines(MetricsText());
+    for (std::string line; std::getline(lines, line);) {
+      const size_t space = line.rfind(' ');
+      if (line[0] != '#') samples[line.substr(0, space)] = std::stod(line.substr(space));
+    }
+    return samples;
+  }
+
+  Response Page(const std::map<std::string, std::string>& query = {}) const {
+    return RenderPage(View{ledger, status, filter, now}, query);
+  }
+
+  WallTime now{std::chrono::seconds(1'000'000)};
+  Ledger ledger{now};
+  v1::StatusReply status;
+  JobFilter filter;
+};
+
+}  // namespace gradcoord::observe
