@@ -8,3 +8,12 @@ gradcoord_test(observe_http_test
   SOURCES http_test.cc
   LIBRARIES gradcoord::observe PkgConfig::Prometheus
   LABEL threaded)
+
+foreach(name endpoints prometheus browser)
+  add_test(NAME observe.test_${name}
+    COMMAND "${GRADCOORD_TEST_PYTHON}" -B -m pytest "${CMAKE_CURRENT_SOURCE_DIR}/test_${name}.py")
+  set_tests_properties(observe.test_${name} PROPERTIES
+    LABELS platform
+    ENVIRONMENT "GRADCOORD_BUILD_DIR=${PROJECT_BINARY_DIR}")
+endforeach()
+set_tests_properties(observe.test_endpoints PROPERTIES LABELS e2e)

@@ -83,7 +83,7 @@ TEST(Page, OfALargeJobIsSmallAndPutsTheLateRankFirst) {
   EXPECT_LT(page.find(">node-3001<"), page.find(">node-0<"));
   EXPECT_HAS(page, "title='rank 3001: waited on'");
   EXPECT_HAS(page, "4,095 waiting");
-  EXPECT_HAS(page, "href='?job=run&#38;from=32'");
+  EXPECT_HAS(page, "href='?job=run&#38;from=32#members'");
   EXPECT_HAS(scene.Page({{"job", "run"}, {"from", "4090"}}).body, ">node-4095<");
   EXPECT_EQ(CountOf(scene.Page({{"job", "run"}, {"q", " 77 "}}).body, ">node-"), 1);
   EXPECT_EQ(CountOf(scene.Page({{"job", "run"}, {"q", "NODE-409"}}).body, ">node-"), 7);

@@ -65,9 +65,7 @@ std::string Rounded(double value) {
 }
 
 std::string Lasting(Time duration) {
-  const int64_t us = std::max<int64_t>(duration.count(), 0);
-  if (us < 1000) return absl::StrFormat("%d µs", us);
-  const int64_t s = us / 1'000'000;
+  const int64_t s = std::chrono::floor<std::chrono::seconds>(duration).count();
   if (s < 60) return FormatDuration(duration);
   if (s < 3600) return absl::StrFormat("%d min %d s", s / 60, s % 60);
   if (s < 86400) return absl::StrFormat("%d h %d min", s / 3600, s / 60 % 60);

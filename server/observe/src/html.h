@@ -58,7 +58,7 @@ std::string Grouped(int64_t number);
 // To four significant digits, or "NaN".
 std::string Rounded(double value);
 
-// "420 µs", "1.2 s", "3 min 5 s", "2 d 4 h".
+// "42 ms", "1.2 s", "3 min 5 s", "2 d 4 h".
 std::string Lasting(Time duration);
 
 }  // namespace gradcoord::observe

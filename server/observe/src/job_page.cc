@@ -72,7 +72,7 @@ Html GroupRow(const v1::JobStatus& job, const Group& group) {
   } else if (group.has_open_round()) {
     const Group::OpenRound& round = group.open_round();
     doing = round.call() + (round.tag().empty() ? "" : " " + Quote(round.tag())) + " has waited " +
-            FormatDuration(std::chrono::milliseconds(round.age_ms())) + " for " +
+            Lasting(std::chrono::milliseconds(round.age_ms())) + " for " +
             NameRanks(job, Span(round.missing_ranks()));
   }
   std::string last;

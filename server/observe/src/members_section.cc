@@ -65,8 +65,8 @@ Html RankMap(const JobView& job, const Query& query) {
         std::min_element(moods.begin() + first, moods.begin() + std::min(size, first + per_cell));
     const std::string rank = std::to_string(notable - moods.begin());
     if (*notable <= kAwaited) {
-      cells.Add("<a class='{}' title='rank {}: {}' href='{}'></a>", kClasses[*notable], rank,
-                kWords[*notable], Link({{"job", query.job}, {"q", rank}}));
+      cells.Add("<a class='{}' title='rank {}: {}' href='{}#members'></a>", kClasses[*notable],
+                rank, kWords[*notable], Link({{"job", query.job}, {"q", rank}}));
     } else {
       cells.Add("<i class='{}' title='rank {}'></i>", kClasses[*notable], rank);
     }
@@ -95,10 +95,7 @@ Html MemberRow(const Entry& entry) {
       "<td class='name wide'>{}</td></tr>",
       entry.ranked ? std::to_string(member.rank()) : "none", kClasses[entry.mood],
       kWords[entry.mood], member.host(), member.pid(),
-      gone                      ? ""
-      : member.silent_ms() == 0 ? "0 ms"
-                                : Lasting(std::chrono::milliseconds(member.silent_ms())),
-      round);
+      gone ? "" : Lasting(std::chrono::milliseconds(member.silent_ms())), round);
 }
 
 }  // namespace

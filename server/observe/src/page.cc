@@ -23,8 +23,12 @@ Query QueryOf(const std::map<std::string, std::string>& parameters) {
           static_cast<size_t>(std::max(0, ParseInt(get("from")).value_or(0)))};
 }
 
-Html Masthead(const View& view) {
+Html Masthead(const View& view, const std::vector<Incident>& incidents) {
   Html notes;
+  if (!incidents.empty()) {
+    notes.Add("<a href='#errors'>last error {}</a>",
+              Ago(std::ranges::max(incidents, {}, &Incident::at).at, view.now));
+  }
   if (view.status.standby()) {
     notes.Add("<span class='dot calm'>standby</span>");
   } else if (view.status.has_leadership()) {
@@ -120,7 +124,7 @@ Html JobList(const View& view, const Query& query) {
 }
 
 // Of the one job that the query names, or of all.
-Html Incidents(const View& view, const Query& query) {
+std::vector<Incident> Incidents(const View& view, const Query& query) {
   std::vector<Incident> incidents = view.PastIncidents();
   for (const JobView& job : view.jobs) {
     if (!query.job.empty() && job.log->name() != query.job) continue;
@@ -129,7 +133,7 @@ Html Incidents(const View& view, const Query& query) {
   std::erase_if(incidents, [&](const Incident& incident) {
     return !query.job.empty() && incident.words->job != query.job;
   });
-  return IncidentsSection(std::move(incidents), view.now, /*name_jobs=*/query.job.empty());
+  return incidents;
 }
 
 }  // namespace
@@ -160,6 +164,7 @@ Response RenderPage(const View& view, const std::map<std::string, std::string>& 
   } else {
     main = JobList(view, query);
   }
+  const std::vector<Incident> incidents = Incidents(view, query);
   const Html page(
       "<!doctype html>\n<html lang='en'><head><meta charset='utf-8'>"
       "<meta name='viewport' content='width=device-width, initial-scale=1'>"
@@ -168,8 +173,8 @@ Response RenderPage(const View& view, const std::map<std::string, std::string>& 
       "<noscript><meta http-equiv='refresh' content='10'></noscript></head><body>"
       "<p id='stale' class='banner watch' role='status' hidden></p>"
       "<div id='page'>{}<main>{}{}{}</main></div></body></html>\n",
-      query.job.empty() ? "" : query.job + " · ", Masthead(view), Warnings(view), main,
-      Incidents(view, query));
+      query.job.empty() ? "" : query.job + " · ", Masthead(view, incidents), Warnings(view), main,
+      IncidentsSection(incidents, view.now, /*name_jobs=*/query.job.empty()));
   return {status, page.markup(), "text/html; charset=utf-8"};
 }
 

@@ -177,8 +177,8 @@ Html Plot(std::string_view title, const History& history, Spread Stretch::*quant
 
 Html Sparkline(const History& history, Spread Stretch::*quantity) {
   constexpr size_t kPoints = 40;
-  const std::vector<Spread> points =
-      Points(history, quantity, history.stretches().size() / kPoints + 1);
+  std::vector<Spread> points = Points(history, quantity, history.stretches().size() / kPoints + 1);
+  for (Spread& point : points) point.low = point.high = point.mean;  // The line fills the height.
   const Spread all = Total(points);
   if (all.count == 0) return {};
   return Html(

@@ -17,6 +17,9 @@ constexpr size_t kShownIncidents = 16;
 
 Time Since(WallTime time, WallTime now) { return std::chrono::duration_cast<Time>(now - time); }
 
+// Where on the page the table is that a query searches.
+const char* Anchor(const Query& query) { return query.job.empty() ? "#jobs" : "#members"; }
+
 }  // namespace
 
 Health HealthOf(const JobView& job, WallTime now) {
@@ -75,9 +78,9 @@ Rows PageOf(size_t total, size_t per_page, const Query& query) {
   Rows rows{begin, std::min(total, begin + per_page)};
   if (rows.end - rows.begin == total) return rows;
   const auto link = [&](size_t from, std::string_view text) {
-    return Html("<a href='{}'>{}</a>",
+    return Html("<a href='{}{}'>{}</a>",
                 Link({{"job", query.job}, {"q", query.search}, {"from", std::to_string(from)}}),
-                text);
+                Anchor(query), text);
   };
   rows.pager.Add("<nav class='pager'><span>{} to {} of {}</span>{}{}</nav>", Grouped(begin + 1),
                  Grouped(rows.end), Grouped(total),
@@ -90,8 +93,9 @@ Html SearchBox(const Query& query, std::string_view hint) {
   Html job;
   if (!query.job.empty()) job.Add("<input type='hidden' name='job' value='{}'>", query.job);
   return Html(
-      "<form>{}<input type='search' name='q' value='{}' placeholder='{}' aria-label='{}'></form>",
-      job, query.search, hint, hint);
+      "<form action='{}'>{}<input type='search' name='q' value='{}' placeholder='{}' "
+      "aria-label='{}'></form>",
+      Anchor(query), job, query.search, hint, hint);
 }
 
 bool Matches(const Query& query, std::string_view text) {
