@@ -37,3 +37,10 @@ foreach(source IN LISTS sources ITEMS "${CMAKE_CURRENT_SOURCE_DIR}/gradcoord/tor
   cmake_path(GET source FILENAME name)
   file(CREATE_LINK "${source}" "${package}/${name}" SYMBOLIC)
 endforeach()
+
+# pyproject.toml's entry point, where torchrun finds it with this folder on PYTHONPATH.
+set(metadata "${CMAKE_CURRENT_BINARY_DIR}/gradcoord.dist-info")
+file(CONFIGURE OUTPUT "${metadata}/METADATA"
+  CONTENT "Metadata-Version: 2.1\nName: gradcoord\nVersion: ${PROJECT_VERSION}\n")
+file(CONFIGURE OUTPUT "${metadata}/entry_points.txt"
+  CONTENT "[torchrun.handlers]\ngradcoord = gradcoord._torchrun:creator\n")

@@ -94,13 +94,17 @@ def join(
     hosted = not options.address
     if hosted and tls:
         raise JoinError("cannot join: TLS needs the address of a `gradcoord serve`")
-    token = variable("TOKEN") if token is None else token
+    given, token = token, variable("TOKEN") if token is None else token
     if not isinstance(token, str):
         raise AuthError(f"cannot join: the token is a {type(token).__name__}; it must be a string")
     token = token.removeprefix("\ufeff").strip()
     options.token = token.encode(errors="surrogatepass")
     for field, value in (tls or {}).items():
         setattr(options.tls, field, value)
+    if not hosted:
+        options.fill_credentials()
+        if given is not None and not token:  # The caller wants none, whatever the environment has.
+            options.token, options.token_file = b"", ""
     options.check()
 
     host = None

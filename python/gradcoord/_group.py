@@ -33,6 +33,7 @@ class Group:
         self._native = native
         self._ranks = ranks
         self._rank = rank
+        self._steps = 0  # The calls of finish_step that have succeeded.
         self._last_failure: Callable[[], Error | None] = lambda: None
 
     @property

@@ -153,8 +153,8 @@ class Job(Group):
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __exit__(self, kind: type[BaseException] | None = None, *_: object) -> None:
+        self._close(failing=kind is not None)
 
     def __repr__(self) -> str:
         state = "closed" if self.closed else f"at {self.address}"
@@ -171,18 +171,20 @@ class _Closer:
     def __init__(
         self, native: _native.Job, notices: Notices, host: Host | None, elastic: bool
     ) -> None:
-        self.elastic = elastic
+        self._elastic = elastic
         self.closed = False
         self._process = os.getpid()
         self._native = native
         self._notices = notices
         self._host = host
 
-    def __call__(self) -> None:
+    def __call__(self, *, failing: bool | None = None) -> None:
         self.closed = True
         if os.getpid() != self._process:
             return
-        if self.elastic and (sys.exception() is not None or _exit.is_on_exception()):
+        if failing is None:
+            failing = sys.exception() is not None or _exit.is_on_exception()
+        if failing and self._elastic:
             self._native.request_leave()
         self._native.close()
         self._notices.stop()

@@ -115,7 +115,9 @@ class Layout:
             bound = self._bind(gradients, out, write)
         except Exception as error:
             self.group._refuse(error)
-        return self._result(self.group._round(self._native.finish, bound, loss, given))
+        fields = self.group._round(self._native.finish, bound, loss, given)
+        self.group._steps += 1
+        return self._result(fields)
 
     def save(self, path: Path) -> None:
         """Writes this rank's shards, for `restore_layout`. It is not a round."""

@@ -152,6 +152,8 @@ class Options:
     tls: Tls
     timeout_ms: int
     token: bytes
+    token_file: str
+    def fill_credentials(self) -> None: ...
     def check(self) -> None: ...
 
 class Job(Group):

@@ -10,6 +10,7 @@
 #include <tuple>
 
 #include "bindings.h"
+#include "gradcoord/client/environment.h"
 #include "gradcoord/core/descriptor.h"
 #include "gradcoord/worker/job.h"
 
@@ -83,6 +84,7 @@ void BindOptions(nb::module_& module) {
       .def_rw("min_workers", &JobOptions::min_workers)
       .def_rw("max_workers", &JobOptions::max_workers)
       .def_rw("patient", &JobOptions::patient)
+      .def_rw("token_file", &JobOptions::token_file)
       .def_rw("tls", &JobOptions::tls)
       .def_prop_rw(
           "timeout_ms", [](const JobOptions& options) { return options.timeout.count(); },
@@ -93,6 +95,8 @@ void BindOptions(nb::module_& module) {
             return nb::bytes(options.token.data(), options.token.size());
           },
           [](JobOptions& options, const nb::bytes& token) { options.token = FromBytes(token); })
+      .def("fill_credentials",
+           [](JobOptions& options) { Check(CredentialsFromEnvironment(options)); })
       .def("check", [](const JobOptions& options) { Check(CheckOptions(options)); });
 }
 

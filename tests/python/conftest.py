@@ -1,3 +1,4 @@
+import contextlib
 import itertools
 import os
 import re
@@ -50,3 +51,12 @@ def python(processes, tmp_path, build_dir):
         return processes.start(*launcher, sys.executable, "-u", script, *arguments, env=env)
 
     return start
+
+
+@pytest.fixture
+def pool(tmp_path):
+    """Starts the workers of an elastic job."""
+    from elastic_support import Pool  # It imports torch.
+
+    with contextlib.closing(Pool(tmp_path)) as started:
+        yield started

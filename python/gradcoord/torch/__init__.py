@@ -3,12 +3,15 @@
 from gradcoord.torch import losses
 from gradcoord.torch._abort import engine_intact, guard
 from gradcoord.torch._clip import clip_grad_norm_
+from gradcoord.torch._elastic import run_elastic
+from gradcoord.torch._epoch import Epoch
 from gradcoord.torch._job import default_job
 from gradcoord.torch._scope import Route, Scope
 from gradcoord.torch._scope_stages import ScopeError
 from gradcoord.torch._stepper import Stepper
 
 __all__ = [
+    "Epoch",
     "Route",
     "Scope",
     "ScopeError",
@@ -18,4 +21,5 @@ __all__ = [
     "engine_intact",
     "guard",
     "losses",
+    "run_elastic",
 ]

@@ -166,7 +166,9 @@ class Ddp:
             module.static_graph = False
             module._set_static_graph()
         module._comm_hooks = []
-        module.register_comm_hook(self, Ddp._sum_bucket)
+        # The collector cannot see into the reducer, so a cycle through it would keep the model.
+        module.register_comm_hook(weakref.proxy(self), Ddp._sum_bucket)
+        module._comm_hooks = [(Ddp._sum_bucket, self)]
 
     def _follow_requires_grad(self) -> None:
         if [p.requires_grad for p in self.managed] != self._requires_grad:

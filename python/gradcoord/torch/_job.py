@@ -1,10 +1,11 @@
 """The job that gradcoord.torch uses when it is given none."""
 
+import contextlib
 import hashlib
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from torch.distributed import ProcessGroup
 from torch.distributed.constants import default_pg_timeout
@@ -51,15 +52,27 @@ class _Jobs:
 
 
 _jobs = _Jobs()
+_elastic: list[Job] = []
 
 
 def default_job() -> Job:
     """This process's job over torch's default process group, or alone if there is none.
 
     The first call connects, so every rank makes it. So does the first after the job is closed or
-    the process group is replaced.
+    the process group is replaced. Inside `run_elastic` it is the elastic job.
     """
+    if _elastic:
+        return _elastic[-1]
     return _joined_by_caller() or _jobs.get(None, _connect_all)
+
+
+@contextlib.contextmanager
+def as_default(job: Job) -> Iterator[None]:
+    _elastic.append(job)
+    try:
+        yield
+    finally:
+        _elastic.remove(job)
 
 
 def job_over(ranks: tuple[int, ...]) -> Job:
