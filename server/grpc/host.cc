@@ -204,7 +204,7 @@ v1::StatusReply Host::Status(const v1::StatusRequest& request, Time now) const {
   if (!tenure_) return reply;
   *reply.mutable_leadership() = leadership_;
   reply.set_standby(!leading_);
-  reply.set_leader(Printable(leader_, limits::kReasonBytes));
+  reply.set_leader(Printable(leading_ ? options_.advertise : leader_, limits::kReasonBytes));
   reply.set_store_error(store_error_);
   return reply;
 }

@@ -78,7 +78,7 @@ def test_status_of_an_idle_coordinator_shows_no_jobs(status, coordinator):
     assert status(coordinator.address).stdout.endswith(f" at {coordinator.address}: no jobs\n")
     reply = json.loads(status(coordinator.address, "--json").stdout)
     assert re.fullmatch(r"\d+\.\d+\.\d+", reply.pop("version"))
-    assert reply == {"address": coordinator.address, "jobs": []}
+    assert reply == {"address": coordinator.address, "jobs": [], "standby": False} | dict.fromkeys(["leader", "term", "store_error"])
 
 
 def test_status_of_a_forming_job_names_the_ranks_that_have_not_started(
@@ -88,6 +88,10 @@ def test_status_of_a_forming_job_names_the_ranks_that_have_not_started(
     job = wait_for_job("run1", lambda job: len(job["members"]) == 2)
     assert [type(member.pop("silent_ms")) for member in job["members"]] == [int, int]
     assert job == {
+        "min_workers": None,
+        "max_workers": None,
+        "unranked": [],
+        "waiting_for": "ranks 1, 3-4095",
         "name": "run1",
         "state": "forming",
         "epoch": 0,

@@ -243,14 +243,13 @@ Row JobRow(const Job& job) {
 
 std::string Heading(const std::string& address, const v1::StatusReply& reply) {
   std::string out = "gradcoord " + Cell(reply.version()) + " at " + address + ": ";
-  const std::string term = "term " + std::to_string(reply.leadership().term());
-  if (!reply.standby()) {
-    out += reply.jobs().empty() ? "no jobs" : Count(reply.jobs_size(), "job");
-    if (reply.has_leadership()) out += ", under the leader of " + term;
-  } else if (reply.leader().empty()) {
-    out += "a standby, and no coordinator leads";
-  } else {
-    out += "a standby; " + Printable(reply.leader(), limits::kReasonBytes) + " leads " + term;
+  const std::string jobs = reply.jobs().empty() ? "no jobs" : Count(reply.jobs_size(), "job");
+  out += reply.standby() ? "a standby" : jobs;
+  if (!reply.leader().empty()) {
+    out += "; " + Printable(reply.leader(), limits::kReasonBytes) + " leads term " +
+           std::to_string(reply.leadership().term());
+  } else if (reply.standby()) {
+    out += "; no coordinator leads";
   }
   if (reply.store_error().empty()) return out + "\n";
   return out + "\nthe store is failing: " + Printable(reply.store_error(), limits::kErrorBytes) +

@@ -2,8 +2,8 @@
 
 #include <cerrno>
 #include <cstdio>
-#include <cstdlib>
 
+#include "gradcoord/client/environment.h"
 #include "gradcoord/client/fetch_status.h"
 #include "gradcoord/core/text.h"
 #include "messages.h"
@@ -13,12 +13,14 @@
 namespace gradcoord::cli {
 
 int ShowStatus(const StatusOptions& options) {
-  const char* token = std::getenv("GRADCOORD_TOKEN");
-  const auto reply = client::FetchStatus(
-      options.address, options.job, std::chrono::ceil<std::chrono::milliseconds>(options.timeout),
-      token == nullptr ? "" : token);
+  JobOptions call = {.address = options.address,
+                     .job = options.job,
+                     .timeout = std::chrono::ceil<std::chrono::milliseconds>(options.timeout)};
+  if (const absl::Status status = CredentialsFromEnvironment(call); !status.ok())
+    return Fail(status);
+  const auto reply = client::FetchStatus(call);
   if (!reply.ok()) return Fail(reply.status());
-  if (!options.job.empty() && reply->jobs().empty()) {
+  if (!options.job.empty() && reply->jobs().empty() && !reply->standby()) {
     Say("the coordinator at " + options.address + " has no job " + Quote(options.job));
     return kExitFailure;
   }
@@ -28,7 +30,9 @@ int ShowStatus(const StatusOptions& options) {
     Say("cannot write the status: " + SystemError(errno));
     return kExitFailure;
   }
-  return 0;
+  if (!reply->standby()) return 0;
+  Say("only a standby answered, and it knows nothing of the jobs");
+  return kExitFailure;
 }
 
 }  // namespace gradcoord::cli
