@@ -84,6 +84,22 @@ def test_joining_and_leaving_lose_no_step(workers, pool, saved, checkpoint):
     assert column(log, "step") == list(range(1, len(log) + 1))
 
 
+def test_members_that_all_leave_with_no_checkpoint_hand_over_to_a_spare(workers, pool):
+    start = pool(1, 2)
+    members = grow(workers, start, 2)
+    spare = start()
+    spare.wait_for_output("waits for")
+    for member in members:
+        freeze(member)
+    for number in (signal.SIGTERM, signal.SIGCONT):
+        for member in members:
+            member.send_signal(number)
+    assert [member.wait() for member in members] == [0, 0]
+    workers.wait_for_world(1)
+    stop(spare)
+    assert steps_repeated(workers.assert_unbroken(*SMALL)) == 0
+
+
 def test_death_goes_back_to_the_checkpoint_and_the_log_repeats_steps(workers, pool, saved):
     first, second, third = grow(workers, pool(1, 3, *saved, "--checkpoint-every", 10**9), 3)
     before = workers.wait_for_world(3)

@@ -214,11 +214,19 @@ class Epoch {
     }
     // The round also keeps each rank's connections open until the others have their copies.
     const bool leaves = CaughtSignal().has_value();
-    const auto staying = job_.AllReduce(std::array{leaves ? 0.0 : 1.0}, Reduction::kSum, "stay");
-    if (!staying.ok()) return staying.status();
+    const auto counts = job_.AllReduce(
+        std::array{leaves ? 0.0 : 1.0, worker_.outstayed ? 1.0 : 0.0}, Reduction::kSum, "stay");
+    if (!counts.ok()) return counts.status();
     worker_.holding.offer.milestone.logged = true;
     if (!leaves) return Ending::kChanged;
-    if (staying->front() == 0) return Stop();
+    if (const bool all_leave = (*counts)[0] == 0; all_leave) {
+      if (checkpointer_ || flags_.max_workers == 1 || (*counts)[1] > 0) return Stop();
+      // The state would be lost, so one rank stays for an epoch in which spares can take it.
+      if (job_.rank() == 0) {
+        worker_.outstayed = true;
+        return Ending::kChanged;
+      }
+    }
     worker_.reporter.Left(step());
     return Ending::kLeft;
   }

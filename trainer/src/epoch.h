@@ -23,6 +23,7 @@ struct Worker {
   uint64_t job_hash = 0;     // See Claimant.
   Holding holding;
   int64_t steps_taken = 0;
+  bool outstayed = false;  // It has stayed after its signal, to keep the state alive.
 };
 
 enum class Ending {

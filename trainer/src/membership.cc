@@ -122,7 +122,12 @@ class Membership {
       return Ending::kFinished;
     }
     if (!CaughtSignal() || !IsKind(status, ErrorKind::kUnavailable)) return status;
-    worker_.reporter.Say("left on a signal, while waiting for an epoch");
+    std::string words = "left on a signal, while waiting for an epoch";
+    if (worker_.holding.newest && !worker_.flags.checkpoint) {
+      words += "; with no --checkpoint, step " + std::to_string(worker_.holding.state.step) +
+               " is lost unless other workers hold it";
+    }
+    worker_.reporter.Say(words);
     return Ending::kLeft;
   }
 

@@ -96,7 +96,7 @@ void Reporter::Stopped(const Job& job, int64_t step, bool saved) {
 }
 
 void Reporter::Left(int64_t step) {
-  Say(absl::StrCat("left on a signal after step ", step, "; the other workers hold the state"));
+  Say(absl::StrCat("left on a signal after step ", step, "; its state is handed over"));
 }
 
 void Reporter::Warn(const StallWarning& warning) {
