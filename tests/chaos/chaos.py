@@ -1,0 +1,153 @@
+"""Trains through seeded faults of real processes, and checks that the losses do not change."""
+
+import argparse
+import os
+import random
+import shutil
+import signal
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+sys.path.insert(1, str(Path(__file__).resolve().parents[1]))  # For processes.py.
+
+import network
+import verdict
+from deployment import COORDINATORS, MAX_WORKERS, WORKERS, Deployment, Violation
+from faults import KINDS, SIGNALS, run_episode
+from processes import Processes
+
+# Set for the process that is started again in a namespace of its own.
+OUTER_NAMESPACE = "GRADCOORD_CHAOS_OUTER_NAMESPACE"
+# A job ends after so many steps or episodes, and another begins. Late in a long run the learning
+# rate is so low that a lost update would hardly show.
+JOB_STEPS, JOB_EPISODES = 2000, 30
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(prog="scripts/chaos", description=__doc__)
+    add = parser.add_argument
+    add("--faults", type=int, default=200, help="how many (default %(default)s)")
+    add("--seed", type=int, default=1, help="chooses them (default %(default)s)")
+    add("--partitions", choices=["yes", "no", "if-allowed"], default="yes", help="(default yes)")
+    add("--keep", action="store_true", help="keep the logs of a run that passes")
+    add("--bin", type=Path, default=Path(__file__).parents[2] / "build/bin", help="the programs")
+    arguments = parser.parse_args()
+    if not 1 <= arguments.faults <= 100_000:
+        parser.error("--faults must be from 1 to 100000")
+    return arguments
+
+
+def enter_namespace(partitions):
+    """Starts this program again in a new network namespace. Returns whether it is in one."""
+    own = os.readlink("/proc/self/ns/net")
+    if partitions == "no" or os.environ.get(OUTER_NAMESPACE, own) != own:
+        return partitions != "no"
+    unshare, obstacle = network.find_unshare()
+    if not obstacle:
+        env = os.environ | {OUTER_NAMESPACE: own, "PATH": network.PATH}
+        os.execvpe(unshare[0], [*unshare, sys.executable, "-B", *sys.argv], env)
+    message = f"chaos: cannot make network namespaces ({obstacle})"
+    if partitions == "yes":
+        sys.exit(f"{message}. Run it as root, or give --partitions no")
+    print(f"{message}, so there will be no partitions")
+    return False
+
+
+def plan_episodes(draw, kinds, count):
+    """First each kind alone, for long enough to bite. Then at random, with some overlapping."""
+    episodes = [([kind], True) for kind in kinds[:count]]
+    count -= len(episodes)
+    while count > 0:
+        # Otherwise few episodes would be without a fault that excuses anything.
+        harm = draw.choice(kinds).harm
+        allowed = [kind for kind in kinds if kind.harm <= harm]
+        weights = [3 if kind.target in ("member", "leader") else 1 for kind in allowed]
+        chosen = draw.choices(allowed, weights, k=min(draw.randint(1, 3), count))
+        episodes.append((chosen, draw.random() < 0.5))
+        count -= len(chosen)
+    return episodes
+
+
+def disturb(deployment, draw, episodes, say):
+    """Returns each job's log."""
+    logs = {}
+    episodes = list(episodes)
+    while episodes:
+        name, replicas = f"job{len(logs)}", 1 + len(logs) % 2
+        say(f"{name} begins, with --replicas {replicas}")
+        deployment.begin_job(name, replicas)
+        deployment.wait_until_steady()
+        for _ in range(min(len(episodes), JOB_EPISODES)):
+            run_episode(deployment, draw, *episodes.pop(0), say)
+            if deployment.records[-1]["step"] >= JOB_STEPS:
+                break
+        deployment.finish_job()
+        logs[name] = deployment.records
+    return logs
+
+
+def run(arguments, processes, folder, partitions):
+    started = time.monotonic()
+
+    def say(text):
+        print(f"{time.monotonic() - started:6.1f} s  {time.strftime('%T')}  {text}", flush=True)
+
+    bin_dir = arguments.bin.resolve()
+    verdict.write_text(folder / "data.txt")
+    flags = ("--data", folder / "data.txt", "--batch", 8, "--seed", arguments.seed % 2**64)
+    hosts = COORDINATORS + WORKERS
+    switch = network.Switch(processes, hosts) if partitions else network.Loopback()
+    draw = random.Random(arguments.seed)
+    kinds = [kind for kind in KINDS if partitions or kind.action in SIGNALS]
+    episodes = plan_episodes(draw, kinds, arguments.faults)
+    logs = disturb(Deployment(processes, switch, bin_dir, folder, flags), draw, episodes, say)
+
+    steps = max(record["step"] for log in logs.values() for record in log)
+    alone, several = (
+        verdict.train_undisturbed(processes, bin_dir, folder / f"calm{n}.jsonl", n, steps, flags)
+        for n in (1, MAX_WORKERS - 1)
+    )
+    rounding, _ = verdict.worst_error(several, alone)
+    tolerance = max(verdict.TOLERANCE, rounding)
+    error = max(verdict.check(name, log, alone, tolerance) for name, log in logs.items())
+
+    say(f"passed: {arguments.faults} faults in {len(episodes)} episodes, seed {arguments.seed}")
+    for name, count in sorted(Counter(k.name for chosen, _ in episodes for k in chosen).items()):
+        print(f"{count:6}  {name}")
+    lines = sum(map(len, logs.values()))
+    distinct = sum(len({record["step"] for record in log}) for log in logs.values())
+    epochs = sum(len({record["epoch"] for record in log}) for log in logs.values())
+    print(f"jobs: {len(logs)}; epochs: {epochs}; steps: {distinct}; repeated: {lines - distinct}")
+    print(f"worst relative error of a loss: {error:.1e}; allowed: {tolerance:.1e}")
+    print(f"between undisturbed runs of 1 and {MAX_WORKERS - 1} workers: {rounding:.1e}")
+
+
+def main():
+    arguments = parse_arguments()
+    partitions = enter_namespace(arguments.partitions)
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    folder = Path(tempfile.mkdtemp(prefix="gradcoord-chaos-"))
+    (folder / "output").mkdir()
+    env = {k: v for k, v in os.environ.items() if k.endswith(("PATH", "SAN_OPTIONS"))}
+    processes = Processes(folder / "output", env)
+    keep = arguments.keep
+    try:
+        run(arguments, processes, folder, partitions)
+    except Violation as violation:
+        keep = True
+        sys.exit(f"chaos: with seed {arguments.seed}, {violation}")
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    finally:
+        processes.close()
+        if keep:
+            print(f"the logs are in {folder}", flush=True)
+        else:
+            shutil.rmtree(folder)
+
+
+if __name__ == "__main__":
+    main()
