@@ -21,7 +21,7 @@ foreach(name IN ITEMS sum_kernels write_kernels)
   list(APPEND objects "${object}")
 endforeach()
 
-add_library(gradcoord_cuda STATIC batch.cc cuda_backend.cc workspace.cc ${objects})
+add_library(gradcoord_cuda STATIC batch.cc cuda_backend.cc runtime.cc workspace.cc ${objects})
 add_library(gradcoord::cuda ALIAS gradcoord_cuda)
 target_include_directories(gradcoord_cuda PRIVATE ..)
 # The static runtime looks for the driver only when it is called.

@@ -23,6 +23,25 @@ bool GoesBefore(const Item& a, const Item& b) {
   return key(a) < key(b);
 }
 
+// Calls visit(items) for each run of items that share a place, with its device current.
+template <typename Visit>
+std::optional<Error> ForEachPlace(std::span<const Item> items, const Visit& visit) {
+  for (auto first = items.begin(); first != items.end();) {
+    const auto last = std::find_if(
+        first, items.end(), [&](const Item& item) { return PlaceOf(item) != PlaceOf(*first); });
+    GRADCOORD_TRY(OnDevice(first->device, [&] { return visit(std::span(first, last)); }));
+    first = last;
+  }
+  return std::nullopt;
+}
+
+std::optional<Error> CheckStreams(std::span<const Item> items) {
+  const Item& item = items[0];
+  GRADCOORD_TRY(CheckNotCapturing(item.device, static_cast<cudaStream_t>(item.stream)));
+  if (item.source_stream == item.stream) return std::nullopt;
+  return CheckNotCapturing(item.device, static_cast<cudaStream_t>(item.source_stream));
+}
+
 // A slot holds the tasks and then their records. Returns the bytes of the records.
 size_t WriteTable(std::span<const Item> items, const Workspace::Slot& slot) {
   auto* tasks = reinterpret_cast<Task*>(slot.host);
@@ -56,13 +75,9 @@ std::optional<Error> Batch::Run(Factor factor) {
     std::sort(items_.begin(), items_.end(), GoesBefore);
   }
   records_.clear();
-  for (auto first = items_.begin(); first != items_.end();) {
-    const auto last = std::find_if(
-        first, items_.end(), [&](const Item& item) { return PlaceOf(item) != PlaceOf(*first); });
-    GRADCOORD_TRY(OnDevice(first->device, [&] { return RunTogether({first, last}, factor); }));
-    first = last;
-  }
-  return std::nullopt;
+  GRADCOORD_TRY(ForEachPlace(items_, CheckStreams));
+  return ForEachPlace(items_,
+                      [&](std::span<const Item> items) { return RunTogether(items, factor); });
 }
 
 std::optional<Error> Batch::RunTogether(std::span<const Item> items, Factor factor) {

@@ -209,6 +209,7 @@ class Gpus final : public CudaBackend {
       return std::nullopt;
     };
     return OnDevice(device, [&]() -> std::optional<Error> {
+      GRADCOORD_TRY(CheckNotCapturing(device, stream));
       GRADCOORD_TRY(batch_.workspace(device).Take(bytes, slot));
       std::optional<Error> error = queue();
       GRADCOORD_CUDA(device, cudaStreamSynchronize, stream);  // Frees the slot, come what may.
@@ -246,6 +247,7 @@ class Gpus final : public CudaBackend {
     if (view.size == 0) return std::nullopt;
     const int device = view.device.index;
     return OnDevice(device, [&]() -> std::optional<Error> {
+      GRADCOORD_TRY(CheckNotCapturing(device, StreamOf(view)));
       GRADCOORD_CUDA(device, cudaMemcpyAsync, to, from, view.bytes(), kind, StreamOf(view));
       GRADCOORD_CUDA(device, cudaStreamSynchronize, StreamOf(view));
       return std::nullopt;

@@ -3,7 +3,6 @@
 #include <cuda_runtime.h>
 
 #include <optional>
-#include <string>
 
 #include "gradcoord/core/error.h"
 
@@ -19,21 +18,35 @@
 
 namespace gradcoord::kernels::cuda {
 
-inline std::optional<Error> Check(cudaError_t code, const char* call, int device) {
-  if (code == cudaSuccess) return std::nullopt;
-  return Error{ErrorKind::kArgument, std::string(call) + " failed on cuda:" +
-                                         std::to_string(device) + ": " + cudaGetErrorString(code)};
-}
+// A failure is reported here alone, and is not left for the caller's next cudaGetLastError.
+std::optional<Error> Check(cudaError_t code, const char* call, int device);
 
-// Runs `body` with `device` current, and then gives the thread its own device back.
+// A graph would replay a table that has since been overwritten, and cannot hold a wait. `device` is
+// current.
+std::optional<Error> CheckNotCapturing(int device, cudaStream_t stream);
+
+// Whether the process has a context on `device`. Asking makes none.
+std::optional<Error> HasContext(int device, bool& has);
+
+// Makes a device current for the calling thread, and puts back what the thread had.
+class DeviceSwitch {
+ public:
+  [[nodiscard]] std::optional<Error> Enter(int device);
+  [[nodiscard]] std::optional<Error> Leave() const;  // After an Enter that succeeded.
+
+ private:
+  bool switched_ = false;
+  int own_device_ = 0;
+  void* own_context_ = nullptr;  // Null if the thread has not used CUDA.
+};
+
+// Runs `body` with `device` current.
 template <typename Body>
 std::optional<Error> OnDevice(int device, const Body& body) {
-  int own = 0;
-  GRADCOORD_CUDA(device, cudaGetDevice, &own);
-  if (own == device) return body();
-  GRADCOORD_CUDA(device, cudaSetDevice, device);
+  DeviceSwitch current;
+  GRADCOORD_TRY(current.Enter(device));
   std::optional<Error> error = body();
-  std::optional<Error> restored = Check(cudaSetDevice(own), "cudaSetDevice", own);
+  std::optional<Error> restored = current.Leave();
   if (error) return error;
   return restored;
 }

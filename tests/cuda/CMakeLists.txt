@@ -9,6 +9,7 @@ add_library(cuda_emulated OBJECT
   emulation/threads.cc
   ${cuda}/batch.cc
   ${cuda}/cuda_backend.cc
+  ${cuda}/runtime.cc
   ${cuda}/workspace.cc)
 set_source_files_properties(emulation/kernels.cc
   PROPERTIES COMPILE_OPTIONS "-O1;-fno-strict-aliasing;-Wno-unknown-pragmas")

@@ -3,10 +3,12 @@
 #include "kernels/backend_test.h"
 
 #include <string>
+#include <thread>
 #include <vector>
 
 #include "cuda/gpu_tensor.h"
 #include "cuda/launch.h"
+#include "cuda/runtime.h"
 #include "emulation.h"
 
 namespace gradcoord::test {
@@ -150,6 +152,54 @@ TEST(CudaBackend, TensorsOfSeveralDevicesAndStreamsRunEachOnItsOwn) {
   EXPECT_EQ(device, 0);
 }
 
+TEST(CudaBackend, ThreadThatChoseNoDeviceGetsNoContextOnCardZero) {
+  emulation::ForgetContexts();
+  std::thread([] {
+    EXPECT_EQ(Download(GpuFloats(Floats(4, 1), 1).view()), Floats(4, 1));
+    int device = -1;
+    EXPECT_EQ(cudaGetDevice(&device), cudaSuccess);
+    EXPECT_EQ(device, 0);
+  }).join();
+  for (const int device : {0, 1}) {
+    bool has_context = false;
+    ASSERT_FALSE(kernels::cuda::HasContext(device, has_context));
+    EXPECT_EQ(has_context, device == 1);
+  }
+}
+
+TEST(CudaBackend, ThreadThatChoseADeviceKeepsIt) {
+  std::thread([] {
+    ASSERT_EQ(cudaSetDevice(1), cudaSuccess);
+    EXPECT_EQ(Download(GpuFloats(Floats(4, 1), 0).view()), Floats(4, 1));
+    int device = -1;
+    EXPECT_EQ(cudaGetDevice(&device), cudaSuccess);
+    EXPECT_EQ(device, 1);
+  }).join();
+}
+
+TEST(CudaBackend, StreamThatIsCapturingAGraphIsRefusedBeforeAnythingIsQueued) {
+  const GpuFloats plain(Floats(4, 1));
+  auto* const stream = NewStream(0);
+  const GpuFloats captured(Floats(4, 1), 0, stream);
+  const std::vector<ScaleTask> tasks{{plain.view(), plain.view()},
+                                     {captured.view(), captured.view()}};
+  const auto gpu = Gpu();
+  TensorStats stats;
+  Floats host(4);
+  emulation::SetCapturing(stream, true);
+  for (const auto& error :
+       {gpu->Scale(tasks, {1, 1}), gpu->Add(std::vector<AddTask>{{captured.view(), plain.view()}}),
+        gpu->Measure({&captured.view(), 1}, {&stats, 1}),
+        gpu->Gather({&captured.view(), 1}, host.data()),
+        gpu->CopyToHost(captured.view(), host.data())}) {
+    EXPECT_PRED_FORMAT2(testing::IsSubstring, "is capturing a CUDA graph", Message(error));
+  }
+  emulation::SetCapturing(stream, false);
+  ASSERT_FALSE(gpu->Scale(tasks, {1, 1}));
+  EXPECT_EQ(Download(plain.view()), Floats(4, 2));
+  EXPECT_EQ(Download(captured.view()), Floats(4, 2));
+}
+
 TEST(CudaBackend, SourceOnAnotherStreamIsReadAfterItsEarlierWorkAndBeforeItsLater) {
   for (const bool source_first : {false, true}) {
     const GpuFloats source(Floats(4, 1), 0, NewStream(0));
@@ -193,6 +243,7 @@ TEST(CudaBackend, FailureOfAnyRuntimeCallIsReportedAndTheNextCallWorks) {
     if (!error) error = gpu.Gather({&target.view(), 1}, gathered.data());
     return error;
   };
+  ASSERT_EQ(cudaSetDevice(0), cudaSuccess);
   const auto first = Gpu();
   TakeCounts();
   ASSERT_FALSE(work(*first));
@@ -201,6 +252,7 @@ TEST(CudaBackend, FailureOfAnyRuntimeCallIsReportedAndTheNextCallWorks) {
     const auto gpu = Gpu();
     emulation::FailAfter(passing, cudaErrorLaunchFailure);
     ASSERT_PRED_FORMAT2(testing::IsSubstring, " failed on cuda:", Message(work(*gpu))) << passing;
+    ASSERT_EQ(cudaGetLastError(), cudaSuccess) << passing;
     ASSERT_EQ(cudaSetDevice(0), cudaSuccess);
     stats = {};
     ASSERT_FALSE(work(*gpu)) << passing;

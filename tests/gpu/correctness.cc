@@ -10,6 +10,7 @@
 #include "cpu/formats.h"
 #include "cpu/passes.h"
 #include "cuda/gpu_tensor.h"
+#include "cuda/runtime.h"
 #include "gpu/check.h"
 
 namespace gradcoord::gpu_check {
@@ -222,6 +223,18 @@ class Checker {
   std::mt19937_64 random_{1};
 };
 
+// Comes first, while the thread has chosen no device and no card has a context.
+bool LastCardIsUsedAlone(kernels::CudaBackend& gpu) {
+  int cards = 0;
+  GRADCOORD_CHECK(cudaGetDeviceCount(&cards) == cudaSuccess);
+  const test::GpuFloats tensor({3, 4}, cards - 1);
+  kernels::TensorStats stats;
+  Require(gpu.Measure({&tensor.view(), 1}, {&stats, 1}));
+  bool first_has_context = false;
+  Require(kernels::cuda::HasContext(0, first_has_context));
+  return stats.squares.ToDouble() == 25 && first_has_context == (cards == 1);
+}
+
 }  // namespace
 
 void Repeat(kernels::CudaBackend& gpu, const std::vector<std::byte>& pattern, void* data,
@@ -243,6 +256,8 @@ bool CheckPasses(kernels::CudaBackend& gpu, bool small) {
     std::printf("%-36s %s\n", name.c_str(), passed ? "ok" : "FAILED");
     all &= passed;
   };
+  report("no context but on the card in use", LastCardIsUsedAlone(gpu));
+  GRADCOORD_CHECK(cudaSetDevice(kGpu.index) == cudaSuccess);
   Checker checker(gpu, small);
   report("read pass", checker.ReadPass());
   report("write pass", checker.WritePass());

@@ -31,6 +31,12 @@ Counts TakeCounts();
 // Makes one call of the runtime fail, after `calls` more have passed. A negative number cancels it.
 void FailAfter(int calls, cudaError_t code);
 
+// Makes the stream say that it is capturing a graph, or that it is not.
+void SetCapturing(cudaStream_t stream, bool capturing);
+
+// As in a new process, no device has a context until cudaSetDevice names it.
+void ForgetContexts();
+
 // For an emulated library. Its work may touch device memory, and must not call the runtime.
 cudaError_t QueueWork(std::function<void()> work, cudaStream_t stream);
 bool IsDeviceMemory(int device, const void* data, size_t bytes);

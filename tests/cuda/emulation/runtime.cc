@@ -2,9 +2,11 @@
 
 #include <cuda_runtime.h>
 
+#include <array>
 #include <cstring>
 #include <deque>
 #include <mutex>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -17,6 +19,7 @@ struct EmulatedStream {
   int device = 0;
   std::deque<std::function<void()>> queue;
   size_t finished = 0;
+  bool capturing = false;
 
   size_t end() const { return finished + queue.size(); }
 };
@@ -39,6 +42,7 @@ struct Runtime {
   std::mutex mutex;
   std::deque<EmulatedStream> streams;  // Each device's default one comes first.
   Allocations allocations;
+  std::array<bool, kDevices> has_context{};  // An element's address is that context's handle.
   int running_device = 0;
   Counts counts;
   int calls_to_failure = -1;
@@ -52,18 +56,40 @@ Runtime& State() {
 }
 
 thread_local int current_device = 0;
+thread_local bool* current_context = nullptr;
+thread_local cudaError_t last_error = cudaSuccess;
 
 template <typename Body>
 cudaError_t Call(const Body& body) {
   const std::lock_guard lock(State().mutex);
   ++State().counts.calls;
-  if (State().calls_to_failure >= 0 && State().calls_to_failure-- == 0) return State().failure;
-  if constexpr (std::is_void_v<decltype(body())>) {
+  cudaError_t code = cudaSuccess;
+  if (State().calls_to_failure >= 0 && State().calls_to_failure-- == 0) {
+    code = State().failure;
+  } else if constexpr (std::is_void_v<decltype(body())>) {
     body();
-    return cudaSuccess;
   } else {
-    return body();
+    code = body();
   }
+  if (code != cudaSuccess) last_error = code;
+  return code;
+}
+
+// These three are the driver's.
+int GetContext(void** context) {
+  return Call([&] { *context = current_context; });
+}
+
+int SetContext(void* context) {
+  return Call([&] {
+    current_context = static_cast<bool*>(context);
+    current_device =
+        context == nullptr ? 0 : static_cast<int>(current_context - State().has_context.data());
+  });
+}
+
+int GetContextState(int device, unsigned* /*flags*/, int* active) {
+  return Call([&] { *active = State().has_context.at(device) ? 1 : 0; });
 }
 
 EmulatedStream& Resolve(cudaStream_t stream) {
@@ -134,6 +160,16 @@ void FailAfter(int calls, cudaError_t code) {
   State().failure = code;
 }
 
+void SetCapturing(cudaStream_t stream, bool capturing) {
+  const std::lock_guard lock(State().mutex);
+  Resolve(stream).capturing = capturing;
+}
+
+void ForgetContexts() {
+  const std::lock_guard lock(State().mutex);
+  State().has_context = {};
+}
+
 cudaError_t QueueWork(std::function<void()> work, cudaStream_t stream) {
   return Call([&] { return Queue(stream, std::move(work)); });
 }
@@ -170,6 +206,20 @@ const char* cudaGetErrorString(cudaError_t code) {
   return code == cudaSuccess ? "no error" : "an emulated failure";
 }
 
+cudaError_t cudaGetLastError() { return std::exchange(emulation::last_error, cudaSuccess); }
+
+cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function,
+                                             unsigned /*version*/, unsigned long long /*flags*/) {
+  const auto offer = [&](std::string_view known, auto* address) {
+    if (known == name) *function = reinterpret_cast<void*>(address);
+  };
+  *function = nullptr;
+  offer("cuCtxGetCurrent", emulation::GetContext);
+  offer("cuCtxSetCurrent", emulation::SetContext);
+  offer("cuDevicePrimaryCtxGetState", emulation::GetContextState);
+  return cudaSuccess;
+}
+
 cudaError_t cudaGetDeviceCount(int* count) {
   return Call([&] { *count = emulation::kDevices; });
 }
@@ -182,6 +232,8 @@ cudaError_t cudaSetDevice(int device) {
   return Call([&] {
     if (device < 0 || device >= emulation::kDevices) return cudaErrorInvalidDevice;
     current_device = device;
+    emulation::current_context = &State().has_context[device];
+    *emulation::current_context = true;
     return cudaSuccess;
   });
 }
@@ -238,6 +290,13 @@ cudaError_t cudaMemsetAsync(void* data, int value, size_t bytes, cudaStream_t st
 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned /*flags*/) {
   return Call([&] { *stream = &State().streams.emplace_back(EmulatedStream{current_device}); });
+}
+
+cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {
+  return Call([&] {
+    *status = emulation::Resolve(stream).capturing ? cudaStreamCaptureStatusActive
+                                                   : cudaStreamCaptureStatusNone;
+  });
 }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
