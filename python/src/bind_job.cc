@@ -106,7 +106,15 @@ Job Join(JobOptions options, bool hosted, const std::shared_ptr<Notices>& notice
   options.on_waiting = [notices](const std::string& wait) { notices->Add(wait); };
   options.interrupted = SignalHandlerRaised;
   if (hosted) options.host_rank = 0;
-  return Blocking([&] { return Connect(std::move(options)); });
+  return Blocking([&] {
+    absl::StatusOr<Job> job = Connect(std::move(options));
+    // The caller will never see this job, and dropping it must not tell spares that it is done.
+    if (job.ok() && SignalHandlerRaised()) {
+      job->RequestLeave();
+      job->Close();
+    }
+    return job;
+  });
 }
 
 BoundLayout Declare(Group& group, const std::vector<ShardFields>& declared) {

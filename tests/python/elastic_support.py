@@ -1,6 +1,7 @@
 """Workers of an elastic loop as real processes, and the one process that they must agree with."""
 
 import faulthandler
+import gc
 import json
 import logging
 import os
@@ -91,7 +92,7 @@ def wrap(model, parallel):
     return fully_shard(model, mesh=mesh)
 
 
-def _spring(folder, point):
+def spring(folder, point):
     """Does what `Worker.trap` asked for at this point, once."""
     trap = folder / f"trap-{point}"
     if trap.exists():
@@ -108,14 +109,15 @@ def _set_traps(folder):
     def before(owner, name, point, applies=lambda *_: True):
         stock = getattr(owner, name)
 
-        def trapped(*arguments):
+        def trapped(*arguments, **keywords):
             if applies(*arguments):
-                _spring(folder, point)
-            return stock(*arguments)
+                spring(folder, point)
+            return stock(*arguments, **keywords)
 
         setattr(owner, name, trapped)
 
     before(_epoch, "broadcast", "restore")
+    before(_checkpoints, "save", "write")
     before(_checkpoints.Checkpoints, "_publish", "publish")
     before(_store.EpochStore, "set", "meet")
     # Gloo has told its address, and now asks for a peer's.
@@ -131,10 +133,10 @@ def _work(folder, parallel, total, options):
             time.sleep(0.03)  # It runs until it is stopped, so this only saves the processor.
             rows = epoch.share(cursor.next())
             loss = loss_sum(model, rows)
-            _spring(folder, "backward")
+            spring(folder, "backward")
             stepper.backward(loss, len(rows), count=int((folder.parent / "stop").exists()))
             result = stepper.finish()
-            _spring(folder, "update")
+            spring(folder, "update")
             optimizer.step()
             optimizer.zero_grad()
             schedule.step()
@@ -145,7 +147,7 @@ def _work(folder, parallel, total, options):
                 log.write(
                     json.dumps({"step": step, "loss": result.loss, "held": held} | place) + "\n"
                 )
-            _spring(folder, "evaluate")
+            spring(folder, "evaluate")
             dist.barrier()
             if result.count:
                 break
@@ -161,6 +163,7 @@ def in_child(folder, function, *arguments):
     os.dup2(output, 1)
     os.dup2(output, 2)
     sys.stdout = sys.stderr = open(output, "w", buffering=1)  # noqa: SIM115
+    gc.freeze()  # Or each collection would copy every page of the imports.
     faulthandler.register(signal.SIGUSR2)
     logging.getLogger("gradcoord").setLevel(logging.INFO)
     logging.getLogger("gradcoord").addHandler(logging.StreamHandler())

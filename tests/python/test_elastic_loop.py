@@ -125,6 +125,8 @@ def test_fsdp_goes_back_to_its_checkpoint_only_when_a_shard_is_lost(pool, serve,
     d = pool.start("fsdp")
     pool.trains_with(a, c, d)
     d.trap("backward", "SIGKILL")
+    pool.trains_with(a, c)
+    assert pool.start("fsdp", traps=[("write", "SIGKILL")]).wait() == -signal.SIGKILL
     check_no_leak(a, first, pool.trains_with(a, c))
 
     # Rank 0 freezes just before it publishes, and wakes when there are newer checkpoints.

@@ -83,6 +83,18 @@ def test_failure_inside_an_update_never_leaves_half_a_step(alone, tmp_path, capl
     assert "epoch.commit()" in caplog.text and not dist.is_initialized()
 
 
+def test_sigterm_ends_a_loop_with_no_stepper_after_its_step(alone, tmp_path):
+    def terminate(epoch):
+        if epoch.step == 2:
+            signal.raise_signal(signal.SIGTERM)
+
+    losses = []
+    assert alone(trainer(5, losses, terminate), checkpoint=tmp_path) is None
+    check(losses, [0, 1, 2])
+    assert alone(trainer(5, losses), checkpoint=tmp_path) is not None
+    check(losses, [0, 1, 2, 3, 4])
+
+
 def test_checkpoints_are_kept_resumed_and_readable_by_torch(alone, tmp_path):
     import torch.distributed.checkpoint as dcp
 
@@ -172,24 +184,30 @@ def test_factored_optimizer_is_split_anew(pool, address, tmp_path):
 
 
 def _example(folder, environment, arguments):
+    commit = gradcoord.torch.Epoch.commit
+
+    def commit_or_die(epoch):
+        if (epoch.number, epoch.rank, epoch.step) == (1, 1, 7):
+            signal.raise_signal(signal.SIGKILL)
+        commit(epoch)
+
+    gradcoord.torch.Epoch.commit = commit_or_die
     os.environ.update(environment)
-    sys.argv = ["elastic.py", str(ROOT / "README.md"), *arguments]
+    sys.argv = ["elastic.py", str(ROOT / "docs" / "python.md"), *arguments]
     runpy.run_path(str(ROOT / "examples" / "elastic.py"), run_name="__main__")
 
 
 def test_example_trains_as_one_process_through_a_kill(pool, address, tmp_path):
     def start(job, *arguments):
         environment = {"GRADCOORD_ADDRESS": address, "GRADCOORD_JOB": job}
-        return pool.add(_example, environment, ["--steps=40", *arguments])
+        return pool.add(_example, environment, ["--steps=20", *arguments])
 
     flags = ("--parallel=fsdp", f"--checkpoint={tmp_path / 'run'}", "--checkpoint-every=5")
-    flags += ("--min-workers=2", "--max-workers=2")
-    workers = [start("run", *flags) for _ in range(2)]
-    leader = wait_for(lambda: next((w for w in workers if '"step": 7' in w.output), None))
-    workers.remove(leader)
-    workers.pop().send_signal(signal.SIGKILL)
-    losses = printed(leader, start("run", *flags))
-    assert '"epoch": 2' in leader.output and len(losses) == 40 and losses[39] < losses[0] - 1
+    workers = [start("run", *flags, "--min-workers=2", "--max-workers=2") for _ in range(3)]
+    workers.remove(wait_for(lambda: next((w for w in workers if not w.process.is_alive()), None)))
+    losses = printed(*workers)
+    assert any('"epoch": 2' in worker.output for worker in workers)
+    assert len(losses) == 20 and losses[19] < losses[0] - 1
     assert losses == pytest.approx(printed(start("alone")), rel=1e-4)
 
 

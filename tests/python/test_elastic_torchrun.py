@@ -8,7 +8,7 @@ import tomllib
 from importlib.metadata import entry_points
 from pathlib import Path
 
-import elastic_support  # noqa: F401 (before any test starts the process that workers fork from)
+from elastic_support import spring
 import pytest
 
 from processes import is_alive, wait_for
@@ -48,6 +48,10 @@ WORKER = """
 def _agent(folder, script, flags):
     from torch.distributed.run import main
 
+    from gradcoord.torch._agent_store import AgentStore
+
+    stock = AgentStore.set
+    AgentStore.set = lambda *arguments: spring(folder, "numbering") or stock(*arguments)
     main(["--rdzv-backend=gradcoord", *flags, str(script), str(folder)])
 
 
@@ -55,7 +59,7 @@ def _agent(folder, script, flags):
 def agent(pool, tmp_path):
     script = tmp_path / "worker.py"
     script.write_text(textwrap.dedent(WORKER))
-    yield lambda *flags: pool.add(_agent, script, flags)
+    yield lambda *flags, traps=(): pool.add(_agent, script, flags, traps=traps)
     for node in pool.workers:
         if node.process.is_alive():
             node.process.terminate()  # Unlike a kill, this lets it end its workers.
@@ -82,6 +86,8 @@ def test_nodes_come_and_go(pool, agent, serve, tmp_path):
     common += ("--nnodes=1:2",)
     a = agent(*common)
     rounds = [pool.trains_with(a)]
+    assert agent(*common, traps=[("numbering", "SIGKILL")]).wait() == -signal.SIGKILL
+    wait_for(lambda: a.steps[-1]["epoch"] != rounds[-1], lambda: repr(a))
     b = agent(*common)
     rounds.append(pool.trains_with(a, b))
     assert a.steps[-1]["restarts"] == 0 and a.steps[-1]["ranks"] == 1
