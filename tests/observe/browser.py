@@ -6,6 +6,7 @@ import json
 import socket
 
 from platform_tools import find_tool
+
 from processes import TIMEOUT_S, wait_for
 
 _FLAGS = (

@@ -121,6 +121,21 @@ TEST(Page, KeepsTheErrorOfAJobThatEndedThroughManyRefusedJoins) {
   EXPECT_FALSE(Has(response.body, "cannot join"));
 }
 
+TEST(Page, KeepsAnErrorThroughManyOfAnotherKind) {
+  Scene scene;
+  scene.Start("run", 2);
+  scene.Refuse("run", ErrorKind::kLayout, "the layout is wrong");
+  for (int i = 0; i < 100; ++i) {
+    scene.Refuse("run", ErrorKind::kJoin, "cannot join: pid " + std::to_string(i));
+    scene.Refuse("", ErrorKind::kAuth, "refused a call from port " + std::to_string(i));
+  }
+  const std::string page = scene.Page().body;
+
+  EXPECT_HAS(page, "the layout is wrong");
+  EXPECT_HAS(page, "pid 99");
+  EXPECT_HAS(page, "port 99");
+}
+
 TEST(Page, ForOneJobsTokenIsTheSameWhateverOtherJobsDo) {
   Scene scene;
   scene.filter = [](std::string_view job) { return job == "run"; };

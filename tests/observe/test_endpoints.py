@@ -6,6 +6,7 @@ import ssl
 import urllib.parse
 
 import pytest
+from access.certificates import EXPIRED, Authority
 from watched import Watched, drift
 
 
@@ -111,23 +112,23 @@ def test_a_standby_is_ready_names_the_leader_and_takes_over(start, tmp_path):
     metrics = standby.wait_for_metrics(lambda m: key(ranks, "epoch") in m)
     assert (metrics["gradcoord_lease_held"], metrics["gradcoord_term"]) == (1, 2)
     assert ">recovering<" in standby.get("/?" + urllib.parse.urlencode({"job": ranks.job})).text
+    ranks[0].process.kill()  # Or it would look for its leader before it exits.
 
 
-def test_with_mutual_tls_only_probes_get_in_without_a_certificate(start, processes, tmp_path):
-    cert, private = tmp_path / "tls.crt", tmp_path / "tls.key"
-    made = processes.run(
-        *("openssl", "req", "-x509", "-nodes", "-days", 2, "-subj", "/CN=test"),
-        *("-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256"),
-        *("-addext", "subjectAltName=IP:127.0.0.1", "-keyout", private, "-out", cert),
+def test_with_mutual_tls_only_probes_get_in_without_a_certificate(start, tmp_path):
+    authority = Authority(tmp_path, "ours")
+    served, shown = authority.server(), authority.client()
+    cluster = start(tls_cert=served.cert, tls_key=served.key, tls_client_ca=authority.cert)
+    member, stranger, expired = (
+        ssl.create_default_context(cafile=authority.cert) for _ in range(3)
     )
-    assert made.returncode == 0, made
-    cluster = start(tls_cert=cert, tls_key=private, tls_client_ca=cert)
-    stranger, member = (ssl.create_default_context(cafile=cert) for _ in range(2))
-    member.load_cert_chain(cert, private)
+    member.load_cert_chain(shown.cert, shown.key)
+    old = authority.client(valid_s=EXPIRED)
+    expired.load_cert_chain(old.cert, old.key)
 
     for path in ("/", "/metrics"):
         assert cluster.get(path, tls=member).status == 200
-        for tls, reason in ((stranger, "certificate"), (None, "https://")):
+        for tls, reason in ((stranger, "certificate"), (expired, "expired"), (None, "https://")):
             refused = cluster.get(path, tls=tls)
             assert refused.status == 403 and reason in refused.text, refused
     assert [cluster.get("/healthz", tls=tls).status for tls in (None, stranger)] == [200, 200]

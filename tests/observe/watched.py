@@ -3,15 +3,12 @@
 import http.client
 import os
 import re
-import sys
-from pathlib import Path
 from types import SimpleNamespace
 
-from processes import TIMEOUT_S, wait_for
+from e2e.puppets import PATIENT, Cluster, same_error, same_value, shard
+from e2e.training import Workers
 
-sys.path.append(str(Path(__file__).parents[1] / "e2e"))
-from puppets import PATIENT, Cluster, same_error, same_value, shard
-from training import Workers
+from processes import TIMEOUT_S, wait_for
 
 # Markup for the page, and the end of a label for the metrics.
 AWKWARD_NAME = """<img src=x onerror="window.ran=1">'&amp;"} 1 \\ 勾配"""

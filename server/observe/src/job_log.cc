@@ -15,6 +15,8 @@ namespace {
 using Kind = server::Event::Kind;
 
 constexpr std::string_view kNonfinite = "Non-finite step";
+// Of one title and job, so that a worker which is refused again and again hides no other error.
+constexpr int kAlikeIncidents = 4;
 
 // From a round on one machine to the default stall timeout.
 std::vector<double> RoundBuckets() {
@@ -58,14 +60,18 @@ Incident IncidentOf(const server::Event& event, WallTime now) {
 }
 
 void Remember(Incident incident, size_t capacity, std::vector<Incident>& incidents) {
-  // Loss scaling makes non-finite steps routine, so they share a line and crowd nothing out.
+  const auto alike = [&](const Incident& old) {
+    return old.title == incident.title && old.words->job == incident.words->job;
+  };
+  // Loss scaling makes non-finite steps routine, so they share a line.
   const auto same = std::ranges::find_if(incidents, [&](const Incident& old) {
-    return old.title == incident.title && old.words->job == incident.words->job &&
-           (old.title == kNonfinite || old.words->message == incident.words->message);
+    return alike(old) && (old.title == kNonfinite || old.words->message == incident.words->message);
   });
   if (same != incidents.end()) {
     incident.times += same->times;
     incidents.erase(same);
+  } else if (std::ranges::count_if(incidents, alike) == kAlikeIncidents) {
+    incidents.erase(std::ranges::find_if(incidents, alike));
   } else if (incidents.size() == capacity) {
     incidents.erase(incidents.begin());
   }

@@ -83,7 +83,7 @@ void AddCoordinator(const View& view, Samples& out) {
   // These would tell of other jobs.
   if (!view.sees_all()) return;
   out.ByReason("gradcoord_refusals_total",
-               "Failed rounds, groups and epochs, and refused joins, of any job or none.",
+               "Failed rounds, groups and epochs, and refused joins and calls, of any job or none.",
                totals.refusals);
   for (const bool ok : {true, false}) {
     out.Counter("gradcoord_store_writes_total", "Writes of a job's record to the store.",
