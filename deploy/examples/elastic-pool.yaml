@@ -36,7 +36,12 @@ spec:
       containers:
         - name: worker
           image: registry.example/gradcoord-worker
-          command: [gradcoord-worker]
+          # A worker that leaves on SIGTERM exits with 0, which the Job would take for the end.
+          command:
+            - sh
+            - -c
+            - trap 'kill $!; wait; exit 143' TERM; gradcoord-worker "$@" & wait $!
+            - sh
           args:
             - --data=/usr/share/common-licenses/GPL-3
             - --steps=100000

@@ -4,7 +4,6 @@ import base64
 import contextlib
 import http.client
 import json
-import os
 import secrets
 import shutil
 import signal
@@ -12,13 +11,12 @@ import socket
 import ssl
 from pathlib import Path
 
-import pytest
 import yaml
 
+from platform_tools import ROOT, find_tool
 from processes import TIMEOUT_S, wait_for
 
 HERE = Path(__file__).parent
-ROOT = HERE.parents[1]
 CHART = ROOT / "deploy" / "helm" / "gradcoord"
 
 _APIS = {
@@ -35,14 +33,6 @@ _AUDIT_POLICY = {
     "omitStages": ["ResponseStarted", "ResponseComplete"],
     "rules": [{"level": "Metadata", "userGroups": ["system:serviceaccounts"]}],
 }
-
-
-def tool(name):
-    path = shutil.which(name, path=f"{ROOT}/.cache/tools/bin{os.pathsep}{os.environ['PATH']}")
-    if not path:
-        missing = pytest.fail if os.environ.get("GRADCOORD_REQUIRE_TOOLS") == "1" else pytest.skip
-        missing(f"{name} is missing; scripts/platform-tools installs it")
-    return path
 
 
 def encode(data):
@@ -101,7 +91,7 @@ class Cluster:
     def _start_etcd(self):
         clients, peers = (f"http://127.0.0.1:{self.reserve_port()}" for _ in range(2))
         self._processes.start(
-            tool("etcd"),
+            find_tool("etcd"),
             f"--data-dir={self._folder}/etcd",
             f"--listen-client-urls={clients}",
             f"--advertise-client-urls={clients}",
@@ -115,7 +105,7 @@ class Cluster:
         (self._folder / "tokens.csv").write_text(f"{self.admin_token},admin,1,system:masters\n")
         (self._folder / "audit.json").write_text(json.dumps(_AUDIT_POLICY))
         return self._processes.start(
-            tool("kube-apiserver"),
+            find_tool("kube-apiserver"),
             f"--etcd-servers={etcd}",
             "--bind-address=127.0.0.1",
             "--advertise-address=127.0.0.1",
@@ -188,7 +178,7 @@ class Cluster:
     def run(self, name, *arguments, check=True):
         """Runs kubectl or helm against this cluster alone."""
         env = {"HOME": self._folder, "KUBECONFIG": self._folder / "kubeconfig"}
-        process = self._processes.run(tool(name), *arguments, env=env)
+        process = self._processes.run(find_tool(name), *arguments, env=env)
         assert process.returncode == 0 or not check, process
         return process
 

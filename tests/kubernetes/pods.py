@@ -8,7 +8,8 @@ import signal
 
 import yaml
 
-from cluster import ROOT, Namespace
+from cluster import Namespace
+from platform_tools import ROOT
 from processes import TIMEOUT_S, wait_for
 
 

@@ -49,7 +49,7 @@ Json Show(const std::vector<StoredJob>& jobs) {
 
 Json Outcome(const absl::Status& status) {
   return {{"code", absl::StatusCodeToString(status.code())},
-          {"message", std::string(status.message())}};
+          {"message", std::string{status.message()}}};
 }
 
 template <typename Value>

@@ -6,7 +6,8 @@ import re
 import pytest
 import yaml
 
-from cluster import CHART, HERE, ROOT, Namespace
+from cluster import CHART, HERE, Namespace
+from platform_tools import ROOT
 from monitoring_kinds import DEFINITIONS
 from processes import wait_for
 from stores import open_store_fixture  # noqa: F401

@@ -5,7 +5,8 @@ import re
 
 import pytest
 
-from cluster import CHART, ROOT
+from cluster import CHART
+from platform_tools import ROOT
 
 CONTEXT = re.findall(r"^!(.+)$", (ROOT / ".dockerignore").read_text(), re.MULTILINE)
 

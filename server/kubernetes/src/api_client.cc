@@ -62,7 +62,7 @@ absl::StatusOr<std::string> ReadCredential(const std::string& folder, const std:
   }
   if (count < 0) return failure("cannot be read: " + std::generic_category().message(errno));
   const std::string_view content =
-      Trim(std::string_view(text).substr(text.starts_with("\xEF\xBB\xBF") ? 3 : 0));
+      Trim(std::string_view{text}.substr(text.starts_with("\xEF\xBB\xBF") ? 3 : 0));
   if (content.empty()) return failure("is empty");
   return std::string(content);
 }
@@ -76,7 +76,7 @@ absl::StatusOr<Json> ApiClient::Send(const Call& call) {
   absl::StatusOr<Json> reply = Exchange(call);
   if (reply.ok()) return reply;
   return absl::Status(reply.status().code(),
-                      "cannot " + call.what + ": " + std::string(reply.status().message()));
+                      "cannot " + call.what + ": " + std::string{reply.status().message()});
 }
 
 absl::Status ApiClient::Connect() {

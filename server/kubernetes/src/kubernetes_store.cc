@@ -111,7 +111,7 @@ class Collection {
   absl::StatusOr<Value> Named(const Json& object, absl::StatusOr<Value> value) const {
     if (value.ok()) return value;
     return absl::Status(value.status().code(), Describe(TextAt(object, "/metadata/name")) + " " +
-                                                   std::string(value.status().message()));
+                                                   std::string{value.status().message()});
   }
 
   std::string Describe(const std::string& name) const {
