@@ -256,7 +256,8 @@ class Namespace:
     def wait_for_access(self, token, resource, allowed=True):
         """RBAC takes a moment to see a change."""
         wait_for(
-            lambda: (self.cluster.request("GET", self.path(resource), token=token)[0] != 403)
-            == allowed,
+            lambda: (
+                (self.cluster.request("GET", self.path(resource), token=token)[0] != 403) == allowed
+            ),
             f"a change of access to {resource}",
         )

@@ -7,8 +7,8 @@ import pytest
 import yaml
 
 from cluster import CHART, HERE, Namespace
-from platform_tools import ROOT
 from monitoring_kinds import DEFINITIONS
+from platform_tools import ROOT
 from processes import wait_for
 from stores import open_store_fixture  # noqa: F401
 

@@ -65,7 +65,7 @@ def test_removal_needs_the_current_version(open_store, namespace):
 
 
 def test_any_name_and_record_are_listed_over_several_pages(open_store, namespace):
-    names = [b"run", b"RUN", b"../a?b=c#d", "勾配 \"é\"".encode(), b"\xff\n", b"x" * 256, b"-"]
+    names = [b"run", b"RUN", b"../a?b=c#d", '勾配 "é"'.encode(), b"\xff\n", b"x" * 256, b"-"]
     names += [b"job%d" % i for i in range(63)]
     records = {name: os.urandom(i) for i, name in enumerate(names)}
     store = open_store()
