@@ -64,7 +64,9 @@ cudaError_t Call(const Body& body) {
   const std::lock_guard lock(State().mutex);
   ++State().counts.calls;
   cudaError_t code = cudaSuccess;
-  if (State().calls_to_failure >= 0 && State().calls_to_failure-- == 0) {
+  const bool fails = State().calls_to_failure == 0;
+  if (State().calls_to_failure >= 0) --State().calls_to_failure;
+  if (fails) {
     code = State().failure;
   } else if constexpr (std::is_void_v<decltype(body())>) {
     body();
