@@ -14,6 +14,8 @@ using std::to_string;
 
 // Anyone who can connect can be refused, and must not be able to flood the log.
 constexpr Time kRefusalLineInterval = std::chrono::seconds(1);
+// After this a slow takeover goes on behind a standby, which can answer probes and signals.
+constexpr Time kStartPatience = std::chrono::seconds(5);
 
 std::string MessageOf(const absl::Status& status) {
   return Printable(std::string{status.message()}, limits::kErrorBytes);
@@ -79,7 +81,7 @@ Message Host::Refresh(Time now) {
           now);
     }
   }
-  if (report.known && !started_) started_ = absl::OkStatus();
+  if ((report.known || now >= kStartPatience) && !started_) started_ = absl::OkStatus();
   TellRole();
   return ended || began ? Farewell() : nullptr;
 }

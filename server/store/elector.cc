@@ -58,8 +58,9 @@ absl::Status Elector::Advance() {
   if (const Standing now = standing(); now.leading && lease_.holder == holder_) {
     return Claim(now.term);
   }
-  Follow();
-  if (resigned_ || !IsVacant()) return absl::OkStatus();
+  const bool vacant = IsVacant();
+  Follow(vacant ? "" : lease_.address);
+  if (resigned_ || !vacant) return absl::OkStatus();
   std::unique_lock lock(mutex_);
   const uint64_t term = std::max(lease_.term, record_term_) + 1;
   lock.unlock();
@@ -72,13 +73,12 @@ bool Elector::IsVacant() {
   return clock_() - seen_since_ >= lease_.duration || store_.HolderIsGone(lease_);
 }
 
-void Elector::Follow() {
-  const bool other = !lease_.holder.empty() && lease_.holder != holder_;
+void Elector::Follow(const std::string& leader) {
   const std::lock_guard lock(mutex_);
   standing_.store = lease_.store;
   standing_.term = lease_.term;
   standing_.leading = false;
-  standing_.leader = other ? lease_.address : "";
+  standing_.leader = leader;
 }
 
 absl::Status Elector::Claim(uint64_t term) {
@@ -106,7 +106,7 @@ absl::Status Elector::Claim(uint64_t term) {
 
 void Elector::Resign() {
   resigned_ = true;
-  Follow();
+  Follow("");
   if (!std::exchange(fresh_, false)) {
     absl::StatusOr<Lease> read = store_.ReadLease();
     if (!read.ok()) return;

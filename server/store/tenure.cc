@@ -118,7 +118,7 @@ void Tenure::KeepJobs() {
       written_.push_back({request.job, status, LeaseClock() - began});
     }
     // A term that is over is no fault of the store.
-    if (term == elected_term_ && elector_.Holds(term)) jobs_failure_ = status;
+    if (term == elected_term_ && elector_.standing().leading) jobs_failure_ = status;
     changed_.notify_all();
     lock.unlock();
     wake_();

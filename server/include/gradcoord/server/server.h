@@ -51,7 +51,8 @@ class Server {
  public:
   // Listens on HOST:PORT; port 0 picks a free one. Fails, with the cause, on a malformed address,
   // one that is not this machine's, a port in use, or a corrupt store. With a store it returns when
-  // it leads, has found another leader, or has failed to reach the store and will try again.
+  // it leads, has found another leader, has failed to reach the store, or has tried for five
+  // seconds.
   static absl::StatusOr<std::unique_ptr<Server>> Start(const std::string& listen,
                                                        const Config& config = {},
                                                        const ServerOptions& options = {});

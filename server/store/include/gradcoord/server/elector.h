@@ -53,7 +53,7 @@ class Elector {
   absl::Status Advance();
   absl::Status Claim(uint64_t term);
   bool IsVacant();
-  void Follow();
+  void Follow(const std::string& leader);
 
   Store& store_;
   const std::string holder_;
