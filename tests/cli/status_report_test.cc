@@ -124,6 +124,22 @@ TEST(StatusReport, ControlCharactersInEveryNameAreEscaped) {
   EXPECT_TRUE(Has(report, R"(job "a\x1b[2J\x0d\xc2\x9b")"));
 }
 
+TEST(StatusReport, ElasticJobGivesItsBoundsItsWaitAndItsUnrankedWorkers) {
+  v1::StatusReply reply;
+  v1::JobStatus& job = AddJob(reply, "pool", 2, 0);
+  job.mutable_members()->RemoveLast();
+  job.set_min_workers(2);
+  job.set_max_workers(8);
+  job.set_waiting_for("its members to rejoin");
+  job.add_unranked()->set_host("spare\x1b");
+  reply.set_store_error("it is full");
+  const std::string report = StatusReport("here:1", reply);
+  EXPECT_TRUE(Has(report, "1 job\nthe store is failing: it is full\n"));
+  EXPECT_TRUE(Has(report, "2 ranks (elastic, 2 to 8)\n  waiting for its members to rejoin\n"));
+  EXPECT_TRUE(Has(report, "1 worker without a rank: spare\\x1b (pid 0)\n"));
+  EXPECT_FALSE(Has(report, "not joined"));
+}
+
 TEST(StatusReport, TruncatedMembersAreNotCalledAbsent) {
   v1::StatusReply reply;
   v1::JobStatus& job = AddJob(reply, "run", 4, 0);

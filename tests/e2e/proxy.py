@@ -16,6 +16,7 @@ class Proxy:
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
         self.refusing = False
         self.connections = 0  # That it has passed on.
+        self.refused = 0
         self.lost = b""
 
         self._lock = threading.Lock()
@@ -57,6 +58,7 @@ class Proxy:
         worker = self._listener.accept()[0]
         if self.refusing:
             worker.close()
+            self.refused += 1
             return
         coordinator = socket.create_connection(self._target)
         for end in (worker, coordinator):

@@ -36,3 +36,30 @@ def start_cluster(processes, build_dir):
     yield start
     for started in clusters:
         started.close()
+
+
+@pytest.fixture
+def state_dir(tmp_path):
+    return tmp_path / "state"
+
+
+@pytest.fixture
+def stored(start_cluster, state_dir):
+    """As `start_cluster`, with a store. Only a test that shortens its lease sees that run out."""
+    return lambda **flags: start_cluster(
+        **{"state_dir": state_dir, "lease_duration": "10m"} | flags
+    )
+
+
+@pytest.fixture
+def unshare(processes):
+    """`unshare(*flags)` is a command that runs the words after it in namespaces of its own."""
+
+    def command(*flags):
+        words = ["unshare", "--map-root-user", *flags]
+        trial = processes.run(*words, "true")
+        if trial.returncode != 0:
+            pytest.skip(f"no such namespaces here: {trial.stderr}")
+        return words
+
+    return command

@@ -80,8 +80,8 @@ def _decode(fields):
 class Puppet:
     """`send` starts a call and `receive` waits for its end. Float arguments must be floats."""
 
-    def __init__(self, processes, program):
-        self.process = processes.start(program, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    def __init__(self, processes, *command):
+        self.process = processes.start(*command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         self.label = f"{socket.gethostname()}, pid {self.process.pid}"
         self.busy = False
         self.failures = []  # What on_failure was given, as far as has been read.
@@ -240,18 +240,31 @@ class Cluster:
         self._names = (f"run{number}" for number in itertools.count(1))
         self._puppets = []
         self._spare = []
+        self._coordinators = []
         self.address = "127.0.0.1:0"
         self.start_coordinator(prepare)
 
     def start_coordinator(self, prepare=None):
-        command = [self._gradcoord, "serve", "--listen", self.address, *self._flags]
-        self.coordinator = self._processes.start(*command, prepare=prepare)
-        self.address = self.coordinator.wait_for_output(r"listening on (\S+)\n").group(1)
+        self.coordinator = self.serve(self.address, prepare)
+        self.address = self.coordinator.address
 
-    def puppet(self):
-        if self._spare:
+    def serve(self, listen="127.0.0.1:0", prepare=None):
+        """One more coordinator with the same flags. Its process has an `address`."""
+        command = [self._gradcoord, "serve", "--listen", listen, *self._flags]
+        process = self._processes.start(*command, prepare=prepare)
+        process.address = process.wait_for_output(r"listening on (\S+)\n").group(1)
+        self._coordinators.append(process)
+        return process
+
+    def restart_coordinator(self):
+        self.coordinator.kill()
+        self.start_coordinator()
+
+    def puppet(self, *wrapper):
+        """`wrapper` is a command that executes the words after it."""
+        if self._spare and not wrapper:
             return self._spare.pop()
-        self._puppets.append(Puppet(self._processes, self._program))
+        self._puppets.append(Puppet(self._processes, *wrapper, self._program))
         return self._puppets[-1]
 
     def claim(self, job, rank, world_size, **options):
@@ -302,11 +315,14 @@ class Cluster:
         self._spare = [p for p in self._puppets if not p.busy and p.process.returncode is None]
 
     def close(self):
-        self.coordinator.send_signal(signal.SIGCONT)
+        for coordinator in self._coordinators:
+            coordinator.send_signal(signal.SIGCONT)
         for puppet in self._puppets:
             puppet.finish()
         for puppet in self._puppets:
             assert puppet.process.wait() in (0, -signal.SIGKILL), puppet.process
             puppet.process.popen.stdout.close()
-        self.coordinator.send_signal(signal.SIGTERM)
-        assert self.coordinator.wait() in (0, -signal.SIGKILL), self.coordinator
+        for coordinator in self._coordinators:
+            if coordinator.returncode is None or coordinator is self.coordinator:
+                coordinator.send_signal(signal.SIGTERM)
+                assert coordinator.wait() in (0, -signal.SIGKILL), coordinator

@@ -385,3 +385,22 @@ def test_run_on_a_port_in_use_starts_no_worker(launch, serve):
     run = launch(2, "echo started", "--listen", serve().address)
     assert (run.wait(), run.stdout) == (1, "")
     assert "in use" in run.stderr
+
+
+def test_run_outlives_as_many_failures_as_it_is_allowed(launch, tmp_path):
+    script = (
+        f'[ $RANK = 1 ] && exit 7; until [ -e "{tmp_path}/go" ]; do sleep 0.02; done; echo done'
+    )
+    process = launch(3, script, "--max-failures", 1, "--stop-after", 0)
+    process.wait_for_output(r"worker 1 \(pid \d+\) failed with exit code 7; the rest go on")
+    (tmp_path / "go").touch()
+    assert (process.wait(), process.stdout) == (0, "done\ndone\n")
+
+    script = "[ $RANK = 0 ] && exec sleep 300; exit 7"
+    assert launch(3, script, "--max-failures", 1, "--stop-after", 0).wait() == 7
+
+
+def test_run_keeps_another_coordinators_credentials_from_its_workers(launch):
+    script = "echo $GRADCOORD_TLS_CA $GRADCOORD_TOKEN_FILE $GRADCOORD_NO_RESTART"
+    process = launch(1, script, env={"GRADCOORD_TLS_CA": "ca", "GRADCOORD_TOKEN_FILE": "token"})
+    assert (process.wait(), process.stdout) == (0, "1\n")

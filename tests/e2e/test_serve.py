@@ -1,10 +1,15 @@
 """`gradcoord serve`, and the command line that all commands share."""
 
+import json
 import re
 import signal
 import socket
 
 import pytest
+
+from puppets import same_value
+
+pytest_plugins = ["puppet_fixtures"]
 
 
 @pytest.fixture
@@ -41,6 +46,57 @@ def test_serve_on_another_loopback_name_does_not_warn(serve, host):
     assert "authentication" not in serve(listen=f"{host}:0").stderr
 
 
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["serve", "--listen", "0.0.0.0:0"],
+        ["serve", "--listen", "127.0.0.1:0", "--http", "0.0.0.0:0"],
+        ["run", "-n", "1", "--listen", "0.0.0.0:0", "--", "true"],
+    ],
+)
+def test_listening_beyond_loopback_with_no_authentication_needs_a_flag(gradcoord, words):
+    process = gradcoord(*words)
+    assert process.returncode == 1
+    assert "0.0.0.0:0 is not a loopback address" in only_line(process)
+    assert "--allow-unauthenticated" in process.stderr
+
+
+def test_listening_beyond_loopback_with_tokens_needs_none(processes, bin_dir, unshare, tmp_path):
+    (tmp_path / "tokens").write_text("a-token-that-is-long-enough\n")
+    server = processes.start(
+        *(*unshare("--net"), bin_dir / "gradcoord", "serve", "--token-file", tmp_path / "tokens"),
+        *("--listen", "0.0.0.0:7411", "--http", "0.0.0.0:7412"),
+    )
+    server.wait_for_output("listening on 0.0.0.0:7411\nhttp on 0.0.0.0:7412\n")
+    assert server.stderr == ""
+
+
+def test_json_log_is_an_object_a_line_and_holds_no_token(start_cluster, tmp_path):
+    (tmp_path / "tokens").write_text("the-right-secret-token\n")
+    cluster = start_cluster(log_format="json", token_file=tmp_path / "tokens")
+    name = 'é"}\n{"level":"forged'
+    same_value([cluster.claim(name, 0, 1, token="the-right-secret-token").receive()])
+    refused = cluster.claim(name, 0, 1, token="the-wrong-secret-token").receive()
+    assert refused.error.kind == "AuthError"
+    cluster.coordinator.wait_for_output("its token is wrong.*\n")
+
+    lines = [json.loads(line) for line in cluster.coordinator.stderr.splitlines()]
+    assert {tuple(line) for line in lines} == {("time", "level", "message")}
+    assert {line["level"] for line in lines} == {"info", "warning"}
+    assert any("é" in line["message"] and "forged" in line["message"] for line in lines)
+    assert "secret" not in cluster.coordinator.stderr
+
+
+def test_failure_to_start_is_in_the_format_of_the_log(gradcoord, state_dir):
+    process = gradcoord(
+        *("serve", "--listen", "127.0.0.1:0", "--log-format", "json"),
+        *("--state-dir", state_dir, "--advertise", "0.0.0.0:1"),
+    )
+    line = json.loads(only_line(process))
+    assert (process.returncode, line["level"]) == (1, "error")
+    assert line["message"].startswith("cannot advertise 0.0.0.0:1: give a name")
+
+
 def test_serve_on_a_port_in_use_says_so_and_leaves_the_holder_alone(serve, gradcoord):
     holder = serve()
     second = gradcoord("serve", "--listen", holder.address)
@@ -55,6 +111,7 @@ def test_serve_takes_every_timer_and_limit(serve, gradcoord):
         *("--grace", "0", "--silence-timeout", "1.5s", "--stall-warning", " 2 m "),
         *("--stall-timeout=1h30m", "--settle", "250ms", "--max-jobs", "3", "--max-ranks", "9"),
         *("--max-job-bytes", "512MiB", "--max-bytes", "1.5GB", "--log-level", "WARN"),
+        *("--gather", "0", "--abandon-timeout", "1h", "--log-format", " JSON"),
     )
     assert gradcoord("status", "--address", server.address).returncode == 0
 
@@ -78,6 +135,12 @@ def test_serve_takes_every_timer_and_limit(serve, gradcoord):
         ("--max-job-bytes", "512"),
         ("--max-bytes", "2 bushels"),
         ("--log-level", "loud"),
+        ("--log-format", "xml"),
+        ("--http", "8080"),
+        ("--advertise", "node-a"),
+        ("--lease-duration", "99ms"),
+        ("--abandon-timeout", "0"),
+        ("--state-dir", " "),
     ],
 )
 def test_serve_with_a_bad_value_names_the_flag_and_quotes_it(gradcoord, flag, value):
@@ -96,6 +159,13 @@ def test_serve_with_a_bad_value_names_the_flag_and_quotes_it(gradcoord, flag, va
         (["serve", "--listen", "127.0.0.1:0", "now\x1b"], 'unexpected argument "now\\x1b"'),
         (["serve", "--listen", "127.0.0.1:0", "--", "x"], 'unexpected argument "x"'),
         (["serve", "--listen"], "--listen"),
+        (["serve", "--token-file", ""], '--token-file is ""'),
+        (["serve", "--state-dir", "a", "--kubernetes-store", "b"], "but not both"),
+        (["serve", "--kubernetes-namespace", "a"], "needs --kubernetes-store"),
+        (["serve", "--tls-cert", "a"], "--tls-cert needs --tls-key"),
+        (["serve", "--tls-client-ca", "a"], "--tls-client-ca needs --tls-cert"),
+        (["run", "-n", "2", "--max-failures", "2", "--", "true"], "must be less than -n"),
+        (["status", "--address", "127.0.0.1:1,nonsense"], "with commas between them"),
     ],
 )
 def test_a_bad_command_line_gets_one_line_that_points_to_the_help(gradcoord, words, message):

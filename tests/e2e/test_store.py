@@ -1,0 +1,98 @@
+"""Stores that are full, corrupt or old."""
+
+import resource
+import shutil
+from pathlib import Path
+
+import pytest
+
+from processes import wait_for
+from puppets import Ranks, same_value
+
+pytest_plugins = ["puppet_fixtures"]
+
+
+@pytest.fixture
+def try_to_serve(processes, bin_dir):
+    command = [bin_dir / "gradcoord", "serve", "--listen", "127.0.0.1:0", "--state-dir"]
+    return lambda folder, *wrapper: processes.run(*wrapper, *command, folder)
+
+
+def test_full_store_holds_up_new_epochs_but_not_steps(stored, state_dir):
+    cluster = stored(log_level="off")  # The limit is also on the file that the log goes to.
+    running = cluster.job(2)
+    (record,) = (state_dir / "jobs").iterdir()
+    before = record.read_bytes()
+    pid = cluster.coordinator.pid
+    limit = resource.prlimit(pid, resource.RLIMIT_FSIZE)
+    resource.prlimit(pid, resource.RLIMIT_FSIZE, (100, limit[1]))
+
+    refused = cluster.claim("impatient", 0, 1, timeout_ms=2500).receive().error
+    late = Ranks(cluster.claim("late", rank, 2) for rank in range(2))
+    wait_for(lambda: "the store is full" in str(cluster.status("late")), "the reason")
+    running.check_working()
+    assert refused.kind == "Unavailable"
+    assert [path.read_bytes() for path in (state_dir / "jobs").iterdir()] == [before]
+
+    resource.prlimit(pid, resource.RLIMIT_FSIZE, limit)
+    assert same_value(late.receive()) >= 1
+    cluster.restart_coordinator()
+    late.check_working()
+    running.check_working()
+
+
+def test_start_on_a_full_disk_says_so(try_to_serve, unshare, tmp_path):
+    script = 'mount -t tmpfs -o size=4k none "$0" && echo x > "$0/filler" && exec "$@"'
+    process = try_to_serve(tmp_path / "state", *unshare("--mount"), "sh", "-c", script, tmp_path)
+    assert process.returncode == 1
+    assert f"cannot keep state in {tmp_path}/state: the store is full" in process.stderr
+    assert "No space left on device" in process.stderr
+
+
+@pytest.mark.parametrize("pattern", ["lease", "jobs/*"])
+def test_corrupt_file_is_named_and_kept_and_the_job_goes_on_once_it_is_mended(
+    stored, state_dir, try_to_serve, pattern
+):
+    cluster = stored()
+    ranks = cluster.job(2)
+    cluster.coordinator.kill()
+    (path,) = state_dir.glob(pattern)
+    good = path.read_bytes()
+    path.write_bytes(good[:-9])
+
+    process = try_to_serve(state_dir)
+
+    assert (process.returncode, process.stdout) == (1, "")
+    assert process.stderr.count("\n") == 1
+    assert f"{path} is corrupt" in process.stderr
+    assert path.read_bytes() == good[:-9]
+    if pattern == "lease":
+        path.unlink()  # As the message advises.
+    else:
+        path.write_bytes(good)
+    cluster.start_coordinator()
+    ranks.check_working()
+
+
+def test_standby_that_finds_a_corrupt_record_on_taking_over_exits(stored, state_dir):
+    cluster = stored()
+    ranks = cluster.job(1)
+    standby = cluster.serve()
+    (path,) = state_dir.glob("jobs/*")
+    path.write_bytes(b"")
+    cluster.coordinator.kill()
+    ranks[0].process.kill()
+    assert standby.wait() == 1
+    assert f"{path} is corrupt: it is empty" in standby.stderr
+
+
+def test_version_1_store_is_taken_over(stored, state_dir):
+    shutil.copytree(Path(__file__).parents[1] / "data" / "store-v1", state_dir)
+    cluster = stored()
+    fixed, pool = cluster.status("fixed"), cluster.status("team/pool")
+    assert (fixed["state"], fixed["epoch"], fixed["world_size"]) == ("recovering", 2, 2)
+    assert [(m["host"], m["state"]) for m in fixed["members"]] == [
+        ("node-a", "left"),
+        ("node-a", "disconnected"),
+    ]
+    assert (pool["min_workers"], pool["max_workers"], pool["world_size"]) == (1, 2, 2)

@@ -1,0 +1,127 @@
+#include "gradcoord/server/archive.h"
+
+#include "election.h"
+
+namespace gradcoord::server {
+namespace {
+
+// a_ leads term 1, and has stored one job.
+class Archives : public Election {
+ protected:
+  void SetUp() override {
+    a_.elector.Step();
+    ASSERT_TRUE(old_.TakeOver().value().empty());
+    ASSERT_TRUE(old_.Write("run", "first").ok());
+  }
+
+  // The old leader goes on believing in its lease, so only the records can stop it.
+  void Usurp() {
+    b_.store.ReportHolderGone();
+    b_.elector.Step();
+  }
+
+  std::string Record(const std::string& job = "run") const { return shelf_->jobs.at(job).record; }
+
+  Archive old_{a_.store, a_.elector, 1};
+  Archive new_{b_.store, b_.elector, 2};
+};
+
+TEST_F(Archives, WriteAfterAFailureOfAnyKindIsTheOneThatStays) {
+  for (const Fault fault : {Fault::kLoseWrite, Fault::kLoseReply, Fault::kDelay}) {
+    a_.store.FailNextWrite(fault);
+    EXPECT_FALSE(old_.Write("run", "doubtful").ok());
+    EXPECT_TRUE(old_.Write("run", "sure").ok());
+    if (fault == Fault::kDelay) {
+      EXPECT_TRUE(absl::IsAborted(a_.store.Deliver()));
+    }
+    EXPECT_EQ(Record(), "sure");
+  }
+}
+
+TEST_F(Archives, OwnLateWriteThatLandsFirstIsOverwritten) {
+  a_.store.FailNextWrite(Fault::kDelay);
+  EXPECT_FALSE(old_.Write("run", "late").ok());
+  a_.store.BeforeNextWrite([&] { EXPECT_TRUE(a_.store.Deliver().ok()); });
+  EXPECT_TRUE(old_.Write("run", "sure").ok());
+  EXPECT_EQ(Record(), "sure");
+}
+
+TEST_F(Archives, RemovalMayBeRepeated) {
+  a_.store.FailNextWrite(Fault::kLoseReply);
+  EXPECT_FALSE(old_.Write("run", std::nullopt).ok());
+  EXPECT_TRUE(old_.Write("run", std::nullopt).ok());
+  EXPECT_TRUE(shelf_->jobs.empty());
+}
+
+TEST_F(Archives, DeposedLeaderCanNeitherWriteNorRemoveAndLearnsWhy) {
+  Usurp();
+  ASSERT_EQ(new_.TakeOver().value().at(0).record, "first");
+  ASSERT_TRUE(a_.holds());
+  EXPECT_FALSE(old_.Write("run", "stale").ok());
+  EXPECT_FALSE(a_.leading());
+  EXPECT_FALSE(old_.Write("run", std::nullopt).ok());
+  EXPECT_EQ(Record(), "first");
+}
+
+TEST_F(Archives, OldLeadersWriteInFlightCannotLandAfterATakeover) {
+  a_.store.FailNextWrite(Fault::kDelay);
+  EXPECT_FALSE(old_.Write("run", "late").ok());
+  Usurp();
+  ASSERT_TRUE(new_.TakeOver().ok());
+  EXPECT_TRUE(absl::IsAborted(a_.store.Deliver()));
+}
+
+TEST_F(Archives, OldLeadersWriteBetweenListingAndFencingIsTakenOver) {
+  Usurp();
+  b_.store.BeforeNextWrite([&] { EXPECT_TRUE(old_.Write("run", "second").ok()); });
+  EXPECT_EQ(new_.TakeOver().value().at(0).record, "second");
+  EXPECT_EQ(shelf_->jobs.at("run").term, 2);
+}
+
+TEST_F(Archives, JobRemovedBetweenListingAndFencingStaysRemoved) {
+  Usurp();
+  b_.store.BeforeNextWrite([&] { EXPECT_TRUE(old_.Write("run", std::nullopt).ok()); });
+  EXPECT_TRUE(new_.TakeOver().value().empty());
+  EXPECT_TRUE(shelf_->jobs.empty());
+}
+
+TEST_F(Archives, TakeoverThatFailsHalfWayMayBeRepeated) {
+  ASSERT_TRUE(old_.Write("second", "other").ok());
+  Usurp();
+  b_.store.BeforeNextWrite(
+      [&] { b_.store.BeforeNextWrite([&] { b_.store.FailNextWrite(Fault::kLoseReply); }); });
+  EXPECT_FALSE(new_.TakeOver().ok());
+  EXPECT_EQ(new_.TakeOver().value().size(), 2);
+  EXPECT_EQ(Record(), "first");
+  EXPECT_EQ(Record("second"), "other");
+}
+
+TEST_F(Archives, NewJobThatLandsAfterATakeoverIsNotAnnouncedAndIsOverwritten) {
+  a_.store.BeforeNextWrite([&] {
+    LetLeaseRunOutFor(b_);
+    EXPECT_EQ(new_.TakeOver().value().size(), 1);
+  });
+  EXPECT_FALSE(old_.Write("fresh", "unseen").ok());
+  EXPECT_EQ(Record("fresh"), "unseen");
+  EXPECT_TRUE(new_.Write("fresh", "seen").ok());
+  EXPECT_EQ(Record("fresh"), "seen");
+}
+
+TEST_F(Archives, WithoutItsLeaseALeaderWritesNothing) {
+  now_ += kDuration;
+  EXPECT_FALSE(old_.Write("run", "second").ok());
+  EXPECT_EQ(Record(), "first");
+}
+
+TEST_F(Archives, RecordsThatOutliveTheirLeaseRaiseTheNextTerm) {
+  shelf_->jobs.at("run").term = 40;
+  shelf_->lease = {};
+  b_.elector.Step();
+  EXPECT_FALSE(Archive(b_.store, b_.elector, b_.term()).TakeOver().ok());
+  b_.elector.Step();
+  ASSERT_TRUE(b_.elector.Holds(41));
+  EXPECT_EQ(Archive(b_.store, b_.elector, 41).TakeOver().value().at(0).record, "first");
+}
+
+}  // namespace
+}  // namespace gradcoord::server
