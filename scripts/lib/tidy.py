@@ -63,7 +63,7 @@ def real_path(name: str) -> Path:
 def find_inputs(tidy: Path, database: Path, units: dict[Path, Unit], jobs: int) -> None:
     """Asks the same Clang what each unit includes. One that does not preprocess gets no inputs."""
     scanner = tidy.with_name("clang-scan-deps")
-    command = [str(scanner), f"-compilation-database={database}", f"-j={jobs}"]
+    command = [str(scanner), f"-compilation-database={database}", "-j", str(jobs)]
     rules = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False).stdout
     for rule in rules.replace("\\\n", " ").splitlines():
         names = re.findall(r"(?:\\.|[^\s\\])+", rule.partition(": ")[2])
