@@ -87,10 +87,11 @@ int main(int argc, char** argv) try {
   namespace server = gradcoord::server;
   if (argc != 4) return 2;
   std::signal(SIGPIPE, SIG_IGN);
+  std::cout << std::unitbuf;
   const auto store = server::OpenKubernetesStore({argv[1], argv[2], argv[3]});
-  std::cout << server::Outcome(store.status()) << std::endl;
+  std::cout << server::Outcome(store.status()) << '\n';
   for (std::string line; store.ok() && std::getline(std::cin, line);) {
-    std::cout << server::Perform(**store, server::Json::parse(line)) << std::endl;
+    std::cout << server::Perform(**store, server::Json::parse(line)) << '\n';
   }
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';

@@ -85,12 +85,11 @@ class Collection {
                           std::to_string(kPageItems) + "&continue=" + UrlEscape(position)});
   }
 
-  absl::StatusOr<StoreVersion> Swap(Json object, const StoreVersion& version) {
+  absl::StatusOr<StoreVersion> Swap(const Json& object, const StoreVersion& version) {
     const std::string name = TextAt(object, "/metadata/name");
     const absl::StatusOr<Json> stored = api_.Send(
-        version.empty()
-            ? Call{"create " + Describe(name), "POST", path_, "", std::move(object)}
-            : Call{"update " + Describe(name), "PUT", PathOf(name), "", std::move(object)});
+        version.empty() ? Call{"create " + Describe(name), "POST", path_, "", object}
+                        : Call{"update " + Describe(name), "PUT", PathOf(name), "", object});
     if (stored.ok()) return VersionOf(*stored);
     return version.empty() ? stored.status() : GoneIsChanged(stored.status());
   }
