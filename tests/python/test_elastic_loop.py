@@ -7,7 +7,8 @@ import elastic_support  # noqa: F401 (before any test starts the process that wo
 
 from processes import process_state, wait_for
 
-TIMERS = ("--silence-timeout", "4s", "--gather", "200ms")
+SILENCE = ("--silence-timeout", "4s")
+TIMERS = (*SILENCE, "--gather", "200ms")
 
 
 def repeats(worker):
@@ -51,8 +52,14 @@ def test_ddp_loses_no_step_while_one_worker_has_the_state(pool, serve, tmp_path)
 
     server.send_signal(signal.SIGKILL)
     server.wait()
-    serve(*flags, listen=server.address)
+    server = serve(*flags, listen=server.address)
     assert pool.trains_with(a, b, d) == epoch
+    server.send_signal(signal.SIGKILL)
+    server.wait()
+    # This one knows nothing of the job. It waits for all three, however slow one is.
+    serve(*SILENCE, "--gather", "60s", listen=server.address)
+    wait_for(lambda: a.steps[-1]["epoch"] > epoch, lambda: repr(a))
+    pool.trains_with(a, b, d)
 
     # The others are blocked in Gloo, whose connections stay open.
     d.trap("backward", "SIGSTOP")

@@ -132,9 +132,30 @@ def test_newcomer_does_not_restart_a_job_that_a_node_has_finished(pool, agent, s
     assert {line["epoch"] for node in (a, b, late) for line in node.steps} == {name}
 
 
-def test_missing_address_is_explained(agent):
-    node = agent("--nnodes=1:2")
-    assert node.wait() == 1 and "--rdzv-endpoint=HOST:PORT" in node.output, node
+def test_spare_replaces_a_node_that_has_no_restarts_left(pool, agent, serve):
+    server = serve()
+    common = (f"--rdzv-endpoint={server.address}", "--nnodes=1", "--max-restarts=1")
+    a = agent(*common)
+    first = pool.trains_with(a)
+    server.send_signal(signal.SIGKILL)  # It has no store, so there is a new round.
+    server.wait()
+    serve(listen=server.address)
+    wait_for(lambda: a.steps[-1]["epoch"] != first, lambda: repr(a))
+    spare = agent(*common)
+    spare.wait_for_output("the rest are spares")
+    wait_for(lambda: (a.folder / "fail").touch() or not a.process.is_alive(), lambda: repr(a))
+    assert a.wait() == 1
+    pool.trains_with(spare)
+    pool.stop()
+    assert spare.wait() == 0
+
+
+def test_missing_address_and_missing_nodes_are_explained(agent, serve):
+    lost = agent("--nnodes=1:2")
+    lone = agent("--nnodes=2", f"--rdzv-endpoint={serve().address}", "--rdzv-conf=join_timeout=2")
+    assert lost.wait() == 1 and "--rdzv-endpoint=HOST:PORT" in lost.output, lost
+    assert lone.wait() == 1 and "waits for 1 more worker" in lone.output, lone
+    assert "RendezvousTimeoutError" in lone.output
 
 
 def test_wheel_has_the_entry_point_of_the_build_tree():
