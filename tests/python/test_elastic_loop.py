@@ -4,7 +4,6 @@ import itertools
 import signal
 
 import elastic_support  # noqa: F401 (before any test starts the process that workers fork from)
-
 from processes import process_state, wait_for
 
 SILENCE = ("--silence-timeout", "4s")

@@ -13,6 +13,11 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from torch import nn
+
+import gradcoord.torch
+from gradcoord.torch._store import EpochStore
+
 from elastic_support import (
     MAX_NORM,
     ROWS,
@@ -23,11 +28,6 @@ from elastic_support import (
     state_of,
     wrap,
 )
-from torch import nn
-
-import gradcoord.torch
-from gradcoord.torch._store import EpochStore
-
 from processes import wait_for
 
 ROOT = Path(__file__).parents[2]

@@ -8,9 +8,9 @@ import tomllib
 from importlib.metadata import entry_points
 from pathlib import Path
 
-from elastic_support import spring
 import pytest
 
+from elastic_support import spring
 from processes import is_alive, wait_for
 
 # It imports torch only when asked, since that takes seconds.
