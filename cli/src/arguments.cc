@@ -176,13 +176,13 @@ void CheckServe(const CLI::App& serve) {
   if (given("--state-dir") && given("--kubernetes-store")) {
     Refuse("give --state-dir or --kubernetes-store, but not both");
   }
-  for (const auto& [flag, needed] : std::initializer_list<std::pair<std::string, std::string>>{
+  for (const auto& [flag, needed] : std::initializer_list<std::pair<const char*, const char*>>{
            {"--kubernetes-namespace", "--kubernetes-store"},
            {"--kubernetes-credentials", "--kubernetes-store"},
            {"--tls-cert", "--tls-key"},
            {"--tls-key", "--tls-cert"},
            {"--tls-client-ca", "--tls-cert"}}) {
-    if (given(flag) && !given(needed)) Refuse(flag + " needs " + needed);
+    if (given(flag) && !given(needed)) Refuse(std::string(flag) + " needs " + needed);
   }
 }
 

@@ -93,6 +93,7 @@ void Host::Follow(const Tenure::Report& report) {
     Say(false, (handing_over_until_ ? "handing over: " : "standing by: ") + leader_ +
                    " leads term " + to_string(report.term));
   }
+  if (failed_) return;
   // A leader has its jobs in memory, and serves them whatever becomes of the store.
   if (absl::IsDataLoss(report.failure) && !leading_ && !report.leading) return Fail(report.failure);
   const std::string error = MessageOf(report.failure);
@@ -142,7 +143,7 @@ void Host::HandOver(Time patience, Time now) {
 }
 
 void Host::Fail(const absl::Status& status) {
-  if (std::exchange(failed_, true)) return;
+  failed_ = true;
   store_error_ = MessageOf(status);
   tenure_->Resign();
   if (!started_) {

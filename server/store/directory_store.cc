@@ -157,7 +157,7 @@ class DirectoryStore final : public Store {
                                     std::span<const std::string> values,
                                     const StoreVersion& version) const {
     const Sealed sealed = Seal(fields, values);
-    const absl::Status status =
+    absl::Status status =
         staging_.Swap(path, sealed.bytes, [&] { return Expect(path, fields, version); });
     if (!status.ok()) return status;
     return sealed.checksum;

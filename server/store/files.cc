@@ -40,10 +40,11 @@ int WriteAndSync(const Path& path, std::string_view contents) {
   return fsync(file.get()) == 0 ? 0 : errno;
 }
 
-std::error_code Delete(const Path& path) {
+// Returns errno.
+int Delete(const Path& path) {
   std::error_code error;
   std::filesystem::remove_all(path, error);
-  return error;
+  return error.value();
 }
 
 absl::Status Contended(const Path& target) {
@@ -137,9 +138,9 @@ absl::Status Staging::VoidRivals(const Path& claim) const {
   for (const Path& other : *claims) {
     if (other == claim || other.stem().stem() != claim.stem().stem()) continue;
     // Either error means that the rival has just finished, which the check will show.
-    const std::error_code error = Delete(other);
-    if (error && error.value() != ENOENT && error.value() != ENOTEMPTY) {
-      return FileError("remove", other, error.value());
+    const int error = Delete(other);
+    if (error != 0 && error != ENOENT && error != ENOTEMPTY) {
+      return FileError("remove", other, error);
     }
   }
   return absl::OkStatus();

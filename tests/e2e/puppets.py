@@ -86,6 +86,7 @@ class Puppet:
         self.busy = False
         self.failures = []  # What on_failure was given, as far as has been read.
         self.warnings = []
+        self._waiting_for = ""
         self._tensors = []
         self._replies = []
         self._unread = b""
@@ -130,6 +131,9 @@ class Puppet:
         self._read_until(lambda: self.warnings, "on_warning")
         return self.warnings[0]
 
+    def wait_until_told(self, phrase):
+        self._read_until(lambda: phrase in self._waiting_for, f"on_waiting to say {phrase!r}")
+
     def freeze(self):
         self.process.send_signal(signal.SIGSTOP)
         wait_for(lambda: process_state(self.process.pid) == "T", "the puppet to stop")
@@ -164,6 +168,8 @@ class Puppet:
                     self.failures.append(Error(**vars(line.failure)))
                 elif hasattr(line, "warning"):
                     self.warnings.append(line.warning)
+                elif hasattr(line, "waiting_for"):
+                    self._waiting_for = line.waiting_for
                 else:
                     self._replies.append(line)
 

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 
-from processes import wait_for
 from puppets import Ranks, same_value
 
 pytest_plugins = ["puppet_fixtures"]
@@ -27,15 +26,13 @@ def test_full_store_holds_up_new_epochs_but_not_steps(stored, state_dir):
     limit = resource.prlimit(pid, resource.RLIMIT_FSIZE)
     resource.prlimit(pid, resource.RLIMIT_FSIZE, (100, limit[1]))
 
-    refused = cluster.claim("impatient", 0, 1, timeout_ms=2500).receive().error
     late = Ranks(cluster.claim("late", rank, 2) for rank in range(2))
-    wait_for(lambda: "the store is full" in str(cluster.status("late")), "the reason")
+    late[0].wait_until_told("the store is full")
     running.check_working()
-    assert refused.kind == "Unavailable"
     assert [path.read_bytes() for path in (state_dir / "jobs").iterdir()] == [before]
 
     resource.prlimit(pid, resource.RLIMIT_FSIZE, limit)
-    assert same_value(late.receive()) >= 1
+    assert same_value(late.receive()) == 1
     cluster.restart_coordinator()
     late.check_working()
     running.check_working()

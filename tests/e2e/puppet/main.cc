@@ -224,6 +224,7 @@ class Puppet {
     }
     options.on_failure = [](const Error& error) { Print({{"failure", Write(error)}}); };
     options.on_warning = [](const StallWarning& warning) { Print({{"warning", warning.message}}); };
+    options.on_waiting = [](const std::string& what) { Print({{"waiting_for", what}}); };
     absl::StatusOr<Job> job = Connect(std::move(options));
     if (!job.ok()) return job.status();
     return Json(job_.emplace(*std::move(job)).epoch());
