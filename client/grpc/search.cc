@@ -14,6 +14,8 @@ namespace {
 // An address gets this long to itself. A frozen one then costs less than a coordinator's grace, and
 // a sound one leaves the others with no connection to hold.
 constexpr std::chrono::milliseconds kHeadStart(150);
+// How long silent addresses are waited for once another has shown a fault in credentials.
+constexpr std::chrono::seconds kLastChance(1);
 
 std::vector<std::string> LookUp(const std::string& host, int flags) {
   addrinfo hints{};
@@ -62,10 +64,19 @@ const std::string& Search::name() const {
   return secrets_.server_name.empty() ? target_.given.host : secrets_.server_name;
 }
 
+bool Search::busy() const {
+  return !resolved_ || !untried_.empty() || !handshakes_.empty() || (give_up_at_ && dialling_ > 0);
+}
+
 std::optional<Address> Search::Next() {
+  const auto now = std::chrono::steady_clock::now();
+  if (give_up_at_ && now >= *give_up_at_) give_up_at_.reset();
   handshakes_.remove_if([&](Handshake& handshake) {
     if (!handshake.Poll()) return false;
-    if (handshake.finding()) trouble_ = *handshake.finding();
+    if (handshake.finding()) {
+      trouble_ = *handshake.finding();
+      give_up_at_ = now + kLastChance;
+    }
     return true;
   });
   if (!resolved_) {
@@ -75,7 +86,6 @@ std::optional<Address> Search::Next() {
     untried_.assign(ips->begin(), ips->end());
     if (ips->empty()) trouble_ = {"the host is unknown"};
   }
-  const auto now = std::chrono::steady_clock::now();
   if (untried_.empty() || now < next_at_) return std::nullopt;
   next_at_ = now + kHeadStart;
   ++dialling_;

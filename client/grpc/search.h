@@ -50,10 +50,10 @@ class Search {
   void OnFailed(const Address& ip, std::string cause, bool examine);
 
   // Whether it has more to do than to wait for the dials.
-  bool busy() const { return !resolved_ || !untried_.empty() || !handshakes_.empty(); }
+  bool busy() const;
 
-  // Whether every address has failed.
-  bool failed() const { return !busy() && dialling_ == 0; }
+  // Whether every address has failed, or one has for its credentials and the rest are silent.
+  bool failed() const { return !busy() && (dialling_ == 0 || !trouble_.advice.empty()); }
 
   // The most telling so far.
   const Trouble& trouble() const { return trouble_; }
@@ -66,6 +66,7 @@ class Search {
   std::deque<std::string> untried_;
   std::chrono::steady_clock::time_point next_at_;
   int dialling_ = 0;
+  std::optional<std::chrono::steady_clock::time_point> give_up_at_;
   std::list<Handshake> handshakes_;
   Trouble trouble_{"it did not answer"};
 };

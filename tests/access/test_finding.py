@@ -89,6 +89,10 @@ def test_name_with_dead_and_frozen_addresses_reaches_the_sound_one(serve, caller
     point("127.0.0.2", "127.0.0.3", "127.0.0.4")
     callers.job(f"pods.test:{port}", **inside).step()
     assert callers.jobs(f"pods.test:{port}", **inside) == ["run"]
+    # Nor does the frozen one hide what is wrong with the other.
+    inside["env"] |= {"GRADCOORD_TLS_CA": None} if tls else ca.env
+    worker = callers.worker(f"pods.test:{port}", job="other", **inside)
+    worker.wait_for_output("AuthError: .*it (wants|does not use) TLS")
 
 
 def test_job_follows_a_name_to_its_new_address(serve, callers, hosts, tmp_path):

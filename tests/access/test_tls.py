@@ -4,6 +4,7 @@ import socket
 
 import pytest
 
+from callers import PATIENT, Volume
 from certificates import EXPIRED, NOT_YET, Authority, Pair, openssl
 from processes import wait_for
 from tls_server import TlsServer
@@ -71,17 +72,18 @@ def test_coordinator_whose_certificate_is_out_of_date_or_a_clients_is_refused(ca
             callers.refused(server.address, ca.env, fact)
 
 
-def test_certificates_that_expire_while_served_are_refused_from_then_on(serve, callers, ca):
-    # Long enough for a busy machine to start the coordinator.
-    brief = {"valid_s": (-60, 6)}
-    client = ca.client(**brief)
-    expiring = serve(*ca.server(**brief).flags)
-    job = callers.job(expiring.address, ca.env)
-    lasting = serve(*ca.server().flags, "--tls-client-ca", ca.cert)
-    callers.ask(lasting.address, ca.env | client.env).wait()
-    expiring.wait_for_output("the TLS certificate expired on")
-    callers.refused(expiring.address, ca.env, '"CN=coordinator" expired on')
-    callers.refused(lasting.address, ca.env | client.env, '"CN=worker" expired on')
+def test_certificate_that_expires_while_served_stops_only_new_callers(serve, callers, ca, tmp_path):
+    files = Volume(tmp_path / "tls", **vars(ca.server()))
+    server = serve(*Pair(files.cert, files.key).flags, *PATIENT)
+    job = callers.job(server.address, ca.env)
+    # On a busy machine a brief one may expire before it is loaded.
+    for tries, life_s in enumerate((2, 8, 32)):
+        files.update(**vars(ca.server(valid_s=(-60, life_s))))
+        server.wait_for_output(rf"(?s)((reloaded|keeping the old).*){{{tries + 1}}}")
+        if "reloaded" in server.stderr:
+            break
+    server.wait_for_output("the TLS certificate expired on")
+    callers.refused(server.address, ca.env, '"CN=coordinator" expired on')
     job.step()
 
 
