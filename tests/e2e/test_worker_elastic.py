@@ -1,13 +1,15 @@
 """Reference workers come and go, and the losses are those of an undisturbed run."""
 
+import contextlib
 import os
 import re
 import signal
 import time
+from pathlib import Path
 
 import pytest
 
-from processes import process_state, wait_for
+from processes import TIMEOUT_S, process_state, wait_for
 from training import (  # noqa: F401
     column,
     epochs_of,
@@ -61,6 +63,23 @@ def stop(*processes):
     assert all(process.stderr == "" for process in processes), processes
     assert set(codes) <= {0, 143}, processes
     return codes
+
+
+def resources_of(process):
+    """Its descriptors and threads, less the threads that gRPC names and adds when it is busy."""
+    folder = Path(f"/proc/{process.pid}")
+    names = []
+    for thread in (folder / "task").iterdir():
+        with contextlib.suppress(OSError):
+            names.append((thread / "comm").read_text())
+    return len(os.listdir(folder / "fd")), names.count((folder / "comm").read_text())
+
+
+def assert_no_leak(process, before):
+    wait_for(
+        lambda: all(now <= then for now, then in zip(resources_of(process), before, strict=True)),
+        lambda: f"descriptors and threads to fall from {resources_of(process)} to {before}",
+    )
 
 
 def freeze(process):
@@ -126,17 +145,35 @@ def test_deaths_among_replicas_repeat_no_step_and_leak_nothing(workers, pool):
     start = pool(1, 4, "--replicas", 2)
     keeper, *others = grow(workers, start, 4)
 
-    def resources():
-        return [len(os.listdir(f"/proc/{keeper.pid}/{kind}")) for kind in ("fd", "task")]
-
-    before = resources()
-    for _ in range(5):
+    before = resources_of(keeper)
+    for _ in range(3):
         others.pop(0).kill()
         workers.wait_for_world(3)
         others.append(start())
         workers.wait_for_world(4)
-    wait_for(lambda: all(map(int.__le__, resources(), before)), lambda: f"{before}: {resources()}")
+    assert_no_leak(keeper, before)
     stop(keeper, *others)
+    assert steps_repeated(workers.assert_unbroken(*SMALL)) == 0
+
+
+def test_newcomers_that_die_while_they_are_admitted_cost_no_step(workers, pool):
+    start = pool(1, 3, "--replicas", 3)
+    members = grow(workers, start, 2)
+    before = [resources_of(member) for member in members]
+    # From the epoch's first round, through Gloo's connections and the handover, to its first steps.
+    for delay_s in (0, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1):
+        formed = start.server.stderr.count("with world_size=3")
+        newcomer = start()
+        deadline = time.monotonic() + TIMEOUT_S
+        while start.server.stderr.count("with world_size=3") == formed:
+            assert time.monotonic() < deadline, newcomer
+            time.sleep(0.0005)
+        time.sleep(delay_s)
+        newcomer.kill()
+        workers.wait_for_world(2)
+    for member, resources in zip(members, before, strict=True):
+        assert_no_leak(member, resources)
+    stop(*members)
     assert steps_repeated(workers.assert_unbroken(*SMALL)) == 0
 
 

@@ -101,7 +101,7 @@ Engine::~Engine() = default;
 
 absl::StatusOr<Engine> Engine::Connect(const Sharding& sharding, const EngineOptions& options) {
   auto state = std::make_unique<State>(sharding);
-  const absl::Status status =
+  absl::Status status =
       Catching("connect from " + options.host + " to the other ranks, which must reach it over TCP",
                [&] { state->Connect(options); });
   if (!status.ok()) return status;
@@ -124,7 +124,7 @@ absl::StatusOr<bool> Engine::Reduce(std::span<const float> whole, std::span<floa
   State& state = *state_;
   const size_t stride = state.own_gradients.size();
   GRADCOORD_CHECK(slice.size() + 1 == stride);
-  const absl::Status status = Catching("reduce the gradients", [&] {
+  absl::Status status = Catching("reduce the gradients", [&] {
     state.sharding.Split(whole, state.gradients, /*spare=*/1);
     for (size_t end = stride; end <= state.gradients.size(); end += stride) {
       state.gradients[end - 1] = flag ? 1 : 0;
