@@ -24,6 +24,7 @@ OUTER_NAMESPACE = "GRADCOORD_CHAOS_OUTER_NAMESPACE"
 # A job ends after so many steps or episodes, and another begins. Late in a long run the learning
 # rate is so low that a lost update would hardly show.
 JOB_STEPS, JOB_EPISODES = 2000, 30
+WEIGHTS = {"member": 6, "leader": 2}  # How often a target is drawn, if not once.
 
 
 def parse_arguments():
@@ -58,14 +59,17 @@ def enter_namespace(partitions):
 
 def plan_episodes(draw, kinds, count):
     """First each kind alone, for long enough to bite. Then at random, with some overlapping."""
+
+    def pick(among, number):
+        return draw.choices(among, [WEIGHTS.get(kind.target, 1) for kind in among], k=number)
+
     episodes = [([kind], True) for kind in kinds[:count]]
     count -= len(episodes)
     while count > 0:
-        # Otherwise few episodes would be without a fault that excuses anything.
-        harm = draw.choice(kinds).harm
-        allowed = [kind for kind in kinds if kind.harm <= harm]
-        weights = [3 if kind.target in ("member", "leader") else 1 for kind in allowed]
-        chosen = draw.choices(allowed, weights, k=min(draw.randint(1, 3), count))
+        # The first is the worst, or few episodes would be without a fault that excuses anything.
+        chosen = pick(kinds, 1)
+        milder = [kind for kind in kinds if kind.harm <= chosen[0].harm]
+        chosen += pick(milder, min(draw.randint(0, 2), count - 1))
         episodes.append((chosen, draw.random() < 0.5))
         count -= len(chosen)
     return episodes
