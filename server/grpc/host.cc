@@ -73,7 +73,7 @@ Message Host::Refresh(Time now) {
   const bool began = report.leading && !leading_ && !failed_;
   if (began) Lead(report, now);
   if (leading_) {
-    SetLease(report.has_lease, now);
+    SetLease(report.has_lease, now, MessageOf(report.lease_failure));
     for (const Tenure::Written& write : report.written) {
       if (options_.observer) options_.observer->OnStoreWrite(write.status.ok(), write.duration);
       coordinator_->OnStored(
@@ -127,10 +127,9 @@ void Host::StandBy() {
   leading_ = false;
 }
 
-void Host::SetLease(bool held, Time now) {
-  if (std::exchange(has_lease_, held) == held) return;
-  coordinator_->SetLease(held, now);
-  if (handing_over_until_) return;
+void Host::SetLease(bool held, Time now, const std::string& why) {
+  coordinator_->SetLease(held, now, why);
+  if (std::exchange(has_lease_, held) == held || handing_over_until_) return;
   Say(!held, held ? "the lease is renewed"
                   : "the lease has run out: rounds go on, but nobody is evicted and no epoch forms "
                     "until it is renewed");

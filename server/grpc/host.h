@@ -56,7 +56,7 @@ class Host {
   void Lead(const Tenure::Report& report, Time now);
   void StandBy();
   void Follow(const Tenure::Report& report);
-  void SetLease(bool held, Time now);
+  void SetLease(bool held, Time now, const std::string& why = "");
   void Fail(const absl::Status& status);
   void TellRole();
   void Say(bool warning, const std::string& text) const;

@@ -60,7 +60,8 @@ class Coordinator::Impl {
     RemoveIfEnded(*found->second);
   }
 
-  void SetLease(bool held, Time now) {
+  void SetLease(bool held, Time now, const std::string& why) {
+    office_.lease_trouble = why;
     if (std::exchange(office_.has_lease, held) || !held) return;
     for (auto& [name, job] : jobs_) job->OnLeaseRegained(now);
   }
@@ -243,7 +244,9 @@ void Coordinator::OnStored(const std::string& job, const std::optional<std::stri
   impl_->OnStored(job, failure, now);
 }
 
-void Coordinator::SetLease(bool held, Time now) { impl_->SetLease(held, now); }
+void Coordinator::SetLease(bool held, Time now, const std::string& why) {
+  impl_->SetLease(held, now, why);
+}
 
 void Coordinator::Watch() { impl_->Watch(); }
 

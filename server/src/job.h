@@ -21,6 +21,7 @@ struct Office {
   Config config;
   std::optional<v1::Leadership> leadership;  // Absent if there is no store.
   bool has_lease = true;
+  std::string lease_trouble;  // Why it has none, if that is known.
 };
 
 // Which processes a job has, whether they are alive, when an epoch forms, and what is stored.

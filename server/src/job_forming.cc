@@ -105,7 +105,10 @@ int Job::Newcomers() const {
 }
 
 std::string Job::WaitingFor() const {
-  if (!office_.has_lease) return "its coordinator to renew its lease";
+  if (!office_.has_lease) {
+    const std::string& why = office_.lease_trouble;
+    return "its coordinator to renew its lease" + (why.empty() ? "" : ": " + why);
+  }
   if (store_failure_) return "its coordinator's store: " + *store_failure_;
   if (recovery_ && !recovery_->owing().empty()) {
     const std::vector<int> owing(recovery_->owing().begin(), recovery_->owing().end());

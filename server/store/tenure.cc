@@ -32,6 +32,7 @@ Tenure::Report Tenure::Poll() {
   report.has_lease = report.leading && elector_.Holds(standing.term);
   report.leader = std::move(standing.leader);
   report.failure = standing.failure.ok() ? jobs_failure_ : standing.failure;
+  report.lease_failure = standing.failure;
   report.known = standing.known && (report.leading || !standing.leading || !report.failure.ok());
   if (report.leading) {
     report.jobs.swap(jobs_);

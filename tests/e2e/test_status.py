@@ -78,7 +78,8 @@ def test_status_of_an_idle_coordinator_shows_no_jobs(status, coordinator):
     assert status(coordinator.address).stdout.endswith(f" at {coordinator.address}: no jobs\n")
     reply = json.loads(status(coordinator.address, "--json").stdout)
     assert re.fullmatch(r"\d+\.\d+\.\d+", reply.pop("version"))
-    assert reply == {"address": coordinator.address, "jobs": [], "standby": False} | dict.fromkeys(["leader", "term", "store_error"])
+    no_store = {"standby": False, "leader": None, "term": None, "store_error": None}
+    assert reply == {"address": coordinator.address, "jobs": []} | no_store
 
 
 def test_status_of_a_forming_job_names_the_ranks_that_have_not_started(

@@ -17,8 +17,9 @@ def try_to_serve(processes, bin_dir):
     return lambda folder, *wrapper: processes.run(*wrapper, *command, folder)
 
 
-def test_full_store_holds_up_new_epochs_but_not_steps(stored, state_dir):
-    cluster = stored(log_level="off")  # The limit is also on the file that the log goes to.
+@pytest.mark.parametrize("lease", ["10m", "1s"])
+def test_full_store_holds_up_new_epochs_but_not_steps(stored, state_dir, lease):
+    cluster = stored(lease_duration=lease, log_level="off")  # The log's file is limited too.
     running = cluster.job(2)
     (record,) = (state_dir / "jobs").iterdir()
     before = record.read_bytes()
@@ -69,6 +70,16 @@ def test_corrupt_file_is_named_and_kept_and_the_job_goes_on_once_it_is_mended(
         path.write_bytes(good)
     cluster.start_coordinator()
     ranks.check_working()
+
+
+def test_job_whose_record_is_given_up_rejoins(stored, state_dir):
+    cluster = stored()
+    ranks = cluster.job(2)
+    cluster.coordinator.kill()
+    next(state_dir.glob("jobs/*")).unlink()
+    cluster.start_coordinator()
+    assert {reply.error.kind for reply in ranks.call("barrier")} == {"MembershipChanged"}
+    ranks.check_rejoins()
 
 
 def test_standby_that_finds_a_corrupt_record_on_taking_over_exits(stored, state_dir):

@@ -97,6 +97,8 @@ TEST_F(Failover, OutageStopsNewEpochsButNotRounds) {
                          [&] { return Connect({.address = a_.server->address(), .job = "late"}); });
   EXPECT_TRUE(Eventually([&] { return a_.Status().jobs_size() == 2; }));
   EXPECT_EQ(a_.Status().jobs(1).state(), v1::JobStatus::STATE_FORMING);
+  EXPECT_EQ(a_.Status().jobs(1).waiting_for(),
+            "its coordinator to renew its lease: the shelf is down");
 
   a_.store->Mend();
   EXPECT_TRUE(late.get().ok());

@@ -66,7 +66,8 @@ class Coordinator {
   void OnStored(const std::string& job, const std::optional<std::string>& failure, Time now);
 
   // Without its lease it still completes rounds, but evicts nobody, and forms and stores nothing.
-  void SetLease(bool held, Time now);
+  // Workers that wait for it are told `why`.
+  void SetLease(bool held, Time now, const std::string& why = "");
 
   // Has it report events from now on.
   void Watch();

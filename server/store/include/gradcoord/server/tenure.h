@@ -34,8 +34,9 @@ class Tenure {
     uint64_t term = 0;
     bool leading = false;  // It has taken over the jobs of `term`.
     bool has_lease = false;
-    std::string leader;    // The address of another that leads.
-    absl::Status failure;  // Why the store cannot be used just now.
+    std::string leader;          // The address of another that leads.
+    absl::Status failure;        // Why the store cannot be used just now.
+    absl::Status lease_failure;  // The same, if it concerns the lease. It names no job.
 
     std::vector<StoredJob> jobs;   // In the first report of a term that it leads.
     std::vector<Written> written;  // Of this term, in order.
