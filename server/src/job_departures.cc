@@ -93,7 +93,7 @@ void Job::ReleaseLeavers(Time now) {
       Unrank(seat, seat.finished ? Member::STATE_FINISHED : Member::STATE_LEFT);
       seat.version_needed = version_;
     }
-    const bool in_vain = office_.has_lease && lingered >= kStoreLinger;
+    const bool in_vain = office_.has_lease && now >= lenient_until_ && lingered >= kStoreLinger;
     if (stored_version_ >= seat.version_needed || in_vain) Vacate(id, std::nullopt);
   }
 }

@@ -45,7 +45,11 @@ TEST_F(OutageTest, LeaverWaitsForALeaderThatCanStoreItsDeparture) {
   SetLease(false);
   job[1].Leave();
   cluster_.Wait(seconds(12));
+  SetLease(true);
+  cluster_.store_failure = "it is full";
+  cluster_.Wait(seconds(1));
   EXPECT_FALSE(job[1].session.closed());
+  cluster_.store_failure.reset();
   cluster_.Restart();
   cluster_.Wait(seconds(30));
   EXPECT_TRUE(job[1].session.closed());
@@ -97,6 +101,29 @@ TEST_F(OutageTest, ReplayedErrorThatIsMalformedReachesNobody) {
   cluster_.Wait(seconds(1));
   job[0].Call(Barrier());
   EXPECT_TRUE(Failed(job[0], {ErrorKind::kMembershipChanged, {1}, {"an error is malformed"}}));
+}
+
+TEST_F(OutageTest, MemoryOfSeveralPartsIsReplayedWhole) {
+  Job& job = cluster_.Start(2);
+  for (const char* key : {"a", "b", "c"}) job[0].SetKey(key, std::string(900000, *key));
+  cluster_.Restart();
+  for (const char* key : {"a", "b", "c"}) {
+    job[1].GetKey(key);
+    EXPECT_TRUE(job[1].answer.value().value == std::string(900000, *key)) << key;
+  }
+}
+
+TEST_F(OutageTest, NewestLayoutGoesOnAfterOlderOnesWereDropped) {
+  Job& job = cluster_.Start(2);
+  const auto declare = [&] {
+    for (Worker& worker : job) worker.Declare({{.name = "w", .shape = {1}, .replicas = 2}});
+    return job[0].answer.value().result.declared().layout();
+  };
+  for (int count = 0; count < 300; ++count) declare();
+  cluster_.Restart();
+  for (Worker& worker : job) worker.Step({{3}});
+  EXPECT_EQ(job[0].step().norm(), 3);
+  EXPECT_EQ(declare(), 301U);
 }
 
 class PoolOutageTest : public OutageTest {

@@ -61,6 +61,9 @@ void Ledger::OnCall(const Account& account, int index, bool leaving) {
   Round& round = epochs_.at(account.formation).rounds[index];
   ++round.callers;
   round.leaving = round.leaving || leaving;
+  for (const Account* other : arrived_) {
+    if (other->announced == 0) round.newcomers.insert(other);
+  }
 }
 
 void Ledger::OnResult(Account& account, int index, const client::Answer& answer, uint64_t term) {
@@ -85,7 +88,7 @@ void Ledger::OnResult(Account& account, int index, const client::Answer& answer,
   }
   const bool ending = answer.result.ending();
   if (op == Op::kStep) account.ending = ending;
-  if (ending != account.ending || (op == Op::kStep && round.leaving && !ending)) {
+  if (ending != account.ending || (op == Op::kStep && !MayEnd(epoch, round, ending))) {
     violate("is wrong about the epoch's end");
   }
   if (index == epoch.restored_at && !account.state) account.state = epoch.start;
@@ -206,6 +209,15 @@ void Ledger::CheckAgreement(const Account& account, Epoch& next) {
                          next.roster->joined.ShortDebugString());
   }
   next.survivors.insert(account.rank);
+}
+
+// Whether a step may say so about the epoch's end.
+bool Ledger::MayEnd(const Epoch& epoch, const Round& round, bool ending) const {
+  if (round.leaving) return ending;
+  if (epoch.plan.world_size == course_.max_workers) return !ending;
+  const auto waits = [](const Account* newcomer) { return !newcomer->may_blame; };
+  return ending || site_.climate().faults > 0 || finished() ||
+         std::none_of(round.newcomers.begin(), round.newcomers.end(), waits);
 }
 
 void Ledger::Apply(Account& account, Round& round, const v1::Result& result) {

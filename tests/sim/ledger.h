@@ -58,6 +58,7 @@ class Ledger {
   // Whether nothing has gone wrong in the account's epoch that workers may rightly notice.
   bool Untroubled(const Account& account) const;
 
+  void OnArrival(const Account& account) { arrived_.insert(&account); }
   void OnAnnounced(Account& account, const Roster& roster, int rank, uint64_t term);
   void OnJoined(Account& account, const Roster& roster, int rank);
   void OnCall(const Account& account, int index, bool leaving);
@@ -72,6 +73,7 @@ class Ledger {
   struct Round {
     size_t callers = 0;
     bool leaving = false;
+    std::set<const Account*> newcomers;  // Those that waited before it was complete.
     std::string answer;
     State after;
     std::map<int, uint64_t> heard;  // From which term, by rank.
@@ -96,12 +98,14 @@ class Ledger {
   bool IsSurvivor(const Account& account, uint64_t term) const;
   void CheckHolder(const Account& account, Epoch& epoch, int rank, bool survivor, uint64_t term);
   void CheckAgreement(const Account& account, Epoch& next);
+  bool MayEnd(const Epoch& epoch, const Round& round, bool ending) const;
   void Apply(Account& account, Round& round, const v1::Result& result);
 
   Course course_;
   const Site& site_;
   Schedule& schedule_;
   std::map<int, Epoch> epochs_;  // By formation.
+  std::set<const Account*> arrived_;
   State checkpoint_;
   std::set<uint64_t> steps_done_;
 };

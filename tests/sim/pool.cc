@@ -164,9 +164,13 @@ void Pool::DismissStragglers() {
   const bool finished_well = std::any_of(finishers_.begin(), finishers_.end(), [&](auto* trainee) {
     return ledger_.Untroubled(trainee->account());
   });
+  // Once the record is removed, only the coordinator that saw the end knows of it.
+  const bool remembered = std::none_of(finishers_.begin(), finishers_.end(), [&](auto* trainee) {
+    return site_.IsOver(trainee->account().term);
+  });
   for (const auto& trainee : trainees_) {
     if (!trainee->running()) continue;
-    if (finished_well && !trainee->account().may_blame &&
+    if (remembered && finished_well && !trainee->account().may_blame &&
         std::find(spares_.begin(), spares_.end(), trainee.get()) != spares_.end()) {
       ledger_.Violate(trainee->account(), "was never told that the job had finished");
     }

@@ -133,7 +133,8 @@ void Process::Pump() {
     if (!std::exchange(waiting_, false)) return schedule_.Violate(Name() + " was answered twice");
     OnAnswer(*answer);
   }
-  if (session_.closed()) OnClosed(dismissed());
+  if (!session_.closed()) return;
+  OnClosed(dismissed() && handling_->goodbye().error().kind() != v1::ERROR_KIND_UNAVAILABLE);
 }
 
 void Process::Perform(const client::Session::Action& action) {

@@ -17,6 +17,10 @@ Trainee::Trainee(const v1::Join& identity, int number, Supervisor& supervisor, L
   Work({}, &Trainee::Join);
 }
 
+void Trainee::OnArrival(const v1::WorkerMessage& message) {
+  if (message.has_join()) ledger_.OnArrival(account_);
+}
+
 void Trainee::OnAnnounced(const Roster& roster, int rank, uint64_t term) {
   Process::OnAnnounced(roster, rank, term);
   ledger_.OnAnnounced(account_, roster, rank, term);

@@ -25,6 +25,7 @@ class Trainee final : public Process {
   Trainee(const v1::Join& identity, int number, Supervisor& supervisor, Ledger& ledger, Site& site,
           Schedule& schedule);
 
+  void OnArrival(const v1::WorkerMessage& message) override;
   void OnAnnounced(const Roster& roster, int rank, uint64_t term) override;
 
   const Account& account() const { return account_; }
