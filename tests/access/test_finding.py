@@ -68,7 +68,9 @@ def hosts(tmp_path):
     path, switch = tmp_path / "hosts", tmp_path / "nsswitch.conf"
     path.touch()
     switch.write_text("hosts: files\n")
-    script = 'mount --bind "$0" /etc/hosts && mount --bind "$1" /etc/nsswitch.conf && shift && exec "$@"'
+    script = (
+        'mount --bind "$0" /etc/hosts && mount --bind "$1" /etc/nsswitch.conf && shift && exec "$@"'
+    )
     prefix = ("unshare", "--map-root-user", "--mount", "sh", "-c", script, path, switch)
     if not shutil.which("unshare") or subprocess.run([*prefix, "true"]).returncode != 0:
         pytest.skip("this machine does not allow a mount namespace")
