@@ -49,7 +49,7 @@ def openssl(folder, *words):
 def _make(folder, name, issuer, extensions, valid_s, rsa=False):
     folder = folder / f"pair{next(_numbers)}"
     folder.mkdir()
-    for file, text in dict(config=_CONFIG, index="", serial="01\n", ext=extensions).items():
+    for file, text in (("config", _CONFIG), ("index", ""), ("serial", "01\n"), ("ext", extensions)):
         (folder / file).write_text(text)
     kind = ["rsa:2048"] if rsa else ["ec", "-pkeyopt", "ec_paramgen_curve:P-256"]
     request = ["-nodes", "-subj", f"/CN={name}", "-keyout", "key", "-out", "request"]

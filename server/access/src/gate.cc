@@ -191,8 +191,9 @@ class Gate::Impl {
 
   absl::Status LoadTokens(const File& file) {
     auto tokens = credentials::ParseTokens(file);
-    if (tokens.ok()) SetTokens(*std::move(tokens));
-    return tokens.ok() ? absl::OkStatus() : tokens.status();
+    if (!tokens.ok()) return tokens.status();
+    SetTokens(*std::move(tokens));
+    return absl::OkStatus();
   }
 
   absl::Status LoadPair(const File& certificate, const File& key) {
@@ -311,7 +312,7 @@ void Gate::ServeTls(SSL_CTX& context) const {
 
 absl::StatusOr<Pass> Gate::AdmitHttp(std::string_view authorization, const SSL* connection) const {
   if (wants_certificate() && !wants_token()) {
-    const absl::Status status = CheckCertificate(
+    absl::Status status = CheckCertificate(
         connection == nullptr ? "" : credentials::ToPem(credentials::ShownBy(*connection)));
     if (!status.ok()) return status;
   }

@@ -3,13 +3,13 @@
 #include <grpc/grpc_security.h>
 #include <grpcpp/security/server_credentials.h>
 #include <grpcpp/server_context.h>
-#include <grpcpp/version_info.h>
 #if __has_include(<grpc/credentials.h>)
 #include <grpc/credentials.h>
 #endif
 
 #include <mutex>
 #include <string>
+#include <type_traits>
 #include <utility>
 
 namespace gradcoord::access {
@@ -54,9 +54,10 @@ class Fetcher {
   std::shared_ptr<const std::string> given_ca_;
 };
 
-// The C++ API has no fetcher, and its base class came to own the C credentials in gRPC 1.64.
-#if GRPC_CPP_VERSION_MAJOR == 1 && GRPC_CPP_VERSION_MINOR < 64
-class RotatingCredentials final : public grpc::ServerCredentials {
+// The C++ API has no fetcher. Its base class is abstract in gRPC 1.51, and in later releases owns
+// the C credentials.
+template <typename Base, bool kAbstract = std::is_abstract_v<Base>>
+class RotatingCredentials final : public Base {
  public:
   explicit RotatingCredentials(std::shared_ptr<const Gate> gate)
       : fetcher_(std::move(gate)), credentials_(fetcher_.MakeCredentials()) {}
@@ -72,13 +73,13 @@ class RotatingCredentials final : public grpc::ServerCredentials {
   Fetcher fetcher_;
   grpc_server_credentials* credentials_;
 };
-#else
-class RotatingCredentials final : private Fetcher, public grpc::ServerCredentials {
+
+template <typename Base>
+class RotatingCredentials<Base, false> final : private Fetcher, public Base {
  public:
   explicit RotatingCredentials(std::shared_ptr<const Gate> gate)
-      : Fetcher(std::move(gate)), ServerCredentials(MakeCredentials()) {}
+      : Fetcher(std::move(gate)), Base(MakeCredentials()) {}
 };
-#endif
 
 // The caller's own certificate, and then the others that it showed.
 std::string ChainOf(const grpc::ServerContextBase& context) {
@@ -98,7 +99,7 @@ std::string ChainOf(const grpc::ServerContextBase& context) {
 
 std::shared_ptr<grpc::ServerCredentials> Credentials(std::shared_ptr<const Gate> gate) {
   if (!gate->tls()) return grpc::InsecureServerCredentials();
-  return std::make_shared<RotatingCredentials>(std::move(gate));
+  return std::make_shared<RotatingCredentials<grpc::ServerCredentials>>(std::move(gate));
 }
 
 absl::StatusOr<Pass> Admit(const Gate& gate, const grpc::ServerContextBase& context) {
