@@ -10,6 +10,9 @@ namespace {
 
 using std::to_string;
 
+// A Join and its stream's end this close together had both waited for a coordinator that paused.
+constexpr Time kBacklog = std::chrono::milliseconds(5);
+
 JobSize SizeOf(const v1::Join& join) {
   return JobSize::Of(join.world_size(), join.min_workers(), join.max_workers());
 }
@@ -64,6 +67,7 @@ std::optional<Error> Job::Join(StreamId stream, const v1::Join& join, Time now) 
 void Job::OnMessage(SeatId id, const v1::WorkerMessage& message, Time now) {
   Seat& seat = seats_.at(id);
   seat.heard = now;
+  if (message.has_replay() || message.has_receipt()) seat.knocked.reset();
   if (message.has_heartbeat()) return SendPulse(seat);
   if (seat.state == State::kMember && recovery_) {
     // The member repeats its call when it is told that the epoch goes on.
@@ -106,6 +110,7 @@ void Job::OnStreamGone(SeatId id, Time now) {
   Seat& seat = seats_.at(id);
   seat.stream.reset();
   seat.heard = now;
+  seat.searching = seat.knocked && now - *seat.knocked < kBacklog;
   if (seat.state == State::kMember) epoch_->roster()[*seat.rank].stream.reset();
 }
 
@@ -194,6 +199,8 @@ Seat& Job::Sit(StreamId stream, const v1::Join& join, Time now) {
   if (seat.stream && *seat.stream != stream) {
     streams_.Dismiss(*seat.stream, Error{ErrorKind::kUnavailable, "a newer stream took over"});
   }
+  const bool retries = office_.leadership && join.attempt() > 1;
+  if (seat.stream != stream) seat.knocked = retries ? std::optional(now) : std::nullopt;
   seat.attempt = join.attempt();
   seat.known_epoch = join.epoch();
   seat.run = join.run();

@@ -114,7 +114,9 @@ void Job::WatchSeats(Time now) {
     if (recovery_ && seat.rank && recovery_->owing().contains(*seat.rank)) {
       if (quiet >= config_.silence_timeout) absent.push_back(id);
     } else if (!seat.stream) {
-      if (quiet >= config_.grace && now >= lenient_until_) closed.push_back(id);
+      const Time grace =
+          seat.searching ? std::max(config_.grace, config_.silence_timeout) : config_.grace;
+      if (quiet >= grace && now >= lenient_until_) closed.push_back(id);
     } else if (quiet >= config_.silence_timeout) {
       silent.push_back(id);
     } else if (late && seat.state == State::kMember) {

@@ -54,6 +54,9 @@ struct Seat {
 
   std::optional<StreamId> stream;
   Time heard{};  // Its last message, or the closing of its stream.
+  // When it came on a new stream, until it shows that it has read a reply there.
+  std::optional<Time> knocked;
+  bool searching = false;  // It had hung up on that stream unanswered, to try another address.
   int ranks_on_machine = 1;
   int ranks_on_host = 1;
 

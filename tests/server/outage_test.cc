@@ -103,6 +103,30 @@ TEST_F(OutageTest, ReplayedErrorThatIsMalformedReachesNobody) {
   EXPECT_TRUE(Failed(job[0], {ErrorKind::kMembershipChanged, {1}, {"an error is malformed"}}));
 }
 
+TEST_F(OutageTest, WorkerThatHungUpOnAPausedCoordinatorHasTimeToComeBack) {
+  Job& job = cluster_.Start(2);
+  job[1].BreakStream();
+  ASSERT_EQ(job[1].streams_opened, 2);
+  job[1].unreachable = true;
+  job[1].BreakStream();  // In the instant of its Join.
+  cluster_.Wait(seconds(8));
+  job[1].unreachable = false;
+  cluster_.Wait(seconds(1));
+  EXPECT_TRUE(CarriesOn(job));
+}
+
+TEST_F(OutageTest, EvictionInATakeoverIsStoredBeforeTheSurvivorsHearOfIt) {
+  Job& job = cluster_.Start(2);
+  job[1].unreachable = true;
+  cluster_.Restart();
+  cluster_.store_failure = "it is full";
+  cluster_.Wait(seconds(15));
+  EXPECT_THAT(job[0].failures, IsEmpty());
+  cluster_.store_failure.reset();
+  cluster_.Wait(seconds(1));
+  EXPECT_EQ(job[0].failures.size(), 1U);
+}
+
 TEST_F(OutageTest, MemoryOfSeveralPartsIsReplayedWhole) {
   Job& job = cluster_.Start(2);
   for (const char* key : {"a", "b", "c"}) job[0].SetKey(key, std::string(900000, *key));

@@ -161,7 +161,10 @@ void Ledger::CheckHolder(const Account& account, Epoch& epoch, int rank, bool su
   const std::string told = " in " + joined.ShortDebugString();
   if (!IsHolder(joined, rank)) {
     if (!account.state) return;
-    const bool recent = account.formation + 1 == epoch.roster->formation && !finished();
+    // State from an older epoch, or from a job that a coordinator forgot, counts for nothing.
+    const v1::Joined& last = epochs_.at(account.formation).roster->joined;
+    const bool recent = last.run() == joined.run() && last.epoch() + 1 == joined.epoch() &&
+                        account.formation + 1 == epoch.roster->formation && !finished();
     if (survivor || (recent && joined.holders().empty())) {
       Violate(account, "has the state, but not" + told);
     }

@@ -94,7 +94,8 @@ void Model::CheckEnd() {
                           plan_.trouble == Trouble::kWrongLayout ||
                           plan_.trouble == Trouble::kAbort || plan_.trouble == Trouble::kDrift;
   // A worker that is away while its coordinator is may never be missed.
-  const bool unmissed = site_.struck() && plan_.trouble >= Trouble::kLongFreeze && formation_ == 1;
+  const bool unmissed =
+      site_.climate().faults > 0 && plan_.trouble >= Trouble::kLongFreeze && formation_ == 1;
   if (static_cast<int>(finished_.size()) != plan_.world_size) {
     Violate(plan_.culprit, "is in a job that not every rank finished");
   } else if (unmissed) {
