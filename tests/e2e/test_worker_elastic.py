@@ -135,10 +135,11 @@ def test_death_goes_back_to_the_checkpoint_and_the_log_repeats_steps(workers, po
 def test_death_without_a_checkpoint_starts_again_and_says_so(workers, pool):
     first, second = grow(workers, pool(1, 2), 2)
     second.kill()
-    workers.wait_for_world(1)
+    epoch = workers.wait_for_world(1)["epoch"]
     stop(first)
     assert "was lost; starting from step 1, since there is no --checkpoint" in first.stdout
-    assert epochs_of(workers.assert_unbroken(*SMALL))[-1]["step"] == 1
+    firsts = epochs_of(workers.assert_unbroken(*SMALL))
+    assert [record["step"] for record in firsts if record["epoch"] == epoch] == [1]
 
 
 def test_deaths_among_replicas_repeat_no_step_and_leak_nothing(workers, pool):
@@ -248,7 +249,8 @@ def test_frozen_rank_0_blocks_nobody_and_wakes_to_harm_nothing(workers, pool, sa
     last = read_log(workers.log)[-1]["step"]
     run = workers.launch(1, *SMALL, *saved, "--steps", last + 1)
     assert run.wait() == 0 and f"resuming after step {last}," in run.stdout, run
-    assert steps_repeated(workers.assert_unbroken(*SMALL)) <= 1
+    # Frozen just before it publishes a step, it lets the other take the next one too.
+    assert steps_repeated(workers.assert_unbroken(*SMALL)) <= 2
 
 
 def test_newcomer_with_other_input_is_turned_away_and_the_job_goes_on(workers, pool, saved):
