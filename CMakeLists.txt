@@ -21,6 +21,7 @@ include(cmake/Dependencies.cmake)
 include(cmake/Cuda.cmake)
 
 add_subdirectory(core)
+add_subdirectory(credentials)
 add_subdirectory(kernels)
 add_subdirectory(proto)
 add_subdirectory(server)

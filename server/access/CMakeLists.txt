@@ -1,5 +1,3 @@
-add_subdirectory(credentials)
-
 # What reflection serves. Unlike the descriptors in generated code, these keep their comments.
 file(GLOB protos CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/proto/gradcoord/v1/*.proto")
 set(descriptors "${CMAKE_CURRENT_BINARY_DIR}/descriptors")
