@@ -1,11 +1,14 @@
 """Closing jobs when the process ends, so that peers do not take it for dead."""
 
 import atexit
+import dis
 import multiprocessing
 import multiprocessing.util
 import os
 import sys
+import threading
 import weakref
+from types import FrameType
 from typing import TYPE_CHECKING
 
 from gradcoord import _host
@@ -17,7 +20,6 @@ jobs: "weakref.WeakSet[Job]" = weakref.WeakSet()
 """This process's, open or closed."""
 
 _hooked_process = 0
-_exiting = False
 
 
 def close_at_exit(job: "Job") -> None:
@@ -29,15 +31,33 @@ def close_at_exit(job: "Job") -> None:
         _hooked_process = os.getpid()
 
 
-def is_on_exception() -> bool:
-    """Whether the process is ending because of an exception that nothing caught."""
-    return _exiting and getattr(sys, "last_value", None) is not None
+class Program:
+    """Tells a program that ran to its end from one that was cut short.
+
+    Python hides the exit status from whatever runs at exit. But the main thread's outermost frame
+    remembers its last instruction.
+    """
+
+    def __init__(self) -> None:
+        self._frame = _outermost_frame()
+
+    def was_cut_short(self) -> bool:
+        """Whether the process is ending on `sys.exit`, or on an exception that nothing caught."""
+        frame = self._frame
+        if frame is None or frame is _outermost_frame():
+            return False
+        return not dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN")
+
+
+def _outermost_frame() -> FrameType | None:
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    while frame is not None and frame.f_back is not None:
+        frame = frame.f_back
+    return frame
 
 
 @atexit.register
 def _close_all() -> None:
-    global _exiting
-    _exiting = True
     for job in list(jobs):
         job.close()
     _host.stop_all()

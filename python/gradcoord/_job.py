@@ -146,7 +146,7 @@ class Job(Group):
         """Leaves the job. Ranks that then wait on this one get an OrderError.
 
         In an elastic job they get MembershipChanged. Spares get JobFinished once all members have
-        closed it, except after `request_leave` or while an exception is raised or handled.
+        closed it, except after `request_leave`, on an exception or on `sys.exit`.
         """
         self._close()
 
@@ -171,7 +171,7 @@ class _Closer:
     def __init__(
         self, native: _native.Job, notices: Notices, host: Host | None, elastic: bool
     ) -> None:
-        self._elastic = elastic
+        self._program = _exit.Program() if elastic else None
         self.closed = False
         self._process = os.getpid()
         self._native = native
@@ -180,12 +180,14 @@ class _Closer:
 
     def __call__(self, *, failing: bool | None = None) -> None:
         self.closed = True
+        program, self._program = self._program, None  # It keeps the script's globals alive.
         if os.getpid() != self._process:
             return
-        if failing is None:
-            failing = sys.exception() is not None or _exit.is_on_exception()
-        if failing and self._elastic:
-            self._native.request_leave()
+        if program is not None:
+            if failing is None:
+                failing = sys.exception() is not None or program.was_cut_short()
+            if failing:
+                self._native.request_leave()
         self._native.close()
         self._notices.stop()
         host, self._host = self._host, None

@@ -157,6 +157,13 @@ def _work(folder, parallel, total, options):
     print("returned", gradcoord.torch.run_elastic(train, backend="gloo", **options))
 
 
+def another_model(folder, layers, options):
+    def train(epoch):
+        wrap(nn.Sequential(*(nn.Linear(3, 3) for _ in range(layers))).double(), "ddp")
+
+    gradcoord.torch.run_elastic(train, backend="gloo", **options)
+
+
 def in_child(folder, function, *arguments):
     """Prepares a forked process, whose output goes to the folder."""
     output = os.open(folder / "output", os.O_WRONLY | os.O_APPEND)

@@ -4,12 +4,13 @@ import inspect
 import math
 import warnings
 from fractions import Fraction
+from unittest import mock
 
 import pytest
 import torch
 
 import gradcoord
-from gradcoord.torch import clip_grad_norm_
+from gradcoord.torch import _clip_scaling, clip_grad_norm_
 
 stock = torch.nn.utils.clip_grad_norm_
 NAN, INF = math.nan, math.inf
@@ -166,6 +167,23 @@ def test_a_gpu_that_the_kernels_cannot_use_is_left_to_torch_with_one_warning(mon
     with pytest.warns(UserWarning, match="leaves the gradients on meta to torch") as caught:
         norms = [clip_grad_norm_(parameters, 1) for _ in range(2)]
     assert len(caught) == 1 and all(norm.is_meta for norm in norms)
+
+
+def test_a_gpu_that_was_out_of_memory_is_tried_again(monkeypatch):
+    full = gradcoord.ArgumentError("cudaMalloc failed on cuda:0: out of memory", [0])
+    monkeypatch.setattr(gradcoord, "clip", clip := mock.Mock(side_effect=[full, None]))
+    monkeypatch.setattr(_clip_scaling, "_runs_on", {})
+    with pytest.warns(UserWarning, match="out of memory"):
+        answers = [_clip_scaling._kernels_run_on(torch.device("meta")) for _ in range(3)]
+    assert answers == [False, True, True] and clip.call_count == 2
+
+
+def test_a_failed_write_pass_is_not_measured_again(monkeypatch):
+    failure = gradcoord.ArgumentError("cudaLaunchKernel failed on cuda:0: launch failure")
+    monkeypatch.setattr(gradcoord, "clip", clip := mock.Mock(side_effect=failure))
+    with pytest.raises(gradcoord.ArgumentError, match="launch failure"):
+        clip_grad_norm_(holding(torch.ones(3)), 1)
+    assert clip.call_count == 1
 
 
 def test_it_can_replace_torchs_own(monkeypatch):

@@ -3,7 +3,7 @@
 import itertools
 import signal
 
-import elastic_support  # noqa: F401 (before any test starts the process that workers fork from)
+from elastic_support import another_model
 from processes import process_state, wait_for
 
 SILENCE = ("--silence-timeout", "4s")
@@ -104,6 +104,31 @@ def test_ddp_loses_no_step_while_one_worker_has_the_state(pool, serve, tmp_path)
         assert worker.wait() == 0 and f"returned {e.steps[-1]['step'] + 1}" in worker.output
         assert not repeats(worker)
     assert spare.wait() == 0 and "returned None" in spare.output
+    pool.check_losses()
+
+
+def test_state_outlives_a_misfit_newcomer_and_sigterm_below_the_minimum(pool, serve, tmp_path):
+    pool.options = {"address": serve(*TIMERS).address, "min_workers": 2, "max_workers": 3}
+    pool.options |= {"checkpoint": tmp_path / "checkpoints", "checkpoint_every": 10**6}
+    a, b = pool.start("ddp"), pool.start("ddp")
+    pool.trains_with(a, b)
+    misfit = pool.start("ddp", total=12345)
+    assert misfit.wait() == 1 and "has 12345 steps" in misfit.output
+    pool.trains_with(a, b)
+    for layers, words in [(1, "same model across all ranks"), (2, "not to match sizes")]:
+        misfit = pool.add(another_model, layers, pool.options)
+        assert misfit.wait() == 1 and words in misfit.output, misfit
+        pool.trains_with(a, b)
+
+    said = a.output.count("waits for 1 more worker")
+    b.trap("backward", "SIGKILL")
+    wait_for(lambda: a.output.count("waits for 1 more worker") > said, lambda: repr(a))
+    a.send_signal(signal.SIGTERM)
+    assert a.wait() == 0 and not repeats(a)
+    done = len(a.steps)
+    c, d = (pool.start("ddp", total=done + 2) for _ in range(2))
+    assert (c.wait(), d.wait()) == (0, 0)
+    assert [line["step"] for line in c.steps] == [done, done + 1]
     pool.check_losses()
 
 

@@ -83,6 +83,26 @@ def test_failure_inside_an_update_never_leaves_half_a_step(alone, tmp_path, capl
     assert "epoch.commit()" in caplog.text and not dist.is_initialized()
 
 
+def test_model_that_outlives_an_epoch_drops_the_gradients_of_the_failed_step(alone):
+    state, losses = state_of(Model()), []
+    model, optimizer, schedule, cursor = state.values()
+
+    def train(epoch):
+        stepper = gradcoord.torch.Stepper(model, max_norm=MAX_NORM)
+        for step in epoch.steps(5, **state):
+            stepper.backward(loss_sum(model, cursor.next()), ROWS)
+            if (epoch.number, step) == (1, 2):
+                epoch.job.rejoin()
+            losses.append((step, stepper.finish().loss))
+            optimizer.step()
+            optimizer.zero_grad()
+            schedule.step()
+        return epoch.number
+
+    assert alone(train) > 1
+    check(losses, list(range(5)))
+
+
 def test_sigterm_ends_a_loop_with_no_stepper_after_its_step(alone, tmp_path):
     def terminate(epoch):
         if epoch.step == 2:
@@ -131,6 +151,8 @@ def test_mistakes_are_explained(alone, tmp_path):
         (steps(model=Model), {"checkpoint": tmp_path / "saved"}, "'schedule'], as saved"),
         (lambda epoch: [epoch.steps(1), epoch.steps(1)], {}, "called twice"),
         (steps(), {"checkpoint": tmp_path / "file"}, "cannot use .*file"),
+        (steps(), {"checkpoint": "s3://bucket/run"}, "shared file system"),
+        (steps(), {"checkpoint": ""}, "shared file system"),
         (steps(), {"checkpoint_every": 0}, "checkpoint_every is 0"),
         (None, {}, "`train` is None"),
     ]:

@@ -90,6 +90,10 @@ ENDINGS = {
     "1 / 0": False,
     "try: 1 / 0\nfinally: job.close()": False,
     "job.request_leave()": False,
+    "sys.exit(1)": False,
+    "job.close(); sys.exit(0)": True,
+    "def main(job): sys.exit('no')\nmain(globals().pop('job'))": False,
+    "def main(job): return 0\nsys.exit(main(globals().pop('job')))": True,
 }
 
 

@@ -81,6 +81,21 @@ class Checkpoints:
                 self._publish(partial, step)
         job.barrier(f"published {step}")
 
+    def save_alone(self, snapshot: Snapshot) -> None:
+        """Between epochs, unless there is one as new. Other workers may be doing the same."""
+        step, partial = snapshot.step, self._partial(secrets.randbits(64))
+        with self._failing("write", self._path(step)):
+            try:
+                if max(self._steps(), default=0) < step:
+                    save(snapshot.tensors, checkpoint_id=partial, no_dist=True)
+                    _write_index(partial, snapshot)
+                    self._publish(partial, step)
+            except OSError:
+                if max(self._steps(), default=0) < step:
+                    raise
+            finally:
+                self._remove(partial)
+
     def load(self, state: State, step: int) -> Snapshot:
         """Each rank reads its own part, whatever the number of ranks that wrote it."""
         path = self._path(step)

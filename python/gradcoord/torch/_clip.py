@@ -67,7 +67,10 @@ def _clip_exactly(gradients: list[Tensor], request: Request) -> Tensor | None:
     try:
         # The kernels check each tensor far faster than a loop here would.
         result = gradcoord.clip(gradients, request.limit, write=written)
-    except gradcoord.ArgumentError:
+    except gradcoord.ArgumentError as error:
+        # A failed read pass names rank 0. After a failed write pass, some may be scaled already.
+        if " failed on cuda:" in str(error) and not error.ranks:
+            raise
         if not all(map(is_readable, gradients)):
             return None
         written = False

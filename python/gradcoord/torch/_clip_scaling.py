@@ -18,6 +18,8 @@ _FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64
 # torch multiplies in float32, where smaller factors would lose digits or vanish.
 _SMALLEST_FACTOR = 2.0**-100
 
+_runs_on: dict[torch.device, bool] = {}
+
 
 class Request(NamedTuple):
     max_norm: float
@@ -44,9 +46,10 @@ def is_readable(gradient: Tensor) -> bool:
     )
 
 
-@functools.cache
 def _kernels_run_on(gpu: torch.device) -> bool:
     """They do not in a build without CUDA, on an old card, or under ROCm."""
+    if gpu in _runs_on:
+        return _runs_on[gpu]
     try:
         gradcoord.clip([torch.ones(1, dtype=torch.float32, device=gpu)], None, write=False)
     except gradcoord.ArgumentError as error:
@@ -55,7 +58,10 @@ def _kernels_run_on(gpu: torch.device) -> bool:
             f"{error}",
             stacklevel=1,
         )
+        if "out of memory" not in str(error):  # That may pass.
+            _runs_on[gpu] = False
         return False
+    _runs_on[gpu] = True
     return True
 
 

@@ -25,6 +25,8 @@ _log = logging.getLogger("gradcoord")
 _Result = TypeVar("_Result")
 # A worker's state is in its memory, so it outwaits a slow replacement of the coordinator.
 _TIMEOUT_S = 600.0
+# How often in a row a holder may fail to start beside newcomers, and take it for their fault.
+_DOUBTS = 3
 
 
 def run_elastic(
@@ -69,8 +71,10 @@ def run_elastic(
     if checkpoint is not None:
         from gradcoord.torch._checkpoints import Checkpoints  # Slow to import.
 
-        folder = Path(os.fsdecode(_checks.path(checkpoint))).absolute()
-        worker.checkpoints = Checkpoints(folder, every, keep)
+        folder = os.fsdecode(_checks.path(checkpoint))
+        if not folder or "://" in folder:
+            raise _checks.wrong("checkpoint", folder, "a folder on a shared file system")
+        worker.checkpoints = Checkpoints(Path(folder).absolute(), every, keep)
     connection = {"timeout": _TIMEOUT_S, "patient": True} | connection
 
     def connect() -> Job:
@@ -103,6 +107,8 @@ class _Loop(Generic[_Result]):
         self._device_id = device_id
         self._epoch: Epoch | None = None
         self._is_waiting = False
+        self._was_evicted = False
+        self._doubts = 0
         self._process = os.getpid()
 
     def run(self, connect: Callable[[], Job]) -> _Result | None:
@@ -123,7 +129,18 @@ class _Loop(Generic[_Result]):
             _log.info("this worker has left the job, on SIGTERM")
             if job is not None:
                 job.close()
+            self._save_held()
         return None
+
+    def _save_held(self) -> None:
+        """After a failure no epoch may form in time, and this may be the state's last copy."""
+        held, checkpoints = self._worker.held, self._worker.checkpoints
+        if held is None or checkpoints is None or self._was_evicted:
+            return
+        try:
+            checkpoints.save_alone(held)
+        except ArgumentError as error:
+            _log.warning("%s", error)
 
     def _run_epoch(self, job: Job) -> list[_Result]:
         """The result of `train`, or nothing if the job goes on in another epoch."""
@@ -132,6 +149,7 @@ class _Loop(Generic[_Result]):
         if job.rank not in job.holders:
             self._worker.held = None
         results: list[_Result] = []
+        self._was_evicted = False
         try:
             with guard(job):
                 epoch._begin()
@@ -142,16 +160,29 @@ class _Loop(Generic[_Result]):
         except EpochEnded:
             pass
         except Error as error:
-            if not _can_go_on(job, error):
+            if not _can_go_on(job, error, self._is_to_blame(job, error)):
                 raise
+            self._was_evicted = job.rank in error.ranks and not isinstance(error, ArgumentError)
         finally:
             self._epoch = None
             engine.stop(abort=not results)
         if not results:
+            if epoch._state is not None:
+                self._doubts = 0
             epoch._hand_over()
             result = epoch = None  # type: ignore[assignment]
             engine.release()
         return results
+
+    def _is_to_blame(self, job: Job, error: Error) -> bool:
+        """A newcomer with another model makes DDP raise on all, which must not cost the state."""
+        ranks, holders = _first_failure(error).ranks, job.holders
+        if self._worker.held is None or len(holders) == job.world_size:
+            return job.rank in ranks
+        if job.rank not in ranks or not set(holders).issuperset(ranks):
+            return False
+        self._doubts += 1
+        return self._doubts > _DOUBTS
 
     @contextlib.contextmanager
     def _waiting(self) -> Iterator[None]:
@@ -186,9 +217,8 @@ class _Loop(Generic[_Result]):
             self._epoch._follow_request()
 
 
-def _can_go_on(job: Job, error: Error) -> bool:
+def _can_go_on(job: Job, error: Error, at_fault: bool) -> bool:
     """Whether this worker should rejoin. One whose own code failed raises, and the rest go on."""
-    at_fault = job.rank in _first_failure(error).ranks
     # The engine may notice a death before the coordinator does. A round shows if all are alive.
     while isinstance(error, ArgumentError):
         try:

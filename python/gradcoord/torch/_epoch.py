@@ -76,8 +76,7 @@ class Epoch:
                 "run_elastic a `checkpoint` folder"
             )
         every = checkpoints and checkpoints.every
-        names = ",".join(sorted(state)).encode(errors="replace")[:128].decode(errors="ignore")
-        self.job.barrier(f"steps={total} checkpoint_every={every} state={names}")
+        self._agree(f"{total} steps, checkpoint_every={every} and the state {sorted(state)}")
         self._restore(held)
         held.mark()
         self._state, self._worker.held = held, None
@@ -109,6 +108,15 @@ class Epoch:
     def _begin(self) -> None:
         # Once a layout is declared only steps are boundaries, and no round that restores state.
         self._boundary = self.job.declare([])
+
+    def _agree(self, settings: str) -> None:
+        """Rank 0 has been here longest, so a newcomer that differs from it goes alone."""
+        if self.rank == 0:
+            self.job.set_key("settings", settings)
+        self.job.barrier("steps")
+        if (wanted := self.job.get_key("settings").decode()) != settings:
+            raise ArgumentError(f"this worker has {settings}, but rank 0 has {wanted}")
+        self.job.barrier("settings")
 
     def _restore(self, state: State) -> None:
         job, worker = self.job, self._worker

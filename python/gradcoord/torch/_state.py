@@ -135,6 +135,11 @@ class State:
             )
         for name, each in self._objects.items():
             each.load_state_dict(states[name])
+        # A model that outlived the last epoch has the gradients of the step that is now repeated.
+        for _, parameter in self._optimized():
+            parameter.grad = None
+        for module in self.modules:
+            module.zero_grad()
 
     def mark(self) -> None:
         """Between two steps: copies what may change before an optimizer's update."""
