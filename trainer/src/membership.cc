@@ -12,6 +12,7 @@
 
 #include "failure.h"
 #include "gradcoord/core/text.h"
+#include "gradcoord/trainer/checkpoint_directory.h"
 #include "signals.h"
 
 namespace gradcoord::trainer {
@@ -22,6 +23,9 @@ using Clock = std::chrono::steady_clock;
 // A worker that gets a signal between epochs may hold the only copy of a shard. It waits this long
 // for an epoch in which to hand it over.
 constexpr std::chrono::seconds kHandOverPatience{2};
+
+// How often an elastic worker that waits for an epoch looks whether the run is over.
+constexpr std::chrono::milliseconds kLookInterval{500};
 
 // Epochs in a row that may fail before a step, with no member lost. A worker that has trained gets
 // twice as many, and so outlasts a newcomer that nobody can reach.
@@ -37,11 +41,12 @@ class Membership {
   explicit Membership(Worker& worker) : worker_(worker), elastic_(worker.flags.elastic()) {}
 
   absl::StatusOr<Ending> Run(JobOptions options) {
+    if (elastic_ && ReportIfOver()) return Ending::kFinished;
     SetCallbacks(options);
-    waiting_since_ = Clock::now();
+    StartWaiting();
     absl::StatusOr<Job> job = Connect(std::move(options));
     waiting_since_.reset();
-    if (!job.ok()) return elastic_ ? EndWait(job.status()) : job.status();
+    if (!job.ok()) return EndWait(job.status());
 
     absl::StatusOr<Ending> ending = RunEpochs(*job);
     // Without this, closing tells spares that the job is done.
@@ -59,10 +64,37 @@ class Membership {
     options.on_waiting = [this](const std::string& wait) { worker_.reporter.Say(wait); };
     // In an epoch, a signal waits for the end of a step.
     options.interrupted = [this] {
-      if (!waiting_since_ || !CaughtSignal()) return false;
-      const bool gives = elastic_ && worker_.holding.newest;
-      return !gives || Clock::now() - *waiting_since_ >= kHandOverPatience;
+      if (!waiting_since_) return false;
+      const Clock::time_point now = Clock::now();
+      if (CaughtSignal()) {
+        const bool gives = elastic_ && worker_.holding.newest;
+        return !gives || now - *waiting_since_ >= kHandOverPatience;
+      }
+      if (!elastic_ || now - looked_at_ < kLookInterval) return false;
+      looked_at_ = now;
+      return FindFinalStep().has_value();
     };
+  }
+
+  void StartWaiting() { waiting_since_ = looked_at_ = Clock::now(); }
+
+  // The checkpoint's step, if it is sound and leaves nothing to train. The coordinator forgets a
+  // finished job, so a latecomer has no other way to learn that no more workers will come. A
+  // checkpoint that cannot be loaded is left for an epoch to refuse.
+  std::optional<int64_t> FindFinalStep() const {
+    const Flags& flags = worker_.flags;
+    if (!flags.checkpoint) return std::nullopt;
+    const CheckpointDirectory directory(*flags.checkpoint, worker_.model.parameters(), {0, 1},
+                                        MakeRecipe(flags.settings, worker_.fingerprint));
+    const auto loaded = directory.Load(/*held=*/flags.settings.steps - 1);
+    if (!loaded.ok() || loaded->id.step < flags.settings.steps) return std::nullopt;
+    return loaded->id.step;
+  }
+
+  bool ReportIfOver() {
+    const std::optional<int64_t> step = FindFinalStep();
+    if (step) worker_.reporter.NothingToTrain(*step);
+    return step.has_value();
   }
 
   // An alarm that came just before this is not lost: the epoch's first round returns it.
@@ -82,9 +114,9 @@ class Membership {
       if (!ending.ok()) worker_.reporter.Say("rejoining after " + Describe(ending.status()));
 
       if (const absl::Status status = Rejoin(job); !status.ok()) {
-        if (elastic_) return EndWait(status);
+        absl::StatusOr<Ending> end = EndWait(status);
         // That a rank did not come back says less than how it went.
-        return IsKind(status, ErrorKind::kUnavailable) ? ending.status() : status;
+        return !elastic_ && IsKind(end.status(), ErrorKind::kUnavailable) ? ending : end;
       }
     }
   }
@@ -103,7 +135,7 @@ class Membership {
     // A launcher that ends a failed job does so with a signal, and this rank has an error to print.
     const bool borrows_signals = CatchStopSignals();
     Holding& holding = worker_.holding;
-    waiting_since_ = Clock::now();
+    StartWaiting();
     // One shard is enough to count as a holder. PlanRecovery finds out whether they make a whole.
     absl::Status status =
         job.Rejoin(holding.newest ? std::optional<uint64_t>(holding.state.step) : std::nullopt);
@@ -115,13 +147,15 @@ class Membership {
     return status;
   }
 
-  // For an elastic worker that got no epoch.
+  // For a worker that got no epoch.
   absl::StatusOr<Ending> EndWait(const absl::Status& status) {
     if (IsKind(status, ErrorKind::kFinished)) {
       worker_.reporter.Say("the job has finished without this worker");
       return Ending::kFinished;
     }
-    if (!CaughtSignal() || !IsKind(status, ErrorKind::kUnavailable)) return status;
+    if (!IsKind(status, ErrorKind::kUnavailable)) return status;
+    if (ReportIfOver()) return Ending::kFinished;
+    if (!elastic_ || !CaughtSignal()) return status;
     std::string words = "left on a signal, while waiting for an epoch";
     if (worker_.holding.newest && !worker_.flags.checkpoint) {
       words += "; with no --checkpoint, step " + std::to_string(worker_.holding.state.step) +
@@ -134,6 +168,7 @@ class Membership {
   Worker& worker_;
   const bool elastic_;
   std::optional<Clock::time_point> waiting_since_;  // For an epoch.
+  Clock::time_point looked_at_;
   int fruitless_epochs_ = 0;
 
   std::mutex mutex_;

@@ -81,8 +81,12 @@ absl::Status Reporter::Log(Job& job, const StepRecord& record) {
 void Reporter::Finished(const Job& job, const Origin& origin) {
   if (job.rank() != 0) return;
   if (begun_ || origin.handed_over) return progress_.Summarize();
+  NothingToTrain(origin.step);
+}
+
+void Reporter::NothingToTrain(int64_t saved_step) {
   Say(absl::StrCat("nothing to train: the checkpoint in ", Quote(*flags_.checkpoint),
-                   " is at step ", origin.step, ", and --steps is ", flags_.settings.steps));
+                   " is at step ", saved_step, ", and --steps is ", flags_.settings.steps));
 }
 
 void Reporter::Stopped(const Job& job, int64_t step, bool saved) {

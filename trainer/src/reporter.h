@@ -34,6 +34,7 @@ class Reporter {
   // For a step whose rank 0 may have died before it wrote the line.
   absl::Status LogIfMissing(Job& job, const StepRecord& record);
   void Finished(const Job& job, const Origin& origin);
+  void NothingToTrain(int64_t saved_step);
   void Stopped(const Job& job, int64_t step, bool saved);
   void Left(int64_t step);
 
