@@ -6,3 +6,21 @@ target_link_libraries(gradcoord-bench-kernels
 
 add_executable(gradcoord-bench-head head_bench.cc)
 target_link_libraries(gradcoord-bench-head PRIVATE gradcoord::cross_entropy)
+
+add_executable(gradcoord-bench-rank wire/rank.cc)
+target_link_libraries(gradcoord-bench-rank PRIVATE gradcoord::worker absl::strings)
+
+add_executable(gradcoord-bench-load wire/crowd.cc wire/load.cc)
+target_link_libraries(gradcoord-bench-load PRIVATE gradcoord::proto gRPC::grpc++ absl::strings)
+
+add_executable(gradcoord-bench-bare-server wire/bare_server.cc)
+target_link_libraries(gradcoord-bench-bare-server
+  PRIVATE gradcoord::core gRPC::grpc++ absl::strings)
+
+if(GRADCOORD_TESTS)
+  add_test(NAME bench.smoke
+    COMMAND "${GRADCOORD_TEST_PYTHON}" -B -m suite --smoke --build "${PROJECT_BINARY_DIR}"
+            --json "${CMAKE_CURRENT_BINARY_DIR}/smoke.json" rounds scale
+    WORKING_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}")
+  set_tests_properties(bench.smoke PROPERTIES LABELS e2e)
+endif()

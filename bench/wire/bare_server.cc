@@ -1,0 +1,115 @@
+// The least that a round over gRPC can be: one thread and one completion queue, as the coordinator
+// has, with no protobuf, checks or timers. A message starts with a float64. When every stream has
+// sent one, all get the sum, in a message of the same length.
+//
+//     gradcoord-bench-bare-server WORLD_SIZE
+
+#include <grpcpp/generic/async_generic_service.h>
+#include <grpcpp/security/server_credentials.h>
+#include <grpcpp/server.h>
+#include <grpcpp/server_builder.h>
+
+#include <cstring>
+#include <deque>
+#include <functional>
+
+#include "work.h"
+
+namespace gradcoord::bench {
+namespace {
+
+using Tag = std::function<void()>;
+
+class BareServer {
+ public:
+  explicit BareServer(int world_size) : world_size_(world_size) {
+    grpc::ServerBuilder builder;
+    int port = 0;
+    builder.AddListeningPort("127.0.0.1:0", grpc::InsecureServerCredentials(), &port);
+    builder.AddChannelArgument(GRPC_ARG_ENABLE_CHANNELZ, 0);
+    builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+    builder.RegisterAsyncGenericService(&service_);
+    queue_ = builder.AddCompletionQueue();
+    server_ = builder.BuildAndStart();
+    if (!server_) Fail("cannot listen on loopback");
+    std::printf("listening on 127.0.0.1:%d\n", port);
+    std::fflush(stdout);
+  }
+
+  // Until it is killed. A stream that has closed is forgotten.
+  void Run() {
+    Accept();
+    void* tag = nullptr;
+    bool ok = false;
+    while (queue_->Next(&tag, &ok)) {
+      if (ok) (*static_cast<Tag*>(tag))();
+    }
+  }
+
+ private:
+  struct Stream {
+    grpc::GenericServerContext context;
+    grpc::GenericServerAsyncReaderWriter call{&context};
+    grpc::ByteBuffer incoming;
+    Tag accepted, read;
+  };
+
+  void Accept() {
+    if (std::ssize(streams_) == world_size_) return;
+    Stream& stream = streams_.emplace_back();
+    stream.accepted = [this, &stream] {
+      Accept();
+      stream.call.Read(&stream.incoming, &stream.read);
+    };
+    stream.read = [this, &stream] { OnRead(stream); };
+    service_.RequestCall(&stream.context, &stream.call, queue_.get(), queue_.get(),
+                         &stream.accepted);
+  }
+
+  void OnRead(Stream& stream) {
+    grpc::Slice slice;
+    double value = 0;
+    if (!stream.incoming.DumpToSingleSlice(&slice).ok() || slice.size() < sizeof value) {
+      Fail("a message has no float64");
+    }
+    std::memcpy(&value, slice.begin(), sizeof value);
+    sum_ += value;
+    reply_.resize(slice.size());
+    ++arrived_;
+    stream.call.Read(&stream.incoming, &stream.read);
+    ReplyIfDue();
+  }
+
+  void ReplyIfDue() {
+    if (arrived_ < world_size_ || writing_ > 0) return;
+    std::memcpy(reply_.data(), &sum_, sizeof sum_);
+    const grpc::Slice slice(reply_);
+    const grpc::ByteBuffer bytes(&slice, 1);
+    sum_ = 0;
+    arrived_ = 0;
+    writing_ = world_size_;
+    for (Stream& stream : streams_) stream.call.Write(bytes, &written_);
+  }
+
+  const int world_size_;
+  grpc::AsyncGenericService service_;
+  std::unique_ptr<grpc::ServerCompletionQueue> queue_;
+  std::unique_ptr<grpc::Server> server_;
+  std::deque<Stream> streams_;
+  Tag written_ = [this] {
+    --writing_;
+    ReplyIfDue();
+  };
+  std::string reply_;
+  double sum_ = 0;
+  int arrived_ = 0;
+  int writing_ = 0;
+};
+
+}  // namespace
+}  // namespace gradcoord::bench
+
+int main(int argc, char** argv) {
+  if (argc != 2) gradcoord::bench::Fail("usage: gradcoord-bench-bare-server WORLD_SIZE");
+  gradcoord::bench::BareServer(gradcoord::bench::ParseCount(argv[1])).Run();
+}
