@@ -27,7 +27,7 @@ TOLERANCES = {"gradcoord": 1e-6, "torch": 5e-2}
 def backward_pass() -> list[Tensor]:
     """The gradients of a summed loss, for a new GPT-2 small and random tokens."""
     config = GPT2Config()
-    model = GPT2LMHeadModel(config)  # type: ignore[no-untyped-call]
+    model = GPT2LMHeadModel(config)
     tokens = torch.randint(config.vocab_size, (1, TOKENS + 1))
     logits = model(tokens[:, :-1]).logits[0]
     loss = torch.nn.functional.cross_entropy(logits, tokens[0, 1:], reduction="sum")

@@ -6,7 +6,6 @@ import json
 import socket
 
 from platform_tools import find_tool
-
 from processes import TIMEOUT_S, wait_for
 
 _FLAGS = (

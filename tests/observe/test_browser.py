@@ -5,6 +5,7 @@ import signal
 import urllib.parse
 
 import pytest
+
 from browser import Browser
 from watched import AWKWARD_NAME, Watched, drift
 

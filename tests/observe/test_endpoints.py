@@ -6,6 +6,7 @@ import ssl
 import urllib.parse
 
 import pytest
+
 from access.certificates import EXPIRED, Authority
 from watched import Watched, drift
 

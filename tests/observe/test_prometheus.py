@@ -8,10 +8,10 @@ import urllib.request
 from pathlib import Path
 
 import pytest
-from platform_tools import ROOT, find_tool
-from watched import AWKWARD_NAME, Watched, drift
 
+from platform_tools import ROOT, find_tool
 from processes import TIMEOUT_S, Processes, wait_for
+from watched import AWKWARD_NAME, Watched, drift
 
 FILES = ROOT / "deploy/helm/gradcoord/files"
 TOKEN = "token-of-prometheus"

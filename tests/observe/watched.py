@@ -7,7 +7,6 @@ from types import SimpleNamespace
 
 from e2e.puppets import PATIENT, Cluster, same_error, same_value, shard
 from e2e.training import Workers
-
 from processes import TIMEOUT_S, wait_for
 
 # Markup for the page, and the end of a label for the metrics.
