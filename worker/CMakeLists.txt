@@ -31,7 +31,7 @@ endif()
 gradcoord_room(cross_entropy
   SOURCES src/cross_entropy.cc src/targets.cc
   PUBLIC gradcoord::worker
-  PRIVATE PkgConfig::OpenBLAS)
+  PRIVATE $<BUILD_INTERFACE:PkgConfig::OpenBLAS> $<INSTALL_INTERFACE:PkgConfig::gradcoord_openblas>)
 if(NOT GRADCOORD_SANITIZE)
   # At -O2 GCC leaves the loops over classes scalar.
   set_source_files_properties(src/cross_entropy.cc PROPERTIES COMPILE_OPTIONS -O3)
