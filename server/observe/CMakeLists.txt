@@ -28,7 +28,7 @@ gradcoord_room(observe
     src/snapshots.cc
     src/view.cc
   PUBLIC gradcoord::access gradcoord::coordinator absl::statusor
-  PRIVATE gradcoord::server PkgConfig::Prometheus PkgConfig::Httplib OpenSSL::SSL absl::strings
+  PRIVATE gradcoord::server PkgConfig::Prometheus httplib::httplib OpenSSL::SSL absl::strings
           Threads::Threads)
 # It shares the gRPC server's Listener.
 target_include_directories(gradcoord_observe PRIVATE src ../grpc)

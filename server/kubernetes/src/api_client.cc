@@ -21,9 +21,26 @@ namespace {
 
 constexpr size_t kCredentialBytes = size_t{1} << 20;
 
-std::string WhyNoReply(httplib::Error error, const httplib::SSLClient& client,
+// Later releases of httplib serve several TLS libraries, and have dropped OpenSSL's accessors.
+SSL_CTX* ContextOf(const auto& client) {
+  if constexpr (requires { client.tls_context(); }) {
+    return static_cast<SSL_CTX*>(client.tls_context());
+  } else {
+    return client.ssl_context();
+  }
+}
+
+const char* WhyNotVerified(const auto& result, const auto& client) {
+  if constexpr (requires { result.ssl_backend_error(); }) {
+    return X509_verify_cert_error_string(static_cast<long>(result.ssl_backend_error()));
+  } else {
+    return X509_verify_cert_error_string(client.get_openssl_verify_result());
+  }
+}
+
+std::string WhyNoReply(const httplib::Result& result, const httplib::SSLClient& client,
                        const std::string& authority, Time timeout) {
-  switch (error) {
+  switch (result.error()) {
     case httplib::Error::Connection:
     case httplib::Error::ConnectionTimeout:
       return "is out of reach. It may be down, or a NetworkPolicy may block the way to it";
@@ -31,7 +48,7 @@ std::string WhyNoReply(httplib::Error error, const httplib::SSLClient& client,
       return "cannot be verified, as " + authority + " holds no certificate";
     case httplib::Error::SSLServerVerification:
       return "has a certificate that " + authority + " does not vouch for (" +
-             X509_verify_cert_error_string(client.get_openssl_verify_result()) + ")";
+             WhyNotVerified(result, client) + ")";
     case httplib::Error::SSLConnection:
       return "did not complete a TLS handshake within " + FormatDuration(timeout);
     default:
@@ -85,7 +102,7 @@ absl::Status ApiClient::Connect() {
   client->set_ca_cert_path(credentials_ + "/ca.crt");
   client->enable_server_certificate_verification(true);
   // httplib's own check of the name is looser: it falls back on the common name.
-  X509_VERIFY_PARAM* expected = SSL_CTX_get0_param(client->ssl_context());
+  X509_VERIFY_PARAM* expected = SSL_CTX_get0_param(ContextOf(*client));
   if (X509_VERIFY_PARAM_set1_ip_asc(expected, server_.host.c_str()) != 1 &&
       X509_VERIFY_PARAM_set1_host(expected, server_.host.c_str(), 0) != 1) {
     return absl::InternalError("OpenSSL cannot verify the name " + Quote(server_.host));
@@ -124,8 +141,7 @@ absl::StatusOr<Json> ApiClient::Exchange(const Call& call) {
 
   const httplib::Result result = client_->send(request);
   if (!result) {
-    const std::string why =
-        WhyNoReply(result.error(), *client_, Quote(credentials_ + "/ca.crt"), timeout_);
+    const std::string why = WhyNoReply(result, *client_, Quote(credentials_ + "/ca.crt"), timeout_);
     client_.reset();
     return absl::UnavailableError("the API server at " + server_.ToString() + " " + why);
   }

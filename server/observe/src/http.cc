@@ -25,7 +25,13 @@ class BufferStream final : public httplib::Stream {
   explicit BufferStream(std::string_view input) : input_(input) {}
 
   bool is_readable() const override { return true; }
-  bool is_writable() const override { return true; }
+  // Releases of the library differ in which of these they ask for.
+  // NOLINTBEGIN(modernize-use-override)
+  virtual bool is_writable() const { return true; }
+  virtual bool wait_readable() const { return true; }
+  virtual bool wait_writable() const { return true; }
+  virtual time_t duration() const { return 0; }
+  // NOLINTEND(modernize-use-override)
   ssize_t read(char* data, size_t size) override {
     const size_t copied = input_.copy(data, size);
     input_.remove_prefix(copied);
@@ -50,9 +56,20 @@ class Protocol final : public httplib::Server {
  public:
   std::string Answer(std::string_view request) {
     BufferStream stream(request);
-    bool closed = false;
-    process_request(stream, /*close_connection=*/true, closed, nullptr);
+    Process(stream);
     return stream.TakeOutput();
+  }
+
+ private:
+  template <typename Stream>
+  void Process(Stream& stream) {
+    constexpr bool kClose = true;
+    bool closed = false;
+    if constexpr (requires { process_request(stream, kClose, closed, nullptr); }) {
+      process_request(stream, kClose, closed, nullptr);
+    } else {  // Later releases take the addresses of both ends.
+      process_request(stream, "", 0, "", 0, kClose, closed, nullptr);
+    }
   }
 };
 
