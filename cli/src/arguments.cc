@@ -54,6 +54,8 @@ void AddCoordinator(CLI::App& app, CoordinatorOptions& options) {
            AddCount(app, "--max-ranks", config.max_ranks, kLargestCount, "Ranks over all jobs"),
            AddSize(app, "--max-job-bytes", config.max_job_bytes, "Memory held for one job"),
            AddSize(app, "--max-bytes", config.max_bytes, "Memory held for all jobs"),
+           AddCount(app, "--threads", options.threads, kMaxThreads,
+                    "Threads that serve workers, one for each 256"),
        }) {
     limit->group("Coordinator limits");
   }

@@ -111,7 +111,8 @@ absl::StatusOr<std::unique_ptr<Coordinator>> Coordinator::Start(const Coordinato
                                        .lease_duration = options.lease_duration,
                                        .on_fatal = std::move(on_fatal),
                                        .observer = monitor,
-                                       .gate = *gate});
+                                       .gate = *gate,
+                                       .threads = static_cast<int>(options.threads)});
   if (!server.ok()) return server.status();
   coordinator->server_ = *std::move(server);
   if (monitor == nullptr) return coordinator;

@@ -1,11 +1,13 @@
 #pragma once
 
+#include <algorithm>
 #include <chrono>
 #include <string>
 #include <vector>
 
 #include "gradcoord/access/options.h"
 #include "gradcoord/core/time.h"
+#include "gradcoord/kernels/threads.h"
 #include "gradcoord/server/config.h"
 #include "gradcoord/server/kubernetes_store.h"
 #include "gradcoord/server/server.h"
@@ -15,9 +17,13 @@ namespace gradcoord::cli {
 
 inline constexpr const char* kDefaultAddress = "127.0.0.1:7411";
 inline constexpr int kMaxLocalWorkers = 1024;
+inline constexpr size_t kMaxThreads = 64;
 
 enum class LogLevel { kInfo, kWarn, kOff };
 enum class LogFormat { kText, kJson };
+
+// The cores that this process may use, up to the number that the server's lock leaves work for.
+inline size_t DefaultThreads() { return std::min(kernels::ThreadShare(1, 1), 8); }
 
 struct CoordinatorOptions {
   std::string listen;
@@ -25,6 +31,7 @@ struct CoordinatorOptions {
   server::Config config;
   LogFormat log_format = LogFormat::kText;
   std::string http;  // Empty for none.
+  size_t threads = DefaultThreads();
 
   std::string state_dir;  // At most one of these two stores.
   server::KubernetesStoreOptions kubernetes;

@@ -1,6 +1,7 @@
 gradcoord_room(server
   SOURCES
     advertise.cc
+    crew.cc
     grpc_server.cc
     host.cc
     listen.cc

@@ -18,7 +18,7 @@ using Tag = std::function<void(bool ok)>;
 // How long a dismissed stream, or a status reply, gets to be read.
 inline constexpr Time kLinger = std::chrono::seconds(5);
 
-// What the calls of a server share, all on its one thread.
+// What the calls of a server share, all under its one lock.
 struct Serving {
   Service& service;
   grpc::ServerCompletionQueue& queue;

@@ -1,5 +1,6 @@
-// The gRPC shell around the Coordinator: one completion queue and one thread for all calls. Other
-// threads only accept connections and wait for the store.
+// The gRPC shell around the Coordinator: one completion queue and one lock for all calls. One
+// thread serves them, and a crew joins it when there are many. Others only accept connections and
+// wait for the store.
 
 #include <grpcpp/security/server_credentials.h>
 #include <grpcpp/server.h>
@@ -12,6 +13,7 @@
 #include <utility>
 
 #include "advertise.h"
+#include "crew.h"
 #include "gradcoord/access/grpc.h"
 #include "gradcoord/core/limits.h"
 #include "gradcoord/core/text.h"
@@ -58,6 +60,8 @@ class GrpcServer final : public Server {
 
   absl::Status Serve(const Config& config, const ServerOptions& options) {
     gate_ = options.gate;
+    threads_ = options.threads;
+    workers_per_thread_ = options.workers_per_thread;
     if (!Build(config.silence_timeout)) {
       return absl::UnavailableError("cannot listen on " + address_ + ": gRPC did not start");
     }
@@ -116,32 +120,52 @@ class GrpcServer final : public Server {
   }
 
   void Run() {
+    Crew crew(mutex_, [this](ServerLock& lock) { Turn(lock); });
+    ServerLock lock(mutex_);
     streams_->Start();
     status_calls_->Start();
     standard_services_->Start(*queue_);
-    now_ = clock_.Now();
+    next_tick_ = now_ = clock_.Now();
     Refresh();
-    Time next_tick = now_;
     while (!IsDone()) {
-      void* tag = nullptr;
-      bool ok = false;
-      const gpr_timespec deadline =
-          gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC),
-                       gpr_time_from_micros((next_tick - now_).count(), GPR_TIMESPAN));
-      const bool got = queue_->AsyncNext(&tag, &ok, deadline) == grpc::CompletionQueue::GOT_EVENT;
-      now_ = clock_.Now();
-      // A tick is always due after the process was stopped, so it finds its lease gone at once.
-      const bool due = now_ >= next_tick;
-      if (due) Refresh();
-      if (got) {
-        const Tag handler = *static_cast<Tag*>(tag);  // A copy: it may destroy the tag's owner.
-        handler(ok);
-      }
-      if (due) {
-        next_tick = now_ + Coordinator::kTick;
-        Tick();
-      }
+      crew.Want(std::min(threads_ - 1, streams_->workers() / workers_per_thread_));
+      Turn(lock);
     }
+  }
+
+  // Waits for one event, or until there is other work, and does what follows from it.
+  void Turn(ServerLock& lock) {
+    const Time wait = streams_->has_postponed() ? Time::zero() : next_tick_ - now_;
+    lock.unlock();
+    void* tag = nullptr;
+    bool ok = false;
+    const gpr_timespec deadline = gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC),
+                                               gpr_time_from_micros(wait.count(), GPR_TIMESPAN));
+    const bool got = queue_->AsyncNext(&tag, &ok, deadline) == grpc::CompletionQueue::GOT_EVENT;
+    lock.lock();
+    now_ = clock_.Now();
+    // A tick is always due after the process was stopped, so it finds its lease gone at once.
+    const bool due = now_ >= next_tick_;
+    if (due) Refresh();
+    if (got) {
+      const Tag handler = *static_cast<Tag*>(tag);  // A copy: it may destroy the tag's owner.
+      handler(ok);
+    }
+    if (streams_->has_postponed()) OfferPostponed(/*idle=*/!got && !mutex_.contended());
+    if (due) {
+      next_tick_ = now_ + Coordinator::kTick;
+      Tick();
+    }
+    streams_->StartDue(lock);
+  }
+
+  // Large messages get the idle time, and at least a quarter of a busy server's.
+  void OfferPostponed(bool idle) {
+    if (!idle && now_ < next_postponed_) return;
+    const Time start = clock_.Now();
+    streams_->HandlePostponed();
+    now_ = clock_.Now();
+    next_postponed_ = now_ + 3 * (now_ - start);
   }
 
   void Refresh() {
@@ -175,6 +199,8 @@ class GrpcServer final : public Server {
   std::unique_ptr<Listener> listener_;
   std::shared_ptr<access::Gate> gate_;
   std::unique_ptr<Acceptor> acceptor_;
+  int threads_ = 1;
+  int workers_per_thread_ = 1;
 
   // Calls are destroyed before the server, and the server before its queue and service. The host's
   // threads post to the mailbox until it is destroyed.
@@ -187,8 +213,11 @@ class GrpcServer final : public Server {
   std::optional<StreamCalls> streams_;
   std::optional<StatusCalls> status_calls_;
 
+  ServerMutex mutex_;
   RunningClock clock_;
   Time now_{};
+  Time next_tick_{};
+  Time next_postponed_{};
   std::optional<std::promise<absl::Status>> starting_{std::in_place};
   std::optional<Time> stop_at_;
   std::thread thread_;
@@ -202,6 +231,9 @@ absl::Status Complete(ServerOptions& options) {
     return absl::InvalidArgumentError("the lease's duration is " +
                                       FormatDuration(options.lease_duration) +
                                       "; it must be at least " + FormatDuration(kShortestLease));
+  }
+  if (options.threads < 1 || options.workers_per_thread < 1) {
+    return absl::InvalidArgumentError("threads and workers_per_thread must be at least 1");
   }
   if (options.gate) {
     return token.empty()

@@ -15,7 +15,7 @@ namespace gradcoord::server {
 
 // Keeps a Coordinator for each term that this server leads, and joins it to the store, the log and
 // the observer. A standby has one too, which only times idle streams. It knows nothing of gRPC.
-// Unless it says otherwise, every method is for the server's thread, whose clock starts at zero.
+// Unless it says otherwise, every method needs the server's lock. The clock starts at zero.
 class Host {
  public:
   // `options.advertise` is resolved. `wake` asks, from any thread, for a call of Refresh.

@@ -12,7 +12,7 @@
 
 namespace gradcoord::server {
 
-// Lets any thread run a task on the thread of a completion queue, in order.
+// Lets any thread run a task as an event of a completion queue, in order.
 class Mailbox {
  public:
   explicit Mailbox(grpc::CompletionQueue& queue) : queue_(queue) {}

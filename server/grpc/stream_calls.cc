@@ -1,6 +1,5 @@
 #include "stream_calls.h"
 
-#include <deque>
 #include <optional>
 #include <utility>
 
@@ -15,11 +14,14 @@ constexpr size_t kBacklogBytes = size_t{1} << 20;
 constexpr size_t kMessageOverheadBytes = 1024;
 constexpr int kAcceptsPosted = 32;
 
-size_t CostOf(const grpc::ByteBuffer& bytes) { return bytes.Length() + kMessageOverheadBytes; }
+// A larger message is postponed, until so many bytes wait.
+constexpr size_t kSmallMessageBytes = size_t{8} << 10;
+constexpr size_t kPostponedBytes = size_t{64} << 20;
 
-grpc::ByteBuffer Serialise(const v1::CoordinatorMessage& message) {
-  const grpc::Slice slice(message.SerializeAsString());
-  return {&slice, 1};
+size_t CostOf(const grpc::Slice& bytes) { return bytes.size() + kMessageOverheadBytes; }
+
+grpc::Slice Serialise(const v1::CoordinatorMessage& message) {
+  return {message.SerializeAsString()};
 }
 
 }  // namespace
@@ -30,9 +32,10 @@ struct StreamCalls::Stream {
   grpc::ServerAsyncReaderWriter<grpc::ByteBuffer, grpc::ByteBuffer> call{&context};
   Tag accepted, read, written;
   grpc::ByteBuffer incoming;
-  std::deque<grpc::ByteBuffer> outgoing;
+  std::deque<grpc::Slice> outgoing;
   size_t backlog_bytes = 0;
-  bool reading = false;
+  bool due = false;      // It is listed, or one thread is starting its operations.
+  bool reading = false;  // Or its message is postponed.
   bool writing = false;  // Or finishing.
   bool finished = false;
   std::optional<access::Pass> pass;  // If it was admitted.
@@ -106,6 +109,21 @@ void StreamCalls::OnAccepted(Stream& stream, bool ok) {
 }
 
 void StreamCalls::OnRead(Stream& stream, bool ok) {
+  const size_t bytes = ok ? stream.incoming.Length() : 0;
+  if (bytes <= kSmallMessageBytes) return HandleRead(stream, ok);
+  postponed_.push_back(&stream);
+  postponed_bytes_ += bytes;
+  while (postponed_bytes_ > kPostponedBytes) HandlePostponed();
+}
+
+void StreamCalls::HandlePostponed() {
+  Stream& stream = *postponed_.front();
+  postponed_.pop_front();
+  postponed_bytes_ -= stream.incoming.Length();
+  HandleRead(stream, true);
+}
+
+void StreamCalls::HandleRead(Stream& stream, bool ok) {
   using Traits = grpc::SerializationTraits<v1::WorkerMessage>;
   stream.reading = false;
   if (stream.closing_since) {
@@ -151,41 +169,63 @@ void StreamCalls::OnWritten(Stream& stream, bool ok) {
   Settle(stream);
 }
 
-// After an event of `stream`: starts what can start, and frees the stream when it is done.
+// After an event of `stream`.
 void StreamCalls::Settle(Stream& stream) {
   Flush();
-  Write(stream);
-  if (!stream.reading && !stream.closing_since && stream.backlog_bytes < kBacklogBytes) {
-    stream.reading = true;
-    stream.call.Read(&stream.incoming, &stream.read);
-  }
-  if (!stream.finished || stream.reading || stream.writing) return;
-  if (stream.pass) --workers_;
-  streams_.erase(StreamId{stream.id});
+  MarkDue(stream);
 }
 
-void StreamCalls::Queue(Stream& stream, const grpc::ByteBuffer& bytes, bool last) {
+void StreamCalls::Queue(Stream& stream, const grpc::Slice& bytes, bool last) {
   stream.outgoing.push_back(bytes);
   stream.backlog_bytes += CostOf(bytes);
   if (last) stream.closing_since = serving_.now;
-  Write(stream);
+  MarkDue(stream);
 }
 
-void StreamCalls::Write(Stream& stream) {
-  if (stream.writing || stream.finished) return;
-  if (!stream.outgoing.empty()) {
-    stream.writing = true;
-    stream.call.Write(stream.outgoing.front(), &stream.written);
-  } else if (stream.closing_since) {
-    stream.writing = stream.finished = true;
-    stream.call.Finish(stream.status, &stream.written);
+void StreamCalls::MarkDue(Stream& stream) {
+  if (!std::exchange(stream.due, true)) due_.push_back(&stream);
+}
+
+void StreamCalls::StartDue(ServerLock& lock) {
+  while (!due_.empty()) {
+    Stream& stream = *due_.front();
+    due_.pop_front();
+    while (StartNext(stream, lock)) {
+    }
+    stream.due = false;
+    if (!stream.finished || stream.reading || stream.writing) continue;
+    if (stream.pass) --workers_;
+    streams_.erase(StreamId{stream.id});
   }
+}
+
+// Returns whether it started anything.
+bool StreamCalls::StartNext(Stream& stream, ServerLock& lock) {
+  const bool writable = !stream.writing && !stream.finished;
+  if (writable && !stream.outgoing.empty()) {
+    stream.writing = true;
+    const grpc::Slice bytes = stream.outgoing.front();
+    lock.unlock();
+    stream.call.Write(grpc::ByteBuffer(&bytes, 1), &stream.written);
+  } else if (writable && stream.closing_since) {
+    stream.writing = stream.finished = true;
+    lock.unlock();
+    stream.call.Finish(stream.status, &stream.written);
+  } else if (!stream.reading && !stream.closing_since && stream.backlog_bytes < kBacklogBytes) {
+    stream.reading = true;
+    lock.unlock();
+    stream.call.Read(&stream.incoming, &stream.read);
+  } else {
+    return false;
+  }
+  lock.lock();
+  return true;
 }
 
 void StreamCalls::Flush() {
   std::vector<Output::Send>& sends = serving_.host.coordinator().output().sends;
   const v1::CoordinatorMessage* serialised = nullptr;
-  grpc::ByteBuffer bytes;
+  grpc::Slice bytes;
   for (const Output::Send& send : sends) {
     if (send.message.get() != serialised) {
       serialised = send.message.get();
@@ -198,7 +238,7 @@ void StreamCalls::Flush() {
 }
 
 void StreamCalls::DismissAll(const Message& goodbye) {
-  const grpc::ByteBuffer bytes = Serialise(*goodbye);
+  const grpc::Slice bytes = Serialise(*goodbye);
   for (const auto& [id, stream] : streams_) {
     if (stream->is_open()) Queue(*stream, bytes, /*last=*/true);
   }

@@ -1,10 +1,12 @@
 #pragma once
 
 #include <atomic>
+#include <deque>
 #include <memory>
 #include <unordered_map>
 
 #include "calls.h"
+#include "crew.h"
 
 namespace gradcoord::server {
 
@@ -23,6 +25,14 @@ class StreamCalls {
   // Ends every open stream with `goodbye`, which the coordinator knows nothing of.
   void DismissAll(const Message& goodbye);
 
+  // Starts the reads and writes that events have made due, with the lock released for each. Several
+  // threads may be in it, and then share a reply to many ranks. Call it after every event.
+  void StartDue(ServerLock& lock);
+
+  // Large messages wait for this call, so that a burst of them holds up no other job's rounds.
+  bool has_postponed() const { return !postponed_.empty(); }
+  void HandlePostponed();
+
   int workers() const { return workers_; }  // Thread-safe.
 
  private:
@@ -31,16 +41,21 @@ class StreamCalls {
   void Accept();
   void OnAccepted(Stream& stream, bool ok);
   void OnRead(Stream& stream, bool ok);
+  void HandleRead(Stream& stream, bool ok);
   void OnMessage(Stream& stream, const v1::WorkerMessage& message);
   void OnWritten(Stream& stream, bool ok);
   void RenewPasses();
   void Refuse(Stream& stream, const absl::Status& reason);
   void Settle(Stream& stream);
-  void Queue(Stream& stream, const grpc::ByteBuffer& bytes, bool last);
-  static void Write(Stream& stream);
+  void Queue(Stream& stream, const grpc::Slice& bytes, bool last);
+  void MarkDue(Stream& stream);
+  static bool StartNext(Stream& stream, ServerLock& lock);
 
   Serving serving_;
   std::unordered_map<StreamId, std::unique_ptr<Stream>> streams_;
+  std::deque<Stream*> due_;
+  std::deque<Stream*> postponed_;
+  size_t postponed_bytes_ = 0;
   StreamId last_stream_ = 0;
   uint64_t generation_;  // Of the gate, when passes were last renewed.
   std::atomic<int> workers_ = 0;

@@ -52,7 +52,9 @@ struct Node {
                                   .store = store,
                                   .lease_duration = milliseconds(500),
                                   .on_fatal = on_fatal,
-                                  .observer = watcher});
+                                  .observer = watcher,
+                                  .threads = 2,
+                                  .workers_per_thread = 1});
     if (started.ok()) server = *std::move(started);
     return started.status();
   }

@@ -94,7 +94,9 @@ class WireTest : public testing::Test {
   }
 
   void Start(const server::Config& config = Patient()) {
-    server_ = server::Server::Start("127.0.0.1:0", config).value();
+    // Other suites have one thread.
+    const server::ServerOptions options = {.threads = 3, .workers_per_thread = 1};
+    server_ = server::Server::Start("127.0.0.1:0", config, options).value();
     bystander_.emplace(Connect({.address = address(), .job = "bystander"}).value());
   }
 

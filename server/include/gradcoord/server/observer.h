@@ -6,7 +6,7 @@
 
 namespace gradcoord::server {
 
-// Told what a Server does, on the thread that serves every stream. It must not block.
+// Told what a Server does, one call at a time. Every stream waits for it, so it must not block.
 class Observer {
  public:
   enum class Role { kStandby, kLeader, kLeaderWithoutLease };

@@ -37,12 +37,17 @@ struct ServerOptions {
   std::string advertise;
   // A leader that does not renew its lease for this long is replaced.
   Time lease_duration = std::chrono::seconds(5);
-  // Called at most once, on the server's thread, if the store proves corrupt after Start. The
+  // Called at most once, on a thread of the server, if the store proves corrupt after Start. The
   // server will never lead again. It must not block.
   std::function<void(const absl::Status&)> on_fatal;
 
   std::shared_ptr<Observer> observer;
   std::shared_ptr<access::Gate> gate;  // Tokens and TLS, in place of `token`.
+
+  // The most threads that serve calls. It starts with one, and uses another for each
+  // `workers_per_thread` that are connected.
+  int threads = 1;
+  int workers_per_thread = 256;
 };
 
 // A coordinator served over gRPC, on threads of its own. It logs through spdlog's default logger,
@@ -67,7 +72,7 @@ class Server {
   // The last error that it logged, of any job. Thread-safe.
   virtual std::optional<Error> last_error() const = 0;
 
-  // What a caller with every right is told. It fails if the server's thread, which also calls the
+  // What a caller with every right is told. It fails if the server, which also waits for the
   // Observer, does not answer within five seconds. Thread-safe.
   virtual absl::StatusOr<v1::StatusReply> Status(const v1::StatusRequest& request) = 0;
 };
