@@ -20,7 +20,7 @@ target_link_libraries(gradcoord-bench-bare-server
 if(GRADCOORD_TESTS)
   add_test(NAME bench.smoke
     COMMAND "${GRADCOORD_TEST_PYTHON}" -B -m suite --smoke --build "${PROJECT_BINARY_DIR}"
-            --json "${CMAKE_CURRENT_BINARY_DIR}/smoke.json" rounds scale
+            --json "${CMAKE_CURRENT_BINARY_DIR}/smoke.json" rounds scale cores soak
     WORKING_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}")
   set_tests_properties(bench.smoke PROPERTIES LABELS e2e)
 endif()

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import os
 import pwd
+import resource
 import select
 import signal
 import subprocess
@@ -16,6 +17,9 @@ from typing import Generic, Literal, Self, TypeVar
 T = TypeVar("T")
 Kind = Literal["gradcoord", "bare"]
 PATIENCE_S = 600
+SPARE_DESCRIPTORS = 100
+LOOK_S = 0.001
+IDLE_LOOKS = 5
 
 
 class Failed(Exception):
@@ -96,6 +100,38 @@ class Program:
             raise Failed(f"exit code {self._process.wait()} from {self.name}")
         return int(words[words.index(key) + 1]) * 1024
 
+    def descriptors(self) -> int:
+        return len(os.listdir(f"/proc/{self._process.pid}/fd"))
+
+    def stop(self) -> None:
+        self._process.send_signal(signal.SIGSTOP)
+        os.waitpid(self._process.pid, os.WUNTRACED)
+
+    def resume(self) -> None:
+        self._process.send_signal(signal.SIGCONT)
+
+    def wait_until_idle(self) -> float:
+        """Returns the time of the first of several looks in a row that found no thread running."""
+        idle: list[float] = []
+        while len(idle) < IDLE_LOOKS:
+            time.sleep(LOOK_S)
+            idle = [] if self._is_running() else [*idle, time.perf_counter()]
+        return idle[0]
+
+    def _is_running(self) -> bool:
+        for task in Path(f"/proc/{self._process.pid}/task").iterdir():
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                if (task / "stat").read_text().rpartition(") ")[2][0] == "R":
+                    return True
+        return False
+
+
+def allow_connections(count: int) -> None:
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if most < count + SPARE_DESCRIPTORS:
+        raise Failed(f"it needs {count + SPARE_DESCRIPTORS} open files; `ulimit -Hn` allows {most}")
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
 
 def ask_all(programs: Sequence[Program], command: str) -> float:
     """Returns the seconds that the slowest reports."""
@@ -135,10 +171,11 @@ class Stage(contextlib.ExitStack):
     def start(self, name: str, *arguments: object) -> Program:
         return self.enter_context(Program(self._setup.program(name), *arguments))
 
-    def serve(self, kind: Kind, world_size: int) -> tuple[Program, str]:
+    def serve(self, kind: Kind, world_size: int, *flags: str) -> tuple[Program, str]:
         """A server on a free port of loopback, and its address."""
         if kind == "bare":
             server = self.start("gradcoord-bench-bare-server", world_size)
         else:
-            server = self.start("gradcoord", "serve", "--listen=127.0.0.1:0", "--log-level=off")
+            flags = ("--listen=127.0.0.1:0", "--log-level=off", *flags)
+            server = self.start("gradcoord", "serve", *flags)
         return server, server.line().split()[-1]

@@ -1,25 +1,26 @@
 """Thousands of ranks on one server. Each sample has a new server, so that its memory is its own."""
 
-import resource
+import importlib.util
+import sys
 import time
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 from .figures import Case, Cases, take_turns
-from .programs import Failed, Kind, Setup, Sizes, Stage
+from .programs import Kind, Program, Setup, Sizes, Stage, allow_connections
 
 RANKS = Sizes(full=[256, 1024, 4096], quick=[256, 1024, 4096], smoke=[24])
 TURNS = Sizes(full=7, quick=3, smoke=1)
+JOIN_TURNS = Sizes(full=3, quick=1, smoke=1)
 CONTRIBUTIONS = Sizes(full=65536, quick=16384, smoke=72)
 DECLARING_RANKS = Sizes(full=1024, quick=1024, smoke=8)
 SHARDS = Sizes(full=1000, quick=1000, smoke=11)
 GROWTH = 4  # Declaring is also timed with this many times fewer ranks.
 WATCH_PAUSE_MS = 2
-SPARE_DESCRIPTORS = 100
 
 
 class Served(NamedTuple):
-    join_s: float
     round_ms: float
     cpu_us: float
     rank_kb: float
@@ -40,7 +41,7 @@ def serve(setup: Setup, kind: Kind, ranks: int) -> Served:
         server, address = stage.serve(kind, ranks)
         empty_bytes = server.resident_bytes()
         load = stage.start("gradcoord-bench-load", kind, address, 0, ranks, ranks)
-        join_s = load.seconds()
+        load.line()
         if kind == "gradcoord":
             load.ask("declare 2")
         load.ask("rounds 0")
@@ -48,7 +49,6 @@ def serve(setup: Setup, kind: Kind, ranks: int) -> Served:
         seconds = load.ask(f"rounds {rounds}")
         cpu_s = server.cpu_seconds() - cpu_s
         return Served(
-            join_s=join_s,
             round_ms=1e3 * seconds / rounds,
             cpu_us=1e6 * cpu_s / ((rounds + 1) * ranks),  # One more round lined the ranks up.
             rank_kb=(server.resident_bytes() - empty_bytes) / ranks / 1e3,
@@ -89,8 +89,7 @@ def serving(setup: Setup, ranks: int) -> Case:
     kinds: list[Kind] = ["gradcoord", "bare"]
     contenders = {str(kind): partial(serve, setup, kind, ranks) for kind in kinds}
     ours, bare = take_turns(contenders, setup.pick(TURNS)).values()
-    # The load generator fails if any rank is refused or evicted.
-    case = Case(f"{ranks:,} ranks, each on its own connection; all admitted, none evicted")
+    case = Case(f"{ranks:,} ranks, each on its own connection")
     our_cpu, bare_cpu = [x.cpu_us for x in ours], [x.cpu_us for x in bare]
     case.add("CPU a contribution: gradcoord", "us", our_cpu)
     case.add("CPU a contribution: bare gRPC", "us", bare_cpu)
@@ -99,8 +98,33 @@ def serving(setup: Setup, ranks: int) -> Case:
     case.add("memory a rank: bare gRPC", "kB", [x.rank_kb for x in bare])
     case.add("a round: gradcoord", "ms", [x.round_ms for x in ours])
     case.add("a round: bare gRPC", "ms", [x.round_ms for x in bare])
-    case.add("joining at once: gradcoord", "s", [x.join_s for x in ours], at_most=10)
-    case.add("joining at once: bare gRPC", "s", [x.join_s for x in bare])
+    return case
+
+
+def joining(setup: Setup, ranks: int) -> Case:
+    def join(kind: Kind) -> float:
+        with Stage(setup) as stage:
+            _, address = stage.serve(kind, ranks)
+            load = stage.start("gradcoord-bench-load", kind, address, 0, ranks, ranks)
+            seconds = load.seconds()
+            if kind == "gradcoord":
+                load.ask("declare 2")  # It fails if any rank was refused or evicted.
+            return seconds
+
+    def barrier() -> float:
+        command = [sys.executable, "-P", Path(__file__).with_name("tcp_store.py")]
+        with Program(*command, "serve") as store:
+            with Program(*command, "join", int(store.line()), ranks) as load:
+                return load.seconds()
+
+    case = Case(f"{ranks:,} ranks joining at once; all admitted, none evicted")
+    contenders = {"gradcoord": lambda: join("gradcoord"), "bare gRPC": lambda: join("bare")}
+    if setup.effort == "smoke" or not importlib.util.find_spec("torch"):
+        case.skipped.append("torch's TCPStore")
+    else:
+        contenders["torch's TCPStore"] = barrier
+    for name, samples in take_turns(contenders, setup.pick(JOIN_TURNS)).items():
+        case.add(name, "s", samples, at_most=10 if name == "gradcoord" else None)
     return case
 
 
@@ -125,11 +149,8 @@ def declaring(setup: Setup, ranks: int) -> Case:
 
 
 def run(setup: Setup) -> Cases:
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    needed = max(setup.pick(RANKS)) + SPARE_DESCRIPTORS
-    if most < needed:
-        raise Failed(f"it needs {needed} open files, and `ulimit -Hn` allows {most}")
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    allow_connections(max(setup.pick(RANKS)))
     for ranks in setup.pick(RANKS):
         yield serving(setup, ranks)
+    yield joining(setup, max(setup.pick(RANKS)))
     yield declaring(setup, setup.pick(DECLARING_RANKS))

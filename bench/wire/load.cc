@@ -1,10 +1,10 @@
 // Many ranks in one process, each on its own connection, that check every answer.
 //
-//     gradcoord-bench-load gradcoord|bare ADDRESS FIRST_RANK RANKS WORLD_SIZE
+//     gradcoord-bench-load gradcoord|bare ADDRESS FIRST_RANK RANKS WORLD_SIZE [mute]
 //
-// To a coordinator it speaks the workers' protocol, heartbeats included. To the bare server it
-// sends messages of a step's length. It answers with seconds: first those from the first connection
-// until all ranks had joined, and then those of each command:
+// To a coordinator it speaks the workers' protocol, with heartbeats unless mute. To the bare server
+// it sends messages of a step's length. It answers with seconds: first those from the first
+// connection until all ranks had joined, and then those of each command:
 //   declare N  Declares N shards on every rank, to a coordinator. Encoding them is not timed.
 //   rounds N   One round to line the ranks up, then N that are timed.
 // Heartbeats pause between commands.
@@ -28,6 +28,7 @@ struct Ranks {
   int first = 0;
   int count = 0;
   int world_size = 0;
+  bool mute = false;
 };
 
 // What a worker sends for the gradients and the loss of work.h.
@@ -192,6 +193,7 @@ class CoordinatedLoad {
   }
 
   void OnPulse(int i, const v1::Pulse& pulse) {
+    if (ranks_.mute) return;
     interval_ = std::chrono::microseconds(pulse.heartbeat_interval_us());
     if (!std::exchange(members_[i].beating, true)) due_.emplace_back(Clock::now() + interval_, i);
   }
@@ -238,11 +240,13 @@ void Obey(const Ranks& ranks) {
 }
 
 void Run(int argc, char** argv) {
-  const std::string kind = argc == 6 ? argv[1] : "";
+  const bool mute = argc == 7 && std::string{argv[6]} == "mute";
+  const std::string kind = argc == 6 || mute ? argv[1] : "";
   if (kind != "gradcoord" && kind != "bare") {
-    Fail("usage: gradcoord-bench-load gradcoord|bare ADDRESS FIRST_RANK RANKS WORLD_SIZE");
+    Fail("usage: gradcoord-bench-load gradcoord|bare ADDRESS FIRST_RANK RANKS WORLD_SIZE [mute]");
   }
-  const Ranks ranks = {argv[2], ParseCount(argv[3]), ParseCount(argv[4]), ParseCount(argv[5])};
+  const Ranks ranks = {argv[2], ParseCount(argv[3]), ParseCount(argv[4]), ParseCount(argv[5]),
+                       mute};
   kind == "bare" ? Obey<BareLoad>(ranks) : Obey<CoordinatedLoad>(ranks);
 }
 

@@ -44,10 +44,11 @@ inline std::vector<Shard> ShardsOf(int rank, int world_size, int partitions) {
   std::vector<Shard> shards;
   for (int i = 0; i < partitions; ++i) {
     const std::string name = "model.layers." + std::to_string(i) + ".self_attn.weight";
-    shards.push_back(
-        i % 2 == 0
-            ? Shard{.name = name, .shape = {world_size}, .shard_rank = rank, .shard_world = world_size}
-            : Shard{.name = name, .shape = {1}, .replicas = world_size});
+    shards.push_back(i % 2 == 0 ? Shard{.name = name,
+                                        .shape = {world_size},
+                                        .shard_rank = rank,
+                                        .shard_world = world_size}
+                                : Shard{.name = name, .shape = {1}, .replicas = world_size});
   }
   return shards;
 }
