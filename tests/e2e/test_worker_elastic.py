@@ -220,6 +220,35 @@ def test_spare_exits_with_0_when_the_job_finishes(workers, pool):
     assert column(read_log(workers.log), "step") == list(range(1, 21))
 
 
+def test_workers_that_wait_or_come_late_exit_with_0_once_the_checkpoint_is_final(
+    workers, pool, saved, closed_address
+):
+    flags = (*saved, "--steps", 4)
+    start = pool(2, 2, *flags)
+    workers.train(1, *SMALL, *saved, "--steps", 3)
+    waiting = start()
+    waiting.wait_for_output("waits for 1 more worker")
+    log = workers.train(1, *SMALL, *flags)
+    late = start("--address", closed_address)
+    fixed = workers.start_rank(
+        start.server.address, 1, 2, *SMALL, *flags, "--timeout", 1, env={"GRADCOORD_JOB": "fixed"}
+    )
+    for worker in (waiting, late, fixed):
+        assert worker.wait() == 0 and worker.stderr == "", worker
+        assert re.search("nothing to train: .* at step 4, and --steps is 4\n$", worker.stdout)
+    assert read_log(workers.log) == log
+
+
+def test_final_checkpoint_that_is_damaged_or_of_other_training_is_refused(workers, pool, saved):
+    flags = (*saved, "--steps", 2)
+    workers.train(1, *SMALL, *flags)
+    start = pool(1, 1, *flags)
+    assert "it was made with --seed" in the_error(start("--seed", 5))
+    (shard,) = saved[1].glob("*shard*")
+    shard.write_bytes(shard.read_bytes()[:-1])
+    assert "truncated" in the_error(start())
+
+
 def test_job_below_its_minimum_waits_and_resumes_even_with_all_new_members(workers, pool, saved):
     start = pool(2, 2, *saved, "--checkpoint-every", 5, "--timeout", 2)
     members = [start(), start()]

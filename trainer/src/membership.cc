@@ -72,29 +72,30 @@ class Membership {
       }
       if (!elastic_ || now - looked_at_ < kLookInterval) return false;
       looked_at_ = now;
-      return FindFinalStep().has_value();
+      return IsOver();
     };
   }
 
   void StartWaiting() { waiting_since_ = looked_at_ = Clock::now(); }
 
-  // The checkpoint's step, if it is sound and leaves nothing to train. The coordinator forgets a
-  // finished job, so a latecomer has no other way to learn that no more workers will come. A
-  // checkpoint that cannot be loaded is left for an epoch to refuse.
-  std::optional<int64_t> FindFinalStep() const {
+  // Whether the checkpoint is sound and leaves nothing to train. The coordinator forgets a finished
+  // job, so a latecomer has no other way to learn that no more workers will come. A checkpoint that
+  // cannot be loaded is left for an epoch to refuse.
+  bool IsOver() {
     const Flags& flags = worker_.flags;
-    if (!flags.checkpoint) return std::nullopt;
+    // A second look could fail, if a longer run is replacing the files.
+    if (final_step_ || !flags.checkpoint) return final_step_.has_value();
     const CheckpointDirectory directory(*flags.checkpoint, worker_.model.parameters(), {0, 1},
                                         MakeRecipe(flags.settings, worker_.fingerprint));
     const auto loaded = directory.Load(/*held=*/flags.settings.steps - 1);
-    if (!loaded.ok() || loaded->id.step < flags.settings.steps) return std::nullopt;
-    return loaded->id.step;
+    if (loaded.ok() && loaded->id.step >= flags.settings.steps) final_step_ = loaded->id.step;
+    return final_step_.has_value();
   }
 
   bool ReportIfOver() {
-    const std::optional<int64_t> step = FindFinalStep();
-    if (step) worker_.reporter.NothingToTrain(*step);
-    return step.has_value();
+    if (!IsOver()) return false;
+    worker_.reporter.NothingToTrain(final_step_.value_or(0));
+    return true;
   }
 
   // An alarm that came just before this is not lost: the epoch's first round returns it.
@@ -116,7 +117,8 @@ class Membership {
       if (const absl::Status status = Rejoin(job); !status.ok()) {
         absl::StatusOr<Ending> end = EndWait(status);
         // That a rank did not come back says less than how it went.
-        return !elastic_ && IsKind(end.status(), ErrorKind::kUnavailable) ? ending : end;
+        const bool absent = !elastic_ && IsKind(end.status(), ErrorKind::kUnavailable);
+        return absent && !ending.ok() ? ending : end;
       }
     }
   }
@@ -168,7 +170,8 @@ class Membership {
   Worker& worker_;
   const bool elastic_;
   std::optional<Clock::time_point> waiting_since_;  // For an epoch.
-  Clock::time_point looked_at_;
+  Clock::time_point looked_at_;                     // At the checkpoint.
+  std::optional<int64_t> final_step_;
   int fruitless_epochs_ = 0;
 
   std::mutex mutex_;
