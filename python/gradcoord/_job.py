@@ -123,8 +123,8 @@ class Job(Group):
     def rejoin(self, progress: int | None = None) -> None:
         """Returns when the next epoch has formed. Make groups and layouts again.
 
-        Give `progress`, the steps applied, if this process holds the job's state, whole. In an
-        elastic job `rank` and `world_size` change, so no other thread may use it meanwhile.
+        Give `progress`, the steps applied, if this process holds the job's state or its shard. In
+        an elastic job `rank` and `world_size` change, so no other thread may use it meanwhile.
         """
         if progress is not None and (progress := _checks.whole("progress", progress)) < 0:
             raise _checks.wrong("progress", progress, "a number of steps, or None")

@@ -73,8 +73,8 @@ class Job : public Group {
   // layouts and keys are made again. In an elastic job, rank() and world_size() change, so no other
   // thread may use the job meanwhile. JobFinished if the others have finished without this process.
   absl::Status Rejoin();
-  // The same, for a process that holds the job's state, whole, as of `progress` steps. One that the
-  // epoch did not name as a holder, and that has not restored the state since, holds none.
+  // The same, for a process that holds the job's state, or its shard, as of `progress` steps. One
+  // that the epoch did not name as a holder, and that has not restored the state since, holds none.
   absl::Status Rejoin(std::optional<uint64_t> progress);
 
   // Leaves the job. Ranks that then wait on this one get an OrderError, or in an elastic job
