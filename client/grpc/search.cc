@@ -16,13 +16,17 @@ namespace {
 constexpr std::chrono::milliseconds kHeadStart(150);
 // How long silent addresses are waited for once another has shown a fault in credentials.
 constexpr std::chrono::seconds kLastChance(1);
+// For a name that has had addresses. With a head start, it is still within a coordinator's grace.
+constexpr std::chrono::milliseconds kLookupPatience(200);
 
-std::vector<std::string> LookUp(const std::string& host, int flags) {
+Resolver::Answer AskSystem(const std::string& host, int flags) {
   addrinfo hints{};
   hints.ai_flags = flags;
   hints.ai_socktype = SOCK_STREAM;
   addrinfo* found = nullptr;
-  if (getaddrinfo(host.c_str(), nullptr, &hints, &found) != 0) return {};
+  const int error = getaddrinfo(host.c_str(), nullptr, &hints, &found);
+  if (error == EAI_AGAIN) return std::nullopt;
+  if (error != 0) return std::vector<std::string>();
   const std::unique_ptr<addrinfo, decltype(&freeaddrinfo)> entries(found, freeaddrinfo);
   std::vector<std::string> ips;
   for (const addrinfo* entry = found; entry != nullptr; entry = entry->ai_next) {
@@ -38,18 +42,29 @@ std::vector<std::string> LookUp(const std::string& host, int flags) {
 
 }  // namespace
 
+Resolver::Resolver() : Resolver([](const std::string& host) { return AskSystem(host, 0); }) {}
+
 std::optional<std::vector<std::string>> Resolver::Poll(const std::string& host) {
-  if (std::vector<std::string> ips = LookUp(host, AI_NUMERICHOST); !ips.empty()) return ips;
+  if (Answer ips = AskSystem(host, AI_NUMERICHOST); ips && !ips->empty()) return ips;
   Name& name = names_[host];
+  const auto now = std::chrono::steady_clock::now();
   // A slow lookup outlives the try that began it, and serves the next. It cannot be cancelled, so
   // nothing waits for its thread.
   if (!name.lookup.valid()) {
-    std::packaged_task<std::vector<std::string>()> task([host] { return LookUp(host, 0); });
+    std::packaged_task<Answer()> task([host, look_up = look_up_] { return look_up(host); });
     name.lookup = task.get_future();
+    name.asked_at = now;
     std::thread(std::move(task)).detach();
   }
-  if (name.lookup.wait_for(std::chrono::seconds(0)) != std::future_status::ready) return {};
-  std::vector<std::string> ips = name.lookup.get();
+  if (name.lookup.wait_for(std::chrono::seconds(0)) == std::future_status::ready) {
+    if (Answer answer = name.lookup.get()) name.ips = *std::move(answer);
+    // Its answer may have lain here for hours.
+    if (std::exchange(name.bypassed, false)) return std::nullopt;
+  } else {
+    if (name.ips.empty() || now - name.asked_at < kLookupPatience) return std::nullopt;
+    name.bypassed = true;
+  }
+  std::vector<std::string> ips = name.ips;
   if (!ips.empty()) {
     const auto first = static_cast<std::ptrdiff_t>(name.turn++ % ips.size());
     std::rotate(ips.begin(), ips.begin() + first, ips.end());

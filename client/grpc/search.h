@@ -2,11 +2,13 @@
 
 #include <chrono>
 #include <deque>
+#include <functional>
 #include <future>
 #include <list>
 #include <map>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "gradcoord/client/route.h"
@@ -17,15 +19,28 @@ namespace gradcoord::client {
 // Looks names up with the system's resolver, afresh each time, and without blocking.
 class Resolver {
  public:
-  // The host's IP addresses, none if it is unknown, or nothing yet. Each answer starts one further
-  // along than the last, so that no address is always tried first.
+  // A host's IP addresses, none if it is unknown, or nothing if no name server could say.
+  using Answer = std::optional<std::vector<std::string>>;
+  using LookUp = std::function<Answer(const std::string& host)>;
+
+  Resolver();
+  explicit Resolver(LookUp look_up) : look_up_(std::move(look_up)) {}
+
+  // The host's IP addresses, none if it is unknown, or nothing yet. While name servers are slow or
+  // down, those that it last had. Each answer starts one further along than the last, so that no
+  // address is always tried first.
   std::optional<std::vector<std::string>> Poll(const std::string& host);
 
  private:
   struct Name {
-    std::future<std::vector<std::string>> lookup;
+    std::future<Answer> lookup;
+    std::chrono::steady_clock::time_point asked_at;
+    bool bypassed = false;  // A try has gone ahead without this lookup.
+    std::vector<std::string> ips;
     size_t turn = 0;
   };
+
+  LookUp look_up_;
   std::map<std::string, Name> names_;
 };
 

@@ -1,0 +1,83 @@
+// Names, when the name servers are slow or down.
+
+#include <gtest/gtest.h>
+
+#include <condition_variable>
+#include <memory>
+#include <mutex>
+#include <thread>
+
+#include "search.h"
+
+namespace gradcoord::client {
+namespace {
+
+using Ips = std::vector<std::string>;
+
+class NameServer {
+ public:
+  // From now on lookups wait for Give.
+  void Hang() {
+    const std::lock_guard lock(mutex_);
+    hangs_ = true;
+  }
+
+  void Give(Resolver::Answer answer) {
+    const std::lock_guard lock(mutex_);
+    answer_ = std::move(answer);
+    hangs_ = false;
+    changed_.notify_all();
+  }
+
+  Resolver::Answer LookUp() {
+    std::unique_lock lock(mutex_);
+    changed_.wait(lock, [&] { return !hangs_; });
+    return answer_;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  bool hangs_ = false;
+  Resolver::Answer answer_;
+};
+
+class ResolverTest : public testing::Test {
+ protected:
+  void SetUp() override {
+    server_->Give(first_);
+    ASSERT_TRUE(Gives(first_));
+  }
+
+  // Polls until a try gets `expected`.
+  bool Gives(const Ips& expected) {
+    const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(30);
+    while (resolver_.Poll("pods.test") != expected) {
+      if (std::chrono::steady_clock::now() > deadline) return false;
+      std::this_thread::sleep_for(Search::kPollInterval);
+    }
+    return true;
+  }
+
+  const Ips first_ = {"192.0.2.1"};
+  const std::shared_ptr<NameServer> server_ = std::make_shared<NameServer>();
+  Resolver resolver_{[server = server_](const std::string&) { return server->LookUp(); }};
+};
+
+TEST_F(ResolverTest, LastAddressesServeWhileALookupHangsAndThenTheNewOnesDo) {
+  server_->Hang();
+  EXPECT_TRUE(Gives(first_));
+  const Ips second = {"192.0.2.2"};
+  server_->Give(second);
+  EXPECT_TRUE(Gives(second));
+}
+
+TEST_F(ResolverTest, AddressesOutlastAFailedLookupButNotTheName) {
+  server_->Give(std::nullopt);
+  EXPECT_TRUE(Gives(first_));
+  server_->Give(Ips());
+  EXPECT_TRUE(Gives({}));
+}
+
+}  // namespace
+}  // namespace gradcoord::client
