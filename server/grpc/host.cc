@@ -102,7 +102,8 @@ void Host::Follow(const Tenure::Report& report) {
 }
 
 void Host::Lead(const Tenure::Report& report, Time now) {
-  auto coordinator = std::make_unique<Coordinator>(config_, leadership_);
+  auto coordinator =
+      std::make_unique<Coordinator>(config_, leadership_, options_.store->MaxRecordBytes());
   if (options_.observer) coordinator->Watch();
   for (const StoredJob& job : report.jobs) {
     v1::JobRecord record;
@@ -201,13 +202,16 @@ void Host::OnRefused(const std::string& peer, const absl::Status& reason, Time n
   Say(true, error.message + (more == 0 ? "" : " (after " + to_string(more) + " not logged)"));
 }
 
-v1::StatusReply Host::Status(const v1::StatusRequest& request, Time now) const {
-  v1::StatusReply reply = coordinator_->Status(request, now);
+v1::StatusReply Host::Status(const v1::StatusRequest& request, Time now,
+                             const JobFilter& may_see) const {
+  v1::StatusReply reply = coordinator_->Status(request, now, may_see);
   if (!tenure_) return reply;
   *reply.mutable_leadership() = leadership_;
   reply.set_standby(!leading_);
   reply.set_leader(Printable(leading_ ? options_.advertise : leader_, limits::kReasonBytes));
-  reply.set_store_error(store_error_);
+  // The cause may name another's job.
+  const bool hidden = may_see && !store_error_.empty();
+  reply.set_store_error(hidden ? "the coordinator's log says why" : store_error_);
   return reply;
 }
 

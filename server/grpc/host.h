@@ -40,7 +40,8 @@ class Host {
   // Counts and logs a call that was turned away before the coordinator saw it.
   void OnRefused(const std::string& peer, const absl::Status& reason, Time now);
 
-  v1::StatusReply Status(const v1::StatusRequest& request, Time now) const;
+  v1::StatusReply Status(const v1::StatusRequest& request, Time now,
+                         const JobFilter& may_see = {}) const;
 
   bool leading() const { return leading_; }
   bool has_store() const { return tenure_ != nullptr; }

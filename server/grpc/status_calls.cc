@@ -1,22 +1,11 @@
 #include "status_calls.h"
 
-#include <algorithm>
+#include <functional>
 #include <optional>
 
 #include "gradcoord/access/grpc.h"
 
 namespace gradcoord::server {
-namespace {
-
-void KeepAllowed(const access::Pass& pass, v1::StatusReply& reply) {
-  auto& jobs = *reply.mutable_jobs();
-  const auto hidden = [&](const v1::JobStatus& job) { return !pass.Allows(job.name()); };
-  jobs.erase(std::remove_if(jobs.begin(), jobs.end(), hidden), jobs.end());
-  // It may name another's job.
-  if (!reply.store_error().empty()) reply.set_store_error("the coordinator's log says why");
-}
-
-}  // namespace
 
 struct StatusCalls::Call {
   grpc::ServerContext context;
@@ -58,8 +47,9 @@ void StatusCalls::Answer(Call& call) const {
     serving_.host.OnRefused(call.context.peer(), status, serving_.now);
     return call.responder.FinishWithError(access::ToGrpc(status), &call.finished);
   }
-  v1::StatusReply reply = serving_.host.Status(call.request, serving_.now);
-  if (!pass->all_jobs()) KeepAllowed(*pass, reply);
+  JobFilter may_see;
+  if (!pass->all_jobs()) may_see = std::bind_front(&access::Pass::Allows, *pass);
+  const v1::StatusReply reply = serving_.host.Status(call.request, serving_.now, may_see);
   call.responder.Finish(reply, grpc::Status::OK, &call.finished);
 }
 

@@ -123,13 +123,15 @@ class Coordinator::Impl {
     }
   }
 
-  v1::StatusReply Status(const v1::StatusRequest& request, Time now) const {
+  v1::StatusReply Status(const v1::StatusRequest& request, Time now,
+                         const JobFilter& may_see) const {
     v1::StatusReply reply;
     reply.set_version(Version());
     if (office_.leadership) *reply.mutable_leadership() = *office_.leadership;
     size_t room = kStatusBytes;
     for (const auto& [name, job] : jobs_) {
-      if (request.job().empty() || request.job() == name) job->Report(now, room, *reply.add_jobs());
+      const bool asked = request.job().empty() || request.job() == name;
+      if (asked && (!may_see || may_see(name))) job->Report(now, room, *reply.add_jobs());
     }
     return reply;
   }
@@ -230,8 +232,9 @@ class Coordinator::Impl {
 
 Coordinator::Coordinator(const Config& config) : impl_(std::make_unique<Impl>(Office{config})) {}
 
-Coordinator::Coordinator(const Config& config, const v1::Leadership& leadership)
-    : impl_(std::make_unique<Impl>(Office{config, leadership})) {}
+Coordinator::Coordinator(const Config& config, const v1::Leadership& leadership,
+                         std::optional<size_t> max_record_bytes)
+    : impl_(std::make_unique<Impl>(Office{config, leadership, max_record_bytes})) {}
 
 Coordinator::~Coordinator() = default;
 
@@ -270,8 +273,9 @@ void Coordinator::OnTick(Time now) { impl_->OnTick(now); }
 
 Output& Coordinator::output() { return impl_->output(); }
 
-v1::StatusReply Coordinator::Status(const v1::StatusRequest& request, Time now) const {
-  return impl_->Status(request, now);
+v1::StatusReply Coordinator::Status(const v1::StatusRequest& request, Time now,
+                                    const JobFilter& may_see) const {
+  return impl_->Status(request, now, may_see);
 }
 
 size_t Coordinator::bytes_held() const { return impl_->bytes_held(); }

@@ -35,7 +35,8 @@ Job::Job(const std::string& name, JobSize size, const Office& office, Streams& s
       office_(office),
       config_(office.config),
       streams_(streams),
-      budget_(config_.max_job_bytes, "--max-job-bytes", &budget) {
+      budget_(config_.max_job_bytes, "--max-job-bytes", &budget),
+      record_size_(name) {
   record_.set_job(name);
 }
 
@@ -156,11 +157,8 @@ std::optional<Error> Job::CheckClaim(const v1::Join& join) const {
     return Error{ErrorKind::kUnavailable, "an earlier job " + Quote(name()) + " is still ending"};
   }
   if (SizeOf(join) != size_) return WrongSize(join);
-  if (seat == nullptr && seats_.size() >= 2 * static_cast<size_t>(size_.max) + kSpares) {
-    return Error{ErrorKind::kJoin, "job " + Quote(name()) + " has no room for another spare: " +
-                                       to_string(seats_.size()) + " workers have joined it"};
-  }
-  if (seat == nullptr || own) return std::nullopt;
+  if (seat == nullptr) return CheckRoom(join);
+  if (own) return std::nullopt;
   const std::string held = "rank " + to_string(join.rank()) + " of job " + Quote(name()) +
                            " is already held (" + seat->process.ToString() + ")";
   if (!seat->stream || seat->state == State::kLeaving) {
@@ -171,6 +169,23 @@ std::optional<Error> Job::CheckClaim(const v1::Join& join) const {
                    ") is refused. Give each process its own rank, and different runs different "
                    "job names.",
                {join.rank()}};
+}
+
+std::optional<Error> Job::CheckRoom(const v1::Join& join) const {
+  if (seats_.size() >= 2 * static_cast<size_t>(size_.max) + kSpares) {
+    return Error{ErrorKind::kJoin, "job " + Quote(name()) + " has no room for another spare: " +
+                                       to_string(seats_.size()) + " workers have joined it"};
+  }
+  // An epoch that cannot be stored would never start, so the worker is refused before it waits.
+  const size_t bytes = record_size_.With({join.host(), join.machine()}, size_.min);
+  if (!office_.max_record_bytes || bytes <= *office_.max_record_bytes) return std::nullopt;
+  return Error{ErrorKind::kJoin,
+               "job " + Quote(name()) + " is too large for the coordinator's store: with " +
+                   Claimant(join) + " its record could take " + to_string(bytes) +
+                   " bytes, and the limit is " + to_string(*office_.max_record_bytes) +
+                   ". Use fewer workers, more of them on each host, or a coordinator with "
+                   "--state-dir.",
+               RanksOf(join)};
 }
 
 Error Job::WrongSize(const v1::Join& join) const {
@@ -193,6 +208,7 @@ Seat& Job::Sit(StreamId stream, const v1::Join& join, Time now) {
             .process = {join.host(), join.pid()},
             .machine = join.machine(),
             .arrival = ++arrivals_};
+    record_size_.Add({seat.process.host, seat.machine});
     ++Count(State::kWaiting);
     last_arrival_ = now;
   }

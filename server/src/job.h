@@ -10,6 +10,7 @@
 #include "budget.h"
 #include "epoch.h"
 #include "gradcoord/server/config.h"
+#include "record_size.h"
 #include "recovery.h"
 #include "seat.h"
 #include "streams.h"
@@ -20,6 +21,7 @@ namespace gradcoord::server {
 struct Office {
   Config config;
   std::optional<v1::Leadership> leadership;  // Absent if there is no store.
+  std::optional<size_t> max_record_bytes;
   bool has_lease = true;
   std::string lease_trouble;  // Why it has none, if that is known.
 };
@@ -67,6 +69,7 @@ class Job {
 
   // job.cc: joining, and what members send.
   std::optional<Error> CheckClaim(const v1::Join& join) const;
+  std::optional<Error> CheckRoom(const v1::Join& join) const;
   Error WrongSize(const v1::Join& join) const;
   Seat& Sit(StreamId stream, const v1::Join& join, Time now);
   void Attach(Seat& seat);
@@ -115,8 +118,9 @@ class Job {
   Budget budget_;
 
   Seats seats_;
-  int counts_[3] = {};  // Of seats, by state,
-  int ranked_ = 0;      // and of those that have a rank.
+  RecordSize record_size_;  // Of all the seats.
+  int counts_[3] = {};      // Of seats, by state,
+  int ranked_ = 0;          // and of those that have a rank.
   uint64_t arrivals_ = 0;
   Time last_arrival_{};
   std::optional<Time> quorum_since_;  // While enough wait for an epoch to form.

@@ -215,6 +215,7 @@ void Job::Vacate(SeatId id, const std::optional<Error>& error) {
   Unrank(seat, Member::STATE_LOST);
   if (seat.stream) streams_.Dismiss(*seat.stream, error);
   --Count(seat.state);
+  record_size_.Remove({seat.process.host, seat.machine});
   seats_.erase(id);
 }
 

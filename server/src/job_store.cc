@@ -64,6 +64,7 @@ void Job::Restore(v1::JobRecord record, Time now) {
         .rank = rank,
         .heard = now};
   }
+  for (const auto& [id, seat] : seats_) record_size_.Add({seat.process.host, seat.machine});
   ranked_ = Count(State::kMember) = static_cast<int>(present.size());
   CountNeighbours(record_, seats_);
   last_attended_ = now;

@@ -169,7 +169,8 @@ bool Worker::Pump() {
   return !inbox_.empty();
 }
 
-Cluster::Cluster(const server::Config& config, bool stored) : coordinator(config), config_(config) {
+Cluster::Cluster(const server::Config& config, bool stored, std::optional<size_t> max_record_bytes)
+    : coordinator(config), config_(config), max_record_bytes_(max_record_bytes) {
   if (stored) leadership_.emplace().set_store(7);
   Boot();
 }
@@ -178,7 +179,7 @@ void Cluster::Boot() {
   std::destroy_at(&coordinator);
   if (leadership_) {
     leadership_->set_term(leadership_->term() + 1);
-    std::construct_at(&coordinator, config_, *leadership_);
+    std::construct_at(&coordinator, config_, *leadership_, max_record_bytes_);
   } else {
     std::construct_at(&coordinator, config_);
   }

@@ -84,7 +84,8 @@ using Job = std::deque<Worker>;
 class Cluster {
  public:
   // With `stored`, the coordinator has a store.
-  explicit Cluster(const server::Config& config = {}, bool stored = false);
+  explicit Cluster(const server::Config& config = {}, bool stored = false,
+                   std::optional<size_t> max_record_bytes = std::nullopt);
 
   // All of a job's ranks, joined. Rank r runs on host "node<r>" with pid 100 + r.
   Job& Start(int world_size, const std::string& name = "run1", const std::string& host = "node");
@@ -119,6 +120,7 @@ class Cluster {
   void Boot();
 
   server::Config config_;
+  std::optional<size_t> max_record_bytes_;
   std::optional<v1::Leadership> leadership_;
   Time now_ = std::chrono::hours(1);
   std::deque<Job> jobs_;

@@ -242,5 +242,71 @@ TEST_F(LimitsTest, GroupThatIsStillOpeningTakesNoOtherCall) {
   EXPECT_TRUE(wide[0].waiting());
 }
 
+TEST(StatusLimit, JobThatTheCallerMayNotSeeTakesNoneOfTheRoom) {
+  Cluster cluster;
+  cluster.Start(2, "small");
+  for (int rank = 1; rank < limits::kWorldSize; ++rank) {
+    v1::WorkerMessage message;
+    *message.mutable_join() = cluster.Identity(rank, limits::kWorldSize, "large");
+    message.mutable_join()->set_host(std::string(limits::kNameBytes, 'h'));
+    cluster.SendOnNewStream(message);
+  }
+  const v1::StatusReply all = cluster.coordinator.Status({}, cluster.now());
+  ASSERT_EQ(all.jobs_size(), 2);
+  EXPECT_TRUE(all.jobs(1).truncated());
+
+  const v1::StatusReply own = cluster.coordinator.Status(
+      {}, cluster.now(), [](std::string_view job) { return job == "small"; });
+  ASSERT_EQ(own.jobs_size(), 1);
+  EXPECT_FALSE(own.jobs(0).truncated());
+  EXPECT_EQ(own.jobs(0).members_size(), 2);
+}
+
+class RecordLimit : public testing::Test {
+ protected:
+  static constexpr size_t kBytes = 2000;
+
+  // On a host of its own, and with the longest pid.
+  Worker& AddToPool() {
+    v1::Join identity = cluster.Identity(0, 0);
+    identity.set_min_workers(1);
+    identity.set_max_workers(100);
+    identity.set_host(std::string(100, 'h') + to_string(100 + added++));
+    identity.set_pid(-1);
+    return cluster.Add(identity);
+  }
+
+  const Expected too_large = {ErrorKind::kJoin, {}, {"too large", "the limit is 2000"}};
+  Cluster cluster{{}, /*stored=*/true, kBytes};
+  int added = 0;
+};
+
+TEST_F(RecordLimit, JobThatCanNeverFitIsRefusedFromItsFirstRank) {
+  EXPECT_TRUE(Failed(cluster.Add(7, 100), {ErrorKind::kJoin, {7}, too_large.facts}));
+  cluster.Wait(seconds(1));
+  EXPECT_EQ(cluster.writes, 0);
+  EXPECT_EQ(cluster.Status().name(), "");
+  EXPECT_TRUE(CarriesOn(cluster.Start(40)));
+}
+
+TEST_F(RecordLimit, PoolGrowsUntilItsRecordIsFullAndRefusesOnlyTheRest) {
+  std::vector<Worker*> members = {&AddToPool()};
+  while (members.back()->waiting()) members.push_back(&AddToPool());
+  EXPECT_TRUE(Failed(*members.back(), too_large));
+  members.pop_back();
+  cluster.Wait(seconds(1));
+  for (const Worker* member : members) ASSERT_TRUE(member->ok());
+  EXPECT_GT(cluster.store.at("run1").ByteSizeLong(), kBytes * 4 / 5);
+
+  // The next leader counts the same, and a worker that goes leaves its room.
+  cluster.Restart();
+  cluster.Wait(seconds(1));
+  EXPECT_TRUE(Failed(AddToPool(), too_large));
+  for (size_t i = 1; i < members.size(); ++i) members[i]->Kill();
+  cluster.Wait(seconds(1));
+  EXPECT_LE(cluster.store.at("run1").ByteSizeLong() + std::string("run1").size(), kBytes);
+  EXPECT_TRUE(AddToPool().waiting());
+}
+
 }  // namespace
 }  // namespace gradcoord::test

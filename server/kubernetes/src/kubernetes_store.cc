@@ -143,6 +143,8 @@ class KubernetesStore final : public Store {
     return "the Kubernetes store " + Quote(space_ + "/" + name_);
   }
 
+  std::optional<size_t> MaxRecordBytes() const override { return kConfigMapBytes; }
+
   absl::StatusOr<Lease> ReadLease() override {
     const absl::StatusOr<Json> object = leases_.Read(name_);
     if (!object.ok()) return object.status();

@@ -1,9 +1,11 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "gradcoord/core/error.h"
@@ -20,6 +22,9 @@ using StreamId = uint64_t;
 
 // Many streams may share one message.
 using Message = std::shared_ptr<const v1::CoordinatorMessage>;
+
+// Whether a caller may see a job. An empty function sees everything.
+using JobFilter = std::function<bool(std::string_view job)>;
 
 // What the coordinator asks its caller to do.
 struct Output {
@@ -55,8 +60,10 @@ class Coordinator {
 
   // With no store: it asks for no writes, and its jobs end with it.
   explicit Coordinator(const Config& config);
-  // For one term of a store. It starts with the lease.
-  Coordinator(const Config& config, const v1::Leadership& leadership);
+  // For one term of a store. It starts with the lease, and refuses a worker with which a job's name
+  // and record could pass `max_record_bytes`.
+  Coordinator(const Config& config, const v1::Leadership& leadership,
+              std::optional<size_t> max_record_bytes = std::nullopt);
   ~Coordinator();
 
   // Takes over a stored job, before any stream opens. Says what is wrong with a bad record.
@@ -84,7 +91,9 @@ class Coordinator {
   // What the events so far have asked for. The caller acts on it and clears it.
   Output& output();
 
-  v1::StatusReply Status(const v1::StatusRequest& request, Time now) const;
+  // Jobs that the caller may not see take none of the reply's room.
+  v1::StatusReply Status(const v1::StatusRequest& request, Time now,
+                         const JobFilter& may_see = {}) const;
 
   // What counts against Config::max_bytes.
   size_t bytes_held() const;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -42,6 +43,9 @@ class Store {
   virtual ~Store() = default;
 
   virtual std::string Name() const = 0;  // For messages.
+
+  // Of a job's name and record together, if there is a limit. It never blocks.
+  virtual std::optional<size_t> MaxRecordBytes() const { return std::nullopt; }
 
   virtual absl::StatusOr<Lease> ReadLease() = 0;  // A default one if there is none.
   virtual absl::StatusOr<StoreVersion> SwapLease(const Lease& lease) = 0;

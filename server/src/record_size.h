@@ -1,0 +1,51 @@
+#pragma once
+
+#include <cstddef>
+#include <map>
+#include <string>
+#include <utility>
+
+namespace gradcoord::server {
+
+// A bound on the bytes of a job's name and record, whichever of its workers an epoch takes and
+// whatever becomes of them. It is kept as they come and go, so that a Join costs little.
+class RecordSize {
+ public:
+  using Place = std::pair<std::string, std::string>;  // A host and a machine.
+
+  explicit RecordSize(const std::string& job) : bytes_(kHeadBytes + 2 * job.size()) {}
+
+  void Add(const Place& place) {
+    ++workers_;
+    if (places_[place]++ == 0) bytes_ += BytesOf(place);
+  }
+
+  void Remove(const Place& place) {
+    --workers_;
+    if (--places_[place] > 0) return;
+    places_.erase(place);
+    bytes_ -= BytesOf(place);
+  }
+
+  // With one more worker at `place`, and as many others there as would make `least` workers.
+  size_t With(const Place& place, size_t least) const {
+    return bytes_ + (places_.contains(place) ? 0 : BytesOf(place)) +
+           kMemberBytes * (workers_ < least ? least : workers_ + 1);
+  }
+
+ private:
+  // The longest encodings. A member's includes half a range of holders.
+  static constexpr size_t kHeadBytes = 64;
+  static constexpr size_t kMemberBytes = 33;
+  static constexpr size_t kPlaceBytes = 9;
+
+  static size_t BytesOf(const Place& place) {
+    return kPlaceBytes + place.first.size() + place.second.size();
+  }
+
+  size_t bytes_;  // Of all but the members.
+  size_t workers_ = 0;
+  std::map<Place, int> places_;  // How many workers each has.
+};
+
+}  // namespace gradcoord::server
