@@ -178,6 +178,12 @@ void CheckServe(const CLI::App& serve) {
   if (given("--state-dir") && given("--kubernetes-store")) {
     Refuse("give --state-dir or --kubernetes-store, but not both");
   }
+  // Or the user would count on a failover that cannot happen.
+  for (const std::string flag : {"--advertise", "--lease-duration"}) {
+    if (given(flag) && !given("--state-dir") && !given("--kubernetes-store")) {
+      Refuse(flag + " needs --state-dir or --kubernetes-store");
+    }
+  }
   for (const auto& [flag, needed] : std::initializer_list<std::pair<const char*, const char*>>{
            {"--kubernetes-namespace", "--kubernetes-store"},
            {"--kubernetes-credentials", "--kubernetes-store"},

@@ -162,6 +162,8 @@ def test_serve_with_a_bad_value_names_the_flag_and_quotes_it(gradcoord, flag, va
         (["serve", "--token-file", ""], '--token-file is ""'),
         (["serve", "--state-dir", "a", "--kubernetes-store", "b"], "but not both"),
         (["serve", "--kubernetes-namespace", "a"], "needs --kubernetes-store"),
+        (["serve", "--advertise", "a:1"], "--advertise needs --state-dir or --kubernetes-store"),
+        (["serve", "--lease-duration", "1s"], "--lease-duration needs --state-dir"),
         (["serve", "--tls-cert", "a"], "--tls-cert needs --tls-key"),
         (["serve", "--tls-client-ca", "a"], "--tls-client-ca needs --tls-cert"),
         (["run", "-n", "2", "--max-failures", "2", "--", "true"], "must be less than -n"),
