@@ -173,7 +173,11 @@ class Coordinator::Impl {
                        *limit + ". Raise it, or wait for another job to end.",
                    size.elastic ? std::vector<int>() : std::vector{join.rank()}};
     }
-    return Add(join.job(), size).Join(stream, join, now);
+    Job& job = Add(join.job(), size);
+    std::optional<Error> refusal = job.Join(stream, join, now);
+    job.AbandonIfEmpty(now);
+    RemoveIfEnded(job);
+    return refusal;
   }
 
   // Whether the worker belongs to a job that has finished, rather than to a new one of its name.

@@ -5,7 +5,7 @@ import signal
 from cluster import replace_file
 from pods import Training
 from processes import wait_for
-from training import column, read_log
+from training import column, read_log, the_error
 
 SMALL = "--batch=4"
 ENDLESS = (SMALL, "--steps=1000000000")
@@ -99,6 +99,14 @@ def test_rotated_token_is_picked_up(release):
     renewed = release.lease()["spec"]["renewTime"]
     wait_for(lambda: release.lease()["spec"]["renewTime"] != renewed, "a renewal")
     Training(release, SMALL, "--steps=3").wait()  # An epoch forms only once it is stored.
+
+
+def test_job_whose_record_would_not_fit_is_refused_at_once(release):
+    template = release.install().create_example("indexed-job")["template"]
+    place = {"JOB_COMPLETION_INDEX": 0, "GRADCOORD_WORLD_SIZE": 32768}
+    error = the_error(release.start_worker(template, env=place))
+    assert "JoinError" in error and "the limit is 1048576" in error
+    assert not release.records()
 
 
 def test_standby_sends_workers_to_a_leader_with_an_ipv6_address(release, ipv6):

@@ -283,7 +283,6 @@ class RecordLimit : public testing::Test {
 
 TEST_F(RecordLimit, JobThatCanNeverFitIsRefusedFromItsFirstRank) {
   EXPECT_TRUE(Failed(cluster.Add(7, 100), {ErrorKind::kJoin, {7}, too_large.facts}));
-  cluster.Wait(seconds(1));
   EXPECT_EQ(cluster.writes, 0);
   EXPECT_EQ(cluster.Status().name(), "");
   EXPECT_TRUE(CarriesOn(cluster.Start(40)));
