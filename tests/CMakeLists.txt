@@ -2,6 +2,8 @@ find_package(GTest CONFIG REQUIRED)
 # GMP's rationals are the reference that the exact arithmetic is tested against.
 pkg_check_modules(GMP REQUIRED IMPORTED_TARGET gmpxx)
 include(GoogleTest)
+# The distribution's interpreter, which is the one that its pytest package serves.
+set(GRADCOORD_TEST_PYTHON /usr/bin/python3 CACHE FILEPATH "A Python that has pytest")
 
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/tests/bin")
 # Test code is mostly assertions, which take far longer to optimise than to run.

@@ -1,6 +1,3 @@
-# The distribution's interpreter, which is the one that its pytest package serves.
-set(GRADCOORD_TEST_PYTHON /usr/bin/python3 CACHE FILEPATH "A Python that has pytest")
-
 file(GLOB e2e_tests CONFIGURE_DEPENDS "${CMAKE_CURRENT_SOURCE_DIR}/test_*.py")
 foreach(file IN LISTS e2e_tests)
   cmake_path(GET file STEM name)
