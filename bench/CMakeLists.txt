@@ -11,11 +11,11 @@ add_executable(gradcoord-bench-rank wire/rank.cc)
 target_link_libraries(gradcoord-bench-rank PRIVATE gradcoord::worker absl::strings)
 
 add_executable(gradcoord-bench-load wire/crowd.cc wire/load.cc)
-target_link_libraries(gradcoord-bench-load PRIVATE gradcoord::proto gRPC::grpc++ absl::strings)
+target_link_libraries(gradcoord-bench-load PRIVATE gradcoord::service absl::strings)
 
 add_executable(gradcoord-bench-bare-server wire/bare_server.cc)
 target_link_libraries(gradcoord-bench-bare-server
-  PRIVATE gradcoord::core gRPC::grpc++ absl::strings)
+  PRIVATE gradcoord::service absl::strings)
 
 if(GRADCOORD_TESTS)
   add_test(NAME bench.smoke

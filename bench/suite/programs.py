@@ -18,8 +18,8 @@ T = TypeVar("T")
 Kind = Literal["gradcoord", "bare"]
 PATIENCE_S = 600
 SPARE_DESCRIPTORS = 100
-LOOK_S = 0.001
-IDLE_LOOKS = 5
+LOOK_S = 0.004
+IDLE_LOOKS = 4
 
 
 class Failed(Exception):

@@ -113,9 +113,11 @@ def joining(setup: Setup, ranks: int) -> Case:
 
     def barrier() -> float:
         command = [sys.executable, "-P", Path(__file__).with_name("tcp_store.py")]
-        with Program(*command, "serve") as store:
-            with Program(*command, "join", int(store.line()), ranks) as load:
-                return load.seconds()
+        with (
+            Program(*command, "serve") as store,
+            Program(*command, "join", int(store.line()), ranks) as load,
+        ):
+            return load.seconds()
 
     case = Case(f"{ranks:,} ranks joining at once; all admitted, none evicted")
     contenders = {"gradcoord": lambda: join("gradcoord"), "bare gRPC": lambda: join("bare")}

@@ -4,6 +4,7 @@ tcp_store.py serve                 prints its port
 tcp_store.py join PORT RANKS       prints the seconds until all were through the barrier
 """
 
+import ctypes
 import socket
 import sys
 import time
@@ -34,4 +35,7 @@ def join(port: int, ranks: int) -> None:
 
 
 if __name__ == "__main__":
+    # It looks up a name for each connection. That must not leave this machine, or be timed.
+    if ctypes.CDLL(None)["__nss_configure_lookup"](b"hosts", b"files"):
+        sys.exit("cannot keep name lookups from DNS")
     serve() if sys.argv[1] == "serve" else join(int(sys.argv[2]), int(sys.argv[3]))

@@ -1,6 +1,6 @@
-// The least that a round over gRPC can be: one thread and one completion queue, as the coordinator
-// has, with no protobuf, checks or timers. A message starts with a float64. When every stream has
-// sent one, all get the sum, in a message of the same length.
+// The least that a round over gRPC can be: one thread and one completion queue, with the
+// coordinator's settings, and no protobuf, checks or timers. A message starts with a float64. When
+// every stream has sent one, all get the sum, in a message of the same length.
 //
 //     gradcoord-bench-bare-server WORLD_SIZE
 
@@ -13,6 +13,7 @@
 #include <deque>
 #include <functional>
 
+#include "gradcoord/proto/grpc_locks.h"
 #include "work.h"
 
 namespace gradcoord::bench {
@@ -27,6 +28,7 @@ class BareServer {
     int port = 0;
     builder.AddListeningPort("127.0.0.1:0", grpc::InsecureServerCredentials(), &port);
     builder.AddChannelArgument(GRPC_ARG_ENABLE_CHANNELZ, 0);
+    builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
     builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
     builder.RegisterAsyncGenericService(&service_);
     queue_ = builder.AddCompletionQueue();
@@ -111,5 +113,6 @@ class BareServer {
 
 int main(int argc, char** argv) {
   if (argc != 2) gradcoord::bench::Fail("usage: gradcoord-bench-bare-server WORLD_SIZE");
+  gradcoord::proto::SkipLockOrderChecks();
   gradcoord::bench::BareServer(gradcoord::bench::ParseCount(argv[1])).Run();
 }

@@ -5,7 +5,7 @@
 #include <grpcpp/security/credentials.h>
 
 #include <deque>
-#include <vector>
+#include <utility>
 
 namespace gradcoord::bench {
 namespace {
@@ -38,6 +38,7 @@ std::shared_ptr<grpc::Channel> Dial(const std::string& address) {
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
   arguments.SetInt(GRPC_ARG_ENABLE_CHANNELZ, 0);
+  arguments.SetInt(GRPC_ARG_HTTP2_BDP_PROBE, 0);
   return grpc::CreateCustomChannel("ipv4:" + address, grpc::InsecureChannelCredentials(),
                                    arguments);
 }
@@ -48,6 +49,7 @@ struct Crowd::State {
   grpc::CompletionQueue queue;
   std::deque<Stream> streams;
   std::string bytes;
+  Stream* unread = nullptr;  // As in the worker library, its next read starts late.
 };
 
 Crowd::Crowd(const std::string& address, int streams) : state_(std::make_unique<State>()) {
@@ -79,6 +81,9 @@ void Crowd::Send(int stream, const std::string& bytes) {
 }
 
 void Crowd::Poll(const OnMessage& on_message, Clock::time_point deadline) {
+  if (Stream* stream = std::exchange(state_->unread, nullptr)) {
+    stream->call->Read(&stream->incoming, &stream->read);
+  }
   gpr_timespec until = gpr_inf_future(GPR_CLOCK_MONOTONIC);
   if (deadline != Clock::time_point::max()) {
     const std::chrono::nanoseconds left = deadline - Clock::now();
@@ -98,7 +103,7 @@ void Crowd::Poll(const OnMessage& on_message, Clock::time_point deadline) {
   grpc::Slice slice;
   if (!stream.incoming.DumpToSingleSlice(&slice).ok()) Fail("a reply could not be read");
   state_->bytes.assign(reinterpret_cast<const char*>(slice.begin()), slice.size());
-  stream.call->Read(&stream.incoming, &stream.read);
+  state_->unread = &stream;
   on_message(event.stream, state_->bytes);
 }
 

@@ -17,6 +17,7 @@
 #include "crowd.h"
 #include "gradcoord/core/sketch.h"
 #include "gradcoord/proto/convert.h"
+#include "gradcoord/proto/grpc_locks.h"
 #include "gradcoord/v1/stream.pb.h"
 #include "work.h"
 
@@ -245,6 +246,7 @@ void Run(int argc, char** argv) {
   if (kind != "gradcoord" && kind != "bare") {
     Fail("usage: gradcoord-bench-load gradcoord|bare ADDRESS FIRST_RANK RANKS WORLD_SIZE [mute]");
   }
+  proto::SkipLockOrderChecks();
   const Ranks ranks = {argv[2], ParseCount(argv[3]), ParseCount(argv[4]), ParseCount(argv[5]),
                        mute};
   kind == "bare" ? Obey<BareLoad>(ranks) : Obey<CoordinatedLoad>(ranks);

@@ -14,6 +14,7 @@
 #include <iostream>
 #include <utility>
 
+#include "gradcoord/proto/grpc_locks.h"
 #include "gradcoord/worker/job.h"
 #include "work.h"
 
@@ -75,6 +76,7 @@ class Rank {
 
 void Run(int argc, char** argv) {
   if (argc != 5) Fail("usage: gradcoord-bench-rank ADDRESS JOB RANK WORLD_SIZE");
+  proto::SkipLockOrderChecks();
   Rank rank({.address = argv[1],
              .job = argv[2],
              .rank = ParseCount(argv[3]),

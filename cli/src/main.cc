@@ -4,6 +4,7 @@
 #include <variant>
 
 #include "arguments.h"
+#include "gradcoord/proto/grpc_locks.h"
 #include "run/run.h"
 #include "serve.h"
 #include "status/status.h"
@@ -20,6 +21,7 @@ void OpenClosedStandardStreams() {
 
 int Main(int argc, char** argv) {
   OpenClosedStandardStreams();
+  proto::SkipLockOrderChecks();
   const Invocation invocation = ParseArguments(argc, argv);
   if (const auto* options = std::get_if<ServeOptions>(&invocation)) return Serve(*options);
   if (const auto* options = std::get_if<RunOptions>(&invocation)) return Run(*options);

@@ -26,6 +26,7 @@ std::unique_ptr<v1::Coordinator::Stub> Dial(const Search& search, const Address&
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
   arguments.SetInt(GRPC_ARG_ENABLE_CHANNELZ, 0);
+  arguments.SetInt(GRPC_ARG_HTTP2_BDP_PROBE, 0);
   arguments.SetMaxReceiveMessageSize(limits::kReplyBytes);
   if (secrets.tls()) {
     arguments.SetSslTargetNameOverride(search.name());

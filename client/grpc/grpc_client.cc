@@ -45,6 +45,9 @@ class GrpcTransport final : public Transport {
   }
 
   bool Wait(Time timeout) override {
+    // Starting a read sends a window update, which would hold up the answer that came before it.
+    if (Call* call = std::exchange(unread_, nullptr))
+      call->stream->Read(&call->incoming, &call->read);
     return queue_.AsyncNext(&tag_, &ok_, After(timeout)) == grpc::CompletionQueue::GOT_EVENT;
   }
 
@@ -136,7 +139,7 @@ class GrpcTransport final : public Transport {
       Write();
     } else if (&tag == &call.read && ok_) {
       if (&call == current_) OnMessage(std::move(call.incoming), session, now);
-      call.stream->Read(&call.incoming, &call.read);
+      unread_ = &call;
     } else if (&tag == &call.read) {
       call.broken = true;
       call.stream->Finish(&call.status, &call.finished);
@@ -203,6 +206,7 @@ class GrpcTransport final : public Transport {
   grpc::Alarm alarm_;
   bool alarm_set_ = false;
   std::list<Call> calls_;
+  Call* unread_ = nullptr;  // It has had a message, and no read has started since.
   void* tag_ = nullptr;
   bool ok_ = false;
 

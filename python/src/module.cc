@@ -1,10 +1,12 @@
 #include "bindings.h"
 #include "gradcoord/core/version.h"
+#include "gradcoord/proto/grpc_locks.h"
 
 NB_MODULE(_native, module) {
   namespace python = gradcoord::python;
   // Daemon threads and forked children hold objects at exit, rightly.
   nanobind::set_leak_warnings(false);
+  gradcoord::proto::SkipLockOrderChecks();
   module.attr("version") = std::string{gradcoord::Version()};
   python::BindSteps(module);
   python::BindAccumulator(module);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <functional>
 #include <mutex>
@@ -13,8 +14,13 @@ namespace gradcoord::server {
 class ServerMutex {
  public:
   void lock() {
+    if (mutex_.try_lock()) return;
     ++waiting_;
-    mutex_.lock();
+    // It is held for microseconds, which is less than falling asleep and waking takes.
+    const auto until = std::chrono::steady_clock::now() + kSpin;
+    bool locked = false;
+    while (!locked && std::chrono::steady_clock::now() < until) locked = mutex_.try_lock();
+    if (!locked) mutex_.lock();
     --waiting_;
   }
   void unlock() { mutex_.unlock(); }
@@ -23,6 +29,8 @@ class ServerMutex {
   bool contended() const { return waiting_ > 0; }
 
  private:
+  static constexpr std::chrono::microseconds kSpin{20};
+
   std::mutex mutex_;
   std::atomic<int> waiting_ = 0;
 };

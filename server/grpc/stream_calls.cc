@@ -1,5 +1,6 @@
 #include "stream_calls.h"
 
+#include <cstddef>
 #include <optional>
 #include <utility>
 
@@ -13,6 +14,8 @@ namespace {
 constexpr size_t kBacklogBytes = size_t{1} << 20;
 constexpr size_t kMessageOverheadBytes = 1024;
 constexpr int kAcceptsPosted = 32;
+constexpr Time kSweepInterval = std::chrono::seconds(1);
+constexpr size_t kArenaBytes = 2048;  // A step's message fits.
 
 // A larger message is postponed, until so many bytes wait.
 constexpr size_t kSmallMessageBytes = size_t{8} << 10;
@@ -59,6 +62,8 @@ void StreamCalls::Tick() {
   if (const uint64_t now = serving_.gate.generation(); std::exchange(generation_, now) != now) {
     RenewPasses();
   }
+  if (serving_.now < next_sweep_) return;
+  next_sweep_ = serving_.now + kSweepInterval;
   for (const auto& [id, stream] : streams_) {
     if (stream->closing_since && serving_.now - *stream->closing_since > kLinger) {
       stream->context.TryCancel();
@@ -124,19 +129,27 @@ void StreamCalls::HandlePostponed() {
 }
 
 void StreamCalls::HandleRead(Stream& stream, bool ok) {
-  using Traits = grpc::SerializationTraits<v1::WorkerMessage>;
   stream.reading = false;
   if (stream.closing_since) {
     // It has had its Goodbye.
   } else if (!ok) {
     serving_.host.coordinator().OnClose(stream.id, serving_.now);
     stream.closing_since = serving_.now;
-  } else if (v1::WorkerMessage message; Traits::Deserialize(&stream.incoming, &message).ok()) {
-    OnMessage(stream, message);
+  } else {
+    Parse(stream);
+  }
+  Settle(stream);
+}
+
+void StreamCalls::Parse(Stream& stream) {
+  alignas(std::max_align_t) char first_block[kArenaBytes];
+  google::protobuf::Arena arena(first_block, sizeof first_block);
+  v1::WorkerMessage* message = v1::WorkerMessage::default_instance().New(&arena);
+  if (grpc::SerializationTraits<v1::WorkerMessage>::Deserialize(&stream.incoming, message).ok()) {
+    OnMessage(stream, *message);
   } else {
     serving_.host.coordinator().OnUnparsable(stream.id, serving_.now);
   }
-  Settle(stream);
 }
 
 void StreamCalls::OnMessage(Stream& stream, const v1::WorkerMessage& message) {

@@ -42,6 +42,7 @@ class StreamCalls {
   void OnAccepted(Stream& stream, bool ok);
   void OnRead(Stream& stream, bool ok);
   void HandleRead(Stream& stream, bool ok);
+  void Parse(Stream& stream);
   void OnMessage(Stream& stream, const v1::WorkerMessage& message);
   void OnWritten(Stream& stream, bool ok);
   void RenewPasses();
@@ -56,6 +57,7 @@ class StreamCalls {
   std::deque<Stream*> due_;
   std::deque<Stream*> postponed_;
   size_t postponed_bytes_ = 0;
+  Time next_sweep_{};  // For streams that linger.
   StreamId last_stream_ = 0;
   uint64_t generation_;  // Of the gate, when passes were last renewed.
   std::atomic<int> workers_ = 0;

@@ -29,6 +29,7 @@ class Declare final : public Operation {
 
   std::optional<Fault> Add(int member, const v1::Contribution& contribution) override {
     std::vector<Shard> shards;
+    shards.reserve(std::min<size_t>(contribution.declare().shards_size(), limits::kShardsPerRank));
     for (const v1::Shard& shard : contribution.declare().shards()) {
       shards.push_back(proto::Decode(shard));
       if (shards.size() > limits::kShardsPerRank) break;
