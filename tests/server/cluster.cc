@@ -125,6 +125,7 @@ std::vector<v1::CoordinatorMessage> Worker::Inject(const v1::WorkerMessage& mess
   cluster_.coordinator.OnMessage(stream_.value(), message, cluster_.now_);
   cluster_.Route();
   std::vector<v1::CoordinatorMessage> replies;
+  replies.reserve(inbox_.size());
   for (const server::Message& reply : inbox_) replies.push_back(*reply);
   cluster_.Settle();
   return replies;

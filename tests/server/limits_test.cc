@@ -9,6 +9,7 @@ using std::to_string;
 
 std::vector<Shard> Many(size_t count, size_t name_bytes = 0) {
   std::vector<Shard> shards;
+  shards.reserve(count);
   for (size_t i = 0; i < count; ++i) {
     shards.push_back({std::string(name_bytes, 'w') + to_string(i)});
   }
