@@ -52,7 +52,8 @@ class CpuBackend final : public Backend {
   CpuBackend(InstructionSet passes, const CpuOptions& options)
       : passes_(passes),
         threads_(std::max(options.threads, 1)),
-        bytes_per_thread_(std::max<size_t>(options.bytes_per_thread, 1)) {}
+        bytes_per_thread_(std::max<size_t>(options.bytes_per_thread, 1)),
+        pool_(threads_) {}
 
   std::optional<Error> Measure(std::span<const TensorView> tensors,
                                std::span<TensorStats> stats) override {

@@ -48,7 +48,6 @@ class Scanner {
   HWY_INLINE void Advance(size_t index) {
     constexpr size_t kBytes = kStride * sizeof(Bits);
     const std::byte* address = data_ + index * sizeof(Bits);
-    PrefetchAhead<kBytes>(address);
     // Reduced among themselves first, so that each running value waits once a stride.
     const Vec mask = hn::Set(D(), F::kMagnitudeMask);
     const Vec one = hn::Set(D(), Bits{1});
@@ -82,8 +81,19 @@ class Scanner {
 template <typename F>
 HWY_INLINE Range<F> Scan(const std::byte* data, size_t count) {
   Scanner<F> scanner(data);
-  for (size_t i = 0; i < count; i += kStride) scanner.Advance(i);
+  for (size_t i = 0; i < count; i += kStride) {
+    PrefetchAhead<kStride * sizeof(typename F::Bits)>(data + i * sizeof(typename F::Bits));
+    scanner.Advance(i);
+  }
   return scanner.range();
+}
+
+// Called once a stride, asks for part `kPart` of the block after this one. float64 takes two loops
+// over a block, and memory would be idle during one if the other asked for all.
+template <typename F, size_t kPart, size_t kParts>
+HWY_INLINE void PrefetchNextBlock(const std::byte* block, size_t index) {
+  constexpr size_t kBytes = sizeof(typename F::Bits) / kParts;
+  PrefetchAhead<kStride * kBytes>(block + ((kParts + kPart) * kBlock + index) * kBytes);
 }
 
 // A block's squares. They are exact in float64 for the narrower types, and rounded for float64.
@@ -110,7 +120,10 @@ struct Squares {
   static HWY_INLINE DoubleVec AddTo(DoubleVec loaded, DoubleVec sum) {
     return kRounded ? hn::Add(loaded, sum) : hn::MulAdd(loaded, loaded, sum);
   }
-  HWY_INLINE void Advance(size_t index) { next.Advance(index); }
+  HWY_INLINE void Advance(size_t index) {
+    PrefetchNextBlock<F, kRounded ? 1 : 0, kRounded ? 2 : 1>(data, index);
+    next.Advance(index);
+  }
 };
 
 // What rounding took from float64 squares, which a fused multiply-add recovers.
@@ -122,7 +135,7 @@ struct SquareErrors {
     return hn::MulSub(x, x, hn::Mul(x, x));
   }
   static HWY_INLINE DoubleVec AddTo(DoubleVec term, DoubleVec sum) { return hn::Add(term, sum); }
-  HWY_INLINE void Advance(size_t /*index*/) {}
+  HWY_INLINE void Advance(size_t index) { PrefetchNextBlock<Float64, 0, 2>(data, index); }
 };
 
 // Whether slices can sum float64 squares that span this, and faster than integers would.
@@ -141,6 +154,7 @@ HWY_NOINLINE double ReadStrides(const std::byte* data, size_t count, ExactSum& t
   bool scanned = false;
   for (size_t length = 0; count > 0; count -= length, data += length * sizeof(Bits)) {
     length = std::min(count, kBlock);
+    if (count > kBlock) PrefetchPages(data, kBlock * sizeof(Bits));
     if (!std::exchange(scanned, false)) range = Scan<F>(data, length);
     largest = std::max(largest, range.largest);
     if (range.largest == 0 || largest >= F::kInfinity) continue;

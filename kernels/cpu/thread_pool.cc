@@ -11,6 +11,8 @@
 #include <tuple>
 #include <vector>
 
+#include "cpu/torch_team.h"
+
 namespace gradcoord::kernels::cpu {
 
 class ThreadPool::Helpers {
@@ -25,6 +27,7 @@ class ThreadPool::Helpers {
   }
 
   bool inherited() const { return process_ != getpid(); }
+  const TorchTeam& torch() const { return torch_; }
 
   void Run(int helpers, void (*function)(const void*), const void* context) {
     if (static_cast<int>(threads_.size()) < helpers) Start(helpers);
@@ -77,6 +80,7 @@ class ThreadPool::Helpers {
   }
 
   const pid_t process_ = getpid();
+  const TorchTeam torch_;
   std::vector<std::thread> threads_;
 
   std::mutex mutex_;  // Guards changes to everything below.
@@ -89,7 +93,7 @@ class ThreadPool::Helpers {
   bool stopping_ = false;
 };
 
-ThreadPool::ThreadPool() = default;
+ThreadPool::ThreadPool(int threads) : threads_(threads) {}
 
 ThreadPool::~ThreadPool() { AbandonIfForked(); }
 
@@ -97,6 +101,11 @@ void ThreadPool::Run(int helpers, void (*function)(const void*), const void* con
   if (helpers <= 0) return function(context);
   AbandonIfForked();
   if (!helpers_) helpers_ = std::make_unique<Helpers>();
+  // By default torch has one thread for a core's two hardware threads, which is enough.
+  if (const int team = helpers_->torch().size();
+      team > 1 && team <= threads_ && 2 * team > helpers) {
+    return helpers_->torch().Run(function, context);
+  }
   helpers_->Run(helpers, function, context);
 }
 

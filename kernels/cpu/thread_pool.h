@@ -5,13 +5,15 @@
 namespace gradcoord::kernels::cpu {
 
 // Threads that help the caller through a shared list of work. They start when first needed and
-// sleep in between. A forked child can use or destroy its copy. One call at a time.
+// sleep in between, unless PyTorch has about as many to lend. A forked child can use or destroy its
+// copy. One call at a time.
 class ThreadPool {
  public:
-  ThreadPool();
+  // `threads` is the most that may run at once, with the caller's.
+  explicit ThreadPool(int threads);
   ~ThreadPool();
 
-  // Calls work() here and on up to `helpers` other threads, and returns when all those calls have.
+  // Calls work() here and on about `helpers` other threads, and returns when all those calls have.
   // A helper that wakes late, or cannot be started, is left out: any one call must be able to do
   // all the work.
   template <typename Work>
@@ -26,6 +28,7 @@ class ThreadPool {
   void Run(int helpers, void (*function)(const void*), const void* context);
   void AbandonIfForked();
 
+  const int threads_;
   std::unique_ptr<Helpers> helpers_;
 };
 

@@ -46,6 +46,15 @@ HWY_INLINE void PrefetchAhead(const std::byte* address) {
   }
 }
 
+// Asks for one line of each page that lies far past these bytes. Translating a new page's address
+// takes long, above all in a virtual machine, and would hold up the lines behind it.
+HWY_INLINE void PrefetchPages(const std::byte* address, size_t bytes) {
+  constexpr size_t kPageBytes = 4096;
+  for (size_t offset = 0; offset < bytes; offset += kPageBytes) {
+    __builtin_prefetch(address + 12 * kPageBytes + offset, 0, kPrefetchLocality);
+  }
+}
+
 template <typename D>
 HWY_INLINE hn::Vec<D> LoadAt(D d, const std::byte* address) {
   const hn::Repartition<uint8_t, D> bytes;

@@ -27,6 +27,7 @@ size_t WriteWide(WriteRun run, double multiplier) {
   const size_t whole = run.count - run.count % kLanes;
 #pragma GCC unroll 4
   for (size_t i = 0; i < whole; i += kLanes) {
+    PrefetchAhead<1>(run.source + i * sizeof(typename Source::Bits));
     const DoubleVec product = hn::Mul(LoadDoubles<Source>(run.source, i), factor);
     StoreDoubles<Target>(product, run.target + i * sizeof(typename Target::Bits));
   }
@@ -39,6 +40,7 @@ inline size_t WriteFloat16(WriteRun run, double multiplier) {
   const size_t whole = run.count - run.count % kStep;
 #pragma GCC unroll 4
   for (size_t i = 0; i < whole; i += kStep) {
+    PrefetchAhead<1>(run.source + 2 * i);
     const auto product = hn::Mul(LoadFloats<Float16>(Floats(), run.source, i), factor);
     StoreAt(hn::DemoteTo(hn::Rebind<hwy::float16_t, Floats>(), product), run.target + 2 * i);
   }
@@ -59,6 +61,7 @@ inline size_t WriteBFloat16(WriteRun run, double multiplier) {
   const auto upper_half = hn::Set(Words(), 0xffff0000);
   const size_t whole = run.count - run.count % kStep;
   for (size_t i = 0; i < whole; i += kStep) {
+    PrefetchAhead<1>(run.source + 2 * i);
     const auto pairs = LoadAt(Words(), run.source + 2 * i);
     const auto lower = ScaleUpperHalves(hn::ShiftLeft<16>(pairs), factor);
     const auto upper = ScaleUpperHalves(hn::And(pairs, upper_half), factor);

@@ -142,6 +142,37 @@ def test_forked_children_cannot_use_the_job_and_do_not_disturb_it(python):
     assert script.stdout == "True 2048.0 2048.0\n" * 4 + "0 [1.0]\n"
 
 
+def test_passes_borrow_torchs_threads_except_where_that_would_hang_or_add_some(python):
+    script = python(
+        """
+        import os, torch
+        os.environ["GRADCOORD_THREADS"] = "2"
+        torch.set_num_threads(2)
+        big = torch.ones(1 << 22)  # Starts torch's threads.
+
+        def count_new_threads():
+            import gradcoord
+            before = set(os.listdir("/proc/self/task"))
+            norm = gradcoord.clip([big], None).norm
+            print(norm, len(set(os.listdir("/proc/self/task")) - before), flush=True)
+
+        def in_child():
+            if os.fork() == 0:
+                count_new_threads()
+                os._exit(0)
+            os.wait()
+
+        in_child()  # Before the package is loaded.
+        count_new_threads()
+        in_child()
+        torch.set_num_threads(8)  # More than the passes' share.
+        count_new_threads()
+        """
+    )
+    assert (script.wait(), script.stderr) == (0, "")
+    assert script.stdout.splitlines() == ["2048.0 1", "2048.0 0", "2048.0 1", "2048.0 1"]
+
+
 def test_child_forked_after_every_job_is_closed_can_connect(python):
     script = python(
         """
