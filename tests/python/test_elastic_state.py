@@ -103,6 +103,14 @@ def test_model_that_outlives_an_epoch_drops_the_gradients_of_the_failed_step(alo
     check(losses, list(range(5)))
 
 
+def test_callers_keys_do_not_meet_the_loops(alone):
+    def train(epoch):
+        epoch.job.set_key("settings", "mine")
+        return list(epoch.steps(2)), epoch.job.get_key("settings")
+
+    assert alone(train) == ([0, 1], b"mine")
+
+
 def test_sigterm_ends_a_loop_with_no_stepper_after_its_step(alone, tmp_path):
     def terminate(epoch):
         if epoch.step == 2:

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from gradcoord.torch._checkpoints import Checkpoints
 
 _log = logging.getLogger("gradcoord")
+_SETTINGS_KEY = "elastic/settings"  # The caller has keys in the same store.
 
 
 class _Sliceable(Protocol):
@@ -112,9 +113,9 @@ class Epoch:
     def _agree(self, settings: str) -> None:
         """Rank 0 has been here longest, so a newcomer that differs from it goes alone."""
         if self.rank == 0:
-            self.job.set_key("settings", settings)
+            self.job.set_key(_SETTINGS_KEY, settings)
         self.job.barrier("steps")
-        if (wanted := self.job.get_key("settings").decode()) != settings:
+        if (wanted := self.job.get_key(_SETTINGS_KEY).decode()) != settings:
             raise ArgumentError(f"this worker has {settings}, but rank 0 has {wanted}")
         self.job.barrier("settings")
 
