@@ -66,9 +66,11 @@ struct Workload {
 
 void TimeRead(benchmark::State& state, const Workload& work) {
   std::vector<kernels::TensorStats> stats(work.tensors.size());
+  const PlainRun run{work.bytes.data(), work.bytes.size()};
+  const int style = FastestReadStyle(&run, 1, work.plain_threads);
   TimeSideBySide(
       state, [&] { GRADCOORD_CHECK(!work.backend->Measure(work.tensors, stats)); },
-      [&] { benchmark::DoNotOptimize(PlainRead(work.bytes, work.plain_threads)); });
+      [&] { benchmark::DoNotOptimize(PlainRead(&run, 1, work.plain_threads, style)); });
 }
 
 void TimeWrite(benchmark::State& state, const Workload& work) {

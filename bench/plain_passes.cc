@@ -1,7 +1,10 @@
 #include "plain_passes.h"
 
+#include <algorithm>
+#include <array>
 #include <atomic>
 #include <bit>
+#include <chrono>
 #include <cstring>
 #include <numeric>
 #include <thread>
@@ -13,29 +16,44 @@ namespace gradcoord::bench {
 namespace {
 
 constexpr size_t kLineBytes = 64;
+constexpr size_t kPageBytes = 4096;
 constexpr size_t kPrefetchBytes = 8192;
 
 // The compiler's own vectors, in the width that the calling function was compiled for.
 template <typename T, size_t kBytes>
 using Vector [[gnu::vector_size(kBytes), gnu::may_alias]] = T;
 
+// Reads kStreams equal parts side by side. In each it prefetches kAhead bytes ahead, and a line a
+// page much further, so that the page's address is translated early.
+template <size_t kStreams, size_t kAhead, int kLocality>
 struct SumWords {
   template <size_t kBytes>
   [[gnu::always_inline]] uint32_t Run() const {
-    Vector<uint32_t, kBytes> sums{};
-    for (size_t line = 0; line < bytes.size(); line += kLineBytes) {
-      __builtin_prefetch(&bytes[line] + kPrefetchBytes, 0, 2);
+    using Words = Vector<uint32_t, kBytes>;
+    Words sums{};
+    const size_t part = run.bytes / kLineBytes / kStreams * kLineBytes;
+    for (size_t offset = 0; offset < part; offset += kLineBytes) {
+#pragma GCC unroll 8
+      for (size_t stream = 0; stream < kStreams; ++stream) {
+        const std::byte* line = run.data + stream * part + offset;
+        if (kAhead > 0 && offset % kPageBytes == 0)
+          __builtin_prefetch(line + 12 * kPageBytes, 0, 2);
+        if (kAhead > 0) __builtin_prefetch(line + kAhead, 0, kLocality);
 #pragma GCC unroll 4
-      for (size_t i = 0; i < kLineBytes; i += kBytes) {
-        sums += *reinterpret_cast<const Vector<uint32_t, kBytes>*>(&bytes[line + i]);
+        for (size_t i = 0; i < kLineBytes; i += kBytes) {
+          sums += *reinterpret_cast<const Words*>(line + i);
+        }
       }
+    }
+    for (size_t offset = kStreams * part; offset < run.bytes; offset += kBytes) {
+      sums += *reinterpret_cast<const Words*>(run.data + offset);
     }
     uint32_t total = 0;
     for (size_t lane = 0; lane < kBytes / sizeof(uint32_t); ++lane) total += sums[lane];
     return total;
   }
 
-  std::span<const std::byte> bytes;
+  PlainRun run;
 };
 
 struct MultiplyFloats {
@@ -120,6 +138,15 @@ auto WithWidestVectors(Loop loop) {
   return loop.template Run<16>();
 }
 
+template <size_t kStreams, size_t kAhead = 0, int kLocality = 0>
+uint32_t Read(PlainRun run) {
+  return WithWidestVectors(SumWords<kStreams, kAhead, kLocality>{run});
+}
+
+constexpr std::array kReadStyles = {Read<1>,          Read<1, 8192, 2>, Read<1, 8192, 3>,
+                                    Read<1, 4096, 3>, Read<2, 2048, 3>, Read<4>,
+                                    Read<4, 1024, 3>, Read<8>};
+
 // Calls work(offset, length) for one equal part on each thread.
 template <typename Work>
 void Split(size_t bytes, int threads, const Work& work) {
@@ -134,11 +161,41 @@ void Split(size_t bytes, int threads, const Work& work) {
 
 }  // namespace
 
-uint32_t PlainRead(std::span<const std::byte> bytes, int threads) {
+int FastestReadStyle(const PlainRun* runs, size_t count, int threads) {
+  constexpr int kTrials = 5;
+  using Clock = std::chrono::steady_clock;
+  std::array<std::array<Clock::duration, kTrials>, kReadStyles.size()> times{};
+  for (int trial = 0; trial < kTrials; ++trial) {
+    for (size_t style = 0; style < kReadStyles.size(); ++style) {
+      const auto start = Clock::now();
+      PlainRead(runs, count, threads, static_cast<int>(style));
+      times[style][trial] = Clock::now() - start;
+    }
+  }
+  for (auto& trials : times) std::ranges::sort(trials);
+  const auto median = [](const auto& trials) { return trials[kTrials / 2]; };
+  return static_cast<int>(std::ranges::min_element(times, {}, median) - times.begin());
+}
+
+uint32_t PlainRead(const PlainRun* runs, size_t count, int threads, int style) {
+  // Claimed one at a time, so that no thread waits long for another.
+  constexpr size_t kChunkBytes = size_t{2} << 20;
+  std::vector<PlainRun> chunks;
+  for (const PlainRun& run : std::span(runs, count)) {
+    for (size_t offset = 0; offset < run.bytes; offset += kChunkBytes) {
+      chunks.push_back({run.data + offset, std::min(kChunkBytes, run.bytes - offset)});
+    }
+  }
+  std::atomic<size_t> next = 0;
   std::atomic<uint32_t> total = 0;
-  Split(bytes.size(), threads, [&](size_t offset, size_t length) {
-    total += WithWidestVectors(SumWords{bytes.subspan(offset, length)});
-  });
+  const auto work = [&] {
+    for (size_t i = next++; i < chunks.size(); i = next++) total += kReadStyles[style](chunks[i]);
+  };
+  {
+    std::vector<std::jthread> others;
+    for (int i = 1; i < threads; ++i) others.emplace_back(work);
+    work();
+  }
   return total;
 }
 

@@ -8,8 +8,20 @@
 // are whole, aligned cache lines.
 namespace gradcoord::bench {
 
+struct PlainRun {
+  const std::byte* data;
+  size_t bytes;
+};
+
+// These two have C's names, so that the Python benchmarks can load them too.
+extern "C" {
+// Machines differ in how many streams and what prefetching suit them. This times each style of
+// reading on these runs, and returns the best.
+int FastestReadStyle(const PlainRun* runs, size_t count, int threads);
+
 // Returns the bytes' sum as 32-bit words, so that every one must be read.
-uint32_t PlainRead(std::span<const std::byte> bytes, int threads);
+uint32_t PlainRead(const PlainRun* runs, size_t count, int threads, int style);
+}
 
 // Multiplies the bytes in place as float32 values.
 void PlainScale(std::span<std::byte> bytes, float factor, int threads);

@@ -1,5 +1,6 @@
-"""Norms and clips called from Python, beside torch's, on the same tensors and threads."""
+"""Norms and clips called from Python, beside torch's and a plain read of the same tensors."""
 
+import ctypes
 import math
 import os
 import time
@@ -7,35 +8,61 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
-from transformers import GPT2Config, GPT2LMHeadModel
 
 import gradcoord
 import gradcoord.torch
 
+from . import gpt2
 from .figures import Case, Cases, take_turns
 from .programs import Failed, Setup, Sizes
 
 THREADS = 2
-TURNS = Sizes(full=21, quick=5, smoke=1)
+TURNS = Sizes(full=21, quick=6, smoke=1)
 SMALL_TURNS = Sizes(full=501, quick=101, smoke=1)
-TOKENS = 128
+ROWS, ROW_TOKENS = 4, 128
+TOKENS = ROWS * ROW_TOKENS
 MAX_NORM = 1.0
+DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
+# How many times as fast as torch's the norm should be.
+NORM_TARGETS = {torch.float32: 1.7, torch.bfloat16: 1.5, torch.float16: 1.5}
 # Of the norm. torch rounds as it sums, so its bound only shows that it did the same work.
 TOLERANCES = {"gradcoord": 1e-6, "torch": 5e-2}
+# Random elements repeat after this many: a prime, so that no two blocks are alike.
+PERIOD = 1_000_003
+
+# Does the work once, checks the answer, and returns the milliseconds.
+Contender = Callable[[], float]
 
 
 def backward_pass() -> list[Tensor]:
-    """The gradients of a summed loss, for a new GPT-2 small and random tokens."""
-    config = GPT2Config()
-    model = GPT2LMHeadModel(config)
-    tokens = torch.randint(config.vocab_size, (1, TOKENS + 1))
-    logits = model(tokens[:, :-1]).logits[0]
-    loss = torch.nn.functional.cross_entropy(logits, tokens[0, 1:], reduction="sum")
-    return [each.contiguous() for each in torch.autograd.grad(loss, list(model.parameters()))]
+    """GPT-2 small's gradients of a summed loss."""
+    subject = gpt2.Subject.load(gpt2.SMALL, ROWS * (ROW_TOKENS + 1))
+    loss = gpt2.loss_of(subject.model, subject.tokens.view(ROWS, -1), "sum")
+    gradients = torch.autograd.grad(loss, list(subject.model.parameters()))
+    return [gradient.contiguous() for gradient in gradients]
+
+
+def whole_range(dtype: torch.dtype) -> Tensor:
+    """Random bits, in which every finite exponent is equally frequent."""
+    bits = torch.randint(256, (PERIOD * dtype.itemsize,), dtype=torch.uint8)
+    values = bits.view(dtype).nan_to_num(0, 0, 0)
+    return values * 2.0**-16 if dtype == torch.float64 else values  # Or the norm would overflow.
+
+
+def repeated(values: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
+    tensors = [torch.empty_like(each, dtype=values.dtype) for each in like]
+    for tensor in tensors:
+        for part in torch.split(tensor.view(-1), len(values)):
+            part.copy_(values[: len(part)])
+    return tensors
 
 
 def norm_of(tensors: Sequence[Tensor]) -> float:
-    return math.hypot(*(float(torch.linalg.vector_norm(x, dtype=torch.float64)) for x in tensors))
+    def of_part(part: Tensor) -> float:
+        peak = float(part.abs().max())
+        return peak and peak * float(torch.linalg.vector_norm(part.double() / peak))
+
+    return math.hypot(*(of_part(part) for x in tensors for part in torch.split(x.view(-1), 2**18)))
 
 
 def parameters_for(gradients: Sequence[Tensor]) -> list[Tensor]:
@@ -46,58 +73,109 @@ def parameters_for(gradients: Sequence[Tensor]) -> list[Tensor]:
 
 
 def expect(name: str, what: str, got: float, wanted: float) -> None:
-    if not math.isclose(got, wanted, rel_tol=TOLERANCES[name]):
+    if not math.isclose(got, wanted, rel_tol=TOLERANCES.get(name, 0)):
         raise Failed(f"{name} gave {what} of {got}, and not {wanted}")
 
 
-def compare(
-    title: str,
-    *,
-    ours: Callable[[], float | Tensor],
-    theirs: Callable[[], Tensor],
-    norm: float,
-    turns: int,
-    at_least: float,
-    written: Sequence[Tensor] = (),
-) -> Case:
-    """Both return `norm`, and leave `written` clipped. It is put back before every call."""
-    originals = [tensor.clone() for tensor in written]
+def after_torch() -> None:
+    """As in training, a call follows an operation of torch's, whose threads are still spinning."""
+    torch.zeros(2**18)
 
-    def timer(name: str, call: Callable[[], float | Tensor]) -> Callable[[], float]:
-        def milliseconds() -> float:
-            for tensor, original in zip(written, originals, strict=True):
-                tensor.copy_(original)
-            start = time.perf_counter()
-            got = call()
-            seconds = time.perf_counter() - start
-            expect(name, "a norm", float(got), norm)
-            return 1e3 * seconds
 
-        milliseconds()
-        if written:
-            expect(name, "a clipped norm", norm_of(written), MAX_NORM)
-        return milliseconds
+def at_rest() -> None:
+    """Waits out that spinning, which would slow the plain read's threads."""
+    end = time.perf_counter() + 0.03
+    while time.perf_counter() < end:
+        pass
 
-    times = take_turns(
-        {"gradcoord": timer("gradcoord", ours), "torch": timer("torch", theirs)}, turns
-    )
-    case = Case(title)
+
+def timed(
+    name: str,
+    call: Callable[[], float | Tensor],
+    answer: float | None,
+    before: Callable[[], None] = after_torch,
+) -> Contender:
+    def milliseconds() -> float:
+        before()
+        start = time.perf_counter()
+        got = call()
+        seconds = time.perf_counter() - start
+        if answer is not None:
+            expect(name, "an answer", float(got), answer)
+        return 1e3 * seconds
+
+    return milliseconds
+
+
+def plain_read(setup: Setup, tensors: Sequence[Tensor]) -> Contender:
+    library = ctypes.CDLL(str(setup.program("gradcoord-bench-plain.so")))
+    library.PlainRead.restype = ctypes.c_uint32
+    words = [word for tensor in tensors for word in (tensor.data_ptr(), tensor.nbytes)]
+    runs = (ctypes.c_size_t * len(words))(*words), ctypes.c_size_t(len(tensors))
+    style = library.FastestReadStyle(*runs, THREADS)
+    total = sum(int(tensor.view(torch.int32).sum(dtype=torch.int32)) for tensor in tensors) % 2**32
+    return timed("the plain read", lambda: library.PlainRead(*runs, THREADS, style), total, at_rest)
+
+
+def race(case: Case, contenders: dict[str, Contender], turns: int) -> dict[str, list[float]]:
+    take_turns(contenders, 1)
+    times = take_turns(contenders, turns)
     for name, samples in times.items():
         case.add(name, "ms", samples)
+    return times
+
+
+def norm(setup: Setup, source: str, gradients: list[Tensor], *, is_worst: bool = False) -> Case:
+    """The worst case has no target, and torch's answer to it is infinity."""
+    dtype, wanted = gradients[0].dtype, norm_of(gradients)
+    case = Case(f"Norm of GPT-2 small's gradients, {str(dtype).removeprefix('torch.')}, {source}")
+    contenders = {
+        "gradcoord": timed(
+            "gradcoord", lambda: gradcoord.clip(gradients, None, write=False).norm, wanted
+        ),
+        "plain read": plain_read(setup, gradients),
+        "torch": timed(
+            "torch",
+            lambda: torch.nn.utils.get_total_norm(gradients, foreach=True),
+            None if is_worst else wanted,
+        ),
+    }
+    times = race(case, contenders, setup.pick(TURNS))
+    at_most = 1.15 if dtype == torch.float32 and not is_worst else None
+    at_least = None if is_worst else NORM_TARGETS.get(dtype)
+    case.add_ratio("gradcoord / plain read", times["gradcoord"], times["plain read"], at_most)
     case.add_ratio("torch / gradcoord", times["torch"], times["gradcoord"], at_least=at_least)
+    # No norm can be faster than torch's by more than this.
+    case.add_ratio("torch / plain read", times["torch"], times["plain read"])
     return case
 
 
-def norm(setup: Setup, source: str, gradients: list[Tensor], dtype: torch.dtype) -> Case:
-    gradients = [gradient.to(dtype) for gradient in gradients]
-    return compare(
-        f"Norm of GPT-2 small's gradients, {str(dtype).removeprefix('torch.')}, {source}",
-        ours=lambda: gradcoord.clip(gradients, None, write=False).norm,
-        theirs=lambda: torch.nn.utils.get_total_norm(gradients, foreach=True),
-        norm=norm_of(gradients),
-        turns=setup.pick(TURNS),
-        at_least=1.7 if dtype == torch.float32 else 1.5,
-    )
+def clip(
+    title: str,
+    gradients: list[Tensor],
+    calls: dict[str, Callable[[], float | Tensor]],
+    *,
+    norm: float,
+    turns: int,
+    at_least: float,
+) -> Case:
+    """Each call returns `norm`, and clips the gradients. They are put back before every call."""
+    originals = [gradient.clone() for gradient in gradients]
+
+    def restore() -> None:
+        torch._foreach_copy_(gradients, originals)
+
+    def contender(name: str) -> Contender:
+        milliseconds = timed(name, calls[name], norm, restore)
+        milliseconds()
+        expect(name, "a clipped norm", norm_of(gradients), MAX_NORM)
+        return milliseconds
+
+    case = Case(title)
+    times = race(case, {name: contender(name) for name in calls}, turns)
+    case.add_ratio("torch / gradcoord", times["torch"], times["gradcoord"], at_least=at_least)
+    restore()
+    return case
 
 
 def normalise_and_clip(setup: Setup, source: str, gradients: list[Tensor]) -> Case:
@@ -111,28 +189,32 @@ def normalise_and_clip(setup: Setup, source: str, gradients: list[Tensor]) -> Ca
 
     with gradcoord.connect(rank=0, world_size=1) as job:
         layout = job.declare([gradcoord.Shard(name, list(x.shape)) for name, x in named.items()])
-        return compare(
+        return clip(
             f"Normalise and clip GPT-2 small's gradients, float32, {source}",
-            ours=lambda: layout.finish_step(named, 1.0, TOKENS, max_norm=MAX_NORM).norm,
-            theirs=theirs,
+            gradients,
+            {
+                "gradcoord": lambda: layout.finish_step(named, 1.0, TOKENS, max_norm=MAX_NORM).norm,
+                "torch": theirs,
+            },
             norm=norm_of(gradients) / TOKENS,
             turns=setup.pick(TURNS),
             at_least=1.6,
-            written=gradients,
         )
 
 
 def small_tensors(setup: Setup) -> Case:
     gradients = [torch.randn(256) for _ in range(2000)]
     parameters = parameters_for(gradients)
-    return compare(
+    return clip(
         "Clip 2,000 tensors of 256 elements",
-        ours=lambda: gradcoord.torch.clip_grad_norm_(parameters, MAX_NORM),
-        theirs=lambda: torch.nn.utils.clip_grad_norm_(parameters, MAX_NORM, foreach=True),
+        gradients,
+        {
+            "gradcoord": lambda: gradcoord.torch.clip_grad_norm_(parameters, MAX_NORM),
+            "torch": lambda: torch.nn.utils.clip_grad_norm_(parameters, MAX_NORM, foreach=True),
+        },
         norm=norm_of(gradients),
         turns=setup.pick(SMALL_TURNS),
         at_least=2,
-        written=gradients,
     )
 
 
@@ -141,11 +223,18 @@ def run(setup: Setup) -> Cases:
     torch.set_num_threads(THREADS)
     torch.manual_seed(1)
     yield small_tensors(setup)
-    gradients = backward_pass()
-    for source in ("from a backward pass", "normal"):
-        if source == "normal":
-            for gradient in gradients:
-                gradient.normal_()
-        for dtype in (torch.float32, torch.bfloat16, torch.float16):
-            yield norm(setup, source, gradients, dtype)
-        yield normalise_and_clip(setup, source, gradients)
+
+    missing = gpt2.fetch(gpt2.SMALL)
+    real = backward_pass()
+    source = f"from {'an untrained' if missing else 'the pretrained'} model's backward pass"
+    for dtype in DTYPES:
+        yield norm(setup, source, [gradient.to(dtype) for gradient in real])
+    case = normalise_and_clip(setup, source, real)
+    case.skipped += [missing] if missing else []
+    yield case
+
+    for dtype in DTYPES:
+        yield norm(setup, "normal", repeated(torch.randn(PERIOD, dtype=dtype), real))
+    yield normalise_and_clip(setup, "normal", repeated(torch.randn(PERIOD), real))
+    for dtype in DTYPES:
+        yield norm(setup, "whole range", repeated(whole_range(dtype), real), is_worst=True)
