@@ -1,10 +1,8 @@
 """Times a job's next committed step after a worker's SIGKILL, and after its coordinator's restart.
 
-    .cache/venv/bin/python bench/recovery.py
-
-It takes about 4 minutes, after scripts/test has built everything. Each job has 3 workers on this
-machine, needs 2, and saves every 100 steps. gradcoord runs with its default timers. Under torchrun
-a worker is a node: an agent and its one process, and never the node that hosts the rendezvous.
+`scripts/bench recovery` builds what it needs and runs it, in about 4 minutes. Each job has 3
+workers on this machine, needs 2, and saves every 100 steps. gradcoord runs with its default timers.
+Under torchrun a worker is a node: an agent and its one process, and never the rendezvous's host.
 """
 
 import argparse

@@ -131,6 +131,8 @@ def test_serve_takes_every_timer_and_limit(serve, gradcoord):
         ("--stall-warning", "99999999999999999999h"),
         ("--settle", "soon"),
         ("--max-jobs", "0"),
+        ("--threads", "0"),
+        ("--threads", "65"),
         ("--max-ranks", "1e3"),
         ("--max-job-bytes", "512"),
         ("--max-bytes", "2 bushels"),
