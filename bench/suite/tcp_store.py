@@ -9,7 +9,7 @@ import socket
 import sys
 import time
 
-from torch.distributed import TCPStore
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 HOST = "127.0.0.1"
 
