@@ -21,14 +21,15 @@ MICROBATCHES = 2
 TOKENS = 64
 # The optimizer makes its state in the first step, and DDP sorts its buckets in the second.
 WARM_UP = 2
-TURNS = Sizes(full=12, quick=4, smoke=1)
+TURNS = Sizes(full=10, quick=4, smoke=1)
 MAX_STEPS = WARM_UP + TURNS.full
 # torch's norm is rounded at each addition.
-TOLERANCES = {"loss": 1e-4, "norm": 1e-2}
+TOLERANCES = {"loss": 1e-5, "norm": 1e-3}
 # How far apart the weights may end, as a share of how far they moved.
-MAX_APART = 1e-2
+MAX_APART = 1e-3
 # Freed memory is used again, as under a caching allocator. Page faults would be most of the noise.
-ALLOCATOR = ["MALLOC_MMAP_MAX_=0", f"MALLOC_TRIM_THRESHOLD_={2**40}", "MALLOC_ARENA_MAX=1"]
+MALLOC = ["mmap_max=0", f"trim_threshold={2**40}", "arena_max=1", "hugetlb=1"]
+ALLOCATOR = "GLIBC_TUNABLES=" + ":".join(f"glibc.malloc.{setting}" for setting in MALLOC)
 
 Answer = dict[str, float]
 
@@ -42,7 +43,9 @@ def ask(ranks: Sequence[Program], command: str) -> list[Answer]:
 def step(ranks: Sequence[Program], recipe: str) -> Answer:
     answers = ask(ranks, recipe)
     means = {key: statistics.fmean(answer[key] for answer in answers) for key in TOLERANCES}
-    return means | {"seconds": max(answer["seconds"] for answer in answers)}
+    # The last rank to come to the clip is the one that waits for no other.
+    clip = min(answer["clip_ms"] for answer in answers)
+    return means | {"step_ms": max(answer["step_ms"] for answer in answers), "clip_ms": clip}
 
 
 def check(ranks: Sequence[Program], steps: dict[str, list[Answer]]) -> None:
@@ -61,7 +64,7 @@ def train(setup: Setup, engine: str) -> Case:
     with Stage(setup) as stage:
         folder = stage.enter_context(tempfile.TemporaryDirectory())
         _, address = stage.serve("gradcoord", RANKS)
-        program = ["env", *ALLOCATOR, sys.executable, "-m", f"{__package__}.training_rank"]
+        program = ["env", ALLOCATOR, sys.executable, "-m", f"{__package__}.training_rank"]
         command = [*program, engine, f"{folder}/store", address]
         ranks = [stage.enter_context(Program(*command, rank)) for rank in range(RANKS)]
         recipes = {name: functools.partial(step, ranks, name) for name in ("gradcoord", "stock")}
@@ -71,9 +74,10 @@ def train(setup: Setup, engine: str) -> Case:
         f"A training step of distilgpt2 under {engine}: {RANKS} ranks, each with {MICROBATCHES} "
         f"microbatches of {TOKENS} tokens"
     )
-    times = {name: [1e3 * each["seconds"] for each in steps[name][WARM_UP:]] for name in steps}
+    times = {name: [each["step_ms"] for each in steps[name][WARM_UP:]] for name in steps}
     for name, samples in times.items():
         case.add(name, "ms", samples)
+        case.add(f"{name}, of which the clip", "ms", [x["clip_ms"] for x in steps[name][WARM_UP:]])
     case.add_ratio("gradcoord / stock", times["gradcoord"], times["stock"], at_most=1)
     return case
 

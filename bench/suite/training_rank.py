@@ -6,6 +6,7 @@ It holds two copies of a model, one for each recipe, and answers a line with a l
     compare            says how far the copies have moved, and how far apart they are
 """
 
+import abc
 import contextlib
 import copy
 import json
@@ -45,7 +46,7 @@ def local(tensor: Tensor) -> Tensor:
     return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
 
 
-class Recipe:
+class Recipe(abc.ABC):
     def __init__(self, model: nn.Module, engine: str, windows: Tensor) -> None:
         self.model = wrap(copy.deepcopy(model), engine)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=5e-5, fused=True)
@@ -54,32 +55,41 @@ class Recipe:
     def weights(self) -> list[Tensor]:
         return [local(parameter) for parameter in self.model.parameters()]
 
-    def find_gradients(self, batches: list[Tensor]) -> tuple[float, float]:
-        """Leaves them clipped, and returns this rank's figures for the loss and the norm."""
-        raise NotImplementedError
+    @abc.abstractmethod
+    def backward(self, batches: list[Tensor]) -> None: ...
+
+    @abc.abstractmethod
+    def clip(self) -> tuple[float, float]:
+        """Returns this rank's figures for the loss and the norm."""
 
     def step(self) -> dict[str, float]:
         batches = list(next(self.windows))
         dist.barrier()
         start = time.perf_counter()
-        loss, norm = self.find_gradients(batches)
+        self.backward(batches)
+        clip_start = time.perf_counter()
+        loss, norm = self.clip()
+        clip_ms = 1e3 * (time.perf_counter() - clip_start)
         self.optimizer.step()
         self.optimizer.zero_grad()
-        return {"seconds": time.perf_counter() - start, "loss": loss, "norm": norm}
+        step_ms = 1e3 * (time.perf_counter() - start)
+        return {"step_ms": step_ms, "clip_ms": clip_ms, "loss": loss, "norm": norm}
 
 
 class Stock(Recipe):
     """It does not all-reduce its loss, which only logging would need."""
 
-    def find_gradients(self, batches: list[Tensor]) -> tuple[float, float]:
-        total = 0.0
+    def backward(self, batches: list[Tensor]) -> None:
+        self.loss = 0.0
         for number, batch in enumerate(batches, start=1):
             with self.syncing(number == len(batches)):
                 loss = loss_of(self.model, batch, "mean") / len(batches)
                 torch.autograd.backward(loss)
-            total += loss.item()
+            self.loss += loss.item()
+
+    def clip(self) -> tuple[float, float]:
         norm = nn.utils.clip_grad_norm_(self.model.parameters(), MAX_NORM)
-        return total, norm.item()
+        return self.loss, norm.item()
 
     @contextlib.contextmanager
     def syncing(self, sync: bool) -> Iterator[None]:
@@ -96,9 +106,11 @@ class Coordinated(Recipe):
         super().__init__(model, engine, windows)
         self.stepper = gradcoord.torch.Stepper(self.model, MAX_NORM, job=job)
 
-    def find_gradients(self, batches: list[Tensor]) -> tuple[float, float]:
+    def backward(self, batches: list[Tensor]) -> None:
         for batch in self.stepper.window(batches):
             self.stepper.backward(loss_of(self.model, batch, "sum"), TOKENS)
+
+    def clip(self) -> tuple[float, float]:
         result = self.stepper.finish()
         return result.loss, result.norm
 
