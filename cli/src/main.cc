@@ -4,6 +4,7 @@
 #include <variant>
 
 #include "arguments.h"
+#include "gradcoord/proto/abseil_log.h"
 #include "gradcoord/proto/grpc_locks.h"
 #include "run/run.h"
 #include "serve.h"
@@ -21,6 +22,7 @@ void OpenClosedStandardStreams() {
 
 int Main(int argc, char** argv) {
   OpenClosedStandardStreams();
+  proto::QuietAbseilLog();
   proto::SkipLockOrderChecks();
   const Invocation invocation = ParseArguments(argc, argv);
   if (const auto* options = std::get_if<ServeOptions>(&invocation)) return Serve(*options);

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "gradcoord/client/status.h"
+#include "gradcoord/proto/abseil_log.h"
 #include "gradcoord/worker/job.h"
 
 namespace gradcoord {
@@ -32,6 +33,7 @@ absl::Status Run(bool joins) {
 }  // namespace gradcoord
 
 int main(int argc, char** /*argv*/) {
+  gradcoord::proto::QuietAbseilLog();
   const absl::Status status = gradcoord::Run(argc == 1);
   if (!status.ok()) std::cerr << gradcoord::Describe(status) << std::endl;
   return status.ok() ? 0 : 1;

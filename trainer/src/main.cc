@@ -14,6 +14,7 @@
 #include "absl/strings/str_cat.h"
 #include "flags.h"
 #include "gradcoord/core/text.h"
+#include "gradcoord/proto/abseil_log.h"
 #include "gradcoord/trainer/checkpoint_directory.h"
 #include "gradcoord/trainer/corpus.h"
 #include "gradcoord/trainer/progress.h"
@@ -126,6 +127,7 @@ int Main(int argc, const char* const* argv) {
   // A dead peer, a closed pipe and a limit on file size become errors that can be reported.
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
+  proto::QuietAbseilLog();
 
   const absl::StatusOr<std::optional<Flags>> flags = ParseFlags(argc, argv);
   if (!flags.ok()) return Report(flags.status(), kBadFlags);

@@ -101,8 +101,10 @@ void Stepper::Summarise(bool sketch, v1::Step& step) {
 
 void Stepper::ReportShardSums(v1::ShardSums& sums) const {
   // A copy with no gradient keeps its zero.
-  sums.mutable_mantissas()->Resize(static_cast<int>(sketch_weights_.size()), 0);
-  sums.mutable_exponents()->Resize(static_cast<int>(sketch_weights_.size()), 0);
+  for (size_t slot = 0; slot < sketch_weights_.size(); ++slot) {
+    sums.add_mantissas(0);
+    sums.add_exponents(0);
+  }
   const std::span<const int> indices = binding_.shard_indices();
   for (size_t i = 0; i < indices.size(); ++i) {
     const int slot = slots_[indices[i]];

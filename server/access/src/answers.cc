@@ -7,6 +7,8 @@
 #include <map>
 #include <set>
 
+#include "gradcoord/core/check.h"
+
 namespace gradcoord::access {
 namespace {
 
@@ -27,7 +29,7 @@ enum Code { kInvalidArgument = 3, kNotFound = 5 };
 
 std::string Bytes(const Fields& fields) {
   std::string bytes;
-  fields.SerializeToString(&bytes);
+  GRADCOORD_CHECK(fields.SerializeToString(&bytes));
   return bytes;
 }
 
