@@ -4,6 +4,12 @@ add_executable(gradcoord-bench-kernels gradients.cc kernels_bench.cc plain_passe
 target_link_libraries(gradcoord-bench-kernels
   PRIVATE gradcoord::kernels benchmark::benchmark Threads::Threads)
 
+# For suite/python.py to load.
+add_library(gradcoord-bench-plain MODULE plain_passes.cc)
+target_link_libraries(gradcoord-bench-plain PRIVATE gradcoord::core Threads::Threads)
+set_target_properties(gradcoord-bench-plain
+  PROPERTIES PREFIX "" LIBRARY_OUTPUT_DIRECTORY "${CMAKE_RUNTIME_OUTPUT_DIRECTORY}")
+
 add_executable(gradcoord-bench-head head_bench.cc)
 target_link_libraries(gradcoord-bench-head PRIVATE gradcoord::cross_entropy)
 

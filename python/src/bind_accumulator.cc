@@ -54,7 +54,7 @@ class BoundAccumulator {
     nb::object kept;
     const auto run = [&](double seed) -> absl::StatusOr<std::span<const NamedTensor>> {
       const Gradients* gradients = nullptr;
-      const absl::Status status = CallBack([&] {
+      absl::Status status = CallBack([&] {
         kept = backward(seed);
         nb::try_cast(kept, gradients);
         return kept;

@@ -55,8 +55,9 @@ struct Node {
                                   .observer = watcher,
                                   .threads = 2,
                                   .workers_per_thread = 1});
-    if (started.ok()) server = *std::move(started);
-    return started.status();
+    if (!started.ok()) return started.status();
+    server = *std::move(started);
+    return absl::OkStatus();
   }
 
   bool Becomes(Role role) const {

@@ -20,6 +20,7 @@ TEST_F(WireTest, CrowdGetsEverySumOfSmallAndLargeMessages) {
   constexpr int kRounds = 60;
   Start();
   std::vector<std::jthread> ranks;
+  ranks.reserve(kRanks);
   for (int rank = 0; rank < kRanks; ++rank) {
     ranks.emplace_back([rank, &stream = Open(Join(rank, kRanks))] {
       Await(stream, Body::kJoined);

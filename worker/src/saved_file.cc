@@ -165,7 +165,7 @@ Problem CheckContent(const Header& header, Section bytes, SavedFile::Format form
            ", and this release reads up to " + to_string(format.version);
   }
   body = body.subspan(sizeof header);
-  const std::string misfit = "it is corrupt: its sections do not fill it";
+  const char* misfit = "it is corrupt: its sections do not fill it";
   if (header.sections > body.size() / sizeof(uint64_t)) return misfit;
   Section rest = body.subspan(header.sections * sizeof(uint64_t));
   for (size_t i = 0; i < header.sections; ++i) {

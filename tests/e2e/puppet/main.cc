@@ -30,7 +30,7 @@ void Print(Json line) {
   line["at_s"] =
       std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
   const std::lock_guard lock(mutex);
-  std::cout << line.dump() << std::endl;
+  std::cout << line.dump() << '\n' << std::flush;
 }
 
 std::string Text(const Json& value) { return value.get<std::string>(); }
