@@ -25,7 +25,9 @@ Resolver::Answer AskSystem(const std::string& host, int flags) {
   hints.ai_socktype = SOCK_STREAM;
   addrinfo* found = nullptr;
   const int error = getaddrinfo(host.c_str(), nullptr, &hints, &found);
-  if (error == EAI_AGAIN) return std::nullopt;
+  if (error == EAI_AGAIN || error == EAI_FAIL || error == EAI_MEMORY || error == EAI_SYSTEM) {
+    return std::nullopt;
+  }
   if (error != 0) return std::vector<std::string>();
   const std::unique_ptr<addrinfo, decltype(&freeaddrinfo)> entries(found, freeaddrinfo);
   std::vector<std::string> ips;
@@ -72,6 +74,20 @@ std::optional<std::vector<std::string>> Resolver::Poll(const std::string& host) 
   return ips;
 }
 
+bool Resolver::owes(const std::string& host) const {
+  const auto found = names_.find(host);
+  return found != names_.end() && found->second.bypassed;
+}
+
+std::vector<std::string> Resolver::PollOwed(const std::string& host) {
+  if (!owes(host)) return {};
+  Name& name = names_[host];
+  if (name.lookup.wait_for(std::chrono::seconds(0)) != std::future_status::ready) return {};
+  name.bypassed = false;
+  if (Answer answer = name.lookup.get()) name.ips = *std::move(answer);
+  return name.ips;
+}
+
 Search::Search(Route::Target target, Secrets secrets, Resolver& resolver)
     : target_(std::move(target)), secrets_(std::move(secrets)), resolver_(resolver) {}
 
@@ -80,7 +96,9 @@ const std::string& Search::name() const {
 }
 
 bool Search::busy() const {
-  return !resolved_ || !untried_.empty() || !handshakes_.empty() || (give_up_at_ && dialling_ > 0);
+  if (!resolved_ || !untried_.empty() || !handshakes_.empty()) return true;
+  const bool may_learn = trouble_.advice.empty() && resolver_.owes(target_.address.host);
+  return dialling_ > 0 && (give_up_at_ || may_learn);
 }
 
 std::optional<Address> Search::Next() {
@@ -98,15 +116,24 @@ std::optional<Address> Search::Next() {
     const std::optional<std::vector<std::string>> ips = resolver_.Poll(target_.address.host);
     if (!ips) return std::nullopt;
     resolved_ = true;
-    untried_.assign(ips->begin(), ips->end());
+    Learn(*ips);
     if (ips->empty()) trouble_ = {"the host is unknown"};
   }
+  Learn(resolver_.PollOwed(target_.address.host));
   if (untried_.empty() || now < next_at_) return std::nullopt;
   next_at_ = now + kHeadStart;
   ++dialling_;
   Address ip{std::move(untried_.front()), target_.address.port};
   untried_.pop_front();
   return ip;
+}
+
+void Search::Learn(const std::vector<std::string>& ips) {
+  for (const std::string& ip : ips) {
+    if (std::find(known_.begin(), known_.end(), ip) != known_.end()) continue;
+    known_.push_back(ip);
+    untried_.push_back(ip);
+  }
 }
 
 void Search::OnFailed(const Address& ip, std::string cause, bool examine) {

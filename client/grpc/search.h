@@ -31,6 +31,10 @@ class Resolver {
   // address is always tried first.
   std::optional<std::vector<std::string>> Poll(const std::string& host);
 
+  // Whether Poll went ahead without a lookup, and that lookup's addresses once it has them.
+  bool owes(const std::string& host) const;
+  std::vector<std::string> PollOwed(const std::string& host);
+
  private:
   struct Name {
     std::future<Answer> lookup;
@@ -74,10 +78,13 @@ class Search {
   const Trouble& trouble() const { return trouble_; }
 
  private:
+  void Learn(const std::vector<std::string>& ips);
+
   Route::Target target_;
   Secrets secrets_;
   Resolver& resolver_;
   bool resolved_ = false;
+  std::vector<std::string> known_;
   std::deque<std::string> untried_;
   std::chrono::steady_clock::time_point next_at_;
   int dialling_ = 0;

@@ -72,6 +72,22 @@ TEST_F(ResolverTest, LastAddressesServeWhileALookupHangsAndThenTheNewOnesDo) {
   EXPECT_TRUE(Gives(second));
 }
 
+TEST_F(ResolverTest, TryThatIsStuckOnAnOldAddressGetsTheLateAnswer) {
+  server_->Hang();
+  Search search({.address = {"pods.test", 7411}}, {}, resolver_);
+  const auto next = [&] {
+    std::optional<Address> address;
+    while (search.busy() && !(address = search.Next())) {
+      std::this_thread::sleep_for(Search::kPollInterval);
+    }
+    return address.value_or(Address()).host;
+  };
+  EXPECT_EQ(next(), "192.0.2.1");
+  server_->Give(Ips{"192.0.2.1", "192.0.2.2"});
+  EXPECT_EQ(next(), "192.0.2.2");
+  EXPECT_FALSE(search.busy());
+}
+
 TEST_F(ResolverTest, AddressesOutlastAFailedLookupButNotTheName) {
   server_->Give(std::nullopt);
   EXPECT_TRUE(Gives(first_));
