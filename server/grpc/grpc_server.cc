@@ -61,6 +61,7 @@ class GrpcServer final : public Server {
   absl::Status Serve(const Config& config, const ServerOptions& options) {
     gate_ = options.gate;
     threads_ = options.threads;
+    longest_postponement_ = config.silence_timeout / 8;
     workers_per_thread_ = options.workers_per_thread;
     if (!Build(config.silence_timeout)) {
       return absl::UnavailableError("cannot listen on " + address_ + ": gRPC did not start");
@@ -161,13 +162,15 @@ class GrpcServer final : public Server {
     streams_->StartDue(lock);
   }
 
-  // Large messages get the idle time, and at least a quarter of a busy server's.
+  // Large messages get the idle time, and at least half of a busy server's. Their senders'
+  // heartbeats wait behind them, so overdue ones take all that they need.
   void OfferPostponed(bool idle) {
-    if (!idle && now_ < next_postponed_) return;
+    const bool overdue = now_ - streams_->postponed_since() >= longest_postponement_;
+    if (!idle && !overdue && now_ < next_postponed_) return;
     const Time start = clock_.Now();
     streams_->HandlePostponed();
     now_ = clock_.Now();
-    next_postponed_ = now_ + 3 * (now_ - start);
+    next_postponed_ = now_ + (now_ - start);
   }
 
   void Refresh() {
@@ -201,6 +204,7 @@ class GrpcServer final : public Server {
   std::unique_ptr<Listener> listener_;
   std::shared_ptr<access::Gate> gate_;
   std::unique_ptr<Acceptor> acceptor_;
+  Time longest_postponement_{};
   int threads_ = 1;
   int workers_per_thread_ = 1;
 

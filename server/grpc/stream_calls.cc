@@ -43,6 +43,7 @@ struct StreamCalls::Stream {
   bool finished = false;
   std::optional<access::Pass> pass;  // If it was admitted.
   std::optional<std::string> job;    // That it has asked to join.
+  Time postponed_at{};
   std::optional<Time> closing_since;
   grpc::Status status;  // What it finishes with.
 
@@ -116,10 +117,13 @@ void StreamCalls::OnAccepted(Stream& stream, bool ok) {
 void StreamCalls::OnRead(Stream& stream, bool ok) {
   const size_t bytes = ok ? stream.incoming.Length() : 0;
   if (bytes <= kSmallMessageBytes) return HandleRead(stream, ok);
+  stream.postponed_at = serving_.now;
   postponed_.push_back(&stream);
   postponed_bytes_ += bytes;
   while (postponed_bytes_ > kPostponedBytes) HandlePostponed();
 }
+
+Time StreamCalls::postponed_since() const { return postponed_.front()->postponed_at; }
 
 void StreamCalls::HandlePostponed() {
   Stream& stream = *postponed_.front();

@@ -31,6 +31,7 @@ class StreamCalls {
 
   // Large messages wait for this call, so that a burst of them holds up no other job's rounds.
   bool has_postponed() const { return !postponed_.empty(); }
+  Time postponed_since() const;  // Of the oldest.
   void HandlePostponed();
 
   int workers() const { return workers_; }  // Thread-safe.

@@ -15,6 +15,7 @@
 #include "flags.h"
 #include "gradcoord/core/text.h"
 #include "gradcoord/proto/abseil_log.h"
+#include "gradcoord/proto/grpc_locks.h"
 #include "gradcoord/trainer/checkpoint_directory.h"
 #include "gradcoord/trainer/corpus.h"
 #include "gradcoord/trainer/progress.h"
@@ -128,6 +129,7 @@ int Main(int argc, const char* const* argv) {
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
   proto::QuietAbseilLog();
+  proto::SkipLockOrderChecks();
 
   const absl::StatusOr<std::optional<Flags>> flags = ParseFlags(argc, argv);
   if (!flags.ok()) return Report(flags.status(), kBadFlags);
