@@ -34,7 +34,8 @@ def rows_of(report: dict[str, Any]) -> Iterator[Row]:
             ours_first = figure["at_most"] is not None
             low, median, high = sorted(x if ours_first else 1 / x for x in values)
             target = figure["at_most"] if ours_first else 1 / figure["at_least"]
-            label = f"{case['title']} | {names[ours_first]}"
+            measure = "CPU of " if names[0].startswith("CPU") else ""
+            label = f"{case['title']} | {measure}{names[ours_first]}"
             yield Row(label, low, median, high, target, figure["met"])
 
 

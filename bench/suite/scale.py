@@ -124,7 +124,7 @@ def joining(setup: Setup, ranks: int) -> Case:
     if setup.effort == "smoke" or not importlib.util.find_spec("torch"):
         case.skipped.append("torch's TCPStore")
     else:
-        contenders["torch's TCPStore"] = barrier
+        contenders["torch's TCPStore, one client after another"] = barrier
     for name, samples in take_turns(contenders, setup.pick(JOIN_TURNS)).items():
         case.add(name, "s", samples, at_most=10 if name == "gradcoord" else None)
     return case

@@ -1,10 +1,12 @@
 """Whether a coordinator's memory and descriptors stay flat, with its metrics and status page on."""
 
+import http.client
 import time
 from collections.abc import Sequence
+from contextlib import closing
 
 from .figures import Case, Cases
-from .programs import Program, Setup, Sizes, Stage, ask_all
+from .programs import Failed, Program, Setup, Sizes, Stage, ask_all
 
 JOBS = Sizes(full=100, quick=100, smoke=3)
 WAVES = Sizes(full=10, quick=4, smoke=2)
@@ -20,6 +22,15 @@ Usage = tuple[int, int]  # Resident bytes, and descriptors.
 
 def usage_of(program: Program) -> Usage:
     return program.resident_bytes(), program.descriptors()
+
+
+def observe(http_address: str) -> None:
+    for path in ("/metrics", "/"):
+        with closing(http.client.HTTPConnection(http_address)) as connection:
+            connection.request("GET", path)
+            reply = connection.getresponse()
+            if reply.status != http.HTTPStatus.OK or not reply.read():
+                raise Failed(f"{path} was answered with {reply.status}")
 
 
 def add_growth(case: Case, who: str, samples: Sequence[Usage]) -> None:
@@ -48,6 +59,7 @@ def many_jobs(setup: Setup) -> Case:
     rates, samples = [], []
     with Stage(setup) as stage:
         server, address = stage.serve("gradcoord", RANKS, *FLAGS)
+        http_address = server.line().split()[-1]
         for wave in range(waves):
             with Stage(setup) as short:
                 ranks = start_jobs(short, address, [f"job-{wave}-{i}" for i in range(jobs)])
@@ -55,6 +67,7 @@ def many_jobs(setup: Setup) -> Case:
                 ask_all(ranks, f"rounds {rounds}")
                 rates.append(jobs * (rounds + 1) / (time.perf_counter() - start))
                 samples.append(usage_of(server))
+                observe(http_address)
     case.add("rounds of all jobs", "/s", rates)
     add_growth(case, "the coordinator", samples)
     return case
@@ -66,11 +79,13 @@ def long_job(setup: Setup) -> Case:
     times, servers, workers = [], [], []
     with Stage(setup) as stage:
         server, address = stage.serve("gradcoord", RANKS, *FLAGS)
+        http_address = server.line().split()[-1]
         ranks = start_jobs(stage, address, ["long"])
         for _ in range(BATCHES):
             times.append(1e6 * ask_all(ranks, f"rounds {rounds // BATCHES}") * BATCHES / rounds)
             servers.append(usage_of(server))
             workers.append(usage_of(ranks[0]))
+            observe(http_address)
     case.add("a round", "us", times)
     add_growth(case, "the coordinator", servers)
     add_growth(case, "a worker", workers)

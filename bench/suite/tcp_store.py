@@ -1,5 +1,7 @@
 """torch's TCPStore as a join barrier. Both roles answer as gradcoord-bench-load does.
 
+Its calls block, so the clients take turns on one thread, and the time is an upper bound.
+
 tcp_store.py serve                 prints its port
 tcp_store.py join PORT RANKS       prints the seconds until all were through the barrier
 """

@@ -78,8 +78,8 @@ class BareServer {
     sum_ += value;
     reply_.resize(slice.size());
     ++arrived_;
+    ReplyIfDue();  // First, because starting a read sends a window update.
     stream.call.Read(&stream.incoming, &stream.read);
-    ReplyIfDue();
   }
 
   void ReplyIfDue() {

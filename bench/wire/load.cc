@@ -171,7 +171,7 @@ class CoordinatedLoad {
       contribution.mutable_round()->set_epoch(epoch_);
       contribution.mutable_round()->set_sequence(round_);
       fill(i, contribution);
-      message.SerializeToString(&members_[i].request);
+      members_[i].request = message.SerializeAsString();
     }
   }
 
@@ -187,7 +187,7 @@ class CoordinatedLoad {
       check(i, reply);
       --waiting;
     };
-    while (waiting > 0) {
+    while (waiting > 0) {  // NOLINT(bugprone-infinite-loop): `handle` counts down.
       SendHeartbeats();
       crowd_.Poll(handle, due_.empty() ? Clock::time_point::max() : due_.front().first);
     }
