@@ -15,16 +15,16 @@ namespace {
 absl::Status Run(bool joins) {
   absl::StatusOr<JobOptions> options = OptionsFromEnvironment();
   if (!options.ok()) return options.status();
-  std::cout << "rank " << options->rank << " of " << options->world_size << std::endl;
+  std::cout << "rank " << options->rank << " of " << options->world_size << '\n' << std::flush;
   if (!joins) return absl::OkStatus();
   options->timeout = std::chrono::hours(1);  // So that only a prompt refusal passes a test.
   absl::StatusOr<Job> job = Connect(*std::move(options));
   if (!job.ok()) return job.status();
-  std::cout << "joined" << std::endl;
+  std::cout << "joined" << '\n' << std::flush;
   for (std::string line; std::getline(std::cin, line);) {
     const auto sum = job->AllReduce(std::vector{1.0}, Reduction::kSum);
     if (!sum.ok()) return sum.status();
-    std::cout << line << ": " << (*sum)[0] << " in epoch " << job->epoch() << std::endl;
+    std::cout << line << ": " << (*sum)[0] << " in epoch " << job->epoch() << '\n' << std::flush;
   }
   return absl::OkStatus();
 }
@@ -35,6 +35,6 @@ absl::Status Run(bool joins) {
 int main(int argc, char** /*argv*/) {
   gradcoord::proto::QuietAbseilLog();
   const absl::Status status = gradcoord::Run(argc == 1);
-  if (!status.ok()) std::cerr << gradcoord::Describe(status) << std::endl;
+  if (!status.ok()) std::cerr << gradcoord::Describe(status) << '\n' << std::flush;
   return status.ok() ? 0 : 1;
 }

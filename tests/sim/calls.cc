@@ -32,7 +32,7 @@ void FillStep(double copied, double own, uint32_t members, Trouble mistake,
   proto::Encode(StepSettings{.max_norm = mistake == Trouble::kWrongSettings ? 2 : 1},
                 *step.mutable_settings());
   LossTotals loss;
-  loss.Add(own, 1, static_cast<int64_t>(own));
+  loss.Add(own, 1.0, static_cast<int64_t>(own));
   proto::Encode(loss, *step.mutable_loss());
   step.set_maximum(std::max(copied, own));
 

@@ -15,9 +15,9 @@ constexpr Time kWatch = milliseconds(250);
 }  // namespace
 
 template <typename Result>
-void Keeper::Call(std::function<Result()> operation,
-                  std::function<void(const std::optional<Result>&)> done) {
-  store_.Call<Result>(host_, std::move(operation),
+void Keeper::Call(const std::function<Result()>& operation,
+                  const std::function<void(const std::optional<Result>&)>& done) {
+  store_.Call<Result>(host_, operation,
                       [=, this, term = term_, run = owner_.Runner()](const auto& result) {
                         run([=, this] {
                           if (term == term_) done(result);

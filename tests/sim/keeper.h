@@ -39,8 +39,8 @@ class Keeper {
  private:
   // `done` is dropped if the term ends first.
   template <typename Result>
-  void Call(std::function<Result()> operation,
-            std::function<void(const std::optional<Result>&)> done);
+  void Call(const std::function<Result()>& operation,
+            const std::function<void(const std::optional<Result>&)>& done);
 
   void Watch();
   void Claim();

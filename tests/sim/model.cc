@@ -31,7 +31,8 @@ void Model::CheckAnswer(int formation, int index, int rank, const client::Answer
     for (const auto& [other, theirs] : round.answers) {
       // What only the lost had heard dies with a coordinator.
       const bool lost = site_.struck() && (harmed_.contains(other) || harmed_.contains(rank));
-      if (theirs != shared && !lost) violate("has two answers: " + theirs + " and " + shared);
+      if (theirs == shared || lost) continue;
+      violate(std::string("has two answers: ").append(theirs).append(" and ").append(shared));
     }
     if (round.term != 0 && round.term != term && answer.error &&
         answer.error->kind <= ErrorKind::kReplica) {

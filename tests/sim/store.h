@@ -44,8 +44,8 @@ class Store {
   // Runs `operation` at the store, at most once, even if `host` dies meanwhile. `done` gets its
   // result, or nothing if the call failed.
   template <typename Result>
-  void Call(int host, std::function<Result()> operation,
-            std::function<void(const std::optional<Result>&)> done) {
+  void Call(int host, const std::function<Result()>& operation,
+            const std::function<void(const std::optional<Result>&)>& done) {
     const Fate fate = DrawFate(host);
     if (!fate.answered) schedule_.After(fate.ends, [done] { done(std::nullopt); });
     if (!fate.lands) return;
