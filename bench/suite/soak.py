@@ -25,6 +25,7 @@ def usage_of(program: Program) -> Usage:
 
 
 def observe(http_address: str) -> None:
+    """Before every sample, since the last request's socket is kept until the next comes."""
     for path in ("/metrics", "/"):
         with closing(http.client.HTTPConnection(http_address)) as connection:
             connection.request("GET", path)
@@ -66,8 +67,8 @@ def many_jobs(setup: Setup) -> Case:
                 start = time.perf_counter()
                 ask_all(ranks, f"rounds {rounds}")
                 rates.append(jobs * (rounds + 1) / (time.perf_counter() - start))
-                samples.append(usage_of(server))
                 observe(http_address)
+                samples.append(usage_of(server))
     case.add("rounds of all jobs", "/s", rates)
     add_growth(case, "the coordinator", samples)
     return case
@@ -83,9 +84,9 @@ def long_job(setup: Setup) -> Case:
         ranks = start_jobs(stage, address, ["long"])
         for _ in range(BATCHES):
             times.append(1e6 * ask_all(ranks, f"rounds {rounds // BATCHES}") * BATCHES / rounds)
+            observe(http_address)
             servers.append(usage_of(server))
             workers.append(usage_of(ranks[0]))
-            observe(http_address)
     case.add("a round", "us", times)
     add_growth(case, "the coordinator", servers)
     add_growth(case, "a worker", workers)
