@@ -141,7 +141,7 @@ void Worker::BreakStream() {
 
 void Worker::Kill() {
   frozen = true;
-  BreakStream();
+  if (stream_) BreakStream();
 }
 
 std::vector<double> Worker::values() const {
