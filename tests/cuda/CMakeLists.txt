@@ -64,6 +64,20 @@ foreach(program IN ITEMS cuda_model_test worker_emulated)
 endforeach()
 add_dependencies(cuda-emulated_tests worker_emulated gradcoord)
 
+# The same for the Python extension, with a second module that makes arrays on the devices.
+if(GRADCOORD_PYTHON)
+  add_library(extension_emulated MODULE $<TARGET_OBJECTS:_native> python_arrays.cc)
+  target_link_libraries(extension_emulated
+    PRIVATE nanobind-static cuda_emulated gradcoord::server gradcoord::worker)
+  add_dependencies(extension_emulated _native)
+  add_dependencies(cuda-emulated_tests extension_emulated)
+  add_test(NAME python.emulated
+    COMMAND "${GRADCOORD_PYTHON}" -B -m pytest "${CMAKE_CURRENT_SOURCE_DIR}/test_python.py")
+  set_tests_properties(python.emulated PROPERTIES
+    LABELS cuda-emulated
+    ENVIRONMENT "PYTHONPATH=${PROJECT_BINARY_DIR}/python;GRADCOORD_EMULATED_EXTENSION=$<TARGET_FILE:extension_emulated>")
+endif()
+
 if(NOT GRADCOORD_NVCC)
   return()
 endif()
