@@ -48,6 +48,24 @@ __device__ __forceinline__ Bits LoadBytes(const std::byte* data, int64_t index) 
   return bits;
 }
 
+// Left to cut a register down for a byte store, ptxas converts its value, and does not take its
+// bits, if it came from a 16-bit float. So the PTX masks each byte as an integer, which leaves the
+// store nothing to cut. This is assembly because nvcc would drop the mask as needless.
+__device__ __forceinline__ std::byte LowByte(uint32_t word) {
+#ifdef __CUDA_ARCH__
+  asm("and.b32 %0, %0, 255;" : "+r"(word));
+#endif
+  return static_cast<std::byte>(word);
+}
+
+template <typename Bits>
+__device__ __forceinline__ void StoreBytes(std::byte* data, int64_t index, Bits bits) {
+#pragma unroll
+  for (size_t i = 0; i < sizeof(Bits); ++i) {
+    data[index * sizeof(Bits) + i] = LowByte(static_cast<uint32_t>(bits >> 8 * i));
+  }
+}
+
 // Neighbouring elements that fill whole vectors. Indices must be constants after unrolling, or the
 // words would leave the registers.
 template <typename Bits, int kCount>

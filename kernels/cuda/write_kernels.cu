@@ -80,7 +80,7 @@ struct Tile {
       if (!Targets::Exists(index, task.extent)) continue;
       const To result = combine(index < task.size ? LoadBytes<From>(task.source, index) : From{0},
                                 read_target ? LoadBytes<To>(task.target, index) : To{0});
-      memcpy(task.target + index * sizeof(To), &result, sizeof(To));
+      StoreBytes(task.target, index, result);
     }
   }
 };

@@ -78,20 +78,21 @@ if(GRADCOORD_PYTHON)
     ENVIRONMENT "PYTHONPATH=${PROJECT_BINARY_DIR}/python;GRADCOORD_EMULATED_EXTENSION=$<TARGET_FILE:extension_emulated>")
 endif()
 
-if(NOT GRADCOORD_NVCC)
+if(CMAKE_DISABLE_FIND_PACKAGE_CUDAToolkit)
   return()
 endif()
 
-function(check_compiled name kernels)
-  add_test(NAME cuda_compiled.${name}
-    COMMAND "${CMAKE_COMMAND}" "-DNVCC=${GRADCOORD_NVCC};${GRADCOORD_NVCC_TARGETS}"
-            "-DARCHITECTURES=${GRADCOORD_CUDA_ARCHITECTURES}" "-DSOURCE=${cuda}/${name}.cu"
-            -DKERNELS=${kernels} "-DFOLDER=${CMAKE_CURRENT_BINARY_DIR}/${name}"
-            -P "${CMAKE_CURRENT_SOURCE_DIR}/check_compiled.cmake")
-  set_tests_properties(cuda_compiled.${name} PROPERTIES LABELS cuda-compiled)
-endfunction()
-check_compiled(sum_kernels 6)
-check_compiled(write_kernels 18)
+# It is there without nvcc too, to be skipped aloud or to fail under GRADCOORD_REQUIRE_TOOLS.
+add_test(NAME cuda_compiled
+  COMMAND "${GRADCOORD_TEST_PYTHON}" -B -m pytest "${CMAKE_CURRENT_SOURCE_DIR}/test_compiled.py")
+list(JOIN GRADCOORD_CUDA_ARCHITECTURES " " architectures)
+set_tests_properties(cuda_compiled PROPERTIES
+  LABELS cuda-compiled
+  ENVIRONMENT "GRADCOORD_BUILD_DIR=${PROJECT_BINARY_DIR};GRADCOORD_CUDA_ARCHITECTURES=${architectures};GRADCOORD_NVCC=${CUDAToolkit_NVCC_EXECUTABLE}")
+
+if(NOT GRADCOORD_NVCC)
+  return()
+endif()
 
 # With a card it must pass, and without one it must say so.
 add_test(NAME gpu_check.script COMMAND "${PROJECT_SOURCE_DIR}/scripts/gpu-check" --small)
