@@ -12,6 +12,7 @@ import socket
 from pathlib import Path
 
 import pytest
+from hosts import Hosts, obstacle
 
 from processes import Processes
 
@@ -57,6 +58,15 @@ def processes(tmp_path_factory, clean_env):
     started = Processes(tmp_path_factory.mktemp("processes"), clean_env)
     yield started
     started.close()
+
+
+@pytest.fixture
+def hosts(processes):
+    """Makes hosts in namespaces. See hosts.py."""
+    if problem := obstacle():
+        pytest.skip(f"cannot make network namespaces: {problem}")
+    with Hosts(processes) as made:
+        yield made
 
 
 @pytest.fixture
