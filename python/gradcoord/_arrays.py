@@ -33,6 +33,12 @@ def torch_stream(device: int) -> int:
     return 0 if torch is None else int(torch.cuda.current_stream(device).cuda_stream)
 
 
+def torch_capsule() -> object:
+    """For the extension: a sample by which to tell torch's capsules from others."""
+    torch = sys.modules.get("torch")
+    return torch and torch.utils.dlpack.to_dlpack(torch.empty(0, device="cpu"))
+
+
 def _unchanged(array: object) -> object:
     return array
 

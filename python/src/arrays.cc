@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <span>
+#include <tuple>
 #include <utility>
 
 #include "gradcoord/core/text.h"
+#include "gradcoord/kernels/cuda_backend.h"
 
 namespace gradcoord::python {
 namespace {
@@ -21,16 +23,151 @@ struct Label {
   }
 };
 
-Array Import(nb::handle object, bool written, const Label& label) {
-  if (nb::ndarray<> array; written && nb::try_cast(object, array, false)) return Array(array);
-  Array array;
-  if (!nb::try_cast(object, array, false)) {
+// The two structures that a DLPack capsule may hold. nanobind keeps its own copies private.
+struct OldTensor {
+  nb::dlpack::dltensor tensor;
+  void* context;
+  void* deleter;
+};
+
+struct VersionedTensor {
+  static constexpr uint64_t kReadOnly = 1;
+  static constexpr uint64_t kCopied = 2;
+
+  uint32_t version[2];
+  void* context;
+  void* deleter;
+  uint64_t flags;
+};
+
+// What a capsule says of itself. Importing it uses it up, so this comes first.
+struct Contents {
+  explicit Contents(nb::handle capsule) {
+    const auto find = [&](const char* name) {
+      const bool holds = PyCapsule_IsValid(capsule.ptr(), name) != 0;
+      return holds ? PyCapsule_GetPointer(capsule.ptr(), name) : nullptr;
+    };
+    if (const auto* old = static_cast<const OldTensor*>(find("dltensor"))) {
+      deleter = old->deleter;
+    } else if (const auto* held = static_cast<const VersionedTensor*>(find("dltensor_versioned"))) {
+      deleter = held->deleter;
+      flags = held->flags;
+    }
+  }
+
+  void* deleter = nullptr;        // Each library has its own.
+  std::optional<uint64_t> flags;  // Before version 1 there were none.
+};
+
+nb::object FromPackage(const char* name) {
+  return nb::module_::import_("gradcoord._arrays").attr(name);
+}
+
+// The package gives torch's tensors as bare capsules, for speed. A user may give anyone's.
+bool IsTorchs(const Contents& contents) {
+  static void* torchs = nullptr;  // The GIL guards it.
+  if (torchs == nullptr) torchs = Contents(FromPackage("torch_capsule")()).deleter;
+  return torchs != nullptr && contents.deleter == torchs;
+}
+
+// Returns what `call` does, or nothing if it raises, as a producer does for what it lacks.
+template <typename Call>
+auto Attempt(const Call& call) -> decltype(call()) {
+  try {
+    return call();
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_Exception)) throw;
+    return {};
+  }
+}
+
+bool SaysItIsOnGpu(nb::handle object) {
+  return Attempt([&] {
+    const nb::object type = object.attr("__dlpack_device__")()[0];
+    return type.equal(nb::int_(nb::device::cuda::value));
+  });
+}
+
+// Asks for a capsule with flags, and then for any. A GPU's is to be ready on the default stream.
+nb::object Export(nb::handle object, bool on_gpu) {
+  constexpr int kDefaultStream = 1;
+  const nb::object stream = on_gpu ? nb::object(nb::int_(kDefaultStream)) : nb::none();
+  const auto ask = [&](auto... more) {
+    return Attempt([&] { return object.attr("__dlpack__")(nb::arg("stream") = stream, more...); });
+  };
+  const nb::object capsule = ask(nb::arg("max_version") = nb::make_tuple(1, 0));
+  return capsule.is_valid() ? capsule : ask();
+}
+
+// For nanobind, which knows more ways to get at an object's memory, though they promise nothing.
+// It would crash on a buffer without strides, such as ctypes gives, and a view supplies them.
+nb::object Fallback(nb::handle object) {
+  if (PyObject* view = PyMemoryView_FromObject(object.ptr())) return nb::steal(view);
+  PyErr_Clear();
+  return nb::borrow(object);
+}
+
+// Whether it is read-only by one of the older protocols, which NumPy 1 and CuPy 13 rely on. The
+// answer counts only if it is about the same memory.
+std::optional<bool> IsReadOnlyOtherwise(nb::handle object, const Array& array) {
+  const auto is_same = [&](const void* data) { return data == array.data() || array.size() == 0; };
+  if (Py_buffer buffer; PyObject_GetBuffer(object.ptr(), &buffer, PyBUF_FULL_RO) == 0) {
+    const bool same = is_same(buffer.buf);
+    const bool read_only = buffer.readonly != 0;
+    PyBuffer_Release(&buffer);
+    if (same) return read_only;
+  }
+  PyErr_Clear();
+  for (const char* protocol : {"__cuda_array_interface__", "__array_interface__"}) {
+    const auto answer = Attempt([&]() -> std::optional<bool> {
+      const nb::object data = object.attr(protocol)["data"];
+      const nb::object address = data[0];
+      if (!is_same(PyLong_AsVoidPtr(nb::int_(address).ptr()))) return std::nullopt;
+      return static_cast<bool>(nb::bool_(nb::object(data[1])));
+    });
+    if (answer) return answer;
+  }
+  return std::nullopt;
+}
+
+// Silence is no consent: libraries of immutable arrays share one buffer among several of them.
+void RequireWritable(nb::handle object, const Array& array, std::optional<uint64_t> flags,
+                     const Label& label) {
+  const char* problem = nullptr;
+  if (flags) {
+    if ((*flags & VersionedTensor::kCopied) != 0) problem = "is shared only as a copy";
+    if ((*flags & VersionedTensor::kReadOnly) != 0) problem = "is read-only";
+  } else if (const std::optional<bool> read_only = IsReadOnlyOtherwise(object, array)) {
+    if (*read_only) problem = "is read-only";
+  } else {
+    problem = "may be read-only, as its library does not say that it can be written";
+  }
+  if (problem == nullptr) return;
+  label.Refuse(std::string{problem} +
+               ", and this call writes to it. Give a copy that can be written, as numpy.array "
+               "makes, or have the call only read it");
+}
+
+// The array may be read, or written if that was asked, on torch's stream or else the default one.
+Imported Import(nb::handle object, bool written, const Label& label) {
+  const bool bare = PyCapsule_CheckExact(object.ptr());
+  const bool on_gpu = !bare && SaysItIsOnGpu(object);
+  const nb::object capsule = bare ? nb::borrow(object) : Export(object, on_gpu);
+  const Contents contents(capsule);
+  Imported imported{.is_torchs = bare && IsTorchs(contents)};
+  if (!nb::try_cast(capsule.is_valid() ? capsule : Fallback(object), imported.array, false)) {
     label.Refuse("is of type " + Printable(nb::inst_name(object).c_str(), 80) +
                  ", and DLPack cannot share it. Give a NumPy or torch array of floats, in this "
                  "machine's byte order");
   }
-  if (written) label.Refuse("is read-only, and this call writes to it");
-  return array;
+  if (imported.is_torchs) return imported;
+  if (written) RequireWritable(object, imported.array, contents.flags, label);
+  if (imported.array.device_type() == nb::device::cuda::value && !(on_gpu && capsule.is_valid())) {
+    label.Refuse(
+        "is on a GPU, and its stream is unknown. Give an array that has __dlpack_device__, and "
+        "whose __dlpack__ takes a `stream`");
+  }
+  return imported;
 }
 
 std::string TypeName(nb::dlpack::dtype type) {
@@ -113,14 +250,13 @@ TensorView ViewOf(const Array& array, const Label& label) {
 // The streams that order the work on one call's arrays.
 class Streams {
  public:
-  // torch's tensors come as bare capsules, made with no wait. Other libraries are asked through
-  // __dlpack__, which makes their arrays ready on the default stream.
-  TensorView Place(nb::handle object, TensorView view) {
-    if (view.device.type != DeviceType::kCuda || !PyCapsule_CheckExact(object.ptr())) return view;
+  // torch's capsules are made with no wait. Others were made ready on the default stream.
+  TensorView Place(const Imported& imported, const Label& label) {
+    TensorView view = ViewOf(imported.array, label);
+    if (view.device.type != DeviceType::kCuda || !imported.is_torchs) return view;
     const auto [entry, is_new] = torch_.try_emplace(view.device.index);
     if (is_new) {
-      const nb::object find = nb::module_::import_("gradcoord._arrays").attr("torch_stream");
-      entry->second = PyLong_AsVoidPtr(find(view.device.index).ptr());
+      entry->second = PyLong_AsVoidPtr(FromPackage("torch_stream")(view.device.index).ptr());
     }
     view.stream = entry->second;
     return view;
@@ -154,6 +290,12 @@ Gradients::Gradients(std::vector<std::string> names, const nb::list& arrays,
   arrays_.reserve(names_.size() * (outs ? 2 : 1));
   present_.reserve(names_.size());
   Streams streams;
+  const auto place = [&](const Imported& imported, const Label& label) {
+    const TensorView view = streams.Place(imported, label);
+    const bool queued = use != Use::kRead && view.device.type == DeviceType::kCuda && view.size > 0;
+    if (queued && !imported.is_torchs) awaited_.try_emplace(view.device.index, view);
+    return view;
+  };
   for (size_t i = 0; i < names_.size(); ++i) {
     const nb::object object = arrays[i];
     if (object.is_none()) {
@@ -163,45 +305,58 @@ Gradients::Gradients(std::vector<std::string> names, const nb::list& arrays,
     nb::object out = nb::none();
     if (outs) out = (*outs)[i];
     const Label label{"the gradient", &names_[i]};
-    const Array& array =
+    const Imported& source =
         arrays_.emplace_back(Import(object, use == Use::kWrite && out.is_none(), label));
-    Gradient& gradient =
-        present_.emplace_back(Gradient{.name = names_[i],
-                                       .values = streams.Place(object, ViewOf(array, label)),
-                                       .write = use == Use::kWrite});
+    const Array& array = source.array;
+    Gradient& gradient = present_.emplace_back(
+        Gradient{.name = names_[i], .values = place(source, label), .write = use == Use::kWrite});
     CheckOrder(array, label, use, padded);
     if (use == Use::kAdd) all_.push_back({names_[i], gradient.values});
     if (out.is_none()) continue;
 
     const Label out_label{"the `out` buffer", &names_[i]};
-    const Array& target = arrays_.emplace_back(Import(out, true, out_label));
-    gradient.out = streams.Place(out, ViewOf(target, out_label));
+    gradient.out = place(arrays_.emplace_back(Import(out, true, out_label)), out_label);
+    const Array& target = arrays_.back().array;
     if (!(IsRowMajor(array) && IsRowMajor(target)) && Axes(array) != Axes(target)) {
       out_label.Refuse("is not laid out as its gradient is. Make it with empty_like");
     }
   }
 }
 
+// Reading one element back waits for the default stream. A device that fails here has failed the
+// call already, or will fail its owner's next one.
+Gradients::~Gradients() {
+  if (awaited_.empty()) return;
+  const WithoutGil released;
+  std::unique_ptr<kernels::CudaBackend> gpu;
+  if (kernels::MakeCudaBackend(gpu)) return;
+  for (auto& [device, view] : awaited_) {
+    view.size = 1;
+    double element = 0;
+    std::ignore = gpu->CopyToHost(view, &element);
+  }
+}
+
 Terms::Terms(nb::handle values, nb::handle normalizers, nb::handle valid) {
   arrays_.reserve(3);
-  const auto import = [this](nb::handle object, const Label& label) -> const Array& {
-    const Array& array = arrays_.emplace_back(Import(object, false, label));
+  const auto import = [this](nb::handle object, const Label& label) -> const Imported& {
+    const Array& array = arrays_.emplace_back(Import(object, false, label)).array;
     RequireRowMajor(array, label, "");
-    if (!std::ranges::equal(ShapeOf(array), ShapeOf(arrays_.front()))) {
+    if (!std::ranges::equal(ShapeOf(array), ShapeOf(arrays_.front().array))) {
       label.Refuse("has the shape " + FormatShape(ShapeOf(array)) + ", and `values` has " +
-                   FormatShape(ShapeOf(arrays_.front())));
+                   FormatShape(ShapeOf(arrays_.front().array)));
     }
-    return array;
+    return arrays_.back();
   };
   Streams streams;
   const auto view = [&](nb::handle object, const Label& label) {
-    return streams.Place(object, ViewOf(import(object, label), label));
+    return streams.Place(import(object, label), label);
   };
   terms_.values = view(values, {"`values`"});
   if (!normalizers.is_none()) terms_.normalizers = view(normalizers, {"`normalizers`"});
   if (valid.is_none()) return;
   const Label label{"`valid`"};
-  const Array& mask = import(valid, label);
+  const Array& mask = import(valid, label).array;
   if (mask.dtype() != nb::dtype<bool>() && mask.dtype() != nb::dtype<uint8_t>()) {
     label.Refuse("is " + TypeName(mask.dtype()) + "; it must be bool or uint8");
   }

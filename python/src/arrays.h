@@ -18,6 +18,11 @@ namespace gradcoord::python {
 // Keeps the producer's memory alive. Destroy it with the GIL.
 using Array = nb::ndarray<nb::ro>;
 
+struct Imported {
+  Array array;
+  bool is_torchs = false;  // So it can be written, and is used on torch's current stream.
+};
+
 // How a call uses its gradients.
 enum class Use {
   kRead,   // Their order in memory does not matter,
@@ -35,15 +40,19 @@ class Gradients {
             const std::optional<nb::list>& outs, Use use, const Padded* padded);
   Gradients(const Gradients&) = delete;
   Gradients& operator=(const Gradients&) = delete;
+  // Waits for the work that was queued on GPU arrays other than torch's. Their libraries cannot
+  // know of it, and may read or reuse the memory on any stream.
+  ~Gradients();
 
   const std::vector<Gradient>& present() const { return present_; }
   const std::vector<NamedTensor>& all() const { return all_; }
 
  private:
   std::vector<std::string> names_;
-  std::vector<Array> arrays_;
+  std::vector<Imported> arrays_;
   std::vector<Gradient> present_;
   std::vector<NamedTensor> all_;
+  std::unordered_map<int, TensorView> awaited_;  // One such array of each device.
 };
 
 // Row-major arrays of one shape; `normalizers` and `valid` may be None.
@@ -54,7 +63,7 @@ class Terms {
   const LossTerms& view() const { return terms_; }
 
  private:
-  std::vector<Array> arrays_;
+  std::vector<Imported> arrays_;
   LossTerms terms_;
 };
 

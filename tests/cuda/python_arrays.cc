@@ -58,6 +58,7 @@ NB_MODULE(emulation, module) {
   module.def("empty_like", EmptyLike);
   module.def("upload", Upload);
   module.def("download", Download);
+  module.def("address", [](const Array& array) { return std::bit_cast<uintptr_t>(array.data()); });
   module.def("new_stream", NewStream);
   module.def("fail_next_call", [] { gradcoord::emulation::FailAfter(0, cudaErrorInvalidValue); });
 }

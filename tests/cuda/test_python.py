@@ -94,6 +94,8 @@ def test_value_that_is_not_finite_is_named_and_nothing_is_written():
 def test_bare_capsules_as_torch_gives_follow_its_current_stream(job, monkeypatch):
     stream = emulation.new_stream(1)
     monkeypatch.setattr("gradcoord._arrays.torch_stream", {1: stream}.__getitem__)
+    sample = emulation.empty_like(noise(1), 1)
+    monkeypatch.setattr("gradcoord._arrays.torch_capsule", sample.__dlpack__)
     layout = job.declare([gradcoord.Shard("w", [5000])])
     values, wanted = noise(5000, "float16"), np.empty(5000, "float32")
     expected = layout.clip({"w": values}, loss_scale=8, out={"w": wanted})
@@ -104,6 +106,83 @@ def test_bare_capsules_as_torch_gives_follow_its_current_stream(job, monkeypatch
         result = layout.clip({"w": given.__dlpack__()}, loss_scale=8, out={"w": out.__dlpack__()})
         assert result == expected
         assert same(out, wanted, stream)
+
+
+class OwnStream:
+    """Stands for a library that works on a stream that it does not show, with DLPack 0.x."""
+
+    def __init__(self, values):
+        self.stream = emulation.new_stream(0)
+        self.array = on_gpu(values, 0, self.stream)
+        self._scratch = np.empty_like(values)
+
+    def __dlpack_device__(self):
+        return self.array.__dlpack_device__()
+
+    def __dlpack__(self, stream=-1):
+        if stream == 1:
+            emulation.download(self._scratch, self.array, self.stream)  # Waits for its own work.
+        return self.array.__dlpack__()
+
+
+class Mutable(OwnStream):
+    """As CuPy 13, it says by an older protocol that it can be written."""
+
+    @property
+    def __cuda_array_interface__(self):
+        return {"data": (emulation.address(self.array), False)}
+
+
+def test_array_on_a_hidden_stream_is_clipped_by_the_time_that_the_call_returns():
+    for _ in range(2):
+        expected = noise(5000)
+        given = Mutable(expected)
+        assert gradcoord.clip([given]) == gradcoord.clip([expected])
+        assert same(given.array, expected, given.stream)
+
+
+def test_immutable_array_is_refused_for_writing_and_may_be_reused_after_any_reading(job):
+    layout = job.declare([gradcoord.Shard("w", [2])])
+    values, rubbish = np.float32([3, 4]), np.float32([9, 9])
+
+    def read_and_reuse(call):
+        given = OwnStream(values)
+        result = call({"w": given})
+        emulation.upload(given.array, rubbish, given.stream)
+        assert same(given.array, rubbish, given.stream)
+        return result
+
+    with pytest.raises(gradcoord.ArgumentError, match="may be read-only"):
+        read_and_reuse(layout.clip)
+    assert read_and_reuse(layout.measure).norm == 5
+    out = emulation.empty_like(values, 0)
+    accumulator = gradcoord.Accumulator({"w": 2}, max_norm=None)
+    for _ in range(2):
+        read_and_reuse(lambda given: layout.clip(given, None, loss_scale=2, out={"w": out}))
+        assert same(out, values / 2)
+        read_and_reuse(lambda given: accumulator.step(given, 1, 1))
+    assert same(accumulator.flush().gradients["w"], values)
+
+
+class NoStream(OwnStream):
+    def __dlpack__(self):
+        return self.array.__dlpack__()
+
+
+class NoDevice(OwnStream):
+    __dlpack_device__ = None
+
+
+def capsule(values):
+    return on_gpu(values).__dlpack__(max_version=(1, 0))
+
+
+@pytest.mark.parametrize("make", [NoStream, NoDevice, capsule])
+def test_array_whose_stream_is_unknown_is_not_even_read(make):
+    with pytest.raises(gradcoord.ArgumentError, match="its stream is unknown"):
+        gradcoord.clip([make(noise(3))], write=False)
+    with pytest.raises(gradcoord.ArgumentError, match="its stream is unknown"):
+        gradcoord.LossTotals().add_terms(make(noise(3)))
 
 
 def test_loss_terms_have_the_cpus_exact_totals():
