@@ -1,4 +1,5 @@
 import contextlib
+import importlib.metadata
 import itertools
 import os
 import re
@@ -9,6 +10,9 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 import pytest
 
 import gradcoord
+
+if release := os.environ.get("GRADCOORD_TEST_TORCH"):  # By scripts/torch-releases.
+    assert importlib.metadata.version("torch").startswith(f"{release}.")
 
 # No launcher's rank or coordinator's address leaks in from the caller.
 for name in list(os.environ):
@@ -47,7 +51,8 @@ def python(processes, tmp_path, build_dir):
     def start(source, *arguments, env=None, launcher=()):
         script = next(scripts)
         script.write_text(textwrap.dedent(source))
-        env = {"PYTHONPATH": build_dir / "python", "GLOO_SOCKET_IFNAME": "lo"} | (env or {})
+        path = os.pathsep.join([str(build_dir / "python"), os.environ.get("PYTHONPATH", "")])
+        env = {"PYTHONPATH": path.rstrip(os.pathsep), "GLOO_SOCKET_IFNAME": "lo"} | (env or {})
         return processes.start(*launcher, sys.executable, "-u", script, *arguments, env=env)
 
     return start
