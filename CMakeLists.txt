@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(gradcoord VERSION 0.1.0 LANGUAGES C CXX)
+project(gradcoord VERSION 0.1.0 LANGUAGES NONE)
 
 option(GRADCOORD_TESTS "Build the tests" ON)
 option(GRADCOORD_BENCHMARKS "Build the benchmarks" ON)
@@ -14,6 +14,10 @@ endif()
 if(NOT GRADCOORD_TRAINER AND (GRADCOORD_TESTS OR GRADCOORD_BENCHMARKS))
   message(FATAL_ERROR "GRADCOORD_TESTS and GRADCOORD_BENCHMARKS need GRADCOORD_TRAINER")
 endif()
+
+include(cmake/Packages.cmake)
+gradcoord_need_compiler()
+enable_language(C CXX)
 
 include(cmake/Toolchain.cmake)
 include(cmake/Room.cmake)

@@ -1,5 +1,3 @@
-find_package(hwy CONFIG REQUIRED)
-
 add_subdirectory(src)
 add_subdirectory(cuda)
 

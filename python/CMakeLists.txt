@@ -1,11 +1,11 @@
-set(Python_EXECUTABLE "${GRADCOORD_PYTHON}")
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 execute_process(
   COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_native NB_STATIC NB_SUPPRESS_WARNINGS
+# The stable ABI applies where pyproject.toml asks for it. The domain keeps nanobind from sharing
+# its state with other extensions, which may be on another C++ runtime than the wheel's.
+nanobind_add_module(_native NB_STATIC NB_SUPPRESS_WARNINGS STABLE_ABI NB_DOMAIN gradcoord
   src/arrays.cc
   src/bind_accumulator.cc
   src/bind_files.cc
@@ -16,7 +16,9 @@ nanobind_add_module(_native NB_STATIC NB_SUPPRESS_WARNINGS
   src/module.cc)
 target_link_libraries(_native PRIVATE gradcoord::server gradcoord::worker)
 target_link_options(_native PRIVATE "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
-target_compile_options(nanobind-static PRIVATE -w)
+get_directory_property(nanobind_library BUILDSYSTEM_TARGETS)
+list(FILTER nanobind_library INCLUDE REGEX "^nanobind")
+target_compile_options(${nanobind_library} PRIVATE -w)
 
 if(SKBUILD)
   install(TARGETS _native LIBRARY DESTINATION gradcoord)

@@ -1,6 +1,3 @@
-find_package(GTest CONFIG REQUIRED)
-# GMP's rationals are the reference that the exact arithmetic is tested against.
-pkg_check_modules(GMP REQUIRED IMPORTED_TARGET gmpxx)
 include(GoogleTest)
 # The distribution's interpreter, which is the one that its pytest package serves.
 set(GRADCOORD_TEST_PYTHON /usr/bin/python3 CACHE FILEPATH "A Python that has pytest")

@@ -1,5 +1,3 @@
-find_package(ZLIB REQUIRED)
-
 gradcoord_room(worker
   SOURCES
     src/accumulation.cc

@@ -3,16 +3,18 @@
 
 root=$(CDPATH='' cd -- "$(dirname -- "$(readlink -f -- "${BASH_SOURCE[0]}")")/../.." && pwd)
 
-build_packages=(
-  g++ cmake ninja-build ccache pkg-config
-  libgrpc++-dev protobuf-compiler-grpc libprotobuf-dev protobuf-compiler libabsl-dev
-  libhwy-dev libgloo-dev libopenblas-dev libcli11-dev libspdlog-dev nlohmann-json3-dev zlib1g-dev
-  libssl-dev libcpp-httplib-dev prometheus-cpp-dev
-)
-test_packages=(
-  libgtest-dev libgmock-dev libbenchmark-dev libgmp-dev python3-pytest python3-yaml iproute2 openssl
-)
-python_packages=(python3-dev python3-venv)
+# packages_from apt|conda USE... prints the packages that cmake/packages.txt has for those uses.
+packages_from() {
+  awk -F ' *[|] *' -v source="$1" -v uses=" ${*:2} " \
+    '!/^#/ && index(uses, " " $2 " ") { printf "%s ", $(source == "apt" ? 3 : 4) }' \
+    "$root/cmake/packages.txt"
+}
+
+read -ra build_packages <<<"cmake ninja-build ccache $(packages_from apt ALL TRAINER)"
+read -ra test_packages \
+  <<<"$(packages_from apt TESTS BENCHMARKS) python3-pytest python3-yaml iproute2 openssl"
+read -ra python_packages <<<"$(packages_from apt PYTHON) python3-venv"
+wheel_tools=(nanobind scikit-build-core auditwheel patchelf)
 venv=$root/.cache/venv
 requirements=$root/scripts/lib/python-requirements.txt
 
@@ -70,6 +72,19 @@ install_missing() {
     fail "could not install ${missing[*]}"
 }
 
+# conda_environment FOLDER PACKAGE... installs those from conda-forge, unless FOLDER has just those.
+conda_environment() {
+  local folder=$1
+  shift
+  [[ ! -r $folder/packages.txt || $(<"$folder/packages.txt") != "$*" ]] || return 0
+  command -v micromamba >/dev/null || fail "micromamba is not on PATH. It is needed to install $*"
+  say "Installing $*"
+  rm -rf -- "$folder"
+  micromamba create --quiet --yes --prefix "$folder" --override-channels --channel conda-forge \
+    "$@" >&2 || fail "could not install $*"
+  echo "$*" >"$folder/packages.txt"
+}
+
 # One a core, where each has the gigabyte that a compiler needs for gRPC's headers.
 parallel_jobs() {
   local cores gigabytes
@@ -115,7 +130,7 @@ pip_install() { "$venv/bin/python" -m pip install --quiet --no-compile "$@" >&2;
 install_python_builder() {
   if ! has_python_tools; then
     /usr/bin/python3 -m venv "$venv"
-    pip_install --constraint "$requirements" nanobind scikit-build-core auditwheel patchelf
+    pip_install --constraint "$requirements" "${wheel_tools[@]}"
   fi
   echo "$root/build/python" \
     >"$("$venv/bin/python" -c 'import site; print(site.getsitepackages()[0])')/gradcoord.pth"

@@ -1,6 +1,3 @@
-# Its CMake package would also want a web server and libcurl, which its core does not use.
-pkg_check_modules(Prometheus REQUIRED IMPORTED_TARGET prometheus-cpp-core)
-
 foreach(asset page.css page.js icon.svg)
   file(READ assets/${asset} ${asset})
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS assets/${asset})

@@ -1,4 +1,3 @@
-pkg_check_modules(Prometheus REQUIRED IMPORTED_TARGET prometheus-cpp-core)
 include_directories("${PROJECT_SOURCE_DIR}/server/observe/src")
 
 gradcoord_test(observe_test
