@@ -17,6 +17,7 @@ add_executable(gradcoord
   src/main.cc
   src/messages.cc
   src/run/keeper.cc
+  src/run/master_port.cc
   src/run/outcome.cc
   src/run/process_tree.cc
   src/run/program.cc

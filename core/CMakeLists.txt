@@ -4,6 +4,7 @@ gradcoord_room(core SOURCES
   src/error.cc
   src/exact_sum.cc
   src/float_sum.cc
+  src/network.cc
   src/quotient.cc
   src/scope.cc
   src/shard.cc

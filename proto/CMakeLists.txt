@@ -20,7 +20,7 @@ add_custom_command(
   COMMENT "Generating the wire contract")
 
 gradcoord_room(proto
-  SOURCES src/convert.cc ${message_sources}
+  SOURCES src/convert.cc src/hosts.cc ${message_sources}
   PUBLIC gradcoord::core protobuf::libprotobuf)
 target_include_directories(gradcoord_proto SYSTEM PUBLIC "$<BUILD_INTERFACE:${generated}>")
 

@@ -130,7 +130,7 @@ CLI::App& AddRun(CLI::App& app, RunOptions& options) {
       app, "run", "Run a coordinator and N local workers",
       "Each worker gets GRADCOORD_ADDRESS, GRADCOORD_JOB, GRADCOORD_RANK and "
       "GRADCOORD_WORLD_SIZE,\n"
-      "and torchrun's RANK, WORLD_SIZE, LOCAL_RANK and LOCAL_WORLD_SIZE. Signals are passed on.\n"
+      "and torchrun's variables, such as RANK, LOCAL_RANK and MASTER_PORT. Signals are passed on.\n"
       "The exit code is that of the first worker to fail.\n\n"
       "Example:\n  gradcoord run -n 4 -- gradcoord-worker --data README.md --steps 100");
   run.prefix_command()->formatter(std::make_shared<RunFormatter>());

@@ -1,16 +1,21 @@
 #include "coordinator.h"
 
 #include <netdb.h>
-#include <netinet/in.h>
 #include <sys/resource.h>
+#include <unistd.h>
 
+#include <algorithm>
+#include <array>
 #include <csignal>
 #include <string>
 #include <tuple>
 #include <utility>
+#include <vector>
 
+#include "absl/strings/match.h"
 #include "gradcoord/access/gate.h"
 #include "gradcoord/core/address.h"
+#include "gradcoord/core/network.h"
 #include "gradcoord/observe/http_server.h"
 #include "gradcoord/server/directory_store.h"
 #include "log_queue.h"
@@ -27,28 +32,56 @@ void RaiseDescriptorLimit() {
   setrlimit(RLIMIT_NOFILE, &limit);
 }
 
-bool IsLoopback(const addrinfo& entry) {
-  if (entry.ai_family == AF_INET) {
-    const in_addr& ip = reinterpret_cast<const sockaddr_in*>(entry.ai_addr)->sin_addr;
-    return ntohl(ip.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET;
-  }
-  const in6_addr& ip = reinterpret_cast<const sockaddr_in6*>(entry.ai_addr)->sin6_addr;
-  return IN6_IS_ADDR_LOOPBACK(&ip) ||
-         (IN6_IS_ADDR_V4MAPPED(&ip) && ip.s6_addr[12] == IN_LOOPBACKNET);
-}
-
-// An unknown host is not, since listening on it fails with a better message.
-bool IsExposed(const std::string& address) {
+// None for an unknown host, since listening on it fails with a better message.
+std::vector<std::string> IpsOf(const std::string& address) {
   const std::string host = ParseAddress(address).value_or(Address()).host;
   const addrinfo hints = {.ai_family = AF_UNSPEC, .ai_socktype = SOCK_STREAM};
   addrinfo* entries = nullptr;
-  if (host.empty() || getaddrinfo(host.c_str(), nullptr, &hints, &entries) != 0) return false;
-  bool exposed = false;
+  if (host.empty() || getaddrinfo(host.c_str(), nullptr, &hints, &entries) != 0) return {};
+  std::vector<std::string> ips;
   for (const addrinfo* entry = entries; entry != nullptr; entry = entry->ai_next) {
-    exposed = exposed || !IsLoopback(*entry);
+    std::array<char, NI_MAXHOST> ip{};
+    getnameinfo(entry->ai_addr, entry->ai_addrlen, ip.data(), ip.size(), nullptr, 0,
+                NI_NUMERICHOST);
+    ips.emplace_back(ip.data());
   }
   freeaddrinfo(entries);
-  return exposed;
+  return ips;
+}
+
+bool IsExposed(const std::string& address) {
+  return !std::ranges::all_of(IpsOf(address), IsLoopback);
+}
+
+// Whether it is this host's own name, short or full, and means loopback here, as on Debian.
+bool IsOwnLoopbackName(const std::string& address) {
+  const auto first_label = [](const std::string& name) { return name.substr(0, name.find('.')); };
+  std::array<char, NI_MAXHOST> own{};
+  gethostname(own.data(), own.size() - 1);
+  const std::string name = first_label(ParseAddress(address).value_or(Address()).host);
+  if (name == "localhost" || !absl::EqualsIgnoreCase(name, first_label(own.data()))) return false;
+  const std::vector<std::string> ips = IpsOf(address);
+  return !ips.empty() && std::ranges::all_of(ips, IsLoopback);
+}
+
+// Other hosts resolve such a name to an address that this one cannot learn, so it listens on all.
+// That needs what any address beyond loopback does.
+CoordinatorOptions WidenOwnName(CoordinatorOptions options) {
+  const bool ipv6 = std::ranges::any_of(InterfaceAddresses(), IsIpv6, &InterfaceAddress::ip);
+  for (std::string* address : {&options.listen, &options.http}) {
+    if (!IsOwnLoopbackName(*address)) continue;
+    if (!options.access.authenticates() && !options.allow_unauthenticated) {
+      Say((options.log_format == LogFormat::kText ? "warning: " : "") + *address +
+              " is a loopback address on this host, so no other host can reach it. With "
+              "authentication or --allow-unauthenticated, they could.",
+          "warning");
+      continue;
+    }
+    if (address == &options.listen && options.advertise.empty()) options.advertise = *address;
+    *address = Address{ipv6 ? "::" : "0.0.0.0", ParseAddress(*address).value_or(Address()).port}
+                   .ToString();
+  }
+  return options;
 }
 
 absl::Status CheckExposure(const CoordinatorOptions& options, bool takes_tokens) {
@@ -88,9 +121,10 @@ Coordinator::~Coordinator() {
   DrainLogQueue();
 }
 
-absl::StatusOr<std::unique_ptr<Coordinator>> Coordinator::Start(const CoordinatorOptions& options,
+absl::StatusOr<std::unique_ptr<Coordinator>> Coordinator::Start(const CoordinatorOptions& given,
                                                                 LogStyle style, OnFatal on_fatal) {
-  SetUpLogging(options.log_level, style);
+  SetUpLogging(given.log_level, style);
+  const CoordinatorOptions options = WidenOwnName(given);
   RaiseDescriptorLimit();
   std::signal(SIGPIPE, SIG_IGN);  // Jobs carry on when the log's reader goes away,
   std::signal(SIGXFSZ, SIG_IGN);  // and when a file reaches its limit.

@@ -21,7 +21,7 @@ class Coordinator {
 
   // Readies this process to be a coordinator, and starts one. Threads run from here on, so fork and
   // block signals first.
-  static absl::StatusOr<std::unique_ptr<Coordinator>> Start(const CoordinatorOptions& options,
+  static absl::StatusOr<std::unique_ptr<Coordinator>> Start(const CoordinatorOptions& given,
                                                             LogStyle style, OnFatal on_fatal = {});
   ~Coordinator();
 

@@ -10,6 +10,7 @@
 #include "channel.h"
 #include "gradcoord/proto/convert.h"
 #include "gradcoord/proto/grpc_log.h"
+#include "gradcoord/proto/hosts.h"
 
 namespace gradcoord::client {
 namespace {
@@ -67,6 +68,8 @@ class GrpcTransport final : public Transport {
     }
   }
 
+  const std::string& coordinator_ip() const override { return coordinator_ip_; }
+
  private:
   struct Call;
   struct Tag {
@@ -118,6 +121,7 @@ class GrpcTransport final : public Transport {
       if (&call != kept && std::exchange(call.wanted, false)) call.context.TryCancel();
     }
     current_ = kept;
+    if (kept != nullptr) coordinator_ip_ = kept->ip.host;
     opening_ = false;
     search_.reset();
   }
@@ -194,6 +198,13 @@ class GrpcTransport final : public Transport {
   void Write() {
     if (current_ == nullptr || current_->writing || current_->broken || outgoing_.empty()) return;
     current_->writing = true;
+    if (outgoing_.front()->has_join()) {
+      // The session does no I/O, and does not know which address has answered.
+      auto described = std::make_shared<v1::WorkerMessage>(*outgoing_.front());
+      described->mutable_join()->set_network(
+          proto::DescribeHost(coordinator_ip_).SerializeAsString());
+      outgoing_.front() = std::move(described);
+    }
     current_->stream->Write(*outgoing_.front(), &current_->written);
     outgoing_.pop_front();
   }
@@ -212,6 +223,7 @@ class GrpcTransport final : public Transport {
 
   // The session's stream: opening, and then current.
   Address address_;
+  std::string coordinator_ip_;
   bool opening_ = false;
   std::optional<Search> search_;
   Call* current_ = nullptr;

@@ -13,6 +13,7 @@
 #include "gradcoord/client/status.h"
 #include "gradcoord/core/text.h"
 #include "gradcoord/proto/grpc_fork.h"
+#include "gradcoord/proto/hosts.h"
 #include "identity.h"
 #include "transport.h"
 
@@ -53,6 +54,27 @@ class Connection::Impl {
     if (Refusal()) return std::invoke(read, session_);
     const std::lock_guard lock(mutex_);
     return std::invoke(read, session_);
+  }
+
+  absl::StatusOr<Endpoint> FindEndpoint(const std::string& preferred) {
+    auto [joined, ip] = Read([this](const Session& session) {
+      return std::pair(session.joined(), transport_ ? transport_->coordinator_ip() : "");
+    });
+    v1::Hosts& hosts = *joined.mutable_hosts();
+    // With no hosts to go by, the ranks' names and the route to the coordinator must do.
+    if (hosts.hosts().empty() && joined.ranks_on_host() == joined.world_size() &&
+        IsLoopback(SourceOfRoute(ip))) {
+      hosts.add_hosts();
+    }
+    proto::EndpointChoice choice =
+        proto::ChooseEndpoint(hosts, ip, preferred.empty() ? proto::UsersInterface() : preferred);
+    // Two hosts with no route between them both see it. In a pool only the newcomer gives up, since
+    // the other may hold the state.
+    if (choice.problem && !(options_.max_workers > 0 && was_reachable_)) {
+      return ToStatus({ErrorKind::kUnavailable, *choice.problem, {joined.rank()}});
+    }
+    was_reachable_ = true;
+    return std::move(choice.endpoint);
   }
 
   // Runs `start(session, now)`, and waits for the answer.
@@ -206,6 +228,7 @@ class Connection::Impl {
   const pid_t pid_ = getpid();
   std::atomic<std::thread::id> callback_thread_;
   std::atomic<bool> leave_requested_ = false;
+  std::atomic<bool> was_reachable_ = false;
 
   std::mutex mutex_;        // Guards all below.
   std::thread::id caller_;  // Whose turn it is.
@@ -250,8 +273,8 @@ const JobOptions& Connection::options() const { return impl_->options(); }
 
 v1::Joined Connection::joined() const { return impl_->Read(&Session::joined); }
 
-std::string Connection::local_address() const {
-  return LocalAddress(impl_->Read(&Session::target).address);
+absl::StatusOr<Endpoint> Connection::FindEndpoint(const std::string& preferred) const {
+  return impl_->FindEndpoint(preferred);
 }
 
 bool Connection::ending() const { return impl_->Read(&Session::ending); }

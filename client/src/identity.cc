@@ -1,14 +1,11 @@
 #include "identity.h"
 
-#include <netdb.h>
 #include <sched.h>
-#include <sys/socket.h>
 #include <unistd.h>
 
 #include <array>
 #include <fstream>
 #include <functional>
-#include <memory>
 #include <random>
 #include <string_view>
 
@@ -35,21 +32,6 @@ std::string MachineName() {
   return Printable(boot.empty() ? HostName() : boot, 128) + "/" + std::to_string(mask);
 }
 
-// Connecting a datagram socket picks a route and sends nothing.
-std::string SourceOfRoute(const addrinfo& peer) {
-  const int fd = socket(peer.ai_family, SOCK_DGRAM | SOCK_CLOEXEC, 0);
-  if (fd < 0) return "";
-  sockaddr_storage storage{};
-  auto* local = reinterpret_cast<sockaddr*>(&storage);
-  socklen_t length = sizeof storage;
-  std::array<char, NI_MAXHOST> host{};
-  if (connect(fd, peer.ai_addr, peer.ai_addrlen) == 0 && getsockname(fd, local, &length) == 0) {
-    getnameinfo(local, length, host.data(), host.size(), nullptr, 0, NI_NUMERICHOST);
-  }
-  close(fd);
-  return host.data();
-}
-
 }  // namespace
 
 v1::Join MakeIdentity(const JobOptions& options) {
@@ -67,21 +49,6 @@ v1::Join MakeIdentity(const JobOptions& options) {
   join.set_pid(getpid());
   join.set_machine(MachineName());
   return join;
-}
-
-std::string LocalAddress(const Address& peer) {
-  // IPv4 first, so that ranks which reach one name agree on the family.
-  for (const int family : {AF_INET, AF_INET6}) {
-    addrinfo hints{};
-    hints.ai_family = family;
-    hints.ai_socktype = SOCK_DGRAM;
-    addrinfo* found = nullptr;
-    const std::string port = std::to_string(peer.port);
-    if (getaddrinfo(peer.host.c_str(), port.c_str(), &hints, &found) != 0) continue;
-    const std::unique_ptr<addrinfo, decltype(&freeaddrinfo)> entries(found, freeaddrinfo);
-    if (std::string source = SourceOfRoute(*found); !source.empty()) return source;
-  }
-  return HostName();
 }
 
 }  // namespace gradcoord::client

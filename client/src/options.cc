@@ -20,29 +20,45 @@ struct Launcher {
 // Kubernetes gives the pods of an Indexed Job an index, and no size.
 constexpr char kJobIndex[] = "JOB_COMPLETION_INDEX";
 
-// Innermost first: torchrun may itself run under Slurm, or in an Indexed Job.
-constexpr Launcher kLaunchers[] = {
-    {"GRADCOORD_RANK", "GRADCOORD_WORLD_SIZE"},
-    {"RANK", "WORLD_SIZE"},
-    {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"},
-    {"SLURM_PROCID", "SLURM_NTASKS"},
-    {kJobIndex, "GRADCOORD_WORLD_SIZE"},
-};
-
 std::string_view Variable(const char* name) {
   const char* value = std::getenv(name);
   return value == nullptr ? "" : Trim(value);
 }
 
-// An index alone is no rank, since a pool's pods and lone programs have one too.
-bool Launched(const Launcher& launcher) {
-  const bool has_rank = !Variable(launcher.rank).empty();
-  const bool has_size = !Variable(launcher.world_size).empty();
-  if (launcher.rank == std::string_view{kJobIndex}) return has_rank && has_size;
-  const bool size_is_the_indexed_jobs =
-      launcher.world_size == std::string_view{"GRADCOORD_WORLD_SIZE"} &&
-      !Variable(kJobIndex).empty();
-  return has_rank || (has_size && !size_is_the_indexed_jobs);
+bool IsSet(const char* name) { return !Variable(name).empty(); }
+
+// Slurm also gives a rank and the allocation's size to a batch script and to salloc's shell, each
+// of which is one process.
+bool IsSlurmTask() {
+  if (!IsSet("SLURM_PROCID")) return false;
+  // The steps that Slurm makes for those have numbers just below 2^32.
+  if (IsSet("SLURM_STEP_ID")) return ParseInt(Variable("SLURM_STEP_ID")).value_or(-1) >= 0;
+  return IsSet("SLURM_STEP_NUM_TASKS") || !IsSet("SLURM_JOB_ID") || Variable("SLURM_PROCID") != "0";
+}
+
+// Innermost first: torchrun or mpirun may itself run under Slurm, or in an Indexed Job. Half of a
+// pair counts, so that it is reported, except where a launcher is known to set only that half.
+std::optional<Launcher> FindLauncher() {
+  const bool indexed = IsSet(kJobIndex);
+  const bool sized = IsSet("GRADCOORD_WORLD_SIZE");
+  if (IsSet("GRADCOORD_RANK") || (sized && !indexed)) {
+    return Launcher{"GRADCOORD_RANK", "GRADCOORD_WORLD_SIZE"};
+  }
+  for (const Launcher& launcher :
+       {Launcher{"RANK", "WORLD_SIZE"}, Launcher{"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"}}) {
+    if (IsSet(launcher.rank) || IsSet(launcher.world_size)) return launcher;
+  }
+  if (IsSet("PMI_RANK") && (IsSet("PMI_SIZE") || !IsSlurmTask())) {
+    return Launcher{"PMI_RANK", "PMI_SIZE"};
+  }
+  if (IsSlurmTask()) {
+    // With --preserve-env, SLURM_NTASKS is still the allocation's.
+    const bool counted = IsSet("SLURM_STEP_NUM_TASKS");
+    return Launcher{"SLURM_PROCID", counted ? "SLURM_STEP_NUM_TASKS" : "SLURM_NTASKS"};
+  }
+  // An index alone is no rank, since a pool's pods and lone programs have one too.
+  if (indexed && sized) return Launcher{kJobIndex, "GRADCOORD_WORLD_SIZE"};
+  return std::nullopt;
 }
 
 std::optional<std::string> ReadInt(const char* name, const char* partner, int& out) {
@@ -94,17 +110,30 @@ absl::StatusOr<JobOptions> OptionsFromEnvironment() {
   options.address = Variable("GRADCOORD_ADDRESS");
   FillCredentials(options);
   if (const std::string_view job = Variable("GRADCOORD_JOB"); !job.empty()) options.job = job;
-  for (const auto& [rank, world_size] : kLaunchers) {
-    if (!Launched({rank, world_size})) continue;
+  if (const std::optional<Launcher> launcher = FindLauncher()) {
+    const auto [rank, world_size] = *launcher;
     std::optional<std::string> problem = ReadInt(rank, world_size, options.rank);
     if (!problem) problem = ReadInt(world_size, rank, options.world_size);
     if (!problem && (problem = CheckMember(options.job, options.rank, options.world_size))) {
       *problem += std::string(" (from GRADCOORD_JOB, ") + rank + " and " + world_size + ")";
     }
     if (problem) return ToStatus({ErrorKind::kJoin, *problem});
-    break;
   }
   return options;
+}
+
+absl::StatusOr<std::optional<int>> LocalRankFromEnvironment() {
+  for (const char* name : {"LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID",
+                           "PMI_LOCAL_RANK", "SLURM_LOCALID"}) {
+    if (!IsSet(name) ||
+        (name == std::string_view{"SLURM_LOCALID"} && IsSet("SLURM_PROCID") && !IsSlurmTask()))
+      continue;
+    const std::string_view text = Variable(name);
+    if (const int value = ParseInt(text).value_or(-1); value >= 0) return std::optional(value);
+    return absl::InvalidArgumentError(std::string(name) + " is " + Quote(text) +
+                                      "; it must be a whole number, 0 or more");
+  }
+  return std::optional<int>();
 }
 
 }  // namespace gradcoord

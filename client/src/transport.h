@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <string>
 
 #include "gradcoord/client/options.h"
 #include "gradcoord/client/session.h"
@@ -18,6 +19,9 @@ class Transport {
   // Returns whether an event came. If one did, Dispatch it before the next Wait.
   virtual bool Wait(Time timeout) = 0;
   virtual void Dispatch(Session& session, Time now) = 0;
+
+  // Where the last stream to connect went.
+  virtual const std::string& coordinator_ip() const = 0;
 };
 
 std::unique_ptr<Transport> MakeGrpcTransport(const JobOptions& options);

@@ -83,7 +83,11 @@ class Job(Group):
 
     @property
     def local_address(self) -> str:
-        """This machine's IP address on the route to the coordinator."""
+        """An IP address at which the epoch's other ranks can reach this one.
+
+        It is loopback while all share one host, so ask again in each epoch. Unavailable if no
+        address leads to the other hosts.
+        """
         return self._membership.local_address()
 
     @property

@@ -194,7 +194,13 @@ void BindJob(nb::module_& module) {
       .def("progress", &Job::progress, nb::call_guard<WithoutGil>())
       .def("ending", &Job::ending, nb::call_guard<WithoutGil>())
       .def("newcomers", &Job::newcomers, nb::call_guard<WithoutGil>())
-      .def("local_address", &Job::local_address, nb::call_guard<WithoutGil>())
+      .def("local_address",
+           [](const Job& job) { return Blocking([&] { return job.FindEndpoint(); }).ip; })
+      .def("find_endpoint",
+           [](const Job& job, const std::string& preferred) {
+             const Endpoint found = Blocking([&] { return job.FindEndpoint(preferred); });
+             return std::tuple(found.ip, found.interface, found.outward);
+           })
       .def("request_leave", &Job::RequestLeave)
       .def("leave_requested", &Job::leave_requested)
       .def("close", &Job::Close, nb::call_guard<WithoutGil>())
@@ -221,6 +227,13 @@ void BindJob(nb::module_& module) {
           nb::arg("progress").none());
 
   module.def("connect", &Join);
+  module.def("interface_addresses", [] {
+    nb::list addresses;
+    for (const InterfaceAddress& address : InterfaceAddresses()) {
+      addresses.append(nb::make_tuple(address.interface, address.ip));
+    }
+    return addresses;
+  });
   module.def("launcher_place", [] {
     const JobOptions options = Check(OptionsFromEnvironment());
     return nb::make_tuple(options.rank, options.world_size);

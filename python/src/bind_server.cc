@@ -2,10 +2,13 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <memory>
 #include <tuple>
+#include <vector>
 
 #include "bindings.h"
+#include "gradcoord/proto/hosts.h"
 #include "gradcoord/server/server.h"
 
 namespace gradcoord::python {
@@ -43,6 +46,15 @@ class HostedServer {
   pid_t process_ = getpid();
 };
 
+// Where rank 0 should host a coordinator for `ranks`, which reach their launcher at `master_ip`.
+std::string HostingAddress(const std::vector<nb::bytes>& ranks, const std::string& master_ip) {
+  std::vector<std::string> networks(ranks.size());
+  std::ranges::transform(ranks, networks.begin(), FromBytes);
+  proto::EndpointChoice choice = proto::ChooseHostingEndpoint(networks, master_ip);
+  if (choice.problem) Raise({ErrorKind::kUnavailable, *choice.problem});
+  return std::move(choice.endpoint.ip);
+}
+
 }  // namespace
 
 void BindServer(nb::module_& module) {
@@ -51,6 +63,11 @@ void BindServer(nb::module_& module) {
       .def("address", &HostedServer::address)
       .def("workers", &HostedServer::workers)
       .def("stop", &HostedServer::Stop);
+  module.def("describe_host", [](const std::string& master_ip) {
+    const std::string bytes = proto::DescribeHost(master_ip).SerializeAsString();
+    return nb::bytes(bytes.data(), bytes.size());
+  });
+  module.def("hosting_address", &HostingAddress);
 }
 
 }  // namespace gradcoord::python

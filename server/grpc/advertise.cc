@@ -1,14 +1,11 @@
 #include "advertise.h"
 
 #include <arpa/inet.h>
-#include <ifaddrs.h>
-#include <net/if.h>
 #include <netinet/in.h>
 
-#include <array>
-#include <memory>
 #include <optional>
 
+#include "gradcoord/core/network.h"
 #include "gradcoord/core/text.h"
 
 namespace gradcoord::server {
@@ -24,36 +21,18 @@ std::optional<int> WildcardFamily(const std::string& host) {
   return std::nullopt;
 }
 
-// Not the host's name, which in a container means nothing to other machines.
-std::optional<std::string> FirstInterface(int family) {
-  ifaddrs* found = nullptr;
-  if (getifaddrs(&found) != 0) return std::nullopt;
-  const std::unique_ptr<ifaddrs, decltype(&freeifaddrs)> entries(found, freeifaddrs);
-  for (const ifaddrs* entry = found; entry != nullptr; entry = entry->ifa_next) {
-    const bool usable = (entry->ifa_flags & (IFF_RUNNING | IFF_LOOPBACK)) == IFF_RUNNING;
-    if (!usable || entry->ifa_addr == nullptr || entry->ifa_addr->sa_family != family) continue;
-    const void* ip = &reinterpret_cast<const sockaddr_in*>(entry->ifa_addr)->sin_addr;
-    if (family == AF_INET6) {
-      const in6_addr* six = &reinterpret_cast<const sockaddr_in6*>(entry->ifa_addr)->sin6_addr;
-      if (IN6_IS_ADDR_LINKLOCAL(six)) continue;
-      ip = six;
-    }
-    std::array<char, INET6_ADDRSTRLEN> text{};
-    return inet_ntop(family, ip, text.data(), text.size());
-  }
-  return std::nullopt;
-}
-
 }  // namespace
 
 absl::StatusOr<std::string> AdvertisedAddress(const std::string& given, const Address& bound) {
   if (Trim(given).empty()) {
     const std::optional<int> family = WildcardFamily(bound.host);
     if (!family) return bound.ToString();
-    // The IPv6 wildcard takes both families.
-    std::optional<std::string> host = FirstInterface(AF_INET);
-    if (!host && family == AF_INET6) host = FirstInterface(AF_INET6);
-    return Address{host.value_or("127.0.0.1"), bound.port}.ToString();
+    // Not the host's name, which in a container means nothing to other machines.
+    for (const InterfaceAddress& own : OutwardAddresses()) {
+      // The IPv6 wildcard takes both families.
+      if (family == AF_INET6 || !IsIpv6(own.ip)) return Address{own.ip, bound.port}.ToString();
+    }
+    return Address{"127.0.0.1", bound.port}.ToString();
   }
   std::optional<Address> address = ParseAddress(given);
   if (!address) return absl::InvalidArgumentError("cannot advertise: " + BadAddress(given));

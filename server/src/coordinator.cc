@@ -11,6 +11,7 @@
 #include "gradcoord/core/limits.h"
 #include "gradcoord/core/text.h"
 #include "gradcoord/core/version.h"
+#include "gradcoord/proto/hosts.h"
 #include "job.h"
 #include "record.h"
 #include "streams.h"
@@ -30,6 +31,7 @@ std::optional<std::string> CheckJoin(const v1::Join& join, const JobSize& size) 
   }
   if (auto problem = CheckName("the host name", join.host(), limits::kNameBytes)) return problem;
   if (join.machine().size() > limits::kNameBytes) return "the machine's name is too long";
+  if (join.network().size() > proto::kHostBytes) return "the network's description is too long";
   if (join.incarnation() == 0) return "the incarnation is 0";
   if (join.epoch() > kMaxEpoch) return "the epoch is above 2^53";
   return std::nullopt;

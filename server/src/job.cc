@@ -223,6 +223,7 @@ Seat& Job::Sit(StreamId stream, const v1::Join& join, Time now) {
   seat.progress = join.has_progress() ? std::optional(join.progress()) : std::nullopt;
   seat.resumes = join.resume();
   seat.replays = join.replays();
+  seat.network = join.network();
   seat.stream = stream;
   seat.heard = last_attended_ = now;
   streams_.Bind(stream, {this, entry->first});
@@ -241,6 +242,7 @@ void Job::Attach(Seat& seat) {
   *joined.mutable_holders() = record_.holders();
   joined.set_progress(record_.progress());
   joined.set_committed_rounds(record_.committed_rounds());
+  if (!hosts_.hosts().empty()) *joined.mutable_hosts() = hosts_;
   streams_.Send(*seat.stream, std::move(message));
   seat.receipt_asked.reset();
   seat.caught_up = !seat.resumes;

@@ -135,6 +135,7 @@ class Job {
   bool over_ = false;  // It takes no Join, and its record is to be removed.
 
   v1::JobRecord record_;  // Of epoch_; only a name before the first.
+  v1::Hosts hosts_;       // Of epoch_. They are not stored, since each Join brings its own.
   std::unique_ptr<Epoch> epoch_;
   std::unique_ptr<Recovery> recovery_;
   bool contacted_ = true;  // False from a takeover until the first Join.

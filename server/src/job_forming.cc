@@ -76,6 +76,7 @@ void Job::Form() {
   record_ = NextRecord(record_, size_, seats_);
   if (epoch_) record_.set_committed_rounds(epoch_->rounds());
   CountNeighbours(record_, seats_);
+  hosts_ = HostsOf(seats_);
   for (auto& [id, seat] : seats_) {
     if (seat.rank) Move(seat, State::kMember);
   }

@@ -108,6 +108,7 @@ void Job::FinishRecovery(Time now) {
                     EpochIsOver() + "a new coordinator could not rebuild it. Call rejoin."});
   }
   if (recovery->failure()) epoch_->Fail(*recovery->failure(), now);
+  hosts_ = HostsOf(seats_);
   for (auto& [id, seat] : seats_) {
     if (seat.state != State::kMember) continue;
     if (!seat.resumes && seat.known_epoch >= epoch_->number()) {

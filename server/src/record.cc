@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "gradcoord/core/arguments.h"
+#include "gradcoord/proto/hosts.h"
 
 namespace gradcoord::server {
 namespace {
@@ -159,6 +160,14 @@ void CountNeighbours(const v1::JobRecord& record, Seats& seats) {
     seat.ranks_on_host = on_host[record.members(*seat.rank).place()];
     seat.ranks_on_machine = on_machine[seat.machine];
   }
+}
+
+v1::Hosts HostsOf(const Seats& seats) {
+  std::vector<std::string> networks;
+  for (const auto& [id, seat] : seats) {
+    if (seat.rank) networks.push_back(seat.network);
+  }
+  return proto::SampleHosts(networks);
 }
 
 }  // namespace gradcoord::server

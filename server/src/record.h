@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "gradcoord/v1/record.pb.h"
+#include "gradcoord/v1/stream.pb.h"
 #include "seat.h"
 
 namespace gradcoord::server {
@@ -25,5 +26,8 @@ std::vector<Peer> PeersOf(const v1::JobRecord& record);
 
 // Fills in ranks_on_machine and ranks_on_host of the seats that have a rank.
 void CountNeighbours(const v1::JobRecord& record, Seats& seats);
+
+// A sample of the hosts of the seats that have a rank.
+v1::Hosts HostsOf(const Seats& seats);
 
 }  // namespace gradcoord::server

@@ -51,6 +51,7 @@ struct Seat {
   std::optional<uint64_t> progress;
   bool resumes = false;
   bool replays = false;
+  std::string network;
 
   std::optional<StreamId> stream;
   Time heard{};  // Its last message, or the closing of its stream.

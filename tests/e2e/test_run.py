@@ -91,6 +91,44 @@ def test_run_gives_each_worker_its_rank_and_a_live_coordinator(launch, bin_dir):
     assert run.stderr == ""
 
 
+def test_run_gives_each_worker_torchruns_variables_and_not_an_outer_launchers(launch):
+    own = ("RANK", "LOCAL_RANK", "ROLE_RANK")
+    shared = dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), "2") | {
+        "GROUP_RANK": "0",
+        "GROUP_WORLD_SIZE": "1",
+        "ROLE_NAME": "default",
+        "MASTER_ADDR": "127.0.0.1",
+        "TORCHELASTIC_RUN_ID": "run1",
+        "TORCHELASTIC_RESTART_COUNT": "0",
+        "TORCHELASTIC_MAX_RESTARTS": "0",
+        "TORCHELASTIC_USE_AGENT_STORE": "False",
+        "TORCHELASTIC_ERROR_FILE": "unset",
+    }
+    script = "echo env " + " ".join(f"${{{name}-unset}}" for name in (*own, *shared))
+    run = launch(2, ["sh", "-c", script], "--job", "run1", env=dict.fromkeys((*own, *shared), 7))
+    assert run.wait() == 0, run
+    assert lines(run, "env") == [[str(rank)] * 3 + list(shared.values()) for rank in range(2)]
+
+
+def test_master_port_is_free_and_no_other_runs(hosts, bin_dir):
+    host = hosts.add("node0")
+    # All but two of the ports that it chooses from are taken.
+    hog = """import resource, socket, time
+resource.setrlimit(resource.RLIMIT_NOFILE, (9100, 9100))
+held = [socket.create_server(("127.0.0.1", port)) for port in range(20002, 29000)]
+print("ready", flush=True), time.sleep(600)"""
+    host.start(sys.executable, "-c", hog).wait_for_output("ready")
+    worker = """import os, socket, time
+with socket.socket() as plain:
+    plain.bind(("", int(os.environ["MASTER_PORT"])))
+print("port", os.environ["MASTER_PORT"], flush=True), time.sleep(600)"""
+    command = (bin_dir / "gradcoord", "run", "-n", 1, "--", sys.executable, "-c", worker)
+    runs = (host.start(*command, env={"MASTER_PORT": 20002}) for _ in range(2))
+    ports = [run.wait_for_output(r"port (\d+)\n").group(1) for run in runs]
+    assert sorted(ports) == ["20000", "20001"]
+    assert "cannot find a port for MASTER_PORT" in host.run(*command).stderr
+
+
 @pytest.mark.parametrize(
     ("cores", "workers", "env", "expected"),
     [

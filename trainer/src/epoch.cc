@@ -111,8 +111,14 @@ class Epoch {
                    const std::string& value) { return job_.SetKey(key, value); },
         .get = [&](const std::string& key) { return job_.GetKey(key, flags_.timeout); },
     };
-    absl::StatusOr<Engine> engine = Engine::Connect(
-        sharding_, {std::move(keys), job_.local_address(), flags_.timeout, failure});
+    const absl::StatusOr<Endpoint> endpoint = job_.FindEndpoint();
+    if (!endpoint.ok()) {
+      // Final even if the epoch has ended meanwhile, since the next would go the same way.
+      AbortJob(job_, endpoint.status()).IgnoreError();
+      return Final(endpoint.status());
+    }
+    absl::StatusOr<Engine> engine =
+        Engine::Connect(sharding_, {std::move(keys), endpoint->ip, flags_.timeout, failure});
     if (!engine.ok()) return AbortJob(job_, engine.status());
     trainer_.emplace(job_, worker_.corpus, settings_, worker_.model, sharding_, *std::move(engine));
     return trainer_->Declare(step() + 1);

@@ -30,7 +30,8 @@ constexpr const char* kFooter = R"(Environment:
   GRADCOORD_JOB               The job's name
   GRADCOORD_THREADS           Threads for this rank's matrix products (default 1)
   GRADCOORD_NO_RESTART        If 1, a fixed-size job does not wait for a rank that has died
-  RANK, WORLD_SIZE            Set by the launcher; Open MPI's and Slurm's variables work too
+  GLOO_SOCKET_IFNAME          The interface for Gloo (default: one that the other ranks can reach)
+  RANK, WORLD_SIZE            Set by the launcher; those of Open MPI, MPICH and srun work too
 
 Example:
   gradcoord run -n 4 -- gradcoord-worker --data book.txt --steps 300 --log steps.jsonl)";

@@ -1,8 +1,8 @@
 // gradcoord-worker, the reference worker. docs/reference-worker.md describes it.
 
+#include <algorithm>
 #include <csignal>
 #include <cstdio>
-#include <cstdlib>
 #include <filesystem>
 #include <functional>
 #include <memory>
@@ -13,9 +13,11 @@
 
 #include "absl/strings/str_cat.h"
 #include "flags.h"
+#include "gradcoord/client/environment.h"
 #include "gradcoord/core/text.h"
 #include "gradcoord/proto/abseil_log.h"
 #include "gradcoord/proto/grpc_locks.h"
+#include "gradcoord/proto/hosts.h"
 #include "gradcoord/trainer/checkpoint_directory.h"
 #include "gradcoord/trainer/corpus.h"
 #include "gradcoord/trainer/progress.h"
@@ -47,23 +49,23 @@ absl::StatusOr<JobOptions> FindJob(const Flags& flags) {
   return options;
 }
 
-// A launcher that gives none is taken to fill one machine after another.
-absl::StatusOr<int> FindLocalRank(int rank) {
-  for (const char* name : {"LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID"}) {
-    const char* text = std::getenv(name);
-    if (text == nullptr || Trim(text).empty()) continue;
-    if (const int value = ParseInt(Trim(text)).value_or(-1); value >= 0) return value;
-    return absl::InvalidArgumentError(
-        absl::StrCat(name, " is ", Quote(text), "; it must be a whole number, 0 or more"));
-  }
-  return rank;
-}
-
 absl::StatusOr<std::shared_ptr<Processor<float>>> MakeProcessor(DeviceType device, int rank) {
   if (device == DeviceType::kCpu) return MakeCpuProcessor<float>();
-  const absl::StatusOr<int> local_rank = FindLocalRank(rank);
+  const absl::StatusOr<std::optional<int>> local_rank = LocalRankFromEnvironment();
   if (!local_rank.ok()) return local_rank.status();
-  return MakeGpuProcessor(*local_rank);
+  // A launcher that gives none is taken to fill one machine after another.
+  return MakeGpuProcessor(local_rank->value_or(rank));
+}
+
+absl::Status CheckUsersInterface() {
+  const std::string name = proto::UsersInterface();
+  if (name.empty() ||
+      std::ranges::count(InterfaceAddresses(), name, &InterfaceAddress::interface) > 0) {
+    return absl::OkStatus();
+  }
+  return absl::InvalidArgumentError("GLOO_SOCKET_IFNAME names " + Quote(name) +
+                                    ", but this host has no such interface with an address. "
+                                    "Unset it to have one chosen");
 }
 
 absl::Status CheckLogPath(const std::string& path, const Flags& flags) {
@@ -83,6 +85,7 @@ absl::StatusOr<int> Run(const Flags& flags) {
   if (flags.elastic()) CatchStopSignals();
   absl::StatusOr<JobOptions> job_options = FindJob(flags);
   if (!job_options.ok()) return job_options.status();
+  if (absl::Status status = CheckUsersInterface(); !status.ok()) return status;
   const auto processor = MakeProcessor(flags.device, job_options->rank);
   if (!processor.ok()) return processor.status();
   const absl::StatusOr<Corpus> corpus = Corpus::Load(flags.data);

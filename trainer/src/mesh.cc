@@ -76,11 +76,16 @@ std::shared_ptr<gloo::Context> ConnectMesh(const std::string& name, int rank, in
                                            std::shared_ptr<gloo::transport::Device> device,
                                            const KeyStore& keys, Breaker& breaker) {
   const auto lender = std::make_shared<LendingDevice>(std::move(device));
-  MeshStore store(name, keys, *lender, breaker);
+  const auto store = std::make_shared<MeshStore>(name, keys, *lender, breaker);
   auto mesh = std::make_shared<gloo::rendezvous::Context>(rank, size);
   mesh->setTimeout(kTransferTimeout);
   std::shared_ptr<gloo::transport::Device> as_device = lender;
+#ifdef GLOO_SHARED_STORE
+  // The mesh keeps the store, but reads it again only for a lazy device, which this is not.
   mesh->connectFullMesh(store, as_device);
+#else
+  mesh->connectFullMesh(*store, as_device);
+#endif
   return mesh;
 }
 

@@ -53,7 +53,11 @@ int Job::newcomers() const { return channel_.context->connection->newcomers(); }
 
 int Job::threads() const { return channel_.context->Threads(); }
 
-std::string Job::local_address() const { return channel_.context->connection->local_address(); }
+absl::StatusOr<Endpoint> Job::FindEndpoint(const std::string& preferred) const {
+  return channel_.context->connection->FindEndpoint(preferred);
+}
+
+std::string Job::local_address() const { return FindEndpoint().value_or(Endpoint()).ip; }
 
 absl::StatusOr<Group> Job::OpenGroup(std::string_view name, std::vector<int> ranks) {
   const auto refuse = [&](const std::string& problem) {

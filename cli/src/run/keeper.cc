@@ -43,9 +43,9 @@ class KeeperLoop {
   explicit KeeperLoop(int socket) : socket_(socket) {}
   ~KeeperLoop() { tree_.Kill(); }
 
-  void Run(const RunOptions& options, const std::string& program) {
+  void Run(const RunOptions& options, const std::string& program, int master_port) {
     const auto exits = SignalReader::Open(std::array{SIGCHLD});
-    if (!exits.ok() || !StartWorkers(options, program)) return;
+    if (!exits.ok() || !StartWorkers(options, program, master_port)) return;
     while (true) {
       std::array<pollfd, 2> inputs = {{{socket_, POLLIN, 0}, {exits->fd(), POLLIN, 0}}};
       if (TEMP_FAILURE_RETRY(poll(inputs.data(), inputs.size(), -1)) < 0) return;
@@ -57,12 +57,12 @@ class KeeperLoop {
  private:
   bool Report(const Keeper::Event& event) const { return Send(socket_, &event, sizeof(event)); }
 
-  bool StartWorkers(const RunOptions& options, const std::string& program) {
+  bool StartWorkers(const RunOptions& options, const std::string& program, int master_port) {
     std::string address(kAddressBytes, '\0');
     address.resize(Receive(socket_, address.data(), address.size()));
     if (address.empty()) return false;
     for (int rank = 0; rank < options.workers; ++rank) {
-      const Spawned worker = SpawnWorker(options, program, address, rank);
+      const Spawned worker = SpawnWorker(options, program, address, master_port, rank);
       if (worker.error != 0) {
         Report({.kind = Keeper::Event::kNotStarted, .rank = rank, .value = worker.error});
         return false;
@@ -121,7 +121,7 @@ void StandApart() {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Keeper>> Keeper::Fork(const RunOptions& options,
-                                                     const std::string& program) {
+                                                     const std::string& program, int master_port) {
   const auto failure = [] {
     return absl::InternalError("cannot start workers: " + SystemError(errno));
   };
@@ -136,7 +136,7 @@ absl::StatusOr<std::unique_ptr<Keeper>> Keeper::Fork(const RunOptions& options,
   if (pid == 0) {
     launcher_end.Close();
     StandApart();
-    KeeperLoop(keeper_end.get()).Run(options, program);
+    KeeperLoop(keeper_end.get()).Run(options, program, master_port);
     _exit(0);
   }
   return std::unique_ptr<Keeper>(new Keeper(std::move(tree), pid, std::move(launcher_end)));

@@ -31,7 +31,7 @@ class Keeper {
 
   // The caller must have no other thread.
   static absl::StatusOr<std::unique_ptr<Keeper>> Fork(const RunOptions& options,
-                                                      const std::string& program);
+                                                      const std::string& program, int master_port);
 
   // Kills whatever is left, and returns once it is gone.
   ~Keeper();

@@ -5,6 +5,7 @@
 #include "coordinator.h"
 #include "messages.h"
 #include "run/keeper.h"
+#include "run/master_port.h"
 #include "run/outcome.h"
 #include "run/program.h"
 #include "run/supervisor.h"
@@ -31,7 +32,9 @@ int Run(const RunOptions& options) {
   std::signal(SIGCHLD, SIG_DFL);  // If it were ignored, exit codes would be thrown away.
   const auto signals = SignalReader::Open(kSupervisedSignals);
   if (!signals.ok()) return Fail(signals.status());
-  auto keeper = Keeper::Fork(options, program);
+  const absl::StatusOr<MasterPort> port = ClaimMasterPort();
+  if (!port.ok()) return Fail(port.status());
+  auto keeper = Keeper::Fork(options, program, port->number);
   if (!keeper.ok()) return Fail(keeper.status());
   auto coordinator = Coordinator::Start(options.coordinator, LogStyle::kBesideWorkers);
   if (!coordinator.ok()) return Fail(coordinator.status());

@@ -10,6 +10,7 @@
 #include <cerrno>
 #include <csignal>
 #include <cstdlib>
+#include <utility>
 #include <vector>
 
 #include "gradcoord/core/descriptor.h"
@@ -23,6 +24,32 @@ bool IsSet(const char* name) {
   return value != nullptr && *value != '\0';
 }
 
+// What torchrun gives the workers of one node. Any value that is there already is an outer
+// launcher's, and describes another job.
+void SetTorchrunVariables(const RunOptions& options, int master_port, int rank) {
+  const std::string own = std::to_string(rank);
+  const std::string size = std::to_string(options.workers);
+  const std::pair<const char*, std::string> variables[] = {
+      {"RANK", own},
+      {"LOCAL_RANK", own},
+      {"ROLE_RANK", own},
+      {"GROUP_RANK", "0"},
+      {"WORLD_SIZE", size},
+      {"LOCAL_WORLD_SIZE", size},
+      {"ROLE_WORLD_SIZE", size},
+      {"GROUP_WORLD_SIZE", "1"},
+      {"ROLE_NAME", "default"},
+      {"MASTER_ADDR", "127.0.0.1"},
+      {"MASTER_PORT", std::to_string(master_port)},
+      {"TORCHELASTIC_RUN_ID", options.job},
+      {"TORCHELASTIC_RESTART_COUNT", "0"},
+      {"TORCHELASTIC_MAX_RESTARTS", "0"},
+      {"TORCHELASTIC_USE_AGENT_STORE", "False"},  // So rank 0 hosts torch's store.
+  };
+  for (const auto& [name, value] : variables) setenv(name, value.c_str(), 1);
+  unsetenv("TORCHELASTIC_ERROR_FILE");
+}
+
 void SetEnvironment(const RunOptions& options, const std::string& address, int rank) {
   setenv("GRADCOORD_ADDRESS", address.c_str(), 1);
   setenv("GRADCOORD_JOB", options.job.c_str(), 1);
@@ -32,12 +59,8 @@ void SetEnvironment(const RunOptions& options, const std::string& address, int r
                            "GRADCOORD_TLS_KEY", "GRADCOORD_TLS_SERVER_NAME"}) {
     unsetenv(name);
   }
-  for (const char* name : {"GRADCOORD_RANK", "RANK", "LOCAL_RANK"}) {
-    setenv(name, std::to_string(rank).c_str(), 1);
-  }
-  for (const char* name : {"GRADCOORD_WORLD_SIZE", "WORLD_SIZE", "LOCAL_WORLD_SIZE"}) {
-    setenv(name, std::to_string(options.workers).c_str(), 1);
-  }
+  setenv("GRADCOORD_RANK", std::to_string(rank).c_str(), 1);
+  setenv("GRADCOORD_WORLD_SIZE", std::to_string(options.workers).c_str(), 1);
   // OpenBLAS follows OMP_NUM_THREADS unless it has its own variable, which would overrule the user.
   if (IsSet("OMP_NUM_THREADS")) return;
   const std::string share = std::to_string(kernels::ThreadShare(options.workers, options.workers));
@@ -68,7 +91,7 @@ int BecomeWorker(std::vector<std::string> command, const std::string& program, i
 }  // namespace
 
 Spawned SpawnWorker(const RunOptions& options, const std::string& program,
-                    const std::string& address, int rank) {
+                    const std::string& address, int master_port, int rank) {
   // A successful exec closes this pipe; a failed one writes its errno.
   std::array<int, 2> ends = {};
   if (pipe2(ends.data(), O_CLOEXEC) != 0) return {.error = errno};
@@ -80,6 +103,7 @@ Spawned SpawnWorker(const RunOptions& options, const std::string& program,
   if (pid < 0) return {.error = errno};
   if (pid == 0) {
     SetEnvironment(options, address, rank);
+    SetTorchrunVariables(options, master_port, rank);
     const int error = BecomeWorker(options.command, program, rank, parent);
     [[maybe_unused]] const ssize_t sent = write(writer.get(), &error, sizeof(error));
     _exit(EXIT_FAILURE);

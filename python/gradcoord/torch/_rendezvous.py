@@ -21,6 +21,7 @@ import gradcoord
 from gradcoord import ArgumentError, Error, Job, JobFinished, MembershipChanged, Unavailable
 from gradcoord._connect import variable
 from gradcoord.torch._agent_store import AgentStore, vote_on_restart
+from gradcoord.torch._network import reachable
 
 _log = logging.getLogger("gradcoord")
 _DEFAULT_TIMEOUT_S = 900  # torchrun's.
@@ -46,6 +47,7 @@ class Rendezvous(RendezvousHandler):
             _log.warning("--rdzv-conf has %r, which the gradcoord back end ignores", option)
         self._job: Job | None = None
         self._store: AgentStore | None = None
+        self._network = contextlib.ExitStack()  # Holds the variables that workers inherit.
         self._closed = False
         self._is_finishing = False
 
@@ -102,6 +104,7 @@ class Rendezvous(RendezvousHandler):
 
     def set_closed(self) -> None:
         self._closed = True
+        self._network.close()
         if self._job is not None:
             self._job.close()
 
@@ -126,10 +129,13 @@ class Rendezvous(RendezvousHandler):
         return self._job
 
     def _share_plan(self, job: Job) -> dict[str, Any]:
+        self._network.close()
+        given = self._parameters.local_addr or ""
+        own_ip = self._network.enter_context(reachable(job, given))
         job.declare([])  # Now only a step could end the epoch, and agents make none.
         if job.rank == 0:
             plan = {
-                "host": self._parameters.local_addr or job.local_address,
+                "host": given or own_ip,
                 "port": get_free_port(),  # type: ignore[no-untyped-call]
                 # An earlier run's workers may have left their job behind.
                 "job": f"{self._name}.round-{job.epoch}-{secrets.token_hex(2)}",

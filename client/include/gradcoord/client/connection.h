@@ -7,6 +7,7 @@
 #include "absl/status/statusor.h"
 #include "gradcoord/client/options.h"
 #include "gradcoord/client/session.h"
+#include "gradcoord/core/network.h"
 
 namespace gradcoord::client {
 
@@ -24,10 +25,12 @@ class Connection {
 
   const JobOptions& options() const;
   v1::Joined joined() const;
-  std::string local_address() const;
   bool ending() const;
   bool leave_requested() const;
   int newcomers() const;
+
+  // See Job.
+  absl::StatusOr<Endpoint> FindEndpoint(const std::string& preferred) const;
 
   // See Session.
   absl::StatusOr<v1::Result> Round(v1::Contribution contribution, ShardSumSource shard_sums = {});

@@ -70,7 +70,7 @@ struct JobOptions {
 absl::Status CheckOptions(const JobOptions& options);
 
 // Options from GRADCOORD_ADDRESS, _JOB, _TOKEN, _TOKEN_FILE and _TLS_*, with the rank and world
-// size of the launcher: `gradcoord run`, torchrun, Open MPI, Slurm or an Indexed Job. With no
+// size of the launcher: `gradcoord run`, torchrun, Open MPI, MPICH, srun or an Indexed Job. With no
 // launcher, rank 0 of 1. The address is left empty if it is not set.
 absl::StatusOr<JobOptions> OptionsFromEnvironment();
 

@@ -33,7 +33,7 @@ struct ServerOptions {
   // by.
   std::shared_ptr<Store> store;
   // The HOST:PORT that standbys send workers to. Port 0 is the one that was bound. By default the
-  // address that it listens on, or for a wildcard that of this machine's first network interface.
+  // address that it listens on, or for a wildcard the one that other hosts are likeliest to reach.
   std::string advertise;
   // A leader that does not renew its lease for this long is replaced.
   Time lease_duration = std::chrono::seconds(5);

@@ -11,6 +11,7 @@
 #include "absl/status/statusor.h"
 #include "gradcoord/client/options.h"
 #include "gradcoord/client/status.h"
+#include "gradcoord/core/network.h"
 #include "gradcoord/worker/group.h"
 
 namespace gradcoord {
@@ -56,7 +57,16 @@ class Job : public Group {
   // GRADCOORD_THREADS overrides it.
   int threads() const;
 
-  // This machine's IP address on the route to the coordinator, for a tensor engine to listen on.
+  // Where a tensor engine should listen in this epoch: on loopback if all the ranks share one host,
+  // and otherwise where the other hosts have a route to. It waits for no other rank.
+  //
+  // The user's choice wins, unless it is loopback and there are other hosts. That is `preferred`,
+  // an interface's name or an address, or else the first interface of GLOO_SOCKET_IFNAME.
+  //
+  // Unavailable if no address leads to another host. In an elastic job a process that has once had
+  // an answer gets its likeliest address instead, so that a newcomer cannot end it.
+  absl::StatusOr<Endpoint> FindEndpoint(const std::string& preferred = "") const;
+  // That endpoint's IP address. Empty if there is none.
   std::string local_address() const;
 
   // Opens a group of the job's `ranks`, which has its own order of rounds. Each of them calls this

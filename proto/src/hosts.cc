@@ -1,0 +1,250 @@
+#include "gradcoord/proto/hosts.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+#include <filesystem>
+#include <fstream>
+#include <set>
+#include <tuple>
+#include <utility>
+#include <vector>
+
+#include "gradcoord/core/text.h"
+
+namespace gradcoord::proto {
+namespace {
+
+// Every rank is sent them all, so there are few. With four, a rank sees at least three others.
+constexpr size_t kSampledHosts = 4;
+constexpr size_t kShownBytes = 64;
+
+using Addresses = std::vector<InterfaceAddress>;
+
+// Equal for processes that share a loopback interface. Empty if that cannot be told.
+std::string NetworkId() {
+  std::string boot;
+  std::getline(std::ifstream("/proc/sys/kernel/random/boot_id"), boot);
+  std::error_code missing;
+  const std::string space = std::filesystem::read_symlink("/proc/self/ns/net", missing).string();
+  return boot.empty() || missing ? "" : boot + space;
+}
+
+v1::Host Describe(const Addresses& addresses, const std::string& source,
+                  const std::string& coordinator_ip) {
+  v1::Host host;
+  host.set_id(NetworkId());
+  std::array<char, kShownBytes + 1> name{};
+  gethostname(name.data(), kShownBytes);
+  host.set_name(Printable(name.data(), kShownBytes));
+  for (const InterfaceAddress& own : addresses) {
+    v1::Host::Address& address = *host.add_addresses();
+    address.set_ip(own.ip);
+    address.set_internal(own.internal);
+    // A route to one of the host's own addresses shows nothing.
+    address.set_proven(own.ip == source && source != coordinator_ip);
+    if (host.ByteSizeLong() <= kHostBytes) continue;
+    host.mutable_addresses()->RemoveLast();
+    break;
+  }
+  return host;
+}
+
+// Two descriptions are of one host if they share a mark. The id is not enough, since virtual
+// machines that were restored from one snapshot have the same.
+std::set<std::string> Marks(const v1::Host& host) {
+  std::set<std::string> marks;
+  for (const v1::Host::Address& address : host.addresses()) {
+    if (!address.internal()) marks.insert(host.id() + " " + address.ip());
+  }
+  return marks.empty() ? std::set{host.id()} : marks;
+}
+
+bool SharesMark(const v1::Host& host, const std::set<std::string>& marks) {
+  return std::ranges::any_of(Marks(host), [&](const auto& mark) { return marks.contains(mark); });
+}
+
+// Gloo needs all its ranks in one family. This takes the one that more hosts have, and if they are
+// level the one that more have proven.
+bool PrefersIpv6(const std::vector<v1::Host>& hosts) {
+  std::array<std::pair<int, int>, 2> votes{};
+  for (const v1::Host& host : hosts) {
+    std::array<bool, 2> has{};
+    for (const v1::Host::Address& address : host.addresses()) {
+      const size_t family = IsIpv6(address.ip()) ? 1 : 0;
+      if (address.internal() && !address.proven()) continue;
+      if (!std::exchange(has[family], true)) ++votes[family].first;
+      if (address.proven()) ++votes[family].second;
+    }
+  }
+  return votes[1] > votes[0];
+}
+
+// What the kernel's routes say of one of this host's addresses.
+struct Evidence {
+  int hosts = 0;       // Other hosts that it leads to,
+  int proven = 0;      // those that it leads to at their proven address,
+  int neighbours = 0;  // and those that are on its subnet.
+};
+
+// An address that two hosts both have, such as Docker's 172.17.0.1, is of no use to either.
+std::vector<Evidence> Weigh(const Addresses& own, const std::vector<v1::Host>& others) {
+  std::vector<Evidence> evidence(own.size());
+  for (const v1::Host& host : others) {
+    std::vector<std::pair<const v1::Host::Address*, std::string>> routes;
+    std::set<std::string> shared;
+    for (const v1::Host::Address& address : host.addresses()) {
+      if (std::ranges::count(own, address.ip(), &InterfaceAddress::ip) > 0) {
+        shared.insert(address.ip());
+      } else {
+        routes.emplace_back(&address, SourceOfRoute(address.ip()));
+      }
+    }
+    for (size_t i = 0; i < own.size(); ++i) {
+      if (shared.contains(own[i].ip)) continue;
+      Evidence seen;
+      for (const auto& [address, source] : routes) {
+        // Of several interfaces on one subnet, the kernel names only one.
+        const bool neighbour = own[i].SubnetHas(address->ip());
+        if (source != own[i].ip && !neighbour) continue;
+        seen.hosts = 1;
+        if (address->proven()) seen.proven = 1;
+        if (neighbour) seen.neighbours = 1;
+      }
+      evidence[i].hosts += seen.hosts;
+      evidence[i].proven += seen.proven;
+      evidence[i].neighbours += seen.neighbours;
+    }
+  }
+  return evidence;
+}
+
+std::string Show(const v1::Host& host) {
+  constexpr int kShownAddresses = 3;
+  std::string ips;
+  for (int i = 0; i < std::min(host.addresses_size(), kShownAddresses); ++i) {
+    ips += (i == 0 ? "" : ", ") + Printable(host.addresses(i).ip(), kShownBytes);
+  }
+  if (host.addresses_size() > kShownAddresses) ips += " and more";
+  return Printable(host.name(), kShownBytes) + " (" + (ips.empty() ? "no address" : ips) + ")";
+}
+
+InterfaceAddress Loopback() {
+  for (const InterfaceAddress& address : InterfaceAddresses()) {
+    if (IsLoopback(address.ip)) return address;
+  }
+  return {"lo", "127.0.0.1"};
+}
+
+// In the job's family, if the interface has an address of it.
+std::optional<InterfaceAddress> Find(const std::string& preferred, bool ipv6) {
+  Addresses found = InterfaceAddresses();
+  std::erase_if(found,
+                [&](const auto& a) { return a.interface != preferred && a.ip != preferred; });
+  const auto best = std::ranges::min_element(found, {}, [&](const InterfaceAddress& address) {
+    return std::pair(address.ip.starts_with("fe80:"), IsIpv6(address.ip) != ipv6);
+  });
+  return best == found.end() ? std::nullopt : std::optional(*best);
+}
+
+}  // namespace
+
+v1::Host DescribeHost(const std::string& coordinator_ip) {
+  const std::string source = SourceOfRoute(coordinator_ip);
+  return Describe(OutwardAddresses(source), source, coordinator_ip);
+}
+
+v1::Hosts SampleHosts(std::span<const std::string> ranks) {
+  std::vector<v1::Host> hosts;
+  std::set<std::string> marks;
+  for (const std::string& bytes : ranks) {
+    v1::Host host;
+    if (!host.ParseFromString(bytes) || host.id().empty()) return {};
+    const bool known = SharesMark(host, marks);
+    marks.merge(Marks(host));
+    if (!known) hosts.push_back(std::move(host));
+  }
+
+  v1::Hosts sample;
+  sample.set_ipv6(hosts.size() > 1 && PrefersIpv6(hosts));
+  if (hosts.size() == 1) hosts.front().clear_addresses();  // Its ranks have no use for them.
+  // Those that say the most come first.
+  std::ranges::stable_sort(hosts, {}, [](const v1::Host& host) {
+    return std::pair(host.addresses().empty(),
+                     std::ranges::none_of(host.addresses(), &v1::Host::Address::proven));
+  });
+  hosts.resize(std::min(hosts.size(), kSampledHosts));
+  for (v1::Host& host : hosts) *sample.add_hosts() = std::move(host);
+  return sample;
+}
+
+EndpointChoice ChooseEndpoint(const v1::Hosts& hosts, const std::string& coordinator_ip,
+                              const std::string& preferred) {
+  const std::string source = SourceOfRoute(coordinator_ip);
+  Addresses own = OutwardAddresses(source);
+  const v1::Host self = Describe(own, source, coordinator_ip);
+  const bool one_host = hosts.hosts_size() == 1;
+  std::vector<v1::Host> others;
+  for (const v1::Host& host : hosts.hosts()) {
+    if (!one_host && !SharesMark(host, Marks(self))) others.push_back(host);
+  }
+  if (!others.empty()) std::erase_if(own, [&](auto& a) { return IsIpv6(a.ip) != hosts.ipv6(); });
+
+  const std::vector<Evidence> evidence = Weigh(own, others);
+  const auto merit = [&](size_t i) {
+    const bool proven = own[i].ip == source && source != coordinator_ip;
+    return std::tuple(evidence[i].hosts, !own[i].internal, proven, evidence[i].proven,
+                      evidence[i].neighbours);
+  };
+  size_t best = 0;
+  for (size_t i = 1; i < own.size(); ++i) {
+    if (merit(i) > merit(best)) best = i;
+  }
+  InterfaceAddress outward = own.empty() ? Loopback() : own[best];
+  InterfaceAddress chosen = one_host ? Loopback() : outward;
+
+  EndpointChoice choice;
+  const std::optional<InterfaceAddress> users = Find(preferred, hosts.ipv6());
+  if (users && !IsLoopback(users->ip)) {
+    chosen = outward = *users;
+  } else if (users && others.empty() && IsLoopback(source)) {
+    chosen = *users;
+  } else if (!others.empty() && (own.empty() || evidence[best].hosts == 0)) {
+    choice.problem = "the ranks on other hosts cannot reach this one, " + Show(self) +
+                     ": no address of its own has a route to " + Show(others.front()) +
+                     (others.size() > 1 ? " or the rest" : "") +
+                     ". Put the hosts on one network, with one IP version and different addresses; "
+                     "a container may need its host's network";
+  }
+  choice.endpoint = {chosen.ip, chosen.interface};
+  std::vector<std::string>& names = choice.endpoint.outward;
+  if (!IsLoopback(outward.ip)) names.push_back(outward.interface);
+  for (size_t i = 0; i < own.size() && !others.empty(); ++i) {
+    const bool shared = std::cmp_equal(evidence[i].neighbours, others.size()) && !own[i].internal;
+    if (shared && std::ranges::count(names, own[i].interface) == 0) {
+      names.push_back(own[i].interface);
+    }
+  }
+  return choice;
+}
+
+EndpointChoice ChooseHostingEndpoint(std::span<const std::string> ranks,
+                                     const std::string& master_ip) {
+  const v1::Hosts hosts = SampleHosts(ranks);
+  if (hosts.hosts_size() == 1) return ChooseEndpoint(hosts, "", "");
+  const std::string source = SourceOfRoute(master_ip);
+  // A zone's name would mean nothing to the others.
+  const bool usable = !source.empty() && !IsLoopback(source) && !source.starts_with("fe80:");
+  return usable ? ChooseEndpoint(hosts, master_ip, source)
+                : ChooseEndpoint(hosts, "", UsersInterface());
+}
+
+std::string UsersInterface() {
+  const char* const variable = std::getenv("GLOO_SOCKET_IFNAME");
+  const std::string_view names = variable == nullptr ? "" : variable;
+  return std::string(Trim(names.substr(0, names.find(','))));
+}
+
+}  // namespace gradcoord::proto
