@@ -1,4 +1,4 @@
-gradcoord_test(session_test SOURCES session_test.cc LIBRARIES gradcoord_test_cluster)
+gradcoord_test(session_test SOURCES hosts_test.cc session_test.cc LIBRARIES gradcoord_test_cluster)
 
 gradcoord_test(resolver_test SOURCES resolver_test.cc LIBRARIES gradcoord::client LABEL threaded)
 target_include_directories(resolver_test PRIVATE "${PROJECT_SOURCE_DIR}/client/grpc")
