@@ -133,8 +133,11 @@ std::optional<Error> Batch::LaunchAll(std::span<const Item> items, const Workspa
     const int most = max_blocks_ > 0 ? max_blocks_ : resident;
     void* arguments[] = {&launch};
     const auto blocks = static_cast<unsigned>(std::min<int64_t>(launch.tiles, most));
-    GRADCOORD_CUDA(device, cudaLaunchKernel, function, dim3(blocks), dim3(kBlockThreads), arguments,
-                   0, static_cast<cudaStream_t>(items[0].stream));
+    // CUDA 12.0's headers cannot deduce a kernel's type.
+    const cudaError_t code =
+        cudaLaunchKernel<void(Launch)>(function, dim3(blocks), dim3(kBlockThreads), arguments, 0,
+                                       static_cast<cudaStream_t>(items[0].stream));
+    GRADCOORD_TRY(Check(code, "cudaLaunchKernel", device));
   }
   return std::nullopt;
 }

@@ -76,8 +76,8 @@ TEST(CudaBackend, KernelsReachElementsPastTwoToThe32) {
                                                     .end_tile = 1};
     cuda::Launch launch{task, 1, 1, {1, 1}};
     void* arguments[] = {&launch};
-    ASSERT_EQ(cudaLaunchKernel(kernel.function, dim3(1), dim3(cuda::kBlockThreads), arguments, 0,
-                               nullptr),
+    ASSERT_EQ(cudaLaunchKernel<void(cuda::Launch)>(
+                  kernel.function, dim3(1), dim3(cuda::kBlockThreads), arguments, 0, nullptr),
               cudaSuccess);
     memory.Synchronize();
   };

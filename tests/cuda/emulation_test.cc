@@ -19,8 +19,8 @@ std::vector<double> Results(void (*kernel)(double*)) {
   std::vector<double> results(2 * kThreads);
   double* data = results.data();
   void* arguments[] = {static_cast<void*>(&data)};
-  GRADCOORD_CHECK(cudaLaunchKernel(kernel, dim3(2), dim3(kThreads), arguments, 0, nullptr) ==
-                  cudaSuccess);
+  GRADCOORD_CHECK(cudaLaunchKernel<void(double*)>(kernel, dim3(2), dim3(kThreads), arguments, 0,
+                                                  nullptr) == cudaSuccess);
   GRADCOORD_CHECK(cudaDeviceSynchronize() == cudaSuccess);
   return results;
 }

@@ -4,9 +4,8 @@ import os
 import subprocess
 from pathlib import Path
 
-import pytest
-
 import machine_code
+import pytest
 
 ARCHITECTURES = os.environ.get("GRADCOORD_CUDA_ARCHITECTURES", "").split()
 

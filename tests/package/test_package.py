@@ -13,6 +13,11 @@ ROOT = HERE.parents[1]
 SHARED = ["CMAKE_CXX_COMPILER", "CMAKE_MAKE_PROGRAM", "CMAKE_PREFIX_PATH", "CUDAToolkit_BIN_DIR"]
 
 
+def nvcc_of(cache):
+    nvcc = cache.get("CUDAToolkit_NVCC_EXECUTABLE", "")
+    return nvcc if Path(nvcc).is_file() else None
+
+
 @pytest.fixture(scope="module")
 def cache(build_dir):
     return dict(re.findall(r"^(\w+):\w+=(.*)$", (build_dir / "CMakeCache.txt").read_text(), re.M))
@@ -56,6 +61,9 @@ def configure(cmake, cache, prefix, project):
     def run(version="", component="", succeeds=True):
         options = {name: cache[name] for name in SHARED if name in cache}
         options |= {"gradcoord_ROOT": prefix, "VERSION": version, "COMPONENT": component}
+        if nvcc := nvcc_of(cache):
+            options["CMAKE_CUDA_COMPILER"] = nvcc
+            options["CMAKE_CUDA_HOST_COMPILER"] = cache["CMAKE_CXX_COMPILER"]
         words = [f"-D{name}={value}" for name, value in options.items()]
         folders = ["-S", project, "-B", project / "build"]
         return cmake("-G", cache["CMAKE_GENERATOR"], *folders, *words, succeeds=succeeds)
@@ -81,6 +89,14 @@ def test_step_runs_under_the_installed_command(processes, prefix, built):
 def test_program_hosts_its_own_coordinator(processes, built, tmp_path):
     run = processes.run(built / "host", tmp_path / "state")
     assert (run.returncode, run.stdout) == (0, "loss 0.693147\n"), run
+
+
+def test_cu_file_includes_the_headers_and_clips(processes, cache, built):
+    if not nvcc_of(cache):
+        pytest.skip("the build found no nvcc")
+    run = processes.run(built / "cuda" / "clip")
+    assert run.returncode == 0, run
+    assert re.fullmatch("norm 5 on the (C|G)PU\n", run.stdout), run
 
 
 def test_installed_reference_worker_trains(processes, prefix, tmp_path):

@@ -18,7 +18,9 @@ template <typename Argument>
 cudaError_t Launch(void (*kernel)(Argument), int threads, Argument argument) {
   void* arguments[] = {&argument};
   const auto blocks = static_cast<unsigned>((threads + kThreads - 1) / kThreads);
-  return cudaLaunchKernel(kernel, dim3(blocks), dim3(kThreads), arguments, 0, nullptr);
+  // CUDA 12.0's headers cannot deduce a kernel's type.
+  return cudaLaunchKernel<void(Argument)>(kernel, dim3(blocks), dim3(kThreads), arguments, 0,
+                                          nullptr);
 }
 
 // A kernel with a thread for each of the `size` elements of `out`.

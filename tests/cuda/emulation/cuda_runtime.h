@@ -153,10 +153,13 @@ cudaError_t cudaEventDestroy(cudaEvent_t event);
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream);
 cudaError_t cudaEventSynchronize(cudaEvent_t event);
 
-template <typename Argument>
-cudaError_t cudaLaunchKernel(void (*kernel)(Argument), dim3 grid, dim3 block, void** arguments,
-                             size_t /*shared_bytes*/, cudaStream_t stream) {
-  const Argument argument = *static_cast<Argument*>(arguments[0]);
+// As in CUDA 12.0, the caller must name the kernel's type.
+template <typename Function>
+cudaError_t cudaLaunchKernel(std::type_identity_t<Function>* kernel, dim3 grid, dim3 block,
+                             void** arguments, size_t /*shared_bytes*/, cudaStream_t stream) {
+  const auto argument = [&]<typename Argument>(void (*)(Argument)) {
+    return *static_cast<Argument*>(arguments[0]);
+  }(kernel);
   return gradcoord::emulation::QueueKernel([=] { kernel(argument); }, grid, block, stream);
 }
 

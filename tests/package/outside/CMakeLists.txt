@@ -13,3 +13,8 @@ target_link_libraries(headers PRIVATE gradcoord::worker)
 add_executable(host host.cc)
 target_link_libraries(host
   PRIVATE gradcoord::cross_entropy gradcoord::directory_store gradcoord::server)
+
+# Only there is CUDA enabled, so the targets above show that the package does not need it.
+if(CMAKE_CUDA_COMPILER)
+  add_subdirectory(cuda)
+endif()
