@@ -123,7 +123,8 @@ std::optional<bool> IsReadOnlyOtherwise(nb::handle object, const Array& array) {
       const nb::object data = object.attr(protocol)["data"];
       const nb::object address = data[0];
       if (!is_same(PyLong_AsVoidPtr(nb::int_(address).ptr()))) return std::nullopt;
-      return static_cast<bool>(nb::bool_(nb::object(data[1])));
+      const nb::object read_only = data[1];
+      return static_cast<bool>(nb::bool_(read_only));
     });
     if (answer) return answer;
   }
