@@ -34,6 +34,10 @@ add_dependencies(cuda-emulated_tests gpu_check_emulated)
 add_test(NAME gpu_check.emulated COMMAND gpu_check_emulated --small)
 set_tests_properties(gpu_check.emulated PROPERTIES LABELS cuda-emulated)
 
+add_test(NAME gpu_check.parts
+  COMMAND "${GRADCOORD_TEST_PYTHON}" -B -m pytest "${PROJECT_SOURCE_DIR}/tests/gpu/test_parts.py")
+set_tests_properties(gpu_check.parts PROPERTIES LABELS cuda-emulated)
+
 # The same for the reference worker's GPU code. Its real loader finds this cuBLAS, which calls the
 # runtime that the program exports.
 add_library(cublas_emulated MODULE emulation/cublas.cc)
@@ -95,6 +99,6 @@ if(NOT GRADCOORD_NVCC)
 endif()
 
 # With a card it must pass, and without one it must say so.
-add_test(NAME gpu_check.script COMMAND "${PROJECT_SOURCE_DIR}/scripts/gpu-check" --small)
+add_test(NAME gpu_check.script COMMAND "${PROJECT_SOURCE_DIR}/scripts/gpu-check" --small kernels)
 set_tests_properties(gpu_check.script PROPERTIES LABELS cuda-compiled
-  PASS_REGULAR_EXPRESSION "Median milliseconds;cannot use a GPU: (this machine has no|the) NVIDIA driver")
+  PASS_REGULAR_EXPRESSION "kernels +ok;cannot use a GPU: (this machine has no|the) NVIDIA driver")

@@ -65,8 +65,10 @@ double Milliseconds(int runs, const Work& work) {
 }  // namespace
 
 std::vector<Model> Models(bool small) {
-  std::vector<Model> models{
-      Gpt2(), SevenBillionShard(), {"2000-small", std::vector<int64_t>(2000, 256)}};
+  std::vector<Model> models{{"64-large", std::vector<int64_t>(64, 1 << 24)},
+                            Gpt2(),
+                            SevenBillionShard(),
+                            {"2000-small", std::vector<int64_t>(2000, 256)}};
   if (!small) return models;
   for (Model& model : models) {
     model.tensors.resize(8);
@@ -78,12 +80,14 @@ std::vector<Model> Models(bool small) {
 void TimePasses(kernels::CudaBackend& gpu, const Model& model, bool small) {
   int64_t total = 0;
   for (const int64_t elements : model.tensors) total += elements;
-  for (const DType dtype : {DType::kFloat32, DType::kBFloat16}) {
+  for (const DType dtype : {DType::kFloat32, DType::kBFloat16, DType::kFloat16, DType::kFloat64}) {
     const size_t width = ElementBytes(dtype);
+    const DType sum_type = dtype == DType::kFloat64 ? dtype : DType::kFloat32;
+    const size_t sum_width = ElementBytes(sum_type);
     std::shared_ptr<void> gradients;
     std::shared_ptr<void> sums;
     std::optional<Error> error = gpu.Allocate(kGpu.index, total * width, gradients);
-    if (!error) error = gpu.Allocate(kGpu.index, total * sizeof(float), sums);
+    if (!error) error = gpu.Allocate(kGpu.index, total * sum_width, sums);
     std::printf("%-11s %-9s", model.name.c_str(), DTypeName(dtype));
     if (error) {
       std::printf(" skipped: %s\n", error->message.c_str());
@@ -101,7 +105,8 @@ void TimePasses(kernels::CudaBackend& gpu, const Model& model, bool small) {
       views.push_back(view);
       scales.push_back({view, view});
       additions.push_back(
-          {view, {static_cast<float*>(sums.get()) + first, elements, DType::kFloat32, kGpu}});
+          {view,
+           {static_cast<std::byte*>(sums.get()) + first * sum_width, elements, sum_type, kGpu}});
       first += elements;
     }
     std::vector<kernels::TensorStats> stats(views.size());
@@ -119,7 +124,7 @@ void TimePasses(kernels::CudaBackend& gpu, const Model& model, bool small) {
     };
     std::printf(" copy %7.3f  read %7.3f (%3.0f%%)  write %7.3f (%3.0f%%)  add %7.3f (%3.0f%%)\n",
                 copy, read, share(read, width), write, share(write, 2 * width), add,
-                share(add, width + 2 * sizeof(float)));
+                share(add, width + 2 * sum_width));
   }
 }
 

@@ -9,6 +9,8 @@ import os
 import pytest
 import torch
 
+from stepper_support import Reference, batches, everyone, run_window, sgd, whole
+
 needs_card = pytest.mark.skipif(not torch.cuda.is_available(), reason="it needs a GPU")
 
 _CARD = pytest.param("cuda", marks=needs_card)
@@ -18,6 +20,7 @@ on_card = (
 )
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+TOLERANCE = 1e-4
 
 
 def noise(*shape, dtype=torch.float32, seed=0):
@@ -62,3 +65,36 @@ def torch_never_waits(device):
         yield
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+def backend_on(device):
+    """Readies this process to be a rank on the first card, and returns the engine's name."""
+    os.environ["LOCAL_RANK"] = "0"  # Or torch would bind a group to the card of its rank.
+    if device == "cpu":
+        return "gloo"
+    # NCCL lets ranks share a card only if it takes them for different hosts.
+    os.environ.update(NCCL_HOSTID=str(os.getpid()), NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    torch.cuda.set_device(0)
+    return "nccl"
+
+
+def moved(microbatches, device):
+    return [tuple(tensor.to(device) for tensor in each) for each in microbatches]
+
+
+def compare(reference, result, model, gradient_of=lambda parameter: parameter.grad):
+    copies = {}
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            copies[name] = torch.zeros(parameter.shape)
+            copies[name].grad = whole(gradient_of(parameter)).cpu()
+    reference.compare(result, copies, TOLERANCE)
+
+
+def train(stepper, wrapped, model, device, rank=0, world_size=1):
+    reference, optimizer = Reference(), sgd(model)
+    for step in range(3):
+        result = run_window(stepper, wrapped, moved(batches(step, rank), device))
+        compare(reference.step(everyone(step, world_size)), result, model)
+        reference.update(optimizer)
+    return result.norm

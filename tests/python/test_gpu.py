@@ -53,6 +53,16 @@ def test_norm_and_clipped_elements_have_the_cpus_bits(device, dtype):
 
 
 @on_both
+def test_factor_beyond_float32_gives_the_cpus_bits(device):
+    """On a card it takes the byte-wise path."""
+    expected = noise(5000, dtype=torch.bfloat16) * 2.0**100
+    given = expected.to(device, copy=True)
+    result = gradcoord.clip([given], 1e-12)
+    assert result == gradcoord.clip([expected], 1e-12) and result.factor < 2.0**-128
+    assert same(given, expected) and given.count_nonzero() > 4900
+
+
+@on_both
 def test_one_step_takes_cpu_and_gpu_tensors_of_all_types(job, device):
     expected = {str(i): noise(3001, dtype=FLOATS[i // 2], seed=i) for i in range(8)}
     given = {n: each.to(device if int(n) % 2 else "cpu", copy=True) for n, each in expected.items()}
@@ -231,6 +241,16 @@ def test_cupy_arrays_are_clipped_and_accumulated():
     result = Accumulator({"w": 2000}, 1, max_norm=None).step({"w": given}, 1, 2)
     assert isinstance(result.gradients["w"], cupy.ndarray)
     assert np.array_equal(result.gradients["w"].get(), expected / 2)
+
+
+@needs_card
+def test_cupy_array_on_a_stream_of_its_own_is_clipped_when_the_call_returns():
+    cupy = pytest.importorskip("cupy")
+    for _ in TWICE:
+        with cupy.cuda.Stream(non_blocking=True):
+            given = cupy.full(1 << 26, 2.0, "float32")
+            assert gradcoord.clip([given], 1 << 13, 0).norm == 1 << 14
+            assert given[-1].item() == 1
 
 
 def holding(gradients):

@@ -1,45 +1,46 @@
 """Steppers, losses and scopes on a GPU, beside one float64 process on the CPU."""
 
-import os
-
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.fsdp import fully_shard
 from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 
 import gradcoord
 from gradcoord.torch import Scope, Stepper, clip_grad_norm_, losses
 
-from gpu_support import needs_card, noise, on_both, on_card, torch_never_waits
+from gpu_support import (
+    TOLERANCE,
+    backend_on,
+    compare,
+    moved,
+    needs_card,
+    noise,
+    on_both,
+    on_card,
+    torch_never_waits,
+    train,
+)
 from ranks import run_ranks
 from stepper_support import (
     MAX_NORM,
     Model,
     Reference,
     batches,
-    everyone,
     loss_of,
     relative,
     run_window,
-    sgd,
     whole,
 )
-
-TOLERANCE = 1e-4
 
 
 @pytest.fixture(scope="module")
 def job():
     with gradcoord.connect(world_size=1) as alone:
         yield alone
-
-
-def moved(microbatches, device):
-    return [tuple(tensor.to(device) for tensor in each) for each in microbatches]
 
 
 def model_on(device, *, offload=False):
@@ -50,24 +51,6 @@ def model_on(device, *, offload=False):
         model.embed.register_forward_pre_hook(lambda _, inputs: inputs[0].cpu())
         model.embed.register_forward_hook(lambda _, inputs, output: output.to(device))
     return model
-
-
-def compare(reference, result, model, gradient_of=lambda parameter: parameter.grad):
-    copies = {}
-    for name, parameter in model.named_parameters():
-        if parameter.requires_grad:
-            copies[name] = torch.zeros(parameter.shape)
-            copies[name].grad = whole(gradient_of(parameter)).cpu()
-    reference.compare(result, copies, TOLERANCE)
-
-
-def train(stepper, wrapped, model, device, rank=0, world_size=1):
-    reference, optimizer = Reference(), sgd(model)
-    for step in range(3):
-        result = run_window(stepper, wrapped, moved(batches(step, rank), device))
-        compare(reference.step(everyone(step, world_size)), result, model)
-        reference.update(optimizer)
-    return result.norm
 
 
 @on_both
@@ -146,11 +129,7 @@ def test_packed_causal_loss_matches_float64(job, device, chunked):
 
 
 def _with_one_rank(_, device, store, body):
-    os.environ["NCCL_SOCKET_IFNAME"] = "lo"
-    if device == "cuda":
-        torch.cuda.set_device(0)
-    backend = "nccl" if device == "cuda" else "gloo"
-    dist.init_process_group(backend, f"file://{store}", rank=0, world_size=1)
+    dist.init_process_group(backend_on(device), f"file://{store}", rank=0, world_size=1)
     body(device)
 
 
@@ -198,13 +177,8 @@ def _scope(device):
     torch.testing.assert_close(rows.grad, 8 * rows.detach())
 
 
-_old_fsdp = pytest.mark.skipif(
-    not hasattr(FSDPModule, "reset_iter_state"), reason="this torch's FSDP2 is too old to step"
-)
-
-
 @on_card
-@pytest.mark.parametrize("body", [_ddp, pytest.param(_fsdp, marks=_old_fsdp), _fsdp_clip, _scope])
+@pytest.mark.parametrize("body", [_ddp, _fsdp, _fsdp_clip, _scope])
 def test_one_rank_on_nccl(device, tmp_path, body):
     run_ranks(_with_one_rank, 1, device, tmp_path / "store", body, process_group=False, timeout=60)
 
