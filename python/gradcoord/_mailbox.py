@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from gradcoord._errors import Unavailable
 
 if TYPE_CHECKING:
-    from torch._C._distributed_c10d import Store
+    from gradcoord.torch._internals.groups import Store
 
 
 class Mailbox:

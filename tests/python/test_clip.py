@@ -61,6 +61,7 @@ CASES = {
     "complex": lambda: holding(random(4, dtype=torch.complex64), random(4)),
     "complex128": lambda: holding(random(4, dtype=torch.complex128)),
     "sparse": lambda: holding(uncoalesced(), random(4)),
+    "dense": lambda: holding(uncoalesced().to_dense(), random(4)),
     "channels last": lambda: holding(random(2, 3, 4, 5).to(memory_format=torch.channels_last)),
     "transposed": lambda: holding(random(3, 4).T),
     "gaps": lambda: holding(random(3), random(4, 6)[:, ::2]),
@@ -95,6 +96,11 @@ def outcome(clip, case, *arguments, **keywords):
 def compare(case, *arguments, **keywords):
     norm, gradients, *rest = outcome(clip_grad_norm_, case, *arguments, **keywords)
     expected_norm, expected, *expected_rest = outcome(stock, case, *arguments, **keywords)
+    if case == "sparse" and norm is not None and expected_norm is None:
+        # Older releases of torch cannot take the norm of a sparse gradient.
+        assert expected_rest[0][0] is NotImplementedError
+        gradients = [gradient.to_dense() for gradient in gradients]
+        expected_norm, expected, *expected_rest = outcome(stock, "dense", *arguments, **keywords)
     assert rest == expected_rest
     assert type(norm) is type(expected_norm)
     # torch rounds each tensor's norm to that tensor's type.
@@ -259,6 +265,7 @@ def test_the_norm_is_exact_however_the_values_are_split():
 
 
 def test_plain_tensors_need_no_coordinator(monkeypatch):
+    gradcoord.torch.default_job().close()  # Another test may have left it open.
     monkeypatch.setenv("WORLD_SIZE", "4")
     monkeypatch.setenv("RANK", "1")
     with pytest.raises(gradcoord.JoinError):

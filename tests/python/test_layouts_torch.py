@@ -237,6 +237,7 @@ def train_on_parts_of_the_sequence(rank):
     return reference.errors
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="torch has no Linear of a split sequence")
 def test_loss_left_in_parts_along_the_sequence_matches_one_process():
     report("loss in parts", run_ranks(train_on_parts_of_the_sequence, 4))
 
@@ -307,7 +308,14 @@ def train_pipeline(rank, schedule_class, engine):
         (Schedule1F1B, None, 2),
         (Schedule1F1B, "fsdp", 4),
         (ScheduleGPipe, "ddp", 4),
-        (ScheduleZBVZeroBubble, None, 2),
+        pytest.param(
+            ScheduleZBVZeroBubble,
+            None,
+            2,
+            marks=pytest.mark.skipif(
+                torch.__version__ < "2.12", reason="torch has a rank send to itself, as Gloo cannot"
+            ),
+        ),
     ],
 )
 def test_pipeline_with_tied_embeddings_matches_one_process(schedule, engine, world_size):

@@ -1,34 +1,15 @@
-"""Failing together: gets a rank out of the tensor engine when a peer will never come."""
+"""Failing together: a failure on one rank is a failure on all, also on those inside the engine."""
 
 import contextlib
-import datetime
-import os
-import pickle
-import threading
-import time
-import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
 
-import torch
-import torch.distributed as dist
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from gradcoord import ArgumentError, Error, Group, Job
+from gradcoord import ArgumentError, Error, Group
 from gradcoord._errors import kind_and_text
+from gradcoord.torch import _breaking, _internals, _lookout
+from gradcoord.torch._internals.modules import not_compiled
 from gradcoord.torch._job import default_job
-
-# After a failure, a collective that stays unfinished this long is taken to wait for a failed rank.
-_PATIENCE_S = 0.5
-# Where torch records no collectives, a rank that stays in the block this long is taken to wait.
-_BLIND_PATIENCE_S = 5.0
-_POLL_S = 0.05
-_UNUSED_TAG = 2**31 - 1
-
-_breaking = threading.RLock()
-_broken_groups: "weakref.WeakSet[dist.ProcessGroup]" = weakref.WeakSet()
-_aborted = threading.Event()  # torch's abort has been used, which also destroys the groups.
-# A collective that failed stays unfinished in torch's record, which outlives its process group.
-_forgotten: set[tuple[str, int]] = set()
 
 
 def guard(group: Group | None = None) -> contextlib.AbstractContextManager[None]:
@@ -38,20 +19,22 @@ def guard(group: Group | None = None) -> contextlib.AbstractContextManager[None]
     in a collective of torch.distributed is brought out, and raises the same error, with its own
     exception as the cause. The process groups are broken only if a rank does wait in one;
     `engine_intact` says whether that happened. Rounds inside the block should be `group`'s.
+
+    NCCL's collectives are only queued, so on a GPU the block waits for the current stream before
+    an optimizer's step and at its end, and raises there if one was aborted.
     """
-    return guarded(checked_group(group), lambda error: f"raised {kind_and_text(error)}")
+    return _guarding_updates(checked_group(group))
 
 
 def engine_intact(group: Group | None = None) -> bool:
     """After a failure, whether every rank's process groups still work. It is one round."""
     group = checked_group(group)
-    _settle()
-    live = _process_groups()
-    broken = any(each in _broken_groups for each in live) or (_aborted.is_set() and not live)
-    return not group.all_reduce([float(broken)], "max", tag="engine_intact")[0]
+    _lookout.settle()
+    return not group.all_reduce([float(_breaking.is_broken())], "max", tag="engine_intact")[0]
 
 
 def checked_group(group: Group | None) -> Group:
+    _internals.check()
     if group is None:
         return default_job()
     if not isinstance(group, Group):
@@ -62,12 +45,38 @@ def checked_group(group: Group | None) -> Group:
     return group
 
 
+def complete_collectives(*_: object) -> None:
+    """Inside `guarded`: waits for those that are queued, and raises if one was aborted."""
+    _breaking.wait_for_stream()
+    _lookout.refuse_cut_short()
+
+
+def confirm_collectives(group: Group, tag: str) -> None:
+    """As `complete_collectives`, on every rank: a peer's abort can spoil this rank's sum too."""
+    complete_collectives()
+    group.barrier(tag)
+    _breaking.note_confirmed()
+
+
+_before_update = not_compiled(complete_collectives)
+
+
 @contextlib.contextmanager
-def guarded(group: Group, reason: Callable[[Exception], str]) -> Iterator[None]:
-    """`guard`, with the words in which a rank's own exception is told to the others."""
+def _guarding_updates(group: Group) -> Iterator[None]:
+    with guarded(group), register_optimizer_step_pre_hook(_before_update):
+        yield
+        complete_collectives()
+
+
+@contextlib.contextmanager
+def guarded(
+    group: Group,
+    reason: Callable[[Exception], str] = lambda error: f"raised {kind_and_text(error)}",
+) -> Iterator[None]:
+    """`guard`, but it never waits for a device. `reason` words an exception for the other ranks."""
     earlier = group._failure
     try:
-        with _Lookout(group.job).watching():
+        with _lookout.watching(group.job):
             yield
     except Exception as error:
         try:
@@ -79,7 +88,7 @@ def guarded(group: Group, reason: Callable[[Exception], str]) -> Iterator[None]:
                 raise failure from error
         finally:
             # Not before the abort: peers must hear of the cause ahead of its symptom.
-            _settle()
+            _lookout.settle()
     except KeyboardInterrupt as interrupt:
         # The caller may catch it and live on, so peers cannot count on hearing of its death.
         told = vars(interrupt).setdefault("_gradcoord_told", [])  # Guards nest.
@@ -87,7 +96,7 @@ def guarded(group: Group, reason: Callable[[Exception], str]) -> Iterator[None]:
             told.append(group)
             with contextlib.suppress(Error):
                 group.abort("it was interrupted")
-        _settle()
+        _lookout.settle()
         raise
 
 
@@ -99,142 +108,3 @@ def _stems_from(error: BaseException | None, origin: BaseException | None) -> bo
         seen.add(id(error))
         error = error.__cause__
     return False
-
-
-class _Lookout:
-    """While the job has a failure that this rank has not fetched, looks for a blocked collective.
-
-    One look is not enough: the rank may be computing, and enter the engine later.
-    """
-
-    def __init__(self, job: Job) -> None:
-        self._job = job
-        self._lock = threading.Lock()
-        self._stop = threading.Event()
-        self._thread: threading.Thread | None = None
-
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        try:
-            with self._job.watch(self._start):
-                if self._job._alarm is not None:
-                    self._start(self._job._alarm)
-                yield
-        finally:
-            with self._lock:
-                self._stop.set()
-            if self._thread is not None:
-                self._thread.join()
-
-    def _start(self, _: Error) -> None:
-        with self._lock:
-            if self._thread is None and not self._stop.is_set():
-                self._thread = threading.Thread(
-                    target=self._look, name="gradcoord-guard", daemon=True
-                )
-                self._thread.start()
-
-    def _look(self) -> None:
-        since: dict[object, float] = {}
-        while not self._stop.wait(_POLL_S):
-            if self._job._alarm is None:
-                since = {}
-                continue
-            now = time.monotonic()
-            unfinished = _unfinished()
-            suspects = {None} if unfinished is None else unfinished
-            since = {each: since.get(each, now) for each in suspects}
-            patience = _BLIND_PATIENCE_S if unfinished is None else _PATIENCE_S
-            if any(now - start >= patience for start in since.values()):
-                _break_engine()
-                since = {}
-
-
-def _settle() -> None:
-    """Breaks the engine if a collective is left over, which the next one would be mixed with."""
-    deadline = time.monotonic() + _PATIENCE_S
-    while _unfinished():
-        if time.monotonic() >= deadline:
-            return _break_engine()
-        time.sleep(_POLL_S)
-
-
-def _process_groups() -> list[dist.ProcessGroup]:
-    if not (dist.is_available() and dist.is_initialized()):
-        return []
-    return list(dist.distributed_c10d._world.pg_map)
-
-
-def _backends(process_group: dist.ProcessGroup) -> dict[str, Any]:
-    backends = map(process_group._get_backend, process_group._device_types)
-    return {backend.name(): backend for backend in backends}
-
-
-def _records(process_groups: list[dist.ProcessGroup]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The active entries of torch's flight recorders, of which each back end has its own."""
-    c10d: Any = torch._C._distributed_c10d
-    names = {name for each in process_groups for name in _backends(each)}
-    for name in names:
-        dumps = {name: c10d._dump_fr_trace(True, False, True, name)}
-        if "nccl" in name:
-            dumps["native nccl"] = c10d._dump_nccl_trace(True, False, True)
-        for recorder, dump in dumps.items():
-            for entry in pickle.loads(dump).get("entries", ()):
-                yield recorder, entry
-
-
-def _recording() -> bool:
-    if not hasattr(torch._C._distributed_c10d, "FlightRecorderHook"):
-        return False
-    size = os.environ.get("TORCH_FR_BUFFER_SIZE") or os.environ.get("TORCH_NCCL_TRACE_BUFFER_SIZE")
-    return not size or int(size) > 0
-
-
-def _unfinished() -> set[object] | None:
-    """The collectives that this rank has begun and not seen succeed; None if torch cannot say."""
-    with _breaking:
-        live = [each for each in _process_groups() if each not in _broken_groups]
-        if not live:
-            return set()
-        if not _recording():
-            return None
-        names = {each.group_name for each in live}
-        return {
-            (recorder, entry["record_id"])
-            for recorder, entry in _records(live)
-            if not entry["retired"]
-            and entry["process_group"][0] in names
-            and (recorder, entry["pg_id"]) not in _forgotten
-        }
-
-
-def _break_engine() -> None:
-    """Makes every pending and later collective of this rank fail, in all its process groups."""
-    with _breaking:
-        live = _process_groups()
-        names: set[str] = set()
-        for process_group in live:
-            backends = _backends(process_group)
-            names.update(backends)
-            if "gloo" in backends:
-                interfaces = len(getattr(backends["gloo"].options, "_devices", ())) or 1
-                _disconnect_gloo(process_group, interfaces)
-            _broken_groups.add(process_group)
-        if _recording():
-            _forgotten.update((recorder, entry["pg_id"]) for recorder, entry in _records(live))
-        if names - {"gloo"}:
-            _aborted.set()
-            # Aborts all communicators in one NCCL group call; one by one, they can deadlock.
-            dist.distributed_c10d._abort_process_group()
-
-
-def _disconnect_gloo(process_group: dist.ProcessGroup, interfaces: int) -> None:
-    # Gloo's abort() does nothing. But when a receive times out, Gloo closes every connection of
-    # that group and fails all that waits on them. Each interface has connections of its own,
-    # chosen by the tag, and a receive from a peer that is already gone never gets to time out.
-    peers = (peer for peer in range(process_group.size()) if peer != process_group.rank())
-    for peer in peers:
-        for tag in range(_UNUSED_TAG, _UNUSED_TAG - interfaces, -1):
-            with contextlib.suppress(RuntimeError):
-                receive = process_group.recv([torch.empty(1, device="cpu")], peer, tag)
-                receive.wait(datetime.timedelta(milliseconds=1))

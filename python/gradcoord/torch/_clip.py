@@ -10,7 +10,8 @@ from torch import Tensor
 import gradcoord
 from gradcoord.torch._clip_meshes import clip_over_meshes, is_distributed
 from gradcoord.torch._clip_scaling import PLAIN, Request, conclude, is_readable, readable
-from gradcoord.torch._placements import is_dtensor
+from gradcoord.torch._internals.tensors import is_dtensor
+from gradcoord.torch._lookout import refuse_cut_short
 
 
 def clip_grad_norm_(
@@ -50,6 +51,7 @@ def clip_grad_norm_(
         if gradients and request.order == 2 and PLAIN.issuperset(map(type, gradients)):
             norm = _clip_exactly(gradients, request)
             if norm is not None:
+                refuse_cut_short()
                 return norm
         norm = torch.nn.utils.get_total_norm(gradients, norm_type, error_if_nonfinite, foreach)
         torch.nn.utils.clip_grads_with_norm_(listed, max_norm, norm, foreach)

@@ -16,7 +16,8 @@ import torch
 from torch import Tensor
 
 import gradcoord
-from gradcoord.torch._placements import is_dtensor, shard_of
+from gradcoord.torch._internals.tensors import distribution, is_dtensor
+from gradcoord.torch._placements import shard_of
 
 # Parameters by their place in the caller's list.
 Parameters = dict[int, Tensor]
@@ -156,9 +157,9 @@ class Layouts:
 
 
 def _describe(parameters: Parameters) -> list[object]:
-    """Everything on which the shards depend. A spec has the mesh, the placements and the shape."""
+    """Everything on which the shards depend."""
     return [
-        (index, each._spec, each._local_tensor.shape) if is_dtensor(each) else (index, each.shape)
+        (index, distribution(each) if is_dtensor(each) else each.shape)
         for index, each in parameters.items()
     ]
 

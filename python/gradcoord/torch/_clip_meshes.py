@@ -14,8 +14,10 @@ from torch import Tensor
 import gradcoord
 from gradcoord.torch._clip_layouts import Facts, Layouts, Parameters, layouts_of, name_of
 from gradcoord.torch._clip_scaling import Request, conclude, is_readable, readable
+from gradcoord.torch._internals.tensors import is_dtensor, local_tensor
 from gradcoord.torch._job import job_over
-from gradcoord.torch._placements import is_dtensor, local_tensor, settle_gradient
+from gradcoord.torch._lookout import refuse_cut_short
+from gradcoord.torch._placements import settle_gradient
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -46,12 +48,13 @@ def clip_over_meshes(
     meshes = tuple(dict.fromkeys(by_id.values()))
     ranks = _connected_ranks(meshes, dist.get_rank())
     job = job_over(ranks)
+    is_own_job = len(ranks) < dist.get_world_size()  # Now, as a failure may end torch's groups.
     try:
         request = _request(job, max_norm, norm_type, error_if_nonfinite)
         norm, distributed = _clip(layouts_of(job, ranks), parameters, request)
     except gradcoord.Error as error:
         _explain(error, ranks)
-        if len(ranks) < dist.get_world_size() and not isinstance(error, _PASSING):
+        if is_own_job and not isinstance(error, _PASSING):
             # The caller cannot reach this job to rejoin it, so the next call makes another.
             job.close()
         raise
@@ -86,7 +89,9 @@ def _connected_ranks(meshes: tuple[DeviceMesh, ...], rank: int) -> tuple[int, ..
     for mesh in meshes:
         for group in mesh.get_all_groups():
             dist.all_reduce(reached, dist.ReduceOp.MAX, group)
-    return tuple(reached.nonzero().view(-1).tolist())
+    found = tuple(reached.nonzero().view(-1).tolist())
+    refuse_cut_short()
+    return found
 
 
 def _explain(error: gradcoord.Error, ranks: tuple[int, ...]) -> None:

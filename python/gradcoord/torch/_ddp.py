@@ -11,12 +11,13 @@ from typing import Any, Self
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import GradBucket
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
 
 from gradcoord import ArgumentError, LayoutError
 from gradcoord.torch._held import Held, gradient_dtype
+from gradcoord.torch._internals.ddp import GradBucket, Reducer, hooks
+from gradcoord.torch._internals.tensors import version
 from gradcoord.torch._watch import Watch
 
 _Hook = Callable[[Any, GradBucket], torch.futures.Future[Tensor]]
@@ -33,22 +34,23 @@ class Ddp:
 
     @classmethod
     def of(cls, module: DistributedDataParallel, name: str) -> Self:
-        for _, state in module._comm_hooks:
+        for _, state in hooks(module):
             if isinstance(state, cls):
                 state.reset()
                 return state
         return cls(module, name)
 
     def __init__(self, module: DistributedDataParallel, name: str) -> None:
-        _refuse_unsupported(module, name)
+        self._reducer = Reducer(module)
+        _refuse_unsupported(module, self._reducer, name)
         self._module: Any = module
         self._compress: tuple[_Hook, object] | None = None
-        for hook, state in module._comm_hooks:
+        for hook, state in hooks(module):
             if hook in _COMPRESSING:
                 self._compress = (hook, state)
         self.ranks = dist.get_process_group_ranks(module.process_group)
         # These need the same backward on every rank, and it must sum.
-        self.rigid = module.static_graph or getattr(module, "skip_all_reduce_unused_params", False)
+        self.rigid = module.static_graph or module.skip_all_reduce_unused_params
         self.managed: list[Tensor] = []
         self.parameters: list[Tensor] = []  # Those of them that are trained.
         self.summed = Held()
@@ -94,12 +96,9 @@ class Ddp:
         """Makes the collectives of DDP's forward: once for each sum, however many forwards run."""
         if self._is_aligned or self._is_summed:
             return
-        module = self._module
         self._follow_requires_grad()
-        with _keeping_gradients([] if module._has_rebuilt_buckets else self.parameters):
-            module._has_rebuilt_buckets |= module.reducer._rebuild_buckets()
-        if module.will_sync_module_buffers():
-            module._sync_buffers()
+        with _keeping_gradients([] if self._reducer.has_final_buckets else self.parameters):
+            self._reducer.begin_forward()
         self._is_aligned = True
 
     def prepare_backward(self) -> None:
@@ -116,7 +115,7 @@ class Ddp:
         states, self._before = self._before, []  # Weak references cannot be pickled.
         if self._is_summed or not self._module.require_backward_grad_sync:
             return
-        if self._is_begun():
+        if self._reducer.is_summing:
             pairs = zip(self.parameters, states, strict=True)
             unused = [parameter for parameter, before in pairs if _is_unchanged(parameter, before)]
             if unused and not self._module.find_unused_parameters:
@@ -127,18 +126,16 @@ class Ddp:
         """After `align`: sums `.grad` if backward has not."""
         if self._is_summed:
             return
-        if self._is_begun():
+        if self._reducer.is_summing:
             raise ArgumentError(
                 "DDP's sum is incomplete, because backward left out some of its parameters. "
                 "Construct it with find_unused_parameters=True"
             )
-        module = self._module
         if not self._has_run_forward:
             self._follow_requires_grad()
         self._unsummed.release(self._unsummed)
         zero = self._connected_zero(self.parameters)
-        module.reducer.prepare_for_forward()
-        module.reducer.prepare_for_backward([zero])
+        self._reducer.expect_backward(zero)
         zero.backward()  # type: ignore[no-untyped-call]
 
     def end_window(self) -> None:
@@ -146,29 +143,19 @@ class Ddp:
         self._module.require_forward_param_sync = True
 
     def _build_reducer(self) -> None:
-        # A reducer takes one hook, and keeps the parameters that it was built with.
         module = self._module
         named = module.module.named_parameters()
         self.managed = [p for name, p in named if name not in module.parameters_to_ignore]
         managed = set(self.managed)
-        pairs = zip(*module._build_params_for_reducer(), strict=True)
+        pairs = self._reducer.trained().items()
         is_sparse = {parameter: sparse for parameter, sparse in pairs if parameter in managed}
         self.parameters = list(is_sparse)
         self._sparse = {parameter for parameter, sparse in is_sparse.items() if sparse}
         self._narrow = [p for p in self.parameters if gradient_dtype(p).itemsize < 4]
         self._requires_grad = [p.requires_grad for p in self.managed]
-        module.reducer._remove_autograd_hooks()
         with _keeping_gradients(self.parameters):
-            sparse = list(is_sparse.values())
-            module._ddp_init_helper(self.parameters, sparse, {}, module.static_graph)
-        module._has_rebuilt_buckets = self._expects_backward = False
-        if module.static_graph:
-            module.static_graph = False
-            module._set_static_graph()
-        module._comm_hooks = []
-        # The collector cannot see into the reducer, so a cycle through it would keep the model.
-        module.register_comm_hook(weakref.proxy(self), Ddp._sum_bucket)
-        module._comm_hooks = [(Ddp._sum_bucket, self)]
+            self._reducer.replace(is_sparse, Ddp._sum_bucket, self)
+        self._expects_backward = False
 
     def _follow_requires_grad(self) -> None:
         if [p.requires_grad for p in self.managed] != self._requires_grad:
@@ -199,13 +186,6 @@ class Ddp:
         future: torch.futures.Future[list[Tensor]] = work.get_future()
         return future.then(lambda total: total.value()[0])
 
-    def _is_begun(self) -> bool:
-        try:
-            self._module.reducer._check_reducer_finalized()
-        except RuntimeError:
-            return True
-        return False
-
     def _connected_zero(self, parameters: list[Tensor]) -> Tensor:
         # The reducer takes a missing dense gradient as zeros, but not a missing sparse one.
         gradients = [_sparse_zeros(p) if p in self._sparse else None for p in parameters]
@@ -217,7 +197,7 @@ class Ddp:
 # A function, not a bound method, so that a wrapper can still be copied and pickled.
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _before_forward(module: DistributedDataParallel, _: object) -> None:
-    for _hook, state in module._comm_hooks:
+    for _hook, state in hooks(module):
         if isinstance(state, Ddp):
             state.before_forward()
 
@@ -253,7 +233,7 @@ def _sparse_zeros(parameter: Tensor) -> Tensor:
 def _state(parameter: Tensor) -> _State:
     # Not its id, which the view that DDP puts in its place may get.
     gradient = parameter.grad
-    return None if gradient is None else (weakref.ref(gradient), gradient._version)
+    return None if gradient is None else (weakref.ref(gradient), version(gradient))
 
 
 def _is_unchanged(parameter: Tensor, before: _State) -> bool:
@@ -261,26 +241,16 @@ def _is_unchanged(parameter: Tensor, before: _State) -> bool:
     gradient = parameter.grad
     if gradient is None or before is None:
         return gradient is None and before is None
-    return gradient is before[0]() and gradient._version == before[1]
+    return gradient is before[0]() and version(gradient) == before[1]
 
 
-def _refuse_unsupported(module: DistributedDataParallel, name: str) -> None:
-    parameters = module._module_parameters
-    features = {
-        "mixed_precision": module.mixed_precision is not None,
-        "delay_all_reduce_named_params": bool(module._delay_all_reduce_params),
-        "the Python reducer": module._use_python_reducer,
-        "manual finalization": getattr(module, "require_manual_backward_finalization", False),
-        "an optimizer in backward": any(hasattr(p, "_in_backward_optimizers") for p in parameters),
-        "tensor parallelism": any(hasattr(p, "_st_info") for p in parameters),
-    }
-    for feature, used in features.items():
-        if used:
-            raise LayoutError(
-                f'parameter "{name}" is under DDP with {feature}, which the Stepper cannot make '
-                "sum. Use plain DDP, or fully_shard"
-            )
-    for hook, _ in module._comm_hooks:
+def _refuse_unsupported(module: DistributedDataParallel, reducer: Reducer, name: str) -> None:
+    if feature := reducer.unsupported_feature():
+        raise LayoutError(
+            f'parameter "{name}" is under DDP with {feature}, which the Stepper cannot make '
+            "sum. Use plain DDP, or fully_shard"
+        )
+    for hook, _ in hooks(module):
         if hook is not default_hooks.allreduce_hook and hook not in _COMPRESSING:
             raise LayoutError(
                 f'parameter "{name}" is under DDP with the communication hook {hook.__qualname__}, '

@@ -16,7 +16,8 @@ import torch.distributed as dist
 
 import gradcoord
 from gradcoord import ArgumentError, Error, Job, JobFinished, MembershipChanged, StallError, _checks
-from gradcoord.torch._abort import guard
+from gradcoord.torch import _internals
+from gradcoord.torch._abort import guarded
 from gradcoord.torch._epoch import Epoch, EpochEnded, Worker
 from gradcoord.torch._epoch_engine import EpochEngine
 from gradcoord.torch._job import as_default
@@ -56,11 +57,14 @@ def run_elastic(
     Args:
         checkpoint: A folder that all workers share. Sharded state needs one.
         checkpoint_every, keep: The steps between checkpoints, and how many to keep.
-        backend, device_id: For `init_process_group`.
+        backend: For `init_process_group`.
+        device_id: This worker's GPU, which becomes the current one. By default the current one if
+            CUDA is in use, or else that of LOCAL_RANK, or else the first.
         connection: For `gradcoord.connect`, such as `address` and `job`.
     """
     if not callable(train):
         raise _checks.wrong("`train`", train, "a function of the epoch")
+    _internals.check()
     if dist.is_initialized():
         raise ArgumentError(
             "run_elastic makes the default process group in each epoch. Do not call "
@@ -151,7 +155,7 @@ class _Loop(Generic[_Result]):
         results: list[_Result] = []
         self._was_evicted = False
         try:
-            with guard(job):
+            with guarded(job):
                 epoch._begin()
                 with engine.running(self._backend, self._device_id):
                     result = self._train(epoch)

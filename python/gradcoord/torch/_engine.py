@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from gradcoord import LayoutError
 from gradcoord.torch._held import Held
+from gradcoord.torch._internals.ddp import REPLICATED
+from gradcoord.torch._internals.fsdp import Fsdp
 from gradcoord.torch._parameters import Tree
 from gradcoord.torch._watch import Watch
 
@@ -23,16 +25,12 @@ def _is_instance(value: object, module: str, name: str) -> bool:
     return loaded is not None and isinstance(value, getattr(loaded, name))
 
 
-def is_schedule(value: object) -> bool:
-    return _is_instance(value, "torch.distributed.pipelining.schedules", "_PipelineSchedule")
-
-
 class Engine:
     """Every DDP and FSDP2 module of a model. With none, its methods do nothing."""
 
     def __init__(self, roots: list[tuple[str, nn.Module]], watch: Watch) -> None:
         self._ddp: list[Ddp] = []
-        self._fsdp: list[Any] = []
+        self._sharded: list[nn.Module] = []
         self._sync = True
         self._syncs_batch_norm = False
         for prefix, root in roots:
@@ -40,16 +38,9 @@ class Engine:
                 self._add(module, f"{prefix}{path}." if path else prefix)
         for ddp in self._ddp:
             ddp.watch = watch
-        self._groups = [g for m in self._fsdp for g in m._get_fsdp_state()._fsdp_param_groups]
-        for module in self._fsdp:
-            # Each of these reaches only the module's own parameters.
-            module.set_gradient_divide_factor(1.0)
-            module.set_force_sum_reduction_for_comms(True)
-            module.set_reduce_scatter_unused_params(True, recurse=False)
-            module.set_requires_gradient_sync(True, recurse=False)
-        # What an earlier backward left with sync off must not count.
-        for root in self._roots() if self._fsdp_has_unsummed() else ():
-            root.reset_iter_state()
+        self._fsdp = Fsdp(self._sharded)
+        if self._fsdp.has_unsummed:  # What an earlier backward left with sync off must not count.
+            self._fsdp.reset()
 
     def _add(self, module: nn.Module, prefix: str) -> None:
         def first_name() -> str:
@@ -61,13 +52,13 @@ class Engine:
 
             self._ddp.append(Ddp.of(module, first_name()))
         elif _is_instance(module, "torch.distributed.fsdp", "FSDPModule"):
-            self._fsdp.append(module)
+            self._sharded.append(module)
         elif _is_instance(module, "torch.distributed.fsdp", "FullyShardedDataParallel"):
             raise LayoutError(
                 f'parameter "{first_name()}" is under FullyShardedDataParallel (FSDP1), which '
                 "has no setting that sums, and no placements. Use fully_shard"
             )
-        elif _is_instance(module, "torch.distributed._composable.replicate", "DDP"):
+        elif _is_instance(module, *REPLICATED):
             raise LayoutError(
                 f'parameter "{first_name()}" is under replicate(), which averages. Use '
                 "DistributedDataParallel or fully_shard"
@@ -76,13 +67,13 @@ class Engine:
     @property
     def is_rigid(self) -> bool:
         """Whether every forward or backward holds a collective, also with sync off."""
-        sharded = any(group.mesh_info.mesh.size() > 1 for group in self._groups)
+        sharded = any(len(ranks) > 1 for ranks in self._fsdp.ranks().values())
         return sharded or self._syncs_batch_norm or any(ddp.rigid for ddp in self._ddp)
 
     @property
     def has_fsdp(self) -> bool:
         """FSDP keeps parameters gathered from a forward until its backward, even on one rank."""
-        return bool(self._fsdp)
+        return bool(self._sharded)
 
     @property
     def holds_gradients(self) -> bool:
@@ -90,13 +81,7 @@ class Engine:
 
     def stand_ins(self) -> dict[Tensor, nn.Parameter]:
         """The gathered tensors that FSDP shows in a module, each with its sharded parameter."""
-        return {
-            stand_in: each.sharded_param
-            for group in self._groups
-            for each in group.fsdp_params
-            for name in ("_unsharded_param", "_sharded_post_forward_param")
-            if (stand_in := getattr(each, name, None)) is not None
-        }
+        return self._fsdp.stand_ins()
 
     def ddp_ranks(self) -> dict[Tensor, list[int]]:
         """For each parameter that DDP broadcasts and sums, the ranks over which it does."""
@@ -104,11 +89,7 @@ class Engine:
 
     def fsdp_ranks(self) -> dict[Tensor, list[int]]:
         """For each parameter that FSDP sums, the ranks over which it does."""
-        ranks = {}
-        for group in self._groups:
-            mesh = group.mesh_info.mesh.mesh.flatten().tolist()
-            ranks.update({each.sharded_param: mesh for each in group.fsdp_params})
-        return ranks
+        return self._fsdp.ranks()
 
     def set_sync(self, sync: bool) -> None:
         """Whether the next forward and backward sum across ranks."""
@@ -116,8 +97,7 @@ class Engine:
             ddp.set_sync(sync)
         if sync != self._sync:
             self._sync = sync
-            for module in self._fsdp:
-                module.set_requires_gradient_sync(sync, recurse=False)
+            self._fsdp.set_sync(sync)
 
     def enter_window(self) -> None:
         """Makes another sum due, on this rank too if it has no further microbatch."""
@@ -147,20 +127,9 @@ class Engine:
             ddp.align()
         for ddp in reversed(self._ddp):
             ddp.sync()
-        if not self._fsdp_has_unsummed():
-            return
-        sync, reshards = self._sync, [group.reshard_after_backward for group in self._groups]
-        for module in self._fsdp:
-            module.set_requires_gradient_sync(True, recurse=False)
-            module.set_reshard_after_backward(True, recurse=False)
-        for root in self._roots():
-            root.set_manual_backward_finalization(True)
-            root.finalize_backward()
-            root.set_manual_backward_finalization(False)
-        for module in self._fsdp:
-            module.set_requires_gradient_sync(sync, recurse=False)
-        for group, reshard in zip(self._groups, reshards, strict=True):
-            group.reshard_after_backward = reshard
+        if self._fsdp.has_unsummed:
+            self._fsdp.sum()
+            self._fsdp.set_sync(self._sync)
 
     def hand_over(self, held: Held) -> None:
         """After `sync`: gives up the sums that were kept apart from `.grad`."""
@@ -172,22 +141,9 @@ class Engine:
         """Forgets the window, and any forward or backward that an exception cut short."""
         self.set_sync(True)
         self.reset_ddp()
-        for root in self._roots():
-            root.reset_iter_state()
+        self._fsdp.reset()
 
     def reset_ddp(self) -> None:
         """Leaves `.grad` alone. New reducers agree on their buckets, so all ranks call it."""
         for ddp in self._ddp:
             ddp.reset()
-
-    def _fsdp_has_unsummed(self) -> bool:
-        return any(getattr(group, "_post_backward_pending", False) for group in self._groups)
-
-    def _roots(self) -> list[Any]:
-        return [module for module in self._fsdp if module._get_fsdp_state()._is_root]
-
-
-def stages_of(schedule: object) -> list[Any]:
-    if hasattr(schedule, "_stage"):
-        return [schedule._stage]
-    return list(getattr(schedule, "_stages", ()))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import logging
+import time
 import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol, Self, TypeVar
@@ -11,6 +12,9 @@ from typing import TYPE_CHECKING, Any, NoReturn, Protocol, Self, TypeVar
 from torch import nn
 
 from gradcoord import ArgumentError, Job, Layout, _checks
+from gradcoord.torch import _breaking
+from gradcoord.torch._abort import confirm_collectives
+from gradcoord.torch._internals.modules import not_compiled
 from gradcoord.torch._state import Snapshot, State, Stateful, broadcast
 
 if TYPE_CHECKING:
@@ -60,6 +64,7 @@ class Epoch:
         self._in_step = False
         self._has_updated = False
         self._job_steps = 0
+        self._committed_ns = 0
 
     def steps(self, total: int, /, **state: Stateful) -> Iterator[int]:
         """Restores `state`, and yields the numbers of the steps that are left, from 0 to `total`.
@@ -79,6 +84,7 @@ class Epoch:
         every = checkpoints and checkpoints.every
         self._agree(f"{total} steps, checkpoint_every={every} and the state {sorted(state)}")
         self._restore(held)
+        confirm_collectives(self.job, "restored")
         held.mark()
         self._state, self._worker.held = held, None
         self._worker.used.update(held.modules)
@@ -101,7 +107,7 @@ class Epoch:
         if self._in_step and self._state is not None:
             self._state.mark()
             self.step += 1
-            self._in_step = False
+            self._in_step, self._committed_ns = False, time.time_ns()
 
     def __repr__(self) -> str:
         return f"<gradcoord.torch.Epoch {self.number}: rank {self.rank} of {self.world_size}>"
@@ -161,6 +167,7 @@ class Epoch:
         self._save()
 
     def _end(self) -> NoReturn:
+        confirm_collectives(self.job, "ended")  # Stopping the engine would abort what is queued.
         (leaving,) = self.job.all_reduce([self._worker.told_to_leave], "max", tag="ending")
         # Where one worker is told to leave, the rest may be next.
         if leaving or (self._state is not None and self._state.is_sharded):
@@ -171,7 +178,8 @@ class Epoch:
         """After the caller's function has returned, perhaps from inside the loop."""
         if self._is_torn():
             self.commit()
-        self.job.barrier("finished")
+        confirm_collectives(self.job, "finished")
+        self._in_step = False
 
     def _save(self) -> None:
         checkpoints = self._worker.checkpoints
@@ -184,23 +192,34 @@ class Epoch:
         if self._worker.told_to_leave and self._state is not None:
             self.job.request_leave()
 
+    @not_compiled
     def _before_update(self, *_: Any) -> None:  # noqa: ANN401
+        """An aborted sum may raise nothing, so a round must come between it and the update."""
+        state = self._state
+        is_first = self._in_step and not self._has_updated
+        # Sharded state never outlives a failure, and a Stepper has made the round already.
+        if is_first and state and not state.is_sharded and self.job._steps == self._job_steps:
+            confirm_collectives(self.job, "update")
         self._has_updated = True
 
     def _is_torn(self) -> bool:
         """Whether the step in progress may have changed parameters."""
         if not self._in_step or self._state is None:
             return False
-        return self._has_updated if self._state.optimizers else self.job._steps != self._job_steps
+        if self._state.optimizers:
+            return self._has_updated
+        return self.job._steps != self._job_steps or self._state.was_updated_by_hand()
 
     def _hand_over(self) -> None:
         """Leaves the worker with the state between two steps, if it has that whole."""
         if self._state is not None and not self._state.is_sharded:
-            if self._is_torn():
+            # A step may have been committed while a collective of it was only queued.
+            is_spoilt = _breaking.has_cut_short(before_ns=self._committed_ns)
+            if is_spoilt or self._is_torn():
                 _log.warning(
                     "step %d failed after its update began, so this worker's state is lost. Call "
                     "epoch.commit() before collectives that follow the update",
-                    self.step,
+                    self.step - is_spoilt,
                 )
             else:
                 self._worker.held = self._state.as_marked(self.step)

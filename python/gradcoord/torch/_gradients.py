@@ -13,11 +13,12 @@ from gradcoord import ArgumentError, Group, LayoutError
 from gradcoord._errors import describe
 from gradcoord.torch._engine import Engine
 from gradcoord.torch._held import Held, gradient_dtype, set_gradient
+from gradcoord.torch._internals.tensors import is_dtensor, local_tensor, version
 from gradcoord.torch._layout import Derivation, Rules
 from gradcoord.torch._parameters import Tree
-from gradcoord.torch._placements import gradient_buffer, is_dtensor, local_tensor
+from gradcoord.torch._placements import gradient_buffer
 from gradcoord.torch._unseen import refuse_unseen_averaging
-from gradcoord.torch._watch import Watch, version
+from gradcoord.torch._watch import Watch
 
 
 @contextlib.contextmanager

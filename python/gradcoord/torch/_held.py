@@ -8,11 +8,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gradcoord.torch._placements import is_dtensor, local_tensor, settle_gradient
+from gradcoord.torch._internals.groups import device_for
+from gradcoord.torch._internals.tensors import is_dtensor, local_tensor, placed_like
+from gradcoord.torch._placements import settle_gradient
 
 
 def gradient_dtype(parameter: Tensor) -> torch.dtype:
-    dtype: torch.dtype = getattr(parameter, "grad_dtype", None) or parameter.dtype
+    dtype: torch.dtype = parameter.grad_dtype or parameter.dtype
     return dtype
 
 
@@ -23,17 +25,7 @@ def wide_dtype(parameter: Tensor) -> torch.dtype:
 def set_gradient(parameter: Tensor, local: Tensor) -> None:
     """Makes this rank's elements the parameter's gradient."""
     local = local.to(gradient_dtype(parameter))
-    if is_dtensor(parameter):
-        from torch.distributed.tensor import DTensor
-
-        local = DTensor.from_local(
-            local,
-            parameter.device_mesh,
-            parameter.placements,
-            shape=parameter.shape,
-            stride=parameter.stride(),
-        )
-    parameter.grad = local
+    parameter.grad = placed_like(parameter, local) if is_dtensor(parameter) else local
 
 
 class Held(dict[Tensor, Tensor]):
@@ -79,8 +71,8 @@ class Held(dict[Tensor, Tensor]):
     def sum_over(self, group: dist.ProcessGroup, parameters: Sequence[Tensor]) -> None:
         """Sums the members' gradients. One that no member has stays missing."""
         self.take(parameters)
-        device = local_tensor(parameters[0]).device
-        present = torch.tensor([p in self for p in parameters], dtype=torch.int32, device=device)
+        device = device_for(group, local_tensor(parameters[0]).device)
+        present = torch.tensor([p in self for p in parameters], dtype=torch.int32).to(device)
         dist.all_reduce(present, group=group)
         by_dtype: dict[torch.dtype, list[Tensor]] = {}
         for parameter, copies in zip(parameters, present.tolist(), strict=True):
@@ -92,7 +84,7 @@ class Held(dict[Tensor, Tensor]):
             total = self[parameter] = self[parameter].to_dense()
             by_dtype.setdefault(total.dtype, []).append(total)
         for totals in by_dtype.values():
-            flat = torch.cat([total.reshape(-1) for total in totals])
+            flat = torch.cat([total.reshape(-1).to(device) for total in totals])
             dist.all_reduce(flat, group=group)
             for total, piece in zip(
                 totals, torch.split(flat, [t.numel() for t in totals]), strict=True

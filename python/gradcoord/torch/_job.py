@@ -7,6 +7,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 
+import torch.distributed as dist
 from torch.distributed import ProcessGroup
 from torch.distributed.constants import default_pg_timeout
 
@@ -15,13 +16,18 @@ from gradcoord._connect import (
     TIMEOUT_S,
     connect,
     default_name,
-    default_process_group,
     join,
     variable,
 )
 from gradcoord._errors import JoinError
 from gradcoord._job import Job
 from gradcoord._mailbox import Mailbox
+from gradcoord.torch._breaking import process_groups
+
+
+def default_process_group() -> ProcessGroup | None:
+    """torch's. Aborting NCCL drops it, but its jobs must go on until there is another."""
+    return dist.group.WORLD if dist.is_initialized() else next(iter(process_groups()), None)
 
 
 class _Jobs:

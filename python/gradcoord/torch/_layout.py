@@ -13,9 +13,11 @@ from gradcoord import Group, LayoutError, Shard
 from gradcoord.torch._census import Kind, fingerprint, take_census
 from gradcoord.torch._engine import Engine
 from gradcoord.torch._held import wide_dtype
+from gradcoord.torch._internals.groups import registered
+from gradcoord.torch._internals.tensors import is_dtensor
 from gradcoord.torch._loss_copies import LossCopies, model_parallel_ranks
 from gradcoord.torch._parameters import Named, Patterns, Ties, Tree
-from gradcoord.torch._placements import is_dtensor, mesh_ranks, shard_of, sharded_dimensions
+from gradcoord.torch._placements import mesh_ranks, shard_of, sharded_dimensions
 from gradcoord.torch._replicas import Replicas
 
 # A rank has one position for each way in which its summed parameters are spread.
@@ -341,10 +343,10 @@ def _process_group(ranks: tuple[int, ...], may_make: bool) -> dist.ProcessGroup 
     if not dist.is_initialized():
         return None
     if len(ranks) == dist.get_world_size():
-        return dist.distributed_c10d._get_default_group()
+        return dist.group.WORLD
     if not may_make:
-        groups: dict[Any, Any] = dist.distributed_c10d._world.pg_group_ranks
-        return next((each for each in groups if tuple(sorted(groups[each])) == ranks), None)
+        ranks_of = dist.get_process_group_ranks
+        return next((g for g in registered() if tuple(sorted(ranks_of(g))) == ranks), None)
     made = _made.setdefault(dist.group.WORLD, {})
     if ranks not in made:
         made[ranks] = dist.new_group(list(ranks))

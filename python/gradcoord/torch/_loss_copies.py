@@ -7,8 +7,8 @@ import warnings
 from collections.abc import Collection, Iterable
 
 from gradcoord import Group, LayoutError, LossTotals
+from gradcoord.torch._internals.tensors import is_dtensor
 from gradcoord.torch._parameters import Named
-from gradcoord.torch._placements import is_dtensor
 
 # Parts of a loss can be equal by chance in the first step, as under a head that starts at zero.
 _CHECKED_STEPS = 3

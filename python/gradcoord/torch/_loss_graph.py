@@ -7,8 +7,9 @@ from collections.abc import Callable, Container, Iterator
 
 import torch
 from torch import Tensor
-from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
+
+from gradcoord.torch._internals.autograd import is_custom, leaf_of
 
 _Gradients = tuple[Tensor | None, ...]
 
@@ -19,8 +20,8 @@ def may_reach(
     """False only if backward is certain to reach neither `parameters` nor `others()`."""
     leaves = [loss] if loss.grad_fn is None else []
     for node in _nodes(loss):
-        leaf = getattr(node, "variable", None)
-        if _is_custom(node) or leaf in parameters:
+        leaf = leaf_of(node)
+        if is_custom(node) or leaf in parameters:
             return True
         if leaf is not None:
             leaves.append(leaf)
@@ -34,7 +35,7 @@ def keep_zeros(loss: Tensor) -> None:
     Every node and hook still runs, so each collective does, and what it delivers is passed on.
     """
     for node in _nodes(loss):
-        if node.next_functions and not _is_custom(node):
+        if node.next_functions and not is_custom(node):
             node.register_hook(_zero_from_zero)
 
 
@@ -54,11 +55,6 @@ def _zero_from_zero(results: _Gradients, given: _Gradients) -> _Gradients | None
 
 def _is_plain(tensor: Tensor) -> bool:
     return type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
-
-
-def _is_custom(node: Node) -> bool:
-    """Such a node may hold a collective, or a backward of its own."""
-    return isinstance(node, BackwardCFunction) or "CppNode" in node.name()
 
 
 def _nodes(loss: Tensor) -> Iterator[Node]:

@@ -7,21 +7,17 @@ and the loss's own cross-entropy has the last word wherever autograd shows it.
 
 import inspect
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
-import torch
 from torch import Tensor, nn
 from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.trainer_utils import unwrap_peft_model
 
 from gradcoord import ArgumentError
-
-_Node: TypeAlias = Any  # Autograd makes its node types at run time.
+from gradcoord.torch._internals.autograd import CrossEntropy, cross_entropy_of, made_scalar
 
 _IGNORED = -100
-_MEAN = 1  # ATen's number for reduction="mean".
 _CAUSAL_MODELS = frozenset(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values())
 _REMEDY = "Override the trainer's loss_weight(inputs) to return what the loss is divided by."
 
@@ -76,17 +72,11 @@ def _count_rows(inputs: Mapping[str, Any]) -> int:
     raise ArgumentError(f"the batch has no tensor to count, only {sorted(inputs)}. {_REMEDY}")
 
 
-@dataclass(frozen=True)
-class _CrossEntropy:
-    is_mean: bool
-    size: float  # A mean's denominator, or the number of targets in a sum.
-
-
 def confirm_weight(loss: Tensor, expected: float) -> float:
     """Returns the denominator of `loss`, or raises ArgumentError if that is in doubt."""
     entropies, other_terms = _terms(loss)
     sizes = sorted({entropy.size for entropy in entropies})
-    if len(entropies) == 1 and _is_entropy(loss.grad_fn) and not entropies[0].is_mean:
+    if len(entropies) == 1 and not entropies[0].is_mean and cross_entropy_of(loss.grad_fn):
         raise ArgumentError("the loss is a sum: return the mean, or divide by num_items_in_batch")
     if not sizes or expected in sizes:
         return expected
@@ -98,37 +88,22 @@ def confirm_weight(loss: Tensor, expected: float) -> float:
     )
 
 
-def _terms(loss: Tensor) -> tuple[list[_CrossEntropy], bool]:
+def _terms(loss: Tensor) -> tuple[list[CrossEntropy], bool]:
     """Follows the scalars that make up `loss`. Says also if any is not a cross-entropy."""
     entropies, other_terms = [], False
-    pending: list[_Node] = [] if loss.grad_fn is None else [loss.grad_fn]
+    pending = [] if loss.grad_fn is None else [loss.grad_fn]
     seen = set(pending)
     while pending:
         node = pending.pop()
-        if _is_entropy(node):
-            entropies.append(_read_entropy(node))
+        if (entropy := cross_entropy_of(node)) is not None:
+            entropies.append(entropy)
             continue
         scalars = {
             source
             for source, output in node.next_functions
-            if source is not None and torch.Size(source._input_metadata[output].shape).numel() == 1
+            if source is not None and made_scalar(source, output)
         }
         other_terms |= not scalars
         pending.extend(scalars - seen)
         seen |= scalars
     return entropies, other_terms
-
-
-def _is_entropy(node: _Node) -> bool:
-    # An unreduced one, which is a scalar only in a batch of one, says nothing of a denominator.
-    return node.name() in ("NllLossBackward0", "NllLoss2DBackward0") and node._saved_reduction != 0
-
-
-def _read_entropy(node: _Node) -> _CrossEntropy:
-    is_mean = node._saved_reduction == _MEAN
-    if is_mean and node._saved_weight is not None:
-        return _CrossEntropy(is_mean, float(node._saved_total_weight))
-    # The saved total has the logits' type, and bfloat16 cannot count past 256.
-    ignored = node._saved_ignore_index
-    ignored -= (ignored >= 2**63) << 64  # Autograd hands a negative index back as unsigned.
-    return _CrossEntropy(is_mean, int((node._saved_target != ignored).sum()))

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from gradcoord import ArgumentError, BackwardResult, LossTotals
 from gradcoord._errors import describe
+from gradcoord.torch._internals.tensors import is_dtensor
 from gradcoord.torch._loss_graph import keep_zeros
-from gradcoord.torch._placements import is_dtensor, mesh_ranks
+from gradcoord.torch._placements import mesh_ranks
 from gradcoord.torch._reading import Loss, Reading
 from gradcoord.torch._window import Window
 

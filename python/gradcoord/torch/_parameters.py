@@ -15,11 +15,10 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from gradcoord import ArgumentError, LayoutError
+from gradcoord.torch._internals.modules import WRAPPED, own_members
 
 Within: TypeAlias = "dist.ProcessGroup | DeviceMesh | None"
 PatternList: TypeAlias = "Iterable[str] | Mapping[str, Within]"
-
-_WRAPPED = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 
 
 @dataclasses.dataclass(eq=False)
@@ -71,14 +70,15 @@ class Tree:
         return len(members) == len(self._members) and all(map(operator.is_, members, self._members))
 
     def _walk(self, module: nn.Module, prefix: str, full_prefix: str) -> None:
-        self._views += (module._parameters.values(), module._modules.values())
-        for key, parameter in module._parameters.items():
+        parameters, children = own_members(module)
+        self._views += (parameters.values(), children.values())
+        for key, parameter in parameters.items():
             if parameter is not None:
                 self._add(prefix + key, full_prefix + key, parameter)
         parallel = isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel)
-        for key, child in module._modules.items():
+        for key, child in children.items():
             if child is not None:
-                hidden = key in _WRAPPED or (parallel and key == "module")
+                hidden = key in WRAPPED or (parallel and key == "module")
                 self._walk(child, prefix if hidden else f"{prefix}{key}.", f"{full_prefix}{key}.")
 
     def _add(self, name: str, full_name: str, parameter: nn.Parameter) -> None:

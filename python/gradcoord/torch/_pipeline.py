@@ -9,15 +9,16 @@ from typing import Any
 from torch import Tensor, nn
 
 from gradcoord import ArgumentError
-from gradcoord.torch._engine import stages_of
+from gradcoord.torch._internals.pipelines import Schedule
 from gradcoord.torch._reading import Loss, loss_of
 
 
 def stage_roots(schedule: object) -> list[tuple[str, nn.Module]]:
     """The stages' modules. Their own names collide, as `0.weight` does, so each gets a prefix."""
-    if getattr(schedule, "_loss_fn", None) is None:
+    parts = Schedule(schedule)
+    if parts.loss_fn is None:
         raise ArgumentError("the schedule has no `loss_fn`, so it runs no backward")
-    return [(f"stage{stage.stage_index}.", stage.submod) for stage in stages_of(schedule)]
+    return [(f"stage{index}.", module) for index, module in parts.modules().items()]
 
 
 def attach(
@@ -26,7 +27,8 @@ def attach(
     record: Callable[[Loss], Tensor],
 ) -> None:
     """Runs each training `step` inside `running(microbatches)`, and records its losses."""
-    original = getattr(schedule._loss_fn, "_gradcoord_original", schedule._loss_fn)
+    parts = Schedule(schedule)
+    original = getattr(parts.loss_fn, "_gradcoord_original", parts.loss_fn)
     latest: Loss | None = None
 
     def compute(*arguments: object, **keywords: object) -> Loss:
@@ -44,18 +46,17 @@ def attach(
         latest = compute(*arguments, **keywords)
         return latest.loss_sum
 
-    def compute_loss(*arguments: object, **keywords: object) -> object:
+    def record_latest(loss_sum: object) -> object:
         nonlocal latest
-        loss_sum = type(schedule)._compute_loss(schedule, *arguments, **keywords)
         loss, latest = latest, None
-        return record(loss) if loss is not None and schedule._has_backward else loss_sum
+        return record(loss) if loss is not None and parts.is_training else loss_sum
 
     def step(*arguments: object, **keywords: object) -> object:
-        if not schedule._has_backward:
+        if not parts.is_training:
             return type(schedule).step(schedule, *arguments, **keywords)
-        with running(schedule._n_microbatches):
+        with running(parts.microbatches):
             return type(schedule).step(schedule, *arguments, **keywords)
 
     loss_fn._gradcoord_original = original  # type: ignore[attr-defined]
-    schedule.scale_grads = False
-    schedule._loss_fn, schedule._compute_loss, schedule.step = loss_fn, compute_loss, step
+    parts.set_loss(loss_fn, record_latest)
+    schedule.scale_grads, schedule.step = False, step

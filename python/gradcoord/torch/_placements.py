@@ -2,32 +2,16 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Collection
-from typing import TYPE_CHECKING, NamedTuple, TypeGuard
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
 import gradcoord
+from gradcoord.torch._internals.tensors import is_dtensor, local_tensor, splitting_placements
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
-
-
-def is_dtensor(tensor: object) -> TypeGuard[DTensor]:
-    # No DTensor exists before its module is imported, and importing it is slow.
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(tensor, module.DTensor)
-
-
-def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
-    """This rank's elements, on the tensor's own memory and outside autograd."""
-    if is_dtensor(tensor):
-        tensor = tensor._local_tensor
-        # The result of a collective that nothing has read yet.
-        if type(tensor).__name__ == "AsyncCollectiveTensor":
-            tensor = tensor.wait()  # type: ignore[attr-defined]
-    return tensor.detach() if tensor.requires_grad else tensor
 
 
 def mesh_ranks(tensor: DTensor) -> list[int]:
@@ -38,11 +22,11 @@ def mesh_ranks(tensor: DTensor) -> list[int]:
 
 def sharded_dimensions(name: str, parameter: DTensor) -> list[int]:
     """The mesh dimensions that split a parameter. The others replicate it."""
-    from torch.distributed.tensor.placement_types import Replicate, Shard, _StridedShard
+    from torch.distributed.tensor.placement_types import Replicate
 
     # Exact types: a subclass may place its elements in any way.
     for placement in parameter.placements:
-        if type(placement) not in (Replicate, Shard, _StridedShard):
+        if type(placement) not in (Replicate, *splitting_placements()):
             raise gradcoord.LayoutError(
                 f'parameter "{name}" has the placement {placement!r}, which does not say who owns '
                 "each element. Only Replicate, Shard and _StridedShard do"

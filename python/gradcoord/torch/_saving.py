@@ -8,6 +8,7 @@ from pathlib import Path
 
 from gradcoord import ArgumentError
 from gradcoord.torch import _window_file
+from gradcoord.torch._abort import complete_collectives
 from gradcoord.torch._census import require_agreement
 from gradcoord.torch._gradients import failing_together
 from gradcoord.torch._steps import Steps
@@ -20,6 +21,7 @@ def save(steps: Steps, path: str | os.PathLike[str]) -> None:
         with steps.guarded():
             steps.check_cleared()
             steps.gradients.gather()
+            complete_collectives()
     try:
         _write(steps, path)
     finally:

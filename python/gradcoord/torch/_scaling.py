@@ -8,11 +8,12 @@ from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
-from torch.amp.grad_scaler import GradScaler, OptState
+from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from gradcoord import ArgumentError, StepResult
-from gradcoord.torch._placements import local_tensor
+from gradcoord.torch._internals.modules import Scaler
+from gradcoord.torch._internals.tensors import local_tensor
 
 _FLOAT32 = torch.finfo(torch.float32)
 
@@ -26,10 +27,10 @@ class Scaling:
     ) -> None:
         self.fused = fused
         self._optimizers = _optimizers_of(optimizer)
-        self._scaler: GradScaler | None = None
+        self._scaler: Scaler | None = None
         self._fixed = 1.0
         if isinstance(loss_scale, GradScaler):
-            self._scaler = loss_scale if loss_scale.is_enabled() else None
+            self._scaler = Scaler(loss_scale) if loss_scale.is_enabled() else None
         elif isinstance(loss_scale, numbers.Real) and 0 < loss_scale < math.inf:
             self._fixed = float(loss_scale)
         else:
@@ -48,7 +49,7 @@ class Scaling:
             each.register_step_post_hook(_forget_factor)
 
     def scale(self) -> float:
-        return self._fixed if self._scaler is None else self._scaler.get_scale()
+        return self._fixed if self._scaler is None else self._scaler.scaler.get_scale()
 
     def check(self, names: Mapping[Tensor, str], scale: float) -> None:
         """Raises unless each gradient that an optimizer will see is unscaled exactly once."""
@@ -69,8 +70,7 @@ class Scaling:
                 )
         if self._scaler is None:
             return
-        states = self._scaler._per_optimizer_states
-        if any(id(each) in states for each in self._optimizers) or self.scale() != scale:
+        if any(map(self._scaler.has_seen, self._optimizers)) or self.scale() != scale:
             raise ArgumentError(
                 "the GradScaler is out of step. Call scaler.step(optimizer) and scaler.update() "
                 "once after each finish(), and never scaler.unscale_(): finish() unscales"
@@ -86,10 +86,7 @@ class Scaling:
             if self.fused:
                 _hand_over(optimizer, divisor, not result.finite, device)
             if self._scaler is not None:
-                # The scaler makes its state on first use.
-                self._scaler.scale(skip)
-                state = {"stage": OptState.UNSCALED, "found_inf_per_device": {device: skip.clone()}}
-                self._scaler._per_optimizer_states[id(optimizer)] = state
+                self._scaler.set_unscaled(optimizer, skip)
 
 
 def _optimizers_of(optimizer: Optimizer | Iterable[Optimizer] | None) -> list[Optimizer]:

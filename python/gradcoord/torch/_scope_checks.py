@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from gradcoord import ArgumentError
-from gradcoord.torch._placements import is_dtensor
+from gradcoord.torch._internals.tensors import is_dtensor
 
 _ROLE_BYTES = 100  # It is part of a round's tag.
 

@@ -11,10 +11,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import BackwardCFunction, once_differentiable
+from torch.autograd.function import once_differentiable
 from torch.autograd.graph import Node
 
 from gradcoord import ScopeRecord
+from gradcoord.torch._internals.autograd import is_custom
 
 # Takes the output's gradient, or None if this rank has none, and gives the input's.
 Backward = Callable[[Tensor | None], Tensor | None]
@@ -157,7 +158,7 @@ class Graph:
             if node not in seen:
                 seen.add(node)
                 stack.extend(_sources(node))
-                if isinstance(node, BackwardCFunction) or "CppNode" in node.name():
+                if is_custom(node):
                     node.register_hook(_nothing_from_nothing)
 
 

@@ -16,7 +16,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from gradcoord._checks import wrong
-from gradcoord.torch._placements import is_dtensor
+from gradcoord.torch._internals.groups import device_for
+from gradcoord.torch._internals.modules import saved_buffers
+from gradcoord.torch._internals.tensors import is_dtensor, version
 
 
 class Stateful(Protocol):
@@ -66,7 +68,12 @@ class Snapshot:
 
     def entries(self) -> list[Entry]:
         return [
-            Entry(name, tuple(tensor.shape), tensor.dtype, getattr(tensor, "placements", None))
+            Entry(
+                name,
+                tuple(tensor.shape),
+                tensor.dtype,
+                tensor.placements if is_dtensor(tensor) else None,
+            )
             for name, tensor in self.tensors.items()
         ]
 
@@ -85,7 +92,7 @@ def broadcast(snapshot: Snapshot | None, source: int) -> Snapshot:
     header: list[Any] = [snapshot and (snapshot.step, snapshot.skeleton, snapshot.entries())]
     dist.broadcast_object_list(header, source)
     step, skeleton, entries = header[0]
-    device = dist.distributed_c10d._get_object_coll_device()
+    device = device_for(None, torch.device("cpu"))
     received = {}
     for name, shape, dtype, _ in entries:
         if snapshot is not None and dist.get_rank() == source:
@@ -116,11 +123,16 @@ class State:
             is_dtensor(parameter) for _, parameter in self._optimized()
         )
         self._buffers = [
-            (module._buffers, name)
+            place
             for root in self.modules
             for module in root.modules()
-            for name in module._buffers.keys() - module._non_persistent_buffers_set
+            for place in saved_buffers(module)
         ]
+        # With an optimizer, its step tells that an update has begun.
+        self._updated_by_hand = (
+            [] if self.optimizers else [p for each in self.modules for p in each.parameters()]
+        )
+        self._versions: list[int] = []
         self._marked: list[tuple[dict[str, Any], str, Any]] = []
         self._marked_states: dict[str, Any] = {}
 
@@ -145,6 +157,7 @@ class State:
         """Between two steps: copies what may change before an optimizer's update."""
         if self.is_sharded:
             return
+        self._versions = list(map(version, self._updated_by_hand))
         settings = [
             (group, key)
             for optimizer in self.optimizers.values()
@@ -164,6 +177,10 @@ class State:
             for name, each in self._objects.items()
             if not isinstance(each, nn.Module | Optimizer)
         }
+
+    def was_updated_by_hand(self) -> bool:
+        """Whether a parameter that no optimizer has was written since `mark`."""
+        return self._versions != list(map(version, self._updated_by_hand))
 
     def as_marked(self, step: int) -> Snapshot:
         """A copy on the CPU, so that the objects can be freed. It leaves them unfit for use."""

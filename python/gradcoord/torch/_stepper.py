@@ -20,8 +20,8 @@ from gradcoord import (
 from gradcoord._checks import wrong
 from gradcoord.torch import _pipeline, _saving
 from gradcoord.torch._abort import checked_group
-from gradcoord.torch._engine import is_schedule
 from gradcoord.torch._gradients import Gradients, failing_together
+from gradcoord.torch._internals.pipelines import is_schedule
 from gradcoord.torch._loop import Batch, Loop
 from gradcoord.torch._microbatch import PendingBackward
 from gradcoord.torch._parameters import PatternList, Patterns, Ties, roots_of
@@ -31,9 +31,9 @@ from gradcoord.torch._steps import Steps
 
 if TYPE_CHECKING:
     from torch.amp.grad_scaler import GradScaler
-    from torch.distributed.pipelining.schedules import _PipelineSchedule
     from torch.optim import Optimizer
 
+    from gradcoord.torch._internals.pipelines import AnySchedule
     from gradcoord.torch.losses import Terms
 
 Scalar: TypeAlias = Tensor | float
@@ -76,7 +76,7 @@ class Stepper:
 
     def __init__(
         self,
-        model: nn.Module | Sequence[nn.Module] | Mapping[str, nn.Module] | _PipelineSchedule,
+        model: nn.Module | Sequence[nn.Module] | Mapping[str, nn.Module] | AnySchedule,
         max_norm: float | None = 1.0,
         *,
         distinct: PatternList = (),

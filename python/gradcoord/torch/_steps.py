@@ -11,7 +11,8 @@ from typing import Any
 from torch import Tensor
 
 from gradcoord import ArgumentError, BackwardResult, Group, LayoutError, ReplicaError, StepResult
-from gradcoord.torch._abort import guard
+from gradcoord.torch import _breaking, _lookout
+from gradcoord.torch._abort import guarded
 from gradcoord.torch._gradients import Gradients, failing_together
 from gradcoord.torch._loss_graph import may_reach
 from gradcoord.torch._microbatch import Microbatch, PendingBackward
@@ -46,10 +47,15 @@ class Steps:
         self._settings = settings
         self.statistics = Statistics()
         self.window: Window | None = None
+        self._watch: contextlib.ExitStack | None = None
         self._pending: weakref.ref[PendingBackward] | None = None
 
     def open(self, *, by_caller: bool) -> Window:
         """`by_caller`: whether the caller may have run a backward since the last step."""
+        if self._watch is None and not self._alone:
+            # With NCCL the host leaves backward at once, and may wait anywhere up to the round.
+            self._watch = contextlib.ExitStack()
+            self._watch.enter_context(_lookout.watching(self.group.job))
         if self.window is None:
             self.gradients.drop_finished(unless_changed=by_caller)
             self.window = Window(self.scaling.scale())
@@ -153,12 +159,20 @@ class Steps:
                 gradients.check(buffers, unscaling=window.scale != 1 and not scaling.fused)
                 scaling.check(gradients.names, window.scale)
             result = self._step(window, buffers, max_norm)
+            with failing_together(self.group):
+                # A failure of this group fails the round. One of another group does not.
+                _lookout.refuse_cut_short()
+            if buffers:  # The read pass has waited for the stream.
+                _breaking.note_confirmed()
             scaling.deliver(result, buffers.values())
         except Exception:
+            if not self._alone:
+                _lookout.settle()
             # As the ranks do that failed earlier, and discarded their window.
             gradients.engine.reset_ddp()
             raise
         finally:
+            self._stop_watching()
             gradients.deliver()
         self.statistics.add(result)
         if result.weight == 0 and result.maximum > 0 and self.normalize == "weight":
@@ -184,7 +198,7 @@ class Steps:
     def guarded(self) -> Iterator[None]:
         """An exception fails the step on every rank, and discards what it left half done."""
         try:
-            with contextlib.nullcontext() if self._alone else guard(self.group):
+            with contextlib.nullcontext() if self._alone else guarded(self.group):
                 yield
         except (Exception, KeyboardInterrupt):
             self.discard()
@@ -192,9 +206,15 @@ class Steps:
 
     def discard(self) -> None:
         self.window = None
+        self._stop_watching()
         if self._pending is not None and (pending := self._pending()) is not None:
             pending._microbatch = None
         self.gradients.clear()
+
+    def _stop_watching(self) -> None:
+        watch, self._watch = self._watch, None
+        if watch is not None:
+            watch.close()
 
     def _add(
         self, microbatch: Microbatch, *, wait: bool, by_caller: bool

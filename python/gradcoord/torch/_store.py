@@ -8,9 +8,9 @@ import time
 from collections.abc import Callable, Sequence
 
 import torch.distributed as dist
-from torch._C._distributed_c10d import Store
 
 from gradcoord import ArgumentError, Job, Unavailable
+from gradcoord.torch._internals.groups import Store
 
 # A job takes one call at a time, so a long wait is cut up to let other threads through.
 _SLICE_S = 0.25

@@ -8,7 +8,7 @@ from torch import nn
 from transformers.utils.import_utils import is_sagemaker_mp_enabled
 
 from gradcoord import ArgumentError
-from gradcoord.torch._placements import is_dtensor
+from gradcoord.torch._internals.tensors import is_dtensor
 
 _TESTED_VERSION = "5.27"
 # What each of the Trainer's methods must mention. An override that nothing calls would do nothing.

@@ -7,7 +7,6 @@ A module does not know what holds it, so this asks the garbage collector.
 from __future__ import annotations
 
 import gc
-import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -15,7 +14,8 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from gradcoord import ArgumentError
-from gradcoord.torch._engine import stages_of
+from gradcoord.torch._internals import ddp
+from gradcoord.torch._internals.pipelines import averaged_stages, schedule_class
 
 
 def refuse_unseen_averaging(outside_ddp: Mapping[Tensor, str], names: Mapping[Tensor, str]) -> None:
@@ -28,17 +28,16 @@ def refuse_unseen_averaging(outside_ddp: Mapping[Tensor, str], names: Mapping[Te
 def _find(outside_ddp: Mapping[Tensor, str], names: Mapping[Tensor, str]) -> str | None:
     for wrapper in _instances(DistributedDataParallel) if outside_ddp else ():
         # With a hook of its own it may well sum.
-        averages = not getattr(wrapper, "_comm_hooks", True)
-        if averages and (name := _first(wrapper._module_parameters, outside_ddp)):
+        averages = ddp.is_built(wrapper) and not ddp.hooks(wrapper)
+        if averages and (name := _first(ddp.parameters(wrapper), outside_ddp)):
             return (
                 f'parameter "{name}" is averaged by a DistributedDataParallel that the Stepper '
                 "was not given. Pass it the wrapper, not the module inside"
             )
-    schedules = sys.modules.get("torch.distributed.pipelining.schedules")
-    for schedule in _instances(schedules._PipelineSchedule) if schedules else ():
-        averages = getattr(schedule, "scale_grads", False) and schedule._n_microbatches > 1
-        parameters = (p for stage in stages_of(schedule) for p in stage.submod.parameters())
-        if averages and (name := _first(parameters, names)):
+    base = schedule_class()
+    for found in _instances(base) if base else ():
+        parameters = (p for each in averaged_stages(found) for p in each.parameters())
+        if name := _first(parameters, names):
             return (
                 f'parameter "{name}" is averaged by a pipeline schedule that the Stepper was not '
                 "given. Pass it the schedule, or make that with scale_grads=False"

@@ -7,14 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from torch import Tensor
 
-from gradcoord.torch._placements import is_dtensor, local_tensor
-
-
-def version(gradient: Tensor) -> int:
-    # FSDP adds to the local tensor, and an optimizer zeroes the DTensor.
-    if type(gradient) is not Tensor and is_dtensor(gradient):
-        return gradient._version + gradient._local_tensor._version
-    return gradient._version
+from gradcoord.torch._internals.tensors import local_tensor, stored_values, version
 
 
 class Watch:
@@ -51,5 +44,4 @@ class Watch:
                 if not self._has_loss or [id(gradient), version(gradient)] == left:
                     return False
                 changed.append(local_tensor(gradient))
-        values = (each._values() if each.is_sparse else each for each in changed)
-        return bool(self._left) and not any(each.any() for each in values)
+        return bool(self._left) and not any(stored_values(each).any() for each in changed)

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from gradcoord import ArgumentError, LossTotals, _checks, _native
 from gradcoord.torch._held import Held, wide_dtype
-from gradcoord.torch._placements import local_tensor
+from gradcoord.torch._internals.tensors import local_tensor
 from gradcoord.torch._window import Statistics, Window
 
 _KIND = "torch-window"

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor, nn
 
 from gradcoord import ArgumentError, Group, Job, StepResult
-from gradcoord.torch._abort import checked_group, guard
+from gradcoord.torch._abort import checked_group, guarded
 from gradcoord.torch._gradients import failing_together
 from gradcoord.torch._parameters import PatternList
 from gradcoord.torch._stepper import Stepper
@@ -239,7 +239,7 @@ _ONE_BACKWARD = (
 def _failing_on_all_ranks(stepper: Stepper, job: Group) -> Iterator[None]:
     # A lone process keeps its own exception, which auto_find_batch_size looks at.
     try:
-        with guard(job) if job.world_size > 1 else contextlib.nullcontext():
+        with guarded(job) if job.world_size > 1 else contextlib.nullcontext():
             yield
     except Exception:
         stepper.reset()

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from gradcoord import ArgumentError
-from gradcoord.torch._placements import is_dtensor
+from gradcoord.torch._internals.modules import has_forward_hooks
+from gradcoord.torch._internals.tensors import is_dtensor
 from gradcoord.torch.losses._checks import (
     check_floats,
     check_hidden,
@@ -91,7 +92,7 @@ def _parameters(
         if bias is not None:
             raise ArgumentError("`bias` is given, but `head` is a module, which brings its own")
         plain = getattr(head.forward, "__func__", None) is nn.Linear.forward
-        if not plain or head._forward_hooks or head._forward_pre_hooks:
+        if not plain or has_forward_hooks(head):
             raise ArgumentError(
                 f"`head` is a {type(head).__name__} with a forward or hooks of its own, which "
                 "would not run. If its logits are just `hidden @ weight.T + bias`, pass "

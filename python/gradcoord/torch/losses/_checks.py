@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gradcoord import ArgumentError
-from gradcoord.torch._placements import is_dtensor
+from gradcoord.torch._internals.tensors import is_dtensor
 
 
 def is_integer(tensor: Tensor) -> bool:

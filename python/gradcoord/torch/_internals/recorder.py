@@ -1,0 +1,76 @@
+"""Which collectives a rank is in, by torch's flight recorders and by its own stack."""
+
+import functools
+import os
+import pickle
+import sys
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from gradcoord.torch._internals import groups
+from gradcoord.torch._internals.names import has, require
+
+# Their functions only queue a collective, or wait for one.
+_WAITING_MODULES = ("torch.distributed.distributed_c10d", "torch.distributed.pipelining.schedules")
+
+
+class Entry(NamedTuple):
+    """A collective that this rank has entered, and that is not known to have succeeded."""
+
+    backend: str
+    group_name: str  # A later group may have the same.
+    group_id: int
+    number: int
+    entered_ns: int  # By the wall clock.
+
+
+@functools.cache
+def check() -> None:
+    require(torch, "_C._distributed_c10d._dump_fr_trace")
+    if dist.is_nccl_available():
+        require(torch, "_C._distributed_c10d._dump_nccl_trace")
+
+
+def is_on() -> bool:
+    size = os.environ.get("TORCH_FR_BUFFER_SIZE") or os.environ.get("TORCH_NCCL_TRACE_BUFFER_SIZE")
+    return not size or int(size) > 0
+
+
+def sees_all(process_groups: list[dist.ProcessGroup]) -> bool:
+    """Before 2.15 only NCCL's recorder does: Gloo's leaves out sends and receives."""
+    return is_on() and (_has_one_for_each() or _backend_names(process_groups) == {"nccl"})
+
+
+def open_entries(process_groups: list[dist.ProcessGroup]) -> Iterator[Entry]:
+    """Of these groups' back ends. An entry that failed stays open, and outlives its group."""
+    c10d: Any = torch._C._distributed_c10d
+    for name in _backend_names(process_groups):
+        dumps = []
+        if _has_one_for_each():
+            dumps.append(c10d._dump_fr_trace(True, False, True, name))
+        elif name == "gloo":
+            dumps.append(c10d._dump_fr_trace(True, False, True))
+        if "nccl" in name:  # The older NCCL back end keeps a recorder of its own.
+            dumps.append(c10d._dump_nccl_trace(True, False, True))
+        for entry in (each for dump in dumps for each in pickle.loads(dump).get("entries", ())):
+            if not entry["retired"]:
+                group = entry["process_group"][0], entry["pg_id"]
+                yield Entry(name, *group, entry["record_id"], entry["time_created_ns"])
+
+
+def waiting_call(thread: int) -> FrameType | None:
+    """The call of torch.distributed in which the thread is, if any."""
+    frame = sys._current_frames().get(thread)
+    return frame if frame and frame.f_globals.get("__name__") in _WAITING_MODULES else None
+
+
+def _has_one_for_each() -> bool:
+    return has(dist.distributed_c10d, "_maybe_attach_flight_recorder", since="2.15")
+
+
+def _backend_names(process_groups: list[dist.ProcessGroup]) -> set[str]:
+    return {name for each in process_groups for name in groups.backends(each)}

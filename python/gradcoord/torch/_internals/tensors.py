@@ -1,0 +1,99 @@
+"""Tensors and DTensors."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import operator
+import sys
+from typing import TYPE_CHECKING, Any, TypeGuard
+
+from torch import Tensor
+
+from gradcoord.torch._internals.names import require
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
+
+# No DTensor exists before its module is imported, and importing it is slow.
+_DTENSORS = "torch.distributed.tensor"
+
+
+def check() -> None:
+    _check(_DTENSORS in sys.modules)
+
+
+@functools.cache
+def _check(has_dtensors: bool) -> None:
+    require(Tensor, "_version _values grad_dtype")
+    if has_dtensors:
+        require(
+            sys.modules[_DTENSORS],
+            "DTensor._local_tensor DTensor._spec placement_types._StridedShard",
+        )
+
+
+def is_dtensor(tensor: object) -> TypeGuard[DTensor]:
+    module = sys.modules.get(_DTENSORS)
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def local_tensor(tensor: Tensor) -> Tensor:
+    """This rank's elements, on the tensor's own memory and outside autograd."""
+    if is_dtensor(tensor):
+        tensor = tensor._local_tensor
+        # The result of a collective that nothing has read yet.
+        if type(tensor).__name__ == "AsyncCollectiveTensor":
+            tensor = tensor.wait()  # type: ignore[attr-defined]
+    return tensor.detach() if tensor.requires_grad else tensor
+
+
+def version(tensor: Tensor) -> int:
+    """Rises with each write in place."""
+    # FSDP adds to the local tensor, and an optimizer zeroes the DTensor.
+    if type(tensor) is not Tensor and is_dtensor(tensor):
+        return tensor._version + tensor._local_tensor._version
+    return tensor._version
+
+
+def stored_values(tensor: Tensor) -> Tensor:
+    """Of a sparse tensor, its values as they are, coalesced or not."""
+    return tensor._values() if tensor.is_sparse else tensor
+
+
+def distribution(tensor: DTensor) -> object:
+    """Equal for equal meshes, placements and shapes, and quick to compare."""
+    return tensor._spec, tensor._local_tensor.shape
+
+
+def placed_like(parameter: DTensor, local: Tensor) -> DTensor:
+    """As `DTensor.from_local`, which would move an offloaded tensor to the mesh's device."""
+    spec: Any = parameter._spec
+    spec = dataclasses.replace(spec, tensor_meta=spec.tensor_meta._replace(dtype=local.dtype))
+    placed: DTensor = sys.modules[_DTENSORS].DTensor(local, spec, requires_grad=False)
+    return placed
+
+
+def splitting_placements() -> tuple[type, ...]:
+    """Those that give each element to one rank of a mesh dimension."""
+    from torch.distributed.tensor.placement_types import Shard, _StridedShard
+
+    return Shard, _StridedShard
+
+
+def forget_meshes() -> None:
+    """DTensor's caches take a new mesh for an equal old one, with its groups and its rank."""
+    module = sys.modules.get(_DTENSORS)
+    if module is None:
+        return
+    import torch.distributed.tensor.debug  # noqa: F401
+
+    for path in (
+        "debug._clear_sharding_prop_cache",
+        "_redistribute.clear_redistribute_planner_cache",
+        "_redistribute._gen_transform_infos.cache_clear",
+        "_collective_utils.MeshTopoInfo.build_from_mesh.cache_clear",
+        "DTensor._op_dispatcher.sharding_propagator._propagate_tensor_meta_cached.cache_clear",
+    ):
+        require(module, path)
+        operator.attrgetter(path)(module)()
