@@ -164,6 +164,11 @@ class Recorder(transformers.TrainerCallback):
             self.steps[-1].update(loss=logs["loss"], norm=logs["grad_norm"])
 
 
+TRAINS_SHARDED_MODELS = hasattr(
+    transformers.PreTrainedModel, "is_distributed_loading_by_transformers"
+)
+
+
 def arguments(folder=None, kind=transformers.TrainingArguments, **changes):
     if dist.is_initialized():  # Accelerate takes these from the launcher.
         rank, size = str(dist.get_rank()), str(dist.get_world_size())

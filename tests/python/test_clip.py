@@ -61,7 +61,6 @@ CASES = {
     "complex": lambda: holding(random(4, dtype=torch.complex64), random(4)),
     "complex128": lambda: holding(random(4, dtype=torch.complex128)),
     "sparse": lambda: holding(uncoalesced(), random(4)),
-    "dense": lambda: holding(uncoalesced().to_dense(), random(4)),
     "channels last": lambda: holding(random(2, 3, 4, 5).to(memory_format=torch.channels_last)),
     "transposed": lambda: holding(random(3, 4).T),
     "gaps": lambda: holding(random(3), random(4, 6)[:, ::2]),
@@ -93,14 +92,21 @@ def outcome(clip, case, *arguments, **keywords):
     return norm, gradients, failure, [(each.category, str(each.message)) for each in caught]
 
 
+def by_dense(parameters, max_norm, *arguments, **keywords):
+    """torch's own two halves, for releases that cannot take the norm of a sparse gradient."""
+    parameters = list(parameters)
+    dense = [each.grad.to_dense() for each in parameters]
+    norm = torch.nn.utils.get_total_norm(dense, *arguments, **keywords)
+    torch.nn.utils.clip_grads_with_norm_(parameters, max_norm, norm, foreach=False)
+    return norm
+
+
 def compare(case, *arguments, **keywords):
     norm, gradients, *rest = outcome(clip_grad_norm_, case, *arguments, **keywords)
     expected_norm, expected, *expected_rest = outcome(stock, case, *arguments, **keywords)
     if case == "sparse" and norm is not None and expected_norm is None:
-        # Older releases of torch cannot take the norm of a sparse gradient.
         assert expected_rest[0][0] is NotImplementedError
-        gradients = [gradient.to_dense() for gradient in gradients]
-        expected_norm, expected, *expected_rest = outcome(stock, "dense", *arguments, **keywords)
+        expected_norm, expected, *expected_rest = outcome(by_dense, case, *arguments, **keywords)
     assert rest == expected_rest
     assert type(norm) is type(expected_norm)
     # torch rounds each tensor's norm to that tensor's type.

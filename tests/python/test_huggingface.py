@@ -135,10 +135,16 @@ def test_no_limit_measures_and_does_not_clip(limit):
     check(run(train, 2, GPT2, Trainer, {"max_grad_norm": limit}), GPT2, max_norm=None)
 
 
+# The setting was renamed after transformers 5.17.
+CHECKPOINTING = next(
+    name
+    for name in ("activation_checkpointing", "gradient_checkpointing")
+    if hasattr(transformers.TrainingArguments, name)
+)
 SETTINGS = {
     "tokens not averaged": {"average_tokens_across_devices": False},
     "no search for unused parameters": {"ddp_find_unused_parameters": False},
-    "activation checkpointing": {"activation_checkpointing": True},
+    "activation checkpointing": {CHECKPOINTING: True},
     "sync on each microbatch": {
         "accelerator_config": {"gradient_accumulation_kwargs": {"sync_each_batch": True}}
     },
@@ -176,6 +182,10 @@ def test_a_grad_scaler_skips_an_overflow_and_unscales_once():
 
 
 def train_and_resume(rank, folder):
+    # On CPUs transformers 5.17 loads its optimizer to "cpu:0", a place that torch does not know.
+    torch.serialization.register_package(
+        99, lambda _: None, lambda storage, place: storage if place == "cpu:0" else None
+    )
     saving = {"save_strategy": "steps", "save_steps": 1, "optim": "adamw_torch"}
     trainer, steps = build(Trainer, GPT2, arguments(folder, learning_rate=0.01, **saving))
     trainer.train()
@@ -236,6 +246,7 @@ def train_sharded(rank, folder, replicas):
     return steps
 
 
+@pytest.mark.skipif(not cases.TRAINS_SHARDED_MODELS, reason="this Trainer cannot, and is refused")
 @pytest.mark.parametrize("replicas", [1, 2])
 def test_a_model_that_is_sharded_as_it_loads(tmp_path, replicas):
     cases.llama().save_pretrained(tmp_path)

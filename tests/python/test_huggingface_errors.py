@@ -77,7 +77,8 @@ def load_unsupported(rank, folder):
     args = arguments()
     model = cases.Llama.from_pretrained(folder, distributed_config=DistributedConfig(fsdp_size=2))
     model.adapter = torch.nn.Linear(2, 2)
-    with pytest.raises(ArgumentError, match=r'"adapter\.weight", which was added after'):
+    problem = r'"adapter\.weight", which was added after'
+    with pytest.raises(ArgumentError, match=problem if cases.TRAINS_SHARDED_MODELS else "in DDP"):
         build(Trainer, Task(), args, model)
     model = cases.Llama.from_pretrained(folder, distributed_config=DistributedConfig(tp_size=2))
     with pytest.raises(ArgumentError, match=r"tensor parallelism \(tp_size=2\)"):

@@ -60,7 +60,7 @@ def test_no_private_name_is_used_outside_internals():
 def test_internals_check_each_name_and_default_none(path):
     nodes = list(ast.walk(INTERNALS[path]))
     texts = " ".join(str(node.value) for node in nodes if isinstance(node, ast.Constant))
-    imported = {"_C", "_distributed_c10d"}  # An import that fails is an error already.
+    imported = {"_C", "_distributed_c10d", "_pytree"}  # An import that fails is an error already.
     assert private_names(INTERNALS[path]) - imported <= set(re.findall(r"\w+", texts))
     calls = [node for node in nodes if isinstance(node, ast.Call)]
     assert not [call for call in calls if ast.unparse(call.func) == "getattr" and call.args[2:]]

@@ -10,7 +10,7 @@ from transformers.utils.import_utils import is_sagemaker_mp_enabled
 from gradcoord import ArgumentError
 from gradcoord.torch._internals.tensors import is_dtensor
 
-_TESTED_VERSION = "5.27"
+_TESTED_VERSIONS = "5.17 and 5.27"
 # What each of the Trainer's methods must mention. An override that nothing calls would do nothing.
 _HOOKS = {
     "_run_epoch": ("get_batch_samples", "training_step", "_clip_grad_norm", "_get_grad_norm"),
@@ -47,7 +47,7 @@ def check_hooks(trainer_class: type) -> None:
             continue
         raise ArgumentError(
             f"transformers {transformers.__version__} {problem}, which gradcoord relies on. "
-            f"It is tested with transformers {_TESTED_VERSION}"
+            f"It is tested with transformers {_TESTED_VERSIONS}"
         )
 
 
@@ -78,8 +78,13 @@ def _unsupported(trainer: transformers.Trainer, model: nn.Module | None) -> str 
         for size, layout in _OTHER_LAYOUTS.items():
             if (getattr(config, size, None) or 1) > 1:
                 return f"{layout} ({size}={getattr(config, size)})"
-    is_sharded = getattr(model, "is_distributed_loading_by_transformers", False)
+    is_sharded = any(map(is_dtensor, model.parameters())) if model is not None and loaded else False
     if model is not None and is_sharded and args.world_size > 1:
+        if not hasattr(trainer, "is_distributed_loading_by_transformers"):
+            return (
+                "a model that is sharded as it loads, which transformers "
+                f"{transformers.__version__} would also wrap in DDP (5.27 does not)"
+            )
         # The Trainer averages these with hooks of its own, which would leave them too small.
         for name, parameter in model.named_parameters():
             if parameter.requires_grad and not is_dtensor(parameter):

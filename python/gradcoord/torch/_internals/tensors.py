@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import gc
 import operator
 import sys
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 from torch import Tensor
+from torch.utils._pytree import register_pytree_node
 
 from gradcoord.torch._internals.names import require
 
@@ -97,3 +100,25 @@ def forget_meshes() -> None:
     ):
         require(module, path)
         operator.attrgetter(path)(module)()
+    # 2.11 never frees a mesh that an operation has seen, and so would keep its groups' sockets.
+    for mesh in gc.get_referrers(module.DeviceMesh):
+        if type(mesh) is module.DeviceMesh and "_dim_group_names" in vars(mesh):
+            require(mesh, "_pg_registry")
+            mesh._pg_registry.clear()
+
+
+def show_tensors(container: type) -> None:
+    """Lets torch see into a dataclass that a module returns. FSDP2 in 2.11 cannot by itself."""
+    fields = [field.name for field in dataclasses.fields(container)]
+
+    def rebuild(values: Iterable[object], _: object) -> object:
+        rebuilt: object = object.__new__(container)  # A tracer's values would fail its checks.
+        vars(rebuilt).update(zip(fields, values, strict=True))
+        return rebuilt
+
+    register_pytree_node(
+        container,
+        lambda each: ([getattr(each, field) for field in fields], None),
+        rebuild,
+        serialized_type_name=f"gradcoord.{container.__name__}",
+    )

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from gradcoord import ArgumentError, Group
+from gradcoord.torch._internals.tensors import show_tensors
 from gradcoord.torch._job import default_job
 from gradcoord.torch.losses._checks import (
     check_mask,
@@ -139,3 +140,7 @@ def _check_array(name: str, array: Tensor, values: Tensor) -> None:
 
 def _flat(array: Tensor) -> Tensor:
     return array.detach().resolve_neg().contiguous().view(-1)
+
+
+show_tensors(Terms)
+show_tensors(CompletedLoss)
