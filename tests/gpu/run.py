@@ -19,6 +19,7 @@ from parts import Outcome, Part
 
 BUILD = ROOT / "build-gpu-check"
 LOGS = BUILD / "logs"
+EMULATED = ROOT / "build" / "tests" / "bin"
 CORES_PER_PART = 2
 # The limit of the parts that run together. With the others' it comes to less than six minutes.
 TOGETHER_S = 180
@@ -39,7 +40,7 @@ def kernel_parts(options):
     build = [configure, ["cmake", "--build", BUILD, "--target", "gpu_check"]]
     # As in the presets, so that ccache serves both.
     env = {"CMAKE_GENERATOR": "Ninja"} if shutil.which("ninja") else {}
-    program = ROOT / "build/bin/gpu_check_emulated" if options.rehearse else BUILD / "bin/gpu_check"
+    program = EMULATED / "gpu_check_emulated" if options.rehearse else BUILD / "bin/gpu_check"
     command = [program, *(["--small"] if options.small else [])]
     return [
         Part("kernels", TOGETHER_S, [*build, [*command, "--checks"]], env),
@@ -58,14 +59,14 @@ def packed_parts(options, folder):
     settings = {}
     if options.rehearse:
         env["REHEARSE_GPU_TESTS"] = "1"
-        env["GRADCOORD_EMULATED_WORKER"] = str(ROOT / "build/bin/worker_emulated")
+        env["GRADCOORD_EMULATED_WORKER"] = str(EMULATED / "worker_emulated")
         settings["may_skip"] = "it needs a GPU"
 
     def tests(name, *files, seconds=TOGETHER_S, pattern="", alone=False):
         report = folder / f"{name}.xml"
         command = [sys.executable, "-m", "pytest", "-vv", "--tb=short", "-k", pattern]
         command += [f"--junit-xml={report}", "-o", "junit_family=legacy"]
-        command += [f"--basetemp={folder / name}", *(f"{ROOT}/tests/{file}" for file in files)]
+        command += [f"--basetemp={folder}/{name}.tmp", *(f"{ROOT}/tests/{file}" for file in files)]
         return Part(name, seconds, [command], env, alone, report=report, **settings)
 
     def ranks(name, **more):
