@@ -5,6 +5,7 @@
 #include <cstdio>
 #include <filesystem>
 #include <functional>
+#include <iostream>
 #include <memory>
 #include <new>
 #include <optional>
@@ -137,6 +138,9 @@ int Main(int argc, const char* const* argv) {
   const absl::StatusOr<std::optional<Flags>> flags = ParseFlags(argc, argv);
   if (!flags.ok()) return Report(flags.status(), kBadFlags);
   if (!flags->has_value()) return 0;
+  // Later releases of Gloo narrate each connection on these. The worker writes through stdio.
+  std::cout.setstate(std::ios::failbit);
+  std::cerr.setstate(std::ios::failbit);
   try {
     const absl::StatusOr<int> exit_code = Run(**flags);
     return exit_code.ok() ? *exit_code : Report(exit_code.status(), kFailed);
