@@ -66,17 +66,21 @@ bool SharesMark(const v1::Host& host, const std::set<std::string>& marks) {
   return std::ranges::any_of(Marks(host), [&](const auto& mark) { return marks.contains(mark); });
 }
 
-// Gloo needs all its ranks in one family. This takes the one that more hosts have, and if they are
-// level the one that more have proven.
+// Gloo needs all its ranks in one family. This takes the one in which more hosts have an address
+// that leads out. If they are level, it goes by proven addresses, and then by any.
 bool PrefersIpv6(const std::vector<v1::Host>& hosts) {
-  std::array<std::pair<int, int>, 2> votes{};
+  std::array<std::array<int, 3>, 2> votes{};
   for (const v1::Host& host : hosts) {
-    std::array<bool, 2> has{};
-    for (const v1::Host::Address& address : host.addresses()) {
-      const size_t family = IsIpv6(address.ip()) ? 1 : 0;
-      if (address.internal() && !address.proven()) continue;
-      if (!std::exchange(has[family], true)) ++votes[family].first;
-      if (address.proven()) ++votes[family].second;
+    for (const bool ipv6 : {false, true}) {
+      bool outward = false, proven = false, any = false;
+      for (const v1::Host::Address& address : host.addresses()) {
+        if (IsIpv6(address.ip()) != ipv6) continue;
+        outward |= address.proven() || !address.internal();
+        proven |= address.proven();
+        any = true;
+      }
+      std::array<int, 3>& vote = votes[ipv6 ? 1 : 0];
+      vote = {vote[0] + int{outward}, vote[1] + int{proven}, vote[2] + int{any}};
     }
   }
   return votes[1] > votes[0];
@@ -194,8 +198,10 @@ EndpointChoice ChooseEndpoint(const v1::Hosts& hosts, const std::string& coordin
 
   const std::vector<Evidence> evidence = Weigh(own, others);
   const auto merit = [&](size_t i) {
-    const bool proven = own[i].ip == source && source != coordinator_ip;
-    return std::tuple(evidence[i].hosts, !own[i].internal, proven, evidence[i].proven,
+    // A coordinator in a container on this host proves nothing about hosts that are yet to come.
+    const bool proven =
+        own[i].ip == source && source != coordinator_ip && !(own[i].internal && others.empty());
+    return std::tuple(evidence[i].hosts, proven, evidence[i].proven, !own[i].internal,
                       evidence[i].neighbours);
   };
   size_t best = 0;

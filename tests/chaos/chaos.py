@@ -1,6 +1,7 @@
 """Trains through seeded faults of real processes, and checks that the losses do not change."""
 
 import argparse
+import contextlib
 import os
 import random
 import shutil
@@ -11,7 +12,9 @@ import time
 from collections import Counter
 from pathlib import Path
 
-sys.path.insert(1, str(Path(__file__).resolve().parents[1]))  # For processes.py.
+sys.path.insert(1, str(Path(__file__).resolve().parents[1]))  # For hosts.py and processes.py.
+
+from hosts import Hosts, obstacle
 
 import network
 import verdict
@@ -19,8 +22,6 @@ from deployment import COORDINATORS, MAX_WORKERS, WORKERS, Deployment, Violation
 from faults import KINDS, SIGNALS, run_episode
 from processes import Processes
 
-# Set for the process that is started again in a namespace of its own.
-OUTER_NAMESPACE = "GRADCOORD_CHAOS_OUTER_NAMESPACE"
 # A job ends after so many steps or episodes, and another begins. Late in a long run the learning
 # rate is so low that a lost update would hardly show.
 JOB_STEPS, JOB_EPISODES = 2000, 30
@@ -41,16 +42,10 @@ def parse_arguments():
     return arguments
 
 
-def enter_namespace(partitions):
-    """Starts this program again in a new network namespace. Returns whether it is in one."""
-    own = os.readlink("/proc/self/ns/net")
-    if partitions == "no" or os.environ.get(OUTER_NAMESPACE, own) != own:
+def can_partition(partitions):
+    if partitions == "no" or not (problem := obstacle()):
         return partitions != "no"
-    unshare, obstacle = network.find_unshare()
-    if not obstacle:
-        env = os.environ | {OUTER_NAMESPACE: own, "PATH": network.PATH}
-        os.execvpe(unshare[0], [*unshare, sys.executable, "-B", *sys.argv], env)
-    message = f"chaos: cannot make network namespaces ({obstacle})"
+    message = f"chaos: cannot make network namespaces ({problem})"
     if partitions == "yes":
         sys.exit(f"{message}. Run it as root, or give --partitions no")
     print(f"{message}, so there will be no partitions")
@@ -93,7 +88,7 @@ def disturb(deployment, draw, episodes, say):
     return logs
 
 
-def run(arguments, processes, folder, partitions):
+def run(arguments, processes, folder, hosts):
     started = time.monotonic()
 
     def say(text):
@@ -102,10 +97,9 @@ def run(arguments, processes, folder, partitions):
     bin_dir = arguments.bin.resolve()
     verdict.write_text(folder / "data.txt")
     flags = ("--data", folder / "data.txt", "--batch", 8, "--seed", arguments.seed % 2**64)
-    hosts = COORDINATORS + WORKERS
-    switch = network.Switch(processes, hosts) if partitions else network.Loopback()
+    switch = network.Switch(hosts, COORDINATORS + WORKERS) if hosts else network.Loopback()
     draw = random.Random(arguments.seed)
-    kinds = [kind for kind in KINDS if partitions or kind.action in SIGNALS]
+    kinds = [kind for kind in KINDS if hosts or kind.action in SIGNALS]
     episodes = plan_episodes(draw, kinds, arguments.faults)
     logs = disturb(Deployment(processes, switch, bin_dir, folder, flags), draw, episodes, say)
 
@@ -131,7 +125,7 @@ def run(arguments, processes, folder, partitions):
 
 def main():
     arguments = parse_arguments()
-    partitions = enter_namespace(arguments.partitions)
+    partitions = can_partition(arguments.partitions)
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     folder = Path(tempfile.mkdtemp(prefix="gradcoord-chaos-"))
     (folder / "output").mkdir()
@@ -139,7 +133,8 @@ def main():
     processes = Processes(folder / "output", env)
     keep = arguments.keep
     try:
-        run(arguments, processes, folder, partitions)
+        with Hosts(processes) if partitions else contextlib.nullcontext() as hosts:
+            run(arguments, processes, folder, hosts)
     except Violation as violation:
         keep = True
         sys.exit(f"chaos: with seed {arguments.seed}, {violation}")

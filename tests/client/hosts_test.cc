@@ -56,6 +56,7 @@ TEST(SampleHosts, FamilyIsOneThatAllHaveAndThenTheProvenOne) {
   EXPECT_FALSE(Sample({both, Host("b", {"fd00::2", "10.0.0.2"})}).ipv6());
   EXPECT_TRUE(Sample({both, Host("b", {"fd00::2!", "10.0.0.2"})}).ipv6());
   EXPECT_TRUE(Sample({both, Host("b", {"fd00::2", "172.17.0.1?"})}).ipv6());
+  EXPECT_TRUE(Sample({Host("a", {"fd00::1?"}), Host("b", {"fd00::2?"})}).ipv6());
   EXPECT_FALSE(Sample({both, Host("b", {"fd00::2!", "10.0.0.2"}), Host("c", {"10.0.0.3"})}).ipv6());
 }
 

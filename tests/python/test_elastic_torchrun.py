@@ -50,6 +50,7 @@ def _agent(folder, script, flags):
 
     from gradcoord.torch._agent_store import AgentStore
 
+    os.environ.pop("GLOO_SOCKET_IFNAME", None)  # The agent must find one itself.
     stock = AgentStore.set
     AgentStore.set = lambda *arguments: spring(folder, "numbering") or stock(*arguments)
     main(["--rdzv-backend=gradcoord", *flags, str(script), str(folder)])

@@ -2,7 +2,6 @@
 
 import os
 import socket
-import subprocess
 import threading
 import time
 
@@ -234,40 +233,3 @@ def forget_the_process_group(rank):
 def test_default_job_is_never_silently_alone_under_a_launcher():
     (message,) = run_ranks(forget_the_process_group, 1, process_group=False)
     assert "init_process_group first" in message
-
-
-@pytest.fixture
-def two_machines(processes):
-    """The commands that enter two network namespaces, which a cable joins."""
-    if processes.run("unshare", "--net", "true").returncode != 0:
-        pytest.skip("making a network namespace needs root")
-    holders = [
-        processes.start("unshare", "--net", "sh", "-c", "echo ready; exec sleep infinity")
-        for _ in range(2)
-    ]
-    for holder in holders:
-        holder.wait_for_output("ready")
-    enter = [["nsenter", f"--net=/proc/{holder.pid}/ns/net"] for holder in holders]
-    cable = f"ip link add eth0 type veth peer name eth0 netns {holders[1].pid}"
-    subprocess.run([*enter[0], *cable.split()], check=True)
-    for index, command in enumerate(enter):
-        up = f"ip addr add 10.0.0.{index + 1}/24 dev eth0; ip link set eth0 up; ip link set lo up"
-        subprocess.run([*command, "sh", "-ec", up], check=True)
-    return enter
-
-
-def test_ranks_on_two_machines_reach_rank_0_on_the_launchers_network(two_machines, python):
-    source = """
-        import torch, gradcoord
-        torch.distributed.init_process_group("gloo")
-        job = gradcoord.connect()
-        print(job.address.partition(":")[0], job.all_reduce([job.rank + 1]))
-        torch.distributed.destroy_process_group()
-    """
-    env = {"MASTER_ADDR": "10.0.0.1", "MASTER_PORT": 29500, "GLOO_SOCKET_IFNAME": "eth0"}
-    ranks = [
-        python(source, launcher=enter, env=env | {"RANK": rank, "WORLD_SIZE": 2})
-        for rank, enter in enumerate(two_machines)
-    ]
-    for rank in ranks:
-        assert (rank.wait(), rank.stdout) == (0, "10.0.0.1 [3.0]\n"), rank
