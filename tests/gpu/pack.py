@@ -3,8 +3,8 @@
 import hashlib
 import os
 import shlex
-import subprocess
 import sys
+import tarfile
 import zipfile
 from pathlib import Path
 
@@ -56,7 +56,9 @@ def unpack(folder):
         raise OSError(f"{FOLDER} has no wheel for Python 3.{sys.version_info.minor}. Pack one")
     for each in (wheel, *FOLDER.glob("*-none-any.whl")):
         unzip(each, folder / "python")
-    subprocess.run(["tar", "-xozf", FOLDER / "worker.tar.gz", "-C", folder], check=True)
+    with tarfile.open(FOLDER / "worker.tar.xz") as archive:
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)  # From Python 3.11.4.
+        archive.extractall(folder)
 
     (folder / "bin").mkdir()
     (folder / "bin" / "gradcoord").symlink_to(folder / "python" / "gradcoord" / "bin" / "gradcoord")

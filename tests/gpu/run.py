@@ -105,7 +105,7 @@ def find_card():
 def open_pack(folder):
     try:
         wheel = pack.unpack(folder)
-    except (OSError, subprocess.CalledProcessError) as error:
+    except Exception as error:  # A damaged pack must not hide the kernels' results.
         return Outcome("pack", False, str(error))
     return Outcome("pack", True, wheel.name)
 
