@@ -8,7 +8,7 @@ COPY . .
 RUN deploy/docker/stage /out gradcoord gradcoord-worker
 
 FROM build AS wheel
-RUN scripts/wheel
+RUN scripts/wheel --local
 
 FROM debian:12-slim AS worker
 COPY --from=build /out/packages.txt /tmp/

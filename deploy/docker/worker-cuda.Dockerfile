@@ -8,7 +8,7 @@ COPY . .
 RUN deploy/docker/stage /out gradcoord gradcoord-worker
 
 FROM build AS wheel
-RUN scripts/wheel
+RUN scripts/wheel --local
 
 # This base has cuBLAS, which the worker loads for --device cuda.
 FROM nvidia/cuda:12.8.1-runtime-ubuntu24.04 AS worker

@@ -1,6 +1,8 @@
-"""One of two ranks of a step on an installed package. scripts/check-install runs it."""
+"""One of two ranks of a step on an installed package. See scripts/lib/installed.sh."""
 
+import importlib
 import math
+import os
 import re
 import subprocess
 import sys
@@ -8,18 +10,30 @@ from pathlib import Path
 
 import numpy as np
 
+# Each of these brings its own C++ libraries. One rank loads them before ours, and one after.
+if "--torch" in sys.argv and os.environ["RANK"] == "0":
+    for module in ("torch", "grpc", "google.protobuf.descriptor_pb2"):
+        importlib.import_module(module)
+
 import gradcoord
 
-# What every manylinux system has.
-SYSTEM = {"libc", "libm", "libdl", "libpthread", "librt", "libgcc_s", "libstdc++", "libz"}
+PACKAGE = Path(gradcoord.__file__).parent
+# What every manylinux system has, less the C++ runtime, which is too old on some.
+SYSTEM = re.compile(
+    r"/(ld-linux.*|lib(c|m|anl|dl|pthread|rt|resolv|gcc_s)\.so\.\d|(lib)?python[^/]*)$"
+)
 
 
-def check_self_contained(program):
-    listing = subprocess.run(["ldd", program], capture_output=True, text=True, check=True).stdout
-    found = dict(re.findall(r"(\S+) => (\S+)", listing))
-    assert any(name.startswith("libgrpc") for name in found), listing
-    for name, path in found.items():
-        assert name.partition(".")[0] in SYSTEM or "/gradcoord.libs/" in path, listing
+def check_self_contained(*command):
+    """No symbol passes between the package and another library, though one is loaded first."""
+    env = os.environ | {"LD_DEBUG": "bindings", "LD_BIND_NOW": "1", "LD_PRELOAD": "libstdc++.so.6"}
+    log = subprocess.run(command, env=env, capture_output=True, text=True, check=True).stderr
+    bindings = re.findall(r"binding file (.+) \[0\] to (.+) \[0\]: \w+ symbol `(.+)'", log)
+    assert any("libgrpc" in provider for _, provider, _ in bindings), log[-2000:]
+    for *files, symbol in bindings:
+        # The prefix also matches gradcoord.libs.
+        others = [file for file in files if not file.startswith(str(PACKAGE))]
+        assert len(others) != 1 or SYSTEM.search(others[0]), (files, symbol)
 
 
 def numpy_step():
@@ -37,7 +51,10 @@ def numpy_step():
 def torch_step():
     import grpc
     import torch
+    from google.protobuf import descriptor_pb2
 
+    message = descriptor_pb2.FileDescriptorProto(name="a")
+    assert message.FromString(message.SerializeToString()).name == "a"
     grpc.insecure_channel("127.0.0.1:1").close()
     torch.distributed.init_process_group("gloo")
     rank = torch.distributed.get_rank()
@@ -52,11 +69,11 @@ def torch_step():
 
 
 def main():
-    assert Path(gradcoord.__file__).is_relative_to(sys.prefix), gradcoord.__file__
+    assert PACKAGE.is_relative_to(sys.prefix), PACKAGE
     result = torch_step() if "--torch" in sys.argv else numpy_step()
     if "--self-contained" in sys.argv:
-        check_self_contained(gradcoord._native.__file__)
-        check_self_contained(Path(gradcoord.__file__).with_name("bin") / "gradcoord")
+        check_self_contained(sys.executable, "-c", "import gradcoord")
+        check_self_contained(PACKAGE / "bin" / "gradcoord", "--version")
     print(f"norm {result.norm}, weight {result.weight}")
 
 
