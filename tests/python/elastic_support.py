@@ -174,7 +174,7 @@ def in_child(folder, function, *arguments):
     faulthandler.register(signal.SIGUSR2)
     logging.getLogger("gradcoord").setLevel(logging.INFO)
     logging.getLogger("gradcoord").addHandler(logging.StreamHandler())
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", GRADCOORD_THREADS="1")
+    os.environ.update(GRADCOORD_THREADS="1")
     torch.set_num_threads(1)
     function(folder, *arguments)
 

@@ -72,6 +72,7 @@ class Stream:
         self.id = next(_numbers)
         self.collectives = []
         self.is_aborted = False
+        self.work_s = 0.0  # How long the card computes before each collective.
         self.changed = threading.Condition()
         self._queue = queue.SimpleQueue()
         threading.Thread(target=self._run, daemon=True).start()
@@ -112,6 +113,7 @@ class Stream:
     def _run(self):
         while True:
             collective, operation, arguments = self._queue.get()
+            time.sleep(self.work_s)
             copies = tree_map_only(torch.Tensor, lambda each: each.detach().clone(), arguments)
             try:
                 dist.Work.unbox(tree_leaves(operation(*copies))[-1]).wait()
@@ -136,9 +138,9 @@ class Engine(TorchDispatchMode):
     def wait(self, memory=None):
         self.streams[-1].wait(memory)
 
-    @property
-    def is_busy(self):
-        return any(each.finished is None for each in self.streams[-1].collectives)
+    def is_idle(self):
+        stream = self.streams[-1]
+        return stream.is_aborted or all(each.finished is not None for each in stream.collectives)
 
     def abort(self, group):
         self.aborted_groups.append(group)
@@ -206,7 +208,7 @@ def install(card_only=False):
     after_waiting(gradcoord, "clip")
     after_waiting(torch.Tensor, "tolist")
     after_waiting(torch.Tensor, "numpy")
-    _breaking.wait_for_stream = engine.wait
+    _breaking.wait_for_stream, _breaking.is_stream_idle = engine.wait, engine.is_idle
     c10d.ProcessGroupGloo.name = lambda _: "nccl"
     c10d._dump_fr_trace = c10d._dump_nccl_trace = engine.dump
     dist.ProcessGroup.abort = lambda group: engine.abort(group)

@@ -39,9 +39,8 @@ def address(serve):
 
 
 @pytest.fixture
-def alone(address, monkeypatch):
+def alone(address):
     """run_elastic in this process."""
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     pool = {"address": address, "min_workers": 1, "max_workers": 1, "backend": "gloo"}
     return lambda train, **options: gradcoord.torch.run_elastic(train, **pool | options)
 

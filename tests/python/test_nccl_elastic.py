@@ -5,6 +5,7 @@ import os
 import pickle
 import signal
 import threading
+import time
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ from gradcoord.torch._internals import groups
 
 import queued_engine
 from elastic_support import spring
+from processes import wait_for
 from stepper_support import whole
 
 STEPS, FATAL_STEP, ROWS, RATE = 6, 3, 6, 0.05
@@ -57,8 +59,10 @@ def work(folder, loop, options):
         else:
             model = DistributedDataParallel(inner, gradient_as_bucket_view=True)
         optimizer = torch.optim.SGD(model.parameters(), RATE)
-        stepper = gradcoord.torch.Stepper(model, None) if loop in ("stepper", "fsdp") else None
-        state = {"model": model} | ({} if loop == "by hand" else {"optimizer": optimizer})
+        stepper = (
+            gradcoord.torch.Stepper(model, None) if loop in ("stepper", "logging", "fsdp") else None
+        )
+        state = {"model": model} | ({} if loop.startswith("by hand") else {"optimizer": optimizer})
         for step in epoch.steps(STEPS, **state):
             print("step", step, "of", epoch.world_size)
             rows = epoch.share(rows_of(step))
@@ -69,6 +73,8 @@ def work(folder, loop, options):
             if step == FATAL_STEP:
                 engine.wait()  # So that its earlier sums are over.
                 spring(folder, "sum")
+                if loop == "logging" and epoch.world_size == 3:  # Loading data, in no collective.
+                    wait_for(lambda: epoch.job._alarm)
             if stepper is not None:
                 stepper.backward(loss_sum(model, rows), len(rows))
                 stepper.finish()
@@ -76,8 +82,16 @@ def work(folder, loop, options):
                 (loss_sum(model, rows) * epoch.world_size / ROWS).backward()
             if loop == "clip":
                 gradcoord.torch.clip_grad_norm_(model.parameters(), 1e6)
-            optimizer.step()
+            if loop == "by hand, unseen":
+                for parameter in inner.parameters():
+                    parameter.data -= RATE * parameter.grad
+            else:
+                optimizer.step()
             optimizer.zero_grad()
+            if loop == "logging" and step == FATAL_STEP - 1:  # Just after the recorder's poll.
+                time.sleep(queued_engine.POLL_S - time.monotonic() % queued_engine.POLL_S)
+            if loop in ("logging", "by hand, unseen"):
+                dist.all_reduce(torch.ones(1))
         return whole(inner.weight).flatten().tolist()
 
     engine = queued_engine.install()
@@ -101,7 +115,7 @@ def lose_one_of_three(pool, serve, loop, **options):
     return survivors
 
 
-@pytest.mark.parametrize("loop", ["stepper", "clip", "plain"])
+@pytest.mark.parametrize("loop", ["stepper", "logging", "clip", "plain"])
 def test_survivors_repeat_the_step_whose_sum_was_aborted(pool, serve, loop):
     survivors = lose_one_of_three(pool, serve, loop)
     check_weights(survivors)
@@ -109,7 +123,7 @@ def test_survivors_repeat_the_step_whose_sum_was_aborted(pool, serve, loop):
         assert f"goes on at step {FATAL_STEP}, from rank" in worker.output
 
 
-@pytest.mark.parametrize("loop", ["two updates", "by hand", "fsdp"])
+@pytest.mark.parametrize("loop", ["two updates", "by hand", "by hand, unseen", "fsdp"])
 def test_state_that_an_aborted_sum_may_have_reached_is_given_up(pool, serve, loop, tmp_path):
     survivors = lose_one_of_three(pool, serve, loop, checkpoint=tmp_path / "a", checkpoint_every=2)
     check_weights(survivors, updates=2 if loop == "two updates" else 1)
@@ -200,6 +214,7 @@ def test_torchs_own_communicators_form_through_the_loop():
     [
         ("nccl", None, 2, "1", 2),
         ("cpu:gloo,cuda:nccl", None, None, "1", 1),
+        ("nccl", None, 0, "1", 1),
         (None, None, None, None, 0),
         ("nccl", torch.device("cuda", 3), 2, "1", 3),
         ("gloo", None, None, "1", None),

@@ -111,11 +111,23 @@ def optimizer_in_a_guard(model, optimizer):
     return step
 
 
-def clip_in_a_guard(model, _):
+def closure_in_a_guard(model, optimizer):
+    def step(fail):
+        with guard():
+            optimizer.step(lambda: loss_sum(model, fail).backward())
+
+    return step
+
+
+def largest_element_in_a_guard(model, optimizer):
+    return clip_in_a_guard(model, optimizer, "inf")
+
+
+def clip_in_a_guard(model, _, order=2):
     def step(fail):
         with guard():
             loss_sum(model, fail).backward()
-            clip_grad_norm_(model.parameters(), 1.0)
+            clip_grad_norm_(model.parameters(), 1.0, order)
             with torch.no_grad():
                 for parameter in model.parameters():
                     parameter -= parameter.grad
@@ -157,7 +169,9 @@ CASES = {
         (stepper_and_a_wait_of_the_callers, [ddp]),
         (stepper_in_a_guard, [ddp, fsdp]),
         (optimizer_in_a_guard, [ddp, fsdp]),
+        (closure_in_a_guard, [ddp]),
         (clip_in_a_guard, [ddp, fsdp]),
+        (largest_element_in_a_guard, [ddp]),
         (guard_with_nothing_after_the_collective, [ddp]),
     ]
     for wrap in wraps
@@ -249,7 +263,40 @@ def test_a_collective_that_the_recorder_has_not_seen_finish_is_not_stuck():
     assert run_ranks(finished_but_unrecorded, WORLD) == [(True, 3)] * WORLD
 
 
-def killed(rank):
+def with_the_old_wrapper(rank):
+    queued_engine.install()
+    model = ddp(nn.Linear(3, 4))
+    stepper, errors = Stepper(model, replica_check="off"), []
+    for fail in (rank == 1, False):
+        with caught() as result, guard():
+            stepper.backward(loss_sum(model, fail), 2)
+            stepper.finish()
+        errors.append(str(result.error))
+        assert not engine_intact()
+    return errors
+
+
+def test_a_wrapper_whose_group_was_aborted_never_makes_another_step():
+    for first, second in run_ranks(with_the_old_wrapper, WORLD):
+        assert "on purpose" in first and "DDP's process group was aborted" in second
+
+
+def bad_weight_behind_a_long_queue(rank):
+    engine = queued_engine.install()
+    model = ddp(nn.Linear(3, 4))
+    stepper = Stepper(model)
+    engine.streams[-1].work_s = 2.0
+    with caught() as result:
+        stepper.backward(loss_sum(model, False), -1 if rank == 1 else 2)
+        stepper.finish()
+    return result.error.ranks, engine_intact()
+
+
+def test_a_bad_weight_keeps_the_engine_however_far_the_host_is_ahead():
+    assert run_ranks(bad_weight_behind_a_long_queue, WORLD) == [([1], True)] * WORLD
+
+
+def killed(rank, wait_first):
     queued_engine.install()
     model = ddp(nn.Linear(3, 4))
     stepper = Stepper(model)
@@ -260,13 +307,17 @@ def killed(rank):
     if rank == 1:
         os.kill(os.getpid(), signal.SIGKILL)
     with caught() as result:
-        stepper.backward(loss_sum(model, False), 2)
+        loss = loss_sum(model, False)
+        if wait_first:  # Reading the loss waits for the forward's collectives, such as FSDP's.
+            dist.all_reduce(torch.ones(1))
+        stepper.backward_sum(loss, 2) if wait_first else stepper.backward(loss, 2)
         stepper.finish()
     return result.error
 
 
-def test_a_stepper_names_a_rank_that_died_in_its_sum():
-    error = run_ranks(killed, WORLD, may_die=[1])[0]
+@pytest.mark.parametrize("wait_first", [False, True])
+def test_a_stepper_names_a_rank_that_died_in_a_collective(wait_first):
+    error = run_ranks(killed, WORLD, wait_first, may_die=[1])[0]
     assert type(error) is gradcoord.MembershipChanged and error.ranks == [1]
 
 

@@ -233,6 +233,22 @@ def test_elastic_pool_that_starts_beside_its_coordinator_gains_a_host(hosts, ser
     assert said(workers) == ["1 lo\n2 eth0\n2 None", "2 eth0\n2 None"]
 
 
+def test_elastic_pool_uses_an_interfaces_second_address(hosts, serve_on, script):
+    source = """
+        import torch, torch.distributed as dist, gradcoord.torch
+        def train(epoch):
+            dist.all_reduce(total := torch.ones(1), group=dist.new_group([0, 1]))
+            return int(total)
+        print(gradcoord.torch.run_elastic(train, min_workers=2, max_workers=2))
+    """
+    made = [hosts.add(f"node{number}") for number in range(2)]
+    for number, host in enumerate(made, start=1):
+        hosts.plug(host, "eth0", f"192.168.{number}.1/24", f"10.0.0.{number}/24")
+    serve_on(made[0])
+    env = {"GRADCOORD_ADDRESS": "10.0.0.1:7411"}
+    assert said([script(host, source, env=env) for host in made]) == ["2", "2"]
+
+
 def test_torchruns_workers_meet_and_use_gloo(hosts, serve_on, script):
     source = """
         import os, torch, torch.distributed as dist

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -45,7 +46,7 @@ def checked_group(group: Group | None) -> Group:
     return group
 
 
-def complete_collectives(*_: object) -> None:
+def complete_collectives() -> None:
     """Inside `guarded`: waits for those that are queued, and raises if one was aborted."""
     _breaking.wait_for_stream()
     _lookout.refuse_cut_short()
@@ -58,7 +59,23 @@ def confirm_collectives(group: Group, tag: str) -> None:
     _breaking.note_confirmed()
 
 
-_before_update = not_compiled(complete_collectives)
+@not_compiled
+def _before_update(
+    _: object, arguments: tuple[Any, ...], keywords: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+    complete_collectives()
+    closure = keywords.get("closure", arguments[1] if len(arguments) > 1 else None)
+    if not callable(closure):
+        return None
+
+    def completed() -> object:  # It runs a backward of its own, inside the optimizer's step.
+        loss = closure()
+        complete_collectives()
+        return loss
+
+    if "closure" in keywords:
+        return arguments, keywords | {"closure": completed}
+    return (arguments[0], completed, *arguments[2:]), keywords
 
 
 @contextlib.contextmanager

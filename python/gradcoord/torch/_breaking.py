@@ -4,16 +4,17 @@ Gloo raises when it is broken. NCCL only ends its waits, and leaves buffers that
 So each break notes the collectives that it cut short, and nothing may be applied that follows one.
 """
 
-import math
 import threading
 import time
 import weakref
 
-import torch
 import torch.distributed as dist
 
 from gradcoord.torch._internals import groups, recorder
 from gradcoord.torch._internals.recorder import Entry
+
+# NCCL's recorder learns that a collective has finished up to a second late.
+RECORDER_LAG_S = 1.25
 
 _lock = threading.RLock()
 _broken: "weakref.WeakSet[dist.ProcessGroup]" = weakref.WeakSet()
@@ -21,9 +22,10 @@ _broken: "weakref.WeakSet[dist.ProcessGroup]" = weakref.WeakSet()
 _aborted: list[dist.ProcessGroup] = []
 # The back ends and ids of broken groups, whose entries stay open.
 _forgotten: set[tuple[str, int]] = set()
-# When this rank entered each collective that a break cut short, and was last sure of all before.
-_cut_short_ns: set[int] = set()
-_confirmed_ns = 0
+# The collectives that a break has cut short.
+_cut_short: set[Entry] = set()
+# When this rank was last sure of all its collectives, and when it last built on them for good.
+_confirmed_ns = _committed_ns = 0
 
 
 def process_groups() -> list[dist.ProcessGroup]:
@@ -64,6 +66,7 @@ def break_engine() -> None:
     """Ends every pending collective of this rank, and makes later ones fail, in all its groups."""
     with _lock:
         live = groups.registered()
+        _await_committed(live)
         # Before any wait ends: the thread that it frees asks at once.
         _broken.update(live)
         _note_cut_short(live)
@@ -78,28 +81,52 @@ def break_engine() -> None:
         _forgotten.update((each.backend, each.group_id) for each in recorder.open_entries(live))
 
 
+def _await_committed(live: list[dist.ProcessGroup]) -> None:
+    """State is lost if one of these is cut short, so the recorder gets time to catch up."""
+    deadline = time.monotonic() + RECORDER_LAG_S
+    while time.monotonic() < deadline and any(
+        each.is_silent and _confirmed_ns < each.entered_ns < _committed_ns
+        for each in open_collectives(live)
+    ):
+        time.sleep(0.025)
+
+
 def _note_cut_short(live: list[dist.ProcessGroup]) -> None:
-    _cut_short_ns.update(entry.entered_ns for entry in open_collectives(live))
-    if live and not recorder.is_on():
-        _cut_short_ns.add(time.time_ns())
+    _cut_short.update(open_collectives(live))
+    for group in () if recorder.is_on() else live:  # Any of them may be in one.
+        _cut_short.update(Entry(name, "", 0, 0, time.time_ns()) for name in groups.backends(group))
 
 
-def has_cut_short(before_ns: float = math.inf) -> bool:
-    """Whether a break has ended a collective that was entered since `note_confirmed`."""
-    if not _cut_short_ns:
-        return False
+def cut_short() -> list[Entry]:
+    """The collectives that a break has ended, of those entered since `note_confirmed`."""
+    if not _cut_short:
+        return []
     with _lock:
-        return any(_confirmed_ns < entered < before_ns for entered in _cut_short_ns)
+        return [each for each in _cut_short if each.entered_ns > _confirmed_ns]
+
+
+def spoilt_a_commit() -> bool:
+    return any(each.entered_ns < _committed_ns for each in cut_short())
 
 
 def note_confirmed() -> None:
     """The stream has run dry, and a round has then shown that no rank's engine was broken."""
     global _confirmed_ns
     _confirmed_ns = time.time_ns()
-    _cut_short_ns.clear()
+    _cut_short.clear()
+
+
+def note_committed() -> None:
+    """State that outlives a failure now depends on every collective so far, finished or not."""
+    global _committed_ns
+    _committed_ns = time.time_ns()
 
 
 def wait_for_stream() -> None:
-    """Returns when the collectives that the current stream waits for are over, well or not."""
-    if torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing():  # type: ignore[no-untyped-call]
-        torch.cuda.current_stream().synchronize()
+    """Returns when the collectives that this thread's streams wait for are over, well or not."""
+    for stream in groups.streams():
+        stream.synchronize()
+
+
+def is_stream_idle() -> bool:
+    return all(stream.query() for stream in groups.streams())

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 import gradcoord
+from gradcoord.torch._abort import complete_collectives
 from gradcoord.torch._clip_meshes import clip_over_meshes, is_distributed
 from gradcoord.torch._clip_scaling import PLAIN, Request, conclude, is_readable, readable
 from gradcoord.torch._internals.tensors import is_dtensor
-from gradcoord.torch._lookout import refuse_cut_short
+from gradcoord.torch._lookout import is_watching, refuse_cut_short
 
 
 def clip_grad_norm_(
@@ -55,6 +56,8 @@ def clip_grad_norm_(
                 return norm
         norm = torch.nn.utils.get_total_norm(gradients, norm_type, error_if_nonfinite, foreach)
         torch.nn.utils.clip_grads_with_norm_(listed, max_norm, norm, foreach)
+        if is_watching():
+            complete_collectives()
         return norm
 
 

@@ -58,6 +58,7 @@ def clip_over_meshes(
             # The caller cannot reach this job to rejoin it, so the next call makes another.
             job.close()
         raise
+    refuse_cut_short()  # A failure of another job than this one does not fail its round.
     if not distributed:
         return norm
     mesh = max(meshes, key=lambda each: each.size())

@@ -58,8 +58,8 @@ def run_elastic(
         checkpoint: A folder that all workers share. Sharded state needs one.
         checkpoint_every, keep: The steps between checkpoints, and how many to keep.
         backend: For `init_process_group`.
-        device_id: This worker's GPU, which becomes the current one. By default the current one if
-            CUDA is in use, or else that of LOCAL_RANK, or else the first.
+        device_id: This worker's GPU, which becomes the current one. By default the one that was
+            set, unless that is the first, or else that of LOCAL_RANK.
         connection: For `gradcoord.connect`, such as `address` and `job`.
     """
     if not callable(train):

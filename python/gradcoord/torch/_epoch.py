@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-import time
 import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol, Self, TypeVar
@@ -63,8 +62,8 @@ class Epoch:
         self._saved = 0
         self._in_step = False
         self._has_updated = False
-        self._job_steps = 0
-        self._committed_ns = 0
+        self._job_steps = job._steps
+        self._has_stepper = False
 
     def steps(self, total: int, /, **state: Stateful) -> Iterator[int]:
         """Restores `state`, and yields the numbers of the steps that are left, from 0 to `total`.
@@ -83,6 +82,7 @@ class Epoch:
             )
         every = checkpoints and checkpoints.every
         self._agree(f"{total} steps, checkpoint_every={every} and the state {sorted(state)}")
+        self._has_stepper = self.job._steps != self._job_steps  # Making one is a step.
         self._restore(held)
         confirm_collectives(self.job, "restored")
         held.mark()
@@ -107,7 +107,8 @@ class Epoch:
         if self._in_step and self._state is not None:
             self._state.mark()
             self.step += 1
-            self._in_step, self._committed_ns = False, time.time_ns()
+            self._in_step = False
+            _breaking.note_committed()
 
     def __repr__(self) -> str:
         return f"<gradcoord.torch.Epoch {self.number}: rank {self.rank} of {self.world_size}>"
@@ -208,13 +209,16 @@ class Epoch:
             return False
         if self._state.optimizers:
             return self._has_updated
-        return self.job._steps != self._job_steps or self._state.was_updated_by_hand()
+        if self.job._steps != self._job_steps or self._state.was_updated_by_hand():
+            return True
+        # A write to `.data` leaves no trace, and only a Stepper stops one after an aborted sum.
+        return not self._has_stepper and any(each.is_silent for each in _breaking.cut_short())
 
     def _hand_over(self) -> None:
         """Leaves the worker with the state between two steps, if it has that whole."""
         if self._state is not None and not self._state.is_sharded:
             # A step may have been committed while a collective of it was only queued.
-            is_spoilt = _breaking.has_cut_short(before_ns=self._committed_ns)
+            is_spoilt = _breaking.spoilt_a_commit()
             if is_spoilt or self._is_torn():
                 _log.warning(
                     "step %d failed after its update began, so this worker's state is lost. Call "

@@ -16,7 +16,7 @@ from torch.distributed.constants import default_pg_timeout
 from gradcoord import Error, Job, MembershipChanged, StallError, Unavailable
 from gradcoord.torch import _breaking, _clip_layouts, _clip_meshes
 from gradcoord.torch._internals import groups, tensors
-from gradcoord.torch._network import reachable
+from gradcoord.torch._network import is_gloo_configured, reachable
 from gradcoord.torch._store import EpochStore
 
 # For ranks that are all present to open their sockets. It also ends a thread that was abandoned.
@@ -33,6 +33,7 @@ class EpochEngine:
         self._store = EpochStore(job)
         self._store.set_timeout(default_pg_timeout)
         self._failed = threading.Event()
+        self._gloo_address: str | None = None  # Unless the user has chosen an interface.
         self._groups: list[dist.ProcessGroup] = []
 
     @contextlib.contextmanager
@@ -43,11 +44,13 @@ class EpochEngine:
         os.environ.setdefault("TORCH_NCCL_USE_COMM_NONBLOCKING", "1")
         device_id = _choose_card(backend, device_id)
         excepthook = sys.excepthook  # Each init_process_group wraps it.
+        binds_gloo = not is_gloo_configured()
         with (
             self._job.watch(self._on_failure),
-            reachable(self._job),
+            reachable(self._job, binds_gloo=binds_gloo) as address,
             groups.forming_through(self._form_gloo, self._form),
         ):
+            self._gloo_address = address if binds_gloo else None
             try:
                 dist.init_process_group(
                     backend,
@@ -92,7 +95,11 @@ class EpochEngine:
             return
         store, rank, size = place
         _wait_for_all(store, rank, size, timeout)
-        self._form(build, gloo, *place, **options | {"timeout": min(timeout, _CONNECT_TIMEOUT)})
+        brief = min(timeout, _CONNECT_TIMEOUT)
+        if self._gloo_address is None:
+            self._form(build, gloo, *place, **options | {"timeout": brief})
+        else:  # Of an interface Gloo takes the first address, which peers may not reach.
+            self._form(build, gloo, *place, groups.gloo_options(self._gloo_address, brief))
         gloo.set_timeout(timeout)
 
     def _form(self, call: _Call, *arguments: object, **keywords: object) -> object:
@@ -138,7 +145,7 @@ def _choose_card(
         return device_id
     if backend is not None and "nccl" not in backend.lower():
         return None
-    if not _uses_cuda():
+    if not _uses_cuda() or torch.cuda.current_device() == 0:  # Any query of CUDA leaves it at 0.
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
     return (
         torch.device("cuda", torch.cuda.current_device()) if groups.binds_card_by_rank() else None

@@ -1,6 +1,7 @@
 """Watches for a rank that waits in the engine for a peer that has failed, and brings it out."""
 
 import contextlib
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -13,8 +14,8 @@ from gradcoord.torch._internals import recorder
 
 # After a failure, a collective is stuck once it has been seen open for this long,
 _PATIENCE_S = 0.25
-# and is this old. NCCL's recorder learns that one has finished up to a second late.
-_GLOO_AGE_S, _NCCL_AGE_S = 0.5, 1.25
+# and is this old, or on NCCL as old as its recorder's lag.
+_GLOO_AGE_S = 0.5
 # Where a wait may go unrecorded, a rank that stays in the block this long is taken to wait.
 _BLIND_PATIENCE_S = 5.0
 _POLL_S = 0.025
@@ -34,23 +35,31 @@ def watching(job: Job) -> Iterator[None]:
             yield
     finally:
         _watched.remove(job)
-        lookout.stop()
+        # The collector may close a block on any thread, which may hold what the lookout wants.
+        lookout.stop(wait=not isinstance(sys.exception(), GeneratorExit))
+
+
+def is_watching() -> bool:
+    return bool(_watched)
 
 
 def refuse_cut_short() -> None:
     """In such a block, after a wait for the stream: if a break ended it, raises as Gloo would."""
-    if _breaking.has_cut_short() and any(job._alarm for job in _watched) and _breaking.is_broken():
+    if _breaking.cut_short() and any(job._alarm for job in _watched) and _breaking.is_broken():
         raise dist.DistBackendError("a collective was aborted, because the job has failed")
 
 
 def settle() -> None:
     """Breaks the engine if a collective is left over, which the next one would be mixed with."""
-    suspects = _Suspects(None)
-    while not suspects.any_stuck():
-        if not suspects:
-            return
+    suspects, caught_up = _Suspects(None), time.monotonic() + _breaking.RECORDER_LAG_S
+    while (is_stuck := suspects.any_stuck()) or suspects:
+        # If the stream waits for none of them, an old one may only just have finished.
+        may_be_stale = any(isinstance(each, recorder.Entry) and each.is_silent for each in suspects)
+        if is_stuck and not (
+            may_be_stale and time.monotonic() < caught_up and _breaking.is_stream_idle()
+        ):
+            return _breaking.break_engine()
         time.sleep(_POLL_S)
-    _breaking.break_engine()
 
 
 class _Suspects(dict[object, float]):
@@ -65,7 +74,7 @@ class _Suspects(dict[object, float]):
         patience: dict[object, float] = {}
         for entry in _breaking.open_collectives(live):
             age_s = max(time.time_ns() - entry.entered_ns, 0) / 1e9
-            old_s = _GLOO_AGE_S if entry.backend == "gloo" else _NCCL_AGE_S
+            old_s = _breaking.RECORDER_LAG_S if entry.is_silent else _GLOO_AGE_S
             patience[entry] = max(_PATIENCE_S, old_s - age_s)
         if live and self._thread is not None and not recorder.sees_all(live):
             patience[None] = _BLIND_PATIENCE_S
@@ -98,11 +107,10 @@ class _Lookout:
                 )
                 self._thread.start()
 
-    def stop(self) -> None:
+    def stop(self, *, wait: bool) -> None:
         with self._lock:
             self._stop.set()
-        # The collector may end a block, on any thread.
-        if self._thread not in (None, threading.current_thread()):
+        if wait and self._thread is not None:
             self._thread.join()
 
     def _look(self) -> None:

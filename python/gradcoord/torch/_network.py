@@ -20,16 +20,17 @@ _NCCL = "NCCL_SOCKET_IFNAME"
 
 
 @contextlib.contextmanager
-def reachable(job: Job, preferred: str = "") -> Iterator[str]:
+def reachable(job: Job, preferred: str = "", *, binds_gloo: bool = False) -> Iterator[str]:
     """Groups that are made inside listen where the other ranks of the job's epoch can reach them.
 
     It gives this rank's IP address, waits for no other rank, and leaves the user's own settings
     alone. `preferred` is an address that the user gave. Unavailable if other hosts cannot reach
-    this one. Child processes inherit the choice.
+    this one. Child processes inherit the choice. With `binds_gloo`, the caller will tell Gloo the
+    address itself.
     """
     ip, interface, outward = job._membership.find_endpoint(preferred)
     chosen = {}
-    if not os.environ.get(_GLOO) and _gloo_needs(interface, ip):
+    if not is_gloo_configured() and (binds_gloo or _gloo_needs(interface, ip)):
         chosen[_GLOO] = interface
     # NCCL reads it once in a process, so it must also suit a later epoch that has more hosts.
     if outward and not _is_nccl_configured():
@@ -57,6 +58,10 @@ def _gloo_needs(interface: str, ip: str) -> bool:
         *(ip, first, interface, ip),
     )
     return True
+
+
+def is_gloo_configured() -> bool:
+    return bool(os.environ.get(_GLOO))
 
 
 def _is_nccl_configured() -> bool:

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from gradcoord import ArgumentError, Group
-from gradcoord.torch._abort import checked_group
+from gradcoord.torch._abort import checked_group, complete_collectives
 from gradcoord.torch._collectives import AllToAll, Gather
 from gradcoord.torch._scope_checks import check_counts, check_dim, check_role, check_tensor
 from gradcoord.torch._scope_graph import Graph
@@ -174,6 +174,7 @@ class Scope:
         try:
             with self._stages.guard():
                 yield
+                complete_collectives()
                 # Without this a rank could leave before it hears that a peer's backward failed.
                 self._group.barrier(tag="scope: the end of the block")
         finally:

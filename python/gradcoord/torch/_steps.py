@@ -52,10 +52,7 @@ class Steps:
 
     def open(self, *, by_caller: bool) -> Window:
         """`by_caller`: whether the caller may have run a backward since the last step."""
-        if self._watch is None and not self._alone:
-            # With NCCL the host leaves backward at once, and may wait anywhere up to the round.
-            self._watch = contextlib.ExitStack()
-            self._watch.enter_context(_lookout.watching(self.group.job))
+        self._start_watching()
         if self.window is None:
             self.gradients.drop_finished(unless_changed=by_caller)
             self.window = Window(self.scaling.scale())
@@ -154,7 +151,7 @@ class Steps:
             buffers = gradients.reduce(keep_wide=not scaling.fused)
         self.window = None
         try:
-            with failing_together(self.group):
+            with failing_together(self.group), _after_the_sums():
                 window.settle()
                 gradients.check(buffers, unscaling=window.scale != 1 and not scaling.fused)
                 scaling.check(gradients.names, window.scale)
@@ -211,6 +208,12 @@ class Steps:
             pending._microbatch = None
         self.gradients.clear()
 
+    def _start_watching(self) -> None:
+        """With NCCL the host leaves a collective at once, and may wait anywhere up to the round."""
+        if self._watch is None and not self._alone:
+            self._watch = contextlib.ExitStack()
+            self._watch.enter_context(_lookout.watching(self.group.job))
+
     def _stop_watching(self) -> None:
         watch, self._watch = self._watch, None
         if watch is not None:
@@ -219,6 +222,7 @@ class Steps:
     def _add(
         self, microbatch: Microbatch, *, wait: bool, by_caller: bool
     ) -> tuple[Window, bool | Tensor]:
+        self._start_watching()
         # A window opens only once the microbatch is accepted, so that a refusal changes nothing.
         added = self.window or Window(1.0)
         has_weight = microbatch.add_to(added, wait=wait, needs_graph=not by_caller)
@@ -251,3 +255,13 @@ class Steps:
         except ReplicaError as error:
             error.args = (f"{error}{_REPLICA_HINT}",)
             raise
+
+
+@contextlib.contextmanager
+def _after_the_sums() -> Iterator[None]:
+    """Holds an exception back until the queued sums are over, so that none is taken for stuck."""
+    try:
+        yield
+    except Exception:
+        _breaking.wait_for_stream()
+        raise

@@ -47,6 +47,7 @@ class Reducer:
             "reducer.prepare_for_forward",
         )
         self._module: Any = module
+        self._is_spent = False
 
     def unsupported_feature(self) -> str | None:
         """One under which a hook cannot make it sum."""
@@ -73,7 +74,8 @@ class Reducer:
         """A reducer takes one hook, and keeps the parameters that it was built with."""
         module = self._module
         module.reducer._remove_autograd_hooks()
-        if not dist.is_initialized():  # An abort has dropped the groups, so the wrapper is spent.
+        self._is_spent = not dist.is_initialized()  # An abort has dropped torch's groups.
+        if self._is_spent:
             return
         module._ddp_init_helper(list(is_sparse), list(is_sparse.values()), {}, module.static_graph)
         module._has_rebuilt_buckets = False
@@ -91,6 +93,11 @@ class Reducer:
 
     def begin_forward(self) -> None:
         """The collectives of DDP's forward: the order of the buckets, and the buffers."""
+        if self._is_spent:
+            raise dist.DistBackendError(
+                "DDP's process group was aborted. Make the process groups again, and then the "
+                "wrapper and the Stepper"
+            )
         module = self._module
         module._has_rebuilt_buckets |= module.reducer._rebuild_buckets()
         if module.will_sync_module_buffers():

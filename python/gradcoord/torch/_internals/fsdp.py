@@ -145,7 +145,7 @@ def _post_backward(group: Any, *_: object) -> None:  # noqa: ANN401
         # One sum takes gradients of one type, and those that were kept are in `reduce_dtype`.
         any_kept = any(each.unsharded_accumulated_grad is not None for each in group.fsdp_params)
         for each, whole in _gathered(group):
-            if whole.requires_grad and each.unsharded_accumulated_grad is None:
+            if each.sharded_param.requires_grad and each.unsharded_accumulated_grad is None:
                 if whole.grad is None:
                     whole.grad = torch.zeros_like(whole)
                 if any_kept:

@@ -26,7 +26,9 @@ def check() -> None:
         "_abort_process_group _get_object_coll_device _world.group_count _world.pg_map "
         "ProcessGroup._device_types ProcessGroup._get_backend",
     )
-    require(torch, "_C._distributed_c10d.ProcessGroupGloo._Options._devices")
+    require(dist, "ProcessGroupGloo._Options._devices ProcessGroupGloo._Options._timeout")
+    if torch.version.cuda is not None:
+        require(torch, "_C._cuda_hasPrimaryContext")
 
 
 def registered() -> list[dist.ProcessGroup]:
@@ -41,9 +43,19 @@ def backends(group: dist.ProcessGroup) -> dict[str, Any]:
 
 def device_for(group: dist.ProcessGroup | None, device: torch.device) -> torch.device:
     """Where a tensor on `device` must be to travel in the group. NCCL takes none from the CPU."""
-    if device.type == "cpu":
-        return torch.device(distributed_c10d._get_object_coll_device(group))
-    return device
+    if device.type != "cpu":
+        return device
+    kind = distributed_c10d._get_object_coll_device(group)
+    bound = (group or registered()[0]).bound_device_id
+    return bound if bound is not None and bound.type == kind else torch.device(kind)
+
+
+def streams() -> list[torch.cuda.Stream]:
+    """This thread's, on each GPU that the process uses: the current GPU may not be the model's."""
+    if not torch.cuda.is_initialized() or torch.cuda.is_current_stream_capturing():  # type: ignore[no-untyped-call]
+        return []
+    cards = filter(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count()))
+    return [torch.cuda.current_stream(card) for card in cards]
 
 
 def binds_card_by_rank() -> bool:
@@ -60,6 +72,14 @@ def abort_all() -> None:
     """Ends NCCL's waits, with no exception. torch then has no group, not even a default one."""
     # Aborts all communicators in one NCCL group call; one by one, they can deadlock.
     distributed_c10d._abort_process_group()
+
+
+def gloo_options(address: str, timeout: datetime.timedelta) -> object:
+    """For Gloo's constructor, in place of `timeout`. It then listens on this IP address."""
+    gloo: Any = torch._C._distributed_c10d.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices, options._timeout = [gloo.create_device(hostname=address)], timeout
+    return options
 
 
 def disconnect_gloo(group: dist.ProcessGroup) -> None:

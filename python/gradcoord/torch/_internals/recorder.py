@@ -27,6 +27,11 @@ class Entry(NamedTuple):
     number: int
     entered_ns: int  # By the wall clock.
 
+    @property
+    def is_silent(self) -> bool:
+        """Whether it is only queued, so that an abort raises nothing."""
+        return self.backend != "gloo"
+
 
 @functools.cache
 def check() -> None:
