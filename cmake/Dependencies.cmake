@@ -1,5 +1,7 @@
 # Finds every library, so that one message can name all those that are missing.
 
+# Some libraries ask for this later. Unset here, the flags would change at the second configuring.
+set(THREADS_PREFER_PTHREAD_FLAG ON)
 find_package(Threads REQUIRED)
 find_package(PkgConfig QUIET)
 gradcoord_needs(pkg-config PKG_CONFIG_FOUND)

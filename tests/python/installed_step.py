@@ -28,7 +28,8 @@ def check_self_contained(*command):
     """No symbol passes between the package and another library, though one is loaded first."""
     env = os.environ | {"LD_DEBUG": "bindings", "LD_BIND_NOW": "1", "LD_PRELOAD": "libstdc++.so.6"}
     log = subprocess.run(command, env=env, capture_output=True, text=True, check=True).stderr
-    bindings = re.findall(r"binding file (.+) \[0\] to (.+) \[0\]: \w+ symbol `(.+)'", log)
+    # glibc's symbols are left out. A program holds some of its variables, such as stderr.
+    bindings = re.findall(r"file (.+) \[0\] to (.+) \[0\]: \w+ symbol `(.+)'(?! \[GLIBC_)", log)
     assert any("libgrpc" in provider for _, provider, _ in bindings), log[-2000:]
     for *files, symbol in bindings:
         # The prefix also matches gradcoord.libs.
