@@ -1,7 +1,3 @@
-# Distributions put Gloo's CMake config, and the paths inside it, in different places. Its header
-# and library are all that is needed.
-find_path(GLOO_INCLUDE_DIR gloo/context.h REQUIRED)
-find_library(GLOO_LIBRARY gloo REQUIRED)
 add_library(gradcoord_gloo UNKNOWN IMPORTED)
 set_target_properties(gradcoord_gloo PROPERTIES
   IMPORTED_LOCATION "${GLOO_LIBRARY}"

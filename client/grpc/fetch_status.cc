@@ -126,6 +126,7 @@ absl::StatusOr<v1::StatusReply> FetchStatus(const JobOptions& options) {
   absl::StatusOr<Secrets> secrets = ReadSecrets(options);
   if (!secrets.ok()) return ToStatus({ErrorKind::kAuth, std::string{secrets.status().message()}});
   if ((problem = proto::CheckGrpcAfterFork())) return ToStatus({ErrorKind::kUnavailable, *problem});
+  const proto::GrpcUse use;
   proto::QuietGrpcLog();
   const Time timeout =
       std::clamp<std::chrono::milliseconds>(options.timeout, {}, std::chrono::hours(24 * 365));

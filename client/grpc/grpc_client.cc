@@ -9,6 +9,7 @@
 #include "../src/transport.h"
 #include "channel.h"
 #include "gradcoord/proto/convert.h"
+#include "gradcoord/proto/grpc_fork.h"
 #include "gradcoord/proto/grpc_log.h"
 #include "gradcoord/proto/hosts.h"
 
@@ -209,6 +210,7 @@ class GrpcTransport final : public Transport {
     outgoing_.pop_front();
   }
 
+  const proto::GrpcUse use_;
   const JobOptions options_;
   absl::StatusOr<Secrets> secrets_;  // The last good ones, if there have been any.
   bool admitted_ = false;            // Some coordinator has answered.

@@ -200,6 +200,7 @@ class GrpcServer final : public Server {
 
   bool IsDone() const { return stop_at_ && (now_ >= *stop_at_ || streams_->workers() == 0); }
 
+  const proto::GrpcUse use_;
   const std::string address_;
   std::unique_ptr<Listener> listener_;
   std::shared_ptr<access::Gate> gate_;

@@ -9,4 +9,14 @@ namespace gradcoord::proto {
 // each new client or server.
 std::optional<std::string> CheckGrpcAfterFork();
 
+// Held by whatever uses gRPC, and destroyed after its gRPC objects, on any thread. gRPC's threads
+// outlive its last user by some milliseconds, so a fork in that time first waits for them to end.
+class GrpcUse {
+ public:
+  GrpcUse();
+  GrpcUse(const GrpcUse&) = delete;
+  GrpcUse& operator=(const GrpcUse&) = delete;
+  ~GrpcUse();
+};
+
 }  // namespace gradcoord::proto
