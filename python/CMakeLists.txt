@@ -12,6 +12,7 @@ nanobind_add_module(_native NB_STATIC NB_SUPPRESS_WARNINGS STABLE_ABI NB_DOMAIN 
   src/bind_job.cc
   src/bind_server.cc
   src/bind_steps.cc
+  src/bind_tally.cc
   src/calls.cc
   src/module.cc)
 target_link_libraries(_native PRIVATE gradcoord::server gradcoord::worker)
@@ -34,8 +35,9 @@ file(MAKE_DIRECTORY "${package}")
 file(GLOB old_links "${package}/*.py")
 file(REMOVE "${package}/bin" ${old_links})
 file(CREATE_LINK "${PROJECT_BINARY_DIR}/bin" "${package}/bin" SYMBOLIC)
-file(GLOB sources CONFIGURE_DEPENDS gradcoord/*.py gradcoord/*.pyi gradcoord/py.typed)
-foreach(source IN LISTS sources ITEMS "${CMAKE_CURRENT_SOURCE_DIR}/gradcoord/torch")
+file(GLOB sources CONFIGURE_DEPENDS gradcoord/*.py gradcoord/*.pyi gradcoord/py.typed
+  gradcoord/_connect gradcoord/torch)
+foreach(source IN LISTS sources)
   cmake_path(GET source FILENAME name)
   file(CREATE_LINK "${source}" "${package}/${name}" SYMBOLIC)
 endforeach()
@@ -45,4 +47,4 @@ set(metadata "${CMAKE_CURRENT_BINARY_DIR}/gradcoord.dist-info")
 file(CONFIGURE OUTPUT "${metadata}/METADATA"
   CONTENT "Metadata-Version: 2.1\nName: gradcoord\nVersion: ${PROJECT_VERSION}\n")
 file(CONFIGURE OUTPUT "${metadata}/entry_points.txt"
-  CONTENT "[torchrun.handlers]\ngradcoord = gradcoord._torchrun:creator\n")
+  CONTENT "[torchrun.handlers]\ngradcoord = gradcoord._connect.torchrun:creator\n")

@@ -1,25 +1,26 @@
 gradcoord_room(worker
   SOURCES
-    src/accumulation.cc
-    src/accumulation_places.cc
-    src/accumulator.cc
-    src/binding.cc
     src/context.cc
     src/group.cc
-    src/group_losses.cc
     src/job.cc
-    src/layout.cc
-    src/layout_file.cc
-    src/lone_step.cc
-    src/loss.cc
-    src/saved_file.cc
-    src/stepper.cc
-    src/tensor_set.cc
+    src/loss/group_losses.cc
+    src/loss/loss.cc
+    src/saved/layout_file.cc
+    src/saved/saved_file.cc
+    src/saved/window_file.cc
+    src/step/binding.cc
+    src/step/layout.cc
+    src/step/layout_step.cc
+    src/step/lone_step.cc
     src/threads.cc
-    src/window.cc
-    src/window_file.cc
+    src/window/accumulation.cc
+    src/window/accumulation_places.cc
+    src/window/accumulator.cc
+    src/window/tally.cc
+    src/window/tensor_set.cc
   PUBLIC gradcoord::client gradcoord::kernels absl::function_ref
   PRIVATE absl::cleanup ZLIB::ZLIB)
+target_include_directories(gradcoord_worker PRIVATE src)
 
 if(NOT GRADCOORD_TRAINER)
   return()
@@ -27,10 +28,11 @@ endif()
 
 # Apart from the rest, so that a worker with its own losses needs no BLAS.
 gradcoord_room(cross_entropy
-  SOURCES src/cross_entropy.cc src/targets.cc
+  SOURCES src/loss/cross_entropy.cc src/loss/targets.cc
   PUBLIC gradcoord::worker
   PRIVATE $<BUILD_INTERFACE:PkgConfig::OpenBLAS> $<INSTALL_INTERFACE:PkgConfig::gradcoord_openblas>)
+target_include_directories(gradcoord_cross_entropy PRIVATE src)
 if(NOT GRADCOORD_SANITIZE)
   # At -O2 GCC leaves the loops over classes scalar.
-  set_source_files_properties(src/cross_entropy.cc PROPERTIES COMPILE_OPTIONS -O3)
+  set_source_files_properties(src/loss/cross_entropy.cc PROPERTIES COMPILE_OPTIONS -O3)
 endif()

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from gradcoord import _native
 from gradcoord._accumulator import Accumulator
 from gradcoord._alone import clip
-from gradcoord._connect import connect
+from gradcoord._connect.joining import connect
 from gradcoord._errors import (
     ArgumentError,
     AuthError,

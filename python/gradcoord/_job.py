@@ -7,11 +7,16 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Self
 
-from gradcoord import _checks, _exit, _native
+from gradcoord import _checks, _native
+from gradcoord._connect import shutdown
+from gradcoord._connect.host import Host
 from gradcoord._errors import Error
 from gradcoord._group import Group
-from gradcoord._host import Host
 from gradcoord._notices import Notices
+
+all_jobs: "weakref.WeakSet[Job]" = weakref.WeakSet()
+"""This process's, open or closed."""
+os.register_at_fork(after_in_child=all_jobs.clear)
 
 
 class Job(Group):
@@ -43,7 +48,8 @@ class Job(Group):
         self._groups = weakref.WeakValueDictionary()
         self._close = _Closer(native, notices, host, elastic)
         weakref.finalize(self, self._close).atexit = False
-        _exit.close_at_exit(self)
+        all_jobs.add(self)
+        shutdown.close_at_exit(self)
 
     @property
     def job(self) -> "Job":
@@ -175,7 +181,7 @@ class _Closer:
     def __init__(
         self, native: _native.Job, notices: Notices, host: Host | None, elastic: bool
     ) -> None:
-        self._program = _exit.Program() if elastic else None
+        self._program = shutdown.Program() if elastic else None
         self.closed = False
         self._process = os.getpid()
         self._native = native

@@ -93,10 +93,7 @@ class BoundAccumulator {
 
   int64_t microbatches() const { return accumulator_.microbatches(); }
 
-  nb::tuple stats() const {
-    const AccumulatorStats s = accumulator_.stats();
-    return nb::make_tuple(s.updates, s.microbatches, s.clips, s.mean_norm, s.max_norm);
-  }
+  nb::tuple stats() const { return ToTuple(accumulator_.stats()); }
 
   nb::list gpu_streams() const {
     nb::list streams;

@@ -8,6 +8,7 @@
 
 #include "arrays.h"
 #include "calls.h"
+#include "gradcoord/worker/tally.h"
 
 // The parts of gradcoord._native. They only convert: gradcoord/_native.pyi lists them, and the
 // Python package checks arguments and gives them their public shape.
@@ -21,10 +22,12 @@ struct BoundLayout {
   bool busy = false;  // It, or an accumulator that is bound to it, is in a call.
 };
 
-// The fields of gradcoord.StepResult, in order.
+// The fields of gradcoord's class of that name, in order.
 nb::tuple ToTuple(const StepResult& result);
+nb::tuple ToTuple(const AccumulatorStats& stats);
 
 void BindSteps(nb::module_& module);
+void BindTally(nb::module_& module);
 void BindAccumulator(nb::module_& module);
 void BindFiles(nb::module_& module);
 void BindJob(nb::module_& module);

@@ -104,7 +104,7 @@ def spring(folder, point):
 
 
 def _set_traps(folder):
-    from gradcoord.torch import _checkpoints, _epoch, _store
+    from gradcoord.torch._elastic import checkpoints, epoch, store
 
     def before(owner, name, point, applies=lambda *_: True):
         stock = getattr(owner, name)
@@ -116,12 +116,12 @@ def _set_traps(folder):
 
         setattr(owner, name, trapped)
 
-    before(_epoch, "broadcast", "restore")
-    before(_checkpoints, "save", "write")
-    before(_checkpoints.Checkpoints, "_publish", "publish")
-    before(_store.EpochStore, "set", "meet")
+    before(epoch, "broadcast", "restore")
+    before(checkpoints, "save", "write")
+    before(checkpoints.Checkpoints, "_publish", "publish")
+    before(store.EpochStore, "set", "meet")
     # Gloo has told its address, and now asks for a peer's.
-    before(_store.EpochStore, "get", "dial", lambda _, key: "cpu/" in key)
+    before(store.EpochStore, "get", "dial", lambda _, key: "cpu/" in key)
 
 
 def _work(folder, parallel, total, options):

@@ -23,7 +23,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import gradcoord
-from gradcoord.torch import _breaking
+from gradcoord.torch._ranks import breaking
 
 c10d = torch._C._distributed_c10d
 CARD = torch.device("meta")
@@ -208,7 +208,7 @@ def install(card_only=False):
     after_waiting(gradcoord, "clip")
     after_waiting(torch.Tensor, "tolist")
     after_waiting(torch.Tensor, "numpy")
-    _breaking.wait_for_stream, _breaking.is_stream_idle = engine.wait, engine.is_idle
+    breaking.wait_for_stream, breaking.is_stream_idle = engine.wait, engine.is_idle
     c10d.ProcessGroupGloo.name = lambda _: "nccl"
     c10d._dump_fr_trace = c10d._dump_nccl_trace = engine.dump
     dist.ProcessGroup.abort = lambda group: engine.abort(group)

@@ -12,7 +12,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import gradcoord
-from gradcoord.torch import _breaking, _lookout, default_job, engine_intact, guard
+from gradcoord.torch import default_job, engine_intact, guard
+from gradcoord.torch._ranks import breaking, waits
 
 from ranks import run_ranks
 from scope_support import Boom, FailInBackward, caught, engine_sum, rebuild_engine
@@ -88,14 +89,14 @@ def busy(rank, job):
     pair = dist.new_group([0, 2])
     told, watching = alarm_of(job)
     looks = threading.Semaphore(0)
-    unfinished = _breaking.open_collectives
+    unfinished = breaking.open_collectives
     with watching, pytest.MonkeyPatch.context() as patch, caught() as result, guard(job):
-        patch.setattr(_breaking, "open_collectives", lambda g: (looks.release(), unfinished(g))[1])
+        patch.setattr(breaking, "open_collectives", lambda g: (looks.release(), unfinished(g))[1])
         job.barrier()
         if rank == 1:
             raise Boom("on purpose")
         assert told.wait(30)
-        for _ in range(round(1.5 * _lookout._GLOO_AGE_S / _lookout._POLL_S)):
+        for _ in range(round(1.5 * waits._GLOO_AGE_S / waits._POLL_S)):
             assert looks.acquire(timeout=30)
             dist.all_reduce(torch.ones(3), group=pair)
         job.barrier()
@@ -185,7 +186,7 @@ def test_a_dead_rank_is_named_to_those_who_wait_behind_others():
 
 def without_a_recorder(rank):
     os.environ["TORCH_FR_BUFFER_SIZE"] = "0"
-    _lookout._BLIND_PATIENCE_S = 0.2
+    waits._BLIND_PATIENCE_S = 0.2
     job = default_job()
     result = blocked(rank, job, all_reduce)
     result.intact = engine_intact(job)

@@ -10,7 +10,8 @@ import pytest
 import torch
 
 import gradcoord
-from gradcoord.torch import _clip_scaling, clip_grad_norm_
+from gradcoord.torch import clip_grad_norm_
+from gradcoord.torch._clip import scaling
 
 stock = torch.nn.utils.clip_grad_norm_
 NAN, INF = math.nan, math.inf
@@ -184,9 +185,9 @@ def test_a_gpu_that_the_kernels_cannot_use_is_left_to_torch_with_one_warning(mon
 def test_a_gpu_that_was_out_of_memory_is_tried_again(monkeypatch):
     full = gradcoord.ArgumentError("cudaMalloc failed on cuda:0: out of memory", [0])
     monkeypatch.setattr(gradcoord, "clip", clip := mock.Mock(side_effect=[full, None]))
-    monkeypatch.setattr(_clip_scaling, "_runs_on", {})
+    monkeypatch.setattr(scaling, "_runs_on", {})
     with pytest.warns(UserWarning, match="out of memory"):
-        answers = [_clip_scaling._kernels_run_on(torch.device("meta")) for _ in range(3)]
+        answers = [scaling._kernels_run_on(torch.device("meta")) for _ in range(3)]
     assert answers == [False, True, True] and clip.call_count == 2
 
 

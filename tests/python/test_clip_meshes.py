@@ -14,7 +14,8 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import gradcoord
-from gradcoord.torch import _clip_scaling, clip_grad_norm_, default_job
+from gradcoord.torch import clip_grad_norm_, default_job
+from gradcoord.torch._clip import scaling
 
 from ranks import run_ranks
 
@@ -205,8 +206,8 @@ def unusual_gradients_on_some_ranks(rank, grid):
 
 @scenario
 def shards_that_the_kernels_cannot_read_are_summed_in_float64(rank, grid):
-    types = frozenset() if rank == 3 else _clip_scaling._FLOATS
-    with mock.patch.object(_clip_scaling, "_FLOATS", types):
+    types = frozenset() if rank == 3 else scaling._FLOATS
+    with mock.patch.object(scaling, "_FLOATS", types):
         for order in (2, INF):
             check(mixture(grid), 0.5, order)
 

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import nn
 
 import gradcoord.torch
-from gradcoord.torch._store import EpochStore
+from gradcoord.torch._elastic.store import EpochStore
 
 from elastic_support import (
     MAX_NORM,

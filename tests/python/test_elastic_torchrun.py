@@ -48,7 +48,7 @@ WORKER = """
 def _agent(folder, script, flags):
     from torch.distributed.run import main
 
-    from gradcoord.torch._agent_store import AgentStore
+    from gradcoord.torch._elastic.agent_store import AgentStore
 
     os.environ.pop("GLOO_SOCKET_IFNAME", None)  # The agent must find one itself.
     stock = AgentStore.set

@@ -68,7 +68,7 @@ def test_chosen_token_lets_the_command_see_the_job(processes, bin_dir):
 def share(rank):
     import torch.distributed as dist
 
-    from gradcoord.torch._job import job_over
+    from gradcoord.torch._ranks.jobs import job_over
 
     odd = dist.new_group([1, 2])
     with gradcoord.connect() as job:
@@ -151,7 +151,7 @@ def come_late(rank, address):
     import torch.distributed as dist
 
     os.environ["GRADCOORD_ADDRESS"] = address
-    gradcoord.torch._job.TIMEOUT_S = 2.0
+    gradcoord.torch._ranks.jobs.TIMEOUT_S = 2.0
     dist.barrier()
     if rank == 0:
         time.sleep(2.5)  # The delay is the input.

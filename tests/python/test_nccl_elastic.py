@@ -15,7 +15,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import gradcoord.torch
-from gradcoord.torch import _epoch_engine
+from gradcoord.torch._elastic.engine import _choose_card
 from gradcoord.torch._internals import groups
 
 import queued_engine
@@ -234,7 +234,7 @@ def test_the_group_is_bound_to_the_current_card_whatever_the_rank(
     for name, fake in fakes.items():
         monkeypatch.setattr(torch.cuda, name, fake)
     monkeypatch.setattr(os, "environ", {} if local_rank is None else {"LOCAL_RANK": local_rank})
-    bound = _epoch_engine._choose_card(backend, device_id)
+    bound = _choose_card(backend, device_id)
     assert now[-1] == card
     # Before 2.15 a group with no device_id follows its tensors.
     is_bound = card is not None and (device_id is not None or torch.__version__ >= "2.15")

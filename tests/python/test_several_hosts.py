@@ -280,7 +280,7 @@ def test_nccl_listens_on_the_shared_networks_unless_the_user_has_chosen(
     # NCCL makes its unique id with no GPU, and the id holds the address that it listens on.
     source = f"""
         import ctypes, json, os, socket, gradcoord
-        from gradcoord.torch._network import reachable
+        from gradcoord.torch._ranks.network import reachable
         with gradcoord.connect() as job:
             if job.rank == 1:
                 os.environ["NCCL_CONF_FILE"] = "{tmp_path}/nccl.conf"

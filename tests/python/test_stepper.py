@@ -9,7 +9,8 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 
 import gradcoord
 from gradcoord import ArgumentError, LayoutError
-from gradcoord.torch import Stepper, _reading
+from gradcoord.torch import Stepper
+from gradcoord.torch._stepper import reading
 from gradcoord.torch.losses import Terms
 
 from stepper_support import MAX_NORM, Model, Reference, batches, loss_of, relative, run_window, sgd
@@ -159,7 +160,7 @@ def transfers(monkeypatch):
         arrivals.append(Arrival())
         return packed, arrivals[-1]
 
-    monkeypatch.setattr(_reading, "_send_to_host", send)
+    monkeypatch.setattr(reading, "_send_to_host", send)
     return arrivals
 
 

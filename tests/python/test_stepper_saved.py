@@ -2,6 +2,7 @@
 
 import struct
 import zlib
+from fractions import Fraction
 from pathlib import Path
 
 import pytest
@@ -47,6 +48,18 @@ def test_version_1_is_written_again_with_the_same_gradients_and_container(tmp_pa
     assert new == resealed(new)
 
 
+def test_the_mean_norm_is_exact_also_across_a_save(tmp_path):
+    norms = [2.0**53, 1.0, 1.0, 1.0, 3.0, 1.0, 1.0]  # A running mean loses the small ones.
+    for index, norm in enumerate(norms):
+        model, stepper = linear(outputs=1, dtype=torch.float64)
+        if index:
+            stepper.restore(tmp_path / "window")
+        add(stepper, model, [norm, 0.0], 1)
+        stepper.finish()
+        stepper.save(tmp_path / "window")
+    assert stepper.stats.mean_norm == float(sum(map(Fraction, norms)) / len(norms))
+
+
 def resealed(data):
     return data[:-4] + struct.pack("<I", zlib.crc32(data[:-4]))
 
@@ -62,6 +75,7 @@ def resealed(data):
         (lambda data: resealed(data[:24] + b"\2" + data[25:]), "version is 2"),
         (lambda data: resealed(data[:28] + b"\xff\xff" + data[30:]), "do not fill it"),
         (lambda data: resealed(data.replace(b'"updates": 1', b'"updates":-1')), "updates is -1"),
+        (lambda data: resealed(data.replace(b'"clips": 0', b'"clips": 2')), "contradict"),
         (lambda data: resealed(data.replace(b'[["weight"', b'[["height"')), "malformed"),
         (lambda data: resealed(data.replace(b'32", 0]', b'32", 7]')), "malformed"),
     ],

@@ -13,7 +13,8 @@
 
 namespace gradcoord::worker {
 
-// What a job's handles share.
+// What a job's handles share, and own together. Any thread may use it: the connection has a lock of
+// its own, and `groups_mutex` guards `groups`.
 struct Context {
   std::unique_ptr<client::Connection> connection;
   std::optional<int> threads_override;

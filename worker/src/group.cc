@@ -4,7 +4,7 @@
 
 #include "context.h"
 #include "gradcoord/core/arguments.h"
-#include "stepper.h"
+#include "step/layout_step.h"
 
 namespace gradcoord {
 namespace {
@@ -63,9 +63,9 @@ absl::Status Group::Barrier(std::string_view tag) {
 }
 
 absl::StatusOr<Layout> Group::Declare(std::vector<Shard> shards) {
-  auto stepper = worker::Stepper::Declare(channel_, std::move(shards));
-  if (!stepper.ok()) return stepper.status();
-  return Layout(*std::move(stepper));
+  auto layout_step = worker::LayoutStep::Declare(channel_, std::move(shards));
+  if (!layout_step.ok()) return layout_step.status();
+  return Layout(*std::move(layout_step));
 }
 
 absl::Status Group::Abort(std::string_view reason) {

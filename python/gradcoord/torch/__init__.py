@@ -1,14 +1,14 @@
 """gradcoord for PyTorch: exact norms and losses under any parallel layout."""
 
 from gradcoord.torch import losses
-from gradcoord.torch._abort import engine_intact, guard
-from gradcoord.torch._clip import clip_grad_norm_
-from gradcoord.torch._elastic import run_elastic
-from gradcoord.torch._epoch import Epoch
-from gradcoord.torch._job import default_job
-from gradcoord.torch._scope import Route, Scope
-from gradcoord.torch._scope_stages import ScopeError
-from gradcoord.torch._stepper import Stepper
+from gradcoord.torch._clip.clip import clip_grad_norm_
+from gradcoord.torch._elastic.epoch import Epoch
+from gradcoord.torch._elastic.loop import run_elastic
+from gradcoord.torch._ranks.guards import engine_intact, guard
+from gradcoord.torch._ranks.jobs import default_job
+from gradcoord.torch._scope.scope import Route, Scope
+from gradcoord.torch._scope.stages import ScopeError
+from gradcoord.torch._stepper.stepper import Stepper
 
 __all__ = [
     "Epoch",

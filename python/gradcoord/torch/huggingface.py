@@ -20,18 +20,18 @@ import torch
 from torch import Tensor, nn
 
 from gradcoord import ArgumentError, Group, Job, StepResult
-from gradcoord.torch._abort import checked_group, guarded
-from gradcoord.torch._gradients import failing_together
-from gradcoord.torch._parameters import PatternList
-from gradcoord.torch._stepper import Stepper
+from gradcoord.torch._ranks.guards import checked_group, guarded
+from gradcoord.torch._stepper.gradients import failing_together
+from gradcoord.torch._stepper.parameters import PatternList
+from gradcoord.torch._stepper.stepper import Stepper
 
 try:
     import transformers
     from accelerate.optimizer import AcceleratedOptimizer  # type: ignore[import-untyped]
     from accelerate.utils import is_compiled_module  # type: ignore[import-untyped]
 
-    from gradcoord.torch._loss_weight import confirm_weight, count_items
-    from gradcoord.torch._trainer_checks import check_hooks, check_setup
+    from gradcoord.torch._huggingface.checks import check_hooks, check_setup
+    from gradcoord.torch._huggingface.loss_weight import confirm_weight, count_items
 except ImportError as error:
     raise ImportError(
         "gradcoord.torch.huggingface needs transformers 5 and accelerate "

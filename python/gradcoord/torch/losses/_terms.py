@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gradcoord import ArgumentError, Group
 from gradcoord.torch._internals.tensors import show_tensors
-from gradcoord.torch._job import default_job
+from gradcoord.torch._ranks.jobs import default_job
 from gradcoord.torch.losses._checks import (
     check_mask,
     check_number,

@@ -15,6 +15,7 @@
 #include "absl/status/statusor.h"
 #include "gradcoord/worker/layout.h"
 #include "gradcoord/worker/loss.h"
+#include "gradcoord/worker/tally.h"
 
 namespace gradcoord {
 
@@ -63,14 +64,6 @@ struct AccumulatorOptions {
   // A tensor's first gradient moves its sum to that gradient's device and stream, if the device is
   // another. docs/accumulation.md says where the tensors go that have had none.
   bool follow_gradients = false;
-};
-
-struct AccumulatorStats {
-  int64_t updates = 0;  // Windows finished.
-  int64_t microbatches = 0;
-  int64_t clips = 0;
-  double mean_norm = 0;  // Of the finite norms.
-  double max_norm = 0;
 };
 
 struct WindowResult : StepResult {

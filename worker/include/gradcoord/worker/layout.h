@@ -18,7 +18,7 @@ namespace gradcoord {
 
 namespace worker {
 class Accumulation;
-class Stepper;
+class LayoutStep;
 }  // namespace worker
 
 // A shard's gradient. Leave out a shard that has none.
@@ -65,9 +65,9 @@ class Layout {
  private:
   friend class Accumulator;
   friend class Group;
-  explicit Layout(std::unique_ptr<worker::Stepper> stepper);
+  explicit Layout(std::unique_ptr<worker::LayoutStep> layout_step);
 
-  std::shared_ptr<worker::Stepper> stepper_;
+  std::shared_ptr<worker::LayoutStep> step_;
 };
 
 }  // namespace gradcoord

@@ -1,0 +1,212 @@
+"""Finding a rank's place and its coordinator, and joining."""
+
+import contextlib
+import functools
+import os
+import secrets
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING
+
+from gradcoord import _checks, _native
+from gradcoord._checks import Path
+from gradcoord._connect.host import Host
+from gradcoord._connect.mailbox import Mailbox
+from gradcoord._connect.meeting import meet
+from gradcoord._errors import ArgumentError, AuthError, JoinError
+from gradcoord._job import Job
+from gradcoord._notices import Notices
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+TIMEOUT_S = 60.0
+
+
+def connect(
+    address: str | Iterable[str] | None = None,
+    *,
+    job: str | None = None,
+    rank: int | None = None,
+    world_size: int | None = None,
+    min_workers: int | None = None,
+    max_workers: int | None = None,
+    token: str | None = None,
+    timeout: float | None = None,
+    patient: bool | None = None,
+    process_group: "ProcessGroup | None" = None,
+    tls_ca: Path | None = None,
+    tls_cert: Path | None = None,
+    tls_key: Path | None = None,
+    tls_server_name: str | None = None,
+) -> Job:
+    """Joins a job, and returns when its epoch has formed. Unavailable after `timeout` seconds.
+
+    `address` is one coordinator's, or several in a list or with commas. It, `job`, `token` and the
+    TLS arguments default to GRADCOORD_ADDRESS, GRADCOORD_JOB and so on. `rank` and `world_size`
+    default to those of `process_group`, or of torch's default group if it is initialised, or else
+    of the launcher. With `min_workers` and `max_workers` instead, the job is elastic, and each
+    epoch gives the ranks.
+
+    `timeout` is 60 by default. A `patient` process waits for an epoch for as long as a coordinator
+    answers, and so does by default one of an elastic job that is given no `timeout`.
+
+    With no address, a lone process hosts the coordinator itself. So does rank 0 of the process
+    group, and every rank of that group must then call this.
+    """
+    group = process_group if process_group is not None else default_process_group()
+    options = _native.Options()
+    elastic = min_workers is not None or max_workers is not None
+    try:
+        options.address = _addresses(address) or _checks.text("the address", variable("ADDRESS"))
+        options.job = _checks.text("the job name", default_name() if job is None else job)
+        options.timeout_ms = _checks.milliseconds(
+            "timeout", TIMEOUT_S if timeout is None else timeout
+        )
+        options.patient = elastic and timeout is None if patient is None else bool(patient)
+        if not elastic:
+            options.rank, options.world_size = _place(rank, world_size, group)
+        elif (rank, world_size, process_group) == (None, None, None):
+            _set_pool(options, min_workers, max_workers)
+        else:
+            raise ArgumentError(
+                "an elastic job gives the ranks itself. Give min_workers and max_workers, or "
+                "rank and world_size, or process_group"
+            )
+        tls = _tls(ca_file=tls_ca, cert_file=tls_cert, key_file=tls_key)
+        if tls_server_name is not None:
+            tls["server_name"] = _checks.text("tls_server_name", tls_server_name).strip()
+    except ArgumentError as error:
+        raise JoinError(f"cannot join: {error}") from None
+    return join(options, functools.partial(_over_group, group, options), token, tls)
+
+
+def join(
+    options: _native.Options,
+    mailbox: Callable[[], Mailbox],
+    token: str | None = None,
+    tls: Mapping[str, str] | None = None,
+) -> Job:
+    """`mailbox` is used only to share a coordinator, if there is no address.
+
+    `token` and `tls` go before the environment's.
+    """
+    hosted = not options.address
+    if hosted and tls:
+        raise JoinError("cannot join: TLS needs the address of a `gradcoord serve`")
+    given, token = token, variable("TOKEN") if token is None else token
+    if not isinstance(token, str):
+        raise AuthError(f"cannot join: the token is a {type(token).__name__}; it must be a string")
+    token = token.removeprefix("\ufeff").strip()
+    options.token = token.encode(errors="surrogatepass")
+    for field, value in (tls or {}).items():
+        setattr(options.tls, field, value)
+    if not hosted:
+        options.fill_credentials()
+        if given is not None and not token:  # The caller wants none, whatever the environment has.
+            options.token, options.token_file = b"", ""
+    options.check()
+
+    host = None
+    if hosted:
+        token = token or secrets.token_urlsafe(32)
+        if options.world_size == 1:
+            host = Host("127.0.0.1", token)
+            options.address = f"127.0.0.1:{host.port}"
+        else:
+            host, options.address, token = meet(mailbox(), token)
+        options.token = token.encode()
+    with contextlib.ExitStack() as undo:
+        if host is not None:
+            undo.callback(host.retire)
+        notices = Notices()
+        notices.start()
+        undo.callback(notices.stop)
+        native = _native.connect(options, hosted, notices.native)
+        undo.pop_all()
+    elastic = options.max_workers > 0
+    return Job(native, notices, host, address=options.address, name=options.job, elastic=elastic)
+
+
+def variable(name: str) -> str:
+    return os.environ.get(f"GRADCOORD_{name}", "").strip()
+
+
+def default_name() -> str:
+    return variable("JOB") or "default"
+
+
+def default_process_group() -> "ProcessGroup | None":
+    """torch's default group if it is initialised. It never imports torch."""
+    dist = sys.modules.get("torch.distributed")
+    if dist is None or not dist.is_available() or not dist.is_initialized():
+        return None
+    group: ProcessGroup = dist.group.WORLD
+    return group
+
+
+def _addresses(address: str | Iterable[str] | None) -> str:
+    if address is None or isinstance(address, str):
+        return _checks.text("the address", address or "").strip()
+    if isinstance(address, bytes) or not isinstance(address, Iterable):
+        raise _checks.wrong("the address", address, "a string, or a list of strings")
+    listed = [_checks.text("an address", each).strip() for each in address]
+    if not listed or not all(listed):
+        raise _checks.wrong("the list of addresses", listed, "one HOST:PORT or more")
+    return ",".join(listed)
+
+
+def _tls(**files: Path | None) -> dict[str, str]:
+    return {
+        field: _checks.text("a TLS file's name", os.fsdecode(_checks.path(file)))
+        for field, file in files.items()
+        if file is not None
+    }
+
+
+def _set_pool(options: _native.Options, min_workers: int | None, max_workers: int | None) -> None:
+    if min_workers is None or max_workers is None:
+        raise ArgumentError("an elastic job needs both min_workers and max_workers")
+    options.min_workers = _checks.whole("min_workers", min_workers, 32)
+    options.max_workers = _checks.whole("max_workers", max_workers, 32)
+    if options.min_workers < 1:
+        raise _checks.wrong("min_workers", min_workers, "at least 1")
+    if not options.address:
+        raise ArgumentError(
+            "an elastic job needs a coordinator that outlives its workers. Give the address of a "
+            "`gradcoord serve`, or set GRADCOORD_ADDRESS"
+        )
+
+
+def _place(
+    rank: int | None, world_size: int | None, group: "ProcessGroup | None"
+) -> tuple[int, int]:
+    if group is not None and not hasattr(group, "rank"):
+        raise _checks.wrong("process_group", group, "a process group that includes this rank")
+    if rank is None and world_size == 1:
+        return 0, 1
+    if rank is None or world_size is None:
+        found = (group.rank(), group.size()) if group is not None else _native.launcher_place()
+        if rank is None and world_size is not None and world_size != found[1]:
+            raise ArgumentError(
+                f"world_size is {world_size!r}, and no rank is given. Give both, or start the "
+                "ranks with a launcher such as torchrun or `gradcoord run`"
+            )
+        rank = found[0] if rank is None else rank
+        world_size = found[1]
+    return _checks.whole("rank", rank, 32), _checks.whole("world_size", world_size, 32)
+
+
+def _over_group(group: "ProcessGroup | None", options: _native.Options) -> Mailbox:
+    rank, world_size = options.rank, options.world_size
+    if group is None or (rank, world_size) != (group.rank(), group.size()):
+        found = "none is initialised"
+        if group is not None:
+            found = f"in it this process is rank {group.rank()} of {group.size()}"
+        raise JoinError(
+            f"cannot join as rank {rank} of {world_size}: there is no address. Rank 0 can host "
+            f"the coordinator and share it over a torch process group, but {found}. Call "
+            "init_process_group first, start the ranks with `gradcoord run`, or set "
+            "GRADCOORD_ADDRESS to that of a `gradcoord serve`"
+        )
+    return Mailbox(group.get_group_store(), "connect", rank, world_size, options.timeout_ms / 1000)

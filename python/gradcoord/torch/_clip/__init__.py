@@ -1,0 +1,1 @@
+"""The drop-in for torch's clip_grad_norm_."""

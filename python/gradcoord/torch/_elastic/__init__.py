@@ -1,0 +1,1 @@
+"""Training while workers come and go: the in-process loop, and torchrun's back end."""

@@ -1,0 +1,146 @@
+"""torchrun's rendezvous, as an elastic job whose workers are the agents."""
+
+import contextlib
+import json
+import logging
+import os
+import secrets
+from typing import Any
+
+from torch.distributed.elastic.rendezvous.api import (
+    RendezvousConnectionError,
+    RendezvousHandler,
+    RendezvousInfo,
+    RendezvousParameters,
+    RendezvousStoreInfo,
+    RendezvousTimeoutError,
+)
+from torch.distributed.elastic.utils.distributed import get_free_port
+
+import gradcoord
+from gradcoord import ArgumentError, Error, Job, JobFinished, MembershipChanged, Unavailable
+from gradcoord._connect.joining import variable
+from gradcoord.torch._elastic.agent_store import AgentStore, vote_on_restart
+from gradcoord.torch._ranks.network import reachable
+
+_log = logging.getLogger("gradcoord")
+_DEFAULT_TIMEOUT_S = 900  # torchrun's.
+
+
+class Rendezvous(RendezvousHandler):
+    """A round of the rendezvous is an epoch of the job `NAME.nodes`."""
+
+    def __init__(self, parameters: RendezvousParameters) -> None:
+        self._parameters = parameters
+        self._address = parameters.endpoint.strip() or variable("ADDRESS")
+        if not self._address:
+            raise ValueError(
+                "--rdzv-backend=gradcoord needs the address of a `gradcoord serve`. Give "
+                "--rdzv-endpoint=HOST:PORT, or set GRADCOORD_ADDRESS"
+            )
+        # "none" is what torchrun passes when it has no --rdzv-id.
+        named = parameters.run_id != "none"
+        self._name = parameters.run_id if named else variable("JOB") or "default"
+        self._join_timeout_s = parameters.get_as_int("join_timeout")
+        self._timeout_s = parameters.get_as_int("timeout") or _DEFAULT_TIMEOUT_S
+        for option in sorted(parameters.config.keys() - {"join_timeout", "timeout"}):
+            _log.warning("--rdzv-conf has %r, which the gradcoord back end ignores", option)
+        self._job: Job | None = None
+        self._store: AgentStore | None = None
+        self._network = contextlib.ExitStack()  # Holds the variables that workers inherit.
+        self._closed = False
+        self._is_finishing = False
+
+    def get_backend(self) -> str:
+        return "gradcoord"
+
+    def get_run_id(self) -> str:
+        return self._parameters.run_id
+
+    def next_rendezvous(self) -> RendezvousInfo:
+        if self._store is not None:
+            self._store.close()
+        try:
+            while True:
+                job = self._join()
+                with contextlib.suppress(MembershipChanged):
+                    plan = self._share_plan(job)
+                    break
+        except JobFinished as finished:
+            _log.warning("%s", finished)
+            # torchrun takes its own RendezvousGracefulExitError for a result, and then crashes.
+            raise SystemExit(0) from None
+        except Unavailable as error:
+            raise RendezvousTimeoutError(str(error)) from None
+        except Error as error:
+            raise RendezvousConnectionError(str(error)) from None
+        # Workers inherit these. Theirs is a new job, so those of the last round cannot disturb it.
+        os.environ.update(GRADCOORD_ADDRESS=job.address, GRADCOORD_JOB=plan["job"])
+        for name in ("GRADCOORD_RANK", "GRADCOORD_WORLD_SIZE"):
+            os.environ.pop(name, None)
+        self._store, self._is_finishing = AgentStore(job), False
+        master = RendezvousStoreInfo(plan["host"], plan["port"])
+        return RendezvousInfo(self._store, job.rank, job.world_size, master)
+
+    def num_nodes_waiting(self) -> int:
+        """torchrun restarts its workers if this is not 0, so a lost node counts too."""
+        job = self._job
+        if job is None or job.closed:
+            return 0
+        alarm = job._alarm
+        if alarm is not None and not isinstance(alarm, ArgumentError):
+            _log.warning("%s", alarm)
+            return 1
+        if self._is_finishing or not (job.newcomers or alarm):
+            return 0
+        self._is_finishing = not vote_on_restart(job, finished=False)
+        if self._is_finishing:
+            _log.warning("waiting nodes are not admitted, because a node has finished")
+            return 0
+        return max(job.newcomers, 1)
+
+    def is_closed(self) -> bool:
+        return self._closed
+
+    def set_closed(self) -> None:
+        self._closed = True
+        self._network.close()
+        if self._job is not None:
+            self._job.close()
+
+    def shutdown(self) -> bool:
+        if self._job is not None and not (self._store is not None and self._store.has_finished):
+            self._job.request_leave()  # This node has failed. A spare may take its place.
+        self.set_closed()
+        return True
+
+    def _join(self) -> Job:
+        if self._job is not None:
+            self._job.rejoin()
+            return self._job
+        self._job = gradcoord.connect(
+            self._address,
+            job=f"{self._name}.nodes",
+            min_workers=self._parameters.min_nodes,
+            max_workers=self._parameters.max_nodes,
+            timeout=self._join_timeout_s or self._timeout_s,
+            patient=self._join_timeout_s is None,
+        )
+        return self._job
+
+    def _share_plan(self, job: Job) -> dict[str, Any]:
+        self._network.close()
+        given = self._parameters.local_addr or ""
+        own_ip = self._network.enter_context(reachable(job, given))
+        job.declare([])  # Now only a step could end the epoch, and agents make none.
+        if job.rank == 0:
+            plan = {
+                "host": given or own_ip,
+                "port": get_free_port(),  # type: ignore[no-untyped-call]
+                # An earlier run's workers may have left their job behind.
+                "job": f"{self._name}.round-{job.epoch}-{secrets.token_hex(2)}",
+            }
+            job.set_key("plan", json.dumps(plan))
+        shared: dict[str, Any] = json.loads(job.get_key("plan", self._timeout_s))
+        job.barrier("plan")
+        return shared

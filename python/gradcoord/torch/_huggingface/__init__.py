@@ -1,0 +1,1 @@
+"""What gradcoord.torch.huggingface needs to know of transformers."""

@@ -1,0 +1,1 @@
+"""What the ranks share: the default job, failing together, and breaking the tensor engine."""

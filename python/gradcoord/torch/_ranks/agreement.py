@@ -1,0 +1,70 @@
+"""Tells every rank what every other holds, at a cost that grows with the kinds of rank."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import hashlib
+import json
+import zlib
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from gradcoord import Group
+
+
+def fingerprint(value: object) -> int:
+    """48 bits of a hash, which a float64 holds exactly."""
+    return int.from_bytes(hashlib.sha256(json.dumps(value).encode()).digest()[:6])
+
+
+@dataclasses.dataclass
+class Kind:
+    """Members that gave the same description, such as those of one pipeline stage."""
+
+    description: dict[str, Any]
+    members: list[int]
+
+
+def gather_kinds(
+    group: Group, description: dict[str, Any], numbers: list[int]
+) -> tuple[list[Kind], list[list[int]]]:
+    """One round. Returns the kinds, in the same order on every rank, and each member's numbers."""
+    text = json.dumps(description, sort_keys=True)
+    mine = (fingerprint(text), fingerprint([text]))
+    gathered = group.all_gather([*mine, *numbers], tag="stepper")
+    rows = [[int(value) for value in row] for row in gathered]
+    members: dict[tuple[int, int], list[int]] = {}
+    for member, row in enumerate(rows):
+        members.setdefault((row[0], row[1]), []).append(member)
+
+    def key(kind: tuple[int, int]) -> str:
+        return f"stepper/{kind[0]:012x}{kind[1]:012x}"
+
+    if len(members) > 1 and members[mine][0] == group.rank:
+        group.job.set_key(key(mine), zlib.compress(text.encode()))
+    kinds = [
+        Kind(
+            json.loads(text if kind == mine else zlib.decompress(group.job.get_key(key(kind)))),
+            held,
+        )
+        for kind, held in members.items()
+    ]
+    return kinds, [row[2:] for row in rows]
+
+
+def require_agreement(
+    group: Group, claims: Sequence[Hashable], explain: Callable[[int], str]
+) -> None:
+    """Fails a round if the members' claims differ. The minority is at fault; on a tie, all are.
+
+    `explain` is given a member that disagrees with this one.
+    """
+    (usual, most), *others = collections.Counter(claims).most_common()
+    if not others:
+        return
+    if claims[group.rank] != usual:
+        group.abort(explain(claims.index(usual)))
+    if others[0][1] == most:
+        group.abort(explain(claims.index(others[0][0])))
+    group.barrier()

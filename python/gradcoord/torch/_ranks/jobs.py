@@ -1,0 +1,149 @@
+"""The job that gradcoord.torch uses when it is given none."""
+
+import contextlib
+import hashlib
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+
+import torch.distributed as dist
+from torch.distributed import ProcessGroup
+from torch.distributed.constants import default_pg_timeout
+
+from gradcoord import _native
+from gradcoord._connect.joining import (
+    TIMEOUT_S,
+    connect,
+    default_name,
+    join,
+    variable,
+)
+from gradcoord._connect.mailbox import Mailbox
+from gradcoord._errors import JoinError
+from gradcoord._job import Job, all_jobs
+from gradcoord.torch._ranks.breaking import process_groups
+
+
+def default_process_group() -> ProcessGroup | None:
+    """torch's. Aborting NCCL drops it, but its jobs must go on until there is another."""
+    return dist.group.WORLD if dist.is_initialized() else next(iter(process_groups()), None)
+
+
+class _Jobs:
+    """The jobs that were made under one default process group, or under none."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._by_ranks: dict[tuple[int, ...] | None, Job] = {}
+        self._group: weakref.ref[object] | None = None  # destroy_process_group must free it.
+
+    def get(self, ranks: tuple[int, ...] | None, make: Callable[[], Job]) -> Job:
+        group = default_process_group()
+        with self._lock:
+            if (self._group is not None) if group is None else not self._is_under(group):
+                while self._by_ranks:
+                    self._by_ranks.popitem()[1].close()
+                self._group = None if group is None else weakref.ref(group)
+            job = self._by_ranks.get(ranks)
+            if job is None or job.closed:
+                job = self._by_ranks[ranks] = make()
+            return job
+
+    def __contains__(self, job: Job) -> bool:
+        return job is self._by_ranks.get(None)
+
+    def _is_under(self, group: object) -> bool:
+        return self._group is not None and self._group() is group
+
+
+_jobs = _Jobs()
+_elastic: list[Job] = []
+
+
+def default_job() -> Job:
+    """This process's job over torch's default process group, or alone if there is none.
+
+    The first call connects, so every rank makes it. So does the first after the job is closed or
+    the process group is replaced. Inside `run_elastic` it is the elastic job.
+    """
+    if _elastic:
+        return _elastic[-1]
+    return _joined_by_caller() or _jobs.get(None, _connect_all)
+
+
+@contextlib.contextmanager
+def as_default(job: Job) -> Iterator[None]:
+    _elastic.append(job)
+    try:
+        yield
+    finally:
+        _elastic.remove(job)
+
+
+def job_over(ranks: tuple[int, ...]) -> Job:
+    """As default_job, for some of torch's ranks, ascending. Only they call it.
+
+    A rank's number in the job is its place in `ranks`.
+    """
+    group = default_process_group()
+    if group is None or len(ranks) == group.size():
+        return default_job()
+
+    def connect_some() -> Job:
+        digest = hashlib.sha256(repr(ranks).encode()).hexdigest()[:8]
+        name = f"{default_name()}.ranks-{ranks[0]}-{digest}"
+        return _connect(group, name, ranks.index(group.rank()), len(ranks))
+
+    return _jobs.get(ranks, connect_some)
+
+
+def _place() -> tuple[int, int]:
+    group = default_process_group()
+    return _native.launcher_place() if group is None else (group.rank(), group.size())
+
+
+def _connect_all() -> Job:
+    group = default_process_group()
+    rank, world_size = _place()
+    if world_size == 1:
+        return connect(world_size=1)
+    if group is None:
+        raise JoinError(
+            f"the launcher started {world_size} ranks, but torch has no process group. Call "
+            "init_process_group first. To train alone, pass job=gradcoord.connect(world_size=1)"
+        )
+    return _connect(group, default_name(), rank, world_size)
+
+
+def _connect(group: ProcessGroup, name: str, rank: int, world_size: int) -> Job:
+    # The caller chose no timeout, so ranks may come as far apart as torch would let them.
+    patience_s = default_pg_timeout.total_seconds()
+    mailbox = Mailbox(group.get_group_store(), f"job/{name}", rank, world_size, patience_s)
+    options = _native.Options()
+    options.address, options.job = variable("ADDRESS"), name
+    options.rank, options.world_size = rank, world_size
+    options.timeout_ms = int(TIMEOUT_S * 1000)
+    if options.address:
+        mailbox.exchange("here", lambda _: "")
+    return join(options, lambda: mailbox)
+
+
+def _joined_by_caller() -> Job | None:
+    """The caller's own connection, whose rank the coordinator would not give twice."""
+    if not (address := variable("ADDRESS")):
+        return None
+    wanted = (address, default_name(), *_place())
+    for job in list(all_jobs):
+        same = (job.address, job.name, job.rank, job.world_size) == wanted
+        if same and not job.closed and job not in _jobs:
+            return job
+    return None
+
+
+def _forget() -> None:
+    global _jobs
+    _jobs = _Jobs()
+
+
+os.register_at_fork(after_in_child=_forget)

@@ -1,0 +1,121 @@
+"""Watches for a rank that waits in the engine for a peer that has failed, and brings it out."""
+
+import contextlib
+import sys
+import threading
+import time
+from collections.abc import Iterator
+
+import torch.distributed as dist
+
+from gradcoord import Error, Job
+from gradcoord.torch._internals import recorder
+from gradcoord.torch._ranks import breaking
+
+# After a failure, a collective is stuck once it has been seen open for this long,
+_PATIENCE_S = 0.25
+# and is this old, or on NCCL as old as its recorder's lag.
+_GLOO_AGE_S = 0.5
+# Where a wait may go unrecorded, a rank that stays in the block this long is taken to wait.
+_BLIND_PATIENCE_S = 5.0
+_POLL_S = 0.025
+
+_watched: list[Job] = []
+
+
+@contextlib.contextmanager
+def watching(job: Job) -> Iterator[None]:
+    """Within the block, breaks the engine if the job has failed and a collective is stuck."""
+    watcher = _Watcher(job)
+    _watched.append(job)
+    try:
+        with job.watch(watcher.start):
+            if job._alarm is not None:
+                watcher.start(job._alarm)
+            yield
+    finally:
+        _watched.remove(job)
+        # The collector may close a block on any thread, which may hold what the watcher wants.
+        watcher.stop(wait=not isinstance(sys.exception(), GeneratorExit))
+
+
+def is_watching() -> bool:
+    return bool(_watched)
+
+
+def refuse_cut_short() -> None:
+    """In such a block, after a wait for the stream: if a break ended it, raises as Gloo would."""
+    if breaking.cut_short() and any(job._alarm for job in _watched) and breaking.is_broken():
+        raise dist.DistBackendError("a collective was aborted, because the job has failed")
+
+
+def settle() -> None:
+    """Breaks the engine if a collective is left over, which the next one would be mixed with."""
+    suspects, caught_up = _Suspects(None), time.monotonic() + breaking.RECORDER_LAG_S
+    while (is_stuck := suspects.any_stuck()) or suspects:
+        # If the stream waits for none of them, an old one may only just have finished.
+        may_be_stale = any(isinstance(each, recorder.Entry) and each.is_silent for each in suspects)
+        if is_stuck and not (
+            may_be_stale and time.monotonic() < caught_up and breaking.is_stream_idle()
+        ):
+            return breaking.break_engine()
+        time.sleep(_POLL_S)
+
+
+class _Suspects(dict[object, float]):
+    """What this rank may be waiting in, each with the time at which it counts as stuck."""
+
+    def __init__(self, thread: int | None) -> None:
+        self._thread = thread
+
+    def any_stuck(self) -> bool:
+        """Looks again."""
+        live, now = breaking.unbroken_groups(), time.monotonic()
+        patience: dict[object, float] = {}
+        for entry in breaking.open_collectives(live):
+            age_s = max(time.time_ns() - entry.entered_ns, 0) / 1e9
+            old_s = breaking.RECORDER_LAG_S if entry.is_silent else _GLOO_AGE_S
+            patience[entry] = max(_PATIENCE_S, old_s - age_s)
+        if live and self._thread is not None and not recorder.sees_all(live):
+            patience[None] = _BLIND_PATIENCE_S
+            if (call := recorder.waiting_call(self._thread)) is not None:
+                patience[call] = _GLOO_AGE_S
+        due = {each: self.get(each, now + wait_s) for each, wait_s in patience.items()}
+        self.clear()
+        self.update(due)
+        return any(now >= each for each in due.values())
+
+
+class _Watcher:
+    """While the job has a failure that this rank has not fetched, looks for a blocked collective.
+
+    One look is not enough: the rank may be computing, and enter the engine later.
+    """
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._suspects = _Suspects(threading.get_ident())
+        self._lock = threading.Lock()
+        self._stop = threading.Event()
+        self._thread: threading.Thread | None = None
+
+    def start(self, _: Error) -> None:
+        with self._lock:
+            if self._thread is None and not self._stop.is_set():
+                self._thread = threading.Thread(
+                    target=self._look, name="gradcoord-guard", daemon=True
+                )
+                self._thread.start()
+
+    def stop(self, *, wait: bool) -> None:
+        with self._lock:
+            self._stop.set()
+        if wait and self._thread is not None:
+            self._thread.join()
+
+    def _look(self) -> None:
+        while not self._stop.wait(_POLL_S):
+            if self._job._alarm is None:
+                self._suspects.clear()
+            elif self._suspects.any_stuck():
+                breaking.break_engine()

@@ -1,0 +1,1 @@
+"""The scope of a forward pass's differentiable collectives."""

@@ -1,0 +1,149 @@
+"""The wrappers that move a model's gradients between ranks, and the settings that make them sum."""
+
+from __future__ import annotations
+
+import sys
+from typing import TYPE_CHECKING
+
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from gradcoord import LayoutError
+from gradcoord.torch._internals.ddp import REPLICATED
+from gradcoord.torch._internals.fsdp import Fsdp
+from gradcoord.torch._stepper.clearing import Watch
+from gradcoord.torch._stepper.held import Held
+from gradcoord.torch._stepper.parameters import Tree
+
+if TYPE_CHECKING:
+    from gradcoord.torch._stepper.engines.ddp import Ddp
+
+
+def _is_instance(value: object, module: str, name: str) -> bool:
+    # A class has no instances before its module is imported, and importing these is slow.
+    loaded = sys.modules.get(module)
+    return loaded is not None and isinstance(value, getattr(loaded, name))
+
+
+class Engine:
+    """Every DDP and FSDP2 module of a model. With none, its methods do nothing."""
+
+    def __init__(self, roots: list[tuple[str, nn.Module]], watch: Watch) -> None:
+        self._ddp: list[Ddp] = []
+        self._sharded: list[nn.Module] = []
+        self._sync = True
+        self._syncs_batch_norm = False
+        for prefix, root in roots:
+            for path, module in root.named_modules():
+                self._add(module, f"{prefix}{path}." if path else prefix)
+        for ddp in self._ddp:
+            ddp.watch = watch
+        self._fsdp = Fsdp(self._sharded)
+        if self._fsdp.has_unsummed:  # What an earlier backward left with sync off must not count.
+            self._fsdp.reset()
+
+    def _add(self, module: nn.Module, prefix: str) -> None:
+        def first_name() -> str:
+            return next(iter(Tree([(prefix, module)], {}).named), prefix)
+
+        self._syncs_batch_norm |= isinstance(module, nn.SyncBatchNorm)
+        if isinstance(module, DistributedDataParallel):
+            from gradcoord.torch._stepper.engines.ddp import Ddp
+
+            self._ddp.append(Ddp.of(module, first_name()))
+        elif _is_instance(module, "torch.distributed.fsdp", "FSDPModule"):
+            self._sharded.append(module)
+        elif _is_instance(module, "torch.distributed.fsdp", "FullyShardedDataParallel"):
+            raise LayoutError(
+                f'parameter "{first_name()}" is under FullyShardedDataParallel (FSDP1), which '
+                "has no setting that sums, and no placements. Use fully_shard"
+            )
+        elif _is_instance(module, *REPLICATED):
+            raise LayoutError(
+                f'parameter "{first_name()}" is under replicate(), which averages. Use '
+                "DistributedDataParallel or fully_shard"
+            )
+
+    @property
+    def is_rigid(self) -> bool:
+        """Whether every forward or backward holds a collective, also with sync off."""
+        sharded = any(len(ranks) > 1 for ranks in self._fsdp.ranks().values())
+        return sharded or self._syncs_batch_norm or any(ddp.rigid for ddp in self._ddp)
+
+    @property
+    def has_fsdp(self) -> bool:
+        """FSDP keeps parameters gathered from a forward until its backward, even on one rank."""
+        return bool(self._sharded)
+
+    @property
+    def holds_gradients(self) -> bool:
+        return any(ddp.holds_gradients for ddp in self._ddp)
+
+    def stand_ins(self) -> dict[Tensor, nn.Parameter]:
+        """The gathered tensors that FSDP shows in a module, each with its sharded parameter."""
+        return self._fsdp.stand_ins()
+
+    def ddp_ranks(self) -> dict[Tensor, list[int]]:
+        """For each parameter that DDP broadcasts and sums, the ranks over which it does."""
+        return {parameter: ddp.ranks for ddp in self._ddp for parameter in ddp.managed}
+
+    def fsdp_ranks(self) -> dict[Tensor, list[int]]:
+        """For each parameter that FSDP sums, the ranks over which it does."""
+        return self._fsdp.ranks()
+
+    def set_sync(self, sync: bool) -> None:
+        """Whether the next forward and backward sum across ranks."""
+        for ddp in self._ddp:
+            ddp.set_sync(sync)
+        if sync != self._sync:
+            self._sync = sync
+            self._fsdp.set_sync(sync)
+
+    def enter_window(self) -> None:
+        """Makes another sum due, on this rank too if it has no further microbatch."""
+        for ddp in self._ddp:
+            ddp.enter_window()
+
+    def leave_window(self) -> None:
+        self.set_sync(True)
+        for ddp in self._ddp:
+            ddp.in_window = False
+
+    def backward(self, loss: Tensor | None) -> None:
+        """Runs backward. With no loss, this rank still takes part in DDP's sum."""
+        for ddp in self._ddp:
+            ddp.prepare_backward()
+        if loss is not None:
+            loss.backward()  # type: ignore[no-untyped-call]
+        for ddp in self._ddp:
+            ddp.align()
+        # In the order in which backward reaches them, if they run in the order of the model.
+        for ddp in reversed(self._ddp):
+            ddp.complete_backward()
+
+    def sync(self) -> None:
+        """Sums whatever backward has not."""
+        for ddp in self._ddp:
+            ddp.align()
+        for ddp in reversed(self._ddp):
+            ddp.sync()
+        if self._fsdp.has_unsummed:
+            self._fsdp.sum()
+            self._fsdp.set_sync(self._sync)
+
+    def hand_over(self, held: Held) -> None:
+        """After `sync`: gives up the sums that were kept apart from `.grad`."""
+        for ddp in self._ddp:
+            held.absorb(ddp.summed)
+            ddp.end_window()
+
+    def reset(self) -> None:
+        """Forgets the window, and any forward or backward that an exception cut short."""
+        self.set_sync(True)
+        self.reset_ddp()
+        self._fsdp.reset()
+
+    def reset_ddp(self) -> None:
+        """Leaves `.grad` alone. New reducers agree on their buckets, so all ranks call it."""
+        for ddp in self._ddp:
+            ddp.reset()

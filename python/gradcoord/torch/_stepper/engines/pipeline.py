@@ -1,0 +1,62 @@
+"""Puts a pipeline schedule, which runs backward itself, under a Stepper."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+from torch import Tensor, nn
+
+from gradcoord import ArgumentError
+from gradcoord.torch._internals.pipelines import Schedule
+from gradcoord.torch._stepper.reading import Loss, loss_of
+
+
+def stage_roots(schedule: object) -> list[tuple[str, nn.Module]]:
+    """The stages' modules. Their own names collide, as `0.weight` does, so each gets a prefix."""
+    parts = Schedule(schedule)
+    if parts.loss_fn is None:
+        raise ArgumentError("the schedule has no `loss_fn`, so it runs no backward")
+    return [(f"stage{index}.", module) for index, module in parts.modules().items()]
+
+
+def attach(
+    schedule: Any,  # noqa: ANN401
+    running: Callable[[int], AbstractContextManager[object]],
+    record: Callable[[Loss], Tensor],
+) -> None:
+    """Runs each training `step` inside `running(microbatches)`, and records its losses."""
+    parts = Schedule(schedule)
+    original = getattr(parts.loss_fn, "_gradcoord_original", parts.loss_fn)
+    latest: Loss | None = None
+
+    def compute(*arguments: object, **keywords: object) -> Loss:
+        result = original(*arguments, **keywords)
+        if isinstance(result, Tensor):
+            raise ArgumentError(
+                "the schedule's `loss_fn` returned one tensor. Under a Stepper it returns "
+                "(loss_sum, weight), (loss_sum, weight, count) or Terms"
+            )
+        return loss_of(*result) if isinstance(result, tuple) else loss_of(result)
+
+    # The schedule also calls this once to learn shapes, so it must not record.
+    def loss_fn(*arguments: object, **keywords: object) -> object:
+        nonlocal latest
+        latest = compute(*arguments, **keywords)
+        return latest.loss_sum
+
+    def record_latest(loss_sum: object) -> object:
+        nonlocal latest
+        loss, latest = latest, None
+        return record(loss) if loss is not None and parts.is_training else loss_sum
+
+    def step(*arguments: object, **keywords: object) -> object:
+        if not parts.is_training:
+            return type(schedule).step(schedule, *arguments, **keywords)
+        with running(parts.microbatches):
+            return type(schedule).step(schedule, *arguments, **keywords)
+
+    loss_fn._gradcoord_original = original  # type: ignore[attr-defined]
+    parts.set_loss(loss_fn, record_latest)
+    schedule.scale_grads, schedule.step = False, step

@@ -1,0 +1,158 @@
+"""The caller's loop over a window's microbatches, however it ends."""
+
+from __future__ import annotations
+
+import collections
+import weakref
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+from gradcoord import ArgumentError, Group
+from gradcoord.torch._ranks.agreement import require_agreement
+from gradcoord.torch._stepper.steps import Steps
+from gradcoord.torch._stepper.window import Window
+
+Batch = TypeVar("Batch")
+
+
+class Loop:
+    """To a generator, a `break` and an exception look alike: it is only closed.
+
+    So closing does no collective. What the caller does next, `finish` or `reset`, decides.
+    """
+
+    def __init__(self, steps: Steps, sync_on_last: bool) -> None:
+        self._steps = steps
+        self._sync_on_last = sync_on_last
+        self._earlier_failure = steps.group._last_failure
+        self._generator: weakref.ref[Generator[Any, None, None]] | None = None
+        self._lockstep: _Lockstep | None = None
+        self._window: Window | None = None  # Set while the caller has a microbatch.
+        self._microbatches = 0  # The window's, before that one.
+        self._is_last = False
+
+    def iterate(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        generator = self._run(batches)
+        # Weakly, so that leaving the loop closes it, which turns sync back on.
+        self._generator = weakref.ref(generator)
+        return self._refusing_to_resume(generator)
+
+    def close(self) -> bool:
+        """Returns whether the caller left the loop early, in a window that is still open."""
+        if self._generator is not None and (generator := self._generator()) is not None:
+            generator.close()
+        return self._window is not None and self._window is self._steps.window
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether a round has failed since the loop began, which every rank has then seen."""
+        return self._steps.group._last_failure is not self._earlier_failure
+
+    def leave(self) -> None:
+        """Before a step on a window that was left early: no rank may have gone further."""
+        if self._lockstep is None:
+            return
+        with self._steps.guarded():
+            self._refuse_skipped()
+            if not self._is_last:
+                self._lockstep.leave()
+
+    def _refusing_to_resume(self, generator: Iterator[Batch]) -> Iterator[Batch]:
+        yield from generator
+        if self._window is not None and not self._is_last:
+            raise ArgumentError(
+                "the window was finished or discarded inside its loop, which has microbatches "
+                "left. Call finish() after the loop, and leave the loop after an error"
+            )
+
+    def _run(self, batches: Iterable[Batch]) -> Generator[Batch, None, None]:
+        steps, engine = self._steps, self._steps.gradients.engine
+        try:
+            with steps.guarded():
+                window = steps.open(by_caller=False)
+                with steps.gradients.watch.moving():
+                    engine.enter_window()
+                lockstep = self._lockstep = (
+                    _Lockstep(steps.group, batches) if steps.lockstep else None
+                )
+                for batch, self._is_last in _look_ahead(batches):
+                    if lockstep is not None:
+                        lockstep.enter(last=self._is_last)
+                    self._window, self._microbatches = window, window.microbatches
+                    engine.set_sync(self._is_last or not self._sync_on_last)
+                    yield batch
+                    if steps.window is not window:
+                        return
+                    self._refuse_skipped()
+                if lockstep is not None and self._window is None:
+                    lockstep.compare(0)
+                self._window = None
+                with steps.gradients.watch.moving():
+                    engine.sync()
+        finally:
+            engine.leave_window()
+
+    def _refuse_skipped(self) -> None:
+        window = self._window
+        if self._lockstep and window is not None and window.microbatches == self._microbatches:
+            raise ArgumentError(
+                "a microbatch of the window had no backward() or record(), and other ranks may be "
+                "waiting in its collectives. Run it with the weight 0"
+            )
+
+
+def _look_ahead(batches: Iterable[Batch]) -> Iterator[tuple[Batch, bool]]:
+    """Each batch, and whether it is the last."""
+    ahead: collections.deque[Batch] = collections.deque()
+    for batch in batches:
+        ahead.append(batch)
+        if len(ahead) == 2:
+            yield ahead.popleft(), False
+    if ahead:
+        yield ahead.popleft(), True
+
+
+class _Lockstep:
+    """Compares the ranks' windows before they enter collectives that would not pair up.
+
+    Lists take one round. If any rank has an iterator, each microbatch takes one.
+    """
+
+    def __init__(self, group: Group, batches: Iterable[object]) -> None:
+        self._group = group
+        self._length = len(batches) if isinstance(batches, Sequence) else -1
+        self._done = 0
+        self._is_agreed = False
+
+    def enter(self, *, last: bool) -> None:
+        if not self._is_agreed:
+            self.compare(1 if last else 2)
+        self._done += 1
+
+    def leave(self) -> None:
+        if self._is_agreed:
+            raise ArgumentError(
+                "the window was left before its last microbatch, and other ranks may be waiting "
+                "in its collectives. To leave a window early on all ranks, give it an iterator"
+            )
+        self._length = -1
+        self.compare(0)
+
+    def compare(self, left: int) -> None:
+        """`left` is the microbatches to come: 0, 1, or 2 for any more."""
+        group, done = self._group, self._done
+        rows = group.all_gather([left, self._length], tag="window")
+        self._is_agreed = all(length >= 0 for _, length in rows)
+        if self._is_agreed:
+            claims = [f"{length:.0f}" for _, length in rows]
+        else:
+            claims = [f"{done + n:.0f}" if n < 2 else f"more than {done + 1}" for n, _ in rows]
+        require_agreement(
+            group,
+            claims,
+            lambda other: (
+                f"the window's number of microbatches is {claims[group.rank]} here, but "
+                f"{claims[other]} on rank {group.ranks[other]}. Each holds collectives, so all "
+                "ranks need equally many: pad a short window with microbatches of weight 0"
+            ),
+        )

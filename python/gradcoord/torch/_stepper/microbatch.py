@@ -1,0 +1,118 @@
+"""One microbatch: its numbers go into the window, and its loss is scaled for backward."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from gradcoord import ArgumentError, BackwardResult, LossTotals
+from gradcoord._errors import describe
+from gradcoord.torch._internals.tensors import is_dtensor
+from gradcoord.torch._placements import mesh_ranks
+from gradcoord.torch._stepper.loss_graph import keep_zeros
+from gradcoord.torch._stepper.reading import Loss, Reading
+from gradcoord.torch._stepper.window import Window
+
+
+@dataclasses.dataclass
+class Microbatch:
+    """Making one starts the transfer of its numbers, and raises nothing."""
+
+    loss_sum: object
+    reading: Reading | None = None
+    problem: str | None = None
+    totals: LossTotals = dataclasses.field(default_factory=LossTotals)
+
+    @classmethod
+    def of(cls, loss: Loss, loss_ranks: list[int] | None) -> Microbatch:
+        """`loss_ranks` report one loss, if the Stepper has derived that."""
+        microbatch = cls(loss.loss_sum)
+        try:
+            # A DTensor stands for its whole value, of which a rank may hold only a part.
+            whole = Loss(*(v.full_tensor() if is_dtensor(v) else v for v in loss))
+            microbatch.loss_sum = whole.loss_sum
+            if loss_ranks is not None and is_dtensor(loss.loss_sum):
+                _check_mesh(sorted(mesh_ranks(loss.loss_sum)), loss_ranks)
+            microbatch.reading = Reading(whole)
+        except Exception as error:
+            microbatch.problem = describe(error)
+        return microbatch
+
+    @property
+    def has_graph(self) -> bool:
+        return isinstance(self.loss_sum, Tensor) and self.loss_sum.requires_grad
+
+    def add_to(self, window: Window, *, wait: bool, needs_graph: bool) -> bool | Tensor:
+        """Adds the numbers, or sets `problem` and adds nothing. Returns whether it has weight."""
+        if self.reading is None:
+            return False
+        if self.reading.in_transit and not wait and self.has_graph:
+            window.unread.append(self.reading)
+            return self.reading.has_weight()
+        try:
+            totals = self.reading.read()
+            if needs_graph and totals.weight > 0 and not self.has_graph:
+                raise ArgumentError(
+                    "`loss_sum` has no graph to backpropagate. Pass the tensor itself, not "
+                    "detached and not made under no_grad"
+                )
+            window.add(totals)
+        except Exception as error:
+            self.problem = describe(error)
+            return False
+        self.totals = totals
+        return totals.weight > 0
+
+    def scaled(self, scale: float, has_weight: bool | Tensor) -> Tensor:
+        """What to backpropagate. With no weight it is a zero on the same graph."""
+        loss = self.loss_sum
+        if not isinstance(loss, Tensor):
+            return torch.zeros(())
+        if loss.numel() != 1:
+            loss = loss.sum()
+        if has_weight is True and scale == 1:
+            return loss
+        if has_weight is False:
+            keep_zeros(loss)
+        loss = loss.to(torch.promote_types(loss.dtype, torch.float32))
+        if isinstance(has_weight, Tensor):
+            # A blocking copy to a GPU would wait for the forward pass.
+            counts = has_weight.to(loss.device, non_blocking=has_weight.is_cpu)
+        else:
+            counts = torch.full((), has_weight, dtype=torch.bool, device=loss.device)
+        return torch.where(counts, loss, 0) * scale
+
+    def result(self, *, ran: bool) -> BackwardResult:
+        loss_sum, weight = self.totals.loss_sum, self.totals.weight
+        return BackwardResult(loss_sum, weight, ran, loss_sum / weight if weight else None, None)
+
+
+class PendingBackward:
+    """A microbatch whose numbers are on their way. Dropping it leaves the window unchanged."""
+
+    def __init__(self, microbatch: Microbatch, run: Callable[[Microbatch], BackwardResult]) -> None:
+        self._microbatch: Microbatch | None = microbatch
+        self._run = run
+
+    def ready(self) -> bool:
+        """Whether `finish` would start backward without waiting. It does not block."""
+        reading = None if self._microbatch is None else self._microbatch.reading
+        return reading is None or reading.ready()
+
+    def finish(self) -> BackwardResult:
+        """Waits for the numbers, and runs backward on the calling thread."""
+        microbatch, self._microbatch = self._microbatch, None
+        if microbatch is None:
+            raise ArgumentError("this microbatch is already finished, or its window was discarded")
+        return self._run(microbatch)
+
+
+def _check_mesh(ranks: list[int], loss_ranks: list[int]) -> None:
+    if ranks != loss_ranks:
+        raise ArgumentError(
+            f"`loss_sum` is one DTensor on the ranks {ranks}, but the parameters show that the "
+            f"ranks {loss_ranks} share a batch. Pass a plain tensor, or give `loss_replicas`"
+        )

@@ -1,0 +1,228 @@
+"""The training step of a PyTorch model, under any parallel layout."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeAlias
+
+from torch import Tensor, nn
+
+from gradcoord import (
+    AccumulatorStats,
+    ArgumentError,
+    BackwardResult,
+    Group,
+    Job,
+    Layout,
+    StepResult,
+)
+from gradcoord._checks import wrong
+from gradcoord.torch._internals.pipelines import is_schedule
+from gradcoord.torch._ranks.guards import checked_group
+from gradcoord.torch._stepper import saving
+from gradcoord.torch._stepper.engines import pipeline
+from gradcoord.torch._stepper.gradients import Gradients, failing_together
+from gradcoord.torch._stepper.loop import Batch, Loop
+from gradcoord.torch._stepper.microbatch import PendingBackward
+from gradcoord.torch._stepper.parameters import PatternList, Patterns, Ties, roots_of
+from gradcoord.torch._stepper.reading import loss_of
+from gradcoord.torch._stepper.scaling import Scaling
+from gradcoord.torch._stepper.steps import Steps
+
+if TYPE_CHECKING:
+    from torch.amp.grad_scaler import GradScaler
+    from torch.optim import Optimizer
+
+    from gradcoord.torch._internals.pipelines import AnySchedule
+    from gradcoord.torch.losses import Terms
+
+Scalar: TypeAlias = Tensor | float
+
+
+class Stepper:
+    """Trains a model as one process would on the whole batch.
+
+        stepper = Stepper(model, max_norm=1.0)
+        for batch in stepper.window(batches):
+            stepper.backward(loss_sum, weight)
+        if stepper.finish().finite:
+            optimizer.step()
+
+    Every rank makes one, after wrapping its model. It derives the layout, has it checked, and
+    from then on makes DDP, FSDP2 and a pipeline schedule sum gradients instead of averaging.
+
+    Args:
+        model: A module, a list of modules, a dictionary whose keys go before their names, or a
+            pipeline schedule, whose stages are named `stage0`, `stage1` and so on.
+        max_norm: The limit of the norm, or None. The attribute may be changed between steps.
+        distinct: Patterns of parameters that are different on each rank. In a dictionary, a
+            pattern has the process group or mesh dimension within which they are.
+        tied: Tuples of names that are one parameter, as on two pipeline stages. Their gradients
+            are summed and counted once.
+        summed: Patterns of copies that no engine sums, for the Stepper to sum. In a dictionary,
+            a pattern has the process group or mesh dimension over which to do so.
+        loss_replicas: How many ranks report each loss. By default, those of a tensor-parallel mesh.
+        normalize: Divide by the total weight, by a rank's number of microbatches, or by nothing.
+        loss_scale: A number, or a GradScaler, which needs `optimizer`.
+        optimizer: One or more, for a GradScaler or `fused`.
+        fused: Leave the gradients as they are, and hand their factor to the fused `optimizer`.
+        sync_on_last: Whether a window sums across ranks only in its last microbatch.
+        lockstep: Whether each microbatch holds collectives, so that windows must be compared.
+            By default, whether the engine's do.
+        replica_tolerance: By default 1e-2, but copies that only the caller can have summed must
+            be equal.
+        job, group: Either; the ranks that train the model. By default, `default_job()`.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module | Sequence[nn.Module] | Mapping[str, nn.Module] | AnySchedule,
+        max_norm: float | None = 1.0,
+        *,
+        distinct: PatternList = (),
+        tied: Iterable[Sequence[str]] = (),
+        summed: PatternList = (),
+        loss_replicas: int | None = None,
+        epsilon: float = 1e-6,
+        normalize: Literal["weight", "steps", "none"] = "weight",
+        loss_scale: float | GradScaler = 1.0,
+        optimizer: Optimizer | Iterable[Optimizer] | None = None,
+        fused: bool = False,
+        sync_on_last: bool = True,
+        lockstep: bool | None = None,
+        replica_check: Literal["error", "warn", "off"] = "error",
+        replica_tolerance: float | None = None,
+        job: Job | None = None,
+        group: Group | None = None,
+    ) -> None:
+        group = checked_group(job if group is None else group)
+        self.max_norm = max_norm
+        self._has_schedule = is_schedule(model)
+        # A schedule turns sync on and off itself.
+        self._sync_on_last = bool(sync_on_last) and not self._has_schedule
+        self._loop: Loop | None = None
+        with failing_together(group):
+            if job is not None and group.job is not job:
+                raise ArgumentError("`group` is not a group of `job`; give only one of them")
+            if normalize not in ("weight", "steps", "none"):
+                raise wrong("normalize", normalize, '"weight", "steps" or "none"')
+            roots = pipeline.stage_roots(model) if self._has_schedule else roots_of(model)
+            rules = (Patterns("distinct", distinct), Ties(tied), Patterns("summed", summed))
+            scaling = Scaling(loss_scale, optimizer, fused)
+        gradients = Gradients(group, roots, rules, loss_replicas)
+        if lockstep is None:
+            lockstep = gradients.is_rigid or not self._sync_on_last
+        settings: dict[str, Any] = {
+            "epsilon": epsilon,
+            "loss_replicas": 1 if loss_replicas is None else loss_replicas,
+            "replica_check": replica_check,
+            "replica_tolerance": gradients.replicas.tolerance(replica_tolerance, replica_check),
+        }
+        self._steps = steps = Steps(gradients, scaling, normalize, bool(lockstep), settings)
+        # Settings that are wrong, or differ between ranks, fail now and not after a whole window.
+        group.barrier(
+            f"normalize={normalize} lockstep={steps.lockstep} sync_on_last={self._sync_on_last}"
+        )
+        self.layout.finish_step({}, 0, 0, max_norm=max_norm, loss_scale=scaling.scale(), **settings)
+        if self._has_schedule:
+            pipeline.attach(model, steps.scheduled, steps.record)
+
+    @property
+    def layout(self) -> Layout:
+        """What was derived. Its `shards` are this rank's."""
+        return self._steps.gradients.layout
+
+    @property
+    def microbatches(self) -> int:
+        """This rank's in the present window."""
+        window = self._steps.window
+        return 0 if window is None else window.microbatches
+
+    @property
+    def stats(self) -> AccumulatorStats:
+        """Updates, this rank's microbatches, clips, and the mean and maximum of the norms."""
+        return AccumulatorStats(*self._steps.statistics.stats())
+
+    def window(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        """Yields the microbatches, with gradient sync off until the last. It reads one ahead."""
+        self._steps.refuse_pending()
+        if self._loop is not None and self._loop.close():
+            if not self._loop.has_failed:
+                self.abort(
+                    "the last window was left early and not finished. Call finish() to use its "
+                    "microbatches, or reset() on every rank to discard them"
+                )
+            self.reset()
+        self._loop = Loop(self._steps, self._sync_on_last)
+        return self._loop.iterate(batches)
+
+    def backward(
+        self, loss_sum: Scalar | Terms, weight: Scalar | None = None, count: Scalar | None = None
+    ) -> None:
+        """Backpropagates a microbatch's unscaled sum of losses, and notes its weight and count.
+
+        With several ranks, a bad argument is raised by `finish`, on all of them.
+        """
+        self._steps.run(self._steps.begin(loss_of(loss_sum, weight, count)), wait=False)
+
+    def backward_sum(
+        self, loss_sum: Scalar | Terms, weight: Scalar | None = None, count: Scalar | None = None
+    ) -> BackwardResult:
+        """As `backward`, but first waits for the numbers, and reports them."""
+        return self._steps.run(self._steps.begin(loss_of(loss_sum, weight, count)))
+
+    def backward_sum_async(
+        self, loss_sum: Scalar | Terms, weight: Scalar | None = None, count: Scalar | None = None
+    ) -> PendingBackward:
+        """Starts to read the numbers. The handle's `finish` does the rest of `backward_sum`."""
+        return self._steps.put_off(self._steps.begin(loss_of(loss_sum, weight, count)))
+
+    def record(
+        self, loss_sum: Scalar | Terms, weight: Scalar | None = None, count: Scalar | None = None
+    ) -> Tensor:
+        """Notes a microbatch whose backward the caller runs, on the scaled loss that it returns."""
+        if self._has_schedule:
+            raise ArgumentError("the Stepper records what the schedule's `loss_fn` returns")
+        scaled = self._steps.record(loss_of(loss_sum, weight, count))
+        self._steps.count(self._steps.open(by_caller=True), 1)
+        return scaled
+
+    def finish(self) -> StepResult:
+        """Normalises and clips the gradients, in one round, and ends the window.
+
+        If the result is not `finite` they are left unscaled, and no rank should update. An error
+        reaches every rank, and ends the window too.
+        """
+        self._steps.refuse_pending()
+        if self._loop is not None and self._loop.close():
+            self._loop.leave()
+        return self._steps.finish(self.max_norm)
+
+    def reset(self) -> None:
+        """Discards the window and its gradients, also after an exception. Every rank calls it."""
+        if self._loop is not None:
+            self._loop.close()
+        self._steps.discard()
+
+    def abort(self, reason: object = "") -> NoReturn:
+        """Fails the step on every rank, also one that is blocked in the engine, and resets."""
+        try:
+            self._steps.group.abort(reason)
+        finally:
+            self.reset()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes this rank's window and statistics. Every rank calls it, with a path of its own.
+
+        The engine first sums what it holds, so call it between microbatches.
+        """
+        saving.save(self._steps, path)
+
+    def restore(self, path: str | os.PathLike[str]) -> None:
+        """Replaces the window and statistics, if every rank has a good file from one `save`."""
+        saved = saving.load(self._steps, path)
+        self.reset()
+        self._steps.window, self._steps.statistics = saved.window, saved.statistics
+        self._steps.gradients.held.update(saved.held)
+        self._steps.left_gradients()

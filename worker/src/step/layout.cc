@@ -1,0 +1,53 @@
+#include "gradcoord/worker/layout.h"
+
+#include <utility>
+
+#include "context.h"
+#include "step/layout_step.h"
+
+namespace gradcoord {
+
+Layout::Layout(std::unique_ptr<worker::LayoutStep> layout_step) : step_(std::move(layout_step)) {}
+Layout::Layout(Layout&&) noexcept = default;
+Layout& Layout::operator=(Layout&&) noexcept = default;
+Layout::~Layout() = default;
+
+const std::vector<Shard>& Layout::shards() const { return step_->shards(); }
+
+// Settings that a call does not use are reset, so that ranks need not agree on them.
+
+absl::StatusOr<StepResult> Layout::Measure(std::span<const Gradient> gradients,
+                                           const StepSettings& settings) {
+  StepSettings used = settings;
+  used.max_norm.reset();
+  used.epsilon = 0;
+  used.loss_replicas = 1;
+  used.divisor.reset();
+  return step_->Run(v1::STEP_MODE_MEASURE, gradients, nullptr, used);
+}
+
+absl::StatusOr<StepResult> Layout::Clip(std::span<const Gradient> gradients,
+                                        const StepSettings& settings) {
+  StepSettings used = settings;
+  used.loss_replicas = 1;
+  used.divisor.reset();
+  return step_->Run(v1::STEP_MODE_CLIP, gradients, nullptr, used);
+}
+
+absl::StatusOr<StepResult> Layout::FinishStep(std::span<const Gradient> gradients,
+                                              const LocalLoss& loss, const StepSettings& settings) {
+  if (auto problem = CheckLoss(loss.weight, loss.count)) {
+    return worker::FailRound(step_->channel(), ErrorKind::kArgument, *problem);
+  }
+  LossTotals totals;
+  totals.Add(loss.loss_sum, loss.weight, loss.count);
+  return FinishTotals(gradients, totals, settings);
+}
+
+absl::StatusOr<StepResult> Layout::FinishTotals(std::span<const Gradient> gradients,
+                                                const LossTotals& loss,
+                                                const StepSettings& settings) {
+  return step_->Run(v1::STEP_MODE_FINISH, gradients, &loss, settings);
+}
+
+}  // namespace gradcoord

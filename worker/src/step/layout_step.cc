@@ -1,0 +1,118 @@
+#include "step/layout_step.h"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "context.h"
+#include "gradcoord/client/status.h"
+#include "gradcoord/core/sketch.h"
+#include "gradcoord/proto/convert.h"
+
+namespace gradcoord::worker {
+
+absl::StatusOr<std::unique_ptr<LayoutStep>> LayoutStep::Declare(Channel channel,
+                                                                std::vector<Shard> shards) {
+  if (auto problem = CheckShards(shards)) return FailRound(channel, ErrorKind::kLayout, *problem);
+  v1::Contribution contribution;
+  v1::Declare& declare = *contribution.mutable_declare();
+  for (const Shard& shard : shards) proto::Encode(shard, *declare.add_shards());
+  const absl::StatusOr<v1::Result> result = RunRound(channel, std::move(contribution));
+  if (!result.ok()) return result.status();
+  const auto compared = std::count_if(shards.begin(), shards.end(), IsCompared);
+  if (!result->has_declared() || result->declared().sketch_weights_size() != compared) {
+    return MalformedReply("declare");
+  }
+  channel.epoch = result->round().epoch();
+  return std::make_unique<LayoutStep>(std::move(channel), std::move(shards), result->declared());
+}
+
+LayoutStep::LayoutStep(Channel channel, std::vector<Shard> shards, const v1::Declared& declared)
+    : channel_(std::move(channel)),
+      layout_(declared.layout()),
+      binding_(std::move(shards)),
+      sketch_weights_(declared.sketch_weights().begin(), declared.sketch_weights().end()),
+      backend_(channel_.context->Threads()),
+      stats_(binding_.shards().size()) {
+  int compared = 0;
+  for (const Shard& shard : binding_.shards()) {
+    slots_.push_back(IsCompared(shard) ? compared++ : -1);
+  }
+}
+
+absl::StatusOr<StepResult> LayoutStep::Run(v1::StepMode mode, std::span<const Gradient> gradients,
+                                           const LossTotals* loss, const StepSettings& settings) {
+  const bool writes = mode != v1::STEP_MODE_MEASURE;
+  std::optional<std::string> problem = CheckSettings(settings);
+  if (!problem && loss != nullptr) problem = CheckLoss(*loss);
+  if (!problem) problem = binding_.Bind(gradients, writes && settings.loss_scale != 1);
+  if (!problem) problem = binding_.FindOverlap();
+  if (problem) return FailRound(channel_, ErrorKind::kArgument, *problem);
+  if (auto error = backend_.Measure(binding_.owned(), std::span(stats_).first(gradients.size()))) {
+    return FailRound(channel_, ErrorKind::kArgument, error->message);
+  }
+
+  v1::Contribution contribution;
+  v1::Step& step = *contribution.mutable_step();
+  step.set_mode(mode);
+  step.set_layout(layout_);
+  proto::Encode(settings, *step.mutable_settings());
+  if (loss != nullptr) proto::Encode(*loss, *step.mutable_loss());
+  Summarise(settings.replica_check != ReplicaCheck::kOff, step);
+  const absl::StatusOr<v1::Result> reply = RunRound(
+      channel_, std::move(contribution), [this](v1::ShardSums& sums) { ReportShardSums(sums); });
+  if (!reply.ok()) return reply.status();
+
+  std::optional<StepResult> result =
+      reply->has_step() ? proto::Decode(reply->step()) : std::nullopt;
+  if (!result) return MalformedReply("a step");
+  if (writes && result->finite) {
+    if (auto error = backend_.Scale(binding_.tasks(), result->factor)) return ToStatus(*error);
+  }
+  return *std::move(result);
+}
+
+void LayoutStep::Summarise(bool sketch, v1::Step& step) {
+  for (CopiedSum& term : totals_.squares) term.sum.Clear();
+  double maximum = 0;
+  uint64_t word = 0;
+  const std::span<const int> indices = binding_.shard_indices();
+  for (size_t i = 0; i < indices.size(); ++i) {
+    const Shard& shard = shards()[indices[i]];
+    const kernels::TensorStats& stats = stats_[i];
+    if (std::isfinite(maximum) && !std::isfinite(stats.maximum)) {
+      step.set_nonfinite_partition(shard.name);
+    }
+    maximum = Maximum(maximum, stats.maximum);
+    totals_.SquaresFor(shard.replicas).Add(stats.squares);
+    if (const int slot = slots_[indices[i]]; sketch && slot >= 0) {
+      word = sketch::Add(word,
+                         sketch::Multiply(sketch_weights_[slot], sketch::Residue(stats.squares)));
+    }
+  }
+  step.set_maximum(maximum);
+  step.set_sketch(word);
+  for (const CopiedSum& term : totals_.squares) {
+    v1::Step::Squares& squares = *step.add_squares();
+    squares.set_replicas(term.copies);
+    proto::Encode(term.sum, *squares.mutable_sum());
+  }
+}
+
+void LayoutStep::ReportShardSums(v1::ShardSums& sums) const {
+  // A copy with no gradient keeps its zero.
+  for (size_t slot = 0; slot < sketch_weights_.size(); ++slot) {
+    sums.add_mantissas(0);
+    sums.add_exponents(0);
+  }
+  const std::span<const int> indices = binding_.shard_indices();
+  for (size_t i = 0; i < indices.size(); ++i) {
+    const int slot = slots_[indices[i]];
+    if (slot < 0) continue;
+    const WideFloat squares = stats_[i].squares.Magnitude();
+    sums.set_mantissas(slot, squares.mantissa());
+    sums.set_exponents(slot, squares.exponent());
+  }
+}
+
+}  // namespace gradcoord::worker

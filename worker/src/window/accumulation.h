@@ -1,0 +1,117 @@
+#pragma once
+
+#include <exception>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "gradcoord/worker/accumulator.h"
+#include "gradcoord/worker/lone_step.h"
+#include "step/binding.h"
+#include "step/layout_step.h"
+#include "window/window.h"
+
+namespace gradcoord::worker {
+
+// The work of an Accumulator: adding a microbatch to the window, and finishing the window. Every
+// list is sized at the start, so neither allocates. Its Accumulator owns it, and makes one call at
+// a time.
+class Accumulation {
+ public:
+  using Finished = absl::StatusOr<std::optional<WindowResult>>;
+
+  // Either `layout_step`, or `alone` for an accumulator that is alone.
+  struct Parts {
+    AccumulatorOptions options;
+    std::vector<Shard> inputs;
+    std::shared_ptr<LayoutStep> layout_step;
+    std::optional<TensorReduction> reduction;
+    std::optional<LoneStep> alone;
+  };
+
+  static absl::StatusOr<std::shared_ptr<Accumulation>> Create(Parts parts);
+  explicit Accumulation(Parts parts);
+
+  Finished Step(std::span<const NamedTensor> gradients, const LossTotals& loss);
+  absl::StatusOr<BackwardResult> BackwardSum(const LocalLoss& loss,
+                                             absl::FunctionRef<BackwardSignature> backward);
+  Finished Flush();
+  absl::Status Restore(const std::filesystem::path& path);
+
+  Window& window() { return window_; }
+  const WindowKind& kind() const { return kind_; }
+  std::span<const Place> gpu_places() const { return gpu_places_; }
+  std::shared_ptr<void> Hold(const TensorView& view) const;
+
+  // Set while a backward is pending or running.
+  bool busy = false;
+
+  // Why no microbatch can be added now, or nothing.
+  std::optional<std::string> CheckRoom(const LossTotals& loss) const;
+
+  // The error of a call. When bound, it fails the window's round on every rank.
+  absl::Status Refuse(const std::string& problem) const;
+  // The same, for a failure of the caller's own function.
+  absl::Status PassOn(const char* what, const absl::Status& status) const;
+
+ private:
+  // Runs the caller's function. If it throws, the other ranks are told before the exception goes
+  // on.
+  template <typename Function>
+  auto Guard(const char* what, const Function& function) const {
+    try {
+      return function();
+    } catch (const std::exception& error) {
+      PassOn(what, absl::UnknownError(error.what())).IgnoreError();
+      throw;
+    }
+  }
+
+  const AccumulatorOptions& options() const { return kind_.options; }
+  kernels::Backend& backend() { return step_ ? step_->backend() : *alone_->backend_; }
+  std::optional<std::string> Allocate();
+  bool staging() const { return reduction_ && !reduction_->sync_on_last; }
+  std::optional<std::string> Bind(std::span<const NamedTensor> gradients);
+  absl::Status AddMicrobatch();
+
+  // In accumulation_places.cc.
+  using Placer = std::function<Place(std::string_view)>;
+  std::optional<std::string> PlaceSets(const Placer& place);
+  std::optional<std::string> MatchDevices();
+  Placer FollowingPlacer() const;
+  const TensorSet& input_sums() const { return staging() ? staged_ : window_.sums; }
+
+  std::optional<Error> AddInto(const TensorSet& set, std::vector<bool>& present);
+  std::optional<Error> ZeroAbsent(const TensorSet& set, const std::vector<bool>& present);
+  std::optional<Error> ZeroNamed();
+  absl::Status Reduce(const TensorSet& local, const std::vector<bool>& present,
+                      const TensorSet& shards);
+  Finished Count(const LossTotals& loss);
+  Finished Finish();
+
+  WindowKind kind_;
+  std::shared_ptr<LayoutStep> step_;
+  std::optional<TensorReduction> reduction_;
+  std::optional<LoneStep> alone_;
+
+  Binding binding_;               // Of a microbatch's tensors.
+  std::vector<int> input_index_;  // From the binding's shards to those that are not frozen.
+  Window window_;
+  TensorSet staged_;  // A microbatch in the accumulator's type, when each is reduced.
+  std::vector<bool> staged_present_;
+  TensorSet reduced_;  // What the reduction writes, so that a failure spoils no sum.
+  TensorSet spare_;  // Its stand-in for an empty window. Kept, as a caller's views may outlive it.
+  std::vector<bool> settled_;  // The inputs that have had a gradient, and so move no more.
+  std::vector<Place> gpu_places_;
+
+  std::vector<Gradient> gradients_;
+  std::vector<std::string_view> absent_;
+  std::vector<bool> skipped_;
+  std::vector<kernels::AddTask> add_tasks_;
+  std::vector<kernels::ScaleTask> scale_tasks_;
+  std::vector<NamedTensor> results_;
+};
+
+}  // namespace gradcoord::worker
