@@ -2,7 +2,11 @@
 
 #include <string>
 
-// Standard error for a thread that must never wait: the coordinator's serves every job.
+// Standard error for a thread that must never wait: the coordinator's serves every job. Any thread
+// may call these.
+//
+// spdlog's own queue bounds its messages and not their bytes, cannot be drained with a time limit,
+// and holds up the exit for as long as nothing reads the log.
 namespace gradcoord::cli {
 
 // Hands `line` to a thread that writes it. If 1 MiB is already waiting, the line is dropped, and a

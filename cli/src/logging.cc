@@ -1,6 +1,5 @@
 #include "logging.h"
 
-#include <spdlog/pattern_formatter.h>
 #include <spdlog/sinks/base_sink.h>
 #include <spdlog/spdlog.h>
 
@@ -21,58 +20,40 @@ constexpr size_t kBriefBytes = 160;
 // In the order of LogLevel.
 constexpr std::array kLevels = {spdlog::level::info, spdlog::level::warn, spdlog::level::off};
 
-class BriefMessage : public spdlog::custom_flag_formatter {
- public:
-  void format(const spdlog::details::log_msg& message, const std::tm& /*time*/,
-              spdlog::memory_buf_t& out) override {
-    const std::string text =
-        Printable({message.payload.data(), message.payload.size()}, kBriefBytes);
-    out.append(text.data(), text.data() + text.size());
-  }
-
-  std::unique_ptr<custom_flag_formatter> clone() const override {
-    return std::make_unique<BriefMessage>();
-  }
-};
-
-class JsonFormatter : public spdlog::formatter {
- public:
-  void format(const spdlog::details::log_msg& message, spdlog::memory_buf_t& out) override {
-    const std::string line = MessageLine(message.level == spdlog::level::info ? "info" : "warning",
-                                         {message.payload.data(), message.payload.size()});
-    out.append(line.data(), line.data() + line.size());
-  }
-
-  std::unique_ptr<formatter> clone() const override { return std::make_unique<JsonFormatter>(); }
-};
-
 class QueueSink : public spdlog::sinks::base_sink<std::mutex> {
- protected:
-  void sink_it_(const spdlog::details::log_msg& message) override {
+ public:
+  QueueSink(LogLevel level, LogStyle style) : brief_(level != LogLevel::kInfo), style_(style) {}
+
+ private:
+  void sink_it_(const spdlog::details::log_msg& message) override { QueueLogLine(Line(message)); }
+  void flush_() override {}
+
+  std::string Line(const spdlog::details::log_msg& message) {
+    const std::string text(message.payload.data(), message.payload.size());
+    if (style_ == LogStyle::kJson) {
+      return MessageLine(message.level == spdlog::level::info ? "info" : "warning", text);
+    }
+    if (style_ == LogStyle::kBesideWorkers) {
+      return LineStart() + ("coordinator: " + (brief_ ? Printable(text, kBriefBytes) : text)) +
+             "\n";
+    }
     spdlog::memory_buf_t line;
     formatter_->format(message, line);
-    QueueLogLine({line.data(), line.size()});
+    return {line.data(), line.size()};
   }
 
-  void flush_() override {}
+  const bool brief_;
+  const LogStyle style_;
 };
 
 }  // namespace
 
 void SetUpLogging(LogLevel level, LogStyle style) {
-  auto logger = std::make_shared<spdlog::logger>("gradcoord", std::make_shared<QueueSink>());
+  if (style == LogStyle::kJson) UseJsonLines();
+  auto logger =
+      std::make_shared<spdlog::logger>("gradcoord", std::make_shared<QueueSink>(level, style));
   logger->set_level(kLevels[static_cast<size_t>(level)]);
-  if (style == LogStyle::kService) {
-    logger->set_pattern("%Y-%m-%d %H:%M:%S.%e %l %v");
-  } else if (style == LogStyle::kJson) {
-    UseJsonLines();
-    logger->set_formatter(std::make_unique<JsonFormatter>());
-  } else {
-    auto formatter = std::make_unique<spdlog::pattern_formatter>();
-    formatter->add_flag<BriefMessage>('*').set_pattern(
-        LineStart() + std::string{level < LogLevel::kWarn ? "coordinator: %v" : "coordinator: %*"});
-    logger->set_formatter(std::move(formatter));
-  }
+  logger->set_pattern("%Y-%m-%d %H:%M:%S.%e %l %v");
   spdlog::set_default_logger(std::move(logger));
 }
 

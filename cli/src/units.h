@@ -16,6 +16,7 @@ std::optional<size_t> ParseCount(std::string_view text);
 std::optional<std::chrono::microseconds> ParseDuration(std::string_view text);
 
 // "4096", "512MiB" or "1.5GB": powers of 1024 with the "i", and of 1000 without.
+// CLI::AsSizeValue takes no fraction, and reads "010" as octal and a bare "MiB" as one.
 std::optional<size_t> ParseSize(std::string_view text);
 
 // Both are exact, and read back as the same value.

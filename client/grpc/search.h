@@ -16,7 +16,11 @@
 
 namespace gradcoord::client {
 
-// Looks names up with the system's resolver, afresh each time, and without blocking.
+// Looks names up with the system's resolver, afresh each time, and without blocking. The
+// thread that connects owns it, and keeps it from one Search to the next.
+//
+// gRPC's resolver is not used. It waits between lookups, and at release 1.51 tries a name's
+// addresses one after another, so a frozen one would cost a worker its place in the epoch.
 class Resolver {
  public:
   // A host's IP addresses, none if it is unknown, or nothing if no name server could say.

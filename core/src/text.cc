@@ -10,7 +10,8 @@ namespace {
 constexpr size_t kQuotedBytes = 160;
 constexpr int kListedRuns = 8;
 
-// The length of the UTF-8 character that starts `text`, or 0 if none does.
+// The length of the UTF-8 character that starts `text`, or 0 if none does. No library serves:
+// mbrtowc follows the locale, and iconv passes code points that Protobuf refuses in a name.
 size_t CharacterLength(std::string_view text) {
   const auto lead = static_cast<unsigned char>(text[0]);
   if (lead < 0x80) return 1;

@@ -9,6 +9,10 @@
 #include <ctime>
 #include <utility>
 
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
 #include "gradcoord/core/text.h"
 
 namespace gradcoord::credentials {
@@ -26,14 +30,11 @@ struct ErrorScope {
 int NoPassword(char* /*buffer*/, int /*size*/, int /*writing*/, void* /*data*/) { return -1; }
 
 // Holds `text` with plain line ends and no indents, which OpenSSL does not forgive.
-Bio Reader(std::string_view text) {
+Bio Reader(const std::string& text) {
   Bio bio(BIO_new(BIO_s_mem()));
   BIO_set_mem_eof_return(bio.get(), 0);
-  while (!text.empty()) {
-    const size_t length = std::min(text.find_first_of("\r\n"), text.size() - 1) + 1;
-    const std::string line = std::string{Trim(text.substr(0, length))} + "\n";
-    if (line.size() > 1) BIO_write(bio.get(), line.data(), static_cast<int>(line.size()));
-    text.remove_prefix(length);
+  for (const auto line : absl::StrSplit(text, absl::ByAnyChar("\r\n"), absl::SkipWhitespace())) {
+    BIO_puts(bio.get(), absl::StrCat(absl::StripAsciiWhitespace(line), "\n").c_str());
   }
   return bio;
 }
@@ -213,8 +214,7 @@ std::optional<std::string> CheckHost(X509& certificate, std::string_view name) {
   int match = X509_check_ip_asc(&certificate, host.c_str(), 0);
   if (match == -2) match = X509_check_host(&certificate, host.data(), host.size(), flags, nullptr);
   if (match == 1) return std::nullopt;
-  std::string listed;
-  for (const std::string& other : hosts) listed += (listed.empty() ? "" : ", ") + other;
+  const std::string listed = absl::StrJoin(hosts, ", ");
   return "is for " + (hosts.empty() ? SubjectOf(certificate) : Printable(listed, 300)) +
          ", not for " + Quote(host);
 }

@@ -1,64 +1,53 @@
 #include "encoding.h"
 
+#include <iconv.h>
+
+#include <algorithm>
 #include <array>
 #include <cstdint>
+#include <span>
 #include <string_view>
+
+#include "gradcoord/core/check.h"
 
 namespace gradcoord::trainer {
 namespace {
 
-constexpr uint32_t kReplacement = 0xfffd;
+constexpr std::string_view kReplacement = "\ufffd";
 
 struct WideEncoding {
   std::string_view mark;  // One code unit long.
-  bool big_endian;
+  const char* name;
 };
 
 // UTF-32 is first because its little-endian mark starts with UTF-16's.
 constexpr std::array<WideEncoding, 4> kWideEncodings = {{
-    {{"\xff\xfe\0\0", 4}, false},
-    {{"\0\0\xfe\xff", 4}, true},
-    {"\xff\xfe", false},
-    {"\xfe\xff", true},
+    {{"\xff\xfe\0\0", 4}, "UTF-32LE"},
+    {{"\0\0\xfe\xff", 4}, "UTF-32BE"},
+    {"\xff\xfe", "UTF-16LE"},
+    {"\xfe\xff", "UTF-16BE"},
 }};
 
-uint32_t FirstUnit(std::string_view bytes, const WideEncoding& encoding) {
-  const size_t width = encoding.mark.size();
-  uint32_t unit = 0;
-  for (size_t i = 0; i < width; ++i) {
-    unit = unit << 8 | static_cast<unsigned char>(bytes[encoding.big_endian ? i : width - 1 - i]);
+std::string Decode(std::span<char> bytes, const WideEncoding& encoding) {
+  iconv_t converter = iconv_open("UTF-8", encoding.name);
+  GRADCOORD_CHECK(reinterpret_cast<intptr_t>(converter) != -1);
+  const size_t unit = encoding.mark.size();
+  // No two bytes give more than three, and the mark's share leaves room for an odd last byte.
+  std::string text(bytes.size() / 2 * 3, '\0');
+  char* in = bytes.data() + unit;
+  char* out = text.data();
+  size_t unread = bytes.size() - unit;
+  size_t room = text.size();
+  while (iconv(converter, &in, &unread, &out, &room) == static_cast<size_t>(-1)) {
+    const size_t broken = std::min(unit, unread);
+    in += broken;
+    unread -= broken;
+    out += kReplacement.copy(out, room);
+    room -= kReplacement.size();
   }
-  return unit;
-}
-
-void AppendUtf8(uint32_t code, std::string& out) {
-  if ((code >= 0xd800 && code <= 0xdfff) || code > 0x10ffff) code = kReplacement;
-  if (code < 0x80) {
-    out += static_cast<char>(code);
-    return;
-  }
-  const int tail = code < 0x800 ? 1 : code < 0x10000 ? 2 : 3;
-  out += static_cast<char>(0xff80 >> tail | code >> 6 * tail);
-  for (int i = tail - 1; i >= 0; --i) out += static_cast<char>(0x80 | (code >> 6 * i & 0x3f));
-}
-
-std::string Decode(std::string_view bytes, const WideEncoding& encoding) {
-  const size_t width = encoding.mark.size();
-  bytes.remove_prefix(width);  // The mark.
-  std::string out;
-  while (bytes.size() >= width) {
-    uint32_t code = FirstUnit(bytes, encoding);
-    bytes.remove_prefix(width);
-    if (width == 2 && (code & 0xfc00) == 0xd800 && bytes.size() >= width) {
-      if (const uint32_t low = FirstUnit(bytes, encoding); (low & 0xfc00) == 0xdc00) {
-        code = 0x10000 + ((code & 0x3ff) << 10 | (low & 0x3ff));
-        bytes.remove_prefix(width);
-      }
-    }
-    AppendUtf8(code, out);
-  }
-  if (!bytes.empty()) AppendUtf8(kReplacement, out);
-  return out;
+  iconv_close(converter);
+  text.resize(text.size() - room);
+  return text;
 }
 
 }  // namespace

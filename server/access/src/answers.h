@@ -4,7 +4,8 @@
 #include <string>
 
 // The messages of gRPC's health and reflection protocols, as bytes. Generated code for them would
-// clash with that of a program which embeds the server and links gRPC's own.
+// clash with that of a program which embeds the server and links gRPC's own, and gRPC's
+// reflection plugin checks no token and leaves out the comments. Any thread may call these.
 namespace gradcoord::access {
 
 enum class Health { kServing = 1, kNotServing = 2, kUnknownService = 3 };

@@ -1,5 +1,6 @@
 // cpp-httplib speaks the protocol, on buffers. Its own server is not used: it puts no limit on a
-// request's size or time, and a few idle connections take all its threads, and so fail a probe.
+// request's size or time, a few idle connections take all its threads and so fail a probe, and it
+// cannot take HTTPS and a plain probe on one port.
 
 #include "http.h"
 

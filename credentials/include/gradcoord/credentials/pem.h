@@ -11,7 +11,9 @@
 #include "absl/status/statusor.h"
 #include "gradcoord/credentials/file.h"
 
-// Certificates and keys, and words for what is wrong with them.
+// Certificates and keys, and words for what is wrong with them. OpenSSL does the parsing and
+// the checks; gRPC alone would report each of these faults as a failed handshake. Any thread may
+// call the functions.
 namespace gradcoord::credentials {
 
 template <typename T, void (*Free)(T*)>
