@@ -1,6 +1,4 @@
-#include <fcntl.h>
 #include <gtest/gtest.h>
-#include <sys/file.h>
 
 #include <filesystem>
 #include <set>
@@ -165,15 +163,13 @@ TEST_F(CheckpointTest, StakeBesideALiveClaimNeedsTheSameNameOrRun) {
   EXPECT_EQ(Names(), names);
 }
 
-TEST_F(CheckpointTest, ClaimRemovesADeadJobsAndKeepsOutTheFirstReleasesLock) {
+TEST_F(CheckpointTest, ClaimRemovesADeadJobsAndNoOtherFolder) {
   const std::string dead = "claim-0000000000000007-0000000000000007-0000000000000007.tmp";
   std::filesystem::create_directory(scratch().Path(dead));
   std::filesystem::create_directory(scratch().Path("claim-7-7-7.tmp"));
   const CheckpointDirectory owner = Owner(1);
   EXPECT_FALSE(Names().contains(dead));
   EXPECT_TRUE(Names().contains("claim-7-7-7.tmp"));
-  const Descriptor directory(open(scratch().Path("").c_str(), O_RDONLY));
-  EXPECT_NE(flock(directory.get(), LOCK_EX | LOCK_NB), 0);
 }
 
 TEST_F(CheckpointTest, LoadForAnotherModelOfTheSameSizeIsRefused) {

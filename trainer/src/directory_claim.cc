@@ -71,17 +71,15 @@ absl::StatusOr<std::unique_ptr<DirectoryClaim>> DirectoryClaim::Stake(const fs::
                                                                       const Claimant& claimant) {
   std::unique_ptr<DirectoryClaim> claim(new DirectoryClaim());
   claim->directory_ = directory;
-  claim->directory_lock_ = OpenFolder(directory);
-  if (!claim->directory_lock_.is_open()) return SystemRefusal(directory, "opened");
+  claim->open_directory_ = OpenFolder(directory);
+  if (!claim->open_directory_.is_open()) return SystemRefusal(directory, "opened");
   const fs::path folder = directory / FolderName(claimant);
   if (mkdir(folder.c_str(), 0777) != 0) return SystemRefusal(directory, "written");
   claim->folder_ = folder;
   claim->folder_lock_ = OpenFolder(folder);
 
-  // Release 0.1 locks the directory itself, for one process alone.
   const auto deadline = std::chrono::steady_clock::now() + kLockPatience;
-  while (IsLockedOut(claim->folder_lock_, LOCK_EX) ||
-         IsLockedOut(claim->directory_lock_, LOCK_SH) || !claim->NoteOthers(claimant)) {
+  while (IsLockedOut(claim->folder_lock_, LOCK_EX) || !claim->NoteOthers(claimant)) {
     if (std::chrono::steady_clock::now() > deadline) {
       return RefuseDirectory(directory, "is in use by another run");
     }
@@ -135,7 +133,7 @@ bool DirectoryClaim::Stands() const {
 
 absl::Status DirectoryClaim::Publish(const std::string& name) const {
   if (rename(Draft(name).c_str(), (directory_ / name).c_str()) != 0 ||
-      (fsync(directory_lock_.get()) != 0 && errno != EINVAL)) {
+      (fsync(open_directory_.get()) != 0 && errno != EINVAL)) {
     return SystemRefusal(directory_, "written");
   }
   return absl::OkStatus();

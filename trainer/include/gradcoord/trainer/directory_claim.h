@@ -53,7 +53,7 @@ class DirectoryClaim {
 
   std::filesystem::path directory_;
   std::filesystem::path folder_;
-  Descriptor directory_lock_{-1};
+  Descriptor open_directory_{-1};  // For fsync.
   Descriptor folder_lock_{-1};
   std::vector<std::filesystem::path> others_;
 };
