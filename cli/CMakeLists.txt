@@ -1,9 +1,10 @@
-# The parts that only read or write text, which are tested without a process.
+add_subdirectory(flags)
+
+# The parts that only write text, which are tested without a process.
 add_library(gradcoord_cli_text STATIC
   src/status/json.cc
   src/status/report.cc
-  src/status/table.cc
-  src/units.cc)
+  src/status/table.cc)
 target_include_directories(gradcoord_cli_text PUBLIC src)
 target_link_libraries(gradcoord_cli_text
   PUBLIC gradcoord::proto absl::strings
@@ -29,8 +30,8 @@ add_executable(gradcoord
   src/status/status.cc)
 target_link_libraries(gradcoord PRIVATE
   gradcoord_cli_text gradcoord::access gradcoord::client gradcoord::directory_store
-  gradcoord::kernels gradcoord::kubernetes gradcoord::observe gradcoord::server
-  absl::statusor absl::time CLI11::CLI11 nlohmann_json::nlohmann_json spdlog::spdlog)
+  gradcoord::flags gradcoord::kernels gradcoord::kubernetes gradcoord::observe gradcoord::server
+  absl::statusor absl::time nlohmann_json::nlohmann_json spdlog::spdlog)
 
 # Optimising these libraries' templates takes far longer than it could ever save.
 set_source_files_properties(src/arguments.cc src/logging.cc src/messages.cc src/status/json.cc

@@ -34,7 +34,10 @@ add_library(gradcoord_worker_main OBJECT
   src/checkpointer.cc src/epoch.cc src/failure.cc src/flags.cc src/main.cc src/membership.cc
   src/reporter.cc src/signals.cc src/trainer.cc)
 target_link_libraries(gradcoord_worker_main
-  PUBLIC gradcoord::trainer gradcoord::worker absl::strings CLI11::CLI11)
+  PUBLIC gradcoord::trainer gradcoord::worker absl::strings
+  PRIVATE gradcoord::flags)
+# Optimising CLI11's templates takes far longer than it could ever save.
+set_source_files_properties(src/flags.cc PROPERTIES COMPILE_OPTIONS -O0)
 
 add_executable(gradcoord-worker)
 target_link_libraries(gradcoord-worker PRIVATE gradcoord_worker_main gradcoord::trainer_cuda)

@@ -6,14 +6,17 @@
 
 #include <CLI/CLI.hpp>
 
-#include "flags.h"
 #include "gradcoord/core/address.h"
 #include "gradcoord/core/text.h"
 #include "gradcoord/core/version.h"
+#include "gradcoord/flags/values.h"
 #include "messages.h"
 
 namespace gradcoord::cli {
 namespace {
+
+using flags::AddAddress, flags::AddChoice, flags::AddCount, flags::AddDuration, flags::AddJob,
+    flags::AddSize, flags::AddText, flags::AddValue;
 
 constexpr Time kShortestTimer = std::chrono::milliseconds(1);
 constexpr Time kShortestLease = std::chrono::milliseconds(100);
@@ -168,6 +171,9 @@ CLI::App& AddStatus(CLI::App& app, StatusOptions& options) {
   AddDuration(status, "--timeout", options.timeout, kShortestTimer, "The longest wait for a reply");
   return status;
 }
+
+// CLI11 reports through exceptions. They end in ParseArguments.
+[[noreturn]] void Refuse(const std::string& message) { throw CLI::ValidationError(message); }
 
 [[noreturn]] void RefuseStray(const std::string& word) {
   Refuse((word.starts_with('-') ? "unknown option " : "unexpected argument ") + Quote(word));

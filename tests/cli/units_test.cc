@@ -1,8 +1,8 @@
-#include "units.h"
+#include "gradcoord/flags/units.h"
 
 #include <gtest/gtest.h>
 
-namespace gradcoord::cli {
+namespace gradcoord::flags {
 namespace {
 
 using std::chrono::microseconds;
@@ -48,4 +48,4 @@ TEST(SpellSize, AnySizeUsesTheLargestExactUnit) {
 }
 
 }  // namespace
-}  // namespace gradcoord::cli
+}  // namespace gradcoord::flags

@@ -1,24 +1,29 @@
 #include "flags.h"
 
-#include <CLI/CLI.hpp>
-#include <charconv>
+#include <array>
 #include <cmath>
 #include <limits>
 
-#include "absl/strings/ascii.h"
+#include <CLI/CLI.hpp>
+
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "gradcoord/core/limits.h"
 #include "gradcoord/core/text.h"
 #include "gradcoord/core/version.h"
+#include "gradcoord/flags/values.h"
 
 namespace gradcoord::trainer {
 namespace {
+
+using flags::AddChoice, flags::AddCount, flags::AddText, flags::AddValue;
 
 constexpr int64_t kMaxSteps = 1'000'000'000;
 constexpr int kMaxBatch = 65536;
 constexpr int kMaxMicrobatches = 4096;
 constexpr int64_t kCheckpointEvery = 100;
 constexpr double kMaxTimeoutSeconds = 86400;
+constexpr std::array<std::string_view, 2> kDevices = {"cpu", "cuda"};
 
 constexpr const char* kDescription =
     "Trains a small byte-level language model on a text file, as one rank of a gradcoord job.\n"
@@ -36,122 +41,68 @@ constexpr const char* kFooter = R"(Environment:
 Example:
   gradcoord run -n 4 -- gradcoord-worker --data book.txt --steps 300 --log steps.jsonl)";
 
-// CLI11's own conversions read "010" as octal and wrap "-1" into an unsigned number.
-template <typename Number>
-std::optional<Number> ParseNumber(const std::string& text) {
-  auto digits = absl::StripAsciiWhitespace(text);
-  if (!digits.empty() && digits.front() == '+') digits.remove_prefix(1);
-  Number number{};
-  const char* const end = digits.data() + digits.size();
-  const auto [stop, error] = std::from_chars(digits.data(), end, number);
-  return error == std::errc() && stop == end ? std::optional(number) : std::nullopt;
-}
-
-// Adds a flag whose text `take` stores, returning false if it is not what is `expected`.
-template <typename Take>
-CLI::Option* Add(CLI::App& app, const std::string& name, const std::string& help,
-                 const std::string& expected, Take take) {
-  const auto convert = [=](const std::string& text) {
-    if (take(text)) return;
-    throw CLI::ValidationError(name.substr(0, name.find(',')) + " must be " + expected + ", not " +
-                               Quote(text));
-  };
-  return app.add_option_function<std::string>(name, convert, help)
-      ->multi_option_policy(CLI::MultiOptionPolicy::TakeLast);
-}
-
-template <typename Text>
-CLI::Option* AddText(CLI::App& app, const std::string& name, const std::string& help,
-                     const std::string& expected, Text& target) {
-  return Add(app, name, help, expected, [&target](const std::string& text) {
-    target = text;
-    return !text.empty();
-  });
-}
-
-template <typename Integer>
-void AddInteger(CLI::App& app, const std::string& name, const std::string& help, Integer least,
-                Integer most, Integer& target) {
-  const auto take = [=, &target](const std::string& text) {
-    const std::optional<Integer> number = ParseNumber<Integer>(text);
-    target = number.value_or(least);
-    return number && *number >= least && *number <= most;
-  };
-  Add(app, name, absl::StrCat(help, " (default ", target, ")"),
-      absl::StrCat("a whole number from ", least, " to ", most), take)
-      ->type_name("N");
-}
-
-bool TakePositive(const std::string& text, double& target) {
-  target = ParseNumber<double>(text).value_or(0);
-  return std::isfinite(target) && target > 0;
-}
-
-std::string WithDefault(const char* help, double value) {
-  return absl::StrCat(help, " (default ", FormatNumber(value), ")");
+bool ReadPositive(const std::string& text, double& target) {
+  return absl::SimpleAtod(text, &target) && std::isfinite(target) && target > 0;
 }
 
 void AddSettings(CLI::App& app, Settings& settings) {
-  AddInteger<int64_t>(app, "--steps", "The step to reach", 1, kMaxSteps, settings.steps);
-  AddInteger<uint64_t>(app, "--seed", "Chooses the starting parameters and the batches", 0,
-                       std::numeric_limits<uint64_t>::max(), settings.seed);
-  AddInteger(app, "--batch", "Mean documents in a step, over all ranks", 1, kMaxBatch,
-             settings.batch);
-  AddInteger(app, "--microbatches,--accumulate", "Parts that a rank's share of a step is cut into",
-             1, kMaxMicrobatches, settings.microbatches);
-  Add(app, "--learning-rate", WithDefault("AdamW's peak learning rate", settings.learning_rate),
-      "a positive number",
-      [&](const std::string& text) { return TakePositive(text, settings.learning_rate); })
-      ->type_name("X");
-  Add(app, "--max-norm", WithDefault("Clip the gradient to this norm", *settings.max_norm),
-      "a positive number or none",
-      [&](const std::string& text) {
-        settings.max_norm.reset();
-        return text == "none" || TakePositive(text, settings.max_norm.emplace());
-      })
-      ->type_name("X|none");
-  AddInteger(app, "--replicas", "Copies of the sharded model; divides a fixed world size", 1,
-             limits::kWorldSize, settings.replicas);
+  AddCount(app, "--steps", settings.steps, kMaxSteps, "The step to reach");
+  AddCount(app, "--seed", settings.seed, std::numeric_limits<uint64_t>::max(),
+           "Chooses the starting parameters and the batches", 0);
+  AddCount(app, "--batch", settings.batch, kMaxBatch, "Mean documents in a step, over all ranks");
+  AddCount(app, "--microbatches,--accumulate", settings.microbatches, kMaxMicrobatches,
+           "Parts that a rank's share of a step is cut into");
+  AddValue(app, "--learning-rate", "X", "AdamW's peak learning rate", "a positive number",
+           [&](const std::string& text) { return ReadPositive(text, settings.learning_rate); })
+      ->default_str(FormatNumber(settings.learning_rate));
+  AddValue(app, "--max-norm", "X|none", "Clip the gradient to this norm",
+           "a positive number or none",
+           [&](const std::string& text) {
+             settings.max_norm.reset();
+             return text == "none" || ReadPositive(text, settings.max_norm.emplace());
+           })
+      ->default_str(FormatNumber(*settings.max_norm));
+  AddCount(app, "--replicas", settings.replicas, limits::kWorldSize,
+           "Copies of the sharded model; divides a fixed world size");
 }
 
 void AddFlags(CLI::App& app, Flags& flags) {
-  AddText(app, "--data", "The text to train on; each line is a document (required)",
-          "a file's name", flags.data)
-      ->type_name("FILE");
+  AddText(app, "--data", "FILE", flags.data,
+          "The text to train on; each line is a document (required)", "a file's name");
   AddSettings(app, flags.settings);
-  Add(app, "--device", "Where to compute (default cpu)", "cpu or cuda",
-      [&](const std::string& text) {
-        flags.device = text == "cuda" ? DeviceType::kCuda : DeviceType::kCpu;
-        return text == "cpu" || text == "cuda";
-      })
-      ->type_name("cpu|cuda");
-  AddText(app, "--log", "Rank 0 appends a JSON line to it for each step", "a file's name",
-          flags.log)
-      ->type_name("FILE");
-  AddText(app, "--checkpoint", "A directory that all ranks share, to save to and resume from",
-          "a directory's name", flags.checkpoint)
-      ->type_name("DIR");
-  AddInteger<int64_t>(app, "--checkpoint-every", "Steps between checkpoints", 1, kMaxSteps,
-                      flags.settings.checkpoint_every.emplace(kCheckpointEvery));
-  AddInteger(app, "--min-workers", "Makes the job elastic; it waits while it has fewer", 1,
-             limits::kWorldSize, flags.min_workers = 1);
-  AddInteger(app, "--max-workers", "Makes the job elastic; any more wait as spares", 1,
-             limits::kWorldSize, flags.max_workers = limits::kWorldSize);
-  AddText(app, "--address", "The coordinator (default $GRADCOORD_ADDRESS)", "HOST:PORT",
-          flags.address)
-      ->type_name("HOST:PORT");
+  AddChoice(app, "--device", "cpu|cuda", flags.device, kDevices)->description("Where to compute");
+  AddText(app, "--log", "FILE", flags.log, "Rank 0 appends a JSON line to it for each step",
+          "a file's name");
+  AddText(app, "--checkpoint", "DIR", flags.checkpoint,
+          "A directory that all ranks share, to save to and resume from", "a directory's name");
+  AddCount(app, "--checkpoint-every", flags.settings.checkpoint_every.emplace(kCheckpointEvery),
+           kMaxSteps, "Steps between checkpoints");
+  AddCount(app, "--min-workers", flags.min_workers = 1, limits::kWorldSize,
+           "Makes the job elastic; it waits while it has fewer");
+  AddCount(app, "--max-workers", flags.max_workers = limits::kWorldSize, limits::kWorldSize,
+           "Makes the job elastic; any more wait as spares");
+  AddText(app, "--address", "HOST:PORT", flags.address,
+          "The coordinator (default $GRADCOORD_ADDRESS)", "HOST:PORT");
 
   using Seconds = std::chrono::duration<double>;
-  Add(app, "--timeout",
-      WithDefault("Wait for the coordinator and the other ranks", Seconds(flags.timeout).count()),
-      "a positive number of seconds, at most " + FormatNumber(kMaxTimeoutSeconds),
-      [&](const std::string& text) {
-        double seconds = 0;
-        if (!TakePositive(text, seconds) || seconds > kMaxTimeoutSeconds) return false;
-        flags.timeout = std::chrono::ceil<std::chrono::milliseconds>(Seconds(seconds));
-        return true;
-      })
-      ->type_name("SECONDS");
+  AddValue(app, "--timeout", "SECONDS", "Wait for the coordinator and the other ranks",
+           "a positive number of seconds, at most " + FormatNumber(kMaxTimeoutSeconds),
+           [&](const std::string& text) {
+             double seconds = 0;
+             if (!ReadPositive(text, seconds) || seconds > kMaxTimeoutSeconds) return false;
+             flags.timeout = std::chrono::ceil<std::chrono::milliseconds>(Seconds(seconds));
+             return true;
+           })
+      ->default_str(FormatNumber(Seconds(flags.timeout).count()));
+}
+
+// This program's help gives a default after the description, and not beside the flag.
+void DescribeDefaults(CLI::App& app) {
+  for (CLI::Option* option : app.get_options()) {
+    if (option->get_default_str().empty()) continue;
+    option->description(option->get_description() + " (default " + option->get_default_str() + ")");
+    option->default_str("");
+  }
 }
 
 absl::Status UsageError(const std::string& problem) {
@@ -167,11 +118,14 @@ absl::StatusOr<std::optional<Flags>> ParseFlags(int argc, const char* const* arg
   app.footer(kFooter);
   app.allow_extras();  // To report them here: CLI11 lists them backwards and unquoted.
   AddFlags(app, flags);
+  DescribeDefaults(app);
   try {
     app.parse(argc, argv);
   } catch (const CLI::Success& request) {
     app.exit(request);
     return std::optional<Flags>();
+  } catch (const flags::BadValue& bad) {
+    return UsageError(bad.flag + " must be " + bad.expected + ", not " + Quote(bad.value));
   } catch (const CLI::ParseError& error) {
     return UsageError(Printable(error.what(), limits::kReasonBytes));
   }

@@ -15,7 +15,7 @@
 #include <thread>
 #include <vector>
 
-#include "units.h"
+#include "gradcoord/core/text.h"
 
 namespace gradcoord::cli {
 namespace {
@@ -35,13 +35,13 @@ struct CloseDirectory {
 };
 
 std::optional<Process> ReadProcess(const std::string& name) {
-  const std::optional<size_t> pid = ParseCount(name);
+  const std::optional<int> pid = ParseInt(name);
   if (!pid) return std::nullopt;
   std::string stat;
   std::getline(std::ifstream("/proc/" + name + "/stat"), stat, '\0');
   // The command's name comes in parentheses, and may hold some itself.
   std::istringstream fields(stat.substr(stat.rfind(')') + 1));
-  Process process{.pid = static_cast<pid_t>(*pid)};
+  Process process{.pid = *pid};
   char state = 0;
   fields >> state >> process.parent >> process.group >> process.session;
   return fields ? std::optional(process) : std::nullopt;

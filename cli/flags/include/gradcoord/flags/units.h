@@ -7,9 +7,9 @@
 #include <string_view>
 
 // Quantities as people write them. Spaces around a value, or before its unit, are ignored.
-namespace gradcoord::cli {
+namespace gradcoord::flags {
 
-// Decimal digits alone.
+// A decimal number. CLI11's own conversion reads "010" as octal, and wraps "-1".
 std::optional<size_t> ParseCount(std::string_view text);
 
 // "500ms", "1.5s", "10m", "1h30m" or "0". Any other number needs a unit.
@@ -23,4 +23,4 @@ std::optional<size_t> ParseSize(std::string_view text);
 std::string SpellDuration(std::chrono::microseconds duration);
 std::string SpellSize(size_t bytes);
 
-}  // namespace gradcoord::cli
+}  // namespace gradcoord::flags

@@ -12,27 +12,36 @@
 #include "gradcoord/core/address.h"
 #include "gradcoord/core/limits.h"
 #include "gradcoord/core/text.h"
-#include "units.h"
+#include "gradcoord/flags/units.h"
 
-// Flags of each kind of value. They are inline because CLI11 is too slow to compile twice.
-namespace gradcoord::cli {
+// Flags of each kind of value. A flag stores into its `target`, which must outlive the parse, and
+// shows what that holds now as its default. They are inline because CLI11 is so slow to compile
+// that each program includes it in one file alone.
+namespace gradcoord::flags {
 
 inline constexpr Time kLongestTimer = std::chrono::hours(24 * 30);
 inline constexpr size_t kSmallestBudget = size_t{1} << 10;
 
-// CLI11 reports through exceptions. They end in ParseArguments.
-[[noreturn]] inline void Refuse(const std::string& message) { throw CLI::ValidationError(message); }
+// What parsing throws for a value that a flag does not take. CLI11 reports through exceptions.
+struct BadValue : CLI::ValidationError {
+  BadValue(const std::string& name, const std::string& text, const std::string& rule)
+      : CLI::ValidationError(name + " is " + Quote(text) + "; it must be " + rule),
+        flag(name),
+        value(text),
+        expected(rule) {}
+
+  std::string flag;
+  std::string value;
+  std::string expected;
+};
 
 // `read` stores the value if it is what `expected` describes, and says whether it was.
 inline CLI::Option* AddValue(CLI::App& app, const std::string& names, const std::string& type,
                              const std::string& help, const std::string& expected,
                              const std::function<bool(const std::string&)>& read) {
   const auto store = [=](const CLI::results_t& values) {
-    if (!read(values.back())) {
-      Refuse(names.substr(0, names.find(',')) + " is " + Quote(values.back()) + "; it must be " +
-             expected);
-    }
-    return true;
+    if (read(values.back())) return true;
+    throw BadValue(names.substr(0, names.find(',')), values.back(), expected);
   };
   return app.add_option(names, CLI::callback_t(store), help)->type_name(type)->take_last();
 }
@@ -63,9 +72,9 @@ template <typename Count>
 CLI::Option* AddCount(CLI::App& app, const std::string& names, Count& target, size_t most,
                       const std::string& help, size_t least = 1) {
   const auto read = [&target, least, most](const std::string& text) {
-    const size_t count = ParseCount(text).value_or(most + 1);
-    target = static_cast<Count>(count);
-    return count >= least && count <= most;
+    const std::optional<size_t> count = ParseCount(text);
+    target = static_cast<Count>(count.value_or(0));
+    return count && *count >= least && *count <= most;
   };
   const std::string expected =
       "a whole number from " + std::to_string(least) + " to " + std::to_string(most);
@@ -94,13 +103,15 @@ inline void AddJob(CLI::App& app, std::string& target, const std::string& help) 
 }
 
 // Any text but none, which is what an unset variable in a script gives.
-inline CLI::Option* AddText(CLI::App& app, const std::string& name, const std::string& type,
-                            std::string& target, const std::string& help) {
+template <typename Text>
+CLI::Option* AddText(CLI::App& app, const std::string& name, const std::string& type, Text& target,
+                     const std::string& help,
+                     const std::string& expected = "a name, and not empty") {
   const auto read = [&target](const std::string& text) {
     target = text;
     return !Trim(text).empty();
   };
-  return AddValue(app, name, type, help, "a name, and not empty", read);
+  return AddValue(app, name, type, help, expected, read);
 }
 
 // `words` are in the order of the enumeration.
@@ -118,7 +129,7 @@ CLI::Option* AddChoice(CLI::App& app, const std::string& name, const std::string
     return found != words.end();
   };
   return AddValue(app, name, type, "One of " + listed, listed, read)
-      ->default_str(std::string(words[static_cast<size_t>(target)]));
+      ->default_str(std::string{words[static_cast<size_t>(target)]});
 }
 
-}  // namespace gradcoord::cli
+}  // namespace gradcoord::flags

@@ -1,4 +1,4 @@
-#include "units.h"
+#include "gradcoord/flags/units.h"
 
 #include <array>
 #include <charconv>
@@ -6,9 +6,10 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
 #include "absl/time/time.h"
 
-namespace gradcoord::cli {
+namespace gradcoord::flags {
 namespace {
 
 struct SizeUnit {
@@ -49,12 +50,8 @@ std::string Compact(std::string_view text) {
 }  // namespace
 
 std::optional<size_t> ParseCount(std::string_view text) {
-  const std::string digits = Compact(text);
-  const char* const end = digits.data() + digits.size();
   size_t count = 0;
-  const auto [rest, error] = std::from_chars(digits.data(), end, count);
-  if (error != std::errc() || rest != end) return std::nullopt;
-  return count;
+  return absl::SimpleAtoi(std::string{text}, &count) ? std::optional(count) : std::nullopt;
 }
 
 std::optional<std::chrono::microseconds> ParseDuration(std::string_view text) {
@@ -91,4 +88,4 @@ std::string SpellSize(size_t bytes) {
   return "0B";
 }
 
-}  // namespace gradcoord::cli
+}  // namespace gradcoord::flags
