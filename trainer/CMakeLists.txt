@@ -4,25 +4,27 @@ set_target_properties(gradcoord_gloo PROPERTIES
   INTERFACE_INCLUDE_DIRECTORIES "${GLOO_INCLUDE_DIR}")
 
 # The parts that need no coordinator.
-gradcoord_room(trainer
-  SOURCES
-    src/adamw.cc
-    src/batch.cc
-    src/breaker.cc
-    src/checkpoint_directory.cc
-    src/checkpoint_format.cc
-    src/corpus.cc
-    src/cpu_processor.cc
-    src/directory_claim.cc
-    src/encoding.cc
-    src/engine.cc
-    src/holding.cc
-    src/mesh.cc
-    src/model.cc
-    src/progress.cc
-    src/settings.cc
-    src/sharding.cc
-    src/step_log.cc
+add_library(gradcoord_trainer STATIC
+  src/checkpoint/checkpoint_directory.cc
+  src/checkpoint/checkpoint_format.cc
+  src/checkpoint/directory_claim.cc
+  src/elastic/holding.cc
+  src/engine/breaker.cc
+  src/engine/engine.cc
+  src/engine/mesh.cc
+  src/engine/sharding.cc
+  src/model/adamw.cc
+  src/model/batch.cc
+  src/model/corpus.cc
+  src/model/cpu_processor.cc
+  src/model/encoding.cc
+  src/model/model.cc
+  src/report/progress.cc
+  src/report/step_log.cc
+  src/settings.cc)
+add_library(gradcoord::trainer ALIAS gradcoord_trainer)
+target_include_directories(gradcoord_trainer PUBLIC src)
+target_link_libraries(gradcoord_trainer
   PUBLIC gradcoord::core gradcoord::cross_entropy absl::status absl::statusor
   PRIVATE absl::str_format absl::strings gradcoord_gloo nlohmann_json::nlohmann_json
     PkgConfig::OpenBLAS Threads::Threads)
@@ -31,8 +33,15 @@ add_subdirectory(cuda)
 
 # Objects, so that the tests can link the same program to the CUDA emulation.
 add_library(gradcoord_worker_main OBJECT
-  src/checkpointer.cc src/epoch.cc src/failure.cc src/flags.cc src/main.cc src/membership.cc
-  src/reporter.cc src/signals.cc src/trainer.cc)
+  src/checkpoint/checkpointer.cc
+  src/elastic/epoch.cc
+  src/elastic/membership.cc
+  src/elastic/signals.cc
+  src/failure.cc
+  src/flags.cc
+  src/main.cc
+  src/report/reporter.cc
+  src/trainer.cc)
 target_link_libraries(gradcoord_worker_main
   PUBLIC gradcoord::trainer gradcoord::worker absl::strings
   PRIVATE gradcoord::flags)

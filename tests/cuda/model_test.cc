@@ -1,6 +1,6 @@
 // The reference worker's model, on the emulated GPUs.
 
-#include "gradcoord/trainer/model.h"
+#include "model/model.h"
 
 #include <gtest/gtest.h>
 
@@ -10,7 +10,7 @@
 
 #include "cublas_library.h"
 #include "emulation.h"
-#include "gradcoord/trainer/random.h"
+#include "model/random.h"
 
 namespace gradcoord::trainer {
 namespace {

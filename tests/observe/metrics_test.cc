@@ -3,8 +3,8 @@
 #include <cmath>
 #include <limits>
 
+#include "metrics/snapshots.h"
 #include "scene.h"
-#include "snapshots.h"
 
 namespace gradcoord::observe {
 namespace {

@@ -1,4 +1,4 @@
-#include "plot.h"
+#include "page/plot.h"
 
 #include <gtest/gtest.h>
 
@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "history.h"
+#include "metrics/history.h"
 
 namespace gradcoord::observe {
 namespace {

@@ -10,8 +10,8 @@
 #include <vector>
 
 #include "gradcoord/v1/round.pb.h"
-#include "metrics.h"
-#include "page.h"
+#include "metrics/metrics.h"
+#include "page/page.h"
 
 namespace gradcoord::observe {
 

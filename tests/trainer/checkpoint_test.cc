@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "gradcoord/trainer/checkpoint_directory.h"
+#include "checkpoint/checkpoint_directory.h"
 #include "scratch.h"
 
 namespace gradcoord::trainer {

@@ -6,9 +6,9 @@
 #include <string>
 #include <vector>
 
-#include "gradcoord/trainer/batch.h"
-#include "gradcoord/trainer/corpus.h"
-#include "gradcoord/trainer/random.h"
+#include "model/batch.h"
+#include "model/corpus.h"
+#include "model/random.h"
 #include "scratch.h"
 
 namespace gradcoord::trainer {

@@ -1,4 +1,4 @@
-#include "gradcoord/trainer/engine.h"
+#include "engine/engine.h"
 
 #include <gtest/gtest.h>
 
@@ -12,7 +12,7 @@
 #include <thread>
 #include <vector>
 
-#include "gradcoord/trainer/random.h"
+#include "model/random.h"
 
 namespace gradcoord::trainer {
 namespace {

@@ -1,4 +1,4 @@
-#include "gradcoord/trainer/holding.h"
+#include "elastic/holding.h"
 
 #include <gtest/gtest.h>
 

@@ -1,4 +1,4 @@
-#include "gradcoord/trainer/model.h"
+#include "model/model.h"
 
 #include <gtest/gtest.h>
 
@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
-#include "gradcoord/trainer/adamw.h"
-#include "gradcoord/trainer/random.h"
+#include "model/adamw.h"
+#include "model/random.h"
 
 namespace gradcoord::trainer {
 namespace {

@@ -9,10 +9,10 @@
 #include <string>
 #include <vector>
 
-#include "gradcoord/trainer/progress.h"
-#include "gradcoord/trainer/settings.h"
-#include "gradcoord/trainer/step_log.h"
+#include "report/progress.h"
+#include "report/step_log.h"
 #include "scratch.h"
+#include "settings.h"
 
 namespace gradcoord::trainer {
 namespace {

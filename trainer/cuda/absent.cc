@@ -1,6 +1,6 @@
 // Takes the place of this folder in a build without nvcc or cuBLAS.
 
-#include "gradcoord/trainer/processor.h"
+#include "model/processor.h"
 
 namespace gradcoord::trainer {
 

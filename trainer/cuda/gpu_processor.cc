@@ -9,7 +9,7 @@
 #include "cublas_library.h"
 #include "gradcoord/core/check.h"
 #include "gradcoord/kernels/cuda_backend.h"
-#include "gradcoord/trainer/processor.h"
+#include "model/processor.h"
 #include "model_kernels.h"
 
 namespace gradcoord::trainer {

@@ -6,7 +6,7 @@
 
 #include "absl/status/statusor.h"
 #include "gradcoord/kernels/tensor_view.h"
-#include "gradcoord/trainer/settings.h"
+#include "settings.h"
 
 namespace gradcoord::trainer {
 

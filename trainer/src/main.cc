@@ -13,18 +13,18 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "checkpoint/checkpoint_directory.h"
+#include "elastic/membership.h"
+#include "elastic/signals.h"
 #include "flags.h"
 #include "gradcoord/client/environment.h"
 #include "gradcoord/core/text.h"
 #include "gradcoord/proto/abseil_log.h"
 #include "gradcoord/proto/grpc_locks.h"
 #include "gradcoord/proto/hosts.h"
-#include "gradcoord/trainer/checkpoint_directory.h"
-#include "gradcoord/trainer/corpus.h"
-#include "gradcoord/trainer/progress.h"
-#include "gradcoord/trainer/step_log.h"
-#include "membership.h"
-#include "signals.h"
+#include "model/corpus.h"
+#include "report/progress.h"
+#include "report/step_log.h"
 
 namespace gradcoord::trainer {
 namespace {

@@ -1,4 +1,4 @@
-#include "gradcoord/trainer/settings.h"
+#include "settings.h"
 
 #include <algorithm>
 #include <array>

@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "failure.h"
-#include "gradcoord/trainer/batch.h"
+#include "model/batch.h"
 
 namespace gradcoord::trainer {
 namespace {

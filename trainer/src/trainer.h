@@ -6,14 +6,14 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "gradcoord/trainer/corpus.h"
-#include "gradcoord/trainer/engine.h"
-#include "gradcoord/trainer/holding.h"
-#include "gradcoord/trainer/model.h"
-#include "gradcoord/trainer/settings.h"
-#include "gradcoord/trainer/sharding.h"
+#include "elastic/holding.h"
+#include "engine/engine.h"
+#include "engine/sharding.h"
 #include "gradcoord/worker/accumulator.h"
 #include "gradcoord/worker/job.h"
+#include "model/corpus.h"
+#include "model/model.h"
+#include "settings.h"
 
 namespace gradcoord::trainer {
 

@@ -1,0 +1,143 @@
+#include "checkpoint/checkpoint_format.h"
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_split.h"
+#include "gradcoord/core/limits.h"
+#include "gradcoord/core/text.h"
+#include "gradcoord/worker/saved_file.h"
+
+namespace gradcoord::trainer {
+namespace {
+
+using Section = SavedFile::Section;
+
+constexpr SavedFile::Format kManifestFormat = {"checkpoint", 1};
+constexpr SavedFile::Format kShardFormat = {"checkpoint shard", 1};
+constexpr char kMisfit[] = "it is corrupt: its sections are not those of its version";
+
+struct Counters {
+  CheckpointId id;
+  int64_t shards;
+  int64_t updates;
+};
+
+// These are written as they lie in memory. SavedFile checks the byte order.
+static_assert(sizeof(Counters) == 32 && sizeof(ShardId) == 24 && sizeof(Recipe) == 40);
+
+template <typename Plain>
+Section BytesOf(const Plain& value) {
+  return std::as_bytes(std::span(&value, 1));
+}
+
+// False unless the section fills `values` exactly.
+template <typename Plain>
+bool Take(Section section, std::span<Plain> values) {
+  if (section.size() != values.size_bytes()) return false;
+  std::copy(section.begin(), section.end(), std::as_writable_bytes(values).begin());
+  return true;
+}
+
+template <typename Integer>
+Integer LeadingNumber(const std::string& text, int base) {
+  Integer number = 0;
+  std::from_chars(text.data(), text.data() + text.size(), number, base);
+  return number;
+}
+
+}  // namespace
+
+std::string ShardName(const ShardId& id) {
+  return absl::StrFormat("shard-%d-%016x-%d.gcd", id.checkpoint.step, id.checkpoint.attempt,
+                         id.index);
+}
+
+std::optional<ShardId> ParseShardName(const std::string& name) {
+  const std::vector<std::string> parts = absl::StrSplit(name, '-');
+  if (parts.size() != 4) return std::nullopt;
+  const ShardId id = {{LeadingNumber<int64_t>(parts[1], 10), LeadingNumber<uint64_t>(parts[2], 16)},
+                      LeadingNumber<int64_t>(parts[3], 10)};
+  return ShardName(id) == name ? std::optional(id) : std::nullopt;
+}
+
+std::string DescribeModel(std::span<const Parameter> parameters) {
+  std::string text;
+  for (const Parameter& parameter : parameters) {
+    absl::StrAppend(&text, text.empty() ? "" : "; ", parameter.name, " ",
+                    FormatShape(parameter.shape));
+  }
+  return text;
+}
+
+absl::Status WriteManifest(const std::filesystem::path& path, const Manifest& manifest) {
+  const Counters counters = {manifest.id, manifest.shards, manifest.updates};
+  return SavedFile::Write(path, kManifestFormat,
+                          std::array<Section, 3>{BytesOf(counters), BytesOf(manifest.recipe),
+                                                 std::as_bytes(std::span(manifest.model))});
+}
+
+absl::StatusOr<Manifest> ReadManifest(const std::filesystem::path& path) {
+  const absl::StatusOr<SavedFile> file = SavedFile::Read(path, kManifestFormat);
+  if (!file.ok()) return file.status();
+  const std::span<const Section> sections = file->sections();
+  Counters counters{};
+  Recipe recipe{};
+  if (sections.size() != 3 || !Take(sections[0], std::span(&counters, 1)) ||
+      !Take(sections[1], std::span(&recipe, 1))) {
+    return file->Refuse(kMisfit);
+  }
+  const auto [id, shards, updates] = counters;
+  if (updates < 0 || updates > id.step || shards < 0 || shards > limits::kWorldSize ||
+      (shards == 0) != (id.step == 0)) {
+    return file->Refuse(absl::StrCat("it is corrupt: it counts ", id.step, " steps, ", updates,
+                                     " updates and ", shards, " shards"));
+  }
+  return Manifest{id,
+                  shards,
+                  updates,
+                  recipe,
+                  {reinterpret_cast<const char*>(sections[2].data()), sections[2].size()}};
+}
+
+absl::Status WriteShard(const std::filesystem::path& path, const ShardId& id,
+                        const TrainingState& state) {
+  return SavedFile::Write(
+      path, kShardFormat,
+      std::array<Section, 4>{BytesOf(id), std::as_bytes(std::span(state.values)),
+                             std::as_bytes(std::span(state.optimizer.mean)),
+                             std::as_bytes(std::span(state.optimizer.mean_square))});
+}
+
+absl::StatusOr<TrainingState> ReadShard(const std::filesystem::path& path, const ShardId& id,
+                                        std::optional<int64_t> elements) {
+  const absl::StatusOr<SavedFile> file = SavedFile::Read(path, kShardFormat);
+  if (!file.ok()) return file.status();
+  const std::span<const Section> sections = file->sections();
+  ShardId found;
+  if (sections.size() != 4 || !Take(sections[0], std::span(&found, 1))) {
+    return file->Refuse(kMisfit);
+  }
+  if (found != id) {
+    return file->Refuse(absl::StrCat(
+        found.checkpoint == id.checkpoint ? "it is another shard" : "it is from another checkpoint",
+        ", and was written as ", Quote(ShardName(found))));
+  }
+  const size_t size = elements.value_or(sections[1].size() / sizeof(float));
+  TrainingState state;
+  size_t next = 1;
+  for (auto* array : ArraysOf(state)) {
+    array->resize(size);
+    const Section section = sections[next++];
+    if (!Take(section, std::span(*array))) {
+      return file->Refuse(absl::StrCat("it is corrupt: an array has ", section.size(),
+                                       " bytes; expected ", size * sizeof(float)));
+    }
+  }
+  return state;
+}
+
+}  // namespace gradcoord::trainer

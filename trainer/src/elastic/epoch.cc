@@ -1,0 +1,280 @@
+#include "elastic/epoch.h"
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "checkpoint/checkpointer.h"
+#include "elastic/signals.h"
+#include "failure.h"
+#include "trainer.h"
+
+namespace gradcoord::trainer {
+namespace {
+
+// A skip leaves the parameters as they were, so a few in a row show that they are at fault.
+constexpr int kMaxSkipsInARow = 3;
+
+// The model's products are too small to gain from threads, and OpenBLAS's spin while they wait,
+// which on a busy machine costs several times the work.
+int MatrixThreads(const Job& job) {
+  const char* asked = std::getenv("GRADCOORD_THREADS");
+  return asked != nullptr && *asked != '\0' ? job.threads() : 1;
+}
+
+class Epoch {
+ public:
+  Epoch(Job& job, Worker& worker)
+      : job_(job),
+        worker_(worker),
+        flags_(worker.flags),
+        settings_(flags_.settings),
+        sharding_(worker.model.parameters(), {job.rank(), job.world_size(),
+                                              FitReplicas(settings_.replicas, job.world_size())}) {}
+
+  absl::StatusOr<Ending> Run(const std::stop_token& failure) {
+    if (absl::Status status = FindState(); !status.ok()) {
+      // A job that has no state to protect is refused as a whole.
+      const bool refused = job_.holders().empty() && IsKind(status, ErrorKind::kArgument);
+      return refused ? Final(status) : status;
+    }
+    if (step() >= settings_.steps && !IsUnsaved()) return Finish();
+    if (absl::Status status = Connect(failure); !status.ok()) return status;
+    if (absl::Status status = Restore(); !status.ok()) return status;
+    // Until here a signal ends a process of a fixed-size job, which has nothing to lose.
+    if (checkpointer_) CatchStopSignals();
+    worker_.reporter.Begin(job_, sharding_.placement().replicas, origin_);
+
+    absl::StatusOr<Ending> ending = Train();
+    if (sharded_) HoldSlice();
+    return ending;
+  }
+
+ private:
+  int64_t step() const { return milestone_.record.step; }
+  bool IsUnsaved() const { return checkpointer_ && step() > checkpointer_->step(); }
+
+  // Chooses between the members' state, the checkpoint and a new start.
+  absl::Status FindState() {
+    const auto all = job_.AllGather(EncodeSettings(settings_, worker_.fingerprint), "settings");
+    if (!all.ok()) return all.status();
+    if (const auto problem = FindDisagreement(*all)) return PartWays(job_, *all, *problem);
+
+    const auto offers = job_.AllGather(EncodeOffer(worker_.holding.offer), "offers");
+    if (!offers.ok()) return offers.status();
+    recovery_ = PlanRecovery(*offers, job_.holders());
+    if (recovery_) {
+      milestone_ = recovery_->milestone;
+      origin_.reached = step();
+      if (!milestone_.logged) {
+        absl::Status status = worker_.reporter.LogIfMissing(job_, milestone_.record);
+        if (!status.ok()) return FailJob(job_, status);
+      }
+      // A run that has taken its last step needs its state only to save it.
+      const bool needed = step() < settings_.steps || flags_.checkpoint;
+      if (recovery_->givers.empty() && needed) ForgetRecovery();
+    }
+    if (flags_.checkpoint) {
+      if (absl::Status status = OpenCheckpoint(); !status.ok()) return status;
+    }
+    origin_.step = step();
+    origin_.handed_over = recovery_.has_value();
+    return absl::OkStatus();
+  }
+
+  absl::Status OpenCheckpoint() {
+    checkpointer_.emplace(
+        job_, worker_.job_hash,
+        CheckpointDirectory(*flags_.checkpoint, worker_.model.parameters(), sharding_.placement(),
+                            MakeRecipe(settings_, worker_.fingerprint)));
+    absl::StatusOr<std::optional<TrainingState>> newer = checkpointer_->Resume(step());
+    if (!newer.ok() || !newer->has_value()) return newer.status();
+    ForgetRecovery();
+    loaded_ = *std::move(newer);
+    milestone_.record.step = loaded_->step;
+    return absl::OkStatus();
+  }
+
+  void ForgetRecovery() {
+    recovery_.reset();
+    milestone_ = {};
+  }
+
+  absl::Status Connect(const std::stop_token& failure) {
+    SetMatrixThreads(MatrixThreads(job_));
+    KeyStore keys = {
+        .set = [&](const std::string& key,
+                   const std::string& value) { return job_.SetKey(key, value); },
+        .get = [&](const std::string& key) { return job_.GetKey(key, flags_.timeout); },
+    };
+    const absl::StatusOr<Endpoint> endpoint = job_.FindEndpoint();
+    if (!endpoint.ok()) {
+      // Final even if the epoch has ended meanwhile, since the next would go the same way.
+      AbortJob(job_, endpoint.status()).IgnoreError();
+      return Final(endpoint.status());
+    }
+    absl::StatusOr<Engine> engine =
+        Engine::Connect(sharding_, {std::move(keys), endpoint->ip, flags_.timeout, failure});
+    if (!engine.ok()) return AbortJob(job_, engine.status());
+    trainer_.emplace(job_, worker_.corpus, settings_, worker_.model, sharding_, *std::move(engine));
+    return trainer_->Declare(step() + 1);
+  }
+
+  absl::Status Restore() {
+    if (!recovery_) {
+      worker_.holding = {};
+      trainer_->Start(
+          loaded_
+              ? *std::exchange(loaded_, std::nullopt)
+              : TrainingState{0, sharding_.OwnSlice(worker_.model.InitialValues(settings_.seed)),
+                              AdamW(sharding_.slice_size()).state()});
+      return absl::OkStatus();
+    }
+    milestone_.logged = true;  // Rank 0 has made a round since it saw to that.
+    const std::vector<int>& givers = recovery_->givers;
+    const bool gives = std::find(givers.begin(), givers.end(), job_.rank()) != givers.end();
+    if (absl::Status status = HoldWhole(gives); !status.ok()) return status;
+    // The whole is kept until a step commits, so a death before then loses nothing.
+    TrainingState slice = worker_.holding.state;
+    for (std::vector<float>* array : ArraysOf(slice)) *array = sharding_.OwnSlice(*array);
+    trainer_->Start(std::move(slice));
+    return absl::OkStatus();
+  }
+
+  absl::Status HoldWhole(bool gives) {
+    absl::StatusOr<TrainingState> whole =
+        trainer_->Assemble(milestone_, gives ? &worker_.holding : nullptr);
+    if (!whole.ok()) return whole.status();
+    worker_.holding = {{0, 1, milestone_}, *std::move(whole), true};
+    return absl::OkStatus();
+  }
+
+  void HoldSlice() {
+    const Placement& at = sharding_.placement();
+    worker_.holding = {{at.shard_rank(), at.shard_world(), milestone_}, trainer_->state(), true};
+    sharded_ = false;
+  }
+
+  absl::StatusOr<Ending> Train() {
+    const auto last = [&] { return step() == settings_.steps || trainer_->stopping(); };
+    // A rank may learn that the epoch is ending from a round before its first step, which then
+    // fails for all alike.
+    for (bool ending = false; !last() && !ending && milestone_.skips < kMaxSkipsInARow;) {
+      if (absl::Status status = Step(); !status.ok()) return status;
+      ending = job_.ending();
+    }
+    // A state is known to be usable only once it has given a finite gradient.
+    bool usable = milestone_.skips == 0;
+    if (usable && IsUnsaved()) {
+      const absl::StatusOr<bool> finite = trainer_->Probe();
+      if (!finite.ok()) return finite.status();
+      usable = *finite;
+      if (usable) {
+        if (absl::Status saved = checkpointer_->Save(trainer_->state()); !saved.ok()) return saved;
+      }
+    }
+    if (!last() && milestone_.skips < kMaxSkipsInARow) return HandOver();
+    return Finish(usable);
+  }
+
+  absl::Status Step() {
+    const bool signalled = CaughtSignal().has_value();
+    // After the last step the job is done, and a request to leave would tell spares otherwise.
+    if (flags_.elastic() && signalled && step() + 1 < settings_.steps) job_.RequestLeave();
+    const absl::StatusOr<WindowResult> window = trainer_->Measure(signalled && !flags_.elastic());
+    if (!window.ok()) return window.status();
+    milestone_.logged = true;  // Rank 0 logs a step before it enters the next.
+
+    // So each state is saved after the next step is measured.
+    if (checkpointer_ && window->finite && milestone_.skips == 0 &&
+        step() / *settings_.checkpoint_every >
+            checkpointer_->step() / *settings_.checkpoint_every) {
+      if (absl::Status saved = checkpointer_->Save(trainer_->state()); !saved.ok()) return saved;
+    }
+    if (absl::Status status = trainer_->Advance(*window); !status.ok()) return status;
+    milestone_ = {
+        .record = {trainer_->step(), job_.world_size(), job_.epoch(), StepResult{*window}},
+        .logged = false,
+        .updates = trainer_->updates(),
+        .skips = window->finite ? 0 : milestone_.skips + 1};
+    sharded_ = true;
+    worker_.holding = {};
+    ++worker_.steps_taken;
+
+    // Before its checkpoint, so that a crash can repeat a step in the log but never skip one.
+    const absl::Status reported = worker_.reporter.Step(job_, milestone_.record);
+    if (!reported.ok()) return FailJob(job_, reported);
+    milestone_.logged = job_.rank() == 0;
+    return absl::OkStatus();
+  }
+
+  // Every rank takes the whole state, so that any one of them is enough for the next epoch.
+  absl::StatusOr<Ending> HandOver() {
+    HoldSlice();
+    if (absl::Status status = HoldWhole(sharding_.placement().replica() == 0); !status.ok()) {
+      return status;
+    }
+    // The round also keeps each rank's connections open until the others have their copies.
+    const bool leaves = CaughtSignal().has_value();
+    const auto counts = job_.AllReduce(
+        std::array{leaves ? 0.0 : 1.0, worker_.outstayed ? 1.0 : 0.0}, Reduction::kSum, "stay");
+    if (!counts.ok()) return counts.status();
+    worker_.holding.offer.milestone.logged = true;
+    if (!leaves) return Ending::kChanged;
+    if (const bool all_leave = (*counts)[0] == 0; all_leave) {
+      if (checkpointer_ || flags_.max_workers == 1 || (*counts)[1] > 0) return Stop();
+      // The state would be lost, so one rank stays for an epoch in which spares can take it.
+      if (job_.rank() == 0) {
+        worker_.outstayed = true;
+        return Ending::kChanged;
+      }
+    }
+    worker_.reporter.Left(step());
+    return Ending::kLeft;
+  }
+
+  absl::StatusOr<Ending> Finish(bool usable = true) {
+    // A failure to report or save the last step needs a round in which to reach the others.
+    if (absl::Status status = job_.Barrier("finished"); !status.ok()) return status;
+    if (!usable || milestone_.skips > 0) {
+      return absl::OutOfRangeError(
+          absl::StrCat("the run diverged at step ", step() - milestone_.skips + 1,
+                       ", whose gradient is not finite. Start again with a lower --learning-rate"));
+    }
+    if (step() < settings_.steps) return Stop();
+    worker_.reporter.Finished(job_, origin_);
+    return Ending::kFinished;
+  }
+
+  Ending Stop() {
+    worker_.reporter.Stopped(job_, step(), checkpointer_ && !IsUnsaved());
+    return Ending::kStopped;
+  }
+
+  Job& job_;
+  Worker& worker_;
+  const Flags& flags_;
+  const Settings& settings_;
+  const Sharding sharding_;
+
+  Origin origin_;
+  std::optional<Recovery> recovery_;     // If the state is to come from the members,
+  std::optional<TrainingState> loaded_;  // or from the checkpoint.
+  Milestone milestone_;
+  bool sharded_ = false;  // The trainer's slice is newer than the worker's holding.
+
+  std::optional<Checkpointer> checkpointer_;
+  std::optional<Trainer> trainer_;
+};
+
+}  // namespace
+
+absl::StatusOr<Ending> RunEpoch(Job& job, Worker& worker, const std::stop_token& failure) {
+  return Epoch(job, worker).Run(failure);
+}
+
+}  // namespace gradcoord::trainer

@@ -1,0 +1,187 @@
+#include "elastic/membership.h"
+
+#include <algorithm>
+#include <chrono>
+#include <cstdlib>
+#include <mutex>
+#include <optional>
+#include <stop_token>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "checkpoint/checkpoint_directory.h"
+#include "elastic/signals.h"
+#include "failure.h"
+#include "gradcoord/core/text.h"
+
+namespace gradcoord::trainer {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+// A worker that gets a signal between epochs may hold the only copy of a shard. It waits this long
+// for an epoch in which to hand it over.
+constexpr std::chrono::seconds kHandOverPatience{2};
+
+// How often an elastic worker that waits for an epoch looks whether the run is over.
+constexpr std::chrono::milliseconds kLookInterval{500};
+
+// Epochs in a row that may fail before a step, with no member lost. A worker that has trained gets
+// twice as many, and so outlasts a newcomer that nobody can reach.
+constexpr int kFruitlessEpochs = 3;
+
+bool LauncherRestartsRanks() {
+  const char* text = std::getenv("GRADCOORD_NO_RESTART");
+  return text == nullptr || Trim(text).empty() || Trim(text) == "0";
+}
+
+class Membership {
+ public:
+  explicit Membership(Worker& worker) : worker_(worker), elastic_(worker.flags.elastic()) {}
+
+  absl::StatusOr<Ending> Run(JobOptions options) {
+    if (elastic_ && ReportIfOver()) return Ending::kFinished;
+    SetCallbacks(options);
+    StartWaiting();
+    absl::StatusOr<Job> job = Connect(std::move(options));
+    waiting_since_.reset();
+    if (!job.ok()) return EndWait(job.status());
+
+    absl::StatusOr<Ending> ending = RunEpochs(*job);
+    // Without this, closing tells spares that the job is done.
+    if (elastic_ && !(ending.ok() && *ending == Ending::kFinished)) job->RequestLeave();
+    return ending;
+  }
+
+ private:
+  void SetCallbacks(JobOptions& options) {
+    options.on_failure = [this](const Error&) {
+      const std::lock_guard lock(mutex_);
+      failure_.request_stop();
+    };
+    options.on_warning = [this](const StallWarning& warning) { worker_.reporter.Warn(warning); };
+    options.on_waiting = [this](const std::string& wait) { worker_.reporter.Say(wait); };
+    // In an epoch, a signal waits for the end of a step.
+    options.interrupted = [this] {
+      if (!waiting_since_) return false;
+      const Clock::time_point now = Clock::now();
+      if (CaughtSignal()) {
+        const bool gives = elastic_ && worker_.holding.newest;
+        return !gives || now - *waiting_since_ >= kHandOverPatience;
+      }
+      if (!elastic_ || now - looked_at_ < kLookInterval) return false;
+      looked_at_ = now;
+      return IsOver();
+    };
+  }
+
+  void StartWaiting() { waiting_since_ = looked_at_ = Clock::now(); }
+
+  // Whether the checkpoint is sound and leaves nothing to train. The coordinator forgets a finished
+  // job, so a latecomer has no other way to learn that no more workers will come. A checkpoint that
+  // cannot be loaded is left for an epoch to refuse.
+  bool IsOver() {
+    const Flags& flags = worker_.flags;
+    // A second look could fail, if a longer run is replacing the files.
+    if (final_step_ || !flags.checkpoint) return final_step_.has_value();
+    const CheckpointDirectory directory(*flags.checkpoint, worker_.model.parameters(), {0, 1},
+                                        MakeRecipe(flags.settings, worker_.fingerprint));
+    const auto loaded = directory.Load(/*held=*/flags.settings.steps - 1);
+    if (loaded.ok() && loaded->id.step >= flags.settings.steps) final_step_ = loaded->id.step;
+    return final_step_.has_value();
+  }
+
+  bool ReportIfOver() {
+    if (!IsOver()) return false;
+    worker_.reporter.NothingToTrain(final_step_.value_or(0));
+    return true;
+  }
+
+  // An alarm that came just before this is not lost: the epoch's first round returns it.
+  std::stop_token WatchForFailure() {
+    const std::lock_guard lock(mutex_);
+    failure_ = {};
+    return failure_.get_token();
+  }
+
+  absl::StatusOr<Ending> RunEpochs(Job& job) {
+    while (true) {
+      worker_.reporter.set_rank(job.rank());
+      const int64_t steps_before = worker_.steps_taken;
+      absl::StatusOr<Ending> ending = RunEpoch(job, worker_, WatchForFailure());
+      if (worker_.steps_taken > steps_before) fruitless_epochs_ = 0;
+      if (ending.ok() ? *ending != Ending::kChanged : !MayRejoin(ending.status())) return ending;
+      if (!ending.ok()) worker_.reporter.Say("rejoining after " + Describe(ending.status()));
+
+      if (const absl::Status status = Rejoin(job); !status.ok()) {
+        absl::StatusOr<Ending> end = EndWait(status);
+        // That a rank did not come back says less than how it went.
+        const bool absent = !elastic_ && IsKind(end.status(), ErrorKind::kUnavailable);
+        return absent && !ending.ok() ? ending : end;
+      }
+    }
+  }
+
+  bool MayRejoin(const absl::Status& failure) {
+    if (!worker_.model.processor().status().ok()) return false;
+    if (IsKind(failure, ErrorKind::kMembershipChanged)) return elastic_ || LauncherRestartsRanks();
+    // A rank that is at fault exits, and an elastic job goes on without it.
+    const bool passing = IsKind(failure, ErrorKind::kArgument) ||
+                         IsKind(failure, ErrorKind::kStall) || IsKind(failure, ErrorKind::kOrder);
+    return elastic_ && passing &&
+           ++fruitless_epochs_ < kFruitlessEpochs * (worker_.steps_taken > 0 ? 2 : 1);
+  }
+
+  absl::Status Rejoin(Job& job) {
+    // A launcher that ends a failed job does so with a signal, and this rank has an error to print.
+    const bool borrows_signals = CatchStopSignals();
+    Holding& holding = worker_.holding;
+    StartWaiting();
+    // One shard is enough to count as a holder. PlanRecovery finds out whether they make a whole.
+    absl::Status status =
+        job.Rejoin(holding.newest ? std::optional<uint64_t>(holding.state.step) : std::nullopt);
+    waiting_since_.reset();
+    if (!status.ok()) return status;
+    if (borrows_signals) ReleaseStopSignals();
+    const std::vector<int> holders = job.holders();
+    holding.newest = std::binary_search(holders.begin(), holders.end(), job.rank());
+    return status;
+  }
+
+  // For a worker that got no epoch.
+  absl::StatusOr<Ending> EndWait(const absl::Status& status) {
+    if (IsKind(status, ErrorKind::kFinished)) {
+      worker_.reporter.Say("the job has finished without this worker");
+      return Ending::kFinished;
+    }
+    if (!IsKind(status, ErrorKind::kUnavailable)) return status;
+    if (ReportIfOver()) return Ending::kFinished;
+    if (!elastic_ || !CaughtSignal()) return status;
+    std::string words = "left on a signal, while waiting for an epoch";
+    if (worker_.holding.newest && !worker_.flags.checkpoint) {
+      words += "; with no --checkpoint, step " + std::to_string(worker_.holding.state.step) +
+               " is lost unless other workers hold it";
+    }
+    worker_.reporter.Say(words);
+    return Ending::kLeft;
+  }
+
+  Worker& worker_;
+  const bool elastic_;
+  std::optional<Clock::time_point> waiting_since_;  // For an epoch.
+  Clock::time_point looked_at_;                     // At the checkpoint.
+  std::optional<int64_t> final_step_;
+  int fruitless_epochs_ = 0;
+
+  std::mutex mutex_;
+  std::stop_source failure_;  // The current epoch's. Guarded by mutex_.
+};
+
+}  // namespace
+
+absl::StatusOr<Ending> JoinAndTrain(JobOptions options, Worker& worker) {
+  return Membership(worker).Run(std::move(options));
+}
+
+}  // namespace gradcoord::trainer

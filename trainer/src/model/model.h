@@ -1,0 +1,76 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "model/batch.h"
+#include "model/parameter.h"
+#include "model/processor.h"
+
+namespace gradcoord::trainer {
+
+// Keeps the loss above 0.11 on a text that can be learned by heart. Without it the logits grow for
+// ever, and the loss falls until it is mostly rounding error.
+inline constexpr double kLabelSmoothing = 0.01;
+
+struct ModelShape {
+  int context = 8;   // Tokens that a prediction sees.
+  int width = 32;    // Of an embedding.
+  int hidden = 128;  // Units.
+};
+
+// Predicts each token from the few before it in its document:
+//
+//   x      = their embeddings, side by side
+//   state  = tanh(x hidden.weight + hidden.bias) output.weight
+//   logits = state embedding^T + head.bias
+//
+// It holds working memory but no parameters. Real is float, or double for checking gradients.
+template <typename Real>
+class Model {
+ public:
+  explicit Model(ModelShape shape = {},
+                 std::shared_ptr<Processor<Real>> processor = MakeCpuProcessor<Real>());
+
+  Processor<Real>& processor() const { return *processor_; }
+  const std::vector<Parameter>& parameters() const { return parameters_; }
+  int64_t size() const { return parameters_.back().offset + parameters_.back().size; }
+
+  // Starting values, which depend on the seed alone.
+  std::vector<Real> InitialValues(uint64_t seed) const;
+
+  // Returns the batch's cross-entropy, summed over its targets, and adds the gradient of that sum
+  // to `gradient`. Both spans have size() elements, in the processor's memory. The results are
+  // of no use if the processor's status is then an error.
+  LossTotals Backpropagate(const Batch& batch, std::span<const Real> values,
+                           std::span<Real> gradient);
+
+ private:
+  template <typename Element>
+  struct Tensors;
+  struct Activations;
+
+  template <typename Element>
+  Tensors<Element> Split(std::span<Element> flat) const;
+  void FindContexts(std::span<const Token> tokens);
+  void FindLabels(std::span<const Token> tokens, std::span<const int64_t> lengths);
+  Activations Reserve(int rows) const;
+
+  void Forward(const Tensors<const Real>& values, const Activations& block) const;
+  // Leaves the gradient of the states in `block`.
+  LossTotals Score(const Tensors<const Real>& values, const Activations& block,
+                   const Tensors<Real>& gradient) const;
+  void Backward(const Tensors<const Real>& values, const Activations& block,
+                const Tensors<Real>& gradient) const;
+
+  ModelShape shape_;
+  std::shared_ptr<Processor<Real>> processor_;
+  std::vector<Parameter> parameters_;
+  std::vector<int> contexts_;    // For each row of a block, its tokens from the latest back.
+  std::vector<int64_t> labels_;  // And the token that it should predict.
+  Buffer<Real> scratch_;
+};
+
+}  // namespace gradcoord::trainer

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <string>
+#include <utility>
+
+#include "absl/status/statusor.h"
+#include "gradcoord/core/descriptor.h"
+#include "report/step_record.h"
+
+namespace gradcoord::trainer {
+
+// A file of JSON lines, one for each step. Nothing is buffered, and a line is one write, so
+// several processes may hold the same file.
+class StepLog {
+ public:
+  // Appends to what the file holds. A new file appears with its first line, so a run that is
+  // refused leaves none. Refuses a regular file that holds something other than JSON lines,
+  // unless it is this process's standard output or error.
+  static absl::StatusOr<StepLog> Open(const std::string& path);
+
+  // Writes a whole line or, on an error, leaves a regular file as it was.
+  absl::Status Append(const StepRecord& record);
+
+  // Whether a regular file has changed since this object opened it or last wrote to it.
+  bool HasOtherWriter();
+
+  // Whether the record's line is near the end of a regular file.
+  bool Has(const StepRecord& record);
+
+ private:
+  StepLog(std::string path, Descriptor file) : path_(std::move(path)), file_(std::move(file)) {}
+
+  off_t Size();
+
+  std::string path_;
+  Descriptor file_;        // Not open until the file exists.
+  bool shared_ = false;    // It is a standard stream, which has other output.
+  off_t end_ = 0;          // Its size, when it was last looked at.
+  bool mid_line_ = false;  // What was there then has no final newline.
+};
+
+}  // namespace gradcoord::trainer
