@@ -17,7 +17,6 @@ add_executable(gradcoord
   src/logging.cc
   src/main.cc
   src/messages.cc
-  src/run/keeper.cc
   src/run/master_port.cc
   src/run/outcome.cc
   src/run/process_tree.cc
@@ -25,6 +24,7 @@ add_executable(gradcoord
   src/run/run.cc
   src/run/spawn.cc
   src/run/supervisor.cc
+  src/run/worker_parent.cc
   src/serve.cc
   src/signals.cc
   src/status/status.cc)

@@ -8,7 +8,7 @@ add_library(gradcoord_trainer STATIC
   src/checkpoint/checkpoint_directory.cc
   src/checkpoint/checkpoint_format.cc
   src/checkpoint/directory_claim.cc
-  src/elastic/holding.cc
+  src/elastic/held_state.cc
   src/engine/breaker.cc
   src/engine/engine.cc
   src/engine/mesh.cc

@@ -18,9 +18,9 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 // Asks all the addresses at once, so that a frozen one delays nothing.
-class Inquiry {
+class StatusQuery {
  public:
-  Inquiry(const std::vector<Address>& addresses, Secrets secrets, const std::string& job)
+  StatusQuery(const std::vector<Address>& addresses, Secrets secrets, const std::string& job)
       : secrets_(std::move(secrets)) {
     request_.set_job(job);
     for (const Address& address : addresses) {
@@ -28,7 +28,7 @@ class Inquiry {
     }
   }
 
-  ~Inquiry() {
+  ~StatusQuery() {
     for (Call& call : calls_) call.context.TryCancel();
     queue_.Shutdown();
     void* tag = nullptr;
@@ -130,7 +130,7 @@ absl::StatusOr<v1::StatusReply> FetchStatus(const JobOptions& options) {
   proto::QuietGrpcLog();
   const Time timeout =
       std::clamp<std::chrono::milliseconds>(options.timeout, {}, std::chrono::hours(24 * 365));
-  return Inquiry(addresses, *std::move(secrets), options.job).Run(timeout);
+  return StatusQuery(addresses, *std::move(secrets), options.job).Run(timeout);
 }
 
 absl::StatusOr<v1::StatusReply> FetchStatus(const std::string& address, const std::string& job,

@@ -74,13 +74,13 @@ std::optional<std::vector<std::string>> Resolver::Poll(const std::string& host) 
   return ips;
 }
 
-bool Resolver::owes(const std::string& host) const {
+bool Resolver::has_late_lookup(const std::string& host) const {
   const auto found = names_.find(host);
   return found != names_.end() && found->second.bypassed;
 }
 
-std::vector<std::string> Resolver::PollOwed(const std::string& host) {
-  if (!owes(host)) return {};
+std::vector<std::string> Resolver::PollLateLookup(const std::string& host) {
+  if (!has_late_lookup(host)) return {};
   Name& name = names_[host];
   if (name.lookup.wait_for(std::chrono::seconds(0)) != std::future_status::ready) return {};
   name.bypassed = false;
@@ -97,7 +97,7 @@ const std::string& Search::name() const {
 
 bool Search::busy() const {
   if (!resolved_ || !untried_.empty() || !handshakes_.empty()) return true;
-  const bool may_learn = trouble_.advice.empty() && resolver_.owes(target_.address.host);
+  const bool may_learn = trouble_.advice.empty() && resolver_.has_late_lookup(target_.address.host);
   return dialling_ > 0 && (give_up_at_ || may_learn);
 }
 
@@ -119,7 +119,7 @@ std::optional<Address> Search::Next() {
     Learn(*ips);
     if (ips->empty()) trouble_ = {"the host is unknown"};
   }
-  Learn(resolver_.PollOwed(target_.address.host));
+  Learn(resolver_.PollLateLookup(target_.address.host));
   if (untried_.empty() || now < next_at_) return std::nullopt;
   next_at_ = now + kHeadStart;
   ++dialling_;

@@ -36,8 +36,8 @@ class Resolver {
   std::optional<std::vector<std::string>> Poll(const std::string& host);
 
   // Whether Poll went ahead without a lookup, and that lookup's addresses once it has them.
-  bool owes(const std::string& host) const;
-  std::vector<std::string> PollOwed(const std::string& host);
+  bool has_late_lookup(const std::string& host) const;
+  std::vector<std::string> PollLateLookup(const std::string& host);
 
  private:
   struct Name {

@@ -11,9 +11,9 @@ gradcoord_room(observe
     src/http/http.cc
     src/http/http_server.cc
     src/http/site.cc
+    src/metrics/coordinator_log.cc
     src/metrics/history.cc
     src/metrics/job_log.cc
-    src/metrics/ledger.cc
     src/metrics/metrics.cc
     src/metrics/monitor.cc
     src/metrics/snapshots.cc

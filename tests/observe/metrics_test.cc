@@ -115,17 +115,17 @@ TEST(Metrics, OfAJobEndWithItThoughItsRefusalsStayCounted) {
 TEST(Metrics, FollowLeadershipAndAStandbyHasNoJobs) {
   Scene scene;
   scene.Start("run", 2);
-  scene.ledger.SetRole(Ledger::Role::kLeaderWithoutLease, 0);
+  scene.log.SetRole(CoordinatorLog::Role::kLeaderWithoutLease, 0);
   EXPECT_EQ(scene.Metrics().at("gradcoord_leader"), 1);
   EXPECT_EQ(scene.Metrics().at("gradcoord_lease_held"), 0);
   EXPECT_EQ(scene.Metrics().at("gradcoord_jobs"), 1);
 
-  scene.ledger.SetRole(Ledger::Role::kStandby, 0);
+  scene.log.SetRole(CoordinatorLog::Role::kStandby, 0);
   EXPECT_EQ(scene.Metrics().at("gradcoord_leader"), 0);
   EXPECT_FALSE(Has(scene.MetricsText(), "training_job"));
 
-  scene.ledger.SetRole(Ledger::Role::kLeader, 3);
-  scene.ledger.RecordStoreWrite(false, Time{500'000});
+  scene.log.SetRole(CoordinatorLog::Role::kLeader, 3);
+  scene.log.RecordStoreWrite(false, Time{500'000});
   const auto metrics = scene.Metrics();
   EXPECT_EQ(metrics.at("gradcoord_term"), 3);
   EXPECT_EQ(metrics.at("gradcoord_terms_led_total"), 2);
@@ -143,8 +143,8 @@ TEST(Metrics, GainNothingFromRefusedJoinsOfManyNames) {
 
   EXPECT_EQ(scene.Metrics().size(), series);
   EXPECT_EQ(scene.Metrics().at("gradcoord_refusals_total{reason=\"join\"}"), 200);
-  const std::vector<Incident> kept = scene.ledger.incidents();
-  EXPECT_EQ(kept.size(), Ledger::kIncidents);
+  const std::vector<Incident> kept = scene.log.incidents();
+  EXPECT_EQ(kept.size(), CoordinatorLog::kIncidents);
   EXPECT_LT(kept.back().words->job.size() + kept.back().words->message.size(), 2000);
 }
 
@@ -163,7 +163,7 @@ TEST(Metrics, ForOneJobsTokenTellNothingOfOthers) {
   const std::string alone = scene.MetricsText();
   scene.Start("other", 2);
   scene.Refuse("other", ErrorKind::kOrder, "calls differ");
-  scene.ledger.RecordStoreWrite(true, Time{1});
+  scene.log.RecordStoreWrite(true, Time{1});
 
   EXPECT_EQ(scene.MetricsText(), alone);
   EXPECT_EQ(Of(scene, "world_size"), 2);

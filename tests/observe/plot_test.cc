@@ -22,7 +22,9 @@ History HistoryOf(const std::vector<double>& losses) {
   return history;
 }
 
-std::string Drawn(const History& history) { return Plot("Loss", history, &Stretch::loss).markup(); }
+std::string Drawn(const History& history) {
+  return Plot("Loss", history, &StepRange::loss).markup();
+}
 
 // What lies between `open` and the next `close`, or nothing.
 std::string Between(const std::string& text, const std::string& open, const std::string& close) {
@@ -42,18 +44,18 @@ TEST(History, OfALongRunIsBoundedAndKeepsItsEndsItsSpikeAndItsNaN) {
   for (int step = 1; step <= kSteps; ++step) {
     const double loss = step == 777 ? 1e6 : step == 50'000 ? Limits::quiet_NaN() : 2;
     history.Add(step, 1, &loss, 1);
-    ASSERT_LE(history.stretches().size(), History::kStretches);
+    ASSERT_LE(history.ranges().size(), History::kRanges);
   }
   Spread all;
   int64_t next = 1;
-  for (const Stretch& stretch : history.stretches()) {
-    EXPECT_EQ(stretch.first_step, next);
-    EXPECT_EQ(stretch.nonfinite, stretch.first_step <= 50'000 && 50'000 <= stretch.last_step);
-    next = stretch.last_step + 1;
-    all.Merge(stretch.loss);
+  for (const StepRange& range : history.ranges()) {
+    EXPECT_EQ(range.first_step, next);
+    EXPECT_EQ(range.nonfinite, range.first_step <= 50'000 && 50'000 <= range.last_step);
+    next = range.last_step + 1;
+    all.Merge(range.loss);
   }
   EXPECT_EQ(next, kSteps + 1);
-  EXPECT_GE(history.stretches().size(), History::kStretches / 2);
+  EXPECT_GE(history.ranges().size(), History::kRanges / 2);
   EXPECT_EQ(all.count, kSteps - 1);
   EXPECT_EQ(all.high, 1e6);
   EXPECT_NEAR(all.mean, (2.0 * (kSteps - 2) + 1e6) / (kSteps - 1), 1e-9);

@@ -23,8 +23,8 @@ class CheckpointTest : public testing::Test {
   // Rank 0's view, in an epoch of job 1 that has claimed the directory.
   CheckpointDirectory Owner(uint64_t attempt, Placement placement = {}) {
     CheckpointDirectory directory = At(placement);
-    EXPECT_EQ(directory.Stake({1, 1, attempt}), absl::OkStatus());
-    EXPECT_EQ(directory.Claim(attempt), absl::OkStatus());
+    EXPECT_EQ(directory.BeginClaim({1, 1, attempt}), absl::OkStatus());
+    EXPECT_EQ(directory.CompleteClaim(attempt), absl::OkStatus());
     return directory;
   }
 
@@ -146,20 +146,20 @@ TEST_F(CheckpointTest, OwnerThatWasReplacedNeitherPublishesNorSweeps) {
 
 TEST_F(CheckpointTest, OwnerThatFrozeWhileClaimingDoesNotRevokeItsSuccessor) {
   CheckpointDirectory frozen = At({});
-  ASSERT_TRUE(frozen.Stake({1, 1, 1}).ok());
+  ASSERT_TRUE(frozen.BeginClaim({1, 1, 1}).ok());
   const CheckpointDirectory successor = Owner(2);
-  frozen.Claim(1).IgnoreError();
+  frozen.CompleteClaim(1).IgnoreError();
   WriteSlices(1, 1, 5, 2);
   EXPECT_EQ(successor.Publish(2, StateAt({}, 5)), absl::OkStatus());
   EXPECT_FALSE(frozen.Publish(2, StateAt({}, 5)).ok());
 }
 
-TEST_F(CheckpointTest, StakeBesideALiveClaimNeedsTheSameNameOrRun) {
+TEST_F(CheckpointTest, BeginClaimBesideALiveClaimNeedsTheSameNameOrRun) {
   const CheckpointDirectory owner = Owner(1);
   const std::set<std::string> names = Names();
-  EXPECT_EQ(At({}).Stake({.job = 1, .run = 2, .attempt = 2}), absl::OkStatus());
-  EXPECT_EQ(At({}).Stake({.job = 2, .run = 1, .attempt = 2}), absl::OkStatus());
-  ExpectError(At({}).Stake({.job = 2, .run = 2, .attempt = 2}), "is in use by another run");
+  EXPECT_EQ(At({}).BeginClaim({.job = 1, .run = 2, .attempt = 2}), absl::OkStatus());
+  EXPECT_EQ(At({}).BeginClaim({.job = 2, .run = 1, .attempt = 2}), absl::OkStatus());
+  ExpectError(At({}).BeginClaim({.job = 2, .run = 2, .attempt = 2}), "is in use by another run");
   EXPECT_EQ(Names(), names);
 }
 

@@ -16,8 +16,8 @@ absl::Status AbortJob(Job& job, const absl::Status& cause) {
   return job.Abort(std::string{cause.message()});
 }
 
-absl::Status PartWays(const Job& job, std::span<const std::vector<double>> ranks,
-                      const std::string& problem) {
+absl::Status FailOnDifference(const Job& job, std::span<const std::vector<double>> ranks,
+                              const std::string& problem) {
   const std::vector<int> holders = job.holders();
   if (holders.empty() || ranks[job.rank()] != ranks[holders.front()]) {
     return absl::InvalidArgumentError(problem);

@@ -25,8 +25,8 @@ absl::Status AbortJob(Job& job, const absl::Status& cause);
 
 // For ranks that have gathered values which should be equal, and are not. Those that agree with a
 // holder of the state may go on without the rest. If there is no holder, `problem` ends them all.
-absl::Status PartWays(const Job& job, std::span<const std::vector<double>> ranks,
-                      const std::string& problem);
+absl::Status FailOnDifference(const Job& job, std::span<const std::vector<double>> ranks,
+                              const std::string& problem);
 
 bool IsKind(const absl::Status& status, ErrorKind kind);
 

@@ -49,9 +49,9 @@ absl::Status Trainer::Declare(int64_t next_step) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<TrainingState> Trainer::Assemble(const Milestone& milestone, const Holding* given) {
-  TrainingState whole = {.step = milestone.record.step,
-                         .optimizer = {.updates = milestone.updates}};
+absl::StatusOr<TrainingState> Trainer::Assemble(const StateSummary& summary,
+                                                const HeldState* given) {
+  TrainingState whole = {.step = summary.record.step, .optimizer = {.updates = summary.updates}};
   const auto arrays = ArraysOf(whole);
   for (size_t i = 0; i < arrays.size(); ++i) {
     arrays[i]->resize(model_.size());

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "elastic/holding.h"
+#include "elastic/held_state.h"
 #include "engine/engine.h"
 #include "engine/sharding.h"
 #include "gradcoord/worker/accumulator.h"
@@ -29,7 +29,7 @@ class Trainer {
 
   // Gives every rank the whole of a state. Each of its shards is `given` by one rank, and the
   // other ranks give null.
-  absl::StatusOr<TrainingState> Assemble(const Milestone& milestone, const Holding* given);
+  absl::StatusOr<TrainingState> Assemble(const StateSummary& summary, const HeldState* given);
 
   // Goes on from this rank's slice of a state.
   void Start(TrainingState slice);

@@ -56,7 +56,7 @@ int ExitCode(const Outcome& outcome) {
     return WIFEXITED(status) ? WEXITSTATUS(status) : ExitCodeOfSignal(WTERMSIG(status));
   }
   if (outcome.signal != 0) return ExitCodeOfSignal(outcome.signal);
-  return outcome.keeper_lost ? kExitFailure : 0;
+  return outcome.parent_lost ? kExitFailure : 0;
 }
 
 std::string DescribeTolerated(const WorkerExit& worker, int nth, int most) {
@@ -86,7 +86,7 @@ std::string Summarize(const Outcome& outcome) {
     clauses.push_back("stopped by " + SignalName(outcome.signal));
   }
   if (!outcome.killed.empty()) clauses.push_back(Were(outcome.killed) + "slow to stop, and killed");
-  if (outcome.keeper_lost) {
+  if (outcome.parent_lost) {
     clauses.emplace_back("the workers' parent process was killed, and they with it");
   }
   return absl::StrJoin(clauses, "; ");

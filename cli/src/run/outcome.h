@@ -23,7 +23,7 @@ struct Outcome {
   int signal = 0;                    // What the launcher was stopped by, if anything.
   std::vector<int> stopped;          // Ranks that were running when they were told to stop.
   std::vector<int> killed;           // Those of them that did not stop in time.
-  bool keeper_lost = false;
+  bool parent_lost = false;
   std::optional<Error> last_error;  // The coordinator's.
 };
 

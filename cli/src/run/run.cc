@@ -4,11 +4,11 @@
 
 #include "coordinator.h"
 #include "messages.h"
-#include "run/keeper.h"
 #include "run/master_port.h"
 #include "run/outcome.h"
 #include "run/program.h"
 #include "run/supervisor.h"
+#include "run/worker_parent.h"
 #include "signals.h"
 
 namespace gradcoord::cli {
@@ -34,17 +34,17 @@ int Run(const RunOptions& options) {
   if (!signals.ok()) return Fail(signals.status());
   const absl::StatusOr<MasterPort> port = ClaimMasterPort();
   if (!port.ok()) return Fail(port.status());
-  auto keeper = Keeper::Fork(options, program, port->number);
-  if (!keeper.ok()) return Fail(keeper.status());
+  auto parent = WorkerParent::Fork(options, program, port->number);
+  if (!parent.ok()) return Fail(parent.status());
   auto coordinator = Coordinator::Start(options.coordinator, LogStyle::kBesideWorkers);
   if (!coordinator.ok()) return Fail(coordinator.status());
   if (const std::string http = (*coordinator)->http_address(); !http.empty())
     Say("http on " + http);
 
-  (*keeper)->StartWorkers((*coordinator)->server().address());
-  Outcome outcome = Supervise(options, *signals, **keeper);
+  (*parent)->StartWorkers((*coordinator)->server().address());
+  Outcome outcome = Supervise(options, *signals, **parent);
   // With every other writer gone, the summary is the last line.
-  keeper->reset();
+  parent->reset();
   outcome.last_error = (*coordinator)->server().last_error();
   coordinator->reset();
 

@@ -18,16 +18,16 @@ constexpr auto kLinger = std::chrono::milliseconds(250);
 
 class Supervisor {
  public:
-  Supervisor(const RunOptions& options, Keeper& keeper) : options_(options), keeper_(keeper) {
+  Supervisor(const RunOptions& options, WorkerParent& parent) : options_(options), parent_(parent) {
     for (int rank = 0; rank < options.workers; ++rank) running_.insert(rank);
   }
 
   Outcome Run(const SignalReader& signals) {
     while (!done_) {
-      std::array<pollfd, 2> inputs = {{{keeper_.fd(), POLLIN, 0}, {signals.fd(), POLLIN, 0}}};
+      std::array<pollfd, 2> inputs = {{{parent_.fd(), POLLIN, 0}, {signals.fd(), POLLIN, 0}}};
       poll(inputs.data(), inputs.size(), MillisecondsToWait());
       if (inputs[0].revents != 0) {
-        OnEvent(keeper_.Read());
+        OnEvent(parent_.Read());
       } else if (inputs[1].revents != 0) {
         OnSignal(signals.Read());
       } else if (Clock::now() >= deadline_) {
@@ -44,11 +44,11 @@ class Supervisor {
     return static_cast<int>(std::clamp<int64_t>(left.count(), 0, 60'000));
   }
 
-  void OnEvent(const std::optional<Keeper::Event>& event) {
+  void OnEvent(const std::optional<WorkerParent::Event>& event) {
     if (!event) {
-      outcome_.keeper_lost = !running_.empty();
+      outcome_.parent_lost = !running_.empty();
       done_ = true;
-    } else if (event->kind == Keeper::Event::kNotStarted) {
+    } else if (event->kind == WorkerParent::Event::kNotStarted) {
       outcome_.start_error = event->value;
       done_ = true;
     } else {
@@ -71,7 +71,7 @@ class Supervisor {
 
   void OnSignal(const signalfd_siginfo& info) {
     const int number = static_cast<int>(info.ssi_signo);
-    if (number == SIGUSR1 || number == SIGUSR2) return keeper_.SignalWorkers(number);
+    if (number == SIGUSR1 || number == SIGUSR2) return parent_.SignalWorkers(number);
     if (number == SIGTSTP) return Suspend();
     // A second Ctrl-C is impatience. Other repeats are echoes: timeout(1) signals both its child
     // and the child's group.
@@ -85,9 +85,9 @@ class Supervisor {
 
   void Suspend() {
     const Clock::time_point start = Clock::now();
-    keeper_.SignalAll(SIGSTOP);
+    parent_.SignalAll(SIGSTOP);
     RaiseWithDefaultAction(SIGTSTP);
-    keeper_.SignalAll(SIGCONT);
+    parent_.SignalAll(SIGCONT);
     if (deadline_ != Clock::time_point::max()) deadline_ += Clock::now() - start;
   }
 
@@ -96,8 +96,8 @@ class Supervisor {
   void Stop(int signal) {
     // A suspended process cannot act on the signal. This goes first, because a SIGCONT during an
     // exit hangs LeakSanitizer.
-    keeper_.SignalAll(SIGCONT);
-    keeper_.SignalAll(signal);
+    parent_.SignalAll(SIGCONT);
+    parent_.SignalAll(signal);
     if (stopping_) return;
     stopping_ = true;
     outcome_.stopped.assign(running_.begin(), running_.end());
@@ -110,7 +110,7 @@ class Supervisor {
   }
 
   const RunOptions& options_;
-  Keeper& keeper_;
+  WorkerParent& parent_;
   std::set<int> running_;
   Clock::time_point deadline_ = Clock::time_point::max();  // To stop; once stopping, to kill.
   int tolerated_ = 0;
@@ -121,8 +121,8 @@ class Supervisor {
 
 }  // namespace
 
-Outcome Supervise(const RunOptions& options, const SignalReader& signals, Keeper& keeper) {
-  return Supervisor(options, keeper).Run(signals);
+Outcome Supervise(const RunOptions& options, const SignalReader& signals, WorkerParent& parent) {
+  return Supervisor(options, parent).Run(signals);
 }
 
 }  // namespace gradcoord::cli

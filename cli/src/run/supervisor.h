@@ -4,8 +4,8 @@
 #include <csignal>
 
 #include "options.h"
-#include "run/keeper.h"
 #include "run/outcome.h"
+#include "run/worker_parent.h"
 #include "signals.h"
 
 namespace gradcoord::cli {
@@ -14,7 +14,7 @@ inline constexpr std::array kSupervisedSignals = {SIGINT,  SIGTERM, SIGHUP, SIGQ
                                                   SIGUSR1, SIGUSR2, SIGTSTP};
 
 // Watches started workers, passes signals on, and decides when they must stop. Returns when no
-// process is left, or when it is time to kill the rest by destroying `keeper`.
-Outcome Supervise(const RunOptions& options, const SignalReader& signals, Keeper& keeper);
+// process is left, or when it is time to kill the rest by destroying `parent`.
+Outcome Supervise(const RunOptions& options, const SignalReader& signals, WorkerParent& parent);
 
 }  // namespace gradcoord::cli

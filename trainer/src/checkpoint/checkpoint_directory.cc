@@ -74,14 +74,14 @@ bool CheckpointDirectory::Reserves(const fs::path& directory, const fs::path& fi
          Resolve(directory / target.filename()) == target;
 }
 
-absl::Status CheckpointDirectory::Stake(const Claimant& claimant) {
-  absl::StatusOr<std::unique_ptr<DirectoryClaim>> claim = DirectoryClaim::Stake(path_, claimant);
+absl::Status CheckpointDirectory::BeginClaim(const Claimant& claimant) {
+  absl::StatusOr<std::unique_ptr<DirectoryClaim>> claim = DirectoryClaim::Create(path_, claimant);
   if (!claim.ok()) return claim.status();
   claim_ = *std::move(claim);
   return absl::OkStatus();
 }
 
-absl::Status CheckpointDirectory::Claim(uint64_t attempt) {
+absl::Status CheckpointDirectory::CompleteClaim(uint64_t attempt) {
   if (absl::Status status = claim_->RevokeOthers(); !status.ok()) return status;
   std::error_code error;
   if (fs::symlink_status(ManifestPath(), error).type() != fs::file_type::not_found) {

@@ -16,8 +16,8 @@ namespace gradcoord::trainer {
 // One rank's view of the directory that holds a run's checkpoint. The checkpoint is the manifest
 // and the shards that it names, so replacing the manifest moves from one to the next at once.
 //
-// It makes no rounds. The caller puts one after Stake, one after Claim, and one between each rank's
-// WriteSlice and rank 0's Publish.
+// It makes no rounds. The caller puts one after BeginClaim, one after CompleteClaim, and one
+// between each rank's WriteSlice and rank 0's Publish.
 class CheckpointDirectory {
  public:
   struct Loaded {
@@ -39,11 +39,11 @@ class CheckpointDirectory {
         recipe_(recipe) {}
 
   // For rank 0, before anything else: keeps other jobs out for as long as this object lives.
-  absl::Status Stake(const Claimant& claimant);
+  absl::Status BeginClaim(const Claimant& claimant);
 
   // For rank 0: from now on no earlier epoch can publish or sweep. Gives a new directory a manifest
   // of step 0, so shards without a manifest are never the trace of a crash, and are refused.
-  absl::Status Claim(uint64_t attempt);
+  absl::Status CompleteClaim(uint64_t attempt);
 
   // Checks the manifest. If it is of a step after `held`, checks every file, and returns this
   // rank's slice however the checkpoint was sharded.

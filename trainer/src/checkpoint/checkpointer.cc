@@ -44,7 +44,7 @@ absl::Status Checkpointer::StartAttempt() {
   if (job_.rank() == 0) {
     std::random_device entropy;
     attempt_ = std::uniform_int_distribution<uint64_t>()(entropy);
-    const absl::Status staked = directory_.Stake({job_hash_, job_.run(), attempt_});
+    const absl::Status staked = directory_.BeginClaim({job_hash_, job_.run(), attempt_});
     if (!staked.ok()) return FailJob(job_, staked);
   }
   const absl::StatusOr<std::vector<double>> halves =
@@ -52,7 +52,7 @@ absl::Status Checkpointer::StartAttempt() {
   if (!halves.ok()) return halves.status();
   attempt_ = JoinHalves((*halves)[0], (*halves)[1]);
   if (job_.rank() == 0) {
-    if (absl::Status status = directory_.Claim(attempt_); !status.ok())
+    if (absl::Status status = directory_.CompleteClaim(attempt_); !status.ok())
       return FailJob(job_, status);
   }
   return job_.Barrier("claimed");
@@ -73,7 +73,7 @@ absl::Status Checkpointer::CheckSame(const CheckpointId& id) {
       FormatRanks(others), " found another checkpoint than rank 0, which has step ", step_of(0),
       " where rank ", others.front(), " has step ", step_of(others.front()),
       ". Every rank's --checkpoint must be one shared directory");
-  return PartWays(job_, *ranks, problem);
+  return FailOnDifference(job_, *ranks, problem);
 }
 
 }  // namespace gradcoord::trainer

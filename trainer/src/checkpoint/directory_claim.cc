@@ -67,8 +67,8 @@ absl::Status RefuseDirectory(const fs::path& path, const std::string& problem) {
                                     problem);
 }
 
-absl::StatusOr<std::unique_ptr<DirectoryClaim>> DirectoryClaim::Stake(const fs::path& directory,
-                                                                      const Claimant& claimant) {
+absl::StatusOr<std::unique_ptr<DirectoryClaim>> DirectoryClaim::Create(const fs::path& directory,
+                                                                       const Claimant& claimant) {
   std::unique_ptr<DirectoryClaim> claim(new DirectoryClaim());
   claim->directory_ = directory;
   claim->open_directory_ = OpenFolder(directory);

@@ -27,13 +27,13 @@ class DirectoryClaim {
  public:
   // Makes the folder, and notes those of earlier claims. Refuses a directory that a live process of
   // another job has claimed. A file system without locks is trusted.
-  static absl::StatusOr<std::unique_ptr<DirectoryClaim>> Stake(
+  static absl::StatusOr<std::unique_ptr<DirectoryClaim>> Create(
       const std::filesystem::path& directory, const Claimant& claimant);
 
   DirectoryClaim(const DirectoryClaim&) = delete;
   ~DirectoryClaim();
 
-  // Removes the folders that Stake noted. A round must come between the two: it shows that this
+  // Removes the folders that Create noted. A round must come between the two: it shows that this
   // process had not been replaced when it looked, and so that none of them is its successor's.
   absl::Status RevokeOthers();
 

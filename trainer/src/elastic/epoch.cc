@@ -55,23 +55,23 @@ class Epoch {
   }
 
  private:
-  int64_t step() const { return milestone_.record.step; }
+  int64_t step() const { return summary_.record.step; }
   bool IsUnsaved() const { return checkpointer_ && step() > checkpointer_->step(); }
 
   // Chooses between the members' state, the checkpoint and a new start.
   absl::Status FindState() {
     const auto all = job_.AllGather(EncodeSettings(settings_, worker_.fingerprint), "settings");
     if (!all.ok()) return all.status();
-    if (const auto problem = FindDisagreement(*all)) return PartWays(job_, *all, *problem);
+    if (const auto problem = FindDisagreement(*all)) return FailOnDifference(job_, *all, *problem);
 
-    const auto offers = job_.AllGather(EncodeOffer(worker_.holding.offer), "offers");
+    const auto offers = job_.AllGather(EncodeOffer(worker_.held.offer), "offers");
     if (!offers.ok()) return offers.status();
     recovery_ = PlanRecovery(*offers, job_.holders());
     if (recovery_) {
-      milestone_ = recovery_->milestone;
+      summary_ = recovery_->summary;
       origin_.reached = step();
-      if (!milestone_.logged) {
-        absl::Status status = worker_.reporter.LogIfMissing(job_, milestone_.record);
+      if (!summary_.logged) {
+        absl::Status status = worker_.reporter.LogIfMissing(job_, summary_.record);
         if (!status.ok()) return FailJob(job_, status);
       }
       // A run that has taken its last step needs its state only to save it.
@@ -95,13 +95,13 @@ class Epoch {
     if (!newer.ok() || !newer->has_value()) return newer.status();
     ForgetRecovery();
     loaded_ = *std::move(newer);
-    milestone_.record.step = loaded_->step;
+    summary_.record.step = loaded_->step;
     return absl::OkStatus();
   }
 
   void ForgetRecovery() {
     recovery_.reset();
-    milestone_ = {};
+    summary_ = {};
   }
 
   absl::Status Connect(const std::stop_token& failure) {
@@ -126,7 +126,7 @@ class Epoch {
 
   absl::Status Restore() {
     if (!recovery_) {
-      worker_.holding = {};
+      worker_.held = {};
       trainer_->Start(
           loaded_
               ? *std::exchange(loaded_, std::nullopt)
@@ -134,12 +134,12 @@ class Epoch {
                               AdamW(sharding_.slice_size()).state()});
       return absl::OkStatus();
     }
-    milestone_.logged = true;  // Rank 0 has made a round since it saw to that.
+    summary_.logged = true;  // Rank 0 has made a round since it saw to that.
     const std::vector<int>& givers = recovery_->givers;
     const bool gives = std::find(givers.begin(), givers.end(), job_.rank()) != givers.end();
     if (absl::Status status = HoldWhole(gives); !status.ok()) return status;
     // The whole is kept until a step commits, so a death before then loses nothing.
-    TrainingState slice = worker_.holding.state;
+    TrainingState slice = worker_.held.state;
     for (std::vector<float>* array : ArraysOf(slice)) *array = sharding_.OwnSlice(*array);
     trainer_->Start(std::move(slice));
     return absl::OkStatus();
@@ -147,15 +147,15 @@ class Epoch {
 
   absl::Status HoldWhole(bool gives) {
     absl::StatusOr<TrainingState> whole =
-        trainer_->Assemble(milestone_, gives ? &worker_.holding : nullptr);
+        trainer_->Assemble(summary_, gives ? &worker_.held : nullptr);
     if (!whole.ok()) return whole.status();
-    worker_.holding = {{0, 1, milestone_}, *std::move(whole), true};
+    worker_.held = {{0, 1, summary_}, *std::move(whole), true};
     return absl::OkStatus();
   }
 
   void HoldSlice() {
     const Placement& at = sharding_.placement();
-    worker_.holding = {{at.shard_rank(), at.shard_world(), milestone_}, trainer_->state(), true};
+    worker_.held = {{at.shard_rank(), at.shard_world(), summary_}, trainer_->state(), true};
     sharded_ = false;
   }
 
@@ -163,12 +163,12 @@ class Epoch {
     const auto last = [&] { return step() == settings_.steps || trainer_->stopping(); };
     // A rank may learn that the epoch is ending from a round before its first step, which then
     // fails for all alike.
-    for (bool ending = false; !last() && !ending && milestone_.skips < kMaxSkipsInARow;) {
+    for (bool ending = false; !last() && !ending && summary_.skips < kMaxSkipsInARow;) {
       if (absl::Status status = Step(); !status.ok()) return status;
       ending = job_.ending();
     }
     // A state is known to be usable only once it has given a finite gradient.
-    bool usable = milestone_.skips == 0;
+    bool usable = summary_.skips == 0;
     if (usable && IsUnsaved()) {
       const absl::StatusOr<bool> finite = trainer_->Probe();
       if (!finite.ok()) return finite.status();
@@ -177,7 +177,7 @@ class Epoch {
         if (absl::Status saved = checkpointer_->Save(trainer_->state()); !saved.ok()) return saved;
       }
     }
-    if (!last() && milestone_.skips < kMaxSkipsInARow) return HandOver();
+    if (!last() && summary_.skips < kMaxSkipsInARow) return HandOver();
     return Finish(usable);
   }
 
@@ -187,28 +187,27 @@ class Epoch {
     if (flags_.elastic() && signalled && step() + 1 < settings_.steps) job_.RequestLeave();
     const absl::StatusOr<WindowResult> window = trainer_->Measure(signalled && !flags_.elastic());
     if (!window.ok()) return window.status();
-    milestone_.logged = true;  // Rank 0 logs a step before it enters the next.
+    summary_.logged = true;  // Rank 0 logs a step before it enters the next.
 
     // So each state is saved after the next step is measured.
-    if (checkpointer_ && window->finite && milestone_.skips == 0 &&
+    if (checkpointer_ && window->finite && summary_.skips == 0 &&
         step() / *settings_.checkpoint_every >
             checkpointer_->step() / *settings_.checkpoint_every) {
       if (absl::Status saved = checkpointer_->Save(trainer_->state()); !saved.ok()) return saved;
     }
     if (absl::Status status = trainer_->Advance(*window); !status.ok()) return status;
-    milestone_ = {
-        .record = {trainer_->step(), job_.world_size(), job_.epoch(), StepResult{*window}},
-        .logged = false,
-        .updates = trainer_->updates(),
-        .skips = window->finite ? 0 : milestone_.skips + 1};
+    summary_ = {.record = {trainer_->step(), job_.world_size(), job_.epoch(), StepResult{*window}},
+                .logged = false,
+                .updates = trainer_->updates(),
+                .skips = window->finite ? 0 : summary_.skips + 1};
     sharded_ = true;
-    worker_.holding = {};
+    worker_.held = {};
     ++worker_.steps_taken;
 
     // Before its checkpoint, so that a crash can repeat a step in the log but never skip one.
-    const absl::Status reported = worker_.reporter.Step(job_, milestone_.record);
+    const absl::Status reported = worker_.reporter.Step(job_, summary_.record);
     if (!reported.ok()) return FailJob(job_, reported);
-    milestone_.logged = job_.rank() == 0;
+    summary_.logged = job_.rank() == 0;
     return absl::OkStatus();
   }
 
@@ -220,16 +219,17 @@ class Epoch {
     }
     // The round also keeps each rank's connections open until the others have their copies.
     const bool leaves = CaughtSignal().has_value();
-    const auto counts = job_.AllReduce(
-        std::array{leaves ? 0.0 : 1.0, worker_.outstayed ? 1.0 : 0.0}, Reduction::kSum, "stay");
+    const auto counts =
+        job_.AllReduce(std::array{leaves ? 0.0 : 1.0, worker_.stayed_after_signal ? 1.0 : 0.0},
+                       Reduction::kSum, "stay");
     if (!counts.ok()) return counts.status();
-    worker_.holding.offer.milestone.logged = true;
+    worker_.held.offer.summary.logged = true;
     if (!leaves) return Ending::kChanged;
     if (const bool all_leave = (*counts)[0] == 0; all_leave) {
       if (checkpointer_ || flags_.max_workers == 1 || (*counts)[1] > 0) return Stop();
       // The state would be lost, so one rank stays for an epoch in which spares can take it.
       if (job_.rank() == 0) {
-        worker_.outstayed = true;
+        worker_.stayed_after_signal = true;
         return Ending::kChanged;
       }
     }
@@ -240,9 +240,9 @@ class Epoch {
   absl::StatusOr<Ending> Finish(bool usable = true) {
     // A failure to report or save the last step needs a round in which to reach the others.
     if (absl::Status status = job_.Barrier("finished"); !status.ok()) return status;
-    if (!usable || milestone_.skips > 0) {
+    if (!usable || summary_.skips > 0) {
       return absl::OutOfRangeError(
-          absl::StrCat("the run diverged at step ", step() - milestone_.skips + 1,
+          absl::StrCat("the run diverged at step ", step() - summary_.skips + 1,
                        ", whose gradient is not finite. Start again with a lower --learning-rate"));
     }
     if (step() < settings_.steps) return Stop();
@@ -264,8 +264,8 @@ class Epoch {
   Origin origin_;
   std::optional<Recovery> recovery_;     // If the state is to come from the members,
   std::optional<TrainingState> loaded_;  // or from the checkpoint.
-  Milestone milestone_;
-  bool sharded_ = false;  // The trainer's slice is newer than the worker's holding.
+  StateSummary summary_;
+  bool sharded_ = false;  // The trainer's slice is newer than the worker's held state.
 
   std::optional<Checkpointer> checkpointer_;
   std::optional<Trainer> trainer_;

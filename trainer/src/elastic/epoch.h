@@ -4,7 +4,7 @@
 #include <stop_token>
 
 #include "absl/status/statusor.h"
-#include "elastic/holding.h"
+#include "elastic/held_state.h"
 #include "flags.h"
 #include "gradcoord/worker/job.h"
 #include "model/corpus.h"
@@ -21,9 +21,9 @@ struct Worker {
   Reporter& reporter;
   uint64_t fingerprint = 0;  // The corpus's.
   uint64_t job_hash = 0;     // See Claimant.
-  Holding holding;
+  HeldState held;
   int64_t steps_taken = 0;
-  bool outstayed = false;  // It has stayed after its signal, to keep the state alive.
+  bool stayed_after_signal = false;  // To keep the state alive.
 };
 
 enum class Ending {
@@ -34,7 +34,7 @@ enum class Ending {
 };
 
 // Finds the state, and trains from it until the epoch ends. Whether or not it fails (failure.h),
-// `worker.holding` is then what this process can give to the next. The job's on_failure must
+// `worker.held` is then what this process can give to the next. The job's on_failure must
 // request `failure`.
 absl::StatusOr<Ending> RunEpoch(Job& job, Worker& worker, const std::stop_token& failure);
 

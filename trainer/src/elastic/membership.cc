@@ -67,7 +67,7 @@ class Membership {
       if (!waiting_since_) return false;
       const Clock::time_point now = Clock::now();
       if (CaughtSignal()) {
-        const bool gives = elastic_ && worker_.holding.newest;
+        const bool gives = elastic_ && worker_.held.newest;
         return !gives || now - *waiting_since_ >= kHandOverPatience;
       }
       if (!elastic_ || now - looked_at_ < kLookInterval) return false;
@@ -136,7 +136,7 @@ class Membership {
   absl::Status Rejoin(Job& job) {
     // A launcher that ends a failed job does so with a signal, and this rank has an error to print.
     const bool borrows_signals = CatchStopSignals();
-    Holding& holding = worker_.holding;
+    HeldState& holding = worker_.held;
     StartWaiting();
     // One shard is enough to count as a holder. PlanRecovery finds out whether they make a whole.
     absl::Status status =
@@ -159,8 +159,8 @@ class Membership {
     if (ReportIfOver()) return Ending::kFinished;
     if (!elastic_ || !CaughtSignal()) return status;
     std::string words = "left on a signal, while waiting for an epoch";
-    if (worker_.holding.newest && !worker_.flags.checkpoint) {
-      words += "; with no --checkpoint, step " + std::to_string(worker_.holding.state.step) +
+    if (worker_.held.newest && !worker_.flags.checkpoint) {
+      words += "; with no --checkpoint, step " + std::to_string(worker_.held.state.step) +
                " is lost unless other workers hold it";
     }
     worker_.reporter.Say(words);

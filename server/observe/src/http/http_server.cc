@@ -28,10 +28,10 @@ constexpr size_t kConnections = 32;
 // Gives each connection a thread, for one request.
 class ThreadedServer final : public HttpServer {
  public:
-  ThreadedServer(std::unique_ptr<server::Listener> listener, TlsContext tls, const Ledger& ledger,
-                 HttpOptions options)
+  ThreadedServer(std::unique_ptr<server::Listener> listener, TlsContext tls,
+                 const CoordinatorLog& log, HttpOptions options)
       : address_(listener->address().ToString()),
-        site_(ledger, std::move(options)),
+        site_(log, std::move(options)),
         tls_(std::move(tls)),
         listener_(std::move(listener)) {
     listener_->Start([this](int /*listening*/, int connected) { Accept(Descriptor{connected}); });
@@ -128,7 +128,7 @@ absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(const std::string&
   if (!listener.ok()) {
     return absl::UnavailableError(cannot + std::string{listener.status().message()});
   }
-  return std::make_unique<ThreadedServer>(*std::move(listener), std::move(tls), monitor.ledger(),
+  return std::make_unique<ThreadedServer>(*std::move(listener), std::move(tls), monitor.log(),
                                           std::move(options));
 }
 

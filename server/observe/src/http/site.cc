@@ -17,8 +17,8 @@ Response NoAnswer(const absl::Status& why) {
 
 }  // namespace
 
-Site::Site(const Ledger& ledger, HttpOptions options)
-    : ledger_(ledger), options_(std::move(options)), snapshots_(options_.status) {}
+Site::Site(const CoordinatorLog& log, HttpOptions options)
+    : log_(log), options_(std::move(options)), snapshots_(options_.status) {}
 
 Response Site::Serve(const Request& request, const ssl_st* tls) {
   const std::string& path = request.path;
@@ -42,7 +42,7 @@ Response Site::Serve(const Request& request, const ssl_st* tls) {
   if (!snapshot.ok()) return NoAnswer(snapshot.status());
 
   const std::lock_guard lock(rendering_);
-  const View view(ledger_, **snapshot, std::move(filter), std::chrono::system_clock::now());
+  const View view(log_, **snapshot, std::move(filter), std::chrono::system_clock::now());
   if (path == "/") return RenderPage(view, request.query);
   return {200, RenderMetrics(view), "text/plain; version=0.0.4; charset=utf-8"};
 }

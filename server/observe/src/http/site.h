@@ -4,7 +4,7 @@
 
 #include "gradcoord/observe/http_server.h"
 #include "http/http.h"
-#include "metrics/ledger.h"
+#include "metrics/coordinator_log.h"
 #include "metrics/snapshots.h"
 
 namespace gradcoord::observe {
@@ -12,7 +12,7 @@ namespace gradcoord::observe {
 // What each path serves, and to whom. Thread-safe.
 class Site {
  public:
-  Site(const Ledger& ledger, HttpOptions options);
+  Site(const CoordinatorLog& log, HttpOptions options);
 
   // `tls` is the connection, if it is encrypted.
   Response Serve(const Request& request, const ssl_st* tls);
@@ -21,7 +21,7 @@ class Site {
   Response Probe(bool readiness) const;
   Response Refuse(const absl::Status& why) const;
 
-  const Ledger& ledger_;
+  const CoordinatorLog& log_;
   const HttpOptions options_;
   Snapshots snapshots_;
   std::mutex rendering_;  // One at a time, so that watchers take at most one core.

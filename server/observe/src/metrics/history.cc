@@ -11,13 +11,13 @@ Spread SpreadOf(double value) {
   return std::isfinite(value) ? Spread{1, value, value, value} : Spread{};
 }
 
-void Extend(Stretch& stretch, const Stretch& next) {
-  stretch.steps += next.steps;
-  stretch.last_step = next.last_step;
-  stretch.epoch = next.epoch;
-  stretch.nonfinite |= next.nonfinite;
-  stretch.loss.Merge(next.loss);
-  stretch.norm.Merge(next.norm);
+void Extend(StepRange& range, const StepRange& next) {
+  range.steps += next.steps;
+  range.last_step = next.last_step;
+  range.epoch = next.epoch;
+  range.nonfinite |= next.nonfinite;
+  range.loss.Merge(next.loss);
+  range.norm.Merge(next.norm);
 }
 
 }  // namespace
@@ -32,25 +32,26 @@ void Spread::Merge(const Spread& other) {
 }
 
 void History::Add(int64_t step, uint64_t epoch, const double* loss, double norm) {
-  const Stretch one{.steps = 1,
-                    .first_step = step,
-                    .last_step = step,
-                    .epoch = epoch,
-                    .nonfinite = !std::isfinite(norm) || (loss != nullptr && !std::isfinite(*loss)),
-                    .loss = loss != nullptr ? SpreadOf(*loss) : Spread{},
-                    .norm = SpreadOf(norm)};
-  if (!stretches_.empty() && stretches_.back().steps < stride_) {
-    return Extend(stretches_.back(), one);
+  const StepRange one{
+      .steps = 1,
+      .first_step = step,
+      .last_step = step,
+      .epoch = epoch,
+      .nonfinite = !std::isfinite(norm) || (loss != nullptr && !std::isfinite(*loss)),
+      .loss = loss != nullptr ? SpreadOf(*loss) : Spread{},
+      .norm = SpreadOf(norm)};
+  if (!ranges_.empty() && ranges_.back().steps < stride_) {
+    return Extend(ranges_.back(), one);
   }
-  if (stretches_.size() == kStretches) {
-    for (size_t i = 0; i < kStretches / 2; ++i) {
-      stretches_[i] = stretches_[2 * i];
-      Extend(stretches_[i], stretches_[2 * i + 1]);
+  if (ranges_.size() == kRanges) {
+    for (size_t i = 0; i < kRanges / 2; ++i) {
+      ranges_[i] = ranges_[2 * i];
+      Extend(ranges_[i], ranges_[2 * i + 1]);
     }
-    stretches_.resize(kStretches / 2);
+    ranges_.resize(kRanges / 2);
     stride_ *= 2;
   }
-  stretches_.push_back(one);
+  ranges_.push_back(one);
 }
 
 }  // namespace gradcoord::observe

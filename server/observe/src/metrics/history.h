@@ -17,7 +17,7 @@ struct Spread {
 };
 
 // Steps that ran one after another, and are drawn as one point.
-struct Stretch {
+struct StepRange {
   uint64_t steps = 0;
   int64_t first_step = 0;
   int64_t last_step = 0;
@@ -31,18 +31,18 @@ struct Stretch {
 // survive. Steps stay in the order in which they ran, so those that an epoch repeats appear twice.
 class History {
  public:
-  static constexpr size_t kStretches = 256;
+  static constexpr size_t kRanges = 256;
 
   // `loss` is null for a step without one.
   void Add(int64_t step, uint64_t epoch, const double* loss, double norm);
 
-  const std::vector<Stretch>& stretches() const { return stretches_; }
+  const std::vector<StepRange>& ranges() const { return ranges_; }
 
-  // How many steps each stretch holds. The last may hold fewer.
+  // How many steps each range holds. The last may hold fewer.
   uint64_t stride() const { return stride_; }
 
  private:
-  std::vector<Stretch> stretches_;
+  std::vector<StepRange> ranges_;
   uint64_t stride_ = 1;
 };
 

@@ -65,15 +65,15 @@ double Timestamp(WallTime time) {
 }
 
 void AddCoordinator(const View& view, Samples& out) {
-  const Ledger::Totals& totals = view.totals;
+  const CoordinatorLog::Totals& totals = view.totals;
   out.Gauge("gradcoord_build_info", "Always 1. The label gives the release.", 1,
             {"version", Version()});
   out.Gauge("gradcoord_start_time_seconds", "When this coordinator started, in Unix time.",
             Timestamp(totals.started));
   out.Gauge("gradcoord_leader", "1 if this coordinator serves jobs, and 0 on a standby.",
-            totals.role != Ledger::Role::kStandby);
+            totals.role != CoordinatorLog::Role::kStandby);
   out.Gauge("gradcoord_lease_held", "1 if it leads and may form epochs.",
-            totals.role == Ledger::Role::kLeader);
+            totals.role == CoordinatorLog::Role::kLeader);
   out.Gauge("gradcoord_term", "The term of leadership, or 0 with no store.",
             static_cast<double>(totals.term));
   out.Counter("gradcoord_terms_led_total", "Times that this coordinator became the leader.",
@@ -91,7 +91,7 @@ void AddCoordinator(const View& view, Samples& out) {
                 {"result", ok ? "ok" : "error"});
   }
   out.Histogram("gradcoord_store_write_duration_seconds", "How long a write to the store took.",
-                view.ledger.store_durations());
+                view.log.store_durations());
 }
 
 void AddMembership(const JobView& job, Samples& out) {

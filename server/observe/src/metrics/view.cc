@@ -37,8 +37,9 @@ Time JobView::wait() const {
   return std::chrono::milliseconds(longest_wait ? longest_wait->open_round().age_ms() : 0);
 }
 
-View::View(const Ledger& source, const v1::StatusReply& snapshot, JobFilter filter, WallTime time)
-    : ledger(source),
+View::View(const CoordinatorLog& source, const v1::StatusReply& snapshot, JobFilter filter,
+           WallTime time)
+    : log(source),
       status(snapshot),
       may_see(std::move(filter)),
       now(time),
@@ -46,16 +47,16 @@ View::View(const Ledger& source, const v1::StatusReply& snapshot, JobFilter filt
   std::map<std::string_view, const v1::JobStatus*> statuses;
   for (const v1::JobStatus& job : status.jobs()) statuses.emplace(job.name(), &job);
   // A job that only one of the two knows has just started or just ended.
-  for (const std::shared_ptr<const JobLog>& log : ledger.jobs()) {
-    const auto found = statuses.find(log->name());
-    if (found != statuses.end() && (sees_all() || may_see(log->name()))) {
-      jobs.push_back(ViewOf(*found->second, log));
+  for (const std::shared_ptr<const JobLog>& job : log.jobs()) {
+    const auto found = statuses.find(job->name());
+    if (found != statuses.end() && (sees_all() || may_see(job->name()))) {
+      jobs.push_back(ViewOf(*found->second, job));
     }
   }
 }
 
 std::vector<Incident> View::PastIncidents() const {
-  std::vector<Incident> incidents = ledger.incidents();
+  std::vector<Incident> incidents = log.incidents();
   std::erase_if(incidents, [&](const Incident& incident) {
     return !sees_all() && !may_see(incident.words->job);
   });

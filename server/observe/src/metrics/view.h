@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "gradcoord/v1/status.pb.h"
-#include "metrics/ledger.h"
+#include "metrics/coordinator_log.h"
 
 namespace gradcoord::observe {
 
@@ -27,18 +27,19 @@ struct JobView {
 
 // All that one caller may see, at one moment. It points into the snapshot that it was made from.
 struct View {
-  View(const Ledger& source, const v1::StatusReply& snapshot, JobFilter filter, WallTime time);
+  View(const CoordinatorLog& source, const v1::StatusReply& snapshot, JobFilter filter,
+       WallTime time);
 
   bool sees_all() const { return !may_see; }
 
   // Of jobs that have ended or never started.
   std::vector<Incident> PastIncidents() const;
 
-  const Ledger& ledger;
+  const CoordinatorLog& log;
   const v1::StatusReply& status;
   JobFilter may_see;
   WallTime now;
-  Ledger::Totals totals;
+  CoordinatorLog::Totals totals;
   std::vector<JobView> jobs;  // By name.
 };
 

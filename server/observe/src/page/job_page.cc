@@ -55,14 +55,14 @@ Html Figures(const Tally& tally) {
 
 Html Plots(const JobView& job) {
   const History history = job.log->history();
-  if (history.stretches().empty()) return {};
+  if (history.ranges().empty()) return {};
   // A job that only clips has no loss to show.
   const bool has_loss =
       (job.tally.step && job.tally.step->loss) ||
-      std::ranges::any_of(history.stretches(), [](const Stretch& s) { return s.loss.count > 0; });
+      std::ranges::any_of(history.ranges(), [](const StepRange& s) { return s.loss.count > 0; });
   return Html("<div class='plots'>{}{}</div>",
-              has_loss ? Plot("Loss", history, &Stretch::loss) : Html{},
-              Plot("Gradient norm", history, &Stretch::norm));
+              has_loss ? Plot("Loss", history, &StepRange::loss) : Html{},
+              Plot("Gradient norm", history, &StepRange::norm));
 }
 
 Html GroupRow(const v1::JobStatus& job, const Group& group) {

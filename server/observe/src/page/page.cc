@@ -33,7 +33,7 @@ Html Masthead(const View& view, const std::vector<Incident>& incidents) {
     notes.Add("<span class='dot calm'>standby</span>");
   } else if (view.status.has_leadership()) {
     notes.Add("<span class='dot {}'>leader, term {}</span>",
-              view.totals.role == Ledger::Role::kLeader ? "good" : "watch",
+              view.totals.role == CoordinatorLog::Role::kLeader ? "good" : "watch",
               view.status.leadership().term());
   } else {
     notes.Add("<span>no store</span>");
@@ -47,7 +47,7 @@ Html Masthead(const View& view, const std::vector<Incident>& incidents) {
 
 Html Warnings(const View& view) {
   Html out;
-  if (view.totals.role == Ledger::Role::kLeaderWithoutLease) {
+  if (view.totals.role == CoordinatorLog::Role::kLeaderWithoutLease) {
     out.Add(
         "<p class='banner watch'>This coordinator has lost its lease. It completes rounds, but "
         "evicts nobody and forms no epoch.</p>");
@@ -83,7 +83,7 @@ Html JobRow(const JobView& job, const Health& health) {
       "<td class='wide'>{}</td><td class='number wide'>{}</td></tr>",
       Link({{"job", job.log->name()}}), job.log->name(), detail, Badge(health),
       Grouped(job.status->world_size()), job.status->epoch(), step ? Grouped(step->number) : "",
-      has_loss ? Rounded(*step->loss) : "", Sparkline(job.log->history(), &Stretch::loss),
+      has_loss ? Rounded(*step->loss) : "", Sparkline(job.log->history(), &StepRange::loss),
       step ? Rounded(step->norm) : "");
 }
 

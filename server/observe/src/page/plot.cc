@@ -72,10 +72,10 @@ int X(size_t index, size_t count) {
   return static_cast<int>(count == 1 ? kSide / 2 : kSide * index / (count - 1));
 }
 
-std::vector<Spread> Points(const History& history, Spread Stretch::*quantity, size_t merged) {
-  std::vector<Spread> points((history.stretches().size() + merged - 1) / merged);
-  for (size_t i = 0; i < history.stretches().size(); ++i) {
-    points[i / merged].Merge(history.stretches()[i].*quantity);
+std::vector<Spread> Points(const History& history, Spread StepRange::*quantity, size_t merged) {
+  std::vector<Spread> points((history.ranges().size() + merged - 1) / merged);
+  for (size_t i = 0; i < history.ranges().size(); ++i) {
+    points[i / merged].Merge(history.ranges()[i].*quantity);
   }
   return points;
 }
@@ -114,15 +114,15 @@ Html Curve(const std::vector<Spread>& points, const Scale& scale, bool with_band
   return out;
 }
 
-Html Marks(const std::vector<Stretch>& stretches, Html& legend) {
+Html Marks(const std::vector<StepRange>& ranges, Html& legend) {
   Html epochs;
   std::string nonfinite;
-  for (size_t i = 0; i < stretches.size(); ++i) {
-    const int x = X(i, stretches.size());
-    if (stretches[i].nonfinite) absl::StrAppendFormat(&nonfinite, "M%d 1000v-60", x);
-    if (i == 0 || stretches[i].epoch == stretches[i - 1].epoch) continue;
+  for (size_t i = 0; i < ranges.size(); ++i) {
+    const int x = X(i, ranges.size());
+    if (ranges[i].nonfinite) absl::StrAppendFormat(&nonfinite, "M%d 1000v-60", x);
+    if (i == 0 || ranges[i].epoch == ranges[i - 1].epoch) continue;
     epochs.Add("<path class='epoch' d='M{} 0v1000'><title>epoch {}, near step {}</title></path>", x,
-               stretches[i].epoch, Grouped(stretches[i].last_step));
+               ranges[i].epoch, Grouped(ranges[i].last_step));
   }
   if (!epochs.empty()) legend.Add("<span class='key epoch'>new epoch</span>");
   if (!nonfinite.empty()) {
@@ -133,18 +133,18 @@ Html Marks(const std::vector<Stretch>& stretches, Html& legend) {
 }
 
 // The first step, the last, and the one in the middle if it falls on a point or near enough.
-Html StepLabels(const std::vector<Stretch>& stretches) {
-  Html labels("<span>step {}</span>", Grouped(stretches.front().first_step));
-  if (stretches.size() >= 50 || (stretches.size() > 1 && stretches.size() % 2 == 1)) {
-    labels.Add("<span>{}</span>", Grouped(stretches[stretches.size() / 2].first_step));
+Html StepLabels(const std::vector<StepRange>& ranges) {
+  Html labels("<span>step {}</span>", Grouped(ranges.front().first_step));
+  if (ranges.size() >= 50 || (ranges.size() > 1 && ranges.size() % 2 == 1)) {
+    labels.Add("<span>{}</span>", Grouped(ranges[ranges.size() / 2].first_step));
   }
-  if (stretches.size() > 1) labels.Add("<span>{}</span>", Grouped(stretches.back().last_step));
+  if (ranges.size() > 1) labels.Add("<span>{}</span>", Grouped(ranges.back().last_step));
   return labels;
 }
 
 }  // namespace
 
-Html Plot(std::string_view title, const History& history, Spread Stretch::*quantity) {
+Html Plot(std::string_view title, const History& history, Spread StepRange::*quantity) {
   const std::vector<Spread> points = Points(history, quantity, 1);
   const Spread all = Total(points);
   if (all.count == 0) {
@@ -165,19 +165,19 @@ Html Plot(std::string_view title, const History& history, Spread Stretch::*quant
   if (history.stride() > 1) {
     legend.Add("<span class='key band'>range of {} steps</span>", Grouped(history.stride()));
   }
-  const Html marks = Marks(history.stretches(), legend);
+  const Html marks = Marks(history.ranges(), legend);
   return Html(
       "<figure class='card'><figcaption><b>{}</b>{}</figcaption><div class='plot'>"
       "<div class='y'>{}</div><svg viewBox='0 0 1000 1000' preserveAspectRatio='none' role='img' "
       "aria-label='{}, from {} to {}'><path class='grid' d='{}'/>{}{}</svg>"
       "<div class='x'>{}</div></div></figure>",
       title, legend, ticks, title, Rounded(all.low), Rounded(all.high), grid,
-      Curve(points, scale, history.stride() > 1), marks, StepLabels(history.stretches()));
+      Curve(points, scale, history.stride() > 1), marks, StepLabels(history.ranges()));
 }
 
-Html Sparkline(const History& history, Spread Stretch::*quantity) {
+Html Sparkline(const History& history, Spread StepRange::*quantity) {
   constexpr size_t kPoints = 40;
-  std::vector<Spread> points = Points(history, quantity, history.stretches().size() / kPoints + 1);
+  std::vector<Spread> points = Points(history, quantity, history.ranges().size() / kPoints + 1);
   for (Spread& point : points) point.low = point.high = point.mean;  // The line fills the height.
   const Spread all = Total(points);
   if (all.count == 0) return {};

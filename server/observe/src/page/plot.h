@@ -9,9 +9,9 @@ namespace gradcoord::observe {
 
 // One quantity over a whole run: its mean as a line and its range as a band, with marks at new
 // epochs and non-finite steps.
-Html Plot(std::string_view title, const History& history, Spread Stretch::*quantity);
+Html Plot(std::string_view title, const History& history, Spread StepRange::*quantity);
 
 // The same line, small and bare, for a table.
-Html Sparkline(const History& history, Spread Stretch::*quantity);
+Html Sparkline(const History& history, Spread StepRange::*quantity);
 
 }  // namespace gradcoord::observe

@@ -8,7 +8,7 @@
 
 namespace gradcoord::observe {
 
-class Ledger;
+class CoordinatorLog;
 
 // Keeps what the metrics and the status page show, in bounded memory. Thread-safe: a reader holds
 // a lock only to copy a few kilobytes, so none can hold up a round.
@@ -21,10 +21,10 @@ class Monitor final : public server::Observer {
   void OnRole(Role role, uint64_t term) override;
   void OnStoreWrite(bool ok, Time duration) override;
 
-  const Ledger& ledger() const { return *ledger_; }
+  const CoordinatorLog& log() const { return *log_; }
 
  private:
-  std::unique_ptr<Ledger> ledger_;
+  std::unique_ptr<CoordinatorLog> log_;
 };
 
 }  // namespace gradcoord::observe

@@ -1,14 +1,14 @@
-#include "metrics/ledger.h"
+#include "metrics/coordinator_log.h"
 
 #include <utility>
 
 namespace gradcoord::observe {
 
-Ledger::Ledger(WallTime now)
+CoordinatorLog::CoordinatorLog(WallTime now)
     : store_durations_({0.001, 0.005, 0.01, 0.025, 0.1, 0.25, 1, 2.5, 10}),
       totals_{.started = now} {}
 
-void Ledger::Record(std::span<const server::Event> events, WallTime now) {
+void CoordinatorLog::Record(std::span<const server::Event> events, WallTime now) {
   using Kind = server::Event::Kind;
   const std::lock_guard lock(mutex_);
   for (const server::Event& event : events) {
@@ -34,7 +34,7 @@ void Ledger::Record(std::span<const server::Event> events, WallTime now) {
   }
 }
 
-void Ledger::SetRole(Role role, uint64_t term) {
+void CoordinatorLog::SetRole(Role role, uint64_t term) {
   const std::lock_guard lock(mutex_);
   if (role == Role::kStandby) {
     jobs_.clear();
@@ -45,18 +45,18 @@ void Ledger::SetRole(Role role, uint64_t term) {
   totals_.term = term;
 }
 
-void Ledger::RecordStoreWrite(bool ok, Time duration) {
+void CoordinatorLog::RecordStoreWrite(bool ok, Time duration) {
   store_durations_.Observe(Seconds(duration));
   const std::lock_guard lock(mutex_);
   ++(ok ? totals_.store_writes : totals_.failed_store_writes);
 }
 
-Ledger::Totals Ledger::totals() const {
+CoordinatorLog::Totals CoordinatorLog::totals() const {
   const std::lock_guard lock(mutex_);
   return totals_;
 }
 
-std::vector<std::shared_ptr<const JobLog>> Ledger::jobs() const {
+std::vector<std::shared_ptr<const JobLog>> CoordinatorLog::jobs() const {
   std::vector<std::shared_ptr<const JobLog>> jobs;
   const std::lock_guard lock(mutex_);
   jobs.reserve(jobs_.size());
@@ -64,7 +64,7 @@ std::vector<std::shared_ptr<const JobLog>> Ledger::jobs() const {
   return jobs;
 }
 
-std::vector<Incident> Ledger::incidents() const {
+std::vector<Incident> CoordinatorLog::incidents() const {
   const std::lock_guard lock(mutex_);
   std::vector<Incident> incidents = of_ended_jobs_;
   incidents.insert(incidents.end(), of_no_job_.begin(), of_no_job_.end());

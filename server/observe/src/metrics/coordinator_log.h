@@ -16,7 +16,7 @@
 namespace gradcoord::observe {
 
 // What is known of the coordinator, and of each of its jobs. Thread-safe.
-class Ledger {
+class CoordinatorLog {
  public:
   using Role = server::Observer::Role;
 
@@ -34,7 +34,7 @@ class Ledger {
     KindCounts refusals{};
   };
 
-  explicit Ledger(WallTime now);
+  explicit CoordinatorLog(WallTime now);
 
   void Record(std::span<const server::Event> events, WallTime now);
   void SetRole(Role role, uint64_t term);

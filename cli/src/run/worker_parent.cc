@@ -1,4 +1,4 @@
-#include "run/keeper.h"
+#include "run/worker_parent.h"
 
 #include <poll.h>
 #include <sys/prctl.h>
@@ -18,7 +18,7 @@ namespace {
 
 constexpr size_t kAddressBytes = 1024;
 
-struct Order {
+struct SignalRequest {
   enum Target { kWorkers, kAll } target = kAll;
   int signal = 0;
 };
@@ -37,11 +37,11 @@ size_t Receive(int socket, void* data, size_t size) {
   return received > 0 ? received : 0;
 }
 
-// What the keeper's own process does.
-class KeeperLoop {
+// What the parent's own process does.
+class ParentLoop {
  public:
-  explicit KeeperLoop(int socket) : socket_(socket) {}
-  ~KeeperLoop() { tree_.Kill(); }
+  explicit ParentLoop(int socket) : socket_(socket) {}
+  ~ParentLoop() { tree_.Kill(); }
 
   void Run(const RunOptions& options, const std::string& program, int master_port) {
     const auto exits = SignalReader::Open(std::array{SIGCHLD});
@@ -50,12 +50,14 @@ class KeeperLoop {
       std::array<pollfd, 2> inputs = {{{socket_, POLLIN, 0}, {exits->fd(), POLLIN, 0}}};
       if (TEMP_FAILURE_RETRY(poll(inputs.data(), inputs.size(), -1)) < 0) return;
       if (inputs[1].revents != 0 && !Reap(static_cast<pid_t>(exits->Read().ssi_pid))) return;
-      if (inputs[0].revents != 0 && !Obey()) return;
+      if (inputs[0].revents != 0 && !ServeRequest()) return;
     }
   }
 
  private:
-  bool Report(const Keeper::Event& event) const { return Send(socket_, &event, sizeof(event)); }
+  bool Report(const WorkerParent::Event& event) const {
+    return Send(socket_, &event, sizeof(event));
+  }
 
   bool StartWorkers(const RunOptions& options, const std::string& program, int master_port) {
     std::string address(kAddressBytes, '\0');
@@ -64,7 +66,7 @@ class KeeperLoop {
     for (int rank = 0; rank < options.workers; ++rank) {
       const Spawned worker = SpawnWorker(options, program, address, master_port, rank);
       if (worker.error != 0) {
-        Report({.kind = Keeper::Event::kNotStarted, .rank = rank, .value = worker.error});
+        Report({.kind = WorkerParent::Event::kNotStarted, .rank = rank, .value = worker.error});
         return false;
       }
       ranks_[worker.pid] = rank;
@@ -87,19 +89,22 @@ class KeeperLoop {
     int status = 0;
     const pid_t pid = waitpid(which, &status, WNOHANG);
     if (const auto worker = ranks_.extract(pid)) {
-      Report({.kind = Keeper::Event::kEnded, .rank = worker.mapped(), .pid = pid, .value = status});
+      Report({.kind = WorkerParent::Event::kEnded,
+              .rank = worker.mapped(),
+              .pid = pid,
+              .value = status});
     }
     return pid;
   }
 
   // Returns false if the launcher has gone.
-  bool Obey() const {
-    Order order;
-    if (Receive(socket_, &order, sizeof(order)) == 0) return false;
-    if (order.target == Order::kAll) {
-      tree_.Signal(order.signal);
+  bool ServeRequest() const {
+    SignalRequest request;
+    if (Receive(socket_, &request, sizeof(request)) == 0) return false;
+    if (request.target == SignalRequest::kAll) {
+      tree_.Signal(request.signal);
     } else {
-      for (const auto& [pid, rank] : ranks_) kill(pid, order.signal);
+      for (const auto& [pid, rank] : ranks_) kill(pid, request.signal);
     }
     return true;
   }
@@ -109,8 +114,8 @@ class KeeperLoop {
   std::map<pid_t, int> ranks_;  // Workers that have not been reaped.
 };
 
-// Nothing aimed at the launcher, by its group, its terminal or its name, may end the keeper too.
-void StandApart() {
+// Nothing aimed at the launcher, by its group, its terminal or its name, may end the parent too.
+void DetachFromLauncher() {
   setsid();
   prctl(PR_SET_NAME, "keeper");
   sigset_t all;
@@ -120,29 +125,31 @@ void StandApart() {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Keeper>> Keeper::Fork(const RunOptions& options,
-                                                     const std::string& program, int master_port) {
+absl::StatusOr<std::unique_ptr<WorkerParent>> WorkerParent::Fork(const RunOptions& options,
+                                                                 const std::string& program,
+                                                                 int master_port) {
   const auto failure = [] {
     return absl::InternalError("cannot start workers: " + SystemError(errno));
   };
   std::array<int, 2> ends = {};
   if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends.data()) != 0) return failure();
   Descriptor launcher_end(ends[0]);
-  const Descriptor keeper_end(ends[1]);
+  const Descriptor parent_end(ends[1]);
   ProcessTree tree;
 
   const pid_t pid = fork();
   if (pid < 0) return failure();
   if (pid == 0) {
     launcher_end.Close();
-    StandApart();
-    KeeperLoop(keeper_end.get()).Run(options, program, master_port);
+    DetachFromLauncher();
+    ParentLoop(parent_end.get()).Run(options, program, master_port);
     _exit(0);
   }
-  return std::unique_ptr<Keeper>(new Keeper(std::move(tree), pid, std::move(launcher_end)));
+  return std::unique_ptr<WorkerParent>(
+      new WorkerParent(std::move(tree), pid, std::move(launcher_end)));
 }
 
-Keeper::~Keeper() {
+WorkerParent::~WorkerParent() {
   kill(pid_, SIGCONT);
   socket_.Close();
   int status = 0;
@@ -150,21 +157,21 @@ Keeper::~Keeper() {
   if (status != 0) tree_.Kill();
 }
 
-void Keeper::StartWorkers(const std::string& address) {
+void WorkerParent::StartWorkers(const std::string& address) {
   Send(socket_.get(), address.data(), address.size());
 }
 
-void Keeper::SignalWorkers(int number) {
-  const Order order{Order::kWorkers, number};
-  Send(socket_.get(), &order, sizeof(order));
+void WorkerParent::SignalWorkers(int number) {
+  const SignalRequest request{SignalRequest::kWorkers, number};
+  Send(socket_.get(), &request, sizeof(request));
 }
 
-void Keeper::SignalAll(int number) {
-  const Order order{Order::kAll, number};
-  Send(socket_.get(), &order, sizeof(order));
+void WorkerParent::SignalAll(int number) {
+  const SignalRequest request{SignalRequest::kAll, number};
+  Send(socket_.get(), &request, sizeof(request));
 }
 
-std::optional<Keeper::Event> Keeper::Read() {
+std::optional<WorkerParent::Event> WorkerParent::Read() {
   Event event;
   if (Receive(socket_.get(), &event, sizeof(event)) == 0) return std::nullopt;
   return event;

@@ -11,7 +11,7 @@
 namespace gradcoord::trainer {
 
 // The step that made a state, and what else of the run's history the next step needs.
-struct Milestone {
+struct StateSummary {
   StepRecord record;    // Step 0 before any. Of its result, only what the log shows.
   bool logged = true;   // False until this process knows that the log has the record.
   int64_t updates = 0;  // The optimizer's.
@@ -22,11 +22,11 @@ struct Milestone {
 struct Offer {
   int shard_rank = 0;
   int shard_world = 0;  // 0 if it has nothing.
-  Milestone milestone;
+  StateSummary summary;
 };
 
 // What a process carries from one epoch to the next.
-struct Holding {
+struct HeldState {
   Offer offer;
   TrainingState state;
   bool newest = false;  // As far as it knows. A process that was evicted may have been overtaken.
@@ -36,7 +36,7 @@ struct Holding {
 std::vector<double> EncodeOffer(const Offer& offer);
 
 struct Recovery {
-  Milestone milestone;      // The holders'.
+  StateSummary summary;     // The holders'.
   std::vector<int> givers;  // The rank that gives each shard. None if one was lost.
 };
 

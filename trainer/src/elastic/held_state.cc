@@ -1,4 +1,4 @@
-#include "elastic/holding.h"
+#include "elastic/held_state.h"
 
 #include <algorithm>
 #include <map>
@@ -9,7 +9,7 @@ namespace {
 // The one list of an offer's numbers, for both directions. Each is exact in a double.
 template <typename Visit>
 void VisitNumbers(Offer& offer, const Visit& visit) {
-  auto& [record, logged, updates, skips] = offer.milestone;
+  auto& [record, logged, updates, skips] = offer.summary;
   StepResult& result = record.result;
   const auto each = [&](auto&... numbers) { (visit(numbers), ...); };
   each(offer.shard_rank, offer.shard_world, logged, updates, skips, record.step, record.world_size,
@@ -27,7 +27,7 @@ Offer DecodeOffer(std::span<const double> numbers) {
 
 // A step that was repeated gave other bits, so the epoch must match too.
 bool HoldsPartOf(const Offer& offer, const StepRecord& record) {
-  const StepRecord& own = offer.milestone.record;
+  const StepRecord& own = offer.summary.record;
   return offer.shard_world > 0 && own.step == record.step && own.epoch == record.epoch;
 }
 
@@ -46,14 +46,14 @@ std::optional<Recovery> PlanRecovery(std::span<const std::vector<double>> offers
     return DecodeOffer(offers[rank]).shard_world > 0;
   });
   if (holder == holders.end()) return std::nullopt;
-  Recovery recovery = {DecodeOffer(offers[*holder]).milestone};
+  Recovery recovery = {DecodeOffer(offers[*holder]).summary};
 
   // After a handover that was cut short, some ranks have the whole and the others their shards.
   std::map<int, std::map<int, int>> shardings;
   for (int rank = 0; rank < std::ssize(offers); ++rank) {
     const Offer offer = DecodeOffer(offers[rank]);
-    if (!HoldsPartOf(offer, recovery.milestone.record)) continue;
-    recovery.milestone.logged = recovery.milestone.logged || offer.milestone.logged;
+    if (!HoldsPartOf(offer, recovery.summary.record)) continue;
+    recovery.summary.logged = recovery.summary.logged || offer.summary.logged;
     shardings[offer.shard_world].emplace(offer.shard_rank, rank);
   }
   for (const auto& [shard_world, givers] : shardings) {

@@ -13,14 +13,15 @@
 
 namespace gradcoord::cli {
 
-// The launcher's handle on the keeper, a small process that is the workers' parent:
+// The launcher's handle on a small process, named `keeper`, that is the workers' parent. Run owns
+// it, and only the main thread uses it.
 //
-//     launcher (the coordinator and its threads) -> keeper -> workers -> their children
+//     launcher (the coordinator and its threads) -> parent -> workers -> their children
 //
 // It is forked before gRPC starts, so it can fork safely. And it outlives a launcher that is
 // killed: when their socket closes, for whatever reason, it kills all that is below it. If the
-// keeper is the one killed, the launcher does the same.
-class Keeper {
+// parent is the one killed, the launcher does the same.
+class WorkerParent {
  public:
   struct Event {
     enum Kind { kNotStarted, kEnded } kind = kEnded;
@@ -30,11 +31,12 @@ class Keeper {
   };
 
   // The caller must have no other thread.
-  static absl::StatusOr<std::unique_ptr<Keeper>> Fork(const RunOptions& options,
-                                                      const std::string& program, int master_port);
+  static absl::StatusOr<std::unique_ptr<WorkerParent>> Fork(const RunOptions& options,
+                                                            const std::string& program,
+                                                            int master_port);
 
   // Kills whatever is left, and returns once it is gone.
-  ~Keeper();
+  ~WorkerParent();
 
   // Comes first, and once.
   void StartWorkers(const std::string& address);
@@ -43,12 +45,12 @@ class Keeper {
 
   int fd() const { return socket_.get(); }
 
-  // Waits for an event. Returns nothing once the keeper has ended, as it does when no process is
+  // Waits for an event. Returns nothing once the parent has ended, as it does when no process is
   // left below it.
   std::optional<Event> Read();
 
  private:
-  Keeper(ProcessTree tree, pid_t pid, Descriptor socket)
+  WorkerParent(ProcessTree tree, pid_t pid, Descriptor socket)
       : tree_(std::move(tree)), pid_(pid), socket_(std::move(socket)) {}
 
   const ProcessTree tree_;

@@ -1,4 +1,4 @@
-#include "elastic/holding.h"
+#include "elastic/held_state.h"
 
 #include <gtest/gtest.h>
 
@@ -29,7 +29,7 @@ TEST(PlanRecovery, FindsOneGiverForEachShardAmongReplicas) {
 TEST(PlanRecovery, WithALostShardStillSaysHowFarTheRunCame) {
   const Recovery recovery = Plan({ShardOf(0, 3), ShardOf(2, 3), {}}, {0, 1}).value();
   EXPECT_EQ(recovery.givers, Ranks{});
-  EXPECT_EQ(recovery.milestone.record.step, 7);
+  EXPECT_EQ(recovery.summary.record.step, 7);
 }
 
 TEST(PlanRecovery, TakesAWholeThatOneRankGotBeforeTheHandoverFailed) {
@@ -46,18 +46,18 @@ TEST(PlanRecovery, TakesAnEvictedRanksShardOnlyIfItIsOfTheHoldersState) {
 
 TEST(PlanRecovery, CarriesTheLastStepsRecordAndWhetherAnyRankLoggedIt) {
   Offer offer = {0, 1, {{7, 4, 2, {.norm = NAN, .finite = false, .loss = 0.1, .weight = 9}}}};
-  offer.milestone.updates = 5;
-  offer.milestone.skips = 2;
-  offer.milestone.logged = false;
-  const Milestone found = Plan({offer, ShardOf(0, 1)}, {0, 1}).value().milestone;
+  offer.summary.updates = 5;
+  offer.summary.skips = 2;
+  offer.summary.logged = false;
+  const StateSummary found = Plan({offer, ShardOf(0, 1)}, {0, 1}).value().summary;
   const StepResult& result = found.record.result;
   EXPECT_TRUE(found.updates == 5 && found.skips == 2 && found.record.world_size == 4);
   EXPECT_TRUE(std::isnan(result.norm) && !result.finite && result.loss == 0.1);
   EXPECT_EQ(result.weight, 9);
   EXPECT_FALSE(found.logged);
 
-  offer.milestone.logged = true;
-  EXPECT_TRUE(Plan({ShardOf(0, 1), offer}, {0, 1}).value().milestone.logged);
+  offer.summary.logged = true;
+  EXPECT_TRUE(Plan({ShardOf(0, 1), offer}, {0, 1}).value().summary.logged);
 }
 
 }  // namespace
