@@ -117,11 +117,12 @@ std::optional<Trouble> Handshake::Judge() const {
   const auto authorities = credentials::ParseCertificates({"", ca_});
   if (chain.empty() || !authorities.ok()) return std::nullopt;
   const credentials::Trust trust(*authorities, credentials::Trust::Peer::kServer);
-  if (auto problem = trust.Check(chain)) {
-    return Trouble{"its certificate " + *problem, "Check it, and the CA in GRADCOORD_TLS_CA."};
+  if (const absl::Status status = trust.Check(chain); !status.ok()) {
+    return Trouble{"its certificate " + std::string{status.message()},
+                   "Check it, and the CA in GRADCOORD_TLS_CA."};
   }
-  if (auto problem = credentials::CheckHost(*chain[0], name_)) {
-    return Trouble{"its certificate " + *problem,
+  if (const absl::Status status = credentials::CheckHost(*chain[0], name_); !status.ok()) {
+    return Trouble{"its certificate " + std::string{status.message()},
                    "Use a name that it has, in the address or in GRADCOORD_TLS_SERVER_NAME."};
   }
   return std::nullopt;

@@ -78,6 +78,8 @@ std::vector<std::string> HostsOf(const X509& certificate) {
   return hosts;
 }
 
+absl::Status Refuse(const std::string& why) { return absl::UnauthenticatedError(why); }
+
 void FreeStack(STACK_OF(X509) * stack) { sk_X509_free(stack); }
 
 }  // namespace
@@ -149,12 +151,12 @@ std::string SubjectOf(const X509& certificate) {
   return QuoteName(X509_get_subject_name(&certificate));
 }
 
-std::optional<std::string> CheckDates(const X509& certificate) {
+absl::Status CheckDates(const X509& certificate) {
   const ASN1_TIME* start = X509_get0_notBefore(&certificate);
   const ASN1_TIME* end = X509_get0_notAfter(&certificate);
-  if (X509_cmp_current_time(end) < 0) return "expired on " + FormatTime(end);
-  if (X509_cmp_current_time(start) > 0) return "is not valid until " + FormatTime(start);
-  return std::nullopt;
+  if (X509_cmp_current_time(end) < 0) return Refuse("expired on " + FormatTime(end));
+  if (X509_cmp_current_time(start) > 0) return Refuse("is not valid until " + FormatTime(start));
+  return absl::OkStatus();
 }
 
 Trust::Trust(const Certificates& authorities, Peer peer) : store_(X509_STORE_new()), peer_(peer) {
@@ -163,8 +165,8 @@ Trust::Trust(const Certificates& authorities, Peer peer) : store_(X509_STORE_new
   if (peer == Peer::kClient) X509_STORE_set_flags(store_.get(), X509_V_FLAG_PARTIAL_CHAIN);
 }
 
-std::optional<std::string> Trust::Check(const Certificates& chain) const {
-  if (chain.empty()) return "is missing";
+absl::Status Trust::Check(const Certificates& chain) const {
+  if (chain.empty()) return Refuse("is missing");
   const ErrorScope errors;
   const Owned<STACK_OF(X509), FreeStack> shown(sk_X509_new_null());
   for (const auto& certificate : chain) sk_X509_push(shown.get(), certificate.get());
@@ -172,39 +174,41 @@ std::optional<std::string> Trust::Check(const Certificates& chain) const {
   const bool client = peer_ == Peer::kClient;
   if (X509_STORE_CTX_init(context.get(), store_.get(), chain[0].get(), shown.get()) != 1 ||
       X509_STORE_CTX_set_default(context.get(), client ? "ssl_client" : "ssl_server") != 1) {
-    return "could not be checked";
+    return Refuse("could not be checked");
   }
   // 112 bits: no SHA-1, and no RSA key under 2,048 bits.
   X509_VERIFY_PARAM_set_auth_level(X509_STORE_CTX_get0_param(context.get()), 2);
-  if (X509_verify_cert(context.get()) == 1) return std::nullopt;
+  if (X509_verify_cert(context.get()) == 1) return absl::OkStatus();
 
   const std::string subject = SubjectOf(*chain[0]) + " ";
   const X509* culprit = X509_STORE_CTX_get_current_cert(context.get());
   switch (const int error = X509_STORE_CTX_get_error(context.get())) {
     case X509_V_ERR_CERT_HAS_EXPIRED:
-    case X509_V_ERR_CERT_NOT_YET_VALID:
-      return subject +
-             (X509_STORE_CTX_get_error_depth(context.get()) == 0
-                  ? ""
-                  : "is signed by " + SubjectOf(*culprit) + ", which ") +
-             CheckDates(*culprit).value_or("is out of date");
+    case X509_V_ERR_CERT_NOT_YET_VALID: {
+      const bool own = X509_STORE_CTX_get_error_depth(context.get()) == 0;
+      const absl::Status dates = CheckDates(*culprit);
+      return Refuse(absl::StrCat(subject,
+                                 own ? "" : "is signed by " + SubjectOf(*culprit) + ", which ",
+                                 dates.ok() ? "is out of date" : dates.message()));
+    }
     case X509_V_ERR_INVALID_PURPOSE:
-      return subject + "is not for " + (client ? "clients (clientAuth)" : "servers (serverAuth)");
+      return Refuse(subject + "is not for " +
+                    (client ? "clients (clientAuth)" : "servers (serverAuth)"));
     case X509_V_ERR_UNABLE_TO_GET_ISSUER_CERT:
     case X509_V_ERR_UNABLE_TO_GET_ISSUER_CERT_LOCALLY:
     case X509_V_ERR_UNABLE_TO_VERIFY_LEAF_SIGNATURE:
     case X509_V_ERR_DEPTH_ZERO_SELF_SIGNED_CERT:
     case X509_V_ERR_SELF_SIGNED_CERT_IN_CHAIN:
     case X509_V_ERR_CERT_SIGNATURE_FAILURE:
-      return subject + "is not trusted: its issuer " +
-             QuoteName(X509_get_issuer_name(chain[0].get())) + " does not lead to the " +
-             (client ? "coordinator's client CA" : "CA that was given");
+      return Refuse(subject + "is not trusted: its issuer " +
+                    QuoteName(X509_get_issuer_name(chain[0].get())) + " does not lead to the " +
+                    (client ? "coordinator's client CA" : "CA that was given"));
     default:
-      return subject + "is not trusted: " + X509_verify_cert_error_string(error);
+      return Refuse(subject + "is not trusted: " + X509_verify_cert_error_string(error));
   }
 }
 
-std::optional<std::string> CheckHost(X509& certificate, std::string_view name) {
+absl::Status CheckHost(X509& certificate, std::string_view name) {
   const ErrorScope errors;
   const std::string host{name.ends_with('.') ? name.substr(0, name.size() - 1) : name};
   const std::vector<std::string> hosts = HostsOf(certificate);
@@ -213,10 +217,10 @@ std::optional<std::string> CheckHost(X509& certificate, std::string_view name) {
                          (hosts.empty() ? 0 : X509_CHECK_FLAG_NEVER_CHECK_SUBJECT);
   int match = X509_check_ip_asc(&certificate, host.c_str(), 0);
   if (match == -2) match = X509_check_host(&certificate, host.data(), host.size(), flags, nullptr);
-  if (match == 1) return std::nullopt;
+  if (match == 1) return absl::OkStatus();
   const std::string listed = absl::StrJoin(hosts, ", ");
-  return "is for " + (hosts.empty() ? SubjectOf(certificate) : Printable(listed, 300)) +
-         ", not for " + Quote(host);
+  return Refuse("is for " + (hosts.empty() ? SubjectOf(certificate) : Printable(listed, 300)) +
+                ", not for " + Quote(host));
 }
 
 Certificates ShownBy(const SSL& connection) {

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <map>
-#include <optional>
 #include <utility>
 
 #include "gradcoord/core/limits.h"
@@ -23,45 +22,53 @@ std::string_view TakeLine(std::string_view& rest) {
   return line;
 }
 
-std::optional<std::string> TakeName(std::string_view& rest, JobScope::Name& name) {
+absl::Status TakeName(std::string_view& rest, JobScope::Name& name) {
   // Bare words are refused, or a stray sentence would make its first word a token.
   if (rest[0] != '"') {
-    return "a token has no spaces inside it, and job names after it go in double quotes, as in "
-           "TOKEN \"run1\" \"team-a/\"*";
+    return absl::InvalidArgumentError(
+        "a token has no spaces inside it, and job names after it go in double quotes, as in "
+        "TOKEN \"run1\" \"team-a/\"*");
   }
   size_t at = 1;
   for (; at < rest.size() && rest[at] != '"'; ++at) {
     if (rest[at] == '\\' && (++at == rest.size() || (rest[at] != '"' && rest[at] != '\\'))) {
-      return R"(in a job name, a backslash must start \" or \\)";
+      return absl::InvalidArgumentError(R"(in a job name, a backslash must start \" or \\)");
     }
     name.text += rest[at];
   }
-  if (at == rest.size()) return "a job name has no closing quote";
+  if (at == rest.size()) return absl::InvalidArgumentError("a job name has no closing quote");
   rest.remove_prefix(at + 1);
   name.prefix = rest.starts_with('*');
   if (name.prefix) rest.remove_prefix(1);
-  if (!rest.empty() && !IsBlank(rest[0])) return "only spaces may come between job names";
+  if (!rest.empty() && !IsBlank(rest[0])) {
+    return absl::InvalidArgumentError("only spaces may come between job names");
+  }
   if (name.text.empty() || name.text.size() > limits::kNameBytes || !IsUtf8(name.text)) {
-    return "a job name must be 1 to " + std::to_string(limits::kNameBytes) + " bytes of UTF-8";
+    return absl::InvalidArgumentError("a job name must be 1 to " +
+                                      std::to_string(limits::kNameBytes) + " bytes of UTF-8");
   }
   if (!name.prefix && name.text.ends_with('*')) {
-    return "the * of a prefix goes after the closing quote, as in \"team-a/\"*";
+    return absl::InvalidArgumentError(
+        "the * of a prefix goes after the closing quote, as in \"team-a/\"*");
   }
-  return std::nullopt;
+  return absl::OkStatus();
 }
 
-std::optional<std::string> ParseLine(std::string_view rest, ScopedToken& entry) {
+absl::Status ParseLine(std::string_view rest, ScopedToken& entry) {
   entry.token = rest.substr(0, rest.find_first_of(" \t"));
-  if (auto problem = CheckToken(entry.token)) return problem;
+  if (auto problem = CheckToken(entry.token)) return absl::InvalidArgumentError(*problem);
   // Without this, a missing token or space would give a guessable token, or one for every job.
   if (entry.token.find('"') != std::string::npos) {
-    return "a line starts with a token, which has no quotes in it or round it";
+    return absl::InvalidArgumentError(
+        "a line starts with a token, which has no quotes in it or round it");
   }
   rest.remove_prefix(entry.token.size());
   while (!(rest = Trim(rest)).empty() && rest[0] != '#') {
-    if (auto problem = TakeName(rest, entry.jobs.names.emplace_back())) return problem;
+    if (absl::Status status = TakeName(rest, entry.jobs.names.emplace_back()); !status.ok()) {
+      return status;
+    }
   }
-  return std::nullopt;
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -81,12 +88,14 @@ absl::StatusOr<std::vector<ScopedToken>> ParseTokens(const File& file) {
     if (line.empty() || line[0] == '#') continue;
     if (line.starts_with("-----BEGIN")) return file.Error("is a PEM file, not a list of tokens");
     ScopedToken entry;
-    std::optional<std::string> problem = ParseLine(line, entry);
-    if (const auto [first, fresh] = lines.emplace(entry.token, number); !problem && !fresh) {
-      problem = "its token is on line " + std::to_string(first->second) +
-                " too; list all of a token's jobs on one line";
+    const std::string wrong = "is wrong on line " + std::to_string(number) + ": ";
+    if (const absl::Status status = ParseLine(line, entry); !status.ok()) {
+      return file.Error(wrong + std::string{status.message()});
     }
-    if (problem) return file.Error("is wrong on line " + std::to_string(number) + ": " + *problem);
+    if (const auto [first, fresh] = lines.emplace(entry.token, number); !fresh) {
+      return file.Error(wrong + "its token is on line " + std::to_string(first->second) +
+                        " too; list all of a token's jobs on one line");
+    }
     if (tokens.size() == kTokensPerFile) {
       return file.Error("is over the limit of " + std::to_string(kTokensPerFile) + " tokens");
     }

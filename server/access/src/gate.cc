@@ -165,8 +165,8 @@ class Gate::Impl {
     if (recent_.Has(digest, now, trust)) return absl::OkStatus();
     const auto chain = credentials::ParseCertificates({"its client certificate", std::string{pem}});
     if (!chain.ok()) return absl::UnauthenticatedError(chain.status().message());
-    if (auto problem = trust->Check(*chain)) {
-      return absl::UnauthenticatedError("its client certificate " + *problem);
+    if (const absl::Status status = trust->Check(*chain); !status.ok()) {
+      return absl::UnauthenticatedError("its client certificate " + std::string{status.message()});
     }
     recent_.Add(std::move(digest), now, trust);
     return absl::OkStatus();
@@ -199,7 +199,9 @@ class Gate::Impl {
   absl::Status LoadPair(const File& certificate, const File& key) {
     absl::StatusOr<credentials::KeyPair> pair = credentials::ParseKeyPair(certificate, key);
     if (!pair.ok()) return pair.status();
-    if (auto problem = credentials::CheckDates(*pair->chain[0])) return certificate.Error(*problem);
+    if (const absl::Status dates = credentials::CheckDates(*pair->chain[0]); !dates.ok()) {
+      return certificate.Error(std::string{dates.message()});
+    }
     Identity pem{credentials::ToPem(pair->chain), credentials::ToPem(*pair->key)};
     served_.Set({*std::move(pair), std::move(pem)});
     warned_ = false;
@@ -209,11 +211,12 @@ class Gate::Impl {
   absl::Status LoadTrust(const File& file) {
     const auto authorities = credentials::ParseCertificates(file);
     if (!authorities.ok()) return authorities.status();
-    std::optional<std::string> problem;
+    absl::Status dates;
     for (const auto& authority : *authorities) {
-      if (!(problem = credentials::CheckDates(*authority))) break;  // One in date is enough.
+      dates = credentials::CheckDates(*authority);
+      if (dates.ok()) break;  // One in date is enough.
     }
-    if (problem) return file.Error(*problem);
+    if (!dates.ok()) return file.Error(std::string{dates.message()});
     trust_.Set(Trust(*authorities, Trust::Peer::kClient));
     client_ca_.Set(credentials::ToPem(*authorities));
     return absl::OkStatus();
@@ -222,9 +225,10 @@ class Gate::Impl {
   void WarnOfExpiry() {
     const std::shared_ptr<const ServedPair> served = served_.Get();
     if (!served || warned_) return;
-    if (auto problem = credentials::CheckDates(*served->pair.chain[0])) {
+    if (const absl::Status dates = credentials::CheckDates(*served->pair.chain[0]); !dates.ok()) {
       warned_ = true;
-      log_(true, "the TLS certificate " + *problem + ", so no worker can connect; renew it");
+      log_(true, "the TLS certificate " + std::string{dates.message()} +
+                     ", so no worker can connect; renew it");
     }
   }
 

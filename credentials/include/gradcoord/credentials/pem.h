@@ -3,7 +3,6 @@
 #include <openssl/ssl.h>
 
 #include <memory>
-#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -47,26 +46,26 @@ std::string ToPem(const EVP_PKEY& key);
 // `"CN=worker"`.
 std::string SubjectOf(const X509& certificate);
 
-// "expired on 2030-01-31 12:00:00Z", or "is not valid until" such a time, or nothing.
-std::optional<std::string> CheckDates(const X509& certificate);
+// OK, or "expired on 2030-01-31 12:00:00Z", or "is not valid until" such a time.
+absl::Status CheckDates(const X509& certificate);
 
-// The authorities that one side trusts.
+// The authorities that one side trusts. It never changes, so threads may share it.
 class Trust {
  public:
   enum class Peer { kServer, kClient };
 
   Trust(const Certificates& authorities, Peer peer);
 
-  // Why `chain` is no good, to follow the words "its certificate", or nothing. Thread-safe.
-  std::optional<std::string> Check(const Certificates& chain) const;
+  // OK, or why `chain` is no good, to follow the words "its certificate".
+  absl::Status Check(const Certificates& chain) const;
 
  private:
   Owned<X509_STORE, X509_STORE_free> store_;
   Peer peer_;
 };
 
-// Why `certificate` is not for the host or IP address `name`, in the same form, or nothing.
-std::optional<std::string> CheckHost(X509& certificate, std::string_view name);
+// OK, or why `certificate` is not for the host or IP address `name`, in the same form.
+absl::Status CheckHost(X509& certificate, std::string_view name);
 
 // What the other side showed in the handshake, its own first.
 Certificates ShownBy(const SSL& connection);
