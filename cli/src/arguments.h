@@ -4,6 +4,7 @@
 
 #include "options.h"
 
+// The command line of `gradcoord`. Main parses it once, before any thread starts.
 namespace gradcoord::cli {
 
 // Nothing is left to do: the help, the version or an error has been printed.

@@ -14,7 +14,8 @@ class HttpServer;
 
 namespace gradcoord::cli {
 
-// A server with all that the flags put around it. Destroying it also writes out the log.
+// A server with all that the flags put around it. Destroying it also writes out the log. Serve or
+// Run owns it, and only the main thread uses it.
 class Coordinator {
  public:
   using OnFatal = std::function<void(const absl::Status&)>;  // As in ServerOptions.

@@ -4,6 +4,7 @@
 
 #include "options.h"
 
+// The coordinator's log. The main thread sets it up once, and then any thread may add to it.
 namespace gradcoord::cli {
 
 enum class LogStyle {

@@ -5,6 +5,8 @@
 
 #include "absl/status/status.h"
 
+// The command's own messages, apart from the coordinator's log, and its exit codes. Any thread may
+// write one.
 namespace gradcoord::cli {
 
 inline constexpr int kExitFailure = 1;

@@ -12,7 +12,8 @@
 namespace gradcoord::cli {
 
 // Receives signals as input, with no handler. Open it before any thread starts: the signals are
-// blocked from then on, and threads inherit that.
+// blocked from then on, and threads inherit that. The thread that opened it owns it, and is the
+// only one to read.
 class SignalReader {
  public:
   // SIGHUP is left out if it is ignored, as under nohup.

@@ -16,8 +16,8 @@ struct Trouble {
   std::string advice;  // A sentence, if credentials are at fault, so that a retry would fail too.
 };
 
-// One TLS handshake that presents nothing, made after gRPC's has failed: gRPC does not say why.
-// It never blocks.
+// One TLS handshake that presents nothing, made after gRPC's has failed: gRPC does not say why. It
+// never blocks. A Search owns it, and polls it.
 class Handshake {
  public:
   // `ip` is numeric, and `name` is what its certificate should be for.

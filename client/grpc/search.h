@@ -16,8 +16,8 @@
 
 namespace gradcoord::client {
 
-// Looks names up with the system's resolver, afresh each time, and without blocking. The
-// thread that connects owns it, and keeps it from one Search to the next.
+// Looks names up with the system's resolver, afresh each time, and without blocking. Its owner
+// keeps it from one Search to the next, and calls it from one thread at a time.
 //
 // gRPC's resolver is not used. It waits between lookups, and at release 1.51 tries a name's
 // addresses one after another, so a frozen one would cost a worker its place in the epoch.
@@ -53,7 +53,8 @@ class Resolver {
 };
 
 // One try at a target. It hands out the host's IP addresses one by one, for its caller to dial side
-// by side until one answers, and finds out why none did. It never blocks.
+// by side until one answers, and finds out why none did. It never blocks. The transport or the
+// status query that made it owns it, and calls it from one thread at a time.
 class Search {
  public:
   // How often to call Next while busy().

@@ -10,6 +10,7 @@
 
 namespace gradcoord::trainer {
 
+// What the command line asks for, once it is checked. Main owns it, and it never changes.
 struct Flags {
   std::string data;
   std::optional<std::string> log;

@@ -17,7 +17,8 @@
 
 namespace gradcoord::trainer {
 
-// One rank's share of the arithmetic, for one epoch. Every rank makes each call.
+// One rank's share of the arithmetic, for one epoch. Every rank makes each call. RunEpoch owns it,
+// and only the main thread uses it.
 class Trainer {
  public:
   Trainer(Job& job, const Corpus& corpus, const Settings& settings, Model<float>& model,

@@ -8,6 +8,7 @@
 
 #include "gradcoord/core/error.h"
 
+// How a run ended, as an exit code and in words. These are plain values, which Supervise fills in.
 namespace gradcoord::cli {
 
 struct WorkerExit {

@@ -6,7 +6,8 @@
 
 namespace gradcoord::cli {
 
-// The processes that descend from this one, however they detach themselves.
+// The processes that descend from this one, however they detach themselves. The launcher and the
+// workers' parent each own one, on their main thread.
 class ProcessTree {
  public:
   // Makes this process adopt orphaned descendants. Those that it has already are no part of the

@@ -14,7 +14,9 @@
 namespace gradcoord::access {
 
 // Loads sets of files, and again on its own thread when they change. It compares their text, so it
-// does not matter whether a file is rewritten, renamed over, or reached by a link that moved.
+// does not matter whether a file is rewritten, renamed over, or reached by a link that moved. The
+// Gate owns it, and calls it only while it opens. After Start, the callbacks run on that thread of
+// its own.
 class Watcher {
  public:
   struct Path {

@@ -18,6 +18,9 @@ namespace gradcoord::trainer {
 //
 // It makes no rounds. The caller puts one after BeginClaim, one after CompleteClaim, and one
 // between each rank's WriteSlice and rank 0's Publish.
+//
+// An epoch's Checkpointer owns one, and a worker that waits to join reads through another. Each is
+// for one thread at a time.
 class CheckpointDirectory {
  public:
   struct Loaded {

@@ -11,7 +11,8 @@
 namespace gradcoord::trainer {
 
 // The rounds that make the ranks' files one checkpoint. Every rank makes each call, and one rank's
-// error reaches all of them, in that call or in their next round.
+// error reaches all of them, in that call or in their next round. RunEpoch owns it, and only the
+// main thread uses it.
 class Checkpointer {
  public:
   Checkpointer(Job& job, uint64_t job_hash, CheckpointDirectory directory)

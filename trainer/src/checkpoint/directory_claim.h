@@ -23,6 +23,8 @@ struct Claimant {
 //
 // A lock cannot be. So a claim is a folder, and every new manifest is renamed out of it: once the
 // next claim has removed the folder, no call that its owner still has to make can succeed.
+//
+// Rank 0's CheckpointDirectory owns it, for one epoch, on the main thread.
 class DirectoryClaim {
  public:
   // Makes the folder, and notes those of earlier claims. Refuses a directory that a live process of

@@ -13,7 +13,7 @@
 
 namespace gradcoord::trainer {
 
-// What a process keeps for as long as it lives.
+// What a process keeps for as long as it lives. Only the main thread changes it.
 struct Worker {
   const Flags& flags;
   const Corpus& corpus;

@@ -8,6 +8,8 @@
 #include "checkpoint/checkpoint_format.h"
 #include "report/step_record.h"
 
+// The training state that outlives an epoch in memory, and how the next epoch finds a whole one
+// among its ranks. These are plain values.
 namespace gradcoord::trainer {
 
 // The step that made a state, and what else of the run's history the next step needs.

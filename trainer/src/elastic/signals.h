@@ -2,6 +2,8 @@
 
 #include <optional>
 
+// Signals as a request to stop after a step. The main thread catches and releases them, and any
+// thread may ask what came.
 namespace gradcoord::trainer {
 
 // From now on SIGTERM, SIGHUP and SIGINT are only noted, for the whole process. A second SIGINT

@@ -15,7 +15,8 @@ namespace gradcoord::trainer {
 
 // Breaks Gloo's connections, so that every call blocked on one throws. It trips on a stop request,
 // when connecting takes too long, and when it is destroyed. Closing a connection waits for Gloo's
-// event loop, so the breaker has a thread of its own and a stop request returns at once.
+// event loop, so the breaker has a thread of its own and a stop request returns at once. The Engine
+// owns it, and any thread may call it.
 class Breaker {
  public:
   Breaker(const std::stop_token& failure, std::chrono::milliseconds connect_timeout);

@@ -32,6 +32,8 @@ struct EngineOptions {
 // Ranks write straight into each other's buffers, so they must meet in a round after Connect, and
 // reduce between two gathers. After an error the engine is of no further use. The process must
 // ignore SIGPIPE.
+//
+// The Trainer owns it, for one epoch. Only the main thread calls it, but any may request `failure`.
 class Engine {
  public:
   static absl::StatusOr<Engine> Connect(const Sharding& sharding, const EngineOptions& options);

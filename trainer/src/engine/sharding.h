@@ -24,7 +24,8 @@ struct Placement {
 int FitReplicas(int wanted, int world_size);
 
 // Splits each parameter under the flat rule. A slice is what one rank holds: its shard of each
-// parameter in turn, padded, so that all slices have one size and travel in one collective.
+// parameter in turn, padded, so that all slices have one size and travel in one collective. An
+// epoch makes one and lends it out. It never changes, so any thread may read it.
 class Sharding {
  public:
   Sharding(std::span<const Parameter> parameters, Placement placement);

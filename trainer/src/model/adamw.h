@@ -26,7 +26,8 @@ struct AdamWState {
   bool operator==(const AdamWState&) const = default;
 };
 
-// Adam with decoupled weight decay. Elements are independent, so it serves any shard.
+// Adam with decoupled weight decay. Elements are independent, so it serves any shard. The Trainer
+// owns it, and only the main thread uses it.
 class AdamW {
  public:
   explicit AdamW(size_t size, AdamWSettings settings = {})

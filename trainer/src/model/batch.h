@@ -7,6 +7,8 @@
 
 #include "model/corpus.h"
 
+// Which documents a rank trains on in a step. These are pure functions, so every rank finds the
+// same deal without a message.
 namespace gradcoord::trainer {
 
 // A byte, or kBoundary, which comes before and after each document.

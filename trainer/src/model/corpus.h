@@ -11,7 +11,8 @@
 namespace gradcoord::trainer {
 
 // The documents of a text. A document is a line that is not blank, without its trailing white
-// space; a longer line than kDocumentBytes is cut into several.
+// space; a longer line than kDocumentBytes is cut into several. The process loads one at its start.
+// It never changes, so any thread may read it.
 class Corpus {
  public:
   static constexpr size_t kDocumentBytes = 256;

@@ -28,6 +28,8 @@ struct ModelShape {
 //   logits = state embedding^T + head.bias
 //
 // It holds working memory but no parameters. Real is float, or double for checking gradients.
+//
+// The process keeps one through all its epochs, and calls it on its processor's thread.
 template <typename Real>
 class Model {
  public:

@@ -8,7 +8,7 @@ namespace gradcoord::trainer {
 enum class Purpose : uint64_t { kParameters = 1, kBatch = 2, kDeal = 3, kMicrobatches = 4 };
 
 // SplitMix64. The standard distributions differ between libraries, and ranks on different machines
-// must draw the same numbers.
+// must draw the same numbers. Each is a local value of the function that draws from it.
 class Random {
  public:
   Random(uint64_t seed, Purpose purpose, uint64_t index)

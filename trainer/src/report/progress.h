@@ -14,7 +14,8 @@ namespace gradcoord::trainer {
 const char* LineStart(std::FILE* stream);
 
 // Shows a run to a person: one live line on a terminal, and a line now and then anywhere else.
-// Output that cannot be written is dropped, since a closed pipe is no reason to stop training.
+// Output that cannot be written is dropped, since a closed pipe is no reason to stop training. The
+// Reporter owns it. Calls are for the main thread, unless they say otherwise.
 class Progress {
  public:
   Progress(std::FILE* stream, int64_t steps);

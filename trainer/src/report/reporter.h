@@ -22,8 +22,9 @@ struct Origin {
   int64_t reached = 0;       // The last step that a member knew of.
 };
 
-// All that a worker prints and logs, but for its last error. Every rank makes the calls that take
-// a job, and the one that is rank 0 at the time speaks for all.
+// All that a worker prints and logs, but for its last error. Every rank makes the calls that take a
+// job, and the one that is rank 0 at the time speaks for all. The process keeps one through all its
+// epochs. Calls are for the main thread, unless they say otherwise.
 class Reporter {
  public:
   Reporter(const Flags& flags, const Corpus& corpus, const Model<float>& model,

@@ -11,8 +11,8 @@
 
 namespace gradcoord::trainer {
 
-// A file of JSON lines, one for each step. Nothing is buffered, and a line is one write, so
-// several processes may hold the same file.
+// A file of JSON lines, one for each step. Nothing is buffered, and a line is one write, so several
+// processes may hold the same file. The Reporter owns it, and only the main thread uses it.
 class StepLog {
  public:
   // Appends to what the file holds. A new file appears with its first line, so a run that is

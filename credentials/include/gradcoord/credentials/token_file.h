@@ -8,6 +8,7 @@
 #include "absl/status/statusor.h"
 #include "gradcoord/credentials/file.h"
 
+// The token file, which says who may use which jobs. These are plain values, for any thread.
 namespace gradcoord::credentials {
 
 inline constexpr size_t kTokensPerFile = 4096;

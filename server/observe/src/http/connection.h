@@ -12,7 +12,8 @@ struct ssl_st;
 namespace gradcoord::observe {
 
 // One request and its response on a non-blocking socket, which it does not own. Each has a deadline
-// for the whole of it, so a peer gains nothing by trickling.
+// for the whole of it, so a peer gains nothing by trickling. It lives on the stack of that
+// request's thread. http.cc says why cpp-httplib does not do this.
 class Connection {
  public:
   // Of the request line and headers. It has room for the longest token, in base 64.

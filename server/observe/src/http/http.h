@@ -5,6 +5,7 @@
 #include <string>
 #include <string_view>
 
+// HTTP's syntax, with no sockets. Each connection's thread answers its own request.
 namespace gradcoord::observe {
 
 // A GET or a HEAD.

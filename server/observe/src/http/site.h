@@ -9,7 +9,8 @@
 
 namespace gradcoord::observe {
 
-// What each path serves, and to whom. Thread-safe.
+// What each path serves, and to whom. Thread-safe. The HttpServer owns it, and each connection's
+// thread calls it.
 class Site {
  public:
   Site(const CoordinatorLog& log, HttpOptions options);

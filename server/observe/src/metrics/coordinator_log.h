@@ -15,7 +15,8 @@
 
 namespace gradcoord::observe {
 
-// What is known of the coordinator, and of each of its jobs. Thread-safe.
+// What is known of the coordinator, and of each of its jobs. Thread-safe. The Monitor owns it. The
+// server writes to it, and the threads of HTTP requests read.
 class CoordinatorLog {
  public:
   using Role = server::Observer::Role;

@@ -29,6 +29,7 @@ struct StepRange {
 
 // A whole run's loss and norm in bounded memory: when it is full, neighbours merge, and extremes
 // survive. Steps stay in the order in which they ran, so those that an epoch repeats appear twice.
+// A JobLog owns it, guards it with its lock, and gives readers a copy.
 class History {
  public:
   static constexpr size_t kRanges = 256;

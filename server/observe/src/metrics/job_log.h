@@ -70,7 +70,8 @@ struct Tally {
   std::optional<LastStep> step;
 };
 
-// What is known of one job. One thread may call Record while any others read.
+// What is known of one job. One thread may call Record while any others read. The CoordinatorLog
+// owns it, and shares it with the views that are being rendered.
 class JobLog {
  public:
   static constexpr size_t kIncidents = 16;

@@ -11,7 +11,8 @@
 namespace gradcoord::observe {
 
 // Snapshots of every job, none cut short for the size of the others. They are made on the thread
-// that serves rounds, so one that was slow to make is used again for a while. Thread-safe.
+// that serves rounds, so one that was slow to make is used again for a while. Thread-safe. The Site
+// owns it.
 class Snapshots {
  public:
   using Source = decltype(HttpOptions::status);

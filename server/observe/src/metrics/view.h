@@ -26,6 +26,7 @@ struct JobView {
 };
 
 // All that one caller may see, at one moment. It points into the snapshot that it was made from.
+// The Site makes one for each request, and only that request's thread uses it.
 struct View {
   View(const CoordinatorLog& source, const v1::StatusReply& snapshot, JobFilter filter,
        WallTime time);

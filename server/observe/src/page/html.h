@@ -11,7 +11,8 @@
 namespace gradcoord::observe {
 
 // A piece of a page. Markup can come only from a literal in the source: any other string becomes
-// text, so a name from a worker cannot be made markup by an oversight.
+// text, so a name from a worker cannot be made markup by an oversight. It is a plain value, with no
+// lock.
 class Html {
  public:
   class Literal {

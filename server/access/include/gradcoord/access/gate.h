@@ -39,7 +39,7 @@ struct Identity {
 
 // Decides who is let in. A thread of its own reads the files again as they change, so no call
 // touches the disk. Thread-safe. Reasons speak of the caller ("its token is wrong"), and never
-// quote a token.
+// quote a token. The gRPC and HTTP servers share one, and the last to let go of it destroys it.
 class Gate {
  public:
   // Called on the gate's thread.

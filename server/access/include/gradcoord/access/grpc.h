@@ -29,7 +29,8 @@ absl::StatusOr<Pass> Admit(const Gate& gate, const grpc::ServerContextBase& cont
 grpc::Status ToGrpc(const absl::Status& status);
 
 // gRPC health, which is open to all, and reflection, which is for admitted callers. They run on the
-// server's completion queue, and every method here is for that queue's thread.
+// server's completion queue, and every method here is for that queue's thread. The gRPC server owns
+// it.
 class StandardServices {
  public:
   // What it puts in the queue is a pointer to one of these. Call a copy, with the event's `ok`.

@@ -21,7 +21,8 @@ struct HttpOptions {
 };
 
 // Serves /metrics, /healthz, /readyz and the status page. Destroying it closes its connections, and
-// waits for any call of `status` that is running.
+// waits for any call of `status` that is running. Whoever starts it owns it. It runs on threads of
+// its own, and any thread may ask for its address.
 class HttpServer {
  public:
   // Listens on HOST:PORT; port 0 picks a free one. Fails, with the cause, on a malformed address,

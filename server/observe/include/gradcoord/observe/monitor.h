@@ -10,8 +10,9 @@ namespace gradcoord::observe {
 
 class CoordinatorLog;
 
-// Keeps what the metrics and the status page show, in bounded memory. Thread-safe: a reader holds
-// a lock only to copy a few kilobytes, so none can hold up a round.
+// Keeps what the metrics and the status page show, in bounded memory. Thread-safe: a reader holds a
+// lock only to copy a few kilobytes, so none can hold up a round. The server shares ownership of
+// it, as its observer.
 class Monitor final : public server::Observer {
  public:
   Monitor();
