@@ -166,7 +166,7 @@ class CpuBackend final : public Backend {
   const InstructionSet passes_;
   const int threads_;
   const size_t bytes_per_thread_;
-  std::vector<TargetExtent> extents_;
+  Extents extents_;
   WorkList work_;
   ThreadPool pool_;
 };

@@ -256,7 +256,7 @@ class Gpus final : public CudaBackend {
 
   const int devices_;
   Batch batch_;
-  std::vector<TargetExtent> extents_;
+  Extents extents_;
 };
 
 }  // namespace

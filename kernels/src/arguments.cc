@@ -47,29 +47,16 @@ std::optional<std::string> CheckWide(DeviceType device, const TensorView& view, 
   return std::string("is ") + DTypeName(view.dtype) + "; it must be float32 or float64";
 }
 
-std::optional<Error> CheckOverlaps(std::span<const AddTask> tasks,
-                                   std::vector<TargetExtent>& targets) {
-  targets.clear();
-  for (size_t i = 0; i < tasks.size(); ++i) {
-    const auto begin = reinterpret_cast<uintptr_t>(tasks[i].target.data);
-    if (tasks[i].target.size > 0) targets.push_back({begin, begin + tasks[i].target.bytes(), i});
-  }
-  const auto lower = [](const TargetExtent& a, const TargetExtent& b) { return a.begin < b.begin; };
-  if (!std::is_sorted(targets.begin(), targets.end(), lower)) {
-    std::sort(targets.begin(), targets.end(), lower);
-  }
-  for (size_t i = 1; i < targets.size(); ++i) {
-    if (targets[i].begin >= targets[i - 1].end) continue;
-    const auto [first, second] = std::minmax(targets[i - 1].task, targets[i].task);
+std::optional<Error> CheckOverlaps(std::span<const AddTask> tasks, Extents& targets) {
+  targets.Clear();
+  for (size_t i = 0; i < tasks.size(); ++i) targets.Add(tasks[i].target, i);
+  if (const auto pair = targets.FindOverlap()) {
+    const auto [first, second] = std::minmax(pair->first, pair->second);
     return Refuse("the target of tensor", second, "overlaps that of tensor " + to_string(first));
   }
   for (size_t i = 0; i < tasks.size(); ++i) {
-    const TensorView& source = tasks[i].source;
-    const auto begin = reinterpret_cast<uintptr_t>(source.data);
-    const auto next = std::partition_point(targets.begin(), targets.end(),
-                                           [&](const TargetExtent& t) { return t.end <= begin; });
-    if (source.size > 0 && next != targets.end() && next->begin < begin + source.bytes()) {
-      return Refuse("tensor", i, "overlaps the target of tensor " + to_string(next->task));
+    if (const auto target = targets.FindOverlapWith(tasks[i].source)) {
+      return Refuse("tensor", i, "overlaps the target of tensor " + to_string(*target));
     }
   }
   return std::nullopt;
@@ -132,8 +119,7 @@ std::optional<Error> CheckScale(DeviceType device, std::span<const ScaleTask> ta
   return std::nullopt;
 }
 
-std::optional<Error> CheckAdd(DeviceType device, std::span<const AddTask> tasks,
-                              std::vector<TargetExtent>& scratch) {
+std::optional<Error> CheckAdd(DeviceType device, std::span<const AddTask> tasks, Extents& scratch) {
   for (size_t i = 0; i < tasks.size(); ++i) {
     const AddTask& task = tasks[i];
     if (auto problem = CheckView(device, task.source)) return Refuse("tensor", i, *problem);

@@ -45,7 +45,7 @@ struct Backends::Lists {
   Sides<ScaleTask> scales;
   Sides<AddTask> additions;
   std::vector<TensorStats> cpu_stats;
-  std::vector<TargetExtent> extents;
+  Extents extents;
 };
 
 Backends::Backends(int threads)

@@ -15,7 +15,7 @@ Binding::Binding(std::vector<Shard> shards) : shards_(std::move(shards)) {
   shard_indices_.reserve(shards_.size());
   owned_.reserve(shards_.size());
   tasks_.reserve(shards_.size());
-  ranges_.reserve(shards_.size());
+  buffers_.Reserve(shards_.size());
 }
 
 std::optional<std::string> Binding::Bind(std::span<const Gradient> gradients, bool unscaling) {
@@ -23,7 +23,7 @@ std::optional<std::string> Binding::Bind(std::span<const Gradient> gradients, bo
   shard_indices_.clear();
   owned_.clear();
   tasks_.clear();
-  ranges_.clear();
+  buffers_.Clear();
   size_t next = 0;
   for (const Gradient& gradient : gradients) {
     if (auto problem = Claim(gradient.name, next)) return problem;
@@ -104,25 +104,21 @@ std::optional<std::string> Binding::AddBuffer(const TensorView& view, int shard,
   }
   if (view.size == 0) return std::nullopt;
   if (view.data == nullptr) return NameBuffer(shard, out) + " has a null pointer";
-  const auto begin = reinterpret_cast<uintptr_t>(view.data);
-  ranges_.push_back({begin, begin + view.bytes(), shard, out});
+  buffers_.Add(view, 2 * static_cast<size_t>(shard) + (out ? 1 : 0));
   return std::nullopt;
 }
 
 std::optional<std::string> Binding::FindOverlap() {
-  const auto before = [](const Range& a, const Range& b) { return a.begin < b.begin; };
-  if (!std::is_sorted(ranges_.begin(), ranges_.end(), before)) {
-    std::sort(ranges_.begin(), ranges_.end(), before);
-  }
-  const auto first =
-      std::adjacent_find(ranges_.begin(), ranges_.end(),
-                         [](const Range& a, const Range& b) { return b.begin < a.end; });
-  if (first == ranges_.end()) return std::nullopt;
-  const Range& second = first[1];
-  return NameBuffer(first->shard, first->out) + " and " + NameBuffer(second.shard, second.out) +
-         " overlap in memory. " +
-         (first->out || second.out ? "Each `out` buffer must be separate"
-                                   : "Declare a tied parameter once, under one name");
+  const auto pair = buffers_.FindOverlap();
+  if (!pair) return std::nullopt;
+  const auto is_out = [](size_t number) { return number % 2 == 1; };
+  const auto name = [&](size_t number) {
+    return NameBuffer(static_cast<int>(number / 2), is_out(number));
+  };
+  return name(pair->first) + " and " + name(pair->second) + " overlap in memory. " +
+         (is_out(pair->first) || is_out(pair->second)
+              ? "Each `out` buffer must be separate"
+              : "Declare a tied parameter once, under one name");
 }
 
 std::string Binding::NameBuffer(int shard, bool out) const {

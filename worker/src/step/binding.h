@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "gradcoord/kernels/backend.h"
+#include "gradcoord/kernels/extents.h"
 #include "gradcoord/worker/layout.h"
 
 namespace gradcoord::worker {
@@ -46,13 +47,6 @@ class Binding {
     uint64_t last_bound = 0;  // The call that last gave it a gradient.
   };
 
-  struct Range {
-    uintptr_t begin;
-    uintptr_t end;
-    int shard;
-    bool out;
-  };
-
   std::optional<std::string> BindOne(const Gradient& gradient, int shard, bool unscaling);
   std::optional<std::string> AddBuffer(const TensorView& view, int shard, bool out);
   std::optional<std::string> Claim(std::string_view name, size_t& shard);
@@ -66,7 +60,7 @@ class Binding {
   std::vector<int> shard_indices_;
   std::vector<TensorView> owned_;
   std::vector<kernels::ScaleTask> tasks_;
-  std::vector<Range> ranges_;
+  kernels::Extents buffers_;  // A shard's gradient is number 2 * shard, and its `out` the next.
 };
 
 }  // namespace gradcoord::worker

@@ -7,6 +7,7 @@
 #include "gradcoord/client/status.h"
 #include "gradcoord/core/text.h"
 #include "gradcoord/kernels/backends.h"
+#include "gradcoord/kernels/extents.h"
 #include "gradcoord/kernels/threads.h"
 
 namespace gradcoord {
@@ -14,13 +15,10 @@ namespace {
 
 using Problem = std::optional<std::string>;
 
-uintptr_t Begin(const Gradient* gradient) {
-  return reinterpret_cast<uintptr_t>(gradient->values.data);
-}
-
 Problem CheckGradients(std::span<const Gradient> gradients, const StepSettings& settings) {
-  std::vector<const Gradient*> written;
-  for (const Gradient& gradient : gradients) {
+  kernels::Extents written;
+  for (size_t i = 0; i < gradients.size(); ++i) {
+    const Gradient& gradient = gradients[i];
     const TensorView& view = gradient.values;
     const char* problem = nullptr;
     if (gradient.out) {
@@ -31,16 +29,12 @@ Problem CheckGradients(std::span<const Gradient> gradients, const StepSettings& 
       problem = " is float16, and unscaling it in place would lose what the loss scale saved";
     }
     if (problem != nullptr) return "the gradient of " + Quote(gradient.name) + problem;
-    if (gradient.write && view.size > 0) written.push_back(&gradient);
+    if (gradient.write) written.Add(view, i);
   }
-  std::stable_sort(written.begin(), written.end(),
-                   [](const Gradient* a, const Gradient* b) { return Begin(a) < Begin(b); });
-  const auto first = std::adjacent_find(
-      written.begin(), written.end(),
-      [](const Gradient* a, const Gradient* b) { return Begin(b) < Begin(a) + a->values.bytes(); });
-  if (first == written.end()) return std::nullopt;
-  return "the gradients of " + Quote(first[0]->name) + " and " + Quote(first[1]->name) +
-         " overlap in memory. Give a tied parameter once";
+  const auto pair = written.FindOverlap();
+  if (!pair) return std::nullopt;
+  return "the gradients of " + Quote(gradients[pair->first].name) + " and " +
+         Quote(gradients[pair->second].name) + " overlap in memory. Give a tied parameter once";
 }
 
 }  // namespace
