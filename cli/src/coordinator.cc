@@ -70,6 +70,9 @@ CoordinatorOptions WidenOwnName(CoordinatorOptions options) {
   const bool ipv6 = std::ranges::any_of(InterfaceAddresses(), IsIpv6, &InterfaceAddress::ip);
   for (std::string* address : {&options.listen, &options.http}) {
     if (!IsOwnLoopbackName(*address)) continue;
+    // The page is never opened wider than the service that it shows.
+    const std::string served = ParseAddress(options.listen).value_or(Address()).host;
+    if (address == &options.http && served != "::" && served != "0.0.0.0") continue;
     if (!options.access.authenticates() && !options.allow_unauthenticated) {
       Say((options.log_format == LogFormat::kText ? "warning: " : "") + *address +
               " is a loopback address on this host, so no other host can reach it. With "

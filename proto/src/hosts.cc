@@ -55,11 +55,19 @@ v1::Host Describe(const Addresses& addresses, const std::string& source,
 // Two descriptions are of one host if they share a mark. The id is not enough, since virtual
 // machines that were restored from one snapshot have the same.
 std::set<std::string> Marks(const v1::Host& host) {
-  std::set<std::string> marks;
+  std::set<std::string> marks, all;
   for (const v1::Host::Address& address : host.addresses()) {
+    all.insert(address.ip());
     if (!address.internal()) marks.insert(host.id() + " " + address.ip());
   }
-  return marks.empty() ? std::set{host.id()} : marks;
+  if (marks.empty()) marks.insert(host.id());
+  // A container on its host's network may have a boot id of its own, and all else the same.
+  if (const size_t space = host.id().find("net:"); space != std::string::npos) {
+    std::string rest = host.id().substr(space) + " " + host.name();
+    for (const std::string& ip : all) rest += " " + ip;
+    marks.insert(std::move(rest));
+  }
+  return marks;
 }
 
 bool SharesMark(const v1::Host& host, const std::set<std::string>& marks) {
@@ -69,13 +77,21 @@ bool SharesMark(const v1::Host& host, const std::set<std::string>& marks) {
 // Gloo needs all its ranks in one family. This takes the one in which more hosts have an address
 // that leads out. If they are level, it goes by proven addresses, and then by any.
 bool PrefersIpv6(const std::vector<v1::Host>& hosts) {
+  std::array<bool, 2> in_use{};
+  for (const v1::Host& host : hosts) {
+    for (const v1::Host::Address& address : host.addresses()) {
+      in_use[IsIpv6(address.ip()) ? 1 : 0] |= address.proven();
+    }
+  }
   std::array<std::array<int, 3>, 2> votes{};
   for (const v1::Host& host : hosts) {
+    // The coordinator's own host proves no address, but others reach it in the family they use.
+    const bool proves_none = std::ranges::none_of(host.addresses(), &v1::Host::Address::proven);
     for (const bool ipv6 : {false, true}) {
       bool outward = false, proven = false, any = false;
       for (const v1::Host::Address& address : host.addresses()) {
         if (IsIpv6(address.ip()) != ipv6) continue;
-        outward |= address.proven() || !address.internal();
+        outward |= address.proven() || !address.internal() || (proves_none && in_use[ipv6 ? 1 : 0]);
         proven |= address.proven();
         any = true;
       }

@@ -10,7 +10,10 @@ from gradcoord._errors import ArgumentError, describe
 
 
 class Array(Protocol):
-    """Anything that speaks DLPack, such as a NumPy array or a torch tensor."""
+    """Anything that speaks DLPack, such as a NumPy array or a torch tensor.
+
+    One that is to be written must also take `max_version`, with which it says that it can be.
+    """
 
     def __dlpack__(self) -> Any: ...  # noqa: ANN401
 

@@ -234,6 +234,7 @@ void BindJob(nb::module_& module) {
     }
     return addresses;
   });
+  module.def("local_rank", [] { return Check(LocalRankFromEnvironment()); });
   module.def("launcher_place", [] {
     const JobOptions options = Check(OptionsFromEnvironment());
     return nb::make_tuple(options.rank, options.world_size);

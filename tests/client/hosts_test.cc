@@ -35,6 +35,17 @@ TEST(SampleHosts, ClonesOfOneSnapshotAreTwoHosts) {
   EXPECT_EQ(sample.hosts_size(), 2);
 }
 
+TEST(SampleHosts, ContainerWithItsOwnBootIdOnItsHostsNetworkIsThatHost) {
+  const std::string host = Host("anet:[7]", {"10.0.0.1", "172.17.0.1?"});
+  EXPECT_EQ(Sample({host, Host("bnet:[7]", {"172.17.0.1?", "10.0.0.1!"})}).hosts_size(), 1);
+  EXPECT_EQ(Sample({host, Host("bnet:[7]", {"10.0.0.2", "172.17.0.1?"})}).hosts_size(), 2);
+}
+
+TEST(SampleHosts, CoordinatorsHostIsReachedInTheFamilyThatTheOthersUse) {
+  const std::string beside_it = Host("a", {"10.0.0.1?", "fd00::1"});
+  EXPECT_FALSE(Sample({beside_it, Host("b", {"10.0.0.2!", "fd01::1"})}).ipv6());
+}
+
 TEST(SampleHosts, HasNoneIfARankSaidNothingOrNonsense) {
   for (const char* bytes : {"", "\xff\xff\xff"}) {
     EXPECT_EQ(Sample({Host("a", {"10.0.0.1"}), bytes}).hosts_size(), 0);

@@ -76,6 +76,15 @@ def test_coordinator_on_its_hosts_name_is_reached_by_it(hosts, serve_on, bin_dir
         assert host.run(bin_dir / "gradcoord", "status", "--address", "node0:7411").returncode == 0
 
 
+@pytest.mark.parametrize(("listen", "is_open"), [("node0", True), ("10.0.0.1", False)])
+def test_page_on_its_hosts_name_is_no_wider_than_the_service(hosts, serve_on, listen, is_open):
+    first, second = hosts.cluster(2)
+    flags = ("--allow-unauthenticated", "--http", "node0:7412")
+    serve_on(first, *flags, listen=f"{listen}:7411").wait_for_output(":7412\n")
+    dial = ("bash", "-c", "exec 3<>/dev/tcp/node0/7412")
+    assert [host.run(*dial).returncode == 0 for host in (first, second)] == [True, is_open]
+
+
 def test_coordinator_on_its_hosts_name_lets_no_stranger_in_unasked(hosts, serve_on, bin_dir):
     first, second = hosts.cluster(2)
     serve_on(first, listen="node0:7411").wait_for_output("no other host can reach it")

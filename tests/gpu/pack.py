@@ -16,7 +16,8 @@ SOURCES = "cli client cmake core credentials kernels proto python server trainer
 
 def fingerprint():
     digest = hashlib.sha256()
-    for file in sorted(file for name in SOURCES.split() for file in (ROOT / name).rglob("*")):
+    files = sorted(file for name in SOURCES.split() for file in (ROOT / name).rglob("*"))
+    for file in (ROOT / "CMakeLists.txt", ROOT / "pyproject.toml", *files):
         if file.is_file() and "__pycache__" not in file.parts:
             digest.update(file.read_bytes())
     return digest.hexdigest()

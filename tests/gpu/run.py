@@ -95,9 +95,9 @@ def packed_parts(options, folder):
 def find_card():
     try:
         command = [sys.executable, "-c", FIND_CARD]
-        done = subprocess.run(command, capture_output=True, text=True, timeout=60, check=False)
+        done = subprocess.run(command, capture_output=True, text=True, timeout=45, check=False)
     except subprocess.TimeoutExpired:
-        return Outcome("card", False, "torch did not find a GPU within 60 s")
+        return Outcome("card", False, "torch did not find a GPU within 45 s")
     lines = (done.stdout if done.returncode == 0 else done.stderr).splitlines()
     return Outcome("card", done.returncode == 0, lines[-1] if lines else "torch crashed")
 

@@ -1,7 +1,6 @@
 """run_elastic on an engine that behaves as NCCL does: what survives is what one process has."""
 
 import json
-import os
 import pickle
 import signal
 import threading
@@ -233,7 +232,10 @@ def test_the_group_is_bound_to_the_current_card_whatever_the_rank(
     }
     for name, fake in fakes.items():
         monkeypatch.setattr(torch.cuda, name, fake)
-    monkeypatch.setattr(os, "environ", {} if local_rank is None else {"LOCAL_RANK": local_rank})
+    if local_rank is not None:
+        monkeypatch.setenv(
+            "OMPI_COMM_WORLD_LOCAL_RANK" if backend == "nccl" else "LOCAL_RANK", local_rank
+        )
     bound = _choose_card(backend, device_id)
     assert now[-1] == card
     # Before 2.15 a group with no device_id follows its tensors.

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.constants import default_pg_timeout
 
-from gradcoord import Error, Job, MembershipChanged, StallError, Unavailable
+from gradcoord import Error, Job, MembershipChanged, StallError, Unavailable, _native
 from gradcoord.torch._clip import layouts, meshes
 from gradcoord.torch._elastic.store import EpochStore
 from gradcoord.torch._internals import groups, tensors
@@ -147,7 +147,7 @@ def _choose_card(
     if backend is not None and "nccl" not in backend.lower():
         return None
     if not _uses_cuda() or torch.cuda.current_device() == 0:  # Any query of CUDA leaves it at 0.
-        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
+        torch.cuda.set_device((_native.local_rank() or 0) % torch.cuda.device_count())
     return (
         torch.device("cuda", torch.cuda.current_device()) if groups.binds_card_by_rank() else None
     )

@@ -59,7 +59,7 @@ def run_elastic(
         checkpoint_every, keep: The steps between checkpoints, and how many to keep.
         backend: For `init_process_group`.
         device_id: This worker's GPU, which becomes the current one. By default the one that was
-            set, unless that is the first, or else that of LOCAL_RANK.
+            set, unless that is the first, or else that of the launcher's local rank.
         connection: For `gradcoord.connect`, such as `address` and `job`.
     """
     if not callable(train):
