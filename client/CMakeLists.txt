@@ -1,5 +1,7 @@
 # The state machine. It does not link gRPC, so it cannot do I/O by accident.
-gradcoord_room(session SOURCES src/memory.cc src/route.cc src/session.cc src/session_replies.cc PUBLIC gradcoord::proto)
+gradcoord_room(session
+  SOURCES src/link.cc src/memory.cc src/pending_call.cc src/round_order.cc src/route.cc src/session.cc
+  PUBLIC gradcoord::proto)
 
 gradcoord_room(client
   SOURCES

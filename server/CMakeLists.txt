@@ -2,34 +2,40 @@
 gradcoord_room(coordinator
   SOURCES
     src/coordinator.cc
-    src/declare_operation.cc
-    src/epoch.cc
-    src/factions.cc
-    src/group.cc
-    src/group_reports.cc
-    src/group_restore.cc
-    src/history.cc
-    src/job.cc
-    src/job_departures.cc
-    src/job_forming.cc
-    src/job_status.cc
-    src/job_store.cc
-    src/key_store.cc
-    src/layout_rules.cc
-    src/partition.cc
-    src/record.cc
-    src/recovery.cc
-    src/replicas.cc
-    src/roster.cc
-    src/round.cc
-    src/scalar_operations.cc
-    src/scope_operation.cc
-    src/signature.cc
-    src/step_operation.cc
+    src/membership/admission.cc
+    src/membership/current_epoch.cc
+    src/membership/job.cc
+    src/membership/job_status.cc
+    src/membership/leavers.cc
+    src/membership/liveness.cc
+    src/membership/quorum.cc
+    src/membership/record.cc
+    src/membership/workers.cc
+    src/operations/declare_operation.cc
+    src/operations/layout_rules.cc
+    src/operations/partition.cc
+    src/operations/ranks_by_claim.cc
+    src/operations/replicas.cc
+    src/operations/scalar_operations.cc
+    src/operations/scope_operation.cc
+    src/operations/signature.cc
+    src/operations/step_operation.cc
+    src/operations/totals_operation.cc
+    src/rounds/answers.cc
+    src/rounds/epoch.cc
+    src/rounds/group.cc
+    src/rounds/history.cc
+    src/rounds/key_store.cc
+    src/rounds/members.cc
+    src/rounds/roster.cc
+    src/rounds/round.cc
+    src/rounds/waits.cc
     src/streams.cc
-    src/totals_operation.cc
-    src/waits.cc
+    src/takeover/rebuild.cc
+    src/takeover/recovery.cc
+    src/takeover/stored_record.cc
   PUBLIC gradcoord::proto)
+target_include_directories(gradcoord_coordinator PRIVATE src)
 
 add_subdirectory(access)
 add_subdirectory(store)

@@ -7,13 +7,13 @@
 #include <utility>
 
 #include "budget.h"
-#include "gradcoord/core/arguments.h"
 #include "gradcoord/core/limits.h"
 #include "gradcoord/core/text.h"
 #include "gradcoord/core/version.h"
-#include "gradcoord/proto/hosts.h"
-#include "job.h"
-#include "record.h"
+#include "membership/admission.h"
+#include "membership/job.h"
+#include "membership/job_status.h"
+#include "membership/record.h"
 #include "streams.h"
 
 namespace gradcoord::server {
@@ -24,28 +24,13 @@ using std::to_string;
 constexpr size_t kFinishedRuns = 1024;
 constexpr size_t kStatusBytes = limits::kReplyBytes / 4;
 
-std::optional<std::string> CheckJoin(const v1::Join& join, const JobSize& size) {
-  if (auto problem = size.elastic ? CheckPool(join.job(), size.min, size.max)
-                                  : CheckMember(join.job(), join.rank(), size.max)) {
-    return problem;
-  }
-  if (auto problem = CheckName("the host name", join.host(), limits::kNameBytes)) return problem;
-  if (join.machine().size() > limits::kNameBytes) return "the machine's name is too long";
-  if (join.network().size() > proto::kHostBytes) return "the network's description is too long";
-  if (join.incarnation() == 0) return "the incarnation is 0";
-  if (join.epoch() > kMaxEpoch) return "the epoch is above 2^53";
-  return std::nullopt;
-}
-
 }  // namespace
 
 // Routes each stream to its job, and keeps the number of jobs and ranks within the limits.
 class Coordinator::Impl {
  public:
-  explicit Impl(Office office)
-      : office_(std::move(office)),
-        config_(office_.config),
-        budget_(config_.max_bytes, "--max-bytes") {}
+  Impl(const Config& config, StoreState store)
+      : config_(config), store_(std::move(store)), budget_(config_.max_bytes, "--max-bytes") {}
 
   // The limits on jobs and ranks do not apply, because a running job must not be lost to them.
   std::optional<std::string> Restore(const v1::JobRecord& record, Time now) {
@@ -63,8 +48,8 @@ class Coordinator::Impl {
   }
 
   void SetLease(bool held, Time now, const std::string& why) {
-    office_.lease_trouble = why;
-    if (std::exchange(office_.has_lease, held) || !held) return;
+    store_.lease_trouble = why;
+    if (std::exchange(store_.has_lease, held) || !held) return;
     for (auto& [name, job] : jobs_) job->OnLeaseRegained(now);
   }
 
@@ -92,7 +77,7 @@ class Coordinator::Impl {
       Dismiss(stream, {ErrorKind::kArgument, "a stream must begin with Join"}, now);
     } else {
       Job& job = *bound->job;
-      job.OnMessage(bound->seat, message, now);
+      job.OnMessage(bound->worker, message, now);
       RemoveIfEnded(job);
     }
   }
@@ -104,7 +89,7 @@ class Coordinator::Impl {
   // Returns whether the stream was open.
   bool Drop(StreamId stream, Time now) {
     const Streams::Binding* bound = streams_.Find(stream);
-    if (bound != nullptr) bound->job->OnStreamGone(bound->seat, now);
+    if (bound != nullptr) bound->job->OnStreamGone(bound->worker, now);
     const bool open = bound != nullptr || streams_.unbound().contains(stream);
     streams_.Forget(stream);
     return open;
@@ -129,11 +114,11 @@ class Coordinator::Impl {
                          const JobFilter& may_see) const {
     v1::StatusReply reply;
     reply.set_version(Version());
-    if (office_.leadership) *reply.mutable_leadership() = *office_.leadership;
+    if (store_.leadership) *reply.mutable_leadership() = *store_.leadership;
     size_t room = kStatusBytes;
     for (const auto& [name, job] : jobs_) {
       const bool asked = request.job().empty() || request.job() == name;
-      if (asked && (!may_see || may_see(name))) job->Report(now, room, *reply.add_jobs());
+      if (asked && (!may_see || may_see(name))) ReportJob(*job, now, room, *reply.add_jobs());
     }
     return reply;
   }
@@ -152,12 +137,10 @@ class Coordinator::Impl {
 
   std::optional<Error> Join(StreamId stream, const Streams::Binding* bound, const v1::Join& join,
                             Time now) {
-    const JobSize size = JobSize::Of(join.world_size(), join.min_workers(), join.max_workers());
-    if (auto problem = CheckJoin(join, size)) {
-      return Error{ErrorKind::kJoin, "cannot join: " + *problem};
-    }
+    if (auto error = CheckJoin(join)) return error;
+    const JobSize size = SizeOf(join);
     if (bound != nullptr &&
-        (bound->job->name() != join.job() || bound->seat != bound->job->SeatOf(join))) {
+        (bound->job->name() != join.job() || bound->worker != bound->job->workers().IdOf(join))) {
       return Error{ErrorKind::kJoin, "cannot join: a stream speaks for one rank of one job"};
     }
     if (TermsAhead(join) > 0) return Error{ErrorKind::kUnavailable, "it has been deposed"};
@@ -195,15 +178,15 @@ class Coordinator::Impl {
   // Positive if the worker has met a later leader of this store, and negative if an earlier.
   int TermsAhead(const v1::Join& join) const {
     const v1::Leadership& met = join.leadership();
-    if (!office_.leadership || met.store() != office_.leadership->store()) return 0;
-    const uint64_t term = office_.leadership->term();
+    if (!store_.leadership || met.store() != store_.leadership->store()) return 0;
+    const uint64_t term = store_.leadership->term();
     return met.term() == term ? 0 : met.term() > term ? 1 : -1;
   }
 
   Job& Add(const std::string& name, const JobSize& size) {
     ranks_ += size.max;
     streams_.Report({Event::Kind::kJobStarted, name});
-    return *(jobs_[name] = std::make_unique<Job>(name, size, office_, streams_, budget_));
+    return *(jobs_[name] = std::make_unique<Job>(name, size, config_, store_, streams_, budget_));
   }
 
   std::optional<std::string> LimitAgainst(int world_size) const {
@@ -226,8 +209,8 @@ class Coordinator::Impl {
     return true;
   }
 
-  Office office_;
-  const Config& config_;
+  const Config config_;
+  StoreState store_;
   Budget budget_;
   Streams streams_;
   Jobs jobs_;
@@ -236,11 +219,12 @@ class Coordinator::Impl {
   std::deque<Finished> finished_;
 };
 
-Coordinator::Coordinator(const Config& config) : impl_(std::make_unique<Impl>(Office{config})) {}
+Coordinator::Coordinator(const Config& config)
+    : impl_(std::make_unique<Impl>(config, StoreState{})) {}
 
 Coordinator::Coordinator(const Config& config, const v1::Leadership& leadership,
                          std::optional<size_t> max_record_bytes)
-    : impl_(std::make_unique<Impl>(Office{config, leadership, max_record_bytes})) {}
+    : impl_(std::make_unique<Impl>(config, StoreState{leadership, max_record_bytes})) {}
 
 Coordinator::~Coordinator() = default;
 

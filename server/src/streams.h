@@ -13,12 +13,12 @@ namespace gradcoord::server {
 
 class Job;
 
-// The open streams, the seat that each speaks for, and everything that leaves the state machine.
+// The open streams, the worker that each speaks for, and everything that leaves the state machine.
 class Streams {
  public:
   struct Binding {
     Job* job;
-    uint64_t seat;
+    uint64_t worker;
   };
 
   void Open(StreamId stream, Time now) { unbound_.emplace(stream, now); }

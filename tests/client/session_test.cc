@@ -36,6 +36,13 @@ TEST_F(SessionTest, JoinKeptOutByAHolderThatMayReconnectSaysSoAndNotCheckTheAddr
   EXPECT_EQ(restarted.answer->error->message.find("Check the address"), std::string::npos);
 }
 
+// No test of this coordinator can notice its absence.
+TEST(Session, JoinSaysThatItReplays) {
+  client::Session session({}, "coordinator:7000", seconds(1));
+  session.Join({});
+  EXPECT_TRUE(session.output().actions.back().message->join().replays());
+}
+
 TEST_F(SessionTest, BrokenStreamResendsThePendingCallWhichCountsOnce) {
   job[0].Call(Sum({1}));
   job[0].BreakStream();

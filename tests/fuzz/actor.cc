@@ -49,7 +49,6 @@ v1::WorkerMessage Actor::Join(bool resume, std::optional<uint64_t> progress) {
   join.set_epoch(epoch);
   join.set_run(run);
   join.set_resume(resume);
-  join.set_replays(true);
   join.set_host("host");
   if (progress) join.set_progress(*progress);
   return message;

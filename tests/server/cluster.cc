@@ -10,35 +10,6 @@
 #include "gradcoord/proto/convert.h"
 
 namespace gradcoord::test {
-namespace {
-
-// Clears the fields that are numbered after `last`.
-void KeepFieldsUpTo(int last, google::protobuf::Message& message) {
-  std::vector<const google::protobuf::FieldDescriptor*> fields;
-  message.GetReflection()->ListFields(message, &fields);
-  for (const auto* field : fields) {
-    if (field->number() > last) message.GetReflection()->ClearField(&message, field);
-  }
-}
-
-v1::WorkerMessage AsInTheFirstRelease(v1::WorkerMessage message) {
-  if (message.has_join()) KeepFieldsUpTo(10, *message.mutable_join());
-  if (message.has_contribution()) KeepFieldsUpTo(11, *message.mutable_contribution());
-  if (message.has_leave()) KeepFieldsUpTo(0, *message.mutable_leave());
-  KeepFieldsUpTo(6, message);
-  return message;
-}
-
-v1::CoordinatorMessage AsInTheFirstRelease(v1::CoordinatorMessage message) {
-  if (message.has_joined()) KeepFieldsUpTo(3, *message.mutable_joined());
-  if (message.has_pulse()) KeepFieldsUpTo(3, *message.mutable_pulse());
-  if (message.has_result()) KeepFieldsUpTo(7, *message.mutable_result());
-  if (message.has_goodbye()) KeepFieldsUpTo(1, *message.mutable_goodbye());
-  KeepFieldsUpTo(9, message);
-  return message;
-}
-
-}  // namespace
 
 using testing::AssertionFailure;
 using testing::AssertionResult;
@@ -169,7 +140,7 @@ bool Worker::Pump() {
   if (frozen) return false;
   const Time now = cluster_.now_;
   if (!inbox_.empty()) {
-    session.OnMessage(first_release ? AsInTheFirstRelease(*inbox_.front()) : *inbox_.front(), now);
+    session.OnMessage(*inbox_.front(), now);
     inbox_.pop_front();
   }
   session.OnTick(now);
@@ -189,11 +160,7 @@ bool Worker::Pump() {
       inbox_.clear();
     } else {
       if (message->has_contribution()) last_call = *message;
-      if (first_release) {
-        cluster_.coordinator.OnMessage(*stream_, AsInTheFirstRelease(*message), now);
-      } else {
-        cluster_.coordinator.OnMessage(*stream_, *message, now);
-      }
+      cluster_.coordinator.OnMessage(*stream_, *message, now);
     }
   }
   failures.insert(failures.end(), output.failures.begin(), output.failures.end());

@@ -62,10 +62,9 @@ class Worker {
   int inquiries = 0;
   int streams_opened = 0;
 
-  bool frozen = false;         // It neither runs nor reads; what it is sent waits.
-  bool deaf = false;           // What it is sent is lost.
-  bool unreachable = false;    // New streams fail.
-  bool first_release = false;  // Its link carries only what the first release knew, both ways.
+  bool frozen = false;       // It neither runs nor reads; what it is sent waits.
+  bool deaf = false;         // What it is sent is lost.
+  bool unreachable = false;  // New streams fail.
 
  private:
   friend class Cluster;

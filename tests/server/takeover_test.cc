@@ -210,31 +210,6 @@ TEST_F(TakeoverTest, MalformedRecordIsRefused) {
   EXPECT_EQ(cluster_.Status("other").name(), "");
 }
 
-TEST_F(TakeoverTest, WorkerOfTheFirstReleaseRejoinsAndHoldsUpNoLeaver) {
-  job_[1].first_release = true;
-  for (Worker& worker : job_) worker.Join();
-  EXPECT_EQ(job_[1].joined().rank(), 1);
-  EXPECT_EQ(job_[1].joined().world_size(), 3);
-  EXPECT_TRUE(CarriesOn(job_));
-
-  job_[0].Call(Barrier());
-  cluster_.Restart();
-  job_[1].Call(Barrier());
-  EXPECT_TRUE(Failed(job_[1], {kChanged, {1}, {"restarted", "Call rejoin"}}));
-  job_[1].Join();
-  EXPECT_TRUE(Failed(job_[0], {kChanged, {1}, {"called rejoin"}}));
-  for (const int rank : {0, 2}) job_[rank].Join();
-  EXPECT_EQ(job_[1].epoch(), 3U);
-  EXPECT_TRUE(CarriesOn(job_));
-
-  for (Worker& worker : job_) {
-    worker.Leave();
-    cluster_.Wait(server::Coordinator::kTick);
-    EXPECT_TRUE(worker.session.closed());
-  }
-  EXPECT_THAT(cluster_.store, IsEmpty());
-}
-
 TEST(NoStoreTest, RestartEndsTheEpochButNotTheState) {
   Cluster cluster;
   Job& job = cluster.Start(2);

@@ -1,0 +1,135 @@
+#include "membership/admission.h"
+
+#include <utility>
+#include <vector>
+
+#include "gradcoord/core/arguments.h"
+#include "gradcoord/core/limits.h"
+#include "gradcoord/core/text.h"
+#include "gradcoord/proto/hosts.h"
+#include "membership/record.h"
+
+namespace gradcoord::server {
+namespace {
+
+using std::to_string;
+
+// An elastic job takes twice max_workers, and this many more.
+constexpr size_t kSpares = 64;
+
+// In an elastic job a Join has no rank.
+std::vector<int> RanksOf(const v1::Join& join) {
+  return SizeOf(join).elastic ? std::vector<int>() : std::vector{join.rank()};
+}
+
+std::string Claimant(const v1::Join& join) {
+  return (SizeOf(join).elastic ? "a worker" : "rank " + to_string(join.rank())) + " (" +
+         Process{join.host(), join.pid()}.ToString() + ")";
+}
+
+std::optional<Error> CheckRoom(const Job& job, const v1::Join& join) {
+  const size_t joined = job.workers().all().size();
+  if (joined >= 2 * static_cast<size_t>(job.size().max) + kSpares) {
+    return Error{ErrorKind::kJoin, "job " + Quote(job.name()) + " has no room for another spare: " +
+                                       to_string(joined) + " workers have joined it"};
+  }
+  // An epoch that cannot be stored would never start, so the worker is refused before it waits.
+  const size_t bytes =
+      job.workers().record_size().With({join.host(), join.machine()}, job.size().min);
+  const std::optional<size_t>& limit = job.store().max_record_bytes;
+  if (!limit || bytes <= *limit) return std::nullopt;
+  return Error{ErrorKind::kJoin,
+               "job " + Quote(job.name()) + " is too large for the coordinator's store: with " +
+                   Claimant(join) + " its record could take " + to_string(bytes) +
+                   " bytes, and the limit is " + to_string(*limit) +
+                   ". Use fewer workers, more of them on each host, or a coordinator with "
+                   "--state-dir.",
+               RanksOf(join)};
+}
+
+Error WrongSize(const Job& job, const v1::Join& join) {
+  std::string message = Claimant(join) + " gave " + SizeOf(join).ToString() + ", but job " +
+                        Quote(job.name()) + " has " + job.size().ToString();
+  // Its members may all have died while there was no coordinator.
+  if (job.epoch().recovery() || job.workers().all().empty()) {
+    return {ErrorKind::kUnavailable, message, RanksOf(join)};
+  }
+  const auto& [id, other] = *job.workers().all().begin();
+  message += ", as given by " + (job.size().elastic ? "another" : "rank " + to_string(id)) + " (" +
+             other.process.ToString() +
+             "). Start every rank with the same size, and give different runs different job names.";
+  return {ErrorKind::kJoin, std::move(message), RanksOf(join)};
+}
+
+}  // namespace
+
+JobSize SizeOf(const v1::Join& join) {
+  return JobSize::Of(join.world_size(), join.min_workers(), join.max_workers());
+}
+
+std::optional<Error> CheckJoin(const v1::Join& join) {
+  const auto refuse = [](const std::string& problem) {
+    return Error{ErrorKind::kJoin, "cannot join: " + problem};
+  };
+  const JobSize size = SizeOf(join);
+  if (auto problem = size.elastic ? CheckPool(join.job(), size.min, size.max)
+                                  : CheckMember(join.job(), join.rank(), size.max)) {
+    return refuse(*problem);
+  }
+  if (auto problem = CheckName("the host name", join.host(), limits::kNameBytes)) {
+    return refuse(*problem);
+  }
+  if (join.machine().size() > limits::kNameBytes) return refuse("the machine's name is too long");
+  if (join.network().size() > proto::kHostBytes) {
+    return refuse("the network's description is too long");
+  }
+  if (join.incarnation() == 0) return refuse("the incarnation is 0");
+  if (join.epoch() > kMaxEpoch) return refuse("the epoch is above 2^53");
+  return std::nullopt;
+}
+
+std::optional<Error> CheckClaim(const Job& job, const v1::Join& join) {
+  const WorkerMap& workers = job.workers().all();
+  const bool same_size = SizeOf(join) == job.size();
+  const auto found = same_size ? workers.find(job.workers().IdOf(join)) : workers.end();
+  const Worker* holder = found == workers.end() ? nullptr : &found->second;
+  const bool own = holder != nullptr && holder->incarnation == join.incarnation();
+  const bool leaving = holder != nullptr && holder->state == Worker::State::kLeaving;
+  if (own && join.attempt() < holder->attempt) {
+    return Error{ErrorKind::kUnavailable, "a newer stream took over"};
+  }
+  if (own && leaving && join.resume()) return std::nullopt;
+  if (join.resume() && !(own && job.epoch().Has(*holder, join.epoch()))) return NotAMember(join);
+  if (job.finished() && join.run() == job.run()) return JobFinished(job.name());
+  if (job.over() || (own && leaving)) {
+    return Error{ErrorKind::kUnavailable,
+                 "an earlier job " + Quote(job.name()) + " is still ending"};
+  }
+  if (!same_size) return WrongSize(job, join);
+  if (holder == nullptr) return CheckRoom(job, join);
+  if (own) return std::nullopt;
+  const std::string held = "rank " + to_string(join.rank()) + " of job " + Quote(job.name()) +
+                           " is already held (" + holder->process.ToString() + ")";
+  if (!holder->stream || leaving) {
+    return Error{ErrorKind::kUnavailable, held + " by a process that may reconnect", {join.rank()}};
+  }
+  return Error{ErrorKind::kJoin,
+               held + ", so a second claim (" + Process{join.host(), join.pid()}.ToString() +
+                   ") is refused. Give each process its own rank, and different runs different "
+                   "job names.",
+               {join.rank()}};
+}
+
+Error NotAMember(const v1::Join& join) {
+  return {ErrorKind::kMembershipChanged,
+          Claimant(join) + " is no longer in epoch " + to_string(join.epoch()) + " of job " +
+              Quote(join.job()) +
+              ": it was out of reach for too long, or the coordinator was restarted. Call rejoin.",
+          RanksOf(join)};
+}
+
+Error JobFinished(const std::string& job) {
+  return {ErrorKind::kFinished, "job " + Quote(job) + " has finished, and needs no more workers"};
+}
+
+}  // namespace gradcoord::server

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "gradcoord/core/error.h"
+#include "membership/job.h"
+
+// Why a Join is refused. These functions change nothing.
+namespace gradcoord::server {
+
+JobSize SizeOf(const v1::Join& join);
+
+// Why the Join is malformed, or nothing.
+std::optional<Error> CheckJoin(const v1::Join& join);
+
+// Why `job` cannot take a Join that is well formed, or nothing.
+std::optional<Error> CheckClaim(const Job& job, const v1::Join& join);
+
+// The refusal of a worker that resumes an epoch which it is not in.
+Error NotAMember(const v1::Join& join);
+
+Error JobFinished(const std::string& job);
+
+}  // namespace gradcoord::server

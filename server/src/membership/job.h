@@ -1,0 +1,88 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "budget.h"
+#include "gradcoord/server/config.h"
+#include "membership/current_epoch.h"
+#include "membership/leavers.h"
+#include "membership/liveness.h"
+#include "membership/quorum.h"
+#include "membership/workers.h"
+#include "streams.h"
+#include "takeover/stored_record.h"
+
+namespace gradcoord::server {
+
+// One job, from its first Join to its end. It passes each event to the part that knows about it,
+// and then takes the steps that have become due. The Coordinator owns it. Not thread-safe.
+//
+// Once it is over it takes no new worker and forms no epoch. It has ended, and may be destroyed,
+// when its last leaver is gone and the store has forgotten it.
+class Job {
+ public:
+  Job(const std::string& name, JobSize size, const Config& config, const StoreState& store,
+      Streams& streams, Budget& budget);
+  Job(const Job&) = delete;
+  Job& operator=(const Job&) = delete;
+
+  // Continues a record that has passed CheckRecord.
+  void Restore(v1::JobRecord record, Time now);
+
+  const std::string& name() const { return record_.job(); }
+  const JobSize& size() const { return workers_.size(); }
+  uint64_t run() const { return record_.get().run(); }
+  bool finished() const { return finished_; }  // It is elastic, and its members did their work.
+  const std::vector<uint64_t>& spares() const { return spares_; }  // Incarnations that it told so.
+  bool over() const { return over_; }
+  bool ended() const { return over_ && workers_.all().empty() && record_.stored(); }
+
+  const StoreState& store() const { return store_; }
+  const StoredRecord& record() const { return record_; }
+  const Workers& workers() const { return workers_; }
+  const CurrentEpoch& epoch() const { return epoch_; }
+
+  // Gives up an elastic job that has nobody left, without waiting for --abandon-timeout.
+  void AbandonIfEmpty(Time now);
+
+  // Binds the stream to a worker, or says why not. `join` is well formed.
+  std::optional<Error> Join(StreamId stream, const v1::Join& join, Time now);
+
+  // These take the worker of a bound stream.
+  void OnMessage(WorkerId id, const v1::WorkerMessage& message, Time now);
+  void OnStreamGone(WorkerId id, Time now);
+
+  void OnStored(const std::optional<std::string>& failure, Time now);
+  void OnLeaseRegained(Time now) { liveness_.OnLeaseRegained(now); }
+  void Tick(Time now);
+
+ private:
+  void Advance(Time now);
+  void EndIfDone();
+  void Abandon();
+  void SendWorkersSearching(Time now);
+  void SendPulse(const Worker& worker);
+
+  const Config& config_;
+  const StoreState& store_;
+  Streams& streams_;
+
+  // Each refers only to those before it.
+  StoredRecord record_;
+  Workers workers_;
+  CurrentEpoch epoch_;
+  Quorum quorum_;
+  Liveness liveness_;
+  Leavers leavers_;
+
+  std::string waiting_for_;  // As last worked out in this tick.
+  bool finished_ = false;
+  std::vector<uint64_t> spares_;
+  bool abandoned_ = false;
+  bool over_ = false;
+};
+
+}  // namespace gradcoord::server

@@ -1,0 +1,87 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+
+#include "rounds/roster.h"
+
+namespace gradcoord::server {
+
+// How many workers a job has. One of fixed size has exactly `max`, which choose their own ranks.
+struct JobSize {
+  int min = 0;
+  int max = 0;
+  bool elastic = false;
+
+  static JobSize Of(int world_size, int min_workers, int max_workers) {
+    if (min_workers == 0 && max_workers == 0) return {world_size, world_size, false};
+    return {min_workers, max_workers, true};
+  }
+
+  std::string ToString() const {
+    if (!elastic) return "world_size=" + std::to_string(max);
+    return "min_workers=" + std::to_string(min) + ", max_workers=" + std::to_string(max);
+  }
+
+  bool operator==(const JobSize&) const = default;
+};
+
+// One process of a job. Workers owns it.
+//
+//   kWaiting -> kMember   an epoch forms
+//   kMember  -> kWaiting  it rejoins
+//   kMember  -> kLeaving  it leaves, and stays so until it is removed
+struct Worker {
+  enum class State {
+    kWaiting,  // For the next epoch.
+    kMember,
+    kLeaving,  // It lingers until its peers have their results, and its departure is stored.
+  };
+
+  uint64_t incarnation = 0;
+  Process process;
+  std::string machine;
+  uint64_t arrival = 0;
+  State state = State::kWaiting;
+  // In the last epoch. A member keeps it while it waits for the next, so it marks a survivor.
+  std::optional<int> rank;
+
+  // From its last Join.
+  uint64_t attempt = 0;
+  uint64_t known_epoch = 0;
+  uint64_t run = 0;
+  std::optional<uint64_t> progress;
+  bool resumes = false;
+  std::string network;
+
+  std::optional<StreamId> stream;
+
+  // For Liveness.
+  Time heard{};  // Its last message, or the closing of its stream.
+  // When it came on a new stream, until it shows that it has read a reply there.
+  std::optional<Time> reconnected_at;
+  bool searching = false;  // It had hung up on that stream unanswered, to try another address.
+
+  // Of its epoch, for Joined.
+  int ranks_on_machine = 1;
+  int ranks_on_host = 1;
+
+  // For Leavers. Of a member: the last receipt asked for on this stream, and the last that came.
+  std::optional<uint64_t> receipt_asked;
+  uint64_t receipt = 0;
+  bool caught_up = false;  // The call that it repeats on a new stream has arrived.
+
+  // Of one that is leaving.
+  bool finished = false;
+  Time leaving_since{};
+  uint64_t receipt_needed = 0;
+  uint64_t version_needed = 0;  // Of the record; 0 until it is marked there.
+};
+
+// A rank in a job of fixed size, and an incarnation in an elastic one.
+using WorkerId = uint64_t;
+using WorkerMap = std::map<WorkerId, Worker>;
+
+}  // namespace gradcoord::server

@@ -1,0 +1,113 @@
+#include "membership/workers.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "membership/record.h"
+
+namespace gradcoord::server {
+
+WorkerId Workers::IdOf(const v1::Join& join) const {
+  return size_.elastic ? join.incarnation() : static_cast<WorkerId>(join.rank());
+}
+
+int Workers::Newcomers() const {
+  if (!size_.elastic) return 0;
+  const int survivors = std::max(ranked_ - Count(State::kMember), 0);
+  return std::max(std::min(Count(State::kWaiting) - survivors, size_.max - ranked_), 0);
+}
+
+std::vector<int> Workers::MemberRanks() const {
+  std::vector<int> ranks;
+  for (const auto& [id, worker] : all_) {
+    if (worker.state == State::kMember) ranks.push_back(*worker.rank);
+  }
+  std::sort(ranks.begin(), ranks.end());
+  return ranks;
+}
+
+Worker& Workers::OnJoin(StreamId stream, const v1::Join& join, bool has_store, Time now) {
+  const WorkerId id = IdOf(join);
+  if (!all_.contains(id)) {
+    Add(id, {.incarnation = join.incarnation(),
+             .process = {join.host(), join.pid()},
+             .machine = join.machine(),
+             .arrival = ++arrivals_});
+    last_arrival_ = now;
+  }
+  Worker& worker = all_.at(id);
+  if (worker.stream && *worker.stream != stream) {
+    streams_.Dismiss(*worker.stream, Error{ErrorKind::kUnavailable, "a newer stream took over"});
+  }
+  if (worker.stream != stream) {
+    worker.reconnected_at = has_store && join.attempt() > 1 ? std::optional(now) : std::nullopt;
+  }
+  worker.attempt = join.attempt();
+  worker.known_epoch = join.epoch();
+  worker.run = join.run();
+  worker.progress = join.has_progress() ? std::optional(join.progress()) : std::nullopt;
+  worker.resumes = join.resume();
+  worker.network = join.network();
+  worker.stream = stream;
+  worker.heard = now;
+  return worker;
+}
+
+void Workers::Restore(Time now) {
+  const v1::JobRecord& record = record_.get();
+  for (int rank = 0; rank < record.members_size(); ++rank) {
+    const v1::JobRecord::Member& member = record.members(rank);
+    if (member.state() != v1::JobRecord::Member::STATE_PRESENT) continue;
+    const v1::JobRecord::Place& place = record.places(static_cast<int>(member.place()));
+    const WorkerId id = size_.elastic ? member.incarnation() : static_cast<WorkerId>(rank);
+    Add(id, {.incarnation = member.incarnation(),
+             .process = {place.host(), member.pid()},
+             .machine = place.machine(),
+             .state = State::kMember,
+             .rank = rank,
+             .heard = now});
+  }
+  ranked_ = Count(State::kMember);
+  CountNeighbours(record, all_);
+}
+
+void Workers::ChooseMembers(uint64_t committed_rounds) {
+  v1::JobRecord record = NextRecord(record_.get(), size_, all_);
+  record.set_committed_rounds(committed_rounds);
+  CountNeighbours(record, all_);
+  for (auto& [id, worker] : all_) {
+    if (worker.rank) SetState(worker, State::kMember);
+  }
+  ranked_ = record.members_size();
+  record_.Replace(std::move(record));
+}
+
+void Workers::SetState(Worker& worker, State state) {
+  --counts_[static_cast<int>(worker.state)];
+  ++counts_[static_cast<int>(state)];
+  worker.state = state;
+}
+
+void Workers::Unrank(Worker& worker, v1::JobRecord::Member::State fate) {
+  if (!worker.rank) return;
+  record_.SetState(*worker.rank, fate);
+  worker.rank.reset();
+  --ranked_;
+}
+
+void Workers::Remove(WorkerId id, const std::optional<Error>& error) {
+  Worker& worker = all_.at(id);
+  Unrank(worker, v1::JobRecord::Member::STATE_LOST);
+  if (worker.stream) streams_.Dismiss(*worker.stream, error);
+  --counts_[static_cast<int>(worker.state)];
+  record_size_.Remove({worker.process.host, worker.machine});
+  all_.erase(id);
+}
+
+void Workers::Add(WorkerId id, Worker worker) {
+  ++counts_[static_cast<int>(worker.state)];
+  record_size_.Add({worker.process.host, worker.machine});
+  all_[id] = std::move(worker);
+}
+
+}  // namespace gradcoord::server

@@ -1,0 +1,225 @@
+#include "operations/layout_rules.h"
+
+#include <algorithm>
+#include <iterator>
+#include <map>
+
+#include "gradcoord/core/text.h"
+#include "operations/ranks_by_claim.h"
+
+namespace gradcoord::server {
+namespace {
+
+using std::to_string;
+using Holders = std::span<const Holder>;
+
+std::string Shards(std::span<const int> indices) {
+  return (indices.size() == 1 ? "shard " : "shards ") + FormatRuns(indices);
+}
+
+std::string Times(size_t count) {
+  return count == 1 ? "once" : count == 2 ? "twice" : to_string(count) + " times";
+}
+
+class Rules {
+ public:
+  Rules(const DeclaredPartition& partition, std::span<const int> group_ranks, const Roster& roster)
+      : partition_(partition), group_ranks_(group_ranks), roster_(roster) {}
+
+  std::optional<Error> Check() const {
+    if (!partition_.dissenters.empty()) return Disagreement();
+    std::optional<Error> error;
+    size_t copies = 0;
+    ForEachRun(partition_.holders, &Holder::shard_world, [&](Holders world) {
+      if (!error) error = CheckCoverage(world);
+      if (!error) error = CheckElements(world);
+      copies += world.size() / world[0].shard_world;
+    });
+    return error ? error : CheckCopies(copies);
+  }
+
+ private:
+  static Error Wrong(std::string message, std::vector<int> ranks) {
+    return {ErrorKind::kLayout, std::move(message), std::move(ranks)};
+  }
+
+  Error Disputed(const RanksByClaim& claims, const std::string& opening, const char* remedy) const {
+    const std::vector<RanksByClaim::Entry> sorted = claims.Sorted();
+    const std::string story = RanksByClaim::Tell(sorted, [&](const RanksByClaim::Entry& entry) {
+      return roster_.Name(entry.ranks) + " gave " + entry.claim;
+    });
+    return Wrong(opening + story + ". " + remedy, RanksByClaim::AtFault(sorted));
+  }
+
+  Error Disagreement() const {
+    const Shard& first = partition_.first;
+    bool shape = false;
+    bool replicas = false;
+    bool frozen = false;
+    for (const auto& [member, shard] : partition_.dissenters) {
+      shape = shape || shard.shape != first.shape;
+      replicas = replicas || shard.replicas != first.replicas;
+      frozen = frozen || shard.frozen != first.frozen;
+    }
+    const auto claim = [&](const Shard& shard) {
+      std::string text;
+      if (shape) text += " shape=" + FormatShape(shard.shape);
+      if (replicas) text += " replicas=" + to_string(shard.replicas);
+      if (frozen) text += shard.frozen ? " frozen=true" : " frozen=false";
+      return text.substr(1);
+    };
+    RanksByClaim claims;
+    const std::string first_claim = claim(first);
+    for (const Holder& h : partition_.holders) claims.Add(first_claim, group_ranks_[h.member]);
+    for (const auto& [member, shard] : partition_.dissenters) {
+      claims.Add(claim(shard), group_ranks_[member]);
+    }
+    return Disputed(claims, "is declared in different ways: ",
+                    "Its holders must agree on replicas, frozen and the shape, which is that of "
+                    "the whole partition; different slices need different names.");
+  }
+
+  // Copies may differ in shard_world. But where they are incomplete, and the holders are just
+  // enough for the commonest value, it is the other values that are wrong.
+  std::optional<Error> OddShardWorld() const {
+    const Holders all = partition_.holders;
+    Holders commonest;
+    ForEachRun(all, &Holder::shard_world, [&](Holders world) {
+      if (world.size() > commonest.size()) commonest = world;
+    });
+    const auto needed = static_cast<size_t>(partition_.first.replicas) * commonest[0].shard_world;
+    if (commonest.size() == all.size() || all.size() != needed) return std::nullopt;
+    RanksByClaim claims;
+    for (const Holder& h : all) {
+      claims.Add("shard_world=" + to_string(h.shard_world), group_ranks_[h.member]);
+    }
+    return Disputed(
+        claims, "has an incomplete copy: ", "The shards of one copy must agree on shard_world.");
+  }
+
+  // Every index below shard_world must be held equally often.
+  std::optional<Error> CheckCoverage(Holders world) const {
+    const int shard_world = world[0].shard_world;
+    std::map<size_t, int> indices_held;  // By how many hold them.
+    ForEachRun(world, &Holder::shard_rank, [&](Holders same) { ++indices_held[same.size()]; });
+    if (indices_held.begin()->second == shard_world) return std::nullopt;
+    if (auto error = OddShardWorld()) return error;
+
+    // Take the declared count as the right one if it fits at all, and else the commonest.
+    size_t usual = partition_.first.replicas;
+    if (!indices_held.contains(usual) && world.size() != usual * shard_world) {
+      usual = std::max_element(indices_held.begin(), indices_held.end(), [](auto& a, auto& b) {
+                return a.second < b.second;
+              })->first;
+    }
+    std::vector<int> doubled;
+    std::vector<Holder> doubled_holders;
+    std::vector<int> scarce;
+    int next = 0;
+    const auto missing_until = [&](int end) {
+      for (; next < end; ++next) scarce.push_back(next);
+      ++next;
+    };
+    ForEachRun(world, &Holder::shard_rank, [&](Holders same) {
+      missing_until(same[0].shard_rank);
+      if (same.size() < usual) scarce.push_back(same[0].shard_rank);
+      if (same.size() <= usual) return;
+      doubled.push_back(same[0].shard_rank);
+      doubled_holders.insert(doubled_holders.end(), same.begin(), same.end());
+    });
+    missing_until(shard_world);
+
+    const std::string opening = "has shard_world=" + to_string(shard_world) + ", but ";
+    const std::string lack =
+        usual == 1 ? "nobody holds " + Shards(scarce)
+                   : "fewer than " + to_string(usual) + " ranks hold " + Shards(scarce);
+    const std::string rule = ". Each shard_rank from 0 to " + to_string(shard_world - 1) +
+                             " must be declared " + Times(usual) + ".";
+    if (doubled.empty()) {
+      return Shortfall(opening + lack + "; the partition is declared by ",
+                       usual * shard_world - world.size(), rule);
+    }
+    std::vector<int> ranks = RanksOf(doubled_holders, group_ranks_);
+    std::string message = opening + Shards(doubled) + (doubled.size() == 1 ? " is" : " are") +
+                          " declared more than " + Times(usual) + ", by " + roster_.Name(ranks) +
+                          (scarce.empty() ? "" : ", and " + lack);
+    return Wrong(message + rule, std::move(ranks));
+  }
+
+  // Holders of one index own equally many elements, and the indices total the shape.
+  std::optional<Error> CheckElements(Holders world) const {
+    std::optional<Error> error;
+    int64_t total = 0;
+    ForEachRun(world, &Holder::shard_rank, [&](Holders same) {
+      total += same[0].elements;
+      const auto differs = [&](const Holder& h) { return h.elements != same[0].elements; };
+      if (error || std::none_of(same.begin(), same.end(), differs)) return;
+      RanksByClaim claims;
+      for (const Holder& h : same) {
+        claims.Add("elements=" + to_string(h.elements), group_ranks_[h.member]);
+      }
+      error = Disputed(claims,
+                       "has copies of shard " + to_string(same[0].shard_rank) + " of " +
+                           to_string(same[0].shard_world) + " that differ in size: ",
+                       "Holders of one shard must own the same elements.");
+    });
+    const int64_t expected = TotalElements(partition_.first);
+    if (error || total == expected) return error;
+    std::vector<int> ranks = RanksOf(world, group_ranks_);
+    std::string message = "has the shape " + FormatShape(partition_.first.shape) + ", which is " +
+                          to_string(expected) +
+                          " elements, but with shard_world=" + to_string(world[0].shard_world) +
+                          " one copy on " + roster_.Name(ranks) + " has " + to_string(total) +
+                          ". Give as `elements` what each shard owns, without padding.";
+    return Wrong(std::move(message), std::move(ranks));
+  }
+
+  std::optional<Error> CheckCopies(size_t copies) const {
+    const auto replicas = static_cast<size_t>(partition_.first.replicas);
+    if (copies == replicas) return std::nullopt;
+    const std::string opening =
+        "declares replicas=" + to_string(replicas) + " but " + to_string(copies) +
+        (copies == 1 ? " complete copy is" : " complete copies are") + " held, by ";
+    if (copies < replicas) {
+      return Shortfall(opening, (replicas - copies) * partition_.holders[0].shard_world,
+                       ". Declare it on every rank that holds it, or declare replicas=" +
+                           to_string(copies) + ".");
+    }
+    std::vector<int> ranks = RanksOf(partition_.holders, group_ranks_);
+    std::string message = opening + roster_.Name(ranks) +
+                          ". If they are copies, declare replicas=" + to_string(copies) +
+                          "; if they are different slices, give them different names.";
+    return Wrong(std::move(message), std::move(ranks));
+  }
+
+  // `lacking` more holders are needed. If just so many members hold nothing, they are suspects too.
+  Error Shortfall(const std::string& opening, size_t lacking, const std::string& remedy) const {
+    std::vector<int> ranks = RanksOf(partition_.holders, group_ranks_);
+    std::string message = opening + roster_.Name(ranks);
+    if (ranks.size() + lacking == group_ranks_.size()) {
+      std::vector<int> absent;
+      std::set_difference(group_ranks_.begin(), group_ranks_.end(), ranks.begin(), ranks.end(),
+                          std::back_inserter(absent));
+      message += ", and not by " + roster_.Name(absent);
+      if (absent.size() == ranks.size()) {
+        ranks.assign(group_ranks_.begin(), group_ranks_.end());
+      } else if (absent.size() < ranks.size()) {
+        ranks = std::move(absent);
+      }
+    }
+    return Wrong(message + remedy, std::move(ranks));
+  }
+
+  const DeclaredPartition& partition_;
+  std::span<const int> group_ranks_;
+  const Roster& roster_;
+};
+
+}  // namespace
+
+std::optional<Error> CheckPartition(const DeclaredPartition& partition,
+                                    std::span<const int> group_ranks, const Roster& roster) {
+  return Rules(partition, group_ranks, roster).Check();
+}
+
+}  // namespace gradcoord::server

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "gradcoord/core/error.h"
+#include "gradcoord/core/shard.h"
+#include "operations/partition.h"
+#include "rounds/roster.h"
+
+namespace gradcoord::server {
+
+// All that a group's members declared under one name.
+struct DeclaredPartition {
+  Shard first;                  // The first to arrive,
+  std::vector<Holder> holders;  // those that agree with it on shape, replicas and frozen,
+  std::vector<std::pair<int, Shard>> dissenters;  // and the other members, with their shards.
+};
+
+// The rule of a layout that the partition breaks, or nothing. Its holders are sorted as in
+// ComparedPartition. The message goes on from "partition NAME ".
+std::optional<Error> CheckPartition(const DeclaredPartition& partition,
+                                    std::span<const int> group_ranks, const Roster& roster);
+
+}  // namespace gradcoord::server

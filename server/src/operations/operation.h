@@ -1,0 +1,74 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "budget.h"
+#include "gradcoord/core/error.h"
+#include "operations/layouts.h"
+#include "operations/signature.h"
+#include "rounds/roster.h"
+
+namespace gradcoord::server {
+
+// The group that a round belongs to, as its operation sees it.
+struct GroupContext {
+  Roster& roster;
+  Budget& budget;
+  std::string title;       // `job "run1"`, or `group "data0" of job "run1"`.
+  std::vector<int> ranks;  // Ascending. A member is an index into them.
+  Layouts layouts;
+};
+
+// Why one member's part of a round cannot be used. It fails the round in that member's name.
+struct Fault {
+  std::string reason;
+  ErrorKind kind = ErrorKind::kArgument;
+};
+
+struct Outcome {
+  std::optional<Error> error;
+  // One for all members, or one for each. Neither these nor an error: ask for the shard sums.
+  std::vector<v1::Result> results;
+};
+
+// The arithmetic of one round, over contributions with one signature. It folds each in as it comes,
+// and the order does not matter. After a Fault it is never finished.
+class Operation {
+ public:
+  virtual ~Operation() = default;
+
+  virtual std::optional<Fault> Add(int member, const v1::Contribution& contribution) = 0;
+
+  // Called when every member has been added, and again when all have answered an inquiry.
+  virtual Outcome Finish() = 0;
+
+  // Whether the members so far disagree on something that the signature does not cover, and how.
+  // The round then fails as for a mismatch, and is never finished.
+  virtual bool disputed() const { return false; }
+  virtual Error DisputeError() const { return {}; }
+
+  virtual std::optional<Fault> AddShardSums(int /*member*/, const v1::ShardSums& /*sums*/) {
+    return std::nullopt;
+  }
+};
+
+std::unique_ptr<Operation> MakeBarrier();
+std::unique_ptr<Operation> MakeAllReduce(const Signature& signature, GroupContext& group);
+std::unique_ptr<Operation> MakeAllGather(const Signature& signature, GroupContext& group);
+std::unique_ptr<Operation> MakeDeclare(GroupContext& group);
+std::unique_ptr<Operation> MakeStep(const Signature& signature, GroupContext& group);
+std::unique_ptr<Operation> MakeCompleteLoss(GroupContext& group);
+std::unique_ptr<Operation> MakeAgreeScope(GroupContext& group);
+
+// Grows `memory`, or gives the Fault of the contribution that does not fit.
+inline std::optional<Fault> Reserve(Reservation& memory, size_t bytes) {
+  const Budget* refuser = memory.Grow(bytes);
+  if (refuser == nullptr) return std::nullopt;
+  return Fault{refuser->Refusal()};
+}
+
+}  // namespace gradcoord::server

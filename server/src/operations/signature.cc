@@ -1,0 +1,157 @@
+#include "operations/signature.h"
+
+#include <functional>
+#include <map>
+#include <string_view>
+#include <vector>
+
+#include "gradcoord/core/arguments.h"
+#include "gradcoord/core/text.h"
+#include "gradcoord/proto/convert.h"
+#include "operations/ranks_by_claim.h"
+
+namespace gradcoord::server {
+namespace {
+
+using std::to_string;
+using Call = v1::Contribution::CallCase;
+
+// One "name=value" for every field, in a fixed order.
+std::vector<std::string> Fields(const Signature& signature) {
+  constexpr const char* kReductions[] = {"", "sum", "max", "min"};
+  constexpr const char* kChecks[] = {"error", "warn", "off"};
+  const StepSettings& settings = signature.settings;
+  return {
+      "tag=" + Quote(signature.tag),
+      std::string("reduction=") + kReductions[signature.reduction],
+      "length=" + to_string(signature.length),
+      "layout=" + to_string(signature.layout),
+      "step=" + (settings.step ? to_string(*settings.step) : "none"),
+      "max_norm=" + (settings.max_norm ? FormatNumber(*settings.max_norm) : "none"),
+      "epsilon=" + FormatNumber(settings.epsilon + 0.0),  // The sum turns -0 into 0.
+      "loss_scale=" + FormatNumber(settings.loss_scale),
+      "loss_replicas=" + to_string(settings.loss_replicas),
+      std::string("replica_check=") + kChecks[static_cast<int>(settings.replica_check)],
+      "replica_tolerance=" + FormatNumber(settings.replica_tolerance + 0.0),
+      "divisor=" + (settings.divisor ? to_string(*settings.divisor) : "none"),
+      "ranks=[" + signature.ranks + "]",
+  };
+}
+
+std::string Claim(const Signature& signature) {
+  std::string claim = signature.call + to_string(signature.ranks_hash) + " " + signature.tag;
+  for (const std::string& field : Fields(signature)) claim += "\n" + field;
+  return claim;
+}
+
+// The call with its tag, and the fields in which it differs from the same call on other ranks.
+std::string Show(const Signature& signature, const std::vector<const Signature*>& rivals) {
+  const std::vector<std::string> fields = Fields(signature);
+  std::vector<bool> shown(fields.size());
+  shown[0] = !signature.tag.empty();
+  for (const Signature* rival : rivals) {
+    if (rival->call != signature.call) continue;
+    const std::vector<std::string> theirs = Fields(*rival);
+    for (size_t i = 0; i < fields.size(); ++i) shown[i] = shown[i] || theirs[i] != fields[i];
+    shown.back() = shown.back() || rival->ranks_hash != signature.ranks_hash;
+  }
+  std::string arguments;
+  for (size_t i = 0; i < fields.size(); ++i) {
+    if (shown[i]) arguments += (arguments.empty() ? "" : ", ") + fields[i];
+  }
+  return signature.call + ("(" + Printable(arguments, 180) + ")");
+}
+
+}  // namespace
+
+const char* CallName(const v1::Contribution& contribution) {
+  switch (contribution.call_case()) {
+    case Call::kFailure:
+      return "abort";
+    case Call::kBarrier:
+      return "barrier";
+    case Call::kAllReduce:
+      return "all_reduce";
+    case Call::kAllGather:
+      return "all_gather";
+    case Call::kDeclare:
+      return "declare";
+    case Call::kOpenGroup:
+      return "group";
+    case Call::kCompleteLoss:
+      return "complete_loss";
+    case Call::kAgreeScope:
+      return "agree_scope";
+    case Call::kStep:
+      if (contribution.step().mode() == v1::STEP_MODE_MEASURE) return "measure";
+      if (contribution.step().mode() == v1::STEP_MODE_CLIP) return "clip";
+      if (contribution.step().mode() == v1::STEP_MODE_FINISH) return "finish_step";
+      break;
+    case Call::CALL_NOT_SET:
+      break;
+  }
+  return "unknown";
+}
+
+std::optional<std::string> ReadSignature(const v1::Contribution& contribution,
+                                         Signature& signature) {
+  signature.call = CallName(contribution);
+  if (signature.call == std::string_view("unknown")) {
+    return "it made a call that this coordinator does not know; is the coordinator older?";
+  }
+  signature.length =
+      contribution.all_reduce().values_size() + contribution.all_gather().values_size();
+  if (auto problem = CheckScalars(contribution.tag(), signature.length)) return problem;
+  signature.tag = contribution.tag();
+  switch (contribution.call_case()) {
+    case Call::kAllReduce: {
+      const v1::Reduction reduction = contribution.all_reduce().reduction();
+      if (reduction < v1::REDUCTION_SUM || reduction > v1::REDUCTION_MIN) {
+        return "the reduction must be sum, max or min";
+      }
+      signature.reduction = reduction;
+      return std::nullopt;
+    }
+    case Call::kStep:
+      signature.layout = contribution.step().layout();
+      signature.settings = proto::Decode(contribution.step().settings());
+      return CheckSettings(signature.settings);
+    case Call::kOpenGroup: {
+      const auto& ranks = contribution.open_group().ranks();
+      signature.ranks = FormatRuns({ranks.data(), static_cast<size_t>(ranks.size())});
+      signature.ranks_hash = std::hash<std::string_view>()(
+          {reinterpret_cast<const char*>(ranks.data()), ranks.size() * sizeof(int32_t)});
+      return std::nullopt;
+    }
+    default:
+      return std::nullopt;
+  }
+}
+
+Error ExplainMismatch(const std::string& round, const Roster& roster, const Signature& first,
+                      std::span<const int> first_ranks,
+                      std::span<const std::pair<int, Signature>> others) {
+  RanksByClaim claims;
+  std::map<std::string, const Signature*> signatures;
+  const std::string first_claim = Claim(first);
+  signatures[first_claim] = &first;
+  for (const int rank : first_ranks) claims.Add(first_claim, rank);
+  for (const auto& [rank, signature] : others) {
+    claims.Add(signatures.emplace(Claim(signature), &signature).first->first, rank);
+  }
+
+  const std::vector<RanksByClaim::Entry> sorted = claims.Sorted();
+  const std::vector<const Signature*> rivals = {signatures[sorted[0].claim],
+                                                signatures[sorted[1 % sorted.size()].claim],
+                                                signatures[sorted.back().claim]};
+  const std::string story = RanksByClaim::Tell(sorted, [&](const RanksByClaim::Entry& entry) {
+    return roster.Name(entry.ranks) + " called " + Show(*signatures[entry.claim], rivals);
+  });
+  return {ErrorKind::kOrder,
+          "ranks disagree on " + round + ": " + story +
+              ". Every rank must make the same calls, in the same order, with the same settings; "
+              "look for a branch or a value that depends on the rank.",
+          RanksByClaim::AtFault(sorted)};
+}
+
+}  // namespace gradcoord::server

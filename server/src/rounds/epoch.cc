@@ -1,0 +1,225 @@
+#include "rounds/epoch.h"
+
+#include <numeric>
+#include <utility>
+
+#include "gradcoord/core/arguments.h"
+#include "gradcoord/core/text.h"
+#include "gradcoord/proto/convert.h"
+#include "rounds/waits.h"
+
+namespace gradcoord::server {
+
+Epoch::Epoch(Roster roster, const Config& config, Budget& budget)
+    : roster_(std::move(roster)), config_(config), budget_(budget), keys_(roster_, budget) {
+  std::vector<int> ranks(roster_.size());
+  std::iota(ranks.begin(), ranks.end(), 0);
+  groups_[""] = std::make_unique<Group>("", std::move(ranks), roster_, budget_, config_.settle);
+}
+
+bool Epoch::Restore(const Recovery& recovery, Time now) {
+  roster_.turnover().ending = recovery.ending();
+  bool whole = true;
+  for (const auto& [name, recalled] : recovery.groups()) {
+    if (!name.empty()) {
+      if (recalled.ranks.empty()) continue;
+      if (groups_.size() > kMaxGroups ||
+          budget_.Refuser(Group::BytesFor(recalled.ranks.size())) != nullptr) {
+        whole = false;
+        continue;
+      }
+      groups_[name] =
+          std::make_unique<Group>(name, std::vector(recalled.ranks.begin(), recalled.ranks.end()),
+                                  roster_, budget_, config_.settle);
+    }
+    Group& group = *groups_[name];
+    whole = group.Restore(recalled) && whole;
+    if (recalled.failure) group.Fail(std::make_shared<const Error>(*recalled.failure), now);
+  }
+  for (const auto& [key, entry] : recovery.keys()) {
+    whole = !keys_.Set(entry.rank, key, entry.value) && whole;
+  }
+  return whole;
+}
+
+void Epoch::Contribute(int rank, const v1::Contribution& contribution, Time now) {
+  Group* group = nullptr;
+  if (auto error = Resolve(rank, contribution, group)) {
+    return roster_.Send(rank, ErrorResult(contribution.round(), *error));
+  }
+  if (roster_.turnover().ending && contribution.boundary() && group == &world() &&
+      contribution.round().sequence() == group->sequence()) {
+    Fail(PastTheBoundary(), now);
+  }
+  group->Contribute(rank, contribution, now);
+  FollowUp(now);
+}
+
+void Epoch::AddShardSums(int rank, const v1::ShardSums& sums, Time now) {
+  const auto found = groups_.find(sums.round().group());
+  if (found == groups_.end() || !found->second->Has(rank)) return;
+  found->second->AddShardSums(rank, sums, now);
+  FollowUp(now);
+}
+
+void Epoch::HandleKey(int rank, const v1::KeyRequest& request) {
+  if (const Error* error = world().failure()) {
+    return roster_.Send(rank, KeyError(request.id(), *error));
+  }
+  keys_.Handle(rank, request);
+  if (auto error = world().NextError(rank)) keys_.FailWait(rank, *error);
+}
+
+void Epoch::Leave(int rank, Time now) {
+  for (auto& [name, group] : groups_) {
+    if (group->Has(rank)) group->OnLeave(rank, now);
+  }
+  FollowUp(now);
+}
+
+void Epoch::Attach(int rank, StreamId stream) {
+  roster_[rank].stream = stream;
+  for (auto& [name, group] : groups_) {
+    if (!group->Has(rank)) continue;
+    group->RepeatAlarms(rank);
+    if (group->failure() != nullptr && group->failure() != failure()) {
+      roster_.Send(rank, Alarm(v1::Alarm::SCOPE_GROUP, name, *group->failure()));
+    }
+  }
+  if (failure_) roster_.Send(rank, Alarm(v1::Alarm::SCOPE_EPOCH, "", *failure_));
+}
+
+void Epoch::Tick(Time now) {
+  if (failure_) return;
+  for (auto& [name, group] : groups_) group->Tick(now);
+  WatchWaits(now);
+  ReleaseKeyWaiters();
+}
+
+void Epoch::Fail(Error error, Time now) {
+  if (failure_) return;
+  roster_.ReportFailure(error);
+  failure_ = std::make_shared<const Error>(std::move(error));
+  const Message alarm = Alarm(v1::Alarm::SCOPE_EPOCH, "", *failure_);
+  for (int rank = 0; rank < roster_.size(); ++rank) roster_.Send(rank, alarm);
+  for (auto& [name, group] : groups_) group->Fail(failure_, now);
+  ReleaseKeyWaiters();
+}
+
+void Epoch::ReportGroups(Time now, size_t& room, v1::JobStatus& status) const {
+  for (const auto& [name, group] : groups_) {
+    if (room == 0) return status.set_truncated(true);
+    v1::GroupStatus& report = *status.add_groups();
+    group->Report(now, report);
+    room -= std::min(room, report.ByteSizeLong());
+  }
+}
+
+std::optional<Error> Epoch::Resolve(int rank, const v1::Contribution& contribution, Group*& group) {
+  const std::string& name = contribution.round().group();
+  const auto found = groups_.find(name);
+  group = found == groups_.end() ? nullptr : found->second.get();
+  const auto refuse = [&](ErrorKind kind, const std::string& problem) {
+    return Error{kind,
+                 roster_.Name(rank) + " cannot use group " + Quote(name) + " of job " +
+                     Quote(roster_.job()) + ": " + problem + ".",
+                 {rank}};
+  };
+  const bool member = group != nullptr && group->Has(rank);
+  if (!member && group != nullptr && group->failure() != nullptr) return *group->failure();
+  if (!member && failure_) return *failure_;
+  if (!contribution.has_open_group()) {
+    // While it opens, a group's members can still change, which no other call allows for.
+    if (member && (!group->opening() || group->failure() != nullptr)) return std::nullopt;
+    return refuse(ErrorKind::kOrder, "it has not opened that group in this epoch");
+  }
+
+  const auto& listed = contribution.open_group().ranks();
+  const std::span<const int> ranks(listed.data(), listed.size());
+  if (auto problem = CheckGroup(name, ranks, rank, roster_.size())) {
+    return refuse(ErrorKind::kArgument, *problem);
+  }
+  if (contribution.round().sequence() != 1) {
+    return refuse(ErrorKind::kOrder, "a group is opened in its first round");
+  }
+  if (group != nullptr && (!group->opening() || group->failure() != nullptr)) {
+    if (member) return std::nullopt;
+    return refuse(ErrorKind::kOrder, "it gave " + FormatRanks(ranks) + ", but " +
+                                         FormatRanks(group->ranks()) +
+                                         " already have that name. Give each group its own");
+  }
+  if (!member || ranks.size() != group->ranks().size()) {
+    if (const Budget* refuser = budget_.Refuser(Group::BytesFor(ranks.size()))) {
+      return refuse(ErrorKind::kArgument, refuser->Refusal());
+    }
+  }
+  if (group != nullptr) {
+    group->Admit(ranks);
+  } else if (groups_.size() > kMaxGroups) {
+    return refuse(ErrorKind::kArgument,
+                  "the limit is " + std::to_string(kMaxGroups) + " groups in an epoch");
+  } else {
+    groups_[name] = std::make_unique<Group>(name, std::vector<int>(ranks.begin(), ranks.end()),
+                                            roster_, budget_, config_.settle);
+    group = groups_[name].get();
+  }
+  return std::nullopt;
+}
+
+Message Epoch::Alarm(v1::Alarm::Scope scope, const std::string& group, const Error& error) const {
+  v1::RoundId round;
+  round.set_epoch(number());
+  round.set_group(group);
+  v1::Error encoded;
+  proto::Encode(error, encoded);
+  return AlarmMessage(scope, round, encoded);
+}
+
+void Epoch::WatchWaits(Time now) {
+  std::vector<Group*> blocked;
+  for (auto& [name, group] : groups_) {
+    if (group->blocked()) blocked.push_back(group.get());
+  }
+  if (auto deadlock = FindDeadlock(blocked, roster_)) return Fail(*std::move(deadlock), now);
+  for (Group* group : blocked) {
+    const Time age = group->age(now);
+    if (age >= config_.stall_timeout) return Fail(ExplainStall(*group, roster_, now), now);
+    if (age < config_.stall_warning || !group->MarkWarned()) continue;
+    auto message = NewMessage();
+    v1::Warning& warning = *message->mutable_warning();
+    const Error stall = ExplainStall(*group, roster_, now);
+    proto::Encode(stall, *warning.mutable_stall());
+    const std::vector<int> waiting = group->members().WaitingRanks();
+    if (!waiting.empty()) warning.set_first_waiting_rank(waiting[0]);
+    roster_.ReportWarning(stall);
+    for (const int rank : waiting) roster_.Send(rank, message);
+  }
+}
+
+Error Epoch::PastTheBoundary() const {
+  const std::vector<int>& leaving = roster_.turnover().leaving;
+  return {ErrorKind::kMembershipChanged,
+          "epoch " + std::to_string(number()) + " of job " + Quote(roster_.job()) +
+              " ended with its last step: " +
+              (leaving.empty() ? "its members change" : roster_.Name(leaving) + " asked to leave") +
+              ". Call rejoin.",
+          leaving};
+}
+
+void Epoch::FollowUp(Time now) {
+  if (auto desertion = std::exchange(roster_.turnover().desertion, std::nullopt)) {
+    Fail(*std::move(desertion), now);
+  }
+  ReleaseKeyWaiters();
+}
+
+// The keys belong to the group of all ranks. After a failure there, one may never be set.
+void Epoch::ReleaseKeyWaiters() {
+  const bool round_ended = std::exchange(world_sequence_, world().sequence()) != world().sequence();
+  if (!round_ended && world().failure() == nullptr) return;
+  for (const int rank : keys_.WaitingRanks()) {
+    if (auto error = world().NextError(rank)) keys_.FailWait(rank, *error);
+  }
+}
+
+}  // namespace gradcoord::server

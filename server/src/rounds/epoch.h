@@ -1,0 +1,74 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "budget.h"
+#include "gradcoord/server/config.h"
+#include "rounds/group.h"
+#include "rounds/key_store.h"
+#include "rounds/roster.h"
+#include "takeover/recovery.h"
+
+namespace gradcoord::server {
+
+// A job while its members stay the same: their groups, their keys, and the failure that ends it.
+class Epoch {
+ public:
+  static constexpr size_t kMaxGroups = 16384;
+
+  Epoch(Roster roster, const Config& config, Budget& budget);
+  Epoch(const Epoch&) = delete;
+  Epoch& operator=(const Epoch&) = delete;
+
+  Roster& roster() { return roster_; }
+  const Roster& roster() const { return roster_; }
+  uint64_t number() const { return roster_.epoch(); }
+  const Error* failure() const { return failure_.get(); }
+
+  bool over() const { return failure_ != nullptr || roster_.turnover().ending; }
+  uint64_t rounds() const { return groups_.begin()->second->sequence() - 1; }  // Of all ranks.
+
+  // Continues a new epoch from what its members replayed. Returns whether all of it could be used.
+  bool Restore(const Recovery& recovery, Time now);
+
+  // These take a rank that is present, and a message that names this epoch.
+  void Contribute(int rank, const v1::Contribution& contribution, Time now);
+  void AddShardSums(int rank, const v1::ShardSums& sums, Time now);
+  void HandleKey(int rank, const v1::KeyRequest& request);
+  void Leave(int rank, Time now);
+
+  // Gives the rank a new stream, and repeats the alarms that the old one may have lost.
+  void Attach(int rank, StreamId stream);
+
+  void Tick(Time now);
+
+  // Fails every group that has not failed already, and tells every rank.
+  void Fail(Error error, Time now);
+
+  // Adds groups to `status` while `room` bytes remain.
+  void ReportGroups(Time now, size_t& room, v1::JobStatus& status) const;
+
+ private:
+  Group& world() { return *groups_.begin()->second; }
+  // Finds or makes the group that the contribution is for, or says why the caller has none.
+  std::optional<Error> Resolve(int rank, const v1::Contribution& contribution, Group*& group);
+  Message Alarm(v1::Alarm::Scope scope, const std::string& group, const Error& error) const;
+  void WatchWaits(Time now);
+  Error PastTheBoundary() const;
+  void FollowUp(Time now);
+  void ReleaseKeyWaiters();
+
+  Roster roster_;
+  const Config& config_;
+  Budget& budget_;
+  std::map<std::string, std::unique_ptr<Group>> groups_;  // The empty name comes first.
+  KeyStore keys_;
+  uint64_t world_sequence_ = 0;  // When the waits for keys were last looked at.
+  std::shared_ptr<const Error> failure_;
+};
+
+}  // namespace gradcoord::server

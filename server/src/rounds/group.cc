@@ -1,0 +1,315 @@
+#include "rounds/group.h"
+
+#include <functional>
+#include <utility>
+
+#include "gradcoord/core/text.h"
+#include "gradcoord/proto/convert.h"
+#include "operations/ranks_by_claim.h"
+#include "rounds/waits.h"
+#include "takeover/rebuild.h"
+
+namespace gradcoord::server {
+namespace {
+
+using std::to_string;
+
+std::string Title(const std::string& group, const std::string& job) {
+  return (group.empty() ? "" : "group " + Quote(group) + " of ") + "job " + Quote(job);
+}
+
+}  // namespace
+
+Group::Group(std::string name, std::vector<int> ranks, Roster& roster, Budget& budget, Time settle)
+    : name_(std::move(name)),
+      settle_(settle),
+      memory_(budget),
+      context_{roster, budget, Title(name_, roster.job()), std::move(ranks), {}},
+      members_(context_),
+      answers_(budget),
+      history_(roster, name_.empty()) {
+  memory_.Force(BytesFor(members_.size()));
+}
+
+void Group::Admit(std::span<const int> ascending) {
+  if (members_.Admit(ascending)) memory_.Force(BytesFor(members_.size()) - memory_.bytes());
+}
+
+bool Group::Restore(const RecalledGroup& recalled) {
+  RebuiltRounds rounds = Rebuild(recalled, context_);
+  answers_.StartAt(rounds.first);
+  for (auto& results : rounds.results) answers_.Add(ToMessages(std::move(results)));
+  history_.Resume(sequence() - 1);
+
+  bool consistent = true;
+  for (int member = 0; member < members_.size(); ++member) {
+    const auto found = recalled.members.find(ranks()[member]);
+    const uint64_t answered = found == recalled.members.end() ? 0 : found->second.answered;
+    const bool present = context_.roster[ranks()[member]].state == Peer::State::kPresent;
+    const bool served = answered + 1 >= rounds.first;
+    consistent = consistent && (served || !present);
+    members_.Enter(member, served && present ? answered : sequence() - 1, 0);
+  }
+  DropFetchedAnswers();
+  return consistent;
+}
+
+void Group::Contribute(int rank, const v1::Contribution& contribution, Time now) {
+  const int member = members_.IndexOf(rank);
+  const v1::RoundId& round = contribution.round();
+  const uint64_t expected = members_[member].entered + 1;
+  const size_t fingerprint = std::hash<std::string>()(contribution.SerializeAsString());
+  if (round.sequence() < expected) return Retry(member, contribution, fingerprint, now);
+  // The round failed without this member, or before a takeover its result reached only others.
+  if (round.sequence() == expected && expected < sequence()) {
+    Enter(member, contribution, fingerprint);
+    return context_.roster.Send(rank, answers_.For(member, expected));
+  }
+  if (failure_) return context_.roster.Send(rank, ErrorResult(round, *failure_));
+  if (context_.roster[rank].waiting) {
+    return Reject(rank, round, "entered it while still waiting in another", now);
+  }
+  if (round.sequence() != expected) {
+    return Reject(rank, round, "skipped round " + to_string(expected), now);
+  }
+
+  if (!open_) {
+    open_ = std::make_unique<Round>(context_, now);
+    members_.Open(sequence());
+  }
+  Enter(member, contribution, fingerprint);
+  context_.roster[rank].waiting = true;
+  open_->Add(member, contribution, now);
+  Advance(now);
+}
+
+void Group::AddShardSums(int rank, const v1::ShardSums& sums, Time now) {
+  const int member = members_.IndexOf(rank);
+  if (!members_[member].owes_sums || sums.round().sequence() != sequence()) return;
+  members_.OnSums(member);
+  open_->AddShardSums(member, sums);
+  Advance(now);
+}
+
+void Group::OnLeave(int rank, Time now) {
+  if (members_.OnLeave(members_.IndexOf(rank))) Advance(now);
+}
+
+void Group::RepeatAlarms(int rank) {
+  const int member = members_.IndexOf(rank);
+  for (uint64_t missed = members_[member].entered + 1; missed < sequence(); ++missed) {
+    const v1::Result& result = answers_.For(member, missed)->result();
+    if (!result.has_error()) continue;
+    context_.roster.Send(rank, AlarmMessage(v1::Alarm::SCOPE_ROUND, Id(missed), result.error()));
+  }
+}
+
+std::optional<Error> Group::NextError(int rank) const {
+  const int member = members_.IndexOf(rank);
+  const uint64_t next = members_[member].entered + 1;
+  if (next < sequence()) {
+    const v1::Result& result = answers_.For(member, next)->result();
+    if (result.has_error()) return proto::Decode(result.error());
+  }
+  return failure_ ? std::optional(*failure_) : std::nullopt;
+}
+
+void Group::Tick(Time now) {
+  if (open_ && open_->doomed_since() && now - *open_->doomed_since() >= settle_)
+    FailDoomedRound(now);
+}
+
+void Group::Fail(const std::shared_ptr<const Error>& error, Time now) {
+  if (failure_) return;
+  failure_ = error;
+  if (open_) Release({ErrorResult(Id(sequence()), *error)}, error->kind, now);
+  context_.layouts.Clear();
+}
+
+std::string Group::NameOpenRound() const {
+  const Signature& signature = open_->signature();
+  return NameRound(sequence()) + " (" + signature.call +
+         (signature.tag.empty() ? "" : " " + Quote(signature.tag)) + ")";
+}
+
+std::string Group::NameRound(uint64_t sequence) const {
+  return "round " + to_string(sequence) + " of " + context_.title;
+}
+
+void Group::Report(Time now, v1::GroupStatus& status) const {
+  status.set_name(name_);
+  status.mutable_ranks()->Assign(ranks().begin(), ranks().end());
+  if (failure_) proto::Encode(*failure_, *status.mutable_failure());
+  history_.Report(status);
+  if (!open_) return;
+  v1::GroupStatus::OpenRound& round = *status.mutable_open_round();
+  round.set_sequence(sequence());
+  round.set_call(open_->signature().call);
+  round.set_tag(open_->signature().tag);
+  round.set_age_ms(std::chrono::duration_cast<std::chrono::milliseconds>(age(now)).count());
+  for (const int rank : members_.WaitingRanks()) round.add_waiting_ranks(rank);
+  for (const int rank : members_.MissingRanks()) round.add_missing_ranks(rank);
+}
+
+v1::RoundId Group::Id(uint64_t sequence) const {
+  v1::RoundId id;
+  id.set_epoch(context_.roster.epoch());
+  id.set_group(name_);
+  id.set_sequence(sequence);
+  return id;
+}
+
+Message Group::Inquiry() const {
+  auto message = NewMessage();
+  *message->mutable_inquiry()->mutable_round() = Id(sequence());
+  return message;
+}
+
+Answers::Messages Group::ToMessages(std::vector<v1::Result> results) const {
+  Answers::Messages messages;
+  for (v1::Result& result : results) {
+    auto message = NewMessage();
+    *result.mutable_round() = Id(sequence());
+    *message->mutable_result() = std::move(result);
+    messages.push_back(std::move(message));
+  }
+  return messages;
+}
+
+void Group::Retry(int member, const v1::Contribution& contribution, size_t fingerprint, Time now) {
+  const Members::Member& sender = members_[member];
+  const int rank = ranks()[member];
+  const v1::RoundId& round = contribution.round();
+  if (round.sequence() < sender.entered || round.sequence() == 0) {
+    const Error stale{ErrorKind::kOrder,
+                      NameRound(round.sequence()) + " is over: rank " + to_string(rank) +
+                          "'s next round there is " + to_string(sender.entered + 1) + ".",
+                      {rank}};
+    return context_.roster.Send(rank, ErrorResult(round, stale));
+  }
+  if (fingerprint != sender.fingerprint) {
+    return Reject(rank, round, "sent two different contributions to it", now);
+  }
+  if (round.sequence() < sequence()) {
+    context_.roster.Send(rank, answers_.For(member, round.sequence()));
+  } else if (failure_) {
+    context_.roster.Send(rank, ErrorResult(round, *failure_));
+  } else if (sender.owes_sums) {
+    context_.roster.Send(rank, Inquiry());
+  }
+}
+
+void Group::Enter(int member, const v1::Contribution& contribution, size_t fingerprint) {
+  members_.Enter(member, contribution.round().sequence(), fingerprint);
+  Peer& peer = context_.roster[ranks()[member]];
+  if (peer.waiting) return;  // Keep the round that it waits in.
+  peer.last_group = this;
+  peer.last_sequence = contribution.round().sequence();
+  peer.last_call = CallName(contribution);
+}
+
+void Group::Reject(int rank, const v1::RoundId& round, const std::string& deed, Time now) {
+  const bool answered_with_the_rest = open_ && round.sequence() == sequence() &&
+                                      members_[members_.IndexOf(rank)].entered == sequence();
+  FailAndAlarm({ErrorKind::kOrder,
+                NameRound(round.sequence()) + " is out of order: " + context_.roster.Name(rank) +
+                    " " + deed +
+                    ". A rank enters one round at a time, in sequence, and a retry must repeat its "
+                    "contribution exactly.",
+                {rank}},
+               now);
+  if (!answered_with_the_rest) context_.roster.Send(rank, ErrorResult(round, *failure_));
+}
+
+void Group::Advance(Time now) {
+  Turnover& turnover = context_.roster.turnover();
+  if (members_.gone() > 0 && (turnover.elastic || turnover.ending)) {
+    turnover.desertion = ExplainDesertion(*this, context_.roster);
+  } else if (!open_->has_mismatch() && !open_->has_fault() && members_.gone() == 0) {
+    if (members_.missing() == 0) Complete(now);
+  } else if (members_.missing() == members_.gone()) {
+    FailDoomedRound(now);
+  } else {
+    open_->MarkDoomed(now);  // Hearing from the rest tells who is the odd one.
+  }
+}
+
+void Group::Complete(Time now) {
+  Outcome outcome = open_->Finish();
+  if (outcome.error) return FailRound(*outcome.error, now);
+  if (outcome.results.empty()) {
+    const Message inquiry = Inquiry();
+    members_.AskForSums();
+    for (const int rank : ranks()) context_.roster.Send(rank, inquiry);
+    return Advance(now);
+  }
+  Turnover& turnover = context_.roster.turnover();
+  if (name_.empty() && open_->boundary() && (turnover.newcomers > 0 || !open_->leaving().empty())) {
+    turnover.ending = true;
+    turnover.leaving = Ascending(open_->leaving());
+  }
+  for (v1::Result& result : outcome.results) result.set_ending(turnover.ending);
+  End(ToMessages(std::move(outcome.results)), std::nullopt, now);
+}
+
+void Group::FailDoomedRound(Time now) {
+  const std::string round = NameRound(sequence());
+  if (open_->has_mismatch()) return FailAndAlarm(open_->MismatchError(round), now);
+  if (members_.gone() > 0) return FailAndAlarm(ExplainLeftEarly(*this, context_.roster), now);
+  if (opening()) return FailAndAlarm(open_->FaultError(round), now);
+  DropFetchedAnswers();
+  if (members_.missing() == 0 || CanEndEarly()) FailRound(open_->FaultError(round), now);
+}
+
+// A round that ends early leaves its error behind for the absent. BytesFor covers the first.
+bool Group::CanEndEarly() const {
+  if (answers_.kept() <= 1) return true;
+  return answers_.kept() < kRetainedRounds &&
+         context_.budget.Refuser(BytesFor(members_.size())) == nullptr;
+}
+
+void Group::FailRound(const Error& error, Time now) {
+  context_.roster.ReportFailure(error);
+  const Message result = ErrorResult(Id(sequence()), error);
+  const Message alarm =
+      AlarmMessage(v1::Alarm::SCOPE_ROUND, Id(sequence()), result->result().error());
+  for (int member = 0; member < members_.size(); ++member) {
+    if (members_[member].entered < sequence()) context_.roster.Send(ranks()[member], alarm);
+  }
+  End({result}, error.kind, now);
+}
+
+void Group::FailAndAlarm(Error error, Time now) {
+  if (failure_) return;
+  context_.roster.ReportFailure(error);
+  v1::Error encoded;
+  proto::Encode(error, encoded);
+  const Message alarm = AlarmMessage(v1::Alarm::SCOPE_GROUP, Id(sequence()), encoded);
+  const auto shared = std::make_shared<const Error>(std::move(error));
+  for (const int rank : ranks()) {
+    context_.roster.Send(rank, alarm);
+    if (!context_.roster[rank].failure) context_.roster[rank].failure = shared;
+  }
+  Fail(shared, now);
+}
+
+void Group::End(Answers::Messages messages, std::optional<ErrorKind> error, Time now) {
+  Release(messages, error, now);
+  answers_.Add(std::move(messages));
+  DropFetchedAnswers();
+}
+
+// Answers those that wait in the open round, and closes it.
+void Group::Release(const Answers::Messages& messages, std::optional<ErrorKind> error, Time now) {
+  for (int member = 0; member < members_.size(); ++member) {
+    if (members_[member].entered != sequence()) continue;
+    context_.roster[ranks()[member]].waiting = false;
+    context_.roster.Send(ranks()[member], Answers::Of(messages, member));
+  }
+  context_.roster.CountRound();
+  history_.Add(sequence(), *open_, messages[0], error, now);
+  members_.Close();
+  open_.reset();
+}
+
+}  // namespace gradcoord::server

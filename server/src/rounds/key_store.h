@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <set>
+#include <string>
+#include <unordered_map>
+#include <utility>
+#include <vector>
+
+#include "budget.h"
+#include "gradcoord/core/error.h"
+#include "rounds/roster.h"
+
+namespace gradcoord::server {
+
+// An epoch's keys, from which a tensor engine bootstraps. A key is set once.
+class KeyStore {
+ public:
+  KeyStore(Roster& roster, Budget& budget) : roster_(roster), memory_(budget) {}
+
+  void Handle(int rank, const v1::KeyRequest& request);
+
+  // Says why it cannot, or nothing.
+  std::optional<std::string> Set(int rank, const std::string& key, const std::string& value);
+
+  std::vector<int> WaitingRanks() const;
+  void FailWait(int rank, const Error& error);  // If the rank waits.
+
+ private:
+  static constexpr size_t kEntryBytes = 320;  // Besides its key and value.
+
+  struct Entry {
+    Message message;
+    int rank;
+  };
+  struct Wait {
+    std::string key;
+    uint64_t id;
+  };
+
+  void Reply(int rank, uint64_t id, bool waiting);
+  void StopWaiting(int rank);
+
+  Roster& roster_;
+  Reservation memory_;
+  std::unordered_map<std::string, Entry> entries_;
+  std::map<int, Wait> waits_;                      // By rank,
+  std::set<std::pair<std::string, int>> waiters_;  // and by key.
+};
+
+Message KeyError(uint64_t id, const Error& error);
+
+}  // namespace gradcoord::server

@@ -1,0 +1,129 @@
+#include "rounds/waits.h"
+
+#include <algorithm>
+#include <string>
+#include <unordered_map>
+#include <unordered_set>
+#include <utility>
+#include <vector>
+
+#include "gradcoord/core/text.h"
+#include "operations/ranks_by_claim.h"
+
+namespace gradcoord::server {
+namespace {
+
+constexpr size_t kToldLinks = 4;
+
+// The blocked group, other than `from`, in which `rank` waits; or null.
+const Group* WaitsIn(int rank, const Group& from, const Roster& roster) {
+  const Peer& peer = roster[rank];
+  const bool elsewhere = peer.waiting && peer.last_group != &from && peer.last_group->blocked();
+  return elsewhere ? peer.last_group : nullptr;
+}
+
+// A group on the search's path. The last of `missing` is the rank being followed.
+struct Link {
+  const Group* group;
+  std::vector<int> missing;
+};
+
+Error TellCycle(std::span<const Link> cycle, const Roster& roster) {
+  std::string message = "ranks are deadlocked: " + roster.Name(cycle.back().missing.back());
+  std::vector<int> ranks;
+  for (size_t i = 0; i < cycle.size(); ++i) {
+    const int awaited = cycle[i].missing.back();
+    ranks.push_back(awaited);
+    if (i >= kToldLinks) continue;
+    message += (i == 0 ? " waits in " : ", which waits in ") + cycle[i].group->NameOpenRound() +
+               " for " +
+               (i + 1 < cycle.size() ? roster.Name(awaited) : "rank " + std::to_string(awaited));
+  }
+  if (cycle.size() > kToldLinks) {
+    message += ", and so on, in a cycle of " + std::to_string(cycle.size()) + " ranks";
+  }
+  return {ErrorKind::kOrder,
+          message + ". Ranks that share several groups must use them in the same order.",
+          Ascending(std::move(ranks))};
+}
+
+}  // namespace
+
+std::optional<Error> FindDeadlock(std::span<Group* const> blocked, const Roster& roster) {
+  if (blocked.size() < 2) return std::nullopt;
+  std::unordered_map<const Group*, bool> on_path;  // Every group seen so far.
+  std::vector<Link> path;
+  const auto visit = [&](const Group* group) {
+    if (on_path.emplace(group, true).second)
+      path.push_back({group, group->members().MissingRanks()});
+  };
+  for (const Group* start : blocked) {
+    visit(start);
+    while (!path.empty()) {
+      Link& link = path.back();
+      if (link.missing.empty()) {
+        on_path[link.group] = false;
+        path.pop_back();
+        continue;
+      }
+      const Group* next = WaitsIn(link.missing.back(), *link.group, roster);
+      const auto seen = on_path.find(next);
+      if (next != nullptr && seen == on_path.end()) {
+        visit(next);
+      } else if (next != nullptr && seen->second) {
+        const auto first =
+            std::find_if(path.begin(), path.end(), [&](const Link& l) { return l.group == next; });
+        return TellCycle({first, path.end()}, roster);
+      } else {
+        link.missing.pop_back();
+      }
+    }
+  }
+  return std::nullopt;
+}
+
+Error ExplainStall(const Group& group, const Roster& roster, Time now) {
+  std::vector<int> stuck;
+  std::vector<const Group*> queue = {&group};
+  std::unordered_set<const Group*> seen = {&group};
+  for (size_t i = 0; i < queue.size(); ++i) {
+    for (const int rank : queue[i]->members().MissingRanks()) {
+      // A rank that only just entered another round has been busy, so it shares the blame.
+      const Group* next = WaitsIn(rank, *queue[i], roster);
+      if (next == nullptr || 2 * next->age(now) < group.age(now)) stuck.push_back(rank);
+      if (next != nullptr && seen.insert(next).second) queue.push_back(next);
+    }
+  }
+  stuck = Ascending(stuck.empty() ? group.members().MissingRanks() : std::move(stuck));
+  const auto idle =
+      std::find_if(stuck.begin(), stuck.end(), [&](int rank) { return !roster[rank].waiting; });
+  std::string message = group.NameOpenRound() + " has waited " + FormatDuration(group.age(now)) +
+                        " for " + roster.Name(stuck) +
+                        (queue.size() > 1 ? ", through ranks that wait in other groups" : "") +
+                        ". " + roster.LastSeen(idle == stuck.end() ? stuck[0] : *idle) +
+                        " Its heartbeats continue, so take a stack trace of its training thread; "
+                        "if it is only slow, raise the coordinator's --stall-timeout.";
+  return {ErrorKind::kStall, std::move(message), std::move(stuck)};
+}
+
+Error ExplainLeftEarly(const Group& group, const Roster& roster) {
+  std::vector<int> left = group.members().GoneRanks();
+  std::string message = roster.Name(left) + " left while " +
+                        FormatRanks(group.members().WaitingRanks()) + " still had " +
+                        group.NameOpenRound() + " to do. " + roster.LastSeen(left[0]) +
+                        " Every rank must make the same number of calls; look for a loop that "
+                        "ends sooner there, or for an error in its own log." +
+                        roster.EarlierFailure(left[0]);
+  return {ErrorKind::kOrder, std::move(message), std::move(left)};
+}
+
+Error ExplainDesertion(const Group& group, const Roster& roster) {
+  std::vector<int> gone = group.members().GoneRanks();
+  std::string message = "epoch " + std::to_string(roster.epoch()) + " of job " +
+                        Quote(roster.job()) + " is over: " + roster.Name(gone) +
+                        " left it before " + group.NameOpenRound() + ". Call rejoin." +
+                        roster.EarlierFailure(gone[0]);
+  return {ErrorKind::kMembershipChanged, std::move(message), std::move(gone)};
+}
+
+}  // namespace gradcoord::server

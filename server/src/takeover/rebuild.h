@@ -1,0 +1,22 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "operations/operation.h"
+#include "takeover/recovery.h"
+
+// Turns what a group's members replayed back into the layouts and results that the last coordinator
+// had.
+namespace gradcoord::server {
+
+// The unbroken run of rounds that ends with the last that any member knows.
+struct RebuiltRounds {
+  uint64_t first = 1;
+  std::vector<std::vector<v1::Result>> results;  // Of each: one for all members, or one for each.
+};
+
+// Also declares the group's layouts again, under their old ids.
+RebuiltRounds Rebuild(const RecalledGroup& recalled, GroupContext& group);
+
+}  // namespace gradcoord::server
