@@ -1,8 +1,11 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <string>
 #include <utility>
+
+#include "errors.h"
 
 namespace gradcoord::server {
 
@@ -10,7 +13,8 @@ namespace gradcoord::server {
 // running jobs can finish their rounds whatever other jobs have stored.
 enum class Use { kLasting, kRound };
 
-// Bytes that workers may make the coordinator hold. A job's budget also draws on the whole one.
+// Bytes that workers may make the coordinator hold. A job's budget also draws on the whole one,
+// which the Coordinator owns. Each outlives its reservations. Not thread-safe.
 class Budget {
  public:
   Budget(size_t limit, const char* flag, Budget* parent = nullptr)
@@ -21,17 +25,15 @@ class Budget {
   size_t limit() const { return limit_; }
   size_t used() const { return used_; }
 
-  // The budget that has no room for `bytes`, or null.
-  const Budget* Refuser(size_t bytes, Use use = Use::kLasting) const {
+  // Why there is no room for `bytes`, or nothing.
+  std::optional<Error> CheckRoom(size_t bytes, Use use = Use::kLasting) const {
     const size_t kept = parent_ == nullptr && use == Use::kLasting ? limit_ / 8 : 0;
-    if (used_ + bytes > limit_ - kept) return this;
-    return parent_ == nullptr ? nullptr : parent_->Refuser(bytes, use);
-  }
-
-  std::string Refusal() const {
-    return std::string("the coordinator has no room within ") + flag_ + ", which is " +
-           std::to_string(limit_) + " bytes; raise it, or " +
-           (parent_ == nullptr ? "run fewer jobs" : "store less");
+    if (used_ + bytes <= limit_ - kept) {
+      return parent_ == nullptr ? std::nullopt : parent_->CheckRoom(bytes, use);
+    }
+    return ArgumentError(std::string("the coordinator has no room within ") + flag_ +
+                         ", which is " + std::to_string(limit_) + " bytes; raise it, or " +
+                         (parent_ == nullptr ? "run fewer jobs" : "store less"));
   }
 
  private:
@@ -56,11 +58,10 @@ class Reservation {
 
   size_t bytes() const { return bytes_; }
 
-  // Returns the budget that refused, or null.
-  [[nodiscard]] const Budget* Grow(size_t bytes) {
-    const Budget* refuser = budget_->Refuser(bytes, use_);
-    if (refuser == nullptr) Force(bytes);
-    return refuser;
+  [[nodiscard]] std::optional<Error> Grow(size_t bytes) {
+    if (auto error = budget_->CheckRoom(bytes, use_)) return error;
+    Force(bytes);
+    return std::nullopt;
   }
 
   // For what replaces something that was within the budget, and cannot be refused.

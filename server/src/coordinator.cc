@@ -33,9 +33,9 @@ class Coordinator::Impl {
       : config_(config), store_(std::move(store)), budget_(config_.max_bytes, "--max-bytes") {}
 
   // The limits on jobs and ranks do not apply, because a running job must not be lost to them.
-  std::optional<std::string> Restore(const v1::JobRecord& record, Time now) {
-    if (auto problem = CheckRecord(record)) return problem;
-    if (jobs_.contains(record.job())) return "its job is known already";
+  std::optional<Error> Restore(const v1::JobRecord& record, Time now) {
+    if (auto error = CheckRecord(record)) return error;
+    if (jobs_.contains(record.job())) return ArgumentError("its job is known already");
     Add(record.job(), SizeOf(record)).Restore(record, now);
     return std::nullopt;
   }
@@ -152,12 +152,7 @@ class Coordinator::Impl {
     }
     if (found != jobs_.end()) return found->second->Join(stream, join, now);
     if (join.resume()) return NotAMember(join);
-    if (auto limit = LimitAgainst(size.max)) {
-      return Error{ErrorKind::kJoin,
-                   "job " + Quote(join.job()) + " cannot start: the coordinator's limit is " +
-                       *limit + ". Raise it, or wait for another job to end.",
-                   size.elastic ? std::vector<int>() : std::vector{join.rank()}};
-    }
+    if (auto error = CheckLimits(join, size)) return error;
     Job& job = Add(join.job(), size);
     std::optional<Error> refusal = job.Join(stream, join, now);
     job.AbandonIfEmpty(now);
@@ -189,13 +184,20 @@ class Coordinator::Impl {
     return *(jobs_[name] = std::make_unique<Job>(name, size, config_, store_, streams_, budget_));
   }
 
-  std::optional<std::string> LimitAgainst(int world_size) const {
+  std::optional<Error> CheckLimits(const v1::Join& join, const JobSize& size) const {
+    std::string limit;
     if (jobs_.size() >= config_.max_jobs) {
-      return FormatCount(static_cast<int64_t>(config_.max_jobs), "job") + " (--max-jobs)";
+      limit = FormatCount(static_cast<int64_t>(config_.max_jobs), "job") + " (--max-jobs)";
+    } else if (ranks_ + size.max > config_.max_ranks) {
+      limit = to_string(config_.max_ranks) + " ranks (--max-ranks), and " + to_string(ranks_) +
+              " are taken";
+    } else {
+      return std::nullopt;
     }
-    if (ranks_ + world_size <= config_.max_ranks) return std::nullopt;
-    return to_string(config_.max_ranks) + " ranks (--max-ranks), and " + to_string(ranks_) +
-           " are taken";
+    return Error{ErrorKind::kJoin,
+                 "job " + Quote(join.job()) + " cannot start: the coordinator's limit is " + limit +
+                     ". Raise it, or wait for another job to end.",
+                 size.elastic ? std::vector<int>() : std::vector{join.rank()}};
   }
 
   bool RemoveIfEnded(Job& job) {
@@ -229,7 +231,8 @@ Coordinator::Coordinator(const Config& config, const v1::Leadership& leadership,
 Coordinator::~Coordinator() = default;
 
 std::optional<std::string> Coordinator::Restore(const v1::JobRecord& record, Time now) {
-  return impl_->Restore(record, now);
+  if (auto error = impl_->Restore(record, now)) return std::move(error->message);
+  return std::nullopt;
 }
 
 void Coordinator::OnStored(const std::string& job, const std::optional<std::string>& failure,

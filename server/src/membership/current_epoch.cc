@@ -100,9 +100,9 @@ void CurrentEpoch::Resume(Worker& member) {
 }
 
 void CurrentEpoch::OnReplay(WorkerId member, const v1::Replay& replay, Time now) {
-  if (auto problem = recovery_->Add(*workers_[member].rank, replay)) {
+  if (auto error = recovery_->Add(*workers_[member].rank, replay)) {
     Evict({{member},
-           "could not replay what it knew to a new coordinator (" + *problem + ")",
+           "could not replay what it knew to a new coordinator (" + error->message + ")",
            "It can rejoin"},
           now);
   }

@@ -6,6 +6,7 @@
 #include <tuple>
 #include <utility>
 
+#include "errors.h"
 #include "gradcoord/core/arguments.h"
 #include "gradcoord/proto/hosts.h"
 
@@ -104,29 +105,30 @@ v1::JobRecord NextRecord(const v1::JobRecord& last, const JobSize& size, WorkerM
   return record;
 }
 
-std::optional<std::string> CheckRecord(const v1::JobRecord& record) {
+std::optional<Error> CheckRecord(const v1::JobRecord& record) {
   const JobSize size = SizeOf(record);
   if (auto problem = size.elastic ? CheckPool(record.job(), size.min, size.max)
                                   : CheckMember(record.job(), 0, size.max)) {
-    return problem;
+    return ArgumentError(*problem);
   }
-  if (record.epoch() == 0 || record.epoch() > 2 * kMaxEpoch) return "its epoch is out of range";
+  if (record.epoch() == 0 || record.epoch() > 2 * kMaxEpoch)
+    return ArgumentError("its epoch is out of range");
   if (record.members_size() < size.min || record.members_size() > size.max) {
-    return "its members do not fit its size";
+    return ArgumentError("its members do not fit its size");
   }
   std::set<uint64_t> incarnations;
   for (const Member& member : record.members()) {
     if (member.place() >= static_cast<uint32_t>(record.places_size()) ||
         !Member::State_IsValid(member.state()) ||
         (size.elastic && !incarnations.insert(member.incarnation()).second)) {
-      return "a member is malformed";
+      return ArgumentError("a member is malformed");
     }
   }
   int next = 0;
   for (const v1::RankRange& range : record.holders()) {
     if (range.first() < next || range.last() < range.first() ||
         range.last() >= record.members_size()) {
-      return "its holders are not its members";
+      return ArgumentError("its holders are not its members");
     }
     next = range.last() + 1;
   }

@@ -18,7 +18,7 @@ inline constexpr uint64_t kMaxEpoch = uint64_t{1} << 53;
 v1::JobRecord NextRecord(const v1::JobRecord& last, const JobSize& size, WorkerMap& workers);
 
 // Why a stored record cannot be used, or nothing.
-std::optional<std::string> CheckRecord(const v1::JobRecord& record);
+std::optional<Error> CheckRecord(const v1::JobRecord& record);
 
 JobSize SizeOf(const v1::JobRecord& record);
 

@@ -27,14 +27,14 @@ class Declare final : public Operation {
   explicit Declare(GroupContext& group)
       : group_(group), compared_counts_(group.ranks.size()), memory_(group.budget) {}
 
-  std::optional<Fault> Add(int member, const v1::Contribution& contribution) override {
+  std::optional<Error> Add(int member, const v1::Contribution& contribution) override {
     std::vector<Shard> shards;
     shards.reserve(std::min<size_t>(contribution.declare().shards_size(), limits::kShardsPerRank));
     for (const v1::Shard& shard : contribution.declare().shards()) {
       shards.push_back(proto::Decode(shard));
       if (shards.size() > limits::kShardsPerRank) break;
     }
-    if (auto problem = CheckShards(shards)) return Fault{*problem, ErrorKind::kLayout};
+    if (auto problem = CheckShards(shards)) return Error{ErrorKind::kLayout, *problem};
     for (Shard& shard : shards) {
       if (auto fault = AddShard(member, std::move(shard))) return fault;
     }
@@ -62,10 +62,10 @@ class Declare final : public Operation {
   }
 
  private:
-  std::optional<Fault> AddShard(int member, Shard shard) {
+  std::optional<Error> AddShard(int member, Shard shard) {
     auto found = partitions_.find(shard.name);
     if (found == partitions_.end()) {
-      if (auto fault = Reserve(memory_, 2 * BytesOf(shard) + sizeof(DeclaredPartition))) {
+      if (auto fault = memory_.Grow(2 * BytesOf(shard) + sizeof(DeclaredPartition))) {
         return fault;
       }
       found = partitions_.emplace(shard.name, DeclaredPartition{.first = shard}).first;
@@ -76,7 +76,7 @@ class Declare final : public Operation {
     const bool agrees = shard.shape == first.shape && shard.replicas == first.replicas &&
                         shard.frozen == first.frozen;
     // Twice, because a vector that grows can leave as much unused.
-    if (auto fault = Reserve(memory_, 2 * (agrees ? sizeof(Holder) : BytesOf(shard)))) return fault;
+    if (auto fault = memory_.Grow(2 * (agrees ? sizeof(Holder) : BytesOf(shard)))) return fault;
     if (agrees) {
       const int slot = IsCompared(shard) ? compared_counts_[member]++ : 0;
       partition.holders.push_back(

@@ -14,19 +14,13 @@
 
 namespace gradcoord::server {
 
-// The group that a round belongs to, as its operation sees it.
+// The group that a round belongs to, as its operation sees it. The Group owns it.
 struct GroupContext {
   Roster& roster;
   Budget& budget;
   std::string title;       // `job "run1"`, or `group "data0" of job "run1"`.
   std::vector<int> ranks;  // Ascending. A member is an index into them.
   Layouts layouts;
-};
-
-// Why one member's part of a round cannot be used. It fails the round in that member's name.
-struct Fault {
-  std::string reason;
-  ErrorKind kind = ErrorKind::kArgument;
 };
 
 struct Outcome {
@@ -36,12 +30,15 @@ struct Outcome {
 };
 
 // The arithmetic of one round, over contributions with one signature. It folds each in as it comes,
-// and the order does not matter. After a Fault it is never finished.
+// and the order does not matter. Its Round owns it. Not thread-safe.
+//
+// An error from Add or AddShardSums says why that member's part cannot be used. The round fails in
+// the member's name, and the operation is never finished.
 class Operation {
  public:
   virtual ~Operation() = default;
 
-  virtual std::optional<Fault> Add(int member, const v1::Contribution& contribution) = 0;
+  virtual std::optional<Error> Add(int member, const v1::Contribution& contribution) = 0;
 
   // Called when every member has been added, and again when all have answered an inquiry.
   virtual Outcome Finish() = 0;
@@ -51,7 +48,7 @@ class Operation {
   virtual bool disputed() const { return false; }
   virtual Error DisputeError() const { return {}; }
 
-  virtual std::optional<Fault> AddShardSums(int /*member*/, const v1::ShardSums& /*sums*/) {
+  virtual std::optional<Error> AddShardSums(int /*member*/, const v1::ShardSums& /*sums*/) {
     return std::nullopt;
   }
 };
@@ -63,12 +60,5 @@ std::unique_ptr<Operation> MakeDeclare(GroupContext& group);
 std::unique_ptr<Operation> MakeStep(const Signature& signature, GroupContext& group);
 std::unique_ptr<Operation> MakeCompleteLoss(GroupContext& group);
 std::unique_ptr<Operation> MakeAgreeScope(GroupContext& group);
-
-// Grows `memory`, or gives the Fault of the contribution that does not fit.
-inline std::optional<Fault> Reserve(Reservation& memory, size_t bytes) {
-  const Budget* refuser = memory.Grow(bytes);
-  if (refuser == nullptr) return std::nullopt;
-  return Fault{refuser->Refusal()};
-}
 
 }  // namespace gradcoord::server

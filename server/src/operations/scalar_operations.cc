@@ -18,7 +18,7 @@ Outcome ValuesOutcome(const std::vector<double>& values) {
 
 class Barrier final : public Operation {
  public:
-  std::optional<Fault> Add(int /*member*/, const v1::Contribution& /*contribution*/) override {
+  std::optional<Error> Add(int /*member*/, const v1::Contribution& /*contribution*/) override {
     return std::nullopt;
   }
   Outcome Finish() override { return {.results = std::vector<v1::Result>(1)}; }
@@ -29,11 +29,11 @@ class AllReduce final : public Operation {
   AllReduce(const Signature& signature, Budget& budget)
       : reduction_(signature.reduction), length_(signature.length), memory_(budget, Use::kRound) {}
 
-  std::optional<Fault> Add(int /*member*/, const v1::Contribution& contribution) override {
+  std::optional<Error> Add(int /*member*/, const v1::Contribution& contribution) override {
     const auto& values = contribution.all_reduce().values();
     const bool sum = reduction_ == v1::REDUCTION_SUM;
     if (values_.empty()) {
-      if (auto fault = Reserve(memory_, length_ * (sum ? sizeof(FloatSum) : sizeof(double)))) {
+      if (auto fault = memory_.Grow(length_ * (sum ? sizeof(FloatSum) : sizeof(double)))) {
         return fault;
       }
       values_.assign(values.begin(), values.end());
@@ -70,13 +70,13 @@ class AllGather final : public Operation {
         total_(length_ * group.ranks.size()),
         memory_(group.budget, Use::kRound) {}
 
-  std::optional<Fault> Add(int member, const v1::Contribution& contribution) override {
+  std::optional<Error> Add(int member, const v1::Contribution& contribution) override {
     if (total_ > limits::kGatheredValues) {
-      return Fault{"all_gather would return " + std::to_string(total_) + " values; the limit is " +
-                   std::to_string(limits::kGatheredValues)};
+      return ArgumentError("all_gather would return " + std::to_string(total_) +
+                           " values; the limit is " + std::to_string(limits::kGatheredValues));
     }
     if (values_.empty()) {
-      if (auto fault = Reserve(memory_, total_ * sizeof(double))) return fault;
+      if (auto fault = memory_.Grow(total_ * sizeof(double))) return fault;
       values_.resize(total_);
     }
     const auto& values = contribution.all_gather().values();

@@ -28,17 +28,17 @@ class AgreeScope final : public Operation {
  public:
   explicit AgreeScope(GroupContext& group) : group_(group), memory_(group.budget, Use::kRound) {}
 
-  std::optional<Fault> Add(int member, const v1::Contribution& contribution) override {
+  std::optional<Error> Add(int member, const v1::Contribution& contribution) override {
     std::vector<ScopeRecord> records;
     for (const v1::AgreeScope::Record& record : contribution.agree_scope().records()) {
       records.push_back(proto::Decode(record));
       if (records.size() > limits::kScopeRecords) break;
     }
-    if (auto problem = CheckScope(records)) return Fault{*problem};
+    if (auto problem = CheckScope(records)) return ArgumentError(*problem);
     if (!first_) {
       constexpr size_t kRecordBytes =
           sizeof(RecordSet) + sizeof(ScopeRecord) + 2 * limits::kNameBytes;
-      if (auto fault = Reserve(memory_, records.size() * kRecordBytes)) return fault;
+      if (auto fault = memory_.Grow(records.size() * kRecordBytes)) return fault;
       first_.emplace();
       for (const ScopeRecord& record : records) first_->push_back({record.kind, record.group});
       inputs_.resize(records.size());

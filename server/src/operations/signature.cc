@@ -5,6 +5,7 @@
 #include <string_view>
 #include <vector>
 
+#include "errors.h"
 #include "gradcoord/core/arguments.h"
 #include "gradcoord/core/text.h"
 #include "gradcoord/proto/convert.h"
@@ -93,21 +94,22 @@ const char* CallName(const v1::Contribution& contribution) {
   return "unknown";
 }
 
-std::optional<std::string> ReadSignature(const v1::Contribution& contribution,
-                                         Signature& signature) {
+std::optional<Error> ReadSignature(const v1::Contribution& contribution, Signature& signature) {
   signature.call = CallName(contribution);
   if (signature.call == std::string_view("unknown")) {
-    return "it made a call that this coordinator does not know; is the coordinator older?";
+    return ArgumentError(
+        "it made a call that this coordinator does not know; is the coordinator older?");
   }
   signature.length =
       contribution.all_reduce().values_size() + contribution.all_gather().values_size();
-  if (auto problem = CheckScalars(contribution.tag(), signature.length)) return problem;
+  if (auto problem = CheckScalars(contribution.tag(), signature.length))
+    return ArgumentError(*problem);
   signature.tag = contribution.tag();
   switch (contribution.call_case()) {
     case Call::kAllReduce: {
       const v1::Reduction reduction = contribution.all_reduce().reduction();
       if (reduction < v1::REDUCTION_SUM || reduction > v1::REDUCTION_MIN) {
-        return "the reduction must be sum, max or min";
+        return ArgumentError("the reduction must be sum, max or min");
       }
       signature.reduction = reduction;
       return std::nullopt;
@@ -115,7 +117,7 @@ std::optional<std::string> ReadSignature(const v1::Contribution& contribution,
     case Call::kStep:
       signature.layout = contribution.step().layout();
       signature.settings = proto::Decode(contribution.step().settings());
-      return CheckSettings(signature.settings);
+      return AsError(CheckSettings(signature.settings));
     case Call::kOpenGroup: {
       const auto& ranks = contribution.open_group().ranks();
       signature.ranks = FormatRuns({ranks.data(), static_cast<size_t>(ranks.size())});

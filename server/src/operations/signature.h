@@ -31,8 +31,7 @@ struct Signature {
 const char* CallName(const v1::Contribution& contribution);
 
 // Fills in `signature`, or says why the contribution has none.
-std::optional<std::string> ReadSignature(const v1::Contribution& contribution,
-                                         Signature& signature);
+std::optional<Error> ReadSignature(const v1::Contribution& contribution, Signature& signature);
 
 // The error for a round in which `first_ranks` gave `first`, and `others` gave something else.
 Error ExplainMismatch(const std::string& round, const Roster& roster, const Signature& first,

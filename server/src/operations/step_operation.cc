@@ -19,6 +19,8 @@ constexpr int kStepsPerWarning = 100;
 // Wider than any sum of squares, and narrow enough that exponents never overflow.
 constexpr int kMaxSumExponent = 4096;
 
+Error Malformed(const std::string& why) { return ArgumentError("its step is malformed: " + why); }
+
 class Step final : public Operation {
  public:
   Step(const Signature& signature, GroupContext& group)
@@ -28,37 +30,33 @@ class Step final : public Operation {
         layout_(group.layouts.Use(layout_id_)),
         memory_(group.budget, Use::kRound) {}
 
-  std::optional<Fault> Add(int member, const v1::Contribution& contribution) override {
+  std::optional<Error> Add(int member, const v1::Contribution& contribution) override {
     if (layout_ == nullptr) {
-      return Fault{"layout " + std::to_string(layout_id_) +
-                       " is unknown. A group keeps at most the " + std::to_string(Layouts::kKept) +
-                       " most recently used; declare it again",
-                   ErrorKind::kLayout};
+      return Error{ErrorKind::kLayout, "layout " + std::to_string(layout_id_) +
+                                           " is unknown. A group keeps at most the " +
+                                           std::to_string(Layouts::kKept) +
+                                           " most recently used; declare it again"};
     }
     const v1::Step& step = contribution.step();
-    if (auto problem = AddGradients(group_.ranks[member], step)) {
-      return Fault{"its step is malformed: " + *problem};
-    }
+    if (auto error = AddGradients(group_.ranks[member], step)) return error;
     if (step.mode() != v1::STEP_MODE_FINISH) return std::nullopt;
     if (static_cast<size_t>(settings_.loss_replicas) > group_.ranks.size()) {
-      return Fault{"loss_replicas is " + std::to_string(settings_.loss_replicas) +
-                   ", but the group's size is " + std::to_string(group_.ranks.size())};
+      return ArgumentError("loss_replicas is " + std::to_string(settings_.loss_replicas) +
+                           ", but the group's size is " + std::to_string(group_.ranks.size()));
     }
     weighted_ = true;
-    if (auto problem = proto::AddTo(step.loss(), loss_)) {
-      return Fault{"its step is malformed: " + *problem};
-    }
+    if (auto problem = proto::AddTo(step.loss(), loss_)) return Malformed(*problem);
     return std::nullopt;
   }
 
-  std::optional<Fault> AddShardSums(int member, const v1::ShardSums& sums) override {
+  std::optional<Error> AddShardSums(int member, const v1::ShardSums& sums) override {
     const int count = layout_->compared_counts[member];
     const auto outside = [](int e) { return e < -kMaxSumExponent || e > kMaxSumExponent; };
     if (sums.mantissas_size() != count || sums.exponents_size() != count ||
         std::any_of(sums.exponents().begin(), sums.exponents().end(), outside)) {
-      return Fault{"its shard sums are malformed"};
+      return ArgumentError("its shard sums are malformed");
     }
-    if (auto fault = Reserve(memory_, count * sizeof(WideFloat))) return fault;
+    if (auto fault = memory_.Grow(count * sizeof(WideFloat))) return fault;
     shard_squares_[member].reserve(count);
     for (int i = 0; i < count; ++i) {
       shard_squares_[member].push_back(
@@ -91,18 +89,19 @@ class Step final : public Operation {
   }
 
  private:
-  std::optional<std::string> AddGradients(int rank, const v1::Step& step) {
-    if (step.maximum() < 0) return "the maximum is negative";
-    if (step.sketch() >= sketch::kPrime) return "the sketch is not reduced";
+  std::optional<Error> AddGradients(int rank, const v1::Step& step) {
+    if (step.maximum() < 0) return Malformed("the maximum is negative");
+    if (step.sketch() >= sketch::kPrime) return Malformed("the sketch is not reduced");
     const std::vector<uint32_t>& counts = layout_->replica_counts;
-    if (static_cast<size_t>(step.squares_size()) > counts.size()) return "it has too many sums";
+    if (static_cast<size_t>(step.squares_size()) > counts.size())
+      return Malformed("it has too many sums");
     for (const v1::Step::Squares& squares : step.squares()) {
       if (!std::binary_search(counts.begin(), counts.end(), squares.replicas())) {
-        return "no partition has replicas=" + std::to_string(squares.replicas());
+        return Malformed("no partition has replicas=" + std::to_string(squares.replicas()));
       }
       if (squares.sum().negative() ||
           !proto::AddTo(squares.sum(), gradients_.SquaresFor(squares.replicas()))) {
-        return "a sum of squares is out of range";
+        return Malformed("a sum of squares is out of range");
       }
     }
     gradients_.maximum = Maximum(gradients_.maximum, step.maximum());
@@ -111,7 +110,7 @@ class Step final : public Operation {
 
     if (auto problem = CheckName("the non-finite partition's name", step.nonfinite_partition(),
                                  limits::kPartitionNameBytes)) {
-      return problem;
+      return Malformed(*problem);
     }
     if (nonfinite_ranks_.empty() || rank < first_nonfinite_rank_) {
       first_nonfinite_rank_ = rank;

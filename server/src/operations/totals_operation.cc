@@ -9,9 +9,9 @@ class CompleteLoss final : public Operation {
  public:
   explicit CompleteLoss(GroupContext& group) : group_(group) {}
 
-  std::optional<Fault> Add(int /*member*/, const v1::Contribution& contribution) override {
+  std::optional<Error> Add(int /*member*/, const v1::Contribution& contribution) override {
     if (auto problem = proto::AddTo(contribution.complete_loss().loss(), totals_)) {
-      return Fault{"its loss is malformed: " + *problem};
+      return ArgumentError("its loss is malformed: " + *problem);
     }
     return std::nullopt;
   }

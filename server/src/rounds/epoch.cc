@@ -24,7 +24,7 @@ bool Epoch::Restore(const Recovery& recovery, Time now) {
     if (!name.empty()) {
       if (recalled.ranks.empty()) continue;
       if (groups_.size() > kMaxGroups ||
-          budget_.Refuser(Group::BytesFor(recalled.ranks.size())) != nullptr) {
+          budget_.CheckRoom(Group::BytesFor(recalled.ranks.size()))) {
         whole = false;
         continue;
       }
@@ -149,8 +149,8 @@ std::optional<Error> Epoch::Resolve(int rank, const v1::Contribution& contributi
                                          " already have that name. Give each group its own");
   }
   if (!member || ranks.size() != group->ranks().size()) {
-    if (const Budget* refuser = budget_.Refuser(Group::BytesFor(ranks.size()))) {
-      return refuse(ErrorKind::kArgument, refuser->Refusal());
+    if (auto error = budget_.CheckRoom(Group::BytesFor(ranks.size()))) {
+      return refuse(ErrorKind::kArgument, error->message);
     }
   }
   if (group != nullptr) {

@@ -264,8 +264,7 @@ void Group::FailDoomedRound(Time now) {
 // A round that ends early leaves its error behind for the absent. BytesFor covers the first.
 bool Group::CanEndEarly() const {
   if (answers_.kept() <= 1) return true;
-  return answers_.kept() < kRetainedRounds &&
-         context_.budget.Refuser(BytesFor(members_.size())) == nullptr;
+  return answers_.kept() < kRetainedRounds && !context_.budget.CheckRoom(BytesFor(members_.size()));
 }
 
 void Group::FailRound(const Error& error, Time now) {

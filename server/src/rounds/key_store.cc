@@ -9,10 +9,11 @@ namespace gradcoord::server {
 void KeyStore::Handle(int rank, const v1::KeyRequest& request) {
   StopWaiting(rank);
   const std::string& key = request.key();
-  std::optional<std::string> problem = CheckKey(key, request.value());
-  if (!problem && request.has_value()) problem = Set(rank, key, request.value());
-  if (problem) {
-    return roster_.Send(rank, KeyError(request.id(), {ErrorKind::kArgument, *problem, {rank}}));
+  std::optional<Error> error = AsError(CheckKey(key, request.value()));
+  if (!error && request.has_value()) error = Set(rank, key, request.value());
+  if (error) {
+    error->ranks = {rank};
+    return roster_.Send(rank, KeyError(request.id(), *error));
   }
   if (request.has_value()) return Reply(rank, request.id(), /*waiting=*/false);
   if (const auto found = entries_.find(key); found != entries_.end()) {
@@ -36,15 +37,14 @@ void KeyStore::FailWait(int rank, const Error& error) {
   StopWaiting(rank);
 }
 
-std::optional<std::string> KeyStore::Set(int rank, const std::string& key,
-                                         const std::string& value) {
+std::optional<Error> KeyStore::Set(int rank, const std::string& key, const std::string& value) {
   if (const auto found = entries_.find(key); found != entries_.end()) {
     if (found->second.message->key_value().value() == value) return std::nullopt;
-    return "the key " + Quote(key) + " was already set to another value, by " +
-           roster_.Name(found->second.rank) + ". A key is set once in an epoch.";
+    return ArgumentError("the key " + Quote(key) + " was already set to another value, by " +
+                         roster_.Name(found->second.rank) + ". A key is set once in an epoch.");
   }
-  if (const Budget* refuser = memory_.Grow(kEntryBytes + 2 * key.size() + value.size())) {
-    return "the key " + Quote(key) + " was not set: " + refuser->Refusal();
+  if (auto error = memory_.Grow(kEntryBytes + 2 * key.size() + value.size())) {
+    return ArgumentError("the key " + Quote(key) + " was not set: " + error->message);
   }
   auto message = NewMessage();
   message->mutable_key_value()->set_epoch(roster_.epoch());

@@ -22,7 +22,7 @@ class KeyStore {
   void Handle(int rank, const v1::KeyRequest& request);
 
   // Says why it cannot, or nothing.
-  std::optional<std::string> Set(int rank, const std::string& key, const std::string& value);
+  std::optional<Error> Set(int rank, const std::string& key, const std::string& value);
 
   std::vector<int> WaitingRanks() const;
   void FailWait(int rank, const Error& error);  // If the rank waits.

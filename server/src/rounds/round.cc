@@ -30,11 +30,11 @@ void Round::Add(int member, const v1::Contribution& contribution, Time now) {
   if (contribution.leaving()) leaving_.push_back(rank);
   if (contribution.has_failure()) {
     const bool layout = contribution.failure().kind() == v1::ERROR_KIND_LAYOUT;
-    return AddFault(rank, Fault{contribution.failure().reason(),
-                                layout ? ErrorKind::kLayout : ErrorKind::kArgument});
+    return AddFault(rank, Error{layout ? ErrorKind::kLayout : ErrorKind::kArgument,
+                                contribution.failure().reason()});
   }
   Signature signature;
-  if (auto problem = ReadSignature(contribution, signature)) return AddFault(rank, Fault{*problem});
+  if (auto fault = ReadSignature(contribution, signature)) return AddFault(rank, fault);
   if (operation_ == nullptr) {
     signature_ = std::move(signature);
     operation_ = MakeOperation(contribution, signature_, group_);
@@ -62,17 +62,17 @@ Error Round::FaultError(const std::string& name) const {
   for (const auto& [rank, fault] : quoted_faults_) {
     if (error.message.ends_with('.')) error.message.pop_back();
     error.message += error.ranks.size() == 1 ? "" : ". Rank " + std::to_string(rank);
-    error.message += ": " + fault.reason;
+    error.message += ": " + fault.message;
   }
   return error;
 }
 
-void Round::AddFault(int rank, const std::optional<Fault>& fault) {
+void Round::AddFault(int rank, const std::optional<Error>& fault) {
   if (!fault) return;
   faulty_ranks_.push_back(rank);
   if (quoted_faults_.size() == kQuotedFaults) return;
-  Fault quoted{Printable(fault->reason, limits::kReasonBytes), fault->kind};
-  if (quoted_faults_.empty() || quoted_faults_[0].second.reason != quoted.reason) {
+  Error quoted{fault->kind, Printable(fault->message, limits::kReasonBytes)};
+  if (quoted_faults_.empty() || quoted_faults_[0].second.message != quoted.message) {
     quoted_faults_.emplace_back(rank, std::move(quoted));
   }
 }

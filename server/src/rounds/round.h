@@ -47,7 +47,7 @@ class Round {
   Outcome Finish() { return operation_->Finish(); }
 
  private:
-  void AddFault(int rank, const std::optional<Fault>& fault);
+  void AddFault(int rank, const std::optional<Error>& fault);
 
   GroupContext& group_;
   Time since_;
@@ -63,7 +63,7 @@ class Round {
   std::vector<int> agreeing_ranks_;
   std::vector<std::pair<int, Signature>> others_;
   std::vector<int> faulty_ranks_;
-  std::vector<std::pair<int, Fault>> quoted_faults_;  // The first few with different reasons.
+  std::vector<std::pair<int, Error>> quoted_faults_;  // The first few with different reasons.
 };
 
 }  // namespace gradcoord::server

@@ -31,17 +31,17 @@ void Recovery::Excuse(int rank) {
   parts_.erase(rank);
 }
 
-std::optional<std::string> Recovery::Add(int rank, const v1::Replay& replay) {
+std::optional<Error> Recovery::Add(int rank, const v1::Replay& replay) {
   Parts& parts = parts_.try_emplace(rank, Parts{"", Reservation(budget_)}).first->second;
-  if (const Budget* refuser = parts.memory.Grow(replay.part().size())) return refuser->Refusal();
+  if (auto error = parts.memory.Grow(replay.part().size())) return error;
   parts.bytes += replay.part();
   if (!replay.last()) return std::nullopt;
 
   v1::Memory memory;
   const bool parsed = memory.ParseFromString(parts.bytes);
   parts_.erase(rank);
-  if (!parsed) return "it is malformed";
-  if (auto problem = Check(rank, memory)) return problem;
+  if (!parsed) return ArgumentError("it is malformed");
+  if (auto error = Check(rank, memory)) return error;
   size_t bytes = 0;
   if (memory.has_pending()) {
     bytes += memory.pending().ByteSizeLong();
@@ -60,41 +60,43 @@ std::optional<std::string> Recovery::Add(int rank, const v1::Replay& replay) {
     ending_ = ending_ || memory.ending();
   }
   memory_.Force(bytes);
-  const Budget* refuser = budget_.Refuser(0);
-  return refuser == nullptr ? std::nullopt : std::optional(refuser->Refusal());
+  return budget_.CheckRoom(0);
 }
 
 void Recovery::Fail(Error error) {
   if (!failure_) failure_ = std::move(error);
 }
 
-std::optional<std::string> Recovery::Check(int rank, const v1::Memory& memory) const {
+std::optional<Error> Recovery::Check(int rank, const v1::Memory& memory) const {
   const auto counts = [](uint64_t number) { return number > 0 && number < kMaxCount; };
   constexpr char kBadError[] = "an error is malformed";
-  if (memory.has_failure() && !IsWellFormed(memory.failure(), world_size_)) return kBadError;
+  if (memory.has_failure() && !IsWellFormed(memory.failure(), world_size_))
+    return ArgumentError(kBadError);
   for (const v1::Memory::Group& group : memory.groups()) {
-    if (group.has_failure() && !IsWellFormed(group.failure(), world_size_)) return kBadError;
+    if (group.has_failure() && !IsWellFormed(group.failure(), world_size_))
+      return ArgumentError(kBadError);
     const std::vector<int> alone = {rank};
     const std::span<const int> ranks(group.ranks().data(), group.ranks().size());
     if (!group.name().empty()) {
       if (auto problem =
               CheckGroup(group.name(), ranks.empty() ? alone : ranks, rank, world_size_)) {
-        return problem;
+        return ArgumentError(*problem);
       }
-      if (ranks.empty() && !group.has_failure()) return "a group has no ranks";
+      if (ranks.empty() && !group.has_failure()) return ArgumentError("a group has no ranks");
     }
     for (const v1::Result& result : group.results()) {
-      if (result.has_error() && !IsWellFormed(result.error(), world_size_)) return kBadError;
+      if (result.has_error() && !IsWellFormed(result.error(), world_size_))
+        return ArgumentError(kBadError);
       if (!counts(result.round().sequence()) || !counts(result.declared().layout() + 1)) {
-        return "a round's number is out of range";
+        return ArgumentError("a round's number is out of range");
       }
     }
     for (const v1::Memory::Layout& layout : group.layouts()) {
-      if (!counts(layout.id())) return "a layout's number is out of range";
+      if (!counts(layout.id())) return ArgumentError("a layout's number is out of range");
     }
   }
   for (const v1::Memory::Key& key : memory.keys()) {
-    if (auto problem = CheckKey(key.key(), key.value())) return problem;
+    if (auto problem = CheckKey(key.key(), key.value())) return ArgumentError(*problem);
   }
   return std::nullopt;
 }

@@ -45,7 +45,7 @@ class Recovery {
   void Restart(int rank) { parts_.erase(rank); }  // It has a new stream.
 
   // Says why the rank's memory cannot be used, or nothing.
-  std::optional<std::string> Add(int rank, const v1::Replay& replay);
+  std::optional<Error> Add(int rank, const v1::Replay& replay);
 
   void Fail(Error error);  // The first stands.
 
@@ -60,7 +60,7 @@ class Recovery {
     Reservation memory;
   };
 
-  std::optional<std::string> Check(int rank, const v1::Memory& memory) const;
+  std::optional<Error> Check(int rank, const v1::Memory& memory) const;
   size_t Merge(int rank, v1::Memory::Group group);  // Returns the bytes that it kept.
 
   int world_size_;
