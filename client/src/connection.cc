@@ -39,7 +39,7 @@ class Connection::Impl {
         session_(MakeIdentity(options_), std::move(addresses), Bounded(options_.timeout),
                  options_.host_rank, options_.patient),
         transport_(MakeGrpcTransport(options_)),
-        keeper_([this] { KeepAlive(); }) {}
+        background_([this] { KeepAlive(); }) {}
 
   ~Impl() { Close(); }
 
@@ -93,7 +93,7 @@ class Connection::Impl {
     std::optional<Answer> answer;
     PumpUntil(lock, [&] {
       if (options_.interrupted && clock_.Now() - asked_at >= kPumpInterval) {
-        --callers_;  // The keeper sends heartbeats meanwhile, however long the hook takes.
+        --callers_;  // Heartbeats go on meanwhile, however long the hook takes.
         if (Interrupted(lock)) session_.Interrupt();
         ++callers_;
         Flush();
@@ -111,12 +111,12 @@ class Connection::Impl {
     if (leave_requested_) session_.RequestLeave();
     session_.Leave(clock_.Now());
     PumpUntil(lock, [&] { return session_.closed(); });
-    std::thread keeper = std::move(keeper_);
+    std::thread background = std::move(background_);
     // gRPC shuts down with its last user, and only then can a forked child start it again.
     std::unique_ptr<Transport> transport = pumping_ ? nullptr : std::move(transport_);
     lock.unlock();
     idle_.notify_all();
-    if (keeper.joinable()) keeper.join();
+    if (background.joinable()) background.join();
   }
 
  private:
@@ -240,7 +240,7 @@ class Connection::Impl {
   std::unique_ptr<Transport> transport_;
   bool pumping_ = false;  // A thread is in Transport::Wait.
   int callers_ = 0;
-  std::thread keeper_;
+  std::thread background_;
 };
 
 absl::StatusOr<std::unique_ptr<Connection>> Connection::Open(JobOptions options) {

@@ -8,8 +8,8 @@
 
 namespace gradcoord::client {
 
-// Carries a Session's streams. One thread at a time may be in Wait while another, holding the
-// session's lock, calls the rest.
+// Carries a Session's streams. Its Connection owns it. One thread at a time may be in Wait while
+// another, holding the session's lock, calls the rest.
 class Transport {
  public:
   virtual ~Transport() = default;

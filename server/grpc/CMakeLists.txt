@@ -1,8 +1,8 @@
 gradcoord_room(server
   SOURCES
     advertise.cc
-    crew.cc
     grpc_server.cc
+    helper_threads.cc
     host.cc
     listen.cc
     log.cc

@@ -1,5 +1,5 @@
 // The gRPC shell around the Coordinator: one completion queue and one lock for all calls. One
-// thread serves them, and a crew joins it when there are many. Others only accept connections and
+// thread serves them, and helpers join it when there are many. Others only accept connections and
 // wait for the store.
 
 #include <grpcpp/security/server_credentials.h>
@@ -13,7 +13,6 @@
 #include <utility>
 
 #include "advertise.h"
-#include "crew.h"
 #include "gradcoord/access/grpc.h"
 #include "gradcoord/core/limits.h"
 #include "gradcoord/core/text.h"
@@ -21,10 +20,11 @@
 #include "gradcoord/proto/grpc_fork.h"
 #include "gradcoord/proto/grpc_log.h"
 #include "gradcoord/server/server.h"
+#include "helper_threads.h"
 #include "listen.h"
-#include "mailbox.h"
 #include "status_calls.h"
 #include "stream_calls.h"
+#include "task_queue.h"
 
 namespace gradcoord::server {
 namespace {
@@ -36,7 +36,7 @@ constexpr Time kStatusTimeout = std::chrono::seconds(5);
 constexpr Time kShortestLease = std::chrono::milliseconds(100);
 // On the way out: how long to look for a successor to name, and then for workers to hear of it.
 constexpr Time kSuccessorWait = std::chrono::milliseconds(600);
-constexpr Time kFarewellWait = std::chrono::milliseconds(400);
+constexpr Time kGoodbyeWait = std::chrono::milliseconds(400);
 
 class GrpcServer final : public Server {
  public:
@@ -46,10 +46,10 @@ class GrpcServer final : public Server {
   ~GrpcServer() override {
     listener_.reset();
     if (thread_.joinable()) {
-      mailbox_->Post([this] { BeginStop(); });
+      tasks_->Post([this] { BeginStop(); });
       thread_.join();
     }
-    mailbox_->Close();
+    tasks_->Close();
     if (server_) server_->Shutdown(gpr_now(GPR_CLOCK_MONOTONIC));
     queue_->Shutdown();
     void* tag = nullptr;
@@ -66,7 +66,7 @@ class GrpcServer final : public Server {
     if (!Build(config.silence_timeout)) {
       return absl::UnavailableError("cannot listen on " + address_ + ": gRPC did not start");
     }
-    host_.emplace(config, options, [this] { mailbox_->Post([this] { Refresh(); }); });
+    host_.emplace(config, options, [this] { tasks_->Post([this] { Refresh(); }); });
     const Serving serving = {service_, *queue_, *gate_, *host_, now_};
     streams_.emplace(serving);
     status_calls_.emplace(serving);
@@ -90,7 +90,7 @@ class GrpcServer final : public Server {
   absl::StatusOr<v1::StatusReply> Status(const v1::StatusRequest& request) override {
     const auto promise = std::make_shared<std::promise<v1::StatusReply>>();
     std::future<v1::StatusReply> reply = promise->get_future();
-    mailbox_->Post([this, promise, request] { promise->set_value(host_->Status(request, now_)); });
+    tasks_->Post([this, promise, request] { promise->set_value(host_->Status(request, now_)); });
     if (reply.wait_for(kStatusTimeout) == std::future_status::ready) return reply.get();
     return absl::UnavailableError("the coordinator has not answered for " +
                                   FormatDuration(kStatusTimeout));
@@ -117,13 +117,13 @@ class GrpcServer final : public Server {
     builder.RegisterService(&service_);
     standard_services_.emplace(builder, gate_);
     queue_ = builder.AddCompletionQueue();
-    mailbox_.emplace(*queue_);
+    tasks_.emplace(*queue_);
     server_ = builder.BuildAndStart();
     return server_ != nullptr;
   }
 
   void Run() {
-    Crew crew(mutex_, [this](ServerLock& lock) { Turn(lock); });
+    HelperThreads helpers(mutex_, [this](ServerLock& lock) { Turn(lock); });
     ServerLock lock(mutex_);
     streams_->Start();
     status_calls_->Start();
@@ -131,7 +131,7 @@ class GrpcServer final : public Server {
     next_tick_ = now_ = clock_.Now();
     Refresh();
     while (!IsDone()) {
-      crew.Want(std::min(threads_ - 1, streams_->workers() / workers_per_thread_));
+      helpers.Want(std::min(threads_ - 1, streams_->workers() / workers_per_thread_));
       Turn(lock);
     }
   }
@@ -174,7 +174,7 @@ class GrpcServer final : public Server {
   }
 
   void Refresh() {
-    if (const Message farewell = host_->Refresh(now_)) streams_->DismissAll(farewell);
+    if (const Message goodbye = host_->Refresh(now_)) streams_->DismissAll(goodbye);
     streams_->Flush();
     if (starting_ && host_->started()) {
       standard_services_->OnTick(now_, host_->leading());
@@ -193,7 +193,7 @@ class GrpcServer final : public Server {
   void BeginStop() {
     stop_at_ = now_;
     if (!host_->has_store()) return;
-    stop_at_ = now_ + kSuccessorWait + kFarewellWait;
+    stop_at_ = now_ + kSuccessorWait + kGoodbyeWait;
     host_->HandOver(kSuccessorWait, now_);
     streams_->Flush();
   }
@@ -215,7 +215,7 @@ class GrpcServer final : public Server {
   std::unique_ptr<grpc::ServerCompletionQueue> queue_;
   std::unique_ptr<grpc::Server> server_;
   std::optional<access::StandardServices> standard_services_;
-  std::optional<Mailbox> mailbox_;
+  std::optional<TaskQueue> tasks_;
   std::optional<Host> host_;
   std::optional<StreamCalls> streams_;
   std::optional<StatusCalls> status_calls_;

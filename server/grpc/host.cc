@@ -29,8 +29,8 @@ Host::Host(const Config& config, ServerOptions options, std::function<void()> wa
       coordinator_(std::make_unique<Coordinator>(config)),
       leading_(options_.store == nullptr) {
   if (options_.store) {
-    tenure_ = std::make_unique<Tenure>(options_.store, options_.advertise, options_.lease_duration,
-                                       std::move(wake));
+    store_threads_ = std::make_unique<StoreThreads>(options_.store, options_.advertise,
+                                                    options_.lease_duration, std::move(wake));
   } else if (options_.observer) {
     coordinator_->Watch();
   }
@@ -46,7 +46,7 @@ void Host::Drain() {
   for (Output::Write& write : output.writes) {
     std::optional<std::string> record;
     if (write.record) record = write.record->SerializeAsString();
-    tenure_->Write(leadership_.term(), std::move(write.job), std::move(record));
+    store_threads_->Write(leadership_.term(), std::move(write.job), std::move(record));
   }
   if (!output.events.empty()) options_.observer->OnEvents(output.events);
   output.notices.clear();
@@ -55,12 +55,12 @@ void Host::Drain() {
 }
 
 Message Host::Refresh(Time now) {
-  if (!tenure_) {
+  if (!store_threads_) {
     started_ = absl::OkStatus();
     TellRole();
     return nullptr;
   }
-  const Tenure::Report report = tenure_->Poll();
+  const StoreThreads::Report report = store_threads_->Poll();
   if (leading_ && report.leader.empty() && now < handing_over_until_) return nullptr;
 
   const bool ended = leading_ && (!report.leading || report.term != leadership_.term());
@@ -74,7 +74,7 @@ Message Host::Refresh(Time now) {
   if (began) Lead(report, now);
   if (leading_) {
     SetLease(report.has_lease, now, MessageOf(report.lease_failure));
-    for (const Tenure::Written& write : report.written) {
+    for (const StoreThreads::Written& write : report.written) {
       if (options_.observer) options_.observer->OnStoreWrite(write.status.ok(), write.duration);
       coordinator_->OnStored(
           write.job, write.status.ok() ? std::nullopt : std::optional(MessageOf(write.status)),
@@ -83,10 +83,10 @@ Message Host::Refresh(Time now) {
   }
   if ((report.known || now >= kStartPatience) && !started_) started_ = absl::OkStatus();
   TellRole();
-  return ended || began ? Farewell() : nullptr;
+  return ended || began ? MakeGoodbye() : nullptr;
 }
 
-void Host::Follow(const Tenure::Report& report) {
+void Host::Follow(const StoreThreads::Report& report) {
   leadership_.set_store(report.store);
   leadership_.set_term(report.term);
   if (std::exchange(leader_, report.leader) != leader_ && !leader_.empty()) {
@@ -101,7 +101,7 @@ void Host::Follow(const Tenure::Report& report) {
   Say(!error.empty(), error.empty() ? "the store works again" : error);
 }
 
-void Host::Lead(const Tenure::Report& report, Time now) {
+void Host::Lead(const StoreThreads::Report& report, Time now) {
   auto coordinator =
       std::make_unique<Coordinator>(config_, leadership_, options_.store->MaxRecordBytes());
   if (options_.observer) coordinator->Watch();
@@ -139,13 +139,13 @@ void Host::SetLease(bool held, Time now, const std::string& why) {
 void Host::HandOver(Time patience, Time now) {
   handing_over_until_ = now + patience;
   if (leading_) SetLease(false, now);
-  tenure_->Resign();
+  store_threads_->Resign();
 }
 
 void Host::Fail(const absl::Status& status) {
   failed_ = true;
   store_error_ = MessageOf(status);
-  tenure_->Resign();
+  store_threads_->Resign();
   if (!started_) {
     started_ = status;
   } else if (options_.on_fatal) {
@@ -167,10 +167,10 @@ void Host::TellRole() {
 
 void Host::Redirect(StreamId stream, Time now) {
   coordinator_->OnClose(stream, now);
-  coordinator_->output().sends.push_back({stream, Farewell()});
+  coordinator_->output().sends.push_back({stream, MakeGoodbye()});
 }
 
-Message Host::Farewell() const {
+Message Host::MakeGoodbye() const {
   std::string why = "it is a standby, and ";
   if (leading_) {
     why = "it has just taken over";
@@ -205,7 +205,7 @@ void Host::OnRefused(const std::string& peer, const absl::Status& reason, Time n
 v1::StatusReply Host::Status(const v1::StatusRequest& request, Time now,
                              const JobFilter& may_see) const {
   v1::StatusReply reply = coordinator_->Status(request, now, may_see);
-  if (!tenure_) return reply;
+  if (!store_threads_) return reply;
   *reply.mutable_leadership() = leadership_;
   reply.set_standby(!leading_);
   reply.set_leader(Printable(leading_ ? options_.advertise : leader_, limits::kReasonBytes));

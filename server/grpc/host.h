@@ -9,13 +9,14 @@
 #include "gradcoord/server/coordinator.h"
 #include "gradcoord/server/observer.h"
 #include "gradcoord/server/server.h"
-#include "gradcoord/server/tenure.h"
+#include "gradcoord/server/store_threads.h"
 
 namespace gradcoord::server {
 
 // Keeps a Coordinator for each term that this server leads, and joins it to the store, the log and
-// the observer. A standby has one too, which only times idle streams. It knows nothing of gRPC.
-// Unless it says otherwise, every method needs the server's lock. The clock starts at zero.
+// the observer. A standby has one too, which only times idle streams. It knows nothing of gRPC. The
+// server owns it. Unless it says otherwise, every method needs the server's lock. The clock starts
+// at zero.
 class Host {
  public:
   // `options.advertise` is resolved. `wake` asks, from any thread, for a call of Refresh.
@@ -44,7 +45,7 @@ class Host {
                          const JobFilter& may_see = {}) const;
 
   bool leading() const { return leading_; }
-  bool has_store() const { return tenure_ != nullptr; }
+  bool has_store() const { return store_threads_ != nullptr; }
 
   // Set once its first role is known; an error if it never can lead.
   const std::optional<absl::Status>& started() const { return started_; }
@@ -53,10 +54,10 @@ class Host {
 
  private:
   void Redirect(StreamId stream, Time now);
-  Message Farewell() const;
-  void Lead(const Tenure::Report& report, Time now);
+  Message MakeGoodbye() const;
+  void Lead(const StoreThreads::Report& report, Time now);
   void StandBy();
-  void Follow(const Tenure::Report& report);
+  void Follow(const StoreThreads::Report& report);
   void SetLease(bool held, Time now, const std::string& why = "");
   void Fail(const absl::Status& status);
   void TellRole();
@@ -82,7 +83,7 @@ class Host {
   mutable std::mutex last_error_mutex_;
   std::optional<Error> last_error_;
 
-  std::unique_ptr<Tenure> tenure_;
+  std::unique_ptr<StoreThreads> store_threads_;
 };
 
 }  // namespace gradcoord::server

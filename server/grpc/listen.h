@@ -11,7 +11,8 @@
 namespace gradcoord::server {
 
 // Listening sockets, and a thread that accepts from them. gRPC's own listener does not say why it
-// cannot bind, and stops accepting for good the first time that descriptors run out.
+// cannot bind, and stops accepting for good the first time that descriptors run out. The server
+// owns it, and calls it from one thread at a time.
 class Listener {
  public:
   // Takes over a connected, non-blocking socket.

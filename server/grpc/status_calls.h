@@ -8,7 +8,7 @@
 namespace gradcoord::server {
 
 // Serves GetStatus. Only so many calls are served at once, which bounds the memory of their
-// replies.
+// replies. The server owns it, and every method needs the server's lock.
 class StatusCalls {
  public:
   explicit StatusCalls(const Serving& serving);

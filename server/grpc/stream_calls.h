@@ -6,11 +6,12 @@
 #include <unordered_map>
 
 #include "calls.h"
-#include "crew.h"
+#include "server_mutex.h"
 
 namespace gradcoord::server {
 
-// Serves Attach: carries the workers' streams to the host, and its sends back.
+// Serves Attach: carries the workers' streams to the host, and its sends back. The server owns it.
+// Unless it says otherwise, every method needs the server's lock.
 class StreamCalls {
  public:
   explicit StreamCalls(const Serving& serving);

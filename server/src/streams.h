@@ -14,6 +14,9 @@ namespace gradcoord::server {
 class Job;
 
 // The open streams, the worker that each speaks for, and everything that leaves the state machine.
+// The Coordinator owns it. Not thread-safe.
+//
+// A stream is unbound until its Join is accepted, and is forgotten with its Goodbye or its end.
 class Streams {
  public:
   struct Binding {

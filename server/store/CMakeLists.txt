@@ -1,5 +1,5 @@
 gradcoord_room(leadership
-  SOURCES archive.cc elector.cc tenure.cc
+  SOURCES elector.cc record_writer.cc store_threads.cc
   PUBLIC gradcoord::coordinator absl::statusor Threads::Threads)
 
 gradcoord_room(directory_store

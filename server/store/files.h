@@ -28,7 +28,8 @@ absl::Status SyncFolder(const Path& folder);
 //
 // A writer puts a claim in the staging folder, deletes all other claims to the same file, checks
 // the file, and commits by a rename that needs its claim to exist. Of two that race, the later sees
-// either the other's claim, and voids it, or the other's result.
+// either the other's claim, and voids it, or the other's result. The directory store owns it. It
+// keeps no state, so any thread may call it.
 class Staging {
  public:
   using Check = std::function<absl::Status()>;

@@ -36,7 +36,7 @@ TEST_F(SessionTest, JoinKeptOutByAHolderThatMayReconnectSaysSoAndNotCheckTheAddr
   EXPECT_EQ(restarted.answer->error->message.find("Check the address"), std::string::npos);
 }
 
-// No test of this coordinator can notice its absence.
+// Only a coordinator of 0.1.0 reads the flag, so no other test would miss it.
 TEST(Session, JoinSaysThatItReplays) {
   client::Session session({}, "coordinator:7000", seconds(1));
   session.Join({});

@@ -31,7 +31,9 @@ TEST_F(MembershipTest, DeathFailsTheEpochAfterTheGraceAndARestartFormsTheNext) {
   cluster.Wait(milliseconds(450));
   EXPECT_TRUE(job[0].waiting());
   cluster.Wait(milliseconds(50));
-  const Expected expected{ErrorKind::kMembershipChanged, {2}, {"node2, pid 102", "round 1"}};
+  const Expected expected{ErrorKind::kMembershipChanged,
+                          {2},
+                          {"node2, pid 102", "round 1", "Its own log should say why"}};
   EXPECT_TRUE(Failed(job[0], expected));
   ASSERT_EQ(job[1].failures.size(), 1);
   EXPECT_TRUE(Is(job[1].failures[0], expected));

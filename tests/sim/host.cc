@@ -19,7 +19,7 @@ bool Host::idle() const { return !coordinator_ || coordinator_->Status({}, now()
 void Host::Tick() {
   if (!up_ || frozen_) return;
   Run([this] {
-    if (keeper_) keeper_->Tick();
+    if (store_client_) store_client_->Tick();
     if (coordinator_) coordinator_->OnTick(now());
   });
 }
@@ -31,8 +31,8 @@ void Host::Boot() {
   machine_down_ = false;
   clock_offset_ = schedule_.Millis(0, 1000000);
   if (world_.store != nullptr) {
-    keeper_ = std::make_unique<Keeper>(index_, boot_, static_cast<Owner&>(*this), *world_.store,
-                                       schedule_);
+    store_client_ = std::make_unique<StoreClient>(index_, boot_, static_cast<Owner&>(*this),
+                                                  *world_.store, schedule_);
   } else {
     coordinator_ = std::make_unique<server::Coordinator>(world_.config);
     term_ = boot_;
@@ -44,7 +44,7 @@ void Host::Crash(bool machine_too) {
   up_ = false;
   machine_down_ = machine_too;
   term_ = 0;
-  keeper_.reset();
+  store_client_.reset();
   coordinator_.reset();
   served_.clear();
   // What it had sent reaches some workers and not others.
@@ -57,7 +57,7 @@ void Host::Crash(bool machine_too) {
 }
 
 void Host::Stop() {
-  if (keeper_) keeper_->GiveUp();
+  if (store_client_) store_client_->GiveUp();
   Crash(false);
 }
 
@@ -157,7 +157,7 @@ void Host::Run(const std::function<void()>& event) {
 }
 
 void Host::CheckLease() {
-  if (!coordinator_ || !keeper_ || lease_held_ == keeper_->has_lease()) return;
+  if (!coordinator_ || !store_client_ || lease_held_ == store_client_->has_lease()) return;
   lease_held_ = !lease_held_;
   Trace(lease_held_ ? "has its lease again" : "is without its lease");
   schedule_.Count(lease_held_ ? "outcome: lease regained" : "outcome: lease lapsed");
@@ -168,9 +168,9 @@ void Host::Redirect(StreamId stream) {
   auto message = std::make_shared<v1::CoordinatorMessage>();
   v1::Goodbye& goodbye = *message->mutable_goodbye();
   proto::Encode(Error{ErrorKind::kUnavailable, "this is a standby"}, *goodbye.mutable_error());
-  if (keeper_->leader() >= 0) {
+  if (store_client_->leader() >= 0) {
     schedule_.Count("outcome: redirected");
-    goodbye.set_leader(AddressOf(keeper_->leader()));
+    goodbye.set_leader(AddressOf(store_client_->leader()));
   }
   network_.Reply(stream, message, 0);
   network_.Reply(stream, nullptr, 0);
@@ -196,8 +196,8 @@ void Host::Flush() {
     network_.Reply(stream, nullptr, term_);
   }
   for (const server::Output::Write& write : output.writes) {
-    if (!keeper_) return schedule_.Violate("a coordinator with no store asks for a write");
-    keeper_->Write(write);
+    if (!store_client_) return schedule_.Violate("a coordinator with no store asks for a write");
+    store_client_->Write(write);
   }
   world_.on_output(*this, output);
 }

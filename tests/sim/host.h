@@ -5,14 +5,14 @@
 #include <set>
 #include <vector>
 
-#include "keeper.h"
 #include "network.h"
+#include "store_client.h"
 
 namespace gradcoord::sim {
 
 // A machine that runs `gradcoord serve`: a real Coordinator while it leads, and a standby
 // otherwise.
-class Host final : public Listener, private Keeper::Owner {
+class Host final : public Listener, private StoreClient::Owner {
  public:
   // What the hosts of a run share.
   struct World {
@@ -81,7 +81,7 @@ class Host final : public Listener, private Keeper::Owner {
   std::set<server::StreamId> connected_;  // The machine's sockets,
   std::set<server::StreamId> served_;     // and those that the coordinator has open.
 
-  std::unique_ptr<Keeper> keeper_;
+  std::unique_ptr<StoreClient> store_client_;
   std::unique_ptr<server::Coordinator> coordinator_;
   uint64_t term_ = 0;
   bool lease_held_ = false;

@@ -86,7 +86,7 @@ void Pool::OnFinished(const Trainee& trainee) {
   if (trainee.closed_well()) finishers_.push_back(&trainee);
   if (std::exchange(finished_, true) || !course_.elastic) return;
   for (const auto& other : trainees_) {
-    if (other->joining() && other->seated()) spares_.push_back(other.get());
+    if (other->joining() && other->admitted()) spares_.push_back(other.get());
   }
 }
 

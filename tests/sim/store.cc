@@ -36,7 +36,7 @@ Store::Swapped Store::SwapJob(const std::string& job, const std::optional<v1::Jo
   }
   jobs_[job] = {*record, term, ++last_version_};
   for (int rank = 0; rank < record->members_size(); ++rank) {
-    seats_[{job, record->run(), record->epoch(), rank, record->members(rank).incarnation()}] =
+    memberships_[{job, record->run(), record->epoch(), rank, record->members(rank).incarnation()}] =
         removals_[job];
   }
   return {true, term, last_version_};
@@ -48,8 +48,9 @@ void Store::ShowDeath(int host) {
 
 std::optional<int> Store::Find(const std::string& job, const v1::Joined& joined,
                                uint64_t incarnation) const {
-  const auto found = seats_.find({job, joined.run(), joined.epoch(), joined.rank(), incarnation});
-  return found == seats_.end() ? std::nullopt : std::optional(found->second);
+  const auto found =
+      memberships_.find({job, joined.run(), joined.epoch(), joined.rank(), incarnation});
+  return found == memberships_.end() ? std::nullopt : std::optional(found->second);
 }
 
 bool Store::empty() const {

@@ -90,7 +90,7 @@ class Store {
   uint64_t last_version_ = 0;
   std::map<int, Time> cut_off_;
   std::map<std::string, int> removals_;
-  std::map<std::tuple<std::string, uint64_t, uint64_t, int, uint64_t>, int> seats_;
+  std::map<std::tuple<std::string, uint64_t, uint64_t, int, uint64_t>, int> memberships_;
 };
 
 }  // namespace gradcoord::sim

@@ -31,7 +31,7 @@ class Trainee final : public Process {
   const Account& account() const { return account_; }
   bool joining() const { return joining_; }
   bool closed_well() const { return closed_well_; }  // Having finished, and not been asked to go.
-  bool seated() const { return term() != 0; }        // A leader has answered it.
+  bool admitted() const { return term() != 0; }      // A leader has answered it.
 
   void AskToLeave();
   void Interrupt();

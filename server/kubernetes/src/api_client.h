@@ -31,7 +31,8 @@ struct Call {
 };
 
 // One connection to the API server, for one thread. The token is read for every call, and the
-// certificate authority for every connection that follows a failure, as both are rotated.
+// certificate authority for every connection that follows a failure, as both are rotated. The
+// Kubernetes store owns one for the lease and one for the jobs.
 class ApiClient {
  public:
   ApiClient(Address server, std::string credentials, std::chrono::seconds timeout);

@@ -11,6 +11,7 @@
 #include "operations/partition.h"
 #include "rounds/roster.h"
 
+// The rules that each partition of a layout must obey.
 namespace gradcoord::server {
 
 // All that a group's members declared under one name.

@@ -23,7 +23,8 @@ struct Layout {
   Reservation memory;
 };
 
-// A group's layouts, numbered from 1. The one unused for longest makes room for a new one.
+// A group's layouts, numbered from 1. The one unused for longest makes room for a new one. Its
+// Group owns it. Not thread-safe.
 class Layouts {
  public:
   static constexpr size_t kKept = limits::kLayouts;

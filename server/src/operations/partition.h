@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+// Who holds which shard of a partition.
 namespace gradcoord::server {
 
 // One member's shard of a partition.

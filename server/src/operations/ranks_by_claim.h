@@ -6,7 +6,8 @@
 
 namespace gradcoord::server {
 
-// Ranks sorted by what they said, when they should all have said the same.
+// Ranks sorted by what they said, when they should all have said the same. It is a value, made to
+// word one error.
 class RanksByClaim {
  public:
   struct Entry {

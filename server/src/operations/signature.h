@@ -11,6 +11,7 @@
 #include "gradcoord/v1/round.pb.h"
 #include "rounds/roster.h"
 
+// Telling whether a round's members made the same call.
 namespace gradcoord::server {
 
 // Everything about a contribution that must be equal on all members.

@@ -207,8 +207,8 @@ Error Epoch::PastTheBoundary() const {
 }
 
 void Epoch::FollowUp(Time now) {
-  if (auto desertion = std::exchange(roster_.turnover().desertion, std::nullopt)) {
-    Fail(*std::move(desertion), now);
+  if (auto error = std::exchange(roster_.turnover().failure, std::nullopt)) {
+    Fail(*std::move(error), now);
   }
   ReleaseKeyWaiters();
 }

@@ -16,6 +16,10 @@
 namespace gradcoord::server {
 
 // A job while its members stay the same: their groups, their keys, and the failure that ends it.
+// CurrentEpoch owns it. Not thread-safe.
+//
+// The group of all ranks always exists. The first failure stands: it fails every group, and every
+// rank is told of it, again on each new stream.
 class Epoch {
  public:
   static constexpr size_t kMaxGroups = 16384;

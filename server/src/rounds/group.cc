@@ -224,7 +224,7 @@ void Group::Reject(int rank, const v1::RoundId& round, const std::string& deed, 
 void Group::Advance(Time now) {
   Turnover& turnover = context_.roster.turnover();
   if (members_.gone() > 0 && (turnover.elastic || turnover.ending)) {
-    turnover.desertion = ExplainDesertion(*this, context_.roster);
+    turnover.failure = ExplainEpochOver(*this, context_.roster);
   } else if (!open_->has_mismatch() && !open_->has_fault() && members_.gone() == 0) {
     if (members_.missing() == 0) Complete(now);
   } else if (members_.missing() == members_.gone()) {

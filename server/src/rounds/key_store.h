@@ -14,7 +14,10 @@
 
 namespace gradcoord::server {
 
-// An epoch's keys, from which a tensor engine bootstraps. A key is set once.
+// An epoch's keys, from which a tensor engine bootstraps. A key is set once. Its Epoch owns it. Not
+// thread-safe.
+//
+// A rank waits for at most one key, which is not set.
 class KeyStore {
  public:
   KeyStore(Roster& roster, Budget& budget) : roster_(roster), memory_(budget) {}

@@ -46,10 +46,13 @@ struct Turnover {
   std::vector<int> leaving;  // The ranks that asked to go, at the boundary.
   bool ending = false;       // A boundary has said so.
   // A round needs a member that was free to go. The epoch fails with this.
-  std::optional<Error> desertion;
+  std::optional<Error> failure;
 };
 
-// The ranks of one epoch: how to reach them, and how to name them in a message.
+// The ranks of one epoch: how to reach them, and how to name them in a message. Its Epoch owns it.
+// Not thread-safe.
+//
+// A rank waits in at most one round, over all groups. One that is no longer present never is again.
 class Roster {
  public:
   Roster(std::string job, uint64_t epoch, std::vector<Peer> peers, bool elastic, Streams& streams);

@@ -117,7 +117,7 @@ Error ExplainLeftEarly(const Group& group, const Roster& roster) {
   return {ErrorKind::kOrder, std::move(message), std::move(left)};
 }
 
-Error ExplainDesertion(const Group& group, const Roster& roster) {
+Error ExplainEpochOver(const Group& group, const Roster& roster) {
   std::vector<int> gone = group.members().GoneRanks();
   std::string message = "epoch " + std::to_string(roster.epoch()) + " of job " +
                         Quote(roster.job()) + " is over: " + roster.Name(gone) +

@@ -19,6 +19,6 @@ Error ExplainStall(const Group& group, const Roster& roster, Time now);
 // For an open round that lacks members which have gone: the error of its group, if they should have
 // stayed, and the error of its epoch, if they were free to go.
 Error ExplainLeftEarly(const Group& group, const Roster& roster);
-Error ExplainDesertion(const Group& group, const Roster& roster);
+Error ExplainEpochOver(const Group& group, const Roster& roster);
 
 }  // namespace gradcoord::server

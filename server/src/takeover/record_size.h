@@ -8,7 +8,8 @@
 namespace gradcoord::server {
 
 // A bound on the bytes of a job's name and record, whichever of its workers an epoch takes and
-// whatever becomes of them. It is kept as they come and go, so that a Join costs little.
+// whatever becomes of them. It is kept as they come and go, so that a Join costs little. Workers
+// owns it. Not thread-safe.
 class RecordSize {
  public:
   using Place = std::pair<std::string, std::string>;  // A host and a machine.

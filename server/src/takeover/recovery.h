@@ -29,6 +29,9 @@ struct RecalledGroup {
 };
 
 // Collects what the members of an epoch replay to a coordinator that has taken it over.
+// CurrentEpoch owns it until the epoch is rebuilt. Not thread-safe.
+//
+// Nothing of a member's memory is used until all of it has come and has been checked.
 class Recovery {
  public:
   struct Key {

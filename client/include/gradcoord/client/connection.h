@@ -11,7 +11,8 @@
 
 namespace gradcoord::client {
 
-// A Session on a gRPC stream, with blocking calls. Thread-safe: calls take turns.
+// A Session on a gRPC stream, with blocking calls. A Job shares it with its groups and layouts.
+// Thread-safe: calls take turns. Each fails with a status that carries an Error.
 //
 // The calling thread does its own call's I/O, which saves two thread switches a round. Between
 // calls a thread of the connection's sends heartbeats and listens for alarms.

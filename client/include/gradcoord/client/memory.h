@@ -12,7 +12,10 @@
 
 namespace gradcoord::client {
 
-// What a member knows of its epoch, kept for a coordinator that takes the job over.
+// What a member knows of its epoch, kept for a coordinator that takes the job over. Its Session
+// owns it, and starts a new one with each epoch. Not thread-safe.
+//
+// It has every result that a peer may still lack: each group's last success, and the errors since.
 class Memory {
  public:
   using Call = std::shared_ptr<const v1::WorkerMessage>;

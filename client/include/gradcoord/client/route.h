@@ -9,6 +9,7 @@
 namespace gradcoord::client {
 
 // Which coordinator the next stream goes to: the given addresses in turn, or a standby's leader.
+// Its Link owns it. Not thread-safe.
 class Route {
  public:
   struct Target {

@@ -52,7 +52,8 @@ struct Output {
 };
 
 // All of the coordinator's logic. It does no I/O and reads no clock: events and the time go in, and
-// Output comes out, the same for the same events. It accepts any message. Not thread-safe.
+// Output comes out, the same for the same events. It accepts any message. A Server owns one for
+// each term, and holds its lock around every call. Not thread-safe.
 class Coordinator {
  public:
   // How often OnTick should be called. Timers and deadlocks are noticed no sooner.

@@ -51,7 +51,8 @@ struct ServerOptions {
 };
 
 // A coordinator served over gRPC, on threads of its own. It logs through spdlog's default logger,
-// which must not block. Destroying it hands its lease over, closes every stream and stops them.
+// which must not block. Destroying it hands its lease over, closes every stream and stops them. The
+// caller of Start owns it.
 class Server {
  public:
   // Listens on HOST:PORT; port 0 picks a free one. Fails, with the cause, on a malformed address,

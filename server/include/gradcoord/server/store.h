@@ -33,8 +33,9 @@ struct StoredJob {
 // Where coordinators elect a leader and keep their jobs. Each write is all or nothing, and happens
 // only if the stored version is still the given one.
 //
-// Calls block, for a few seconds at most. The lease's calls come from one thread and the jobs' from
-// another. Errors are whole sentences for an operator, with these codes:
+// A Server shares it with whoever made it. Calls block, for a few seconds at most. The lease's
+// calls come from one thread and the jobs' from another. Errors are whole sentences for an
+// operator, with these codes:
 //   Aborted   The version has changed.
 //   DataLoss  What is stored is corrupt, or from a later release. It is left as it is.
 //   others    The store is full or out of reach, or refuses. A write may or may not have happened.

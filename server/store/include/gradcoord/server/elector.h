@@ -18,7 +18,8 @@ Time LeaseClock();
 // A rival takes a lease that it has seen unchanged for its whole duration. The holder trusts it for
 // four fifths of that from before the write began. So clocks need only run at about the same rate.
 //
-// It has no thread. One thread calls Step and Resign, which block; the rest is thread-safe.
+// StoreThreads owns it, and it has no thread of its own. One thread calls Step and Resign, which
+// block; the rest is thread-safe.
 class Elector {
  public:
   struct Standing {

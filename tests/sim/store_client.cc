@@ -1,4 +1,4 @@
-#include "keeper.h"
+#include "store_client.h"
 
 #include <utility>
 
@@ -15,8 +15,8 @@ constexpr Time kWatch = milliseconds(250);
 }  // namespace
 
 template <typename Result>
-void Keeper::Call(const std::function<Result()>& operation,
-                  const std::function<void(const std::optional<Result>&)>& done) {
+void StoreClient::Call(const std::function<Result()>& operation,
+                       const std::function<void(const std::optional<Result>&)>& done) {
   store_.Call<Result>(host_, operation,
                       [=, this, term = term_, run = owner_.Runner()](const auto& result) {
                         run([=, this] {
@@ -25,27 +25,27 @@ void Keeper::Call(const std::function<Result()>& operation,
                       });
 }
 
-void Keeper::Tick() {
+void StoreClient::Tick() {
   if (busy_ || schedule_.now() < next_call_) return;
   busy_ = true;
   next_call_ = schedule_.now() + (term_ == 0 ? kWatch : kRenewal);
   term_ == 0 ? Watch() : Renew();
 }
 
-void Keeper::Write(const server::Output::Write& write) {
+void StoreClient::Write(const server::Output::Write& write) {
   if (!has_lease()) schedule_.Violate("a coordinator without its lease stores " + write.job);
   if (!writing_.insert(write.job).second) schedule_.Violate("two writes at once of " + write.job);
   Swap(write);
 }
 
-void Keeper::GiveUp() {
+void StoreClient::GiveUp() {
   Store::Lease lease = store_.lease();
   if (term_ == 0 || lease.term != term_) return;
   lease.holder = -1;
   store_.SwapLease(lease);
 }
 
-void Keeper::Watch() {
+void StoreClient::Watch() {
   Call<Store::Lease>([&store = store_] { return store.lease(); },
                      [this](const std::optional<Store::Lease>& lease) {
                        busy_ = false;
@@ -59,7 +59,7 @@ void Keeper::Watch() {
                      });
 }
 
-void Keeper::Claim() {
+void StoreClient::Claim() {
   busy_ = true;
   const Store::Lease claim{seen_.term + 1, host_, boot_, false, seen_.version};
   Call<bool>([&store = store_, claim] { return store.SwapLease(claim); },
@@ -73,7 +73,7 @@ void Keeper::Claim() {
              });
 }
 
-void Keeper::Renew() {
+void StoreClient::Renew() {
   Call<bool>(
       [&store = store_, term = term_] {
         return store.lease().term == term && store.SwapLease(store.lease());
@@ -85,7 +85,7 @@ void Keeper::Renew() {
       });
 }
 
-void Keeper::Load() {
+void StoreClient::Load() {
   Call<Store::Jobs>([&store = store_, term = term_] { return store.Fence(term); },
                     [this](const std::optional<Store::Jobs>& jobs) {
                       if (!jobs) return Load();
@@ -97,7 +97,7 @@ void Keeper::Load() {
                     });
 }
 
-void Keeper::Swap(const server::Output::Write& write) {
+void StoreClient::Swap(const server::Output::Write& write) {
   Call<Store::Swapped>(
       [&store = store_, write, term = term_, version = versions_[write.job]] {
         return store.SwapJob(write.job, write.record, term, version);
@@ -116,7 +116,7 @@ void Keeper::Swap(const server::Output::Write& write) {
       });
 }
 
-void Keeper::Depose() {
+void StoreClient::Depose() {
   term_ = 0;
   busy_ = false;
   next_call_ = {};

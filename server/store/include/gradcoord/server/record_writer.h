@@ -13,10 +13,11 @@
 namespace gradcoord::server {
 
 // The jobs' records, as the leader of one term keeps them. It never changes a record of a later
-// term, and tells the elector if it finds one. Calls block. Not thread-safe.
-class Archive {
+// term, and tells the elector if it finds one. StoreThreads owns it, on the jobs' thread. Calls
+// block. Not thread-safe.
+class RecordWriter {
  public:
-  Archive(Store& store, Elector& elector, uint64_t term)
+  RecordWriter(Store& store, Elector& elector, uint64_t term)
       : store_(store), elector_(elector), term_(term) {}
 
   uint64_t term() const { return term_; }

@@ -17,9 +17,9 @@
 
 namespace gradcoord::server {
 
-// Runs an Elector and each term's Archive on a thread each, so that the thread that serves workers
-// never waits for the store. Thread-safe.
-class Tenure {
+// Runs an Elector and each term's RecordWriter on a thread each, so that the thread that serves
+// workers never waits for the store. The server's Host owns it. Thread-safe.
+class StoreThreads {
  public:
   struct Written {
     std::string job;
@@ -43,11 +43,11 @@ class Tenure {
   };
 
   // `wake` is called on those threads when a Poll may be worth while. The lease's end needs none.
-  Tenure(std::shared_ptr<Store> store, std::string address, Time duration,
-         std::function<void()> wake);
+  StoreThreads(std::shared_ptr<Store> store, std::string address, Time duration,
+               std::function<void()> wake);
 
   // Resigns, and waits for the store's calls to end.
-  ~Tenure();
+  ~StoreThreads();
 
   Report Poll();
 

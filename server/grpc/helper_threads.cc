@@ -1,14 +1,14 @@
-#include "crew.h"
+#include "helper_threads.h"
 
 #include <system_error>
 #include <utility>
 
 namespace gradcoord::server {
 
-Crew::Crew(ServerMutex& mutex, std::function<void(ServerLock&)> turn)
+HelperThreads::HelperThreads(ServerMutex& mutex, std::function<void(ServerLock&)> turn)
     : mutex_(mutex), turn_(std::move(turn)) {}
 
-Crew::~Crew() {
+HelperThreads::~HelperThreads() {
   {
     const ServerLock lock(mutex_);
     stopping_ = true;
@@ -17,17 +17,18 @@ Crew::~Crew() {
   for (std::thread& thread : threads_) thread.join();
 }
 
-void Crew::Want(size_t helpers) {
+void HelperThreads::Want(size_t helpers) {
   if (stopping_ || std::exchange(wanted_, helpers) >= helpers) return;
   changed_.notify_all();
   try {
-    while (threads_.size() < helpers) threads_.emplace_back(&Crew::Work, this, threads_.size());
+    while (threads_.size() < helpers)
+      threads_.emplace_back(&HelperThreads::Work, this, threads_.size());
   } catch (const std::system_error&) {
     wanted_ = threads_.size();  // The next call tries again.
   }
 }
 
-void Crew::Work(size_t index) {
+void HelperThreads::Work(size_t index) {
   ServerLock lock(mutex_);
   while (!stopping_) {
     if (index < wanted_) {

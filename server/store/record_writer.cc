@@ -1,4 +1,4 @@
-#include "gradcoord/server/archive.h"
+#include "gradcoord/server/record_writer.h"
 
 #include <utility>
 
@@ -12,7 +12,7 @@ constexpr int kConflicts = 4;
 
 }  // namespace
 
-absl::StatusOr<std::vector<StoredJob>> Archive::TakeOver() {
+absl::StatusOr<std::vector<StoredJob>> RecordWriter::TakeOver() {
   absl::StatusOr<std::vector<StoredJob>> listed = store_.ListJobs();
   if (!listed.ok()) return listed.status();
   std::vector<StoredJob> jobs;
@@ -26,7 +26,7 @@ absl::StatusOr<std::vector<StoredJob>> Archive::TakeOver() {
   return jobs;
 }
 
-absl::StatusOr<StoredJob> Archive::Fence(StoredJob job) {
+absl::StatusOr<StoredJob> RecordWriter::Fence(StoredJob job) {
   for (int conflicts = 0; !job.version.empty(); ++conflicts) {
     if (absl::Status status = CheckTerm(job); !status.ok()) return status;
     if (const auto known = versions_.find(job.job);
@@ -48,7 +48,7 @@ absl::StatusOr<StoredJob> Archive::Fence(StoredJob job) {
   return job;
 }
 
-absl::Status Archive::Write(const std::string& job, const std::optional<std::string>& record) {
+absl::Status RecordWriter::Write(const std::string& job, const std::optional<std::string>& record) {
   absl::Status status = TryWrite(job, record);
   for (int conflicts = 0; conflicts < kConflicts && absl::IsAborted(status); ++conflicts) {
     status = TryWrite(job, record);
@@ -57,7 +57,8 @@ absl::Status Archive::Write(const std::string& job, const std::optional<std::str
   return status.ok() ? CheckLease() : status;
 }
 
-absl::Status Archive::TryWrite(const std::string& job, const std::optional<std::string>& record) {
+absl::Status RecordWriter::TryWrite(const std::string& job,
+                                    const std::optional<std::string>& record) {
   StoreVersion version;
   if (auto known = versions_.extract(job)) {
     version = std::move(known.mapped());
@@ -74,13 +75,13 @@ absl::Status Archive::TryWrite(const std::string& job, const std::optional<std::
   return written.status();
 }
 
-absl::Status Archive::CheckTerm(const StoredJob& job) {
+absl::Status RecordWriter::CheckTerm(const StoredJob& job) {
   if (job.term <= term_) return absl::OkStatus();
   elector_.Outranked(job.term);
   return absl::FailedPreconditionError("a later leader has taken over job " + Quote(job.job));
 }
 
-absl::Status Archive::CheckLease() const {
+absl::Status RecordWriter::CheckLease() const {
   if (elector_.Holds(term_)) return absl::OkStatus();
   return absl::FailedPreconditionError("this coordinator's lease on " + store_.Name() +
                                        " has run out");

@@ -1,4 +1,4 @@
-#include "gradcoord/server/archive.h"
+#include "gradcoord/server/record_writer.h"
 
 #include "election.h"
 
@@ -6,7 +6,7 @@ namespace gradcoord::server {
 namespace {
 
 // a_ leads term 1, and has stored one job.
-class Archives : public Election {
+class RecordWriters : public Election {
  protected:
   void SetUp() override {
     a_.elector.Step();
@@ -22,11 +22,11 @@ class Archives : public Election {
 
   std::string Record(const std::string& job = "run") const { return shelf_->jobs.at(job).record; }
 
-  Archive old_{a_.store, a_.elector, 1};
-  Archive new_{b_.store, b_.elector, 2};
+  RecordWriter old_{a_.store, a_.elector, 1};
+  RecordWriter new_{b_.store, b_.elector, 2};
 };
 
-TEST_F(Archives, WriteAfterAFailureOfAnyKindIsTheOneThatStays) {
+TEST_F(RecordWriters, WriteAfterAFailureOfAnyKindIsTheOneThatStays) {
   for (const Fault fault : {Fault::kLoseWrite, Fault::kLoseReply, Fault::kDelay}) {
     a_.store.FailNextWrite(fault);
     EXPECT_FALSE(old_.Write("run", "doubtful").ok());
@@ -38,7 +38,7 @@ TEST_F(Archives, WriteAfterAFailureOfAnyKindIsTheOneThatStays) {
   }
 }
 
-TEST_F(Archives, OwnLateWriteThatLandsFirstIsOverwritten) {
+TEST_F(RecordWriters, OwnLateWriteThatLandsFirstIsOverwritten) {
   a_.store.FailNextWrite(Fault::kDelay);
   EXPECT_FALSE(old_.Write("run", "late").ok());
   a_.store.BeforeNextWrite([&] { EXPECT_TRUE(a_.store.Deliver().ok()); });
@@ -46,14 +46,14 @@ TEST_F(Archives, OwnLateWriteThatLandsFirstIsOverwritten) {
   EXPECT_EQ(Record(), "sure");
 }
 
-TEST_F(Archives, RemovalMayBeRepeated) {
+TEST_F(RecordWriters, RemovalMayBeRepeated) {
   a_.store.FailNextWrite(Fault::kLoseReply);
   EXPECT_FALSE(old_.Write("run", std::nullopt).ok());
   EXPECT_TRUE(old_.Write("run", std::nullopt).ok());
   EXPECT_TRUE(shelf_->jobs.empty());
 }
 
-TEST_F(Archives, DeposedLeaderCanNeitherWriteNorRemoveAndLearnsWhy) {
+TEST_F(RecordWriters, DeposedLeaderCanNeitherWriteNorRemoveAndLearnsWhy) {
   Usurp();
   ASSERT_EQ(new_.TakeOver().value().at(0).record, "first");
   ASSERT_TRUE(a_.holds());
@@ -63,7 +63,7 @@ TEST_F(Archives, DeposedLeaderCanNeitherWriteNorRemoveAndLearnsWhy) {
   EXPECT_EQ(Record(), "first");
 }
 
-TEST_F(Archives, OldLeadersWriteInFlightCannotLandAfterATakeover) {
+TEST_F(RecordWriters, OldLeadersWriteInFlightCannotLandAfterATakeover) {
   a_.store.FailNextWrite(Fault::kDelay);
   EXPECT_FALSE(old_.Write("run", "late").ok());
   Usurp();
@@ -71,21 +71,21 @@ TEST_F(Archives, OldLeadersWriteInFlightCannotLandAfterATakeover) {
   EXPECT_TRUE(absl::IsAborted(a_.store.Deliver()));
 }
 
-TEST_F(Archives, OldLeadersWriteBetweenListingAndFencingIsTakenOver) {
+TEST_F(RecordWriters, OldLeadersWriteBetweenListingAndFencingIsTakenOver) {
   Usurp();
   b_.store.BeforeNextWrite([&] { EXPECT_TRUE(old_.Write("run", "second").ok()); });
   EXPECT_EQ(new_.TakeOver().value().at(0).record, "second");
   EXPECT_EQ(shelf_->jobs.at("run").term, 2);
 }
 
-TEST_F(Archives, JobRemovedBetweenListingAndFencingStaysRemoved) {
+TEST_F(RecordWriters, JobRemovedBetweenListingAndFencingStaysRemoved) {
   Usurp();
   b_.store.BeforeNextWrite([&] { EXPECT_TRUE(old_.Write("run", std::nullopt).ok()); });
   EXPECT_TRUE(new_.TakeOver().value().empty());
   EXPECT_TRUE(shelf_->jobs.empty());
 }
 
-TEST_F(Archives, TakeoverThatFailsHalfWayMayBeRepeated) {
+TEST_F(RecordWriters, TakeoverThatFailsHalfWayMayBeRepeated) {
   ASSERT_TRUE(old_.Write("second", "other").ok());
   Usurp();
   b_.store.BeforeNextWrite(
@@ -96,7 +96,7 @@ TEST_F(Archives, TakeoverThatFailsHalfWayMayBeRepeated) {
   EXPECT_EQ(Record("second"), "other");
 }
 
-TEST_F(Archives, NewJobThatLandsAfterATakeoverIsNotAnnouncedAndIsOverwritten) {
+TEST_F(RecordWriters, NewJobThatLandsAfterATakeoverIsNotAnnouncedAndIsOverwritten) {
   a_.store.BeforeNextWrite([&] {
     LetLeaseRunOutFor(b_);
     EXPECT_EQ(new_.TakeOver().value().size(), 1);
@@ -107,20 +107,20 @@ TEST_F(Archives, NewJobThatLandsAfterATakeoverIsNotAnnouncedAndIsOverwritten) {
   EXPECT_EQ(Record("fresh"), "seen");
 }
 
-TEST_F(Archives, WithoutItsLeaseALeaderWritesNothing) {
+TEST_F(RecordWriters, WithoutItsLeaseALeaderWritesNothing) {
   now_ += kDuration;
   EXPECT_FALSE(old_.Write("run", "second").ok());
   EXPECT_EQ(Record(), "first");
 }
 
-TEST_F(Archives, RecordsThatOutliveTheirLeaseRaiseTheNextTerm) {
+TEST_F(RecordWriters, RecordsThatOutliveTheirLeaseRaiseTheNextTerm) {
   shelf_->jobs.at("run").term = 40;
   shelf_->lease = {};
   b_.elector.Step();
-  EXPECT_FALSE(Archive(b_.store, b_.elector, b_.term()).TakeOver().ok());
+  EXPECT_FALSE(RecordWriter(b_.store, b_.elector, b_.term()).TakeOver().ok());
   b_.elector.Step();
   ASSERT_TRUE(b_.elector.Holds(41));
-  EXPECT_EQ(Archive(b_.store, b_.elector, 41).TakeOver().value().at(0).record, "first");
+  EXPECT_EQ(RecordWriter(b_.store, b_.elector, 41).TakeOver().value().at(0).record, "first");
 }
 
 }  // namespace

@@ -1,20 +1,20 @@
-#include "gradcoord/server/tenure.h"
+#include "gradcoord/server/store_threads.h"
 
 #include <utility>
 
-#include "gradcoord/server/archive.h"
+#include "gradcoord/server/record_writer.h"
 
 namespace gradcoord::server {
 
-Tenure::Tenure(std::shared_ptr<Store> store, std::string address, Time duration,
-               std::function<void()> wake)
+StoreThreads::StoreThreads(std::shared_ptr<Store> store, std::string address, Time duration,
+                           std::function<void()> wake)
     : store_(std::move(store)),
       wake_(std::move(wake)),
       elector_(*store_, std::move(address), duration),
       lease_thread_([this] { KeepLease(); }),
       jobs_thread_([this] { KeepJobs(); }) {}
 
-Tenure::~Tenure() {
+StoreThreads::~StoreThreads() {
   {
     const std::lock_guard lock(mutex_);
     resigning_ = stopping_ = true;
@@ -24,7 +24,7 @@ Tenure::~Tenure() {
   lease_thread_.join();
 }
 
-Tenure::Report Tenure::Poll() {
+StoreThreads::Report StoreThreads::Poll() {
   const std::lock_guard lock(mutex_);
   Elector::Standing standing = elector_.standing();
   Report report{.store = standing.store, .term = standing.term};
@@ -41,19 +41,19 @@ Tenure::Report Tenure::Poll() {
   return report;
 }
 
-void Tenure::Write(uint64_t term, std::string job, std::optional<std::string> record) {
+void StoreThreads::Write(uint64_t term, std::string job, std::optional<std::string> record) {
   const std::lock_guard lock(mutex_);
   requests_.push_back({term, std::move(job), std::move(record)});
   changed_.notify_all();
 }
 
-void Tenure::Resign() {
+void StoreThreads::Resign() {
   const std::lock_guard lock(mutex_);
   resigning_ = true;
   changed_.notify_all();
 }
 
-void Tenure::KeepLease() {
+void StoreThreads::KeepLease() {
   bool resigned = false;
   std::unique_lock lock(mutex_);
   while (!resigned || !stopping_) {
@@ -84,8 +84,8 @@ void Tenure::KeepLease() {
   }
 }
 
-void Tenure::KeepJobs() {
-  std::optional<Archive> archive;
+void StoreThreads::KeepJobs() {
+  std::optional<RecordWriter> writer;
   std::unique_lock lock(mutex_);
   while (true) {
     changed_.wait(lock, [&] {
@@ -100,8 +100,8 @@ void Tenure::KeepJobs() {
     absl::Status status;
     if (term != taken_term_) {
       lock.unlock();
-      if (!archive || archive->term() != term) archive.emplace(*store_, elector_, term);
-      absl::StatusOr<std::vector<StoredJob>> jobs = archive->TakeOver();
+      if (!writer || writer->term() != term) writer.emplace(*store_, elector_, term);
+      absl::StatusOr<std::vector<StoredJob>> jobs = writer->TakeOver();
       lock.lock();
       status = jobs.status();
       if (jobs.ok()) {
@@ -114,7 +114,7 @@ void Tenure::KeepJobs() {
       requests_.pop_front();
       lock.unlock();
       const Time began = LeaseClock();
-      status = archive->Write(request.job, request.record);
+      status = writer->Write(request.job, request.record);
       lock.lock();
       written_.push_back({request.job, status, LeaseClock() - began});
     }

@@ -12,7 +12,7 @@
 namespace gradcoord::sim {
 
 // One coordinator process's dealings with the store: it waits for the lease, renews it, and writes.
-class Keeper {
+class StoreClient {
  public:
   class Owner {
    public:
@@ -26,7 +26,7 @@ class Keeper {
     virtual void OnStored(const std::string& job, const std::optional<std::string>& failure) = 0;
   };
 
-  Keeper(int host, int boot, Owner& owner, Store& store, Schedule& schedule)
+  StoreClient(int host, int boot, Owner& owner, Store& store, Schedule& schedule)
       : host_(host), boot_(boot), owner_(owner), store_(store), schedule_(schedule) {}
 
   void Tick();

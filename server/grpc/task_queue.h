@@ -12,16 +12,17 @@
 
 namespace gradcoord::server {
 
-// Lets any thread run a task as an event of a completion queue, in order.
-class Mailbox {
+// Lets any thread run a task as an event of a completion queue, in order. The server owns it. The
+// tasks run under the server's lock.
+class TaskQueue {
  public:
-  explicit Mailbox(grpc::CompletionQueue& queue) : queue_(queue) {}
+  explicit TaskQueue(grpc::CompletionQueue& queue) : queue_(queue) {}
 
   void Post(std::function<void()> task) {
     const std::lock_guard lock(mutex_);
     if (closed_) return;
     tasks_.push_back(std::move(task));
-    if (tasks_.size() == 1) alarm_.Set(&queue_, gpr_inf_past(GPR_CLOCK_MONOTONIC), &rung_);
+    if (tasks_.size() == 1) alarm_.Set(&queue_, gpr_inf_past(GPR_CLOCK_MONOTONIC), &on_alarm_);
   }
 
   // Before the queue is shut down. Later tasks are dropped.
@@ -43,7 +44,7 @@ class Mailbox {
   std::vector<std::function<void()>> tasks_;  // The alarm is set while there are any.
   bool closed_ = false;
   grpc::Alarm alarm_;
-  Tag rung_ = [this](bool /*ok*/) { RunTasks(); };
+  Tag on_alarm_ = [this](bool /*ok*/) { RunTasks(); };
 };
 
 }  // namespace gradcoord::server
