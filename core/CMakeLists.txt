@@ -6,6 +6,7 @@ gradcoord_room(core SOURCES
   src/float_sum.cc
   src/network.cc
   src/quotient.cc
+  src/ranks_by_claim.cc
   src/scope.cc
   src/shard.cc
   src/sketch.cc

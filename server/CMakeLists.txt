@@ -14,7 +14,6 @@ gradcoord_room(coordinator
     src/operations/declare_operation.cc
     src/operations/layout_rules.cc
     src/operations/partition.cc
-    src/operations/ranks_by_claim.cc
     src/operations/replicas.cc
     src/operations/scalar_operations.cc
     src/operations/scope_operation.cc

@@ -12,6 +12,7 @@
 #include "bindings.h"
 #include "gradcoord/client/environment.h"
 #include "gradcoord/core/descriptor.h"
+#include "gradcoord/core/ranks_by_claim.h"
 #include "gradcoord/worker/job.h"
 
 namespace gradcoord::python {
@@ -233,6 +234,11 @@ void BindJob(nb::module_& module) {
       addresses.append(nb::make_tuple(address.interface, address.ip));
     }
     return addresses;
+  });
+  module.def("at_fault", [](const std::vector<std::string>& claims) {
+    RanksByClaim ranks;
+    for (int rank = 0; rank < std::ssize(claims); ++rank) ranks.Add(claims[rank], rank);
+    return RanksByClaim::AtFault(ranks.Sorted());
   });
   module.def("local_rank", [] { return Check(LocalRankFromEnvironment()); });
   module.def("launcher_place", [] {

@@ -3,9 +3,10 @@
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <map>
+#include <functional>
 
 #include "absl/strings/str_cat.h"
+#include "gradcoord/core/ranks_by_claim.h"
 #include "gradcoord/core/text.h"
 #include "word_halves.h"
 
@@ -40,30 +41,22 @@ constexpr std::array<Field, 10> kFields = {{{"--data", ShowHash},
                                             {"--checkpoint", ShowPresence},
                                             {"--checkpoint-every", ShowInteger}}};
 
-// Ranks that hold the same value.
-struct Camp {
-  uint64_t word;
-  std::vector<int> ranks;
-};
-
-// The largest camp first, and otherwise in the order of their lowest ranks.
-std::vector<Camp> FindCamps(std::span<const std::vector<double>> ranks, size_t field) {
-  std::vector<Camp> camps;
-  std::map<uint64_t, size_t> places;
+// The most first, and otherwise in the order of their lowest ranks.
+std::vector<RanksByClaim::Entry> ByValue(std::span<const std::vector<double>> ranks, size_t field) {
+  RanksByClaim claims;
   for (int rank = 0; rank < std::ssize(ranks); ++rank) {
-    const uint64_t word = JoinHalves(ranks[rank][2 * field], ranks[rank][2 * field + 1]);
-    const auto [place, is_new] = places.emplace(word, camps.size());
-    if (is_new) camps.push_back({word, {}});
-    camps[place->second].ranks.push_back(rank);
+    claims.Add(std::to_string(JoinHalves(ranks[rank][2 * field], ranks[rank][2 * field + 1])),
+               rank);
   }
-  std::stable_sort(camps.begin(), camps.end(),
-                   [](const Camp& a, const Camp& b) { return a.ranks.size() > b.ranks.size(); });
-  return camps;
+  std::vector<RanksByClaim::Entry> sorted = claims.Sorted();
+  std::ranges::stable_sort(sorted, std::greater(),
+                           [](const auto& each) { return each.ranks.size(); });
+  return sorted;
 }
 
-std::string Describe(const Camp& camp, const Field& field) {
-  return absl::StrCat(FormatRanks(camp.ranks), camp.ranks.size() == 1 ? " has " : " have ",
-                      field.show(camp.word));
+std::string Describe(const RanksByClaim::Entry& entry, const Field& field) {
+  return absl::StrCat(FormatRanks(entry.ranks), entry.ranks.size() == 1 ? " has " : " have ",
+                      field.show(std::stoull(entry.claim)));
 }
 
 }  // namespace
@@ -102,17 +95,17 @@ std::vector<double> EncodeSettings(const Settings& settings, uint64_t data_finge
 }
 
 std::optional<std::string> FindDisagreement(std::span<const std::vector<double>> ranks) {
-  constexpr size_t kListedCamps = 4;
+  constexpr size_t kListedValues = 4;
   for (size_t index = 0; index < kFields.size(); ++index) {
-    const std::vector<Camp> camps = FindCamps(ranks, index);
-    if (camps.size() == 1) continue;
+    const std::vector<RanksByClaim::Entry> values = ByValue(ranks, index);
+    if (values.size() == 1) continue;
     const Field& field = kFields[index];
     std::string message = absl::StrCat("the ranks differ in ", field.flag, ": ");
-    for (size_t i = 1; i < std::min(camps.size(), kListedCamps); ++i) {
-      absl::StrAppend(&message, Describe(camps[i], field), ", ");
+    for (size_t i = 1; i < std::min(values.size(), kListedValues); ++i) {
+      absl::StrAppend(&message, Describe(values[i], field), ", ");
     }
-    if (camps.size() > kListedCamps) message += "other ranks have other values, ";
-    return absl::StrCat(message, "but ", Describe(camps[0], field), ". Give every rank the same");
+    if (values.size() > kListedValues) message += "other ranks have other values, ";
+    return absl::StrCat(message, "but ", Describe(values[0], field), ". Give every rank the same");
   }
   return std::nullopt;
 }

@@ -4,8 +4,8 @@
 #include <iterator>
 #include <map>
 
+#include "gradcoord/core/ranks_by_claim.h"
 #include "gradcoord/core/text.h"
-#include "operations/ranks_by_claim.h"
 
 namespace gradcoord::server {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "operations/ranks_by_claim.h"
+#include "gradcoord/core/ranks_by_claim.h"
 
 namespace gradcoord::server {
 

@@ -6,9 +6,9 @@
 #include <string>
 #include <utility>
 
+#include "gradcoord/core/ranks_by_claim.h"
 #include "gradcoord/core/sketch.h"
 #include "gradcoord/core/text.h"
-#include "operations/ranks_by_claim.h"
 
 namespace gradcoord::server {
 namespace {

@@ -7,9 +7,9 @@
 
 #include "errors.h"
 #include "gradcoord/core/arguments.h"
+#include "gradcoord/core/ranks_by_claim.h"
 #include "gradcoord/core/text.h"
 #include "gradcoord/proto/convert.h"
-#include "operations/ranks_by_claim.h"
 
 namespace gradcoord::server {
 namespace {

@@ -3,11 +3,11 @@
 #include <utility>
 
 #include "gradcoord/core/limits.h"
+#include "gradcoord/core/ranks_by_claim.h"
 #include "gradcoord/core/sketch.h"
 #include "gradcoord/core/text.h"
 #include "gradcoord/proto/convert.h"
 #include "operations/operation.h"
-#include "operations/ranks_by_claim.h"
 #include "operations/replicas.h"
 
 namespace gradcoord::server {

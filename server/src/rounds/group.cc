@@ -3,9 +3,9 @@
 #include <functional>
 #include <utility>
 
+#include "gradcoord/core/ranks_by_claim.h"
 #include "gradcoord/core/text.h"
 #include "gradcoord/proto/convert.h"
-#include "operations/ranks_by_claim.h"
 #include "rounds/waits.h"
 #include "takeover/rebuild.h"
 

@@ -1,8 +1,8 @@
 #include "rounds/round.h"
 
 #include "gradcoord/core/limits.h"
+#include "gradcoord/core/ranks_by_claim.h"
 #include "gradcoord/core/text.h"
-#include "operations/ranks_by_claim.h"
 
 namespace gradcoord::server {
 namespace {

@@ -7,8 +7,8 @@
 #include <utility>
 #include <vector>
 
+#include "gradcoord/core/ranks_by_claim.h"
 #include "gradcoord/core/text.h"
-#include "operations/ranks_by_claim.h"
 
 namespace gradcoord::server {
 namespace {

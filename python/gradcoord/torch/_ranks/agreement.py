@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 import hashlib
 import json
@@ -10,7 +9,7 @@ import zlib
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from gradcoord import Group
+from gradcoord import Group, _native
 
 
 def fingerprint(value: object) -> int:
@@ -60,11 +59,10 @@ def require_agreement(
 
     `explain` is given a member that disagrees with this one.
     """
-    (usual, most), *others = collections.Counter(claims).most_common()
-    if not others:
+    at_fault = set(_native.at_fault(list(map(repr, claims))))
+    if not at_fault:
         return
-    if claims[group.rank] != usual:
-        group.abort(explain(claims.index(usual)))
-    if others[0][1] == most:
-        group.abort(explain(claims.index(others[0][0])))
+    if group.rank in at_fault:
+        others = [member for member, claim in enumerate(claims) if claim != claims[group.rank]]
+        group.abort(explain(min(others, key=at_fault.__contains__)))
     group.barrier()

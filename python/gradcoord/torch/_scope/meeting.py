@@ -7,7 +7,7 @@ from typing import NamedTuple, NoReturn
 
 import torch.distributed as dist
 
-from gradcoord import ArgumentError, Group
+from gradcoord import ArgumentError, Group, _native
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,8 +69,7 @@ def meet(
     if not all(map(_is_whole, parties.values())):
         _refuse_members(group, members, _is_whole(party))
     if any(len({claim.form for claim in each}) > 1 for each in parties.values()):
-        votes = collections.Counter(claim.form for claim in party)
-        if any(form_ != own.form and n >= votes[own.form] for form_, n in votes.items()):
+        if members.rank in _native.at_fault([repr(claim.form) for claim in party]):
             raise ArgumentError(f"it has {form}, unlike other ranks of its process group")
         group.barrier(tag=tag)  # Fails, since the odd ranks abort it.
     return Agreement([int(claim.rows) for claim in party], any(c.differentiable for c in claims))

@@ -1,9 +1,9 @@
-#include "operations/ranks_by_claim.h"
+#include "gradcoord/core/ranks_by_claim.h"
 
 #include <algorithm>
 #include <utility>
 
-namespace gradcoord::server {
+namespace gradcoord {
 
 std::vector<RanksByClaim::Entry> RanksByClaim::Sorted() const {
   std::vector<Entry> sorted;
@@ -31,4 +31,4 @@ std::vector<int> Ascending(std::vector<int> ranks) {
   return ranks;
 }
 
-}  // namespace gradcoord::server
+}  // namespace gradcoord

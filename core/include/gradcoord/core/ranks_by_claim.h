@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-namespace gradcoord::server {
+namespace gradcoord {
 
 // Ranks sorted by what they said, when they should all have said the same. It is a value, made to
 // word one error.
@@ -47,4 +47,4 @@ class RanksByClaim {
 // Sorts, and drops repeats.
 std::vector<int> Ascending(std::vector<int> ranks);
 
-}  // namespace gradcoord::server
+}  // namespace gradcoord
