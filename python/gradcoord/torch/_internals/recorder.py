@@ -46,8 +46,11 @@ def is_on() -> bool:
 
 
 def sees_all(process_groups: list[dist.ProcessGroup]) -> bool:
-    """Before 2.15 only NCCL's recorder does: Gloo's leaves out sends and receives."""
-    return is_on() and (_has_one_for_each() or _backend_names(process_groups) == {"nccl"})
+    """Whether every wait of these groups shows as an open entry."""
+    names = _backend_names(process_groups)
+    if "gloo" in names and torch.__version__ < "2.16":  # Its sends and receives do not.
+        return False
+    return is_on() and (_has_one_for_each() or names == {"nccl"})
 
 
 def open_entries(process_groups: list[dist.ProcessGroup]) -> Iterator[Entry]:
