@@ -42,6 +42,17 @@ def is_alive(pid):
     return process_state(pid) not in (None, "Z", "X")
 
 
+def freeze(pid):
+    """Stops a process, and waits. Its threads run on until one is scheduled to take the signal."""
+
+    def stopped():
+        threads = [int(path.name) for path in Path(f"/proc/{pid}/task").iterdir()]
+        return all(process_state(thread) in (None, "T", "Z", "X") for thread in threads)
+
+    os.kill(pid, signal.SIGSTOP)
+    wait_for(stopped, f"process {pid} to stop")
+
+
 class Process:
     """A child in a process group of its own. Its output goes to files, so it never blocks."""
 
@@ -82,7 +93,11 @@ class Process:
         return self.popen.poll()
 
     def send_signal(self, number):
-        self.popen.send_signal(number)
+        """After SIGSTOP, returns once the process has stopped."""
+        if number == signal.SIGSTOP and self.returncode is None:
+            freeze(self.pid)
+        else:
+            self.popen.send_signal(number)
 
     def wait(self, timeout=TIMEOUT_S):
         """Returns the exit code."""

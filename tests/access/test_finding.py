@@ -7,7 +7,6 @@ import subprocess
 import pytest
 
 from callers import PATIENT
-from processes import process_state, wait_for
 
 TORCHRUN = {"RANK": 1, "WORLD_SIZE": 2}
 OPEN_MPI = {"OMPI_COMM_WORLD_RANK": 2, "OMPI_COMM_WORLD_SIZE": 3}
@@ -41,7 +40,6 @@ def test_rank_and_size_come_from_the_innermost_launcher(processes, helper_bin_di
 
 def freeze(server):
     server.send_signal(signal.SIGSTOP)
-    wait_for(lambda: process_state(server.pid) == "T", "the stop")
 
 
 def test_leader_behind_a_standby_is_checked_against_the_name_that_was_given(

@@ -12,7 +12,7 @@ import time
 from dataclasses import dataclass
 from types import SimpleNamespace
 
-from processes import TIMEOUT_S, process_state, wait_for
+from processes import TIMEOUT_S, wait_for
 
 # No timer runs out, however busy the machine is. A test shortens the one that it is about.
 PATIENT = {"grace": "10m", "silence_timeout": "10m", "settle": "10m"}
@@ -136,7 +136,6 @@ class Puppet:
 
     def freeze(self):
         self.process.send_signal(signal.SIGSTOP)
-        wait_for(lambda: process_state(self.process.pid) == "T", "the puppet to stop")
 
     def finish(self):
         """Lets it exit by itself if it can, which is what makes the leak checker run."""

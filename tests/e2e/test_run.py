@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from processes import is_alive, process_state, wait_for
+from processes import freeze, is_alive, process_state, wait_for
 
 # Long enough that a test fails if it has to wait for them.
 PATIENT = ("--stop-after", "10m", "--kill-after", "10m")
@@ -229,7 +229,7 @@ def test_run_names_a_frozen_worker_though_others_exit_first(launch, bin_dir):
     )
     victim = printed_pids(run, 2)[1][0]
     run.wait_for_output(r"step +1/")
-    os.kill(victim, signal.SIGSTOP)
+    freeze(victim)
     assert run.wait() == 1
     assert run.stderr.splitlines()[-1].startswith(
         "gradcoord: the coordinator's last error, MembershipChanged, named rank 1; rank 0 "
@@ -240,9 +240,8 @@ def test_run_names_the_first_failure_when_it_learns_of_several_at_once(launch):
     run = launch(3, 'echo "pids $RANK $$"; exec sleep 300', *PATIENT)
     pids = [family[0] for family in printed_pids(run, 3)]
     keeper = parent_of(pids[0])
-    os.kill(keeper, signal.SIGSTOP)
+    freeze(keeper)
     try:
-        wait_for(lambda: process_state(keeper) == "T", "the keeper to stop")
         for pid in reversed(pids):
             os.kill(pid, signal.SIGKILL)
             wait_for(lambda pid=pid: process_state(pid) == "Z", "a worker to die")
@@ -256,7 +255,7 @@ def test_run_after_a_failure_stops_the_rest_and_kills_those_that_refuse(launch):
     script = '[ $RANK != 2 ] || trap "" TERM' + FAMILY + "wait"
     run = launch(3, script, "--stop-after", "0", "--kill-after", "1s")
     pids = printed_pids(run, 3)
-    os.kill(pids[0][0], signal.SIGSTOP)
+    freeze(pids[0][0])
     os.kill(pids[1][0], signal.SIGKILL)
     assert run.wait() == 128 + signal.SIGKILL
     assert run.stderr == (

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from processes import TIMEOUT_S, process_state, wait_for
+from processes import TIMEOUT_S, wait_for
 from training import (  # noqa: F401
     column,
     epochs_of,
@@ -82,11 +82,6 @@ def assert_no_leak(process, before):
     )
 
 
-def freeze(process):
-    process.send_signal(signal.SIGSTOP)
-    wait_for(lambda: process_state(process.pid) == "T", "a stop")
-
-
 @pytest.mark.parametrize("checkpoint", [False, True])
 def test_joining_and_leaving_lose_no_step(workers, pool, saved, checkpoint):
     start = pool(1, 4, "--replicas", 1 + checkpoint, *(saved if checkpoint else ()))
@@ -109,7 +104,7 @@ def test_members_that_all_leave_with_no_checkpoint_hand_over_to_a_spare(workers,
     spare = start()
     spare.wait_for_output("waits for")
     for member in members:
-        freeze(member)
+        member.send_signal(signal.SIGSTOP)
     for number in (signal.SIGTERM, signal.SIGCONT):
         for member in members:
             member.send_signal(number)
@@ -209,7 +204,8 @@ def test_spare_exits_with_0_when_the_job_finishes(workers, pool):
     start = pool(2, 2, "--steps", 20)
     members = [start()]
     members[0].wait_for_output("waits for")
-    freeze(members[0])  # So that the job cannot finish before the spare has come.
+    # So that the job cannot finish before the spare has come.
+    members[0].send_signal(signal.SIGSTOP)
     members.append(start())
     start.server.wait_for_output("epoch 1")
     spare = start()
@@ -269,7 +265,7 @@ def test_job_below_its_minimum_waits_and_resumes_even_with_all_new_members(worke
 def test_frozen_rank_0_blocks_nobody_and_wakes_to_harm_nothing(workers, pool, saved):
     start = pool(1, 2, *saved, "--checkpoint-every", 1, timers=("--silence-timeout", "2s"))
     frozen, survivor = grow(workers, start, 2)
-    freeze(frozen)
+    frozen.send_signal(signal.SIGSTOP)
     workers.wait_for_world(1)
     workers.wait_for_lines(workers.logged_lines() + 5)
     frozen.send_signal(signal.SIGCONT)

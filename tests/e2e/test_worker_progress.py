@@ -9,7 +9,7 @@ import termios
 
 import pytest
 
-from processes import process_state, wait_for
+from processes import wait_for
 from training import read_log, workers_fixture  # noqa: F401
 
 ERASE = "\r\x1b[K"
@@ -73,7 +73,6 @@ def test_stall_warning_comes_from_the_lowest_waiting_rank(
         joined = re.compile(rf'"pid": ?"?{process.pid}\b')
         wait_for(lambda joined=joined: joined.search(processes.run(*status).stdout), "a join")
         process.send_signal(signal.SIGSTOP)
-        wait_for(lambda pid=process.pid: process_state(pid) == "T", "a stop")
     ranks |= {r: workers.start_rank(address, r, 3, "--steps", 1) for r in range(3) if r not in late}
     ranks[speakers[0]].wait_for_output(f"gradcoord-worker: warning: .* waited .* rank {late[0]} ")
     for rank in late:
