@@ -8,11 +8,10 @@ find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_native NB_STATIC NB_SUPPRESS_WARNINGS STABLE_ABI NB_DOMAIN gradcoord
   src/arrays.cc
   src/bind_accumulator.cc
-  src/bind_files.cc
   src/bind_job.cc
   src/bind_server.cc
   src/bind_steps.cc
-  src/bind_tally.cc
+  src/bind_window.cc
   src/calls.cc
   src/module.cc)
 target_link_libraries(_native PRIVATE gradcoord::server gradcoord::worker)

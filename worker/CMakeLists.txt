@@ -5,9 +5,11 @@ gradcoord_room(worker
     src/job.cc
     src/loss/group_losses.cc
     src/loss/loss.cc
+    src/loss/shared_loss.cc
+    src/saved/json_window.cc
     src/saved/layout_file.cc
     src/saved/saved_file.cc
-    src/saved/window_file.cc
+    src/saved/saved_window.cc
     src/step/binding.cc
     src/step/layout.cc
     src/step/layout_step.cc
@@ -16,10 +18,11 @@ gradcoord_room(worker
     src/window/accumulation.cc
     src/window/accumulation_places.cc
     src/window/accumulator.cc
-    src/window/tally.cc
     src/window/tensor_set.cc
+    src/window/window.cc
+    src/window/window_totals.cc
   PUBLIC gradcoord::client gradcoord::kernels absl::function_ref
-  PRIVATE absl::cleanup ZLIB::ZLIB)
+  PRIVATE absl::cleanup absl::strings ZLIB::ZLIB $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 target_include_directories(gradcoord_worker PRIVATE src)
 
 if(NOT GRADCOORD_TRAINER)

@@ -43,8 +43,6 @@ void BindTotals(nb::module_& module) {
           },
           nb::arg("values").none(), nb::arg("normalizers").none(), nb::arg("valid").none())
       .def("merge", &Merge)
-      .def("add_microbatches",
-           [](LossTotals& totals, int64_t more) { totals.microbatches += more; })
       .def_prop_ro("loss_sum", [](const LossTotals& totals) { return totals.sum.ToDouble(); })
       .def_prop_ro("weight", [](const LossTotals& totals) { return totals.weight.ToDouble(); })
       .def_prop_ro("count",

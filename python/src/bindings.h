@@ -8,7 +8,7 @@
 
 #include "arrays.h"
 #include "calls.h"
-#include "gradcoord/worker/tally.h"
+#include "gradcoord/worker/window_totals.h"
 
 // The parts of gradcoord._native. They only convert: gradcoord/_native.pyi lists them, and the
 // Python package checks arguments and gives them their public shape.
@@ -27,9 +27,8 @@ nb::tuple ToTuple(const StepResult& result);
 nb::tuple ToTuple(const AccumulatorStats& stats);
 
 void BindSteps(nb::module_& module);
-void BindTally(nb::module_& module);
+void BindWindow(nb::module_& module);
 void BindAccumulator(nb::module_& module);
-void BindFiles(nb::module_& module);
 void BindJob(nb::module_& module);
 void BindServer(nb::module_& module);
 

@@ -9,9 +9,8 @@ NB_MODULE(_native, module) {
   gradcoord::proto::SkipLockOrderChecks();
   module.attr("version") = std::string{gradcoord::Version()};
   python::BindSteps(module);
-  python::BindTally(module);
+  python::BindWindow(module);
   python::BindAccumulator(module);
-  python::BindFiles(module);
   python::BindJob(module);
   python::BindServer(module);
 }

@@ -152,7 +152,7 @@ def shards_do_not_total_the_shape(rank):
     Stepper(model)
 
 
-@case("LayoutError", r'mesh of parameter "(weight|bias)", but report different.*loss_replicas=1')
+@case("LayoutError", r'here and .* there.*mesh of parameter "(weight|bias)".*loss_replicas=1')
 def tensor_parallel_ranks_report_parts(rank):
     model = parallelize_module(layers()["shared"], line(), ColwiseParallel())
     step(Stepper(model), model(torch.ones(2)).sum())
@@ -259,8 +259,7 @@ def what_is_allowed(rank, folder):
     for parameter in model["shared"].parameters():
         dist.all_reduce(parameter.grad)
     assert stepper.finish().norm == pytest.approx((6 * 4 + 6 + 18) ** 0.5 / 2)
-    with pytest.warns(UserWarning, match="report the same loss"):
-        step(stepper, own_loss(model, 0))
+    assert "report the same loss" in step(stepper, own_loss(model, 0)).warning
 
     # A DTensor stands for the sum of its parts.
     split = parallelize_module(layers()["shared"], line(), ColwiseParallel(use_local_output=False))

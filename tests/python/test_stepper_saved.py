@@ -14,6 +14,7 @@ from gradcoord import ArgumentError
 from gradcoord.torch import Stepper
 
 VERSION_1 = Path(__file__).parents[1] / "data" / "torch-window-v1"
+VERSION_2 = VERSION_1.with_name("torch-window-v2")
 
 
 def linear(outputs=2, dtype=torch.float32, **options):
@@ -26,26 +27,31 @@ def add(stepper, model, inputs, weight):
     stepper.backward(model(torch.tensor(inputs, dtype=model.weight.dtype)).sum(), weight, 1)
 
 
-def test_version_1_stays_readable():
+@pytest.mark.parametrize("saved_again", [False, True])
+def test_version_1_stays_readable(tmp_path, saved_again):
     # One step with the inputs [3, 4], then a microbatch with [1, 2] and the weight 1.5.
     model, stepper = linear(loss_scale=2.0)
     stepper.restore(VERSION_1)
+    if saved_again:
+        stepper.save(tmp_path / "window")
+        model, stepper = linear(loss_scale=2.0)
+        stepper.restore(tmp_path / "window")
+    check_half_filled(model, stepper)
+
+
+def test_version_2_stays_readable():
+    model, stepper = linear(loss_scale=2.0)
+    stepper.restore(VERSION_2)
+    check_half_filled(model, stepper)
+
+
+def check_half_filled(model, stepper):
     assert stepper.stats == gradcoord.AccumulatorStats(1, 2, 0, 50**0.5, 50**0.5)
     model.zero_grad()
     add(stepper, model, [3.0, 6.0], 2.5)
     result = stepper.finish()
     assert (result.loss, result.weight, result.count, result.microbatches) == (6, 4, 2, 2)
     assert model.weight.grad.tolist() == [[1, 2], [1, 2]]
-
-
-def test_version_1_is_written_again_with_the_same_gradients_and_container(tmp_path):
-    stepper = linear(loss_scale=2.0)[1]
-    stepper.restore(VERSION_1)
-    stepper.save(tmp_path / "window")
-    old, new = VERSION_1.read_bytes(), (tmp_path / "window").read_bytes()
-    # Between them lie the lengths and the save's random number.
-    assert (new[:32], new[-20:-4]) == (old[:32], old[-20:-4])
-    assert new == resealed(new)
 
 
 def test_the_mean_norm_is_exact_also_across_a_save(tmp_path):
@@ -72,10 +78,10 @@ def resealed(data):
         (lambda data: b"PK" + data, "not a gradcoord file"),
         (lambda data: data[:-6] + b"\1" + data[-5:], "checksum"),
         (lambda data: VERSION_1.with_name("window-v1").read_bytes(), 'holds a "window"'),
-        (lambda data: resealed(data[:24] + b"\2" + data[25:]), "version is 2"),
+        (lambda data: resealed(data[:24] + b"\3" + data[25:]), "version is 3"),
         (lambda data: resealed(data[:28] + b"\xff\xff" + data[30:]), "do not fill it"),
-        (lambda data: resealed(data.replace(b'"updates": 1', b'"updates":-1')), "updates is -1"),
-        (lambda data: resealed(data.replace(b'"clips": 0', b'"clips": 2')), "contradict"),
+        (lambda data: resealed(data.replace(b'"updates": 1', b'"updates":-1')), "counters"),
+        (lambda data: resealed(data.replace(b'"clips": 0', b'"clips": 2')), "counters"),
         (lambda data: resealed(data.replace(b'[["weight"', b'[["height"')), "malformed"),
         (lambda data: resealed(data.replace(b'32", 0]', b'32", 7]')), "malformed"),
     ],
@@ -96,13 +102,16 @@ def test_a_damaged_file_replaces_nothing(tmp_path, damage, message):
     [
         ({"loss_scale": 4.0}, "loss scale is 2.0 in the file, but 4.0 here"),
         ({"outputs": 3}, r'parameter "weight" is shard 0 of 1 of \[2, 2\] in the file'),
-        ({"dtype": torch.float64}, 'gradient of "weight" is 16 bytes of torch.float32'),
+        ({"dtype": torch.float64}, 'gradient of "weight" is float32 in the file'),
         ({"normalize": "steps"}, "normalize is weight in the file, but steps here"),
     ],
 )
-def test_another_steppers_file_is_refused(options, message):
+@pytest.mark.parametrize("path", [VERSION_1, VERSION_2])
+def test_another_steppers_file_is_refused(options, message, path):
+    if "outputs" in options and path == VERSION_2:
+        message = 'differs at partition "weight"'
     with pytest.raises(ArgumentError, match=message):
-        linear(**{"loss_scale": 2.0} | options)[1].restore(VERSION_1)
+        linear(**{"loss_scale": 2.0} | options)[1].restore(path)
 
 
 def test_a_failed_save_keeps_the_last_file_and_the_window(tmp_path):

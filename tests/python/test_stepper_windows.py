@@ -490,4 +490,4 @@ def test_ranks_resume_to_the_same_bits_or_all_refuse(tmp_path):
     for missing, mixed, swapped in run_ranks(save_and_resume, 2, tmp_path):
         assert "No such file" in missing[1] and missing[2] == [1]
         assert "another save" in mixed[1] and mixed[2] == [0, 1]
-        assert "the rank is 0 in the file, but 1 here" in swapped[1] and swapped[2] == [1]
+        assert "by rank 0 of 2, and this is rank 1" in swapped[1] and swapped[2] == [1]

@@ -175,7 +175,7 @@ TEST(SavedWindow, OfAnotherAccumulatorIsRefusedWithTheDifference) {
   EXPECT_TRUE(Refused(Scaled({{"w", 3}}).Restore(path), path, "\"w\" of 2"));
   EXPECT_TRUE(Refused(Scaled({{"v", 2}}).Restore(path), path, "\"v\" of 2"));
   EXPECT_TRUE(Refused(Scaled({}).Restore(path), path, "tensor count"));
-  EXPECT_TRUE(Refused(Scaled({{"w", 2}}, 4).Restore(path), path, "loss_scale 2"));
+  EXPECT_TRUE(Refused(Scaled({{"w", 2}}, 4).Restore(path), path, "loss_scale is 2"));
   EXPECT_TRUE(Refused(Scaled({{"w", 2}}, 2, 1).Restore(path), path, "2 microbatches"));
   const Path layout = GRADCOORD_TEST_DATA "/layout-v1";
   EXPECT_TRUE(Refused(Scaled().Restore(layout), layout, "\"layout\""));

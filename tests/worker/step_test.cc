@@ -139,6 +139,53 @@ TEST(FinishStep, CountsThatOverflowOrDoNotDivideAreRefused) {
   });
 }
 
+TEST(ShareLoss, CountsEachSetOnceAndChecksOnlyTheFirstStepsThatHaveWeight) {
+  Cluster cluster;
+  const JobOptions options = cluster.NewJob(3);
+  Cluster::Run(options, [&](Job& job) {
+    Layout layout = Must(job.Declare({}));
+    layout.ShareLoss({.first = job.rank() == 2 ? 2 : 0});
+    Must(layout.FinishStep({}, {}));
+    for (int step = 0; step < 5; ++step) {
+      const StepResult result =
+          Must(layout.FinishStep({}, job.rank() == 2 ? LocalLoss{6, 3, 2} : LocalLoss{4, 1, 1}));
+      EXPECT_EQ(std::tuple(result.loss, result.weight, result.count), std::tuple(2.5, 4, 3));
+    }
+    const v1::StatusReply status =
+        Must(client::FetchStatus(cluster.address(), options.job, std::chrono::seconds(60)));
+    EXPECT_EQ(status.jobs(0).groups(0).rounds(), 1U + 6U + 4U);
+    EXPECT_TRUE(IsOk(job.Barrier()));
+  });
+}
+
+TEST(ShareLoss, NamesTheRankWhoseLossDiffersAndWritesNothing) {
+  Cluster().Run(3, [](Job& job) {
+    Layout layout = Must(job.Declare({{.name = "w", .shape = {1}, .replicas = 3}}));
+    layout.ShareLoss({});
+    Floats w = {8};
+    const Gradient gradient{"w", ViewOf(w)};
+    const absl::Status status =
+        layout.FinishStep({&gradient, 1}, {job.rank() == 1 ? 5.0 : 4.0, 2}).status();
+    EXPECT_TRUE(Fails(status, ErrorKind::kLayout, {"[5, 2, 0] here and [4, 2, 0] there"}));
+    EXPECT_EQ(Blamed(status), std::vector{1});
+    EXPECT_EQ(w, Floats{8});
+    EXPECT_EQ(Must(layout.FinishStep({&gradient, 1}, {4, 2})).loss, 2);
+  });
+}
+
+TEST(ShareLoss, RefusesSetsThatWouldLoseALossOrCountItTwice) {
+  Cluster().Run(2, [](Job& job) {
+    Layout layout = Must(job.Declare({}));
+    for (const int first : {1 - job.rank(), 2, -1}) {
+      layout.ShareLoss({.first = first});
+      EXPECT_TRUE(Fails(layout.FinishStep({}, {1, 1}).status(), ErrorKind::kLayout, {"itself"}));
+    }
+    layout.ShareLoss({});
+    EXPECT_TRUE(Fails(layout.FinishStep({}, {1, 1}, {.loss_replicas = 2}).status(),
+                      ErrorKind::kArgument, {"loss_replicas must be 1"}));
+  });
+}
+
 TEST(FinishStep, UnscalesFloat16IntoOutAndLeavesTheSourceAlone) {
   Cluster().Run(1, [](Job& job) {
     Layout layout = Must(job.Declare({{.name = "w", .shape = {2}}}));

@@ -2,7 +2,6 @@
 
 #include <utility>
 
-#include "context.h"
 #include "gradcoord/proto/convert.h"
 #include "gradcoord/worker/group.h"
 #include "saved/saved_message.h"
@@ -18,10 +17,10 @@ absl::StatusOr<std::vector<Shard>> ReadShards(const std::filesystem::path& path,
   const absl::StatusOr<SavedFile> file = SavedFile::Read(path, kFormat);
   if (!file.ok()) return file.status();
   v1::SavedLayout saved;
-  if (absl::Status status = worker::ParseDescription(*file, saved); !status.ok()) return status;
+  std::optional<std::string> problem = worker::ParseDescription(*file, saved);
   std::vector<Shard> shards;
   for (const v1::Shard& shard : saved.shards()) shards.push_back(proto::Decode(shard));
-  std::optional<std::string> problem = worker::CheckPlace(saved, rank, world_size);
+  if (!problem) problem = worker::CheckPlace(saved, rank, world_size);
   if (!problem) problem = CheckShards(shards);
   if (problem) return file->Refuse(*problem);
   return shards;
@@ -29,11 +28,11 @@ absl::StatusOr<std::vector<Shard>> ReadShards(const std::filesystem::path& path,
 
 }  // namespace
 
-v1::SavedLayout worker::DescribeLayout(const LayoutStep& layout_step) {
+v1::SavedLayout worker::DescribeLayout(int rank, int world_size, std::span<const Shard> shards) {
   v1::SavedLayout saved;
-  saved.set_rank(layout_step.channel().rank);
-  saved.set_world_size(layout_step.channel().world_size);
-  for (const Shard& shard : layout_step.shards()) proto::Encode(shard, *saved.add_shards());
+  saved.set_rank(rank);
+  saved.set_world_size(world_size);
+  for (const Shard& shard : shards) proto::Encode(shard, *saved.add_shards());
   return saved;
 }
 
@@ -47,7 +46,9 @@ std::optional<std::string> worker::CheckPlace(const v1::SavedLayout& saved, int 
 }
 
 absl::Status Layout::Save(const std::filesystem::path& path) const {
-  const std::string bytes = worker::DescribeLayout(*step_).SerializeAsString();
+  const worker::Channel& channel = step_->channel();
+  const std::string bytes =
+      worker::DescribeLayout(channel.rank, channel.world_size, shards()).SerializeAsString();
   const SavedFile::Section section = worker::SectionOf(bytes);
   return SavedFile::Write(path, kFormat, {&section, 1});
 }

@@ -1,34 +1,40 @@
 #pragma once
 
 #include <climits>
+#include <optional>
 #include <span>
 #include <string>
 
-#include "gradcoord/v1/saved.pb.h"
-#include "gradcoord/worker/saved_file.h"
+#include "gradcoord/worker/saved_window.h"
 
-// A saved file's first section is a message that describes it.
+// What the readers of saved files share. Those that check something say what is wrong, or nothing.
 namespace gradcoord::worker {
-
-class LayoutStep;
 
 inline SavedFile::Section SectionOf(const std::string& bytes) {
   return std::as_bytes(std::span(bytes));
 }
 
-inline absl::Status ParseDescription(const SavedFile& file,
-                                     google::protobuf::MessageLite& message) {
-  const std::span<const SavedFile::Section> sections = file.sections();
-  if (!sections.empty() && sections[0].size() <= INT_MAX &&
-      message.ParseFromArray(sections[0].data(), static_cast<int>(sections[0].size()))) {
-    return absl::OkStatus();
-  }
-  return file.Refuse("it is corrupt: its description does not parse");
+inline bool Parse(SavedFile::Section section, google::protobuf::MessageLite& message) {
+  return section.size() <= INT_MAX &&
+         message.ParseFromArray(section.data(), static_cast<int>(section.size()));
 }
 
-v1::SavedLayout DescribeLayout(const LayoutStep& layout_step);
+// A file's first section is a message that describes it.
+inline std::optional<std::string> ParseDescription(const SavedFile& file,
+                                                   google::protobuf::MessageLite& message) {
+  if (!file.sections().empty() && Parse(file.sections()[0], message)) return std::nullopt;
+  return "it is corrupt: its description does not parse";
+}
 
-// Why a rank in another place cannot use the layout, or nothing.
+inline std::string Differs(const std::string& what, const std::string& saved,
+                           const std::string& own) {
+  return what + " is " + saved + " in the file, but " + own + " here";
+}
+
+// Only a rank in the same place can use a layout.
 std::optional<std::string> CheckPlace(const v1::SavedLayout& saved, int rank, int world_size);
+
+// Fills in `loaded.saved` and `loaded.tensors` from version 1 of a Stepper's file.
+std::optional<std::string> ReadJsonWindow(const v1::SavedWindow& form, LoadedWindow& loaded);
 
 }  // namespace gradcoord::worker

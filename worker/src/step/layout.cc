@@ -50,4 +50,6 @@ absl::StatusOr<StepResult> Layout::FinishTotals(std::span<const Gradient> gradie
   return step_->Run(v1::STEP_MODE_FINISH, gradients, &loss, settings);
 }
 
+void Layout::ShareLoss(LossSharing sharing) { step_->ShareLoss(std::move(sharing)); }
+
 }  // namespace gradcoord

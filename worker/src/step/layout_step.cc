@@ -45,6 +45,9 @@ absl::StatusOr<StepResult> LayoutStep::Run(v1::StepMode mode, std::span<const Gr
   const bool writes = mode != v1::STEP_MODE_MEASURE;
   std::optional<std::string> problem = CheckSettings(settings);
   if (!problem && loss != nullptr) problem = CheckLoss(*loss);
+  if (shared_loss_ && settings.loss_replicas != 1) {
+    problem = "loss_replicas must be 1, because the layout already counts a shared loss once";
+  }
   if (!problem) problem = binding_.Bind(gradients, writes && settings.loss_scale != 1);
   if (!problem) problem = binding_.FindOverlap();
   if (problem) return FailRound(channel_, ErrorKind::kArgument, *problem);
@@ -57,7 +60,11 @@ absl::StatusOr<StepResult> LayoutStep::Run(v1::StepMode mode, std::span<const Gr
   step.set_mode(mode);
   step.set_layout(layout_);
   proto::Encode(settings, *step.mutable_settings());
-  if (loss != nullptr) proto::Encode(*loss, *step.mutable_loss());
+  if (loss != nullptr) {
+    const absl::StatusOr<LossTotals> part = shared_loss_ ? shared_loss_->Part(*loss) : *loss;
+    if (!part.ok()) return part.status();
+    proto::Encode(*part, *step.mutable_loss());
+  }
   Summarise(settings.replica_check != ReplicaCheck::kOff, step);
   const absl::StatusOr<v1::Result> reply = RunRound(
       channel_, std::move(contribution), [this](v1::ShardSums& sums) { ReportShardSums(sums); });
@@ -66,6 +73,7 @@ absl::StatusOr<StepResult> LayoutStep::Run(v1::StepMode mode, std::span<const Gr
   std::optional<StepResult> result =
       reply->has_step() ? proto::Decode(reply->step()) : std::nullopt;
   if (!result) return MalformedReply("a step");
+  if (shared_loss_ && result->warning.empty()) result->warning = shared_loss_->TakeWarning();
   if (writes && result->finite) {
     if (auto error = backend_.Scale(binding_.tasks(), result->factor)) return ToStatus(*error);
   }

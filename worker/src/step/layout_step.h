@@ -2,7 +2,9 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -10,6 +12,7 @@
 #include "gradcoord/v1/round.pb.h"
 #include "gradcoord/worker/channel.h"
 #include "gradcoord/worker/layout.h"
+#include "loss/shared_loss.h"
 #include "step/binding.h"
 
 namespace gradcoord::worker {
@@ -28,6 +31,8 @@ class LayoutStep {
   kernels::Backend& backend() { return backend_; }
   const std::vector<Shard>& shards() const { return binding_.shards(); }
 
+  void ShareLoss(LossSharing sharing) { shared_loss_.emplace(channel_, std::move(sharing)); }
+
   // `loss` is given under STEP_MODE_FINISH.
   absl::StatusOr<StepResult> Run(v1::StepMode mode, std::span<const Gradient> gradients,
                                  const LossTotals* loss, const StepSettings& settings);
@@ -45,6 +50,7 @@ class LayoutStep {
   kernels::Backends backend_;
   std::vector<kernels::TensorStats> stats_;  // One for each gradient of the last call, and spares.
   GradientTotals totals_;
+  std::optional<SharedLoss> shared_loss_;
 };
 
 }  // namespace gradcoord::worker

@@ -1,21 +1,19 @@
 #include "window/accumulation.h"
 
 #include <algorithm>
-#include <limits>
+#include <array>
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
 #include "context.h"
 #include "gradcoord/client/status.h"
 #include "gradcoord/core/text.h"
-#include "saved/saved_message.h"
 
 namespace gradcoord::worker {
 namespace {
 
 using Problem = std::optional<std::string>;
 
-constexpr int64_t kMaxCount = std::numeric_limits<int64_t>::max();
 constexpr char kBusy[] = "a backward_sum is still in progress";
 
 Problem CheckParts(const Accumulation::Parts& parts) {
@@ -49,18 +47,15 @@ absl::StatusOr<std::shared_ptr<Accumulation>> Accumulation::Create(Parts parts) 
 }
 
 Accumulation::Accumulation(Parts parts)
-    : kind_{.options = parts.options,
-            .unreduced = parts.reduction && parts.reduction->sync_on_last},
+    : options_(std::move(parts.options)),
       step_(std::move(parts.layout_step)),
       reduction_(std::move(parts.reduction)),
       alone_(std::move(parts.alone)),
-      binding_(std::move(parts.inputs)) {
-  if (step_) kind_.layout = DescribeLayout(*step_);
-}
+      binding_(std::move(parts.inputs)) {}
 
 Problem Accumulation::Allocate() {
   const std::vector<Shard>& inputs = binding_.shards();
-  Problem problem = PlaceSets(options().place);
+  Problem problem = PlaceSets(options_.place);
   window_.Clear();
 
   int index = 0;
@@ -108,7 +103,7 @@ absl::StatusOr<BackwardResult> Accumulation::BackwardSum(
     busy = true;
     const absl::Cleanup done = [this] { busy = false; };
     gradients =
-        Guard("backward", [&] { return backward(weighted ? options().settings.loss_scale : 0); });
+        Guard("backward", [&] { return backward(weighted ? options_.settings.loss_scale : 0); });
   }
   if (!gradients.ok()) return PassOn("backward", gradients.status());
   Finished finished = result.ran ? Step(*gradients, totals) : Count(totals);
@@ -119,41 +114,60 @@ absl::StatusOr<BackwardResult> Accumulation::BackwardSum(
 
 Accumulation::Finished Accumulation::Flush() {
   if (busy) return Refuse(kBusy);
-  if (!step_ && window_.loss.microbatches == 0) return std::nullopt;
+  if (!step_ && window_.totals.loss.microbatches == 0) return std::nullopt;
   return Finish();
 }
 
 absl::Status Accumulation::Restore(const std::filesystem::path& path) {
   if (busy) return Refuse(kBusy);
-  const absl::StatusOr<LoadedWindow> loaded = LoadWindow(path, kind_, window_.sums);
+  absl::StatusOr<LoadedWindow> loaded = LoadWindow(path, kAccumulatorWindow, Form());
+  const int64_t microbatches = loaded.ok() ? loaded->saved.loss().microbatches() : 0;
+  if (microbatches > options_.steps) {
+    loaded = loaded->file.Refuse("it holds " + std::to_string(microbatches) +
+                                 " microbatches, and this accumulator's window takes " +
+                                 std::to_string(options_.steps));
+  }
   if (!loaded.ok()) {
     return step_ ? Refuse(std::string{loaded.status().message()}) : loaded.status();
   }
   if (step_) {
     // Sums that are already reduced hold every rank's microbatches, so their number must agree too.
-    std::string moment = "restore after update " + std::to_string(loaded->tally.updates);
-    if (!kind_.unreduced) {
-      moment +=
-          " and microbatch " + std::to_string(static_cast<int64_t>(loaded->loss.microbatches));
-    }
+    std::string moment = "restore after update " + std::to_string(loaded->totals.updates);
+    if (!unreduced()) moment += " and microbatch " + std::to_string(microbatches);
     v1::Contribution barrier;
     barrier.mutable_barrier();
     absl::Status agreed = RunTagged(step_->channel(), std::move(barrier), moment).status();
     if (!agreed.ok()) return agreed;
   }
-  const std::optional<Error> error = loaded->CopyTo(window_);
+  const std::optional<Error> error = window_.Restore(*loaded);
   return error ? Refuse(error->message) : absl::OkStatus();
+}
+
+v1::SavedWindow Accumulation::Form() const {
+  constexpr std::array kNormalizeNames = {"weight", "steps", "none"};
+  v1::SavedWindow form;
+  if (step_) {
+    const Channel& channel = step_->channel();
+    *form.mutable_layout() = DescribeLayout(channel.rank, channel.world_size, step_->shards());
+  }
+  form.set_dtype(DTypeName(options_.dtype));
+  form.set_normalize(kNormalizeNames.at(static_cast<size_t>(options_.normalize)));
+  form.set_loss_scale(options_.settings.loss_scale);
+  form.set_unreduced(unreduced());
+  for (size_t i = 0; i < window_.sums.size(); ++i) {
+    v1::SavedWindow::Tensor& tensor = *form.add_tensors();
+    tensor.set_name(window_.sums.name(i));
+    tensor.set_elements(window_.sums.owned()[i].size);
+  }
+  return form;
 }
 
 Problem Accumulation::CheckRoom(const LossTotals& loss) const {
   if (busy) return kBusy;
-  if (window_.loss.microbatches == options().steps) {
+  if (window_.totals.loss.microbatches == options_.steps) {
     return "the window is full, because finishing it failed; flush it again, or reset it";
   }
-  if (Problem problem = CheckLoss(loss)) return problem;
-  if (window_.loss.count + loss.count > kMaxCount) return "the window's count would pass 2^63 - 1";
-  if (window_.tally.microbatches == kMaxCount) return "the microbatches would pass 2^63 - 1";
-  return std::nullopt;
+  return window_.totals.CheckRoom(loss);
 }
 
 absl::Status Accumulation::Refuse(const std::string& problem) const {
@@ -246,61 +260,64 @@ absl::Status Accumulation::Reduce(const TensorSet& local, const std::vector<bool
 }
 
 Accumulation::Finished Accumulation::Count(const LossTotals& loss) {
+  LossTotals& total = window_.totals.loss;
   // A weightless microbatch's sum counts where its gradient does, unless it is 0/0.
   if (!loss.weight.IsZero()) {
-    window_.loss.sum.Add(loss.sum);
+    total.sum.Add(loss.sum);
   } else if (step_) {
-    window_.loss.sum.finite.Add(loss.sum.finite);
+    total.sum.finite.Add(loss.sum.finite);
   }
-  window_.loss.weight.Add(loss.weight);
-  window_.loss.count += loss.count;
-  ++window_.tally.microbatches;
-  if (++window_.loss.microbatches < options().steps) return std::nullopt;
+  total.weight.Add(loss.weight);
+  total.count += loss.count;
+  window_.totals.AddMicrobatches(1);
+  if (total.microbatches < options_.steps) return std::nullopt;
   return Finish();
 }
 
 Accumulation::Finished Accumulation::Finish() {
-  StepSettings settings = options().settings;
-  const auto microbatches = static_cast<int64_t>(window_.loss.microbatches);
-  if (options().normalize == Normalize::kNone) settings.divisor = 1;
-  if (options().normalize == Normalize::kSteps && microbatches > 0) settings.divisor = microbatches;
+  StepSettings settings = options_.settings;
+  const bool is_empty = window_.totals.loss.microbatches == 0;
+  // An empty window has no number of steps, so that it cannot pass for another rank's one.
+  if (!is_empty || options_.normalize != Normalize::kSteps) {
+    settings.divisor = window_.totals.Divisor(options_.normalize);
+  }
   // Always numbered, so that ranks cannot mix different windows.
   int64_t step = settings.step.value_or(1);
-  if (window_.tally.updates == kMaxCount ||
-      __builtin_add_overflow(step, window_.tally.updates, &step)) {
+  if (window_.totals.updates == INT64_MAX ||
+      __builtin_add_overflow(step, window_.totals.updates, &step)) {
     return Refuse("the step number would pass 2^63 - 1");
   }
   settings.step = step;
 
   // If every rank's window turns out empty, the last result must still be there.
-  const bool use_spare = kind_.unreduced && microbatches == 0;
+  const bool use_spare = unreduced() && is_empty;
   if (use_spare && spare_.size() != reduced_.size()) {
     TensorSet spare;
-    if (Problem problem = spare.Allocate(step_->shards(), options().dtype, options().place)) {
+    if (Problem problem = spare.Allocate(step_->shards(), options_.dtype, options_.place)) {
       return Refuse(*problem);
     }
     spare_ = std::move(spare);
   }
-  const TensorSet& set = use_spare ? spare_ : kind_.unreduced ? reduced_ : window_.sums;
+  const TensorSet& set = use_spare ? spare_ : unreduced() ? reduced_ : window_.sums;
   const bool never_ran =
-      !step_ && window_.loss.weight.IsZero() &&
+      !step_ && window_.totals.loss.weight.IsZero() &&
       std::find(window_.present.begin(), window_.present.end(), true) == window_.present.end();
-  if (kind_.unreduced) {
+  if (unreduced()) {
     if (absl::Status status = Reduce(window_.sums, window_.present, set); !status.ok()) {
       return status;
     }
   } else if (never_ran) {
     if (auto error = ZeroAbsent(set, window_.present)) return Refuse(error->message);
   }
-  const auto present = [&](size_t i) { return kind_.unreduced || never_ran || window_.present[i]; };
+  const auto present = [&](size_t i) { return unreduced() || never_ran || window_.present[i]; };
   gradients_.clear();
   for (size_t i = 0; i < set.size(); ++i) {
     if (present(i)) gradients_.push_back({set.name(i), set.owned()[i]});
   }
 
   absl::StatusOr<StepResult> result =
-      step_ ? step_->Run(v1::STEP_MODE_FINISH, gradients_, &window_.loss, settings)
-            : alone_->Run(gradients_, &window_.loss, settings);
+      step_ ? step_->Run(v1::STEP_MODE_FINISH, gradients_, &window_.totals.loss, settings)
+            : alone_->Run(gradients_, &window_.totals.loss, settings);
   if (!result.ok()) return result.status();
   if (result->microbatches == 0) return std::nullopt;
   results_.clear();
@@ -308,7 +325,7 @@ Accumulation::Finished Accumulation::Finish() {
     results_.push_back({set.name(i), present(i) ? std::optional(set.owned()[i]) : std::nullopt});
   }
   if (use_spare) std::swap(reduced_, spare_);
-  window_.tally.AddUpdate(result->norm, result->clipped);
+  window_.totals.AddUpdate(result->norm, result->clipped);
   window_.Clear();
   return WindowResult{*std::move(result), results_};
 }

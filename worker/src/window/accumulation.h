@@ -38,10 +38,10 @@ class Accumulation {
   absl::StatusOr<BackwardResult> BackwardSum(const LocalLoss& loss,
                                              absl::FunctionRef<BackwardSignature> backward);
   Finished Flush();
+  absl::Status Save(const std::filesystem::path& path) const { return window_.Save(path, Form()); }
   absl::Status Restore(const std::filesystem::path& path);
 
   Window& window() { return window_; }
-  const WindowKind& kind() const { return kind_; }
   std::span<const Place> gpu_places() const { return gpu_places_; }
   std::shared_ptr<void> Hold(const TensorView& view) const;
 
@@ -69,10 +69,11 @@ class Accumulation {
     }
   }
 
-  const AccumulatorOptions& options() const { return kind_.options; }
   kernels::Backend& backend() { return step_ ? step_->backend() : *alone_->backend_; }
   std::optional<std::string> Allocate();
   bool staging() const { return reduction_ && !reduction_->sync_on_last; }
+  bool unreduced() const { return reduction_ && reduction_->sync_on_last; }
+  v1::SavedWindow Form() const;
   std::optional<std::string> Bind(std::span<const NamedTensor> gradients);
   absl::Status AddMicrobatch();
 
@@ -91,7 +92,7 @@ class Accumulation {
   Finished Count(const LossTotals& loss);
   Finished Finish();
 
-  WindowKind kind_;
+  AccumulatorOptions options_;
   std::shared_ptr<LayoutStep> step_;
   std::optional<TensorReduction> reduction_;
   std::optional<LoneStep> alone_;

@@ -36,7 +36,7 @@ void AddGpuPlaces(const TensorSet& set, std::vector<Place>& places) {
 // Makes every set anew, with the sums so far. If it fails, nothing has changed.
 Problem Accumulation::PlaceSets(const Placer& place) {
   const std::vector<Shard>& inputs = binding_.shards();
-  const DType dtype = options().dtype;
+  const DType dtype = options_.dtype;
   TensorSet sums;
   TensorSet staged;
   TensorSet reduced;
@@ -57,7 +57,7 @@ Problem Accumulation::PlaceSets(const Placer& place) {
   staged_ = std::move(staged);
   reduced_ = std::move(reduced);
   spare_ = {};
-  kind_.options.place = place;
+  options_.place = place;
   gpu_places_.clear();
   for (const TensorSet* set : {&window_.sums, &staged_, &reduced_}) AddGpuPlaces(*set, gpu_places_);
   return std::nullopt;
@@ -71,7 +71,7 @@ Problem Accumulation::MatchDevices() {
     const Device given = gradients_[i].values.device;
     const Device kept = input_sums().owned()[index].device;
     if (IsSame(given, kept)) continue;
-    if (!options().follow_gradients || settled_[index]) {
+    if (!options_.follow_gradients || settled_[index]) {
       return "the gradient of " + Quote(gradients_[i].name) + " is on " + DeviceName(given) +
              ", and the accumulator keeps its sums on " + DeviceName(kept);
     }

@@ -109,10 +109,10 @@ absl::StatusOr<std::optional<WindowResult>> Accumulator::Flush() { return accumu
 void Accumulator::Reset() { accumulation_->window().Clear(); }
 
 int64_t Accumulator::microbatches() const {
-  return static_cast<int64_t>(accumulation_->window().loss.microbatches);
+  return static_cast<int64_t>(accumulation_->window().totals.loss.microbatches);
 }
 
-AccumulatorStats Accumulator::stats() const { return accumulation_->window().tally.Stats(); }
+AccumulatorStats Accumulator::stats() const { return accumulation_->window().totals.Stats(); }
 
 std::span<const Place> Accumulator::gpu_places() const { return accumulation_->gpu_places(); }
 
@@ -121,7 +121,7 @@ std::shared_ptr<void> Accumulator::Hold(const TensorView& view) const {
 }
 
 absl::Status Accumulator::Save(const std::filesystem::path& path) const {
-  return worker::SaveWindow(path, accumulation_->kind(), accumulation_->window());
+  return accumulation_->Save(path);
 }
 
 absl::Status Accumulator::Restore(const std::filesystem::path& path) {

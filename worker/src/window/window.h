@@ -1,14 +1,11 @@
 #pragma once
 
-#include <cstdint>
 #include <filesystem>
 #include <optional>
 #include <vector>
 
 #include "absl/status/status.h"
-#include "gradcoord/v1/saved.pb.h"
-#include "gradcoord/worker/accumulator.h"
-#include "gradcoord/worker/saved_file.h"
+#include "gradcoord/worker/saved_window.h"
 #include "window/tensor_set.h"
 
 namespace gradcoord::worker {
@@ -17,38 +14,18 @@ namespace gradcoord::worker {
 struct Window {
   TensorSet sums;
   std::vector<bool> present;  // A tensor that is not holds stale values.
-  LossTotals loss;
-  Tally tally;
+  WindowTotals totals;
 
-  // Keeps the tally.
+  // Keeps the statistics.
   void Clear() {
     present.assign(sums.size(), false);
-    loss.Clear();
+    totals.loss.Clear();
   }
-};
 
-// What a saved window must share with the accumulator that restores it.
-struct WindowKind {
-  AccumulatorOptions options;
-  std::optional<v1::SavedLayout> layout;
-  bool unreduced = false;
-};
-
-absl::Status SaveWindow(const std::filesystem::path& path, const WindowKind& kind,
-                        const Window& window);
-
-// A saved window that has passed every check.
-struct LoadedWindow {
-  SavedFile file;
-  std::vector<bool> present;
-  LossTotals loss;
-  Tally tally;
+  absl::Status Save(const std::filesystem::path& path, v1::SavedWindow form) const;
 
   // Only a GPU can fail it, and the window is then left empty.
-  std::optional<Error> CopyTo(Window& window) const;
+  std::optional<Error> Restore(const LoadedWindow& loaded);
 };
-
-absl::StatusOr<LoadedWindow> LoadWindow(const std::filesystem::path& path, const WindowKind& kind,
-                                        const TensorSet& sums);
 
 }  // namespace gradcoord::worker

@@ -62,7 +62,7 @@ class Gradients:
         # while the others have no way to know, so the layout in use freezes nothing.
         self.layout = group.declare([partition.shard() for partition in self.partitions])
         self.replicas = derivation.replicas()
-        self.loss_copies = derivation.loss_copies(self.replicas.any_unsummed)
+        derivation.share_loss(self.layout, self.replicas.any_unsummed)
         self._unsummed = derivation.unsummed()
         self.loss_ranks = derivation.copies if loss_replicas is None else None
         self.is_rigid = derivation.is_rigid

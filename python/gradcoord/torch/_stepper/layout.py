@@ -9,16 +9,16 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from gradcoord import Group, LayoutError, Shard
+from gradcoord import Group, Layout, LayoutError, Shard, _native
 from gradcoord.torch._internals.groups import registered
 from gradcoord.torch._internals.tensors import is_dtensor
 from gradcoord.torch._placements import mesh_ranks, shard_of, sharded_dimensions
 from gradcoord.torch._ranks.agreement import Kind, fingerprint, gather_kinds
 from gradcoord.torch._stepper.engines.engine import Engine
 from gradcoord.torch._stepper.held import wide_dtype
-from gradcoord.torch._stepper.loss_copies import LossCopies, model_parallel_ranks
 from gradcoord.torch._stepper.parameters import Named, Patterns, Ties, Tree
 from gradcoord.torch._stepper.replicas import Replicas
+from gradcoord.torch._stepper.shared_batches import model_parallel_ranks
 
 # A rank has one position for each way in which its summed parameters are spread.
 _POSITIONS = 8
@@ -154,13 +154,22 @@ class Derivation:
         flags = self._group.all_reduce([float(bool(names)), float(apart)], "max", tag="stepper")
         return Replicas(names, flags[0] > 0, flags[1] > 0)
 
-    def loss_copies(self, unsummed: bool) -> LossCopies:
-        group = self._group
-        if not self._derives_copies:
-            return LossCopies(group, list(range(group.world_size)), None, unsummed=False)
-        members = {row[_RANK]: member for member, row in enumerate(self._rows)}
-        leaders = [members[row[_LEADER]] for row in self._rows]
-        return LossCopies(group, leaders, self._copies_example, unsummed)
+    def share_loss(self, layout: Layout, unsummed: bool) -> None:
+        """Placements cannot show whether a loss was gathered or left in parts, so it is checked."""
+        has_copies = any(row[_LEADER] != row[_RANK] for row in self._rows)
+        if not (self._derives_copies and (has_copies or unsummed)):
+            return
+        advice = (
+            f'They share the mesh of parameter "{self._copies_example}". Give tensor-parallel '
+            "ranks the same batch. If each reports its own part of the loss, as when the output "
+            "stays split along the sequence, pass loss_replicas=1"
+        )
+        warning = (
+            "ranks that no engine connects report the same loss, and each is counted. If they "
+            "work on one batch, pass `loss_replicas`; if not, pass loss_replicas=1"
+        )
+        first = [row[_RANK] for row in self._rows].index(self.copies[0])
+        _native.share_loss(layout._native, first, advice, warning if unsummed else "")
 
     def _find_copies(self, tree: Tree) -> None:
         data = {self._rank}.union(*map(tuple, [*self._ddp.values(), *self._fsdp.values()]))

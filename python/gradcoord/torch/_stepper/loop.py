@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 
 from gradcoord import ArgumentError, Group
 from gradcoord.torch._ranks.agreement import require_agreement
-from gradcoord.torch._stepper.steps import Steps
 from gradcoord.torch._stepper.window import Window
 
 Batch = TypeVar("Batch")
@@ -21,13 +20,13 @@ class Loop:
     So closing does no collective. What the caller does next, `finish` or `reset`, decides.
     """
 
-    def __init__(self, steps: Steps, sync_on_last: bool) -> None:
-        self._steps = steps
+    def __init__(self, window: Window, sync_on_last: bool) -> None:
+        self._window = window
         self._sync_on_last = sync_on_last
-        self._earlier_failure = steps.group._last_failure
+        self._earlier_failure = window.group._last_failure
         self._generator: weakref.ref[Generator[Any, None, None]] | None = None
         self._lockstep: _Lockstep | None = None
-        self._window: Window | None = None  # Set while the caller has a microbatch.
+        self._number: int | None = None  # The window's, while the caller has a microbatch.
         self._microbatches = 0  # The window's, before that one.
         self._is_last = False
 
@@ -41,60 +40,60 @@ class Loop:
         """Returns whether the caller left the loop early, in a window that is still open."""
         if self._generator is not None and (generator := self._generator()) is not None:
             generator.close()
-        return self._window is not None and self._window is self._steps.window
+        return self._number == self._window.number
 
     @property
     def has_failed(self) -> bool:
         """Whether a round has failed since the loop began, which every rank has then seen."""
-        return self._steps.group._last_failure is not self._earlier_failure
+        return self._window.group._last_failure is not self._earlier_failure
 
     def leave(self) -> None:
         """Before a step on a window that was left early: no rank may have gone further."""
         if self._lockstep is None:
             return
-        with self._steps.guarded():
+        with self._window.guarded():
             self._refuse_skipped()
             if not self._is_last:
                 self._lockstep.leave()
 
     def _refusing_to_resume(self, generator: Iterator[Batch]) -> Iterator[Batch]:
         yield from generator
-        if self._window is not None and not self._is_last:
+        if self._number is not None and not self._is_last:
             raise ArgumentError(
                 "the window was finished or discarded inside its loop, which has microbatches "
                 "left. Call finish() after the loop, and leave the loop after an error"
             )
 
     def _run(self, batches: Iterable[Batch]) -> Generator[Batch, None, None]:
-        steps, engine = self._steps, self._steps.gradients.engine
+        window, engine = self._window, self._window.gradients.engine
         try:
-            with steps.guarded():
-                window = steps.open(by_caller=False)
-                with steps.gradients.watch.moving():
+            with window.guarded():
+                window.open(by_caller=False)
+                number = window.number
+                with window.gradients.watch.moving():
                     engine.enter_window()
                 lockstep = self._lockstep = (
-                    _Lockstep(steps.group, batches) if steps.lockstep else None
+                    _Lockstep(window.group, batches) if window.lockstep else None
                 )
                 for batch, self._is_last in _look_ahead(batches):
                     if lockstep is not None:
                         lockstep.enter(last=self._is_last)
-                    self._window, self._microbatches = window, window.microbatches
+                    self._number, self._microbatches = number, window.totals.microbatches
                     engine.set_sync(self._is_last or not self._sync_on_last)
                     yield batch
-                    if steps.window is not window:
+                    if window.number != number:
                         return
                     self._refuse_skipped()
-                if lockstep is not None and self._window is None:
+                if lockstep is not None and self._number is None:
                     lockstep.compare(0)
-                self._window = None
-                with steps.gradients.watch.moving():
+                self._number = None
+                with window.gradients.watch.moving():
                     engine.sync()
         finally:
             engine.leave_window()
 
     def _refuse_skipped(self) -> None:
-        window = self._window
-        if self._lockstep and window is not None and window.microbatches == self._microbatches:
+        if self._lockstep and self._window.totals.microbatches == self._microbatches:
             raise ArgumentError(
                 "a microbatch of the window had no backward() or record(), and other ranks may be "
                 "waiting in its collectives. Run it with the weight 0"

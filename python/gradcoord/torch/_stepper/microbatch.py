@@ -1,4 +1,4 @@
-"""One microbatch: its numbers go into the window, and its loss is scaled for backward."""
+"""One microbatch: its numbers on their way to the host, and its loss scaled for backward."""
 
 from __future__ import annotations
 
@@ -14,7 +14,6 @@ from gradcoord.torch._internals.tensors import is_dtensor
 from gradcoord.torch._placements import mesh_ranks
 from gradcoord.torch._stepper.loss_graph import keep_zeros
 from gradcoord.torch._stepper.reading import Loss, Reading
-from gradcoord.torch._stepper.window import Window
 
 
 @dataclasses.dataclass
@@ -44,27 +43,6 @@ class Microbatch:
     @property
     def has_graph(self) -> bool:
         return isinstance(self.loss_sum, Tensor) and self.loss_sum.requires_grad
-
-    def add_to(self, window: Window, *, wait: bool, needs_graph: bool) -> bool | Tensor:
-        """Adds the numbers, or sets `problem` and adds nothing. Returns whether it has weight."""
-        if self.reading is None:
-            return False
-        if self.reading.in_transit and not wait and self.has_graph:
-            window.unread.append(self.reading)
-            return self.reading.has_weight()
-        try:
-            totals = self.reading.read()
-            if needs_graph and totals.weight > 0 and not self.has_graph:
-                raise ArgumentError(
-                    "`loss_sum` has no graph to backpropagate. Pass the tensor itself, not "
-                    "detached and not made under no_grad"
-                )
-            window.add(totals)
-        except Exception as error:
-            self.problem = describe(error)
-            return False
-        self.totals = totals
-        return totals.weight > 0
 
     def scaled(self, scale: float, has_weight: bool | Tensor) -> Tensor:
         """What to backpropagate. With no weight it is a zero on the same graph."""

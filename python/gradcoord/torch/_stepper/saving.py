@@ -4,71 +4,87 @@ from __future__ import annotations
 
 import os
 import secrets
-from pathlib import Path
 
-from gradcoord import ArgumentError
+import torch
+from torch import Tensor
+
+from gradcoord import ArgumentError, _checks, _native
+from gradcoord.torch._internals.tensors import local_tensor
 from gradcoord.torch._ranks.agreement import require_agreement
 from gradcoord.torch._ranks.guards import complete_collectives
-from gradcoord.torch._stepper import window_file
 from gradcoord.torch._stepper.gradients import failing_together
-from gradcoord.torch._stepper.steps import Steps
-from gradcoord.torch._stepper.window_file import Saved
+from gradcoord.torch._stepper.held import Held, wide_dtype
+from gradcoord.torch._stepper.window import Window
 
 
-def save(steps: Steps, path: str | os.PathLike[str]) -> None:
-    if steps.window is not None:
+def save(window: Window, normalize: str, path: str | os.PathLike[str]) -> None:
+    group, gradients = window.group, window.gradients
+    if window.is_open:
         # Before any round: a rank with a shorter window is already in the engine's sum.
-        with steps.guarded():
-            steps.check_cleared()
-            steps.gradients.gather()
+        with window.guarded():
+            window.check_cleared()
+            gradients.gather()
             complete_collectives()
     try:
-        _write(steps, path)
-    finally:
-        steps.left_gradients()
-
-
-def _write(steps: Steps, path: str | os.PathLike[str]) -> None:
-    group, gradients, window = steps.group, steps.gradients, steps.window
-    with failing_together(group):
-        steps.refuse_pending()
-        if window is not None:
+        with failing_together(group):
+            window.refuse_pending()
             window.settle()
-    moment = int(group.all_reduce([secrets.randbits(48)], "max", tag="save")[0])
-    with failing_together(group):
-        saved = Saved(moment, window, steps.statistics, gradients.held)
-        window_file.save(Path(path), saved, _owner(steps), gradients.names)
-    group.barrier(tag="saved")
+        moment = int(group.all_reduce([secrets.randbits(48)], "max", tag="save")[0])
+        with failing_together(group):
+            sums = [_on_host(gradients.held.get(parameter)) for parameter in gradients.names]
+            file = _file_of(window, normalize)
+            file.save(_checks.path(path), moment, window.scale, window.totals, sums)
+        group.barrier(tag="saved")
+    finally:
+        window.left_gradients()
 
 
-def load(steps: Steps, path: str | os.PathLike[str]) -> Saved:
+def load(
+    window: Window, normalize: str, path: str | os.PathLike[str]
+) -> tuple[_native.WindowTotals, float, Held]:
     """Returns only if every rank has a good file from the same save. It changes nothing."""
-    group = steps.group
+    group, held = window.group, Held()
     with failing_together(group):
-        steps.gradients.follow_model()
-        saved = window_file.load(Path(path), _owner(steps), steps.gradients.names)
-        if saved.window is not None and saved.window.scale != (scale := steps.scaling.scale()):
+        window.gradients.follow_model()
+        moment, scale, totals, sums = _file_of(window, normalize).load(_checks.path(path))
+        if scale not in (0, own_scale := window.scaling.scale()):
             raise ArgumentError(
-                f'cannot load "{path}": the loss scale is {saved.window.scale} in the file, but '
-                f"{scale} here. A GradScaler's state must be loaded first"
+                f'cannot load "{path}": the loss scale is {scale} in the file, but {own_scale} '
+                "here. A GradScaler's state must be loaded first"
             )
+        for (parameter, name), saved in zip(window.gradients.names.items(), sums, strict=True):
+            if saved is None:
+                continue
+            if saved[1] not in range(parameter.dim() + 1):
+                raise ArgumentError(f'cannot load "{path}": the gradient of "{name}" is malformed')
+            held[parameter] = _placed(parameter, *saved)
     require_agreement(
         group,
-        [row[0] for row in group.all_gather([saved.moment], tag="restore")],
+        [row[0] for row in group.all_gather([moment], tag="restore")],
         lambda other: f'cannot load "{path}": rank {group.ranks[other]} has a file of another save',
     )
-    return saved
+    return totals, scale, held
 
 
-def _owner(steps: Steps) -> dict[str, object]:
-    """What a file's Stepper must have in common with this one."""
-    owner: dict[str, object] = {
-        "the rank": steps.group.rank,
-        "the number of ranks": steps.group.world_size,
-        "normalize": steps.normalize,
-    }
-    for shard in steps.gradients.layout.shards:
-        owner[f'parameter "{shard.name}"'] = (
-            f"shard {shard.shard_rank} of {shard.shard_world} of {list(shard.shape)}"
-        )
-    return owner
+def _file_of(window: Window, normalize: str) -> _native.WindowFile:
+    group, gradients = window.group, window.gradients
+    tensors = [
+        (name, local_tensor(parameter).numel(), str(wide_dtype(parameter)).removeprefix("torch."))
+        for parameter, name in gradients.names.items()
+    ]
+    layout = gradients.layout._native
+    return _native.WindowFile(layout, group.rank, group.world_size, normalize, tensors)
+
+
+def _on_host(total: Tensor | None) -> tuple[Tensor, int] | None:
+    if total is None:
+        return None
+    elements = total.detach().to_dense().cpu().contiguous().resolve_neg()
+    return elements, total.sparse_dim() if total.is_sparse else 0
+
+
+def _placed(parameter: Tensor, elements: bytearray, sparse_dimensions: int) -> Tensor:
+    total = torch.empty_like(local_tensor(parameter), dtype=wide_dtype(parameter))
+    if elements:
+        total.copy_(torch.frombuffer(elements, dtype=total.dtype).view(total.shape))
+    return total.to_sparse(sparse_dimensions) if sparse_dimensions else total

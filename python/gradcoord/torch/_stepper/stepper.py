@@ -20,7 +20,7 @@ from gradcoord import (
 from gradcoord._checks import wrong
 from gradcoord.torch._internals.pipelines import is_schedule
 from gradcoord.torch._ranks.guards import checked_group
-from gradcoord.torch._stepper import saving
+from gradcoord.torch._stepper import saving, step
 from gradcoord.torch._stepper.engines import pipeline
 from gradcoord.torch._stepper.gradients import Gradients, failing_together
 from gradcoord.torch._stepper.loop import Batch, Loop
@@ -28,7 +28,7 @@ from gradcoord.torch._stepper.microbatch import PendingBackward
 from gradcoord.torch._stepper.parameters import PatternList, Patterns, Ties, roots_of
 from gradcoord.torch._stepper.reading import loss_of
 from gradcoord.torch._stepper.scaling import Scaling
-from gradcoord.torch._stepper.steps import Steps
+from gradcoord.torch._stepper.window import Window
 
 if TYPE_CHECKING:
     from torch.amp.grad_scaler import GradScaler
@@ -119,34 +119,34 @@ class Stepper:
             "replica_check": replica_check,
             "replica_tolerance": gradients.replicas.tolerance(replica_tolerance, replica_check),
         }
-        self._steps = steps = Steps(gradients, scaling, normalize, bool(lockstep), settings)
+        self._normalize, self._settings = normalize, settings
+        self._window = window = Window(gradients, scaling, bool(lockstep))
         # Settings that are wrong, or differ between ranks, fail now and not after a whole window.
         group.barrier(
-            f"normalize={normalize} lockstep={steps.lockstep} sync_on_last={self._sync_on_last}"
+            f"normalize={normalize} lockstep={window.lockstep} sync_on_last={self._sync_on_last}"
         )
         self.layout.finish_step({}, 0, 0, max_norm=max_norm, loss_scale=scaling.scale(), **settings)
         if self._has_schedule:
-            pipeline.attach(model, steps.scheduled, steps.record)
+            pipeline.attach(model, window.scheduled, window.record)
 
     @property
     def layout(self) -> Layout:
         """What was derived. Its `shards` are this rank's."""
-        return self._steps.gradients.layout
+        return self._window.gradients.layout
 
     @property
     def microbatches(self) -> int:
         """This rank's in the present window."""
-        window = self._steps.window
-        return 0 if window is None else window.microbatches
+        return self._window.totals.microbatches
 
     @property
     def stats(self) -> AccumulatorStats:
         """Updates, this rank's microbatches, clips, and the mean and maximum of the norms."""
-        return AccumulatorStats(*self._steps.statistics.stats())
+        return AccumulatorStats(*self._window.totals.stats())
 
     def window(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         """Yields the microbatches, with gradient sync off until the last. It reads one ahead."""
-        self._steps.refuse_pending()
+        self._window.refuse_pending()
         if self._loop is not None and self._loop.close():
             if not self._loop.has_failed:
                 self.abort(
@@ -154,7 +154,7 @@ class Stepper:
                     "microbatches, or reset() on every rank to discard them"
                 )
             self.reset()
-        self._loop = Loop(self._steps, self._sync_on_last)
+        self._loop = Loop(self._window, self._sync_on_last)
         return self._loop.iterate(batches)
 
     def backward(
@@ -164,19 +164,19 @@ class Stepper:
 
         With several ranks, a bad argument is raised by `finish`, on all of them.
         """
-        self._steps.run(self._steps.begin(loss_of(loss_sum, weight, count)), wait=False)
+        self._window.run(self._window.begin(loss_of(loss_sum, weight, count)), wait=False)
 
     def backward_sum(
         self, loss_sum: Scalar | Terms, weight: Scalar | None = None, count: Scalar | None = None
     ) -> BackwardResult:
         """As `backward`, but first waits for the numbers, and reports them."""
-        return self._steps.run(self._steps.begin(loss_of(loss_sum, weight, count)))
+        return self._window.run(self._window.begin(loss_of(loss_sum, weight, count)))
 
     def backward_sum_async(
         self, loss_sum: Scalar | Terms, weight: Scalar | None = None, count: Scalar | None = None
     ) -> PendingBackward:
         """Starts to read the numbers. The handle's `finish` does the rest of `backward_sum`."""
-        return self._steps.put_off(self._steps.begin(loss_of(loss_sum, weight, count)))
+        return self._window.put_off(self._window.begin(loss_of(loss_sum, weight, count)))
 
     def record(
         self, loss_sum: Scalar | Terms, weight: Scalar | None = None, count: Scalar | None = None
@@ -184,9 +184,7 @@ class Stepper:
         """Notes a microbatch whose backward the caller runs, on the scaled loss that it returns."""
         if self._has_schedule:
             raise ArgumentError("the Stepper records what the schedule's `loss_fn` returns")
-        scaled = self._steps.record(loss_of(loss_sum, weight, count))
-        self._steps.count(self._steps.open(by_caller=True), 1)
-        return scaled
+        return self._window.record(loss_of(loss_sum, weight, count), microbatches=1)
 
     def finish(self) -> StepResult:
         """Normalises and clips the gradients, in one round, and ends the window.
@@ -194,21 +192,23 @@ class Stepper:
         If the result is not `finite` they are left unscaled, and no rank should update. An error
         reaches every rank, and ends the window too.
         """
-        self._steps.refuse_pending()
+        self._window.refuse_pending()
         if self._loop is not None and self._loop.close():
             self._loop.leave()
-        return self._steps.finish(self.max_norm)
+        return step.finish(
+            self._window, self._normalize, self._settings | {"max_norm": self.max_norm}
+        )
 
     def reset(self) -> None:
         """Discards the window and its gradients, also after an exception. Every rank calls it."""
         if self._loop is not None:
             self._loop.close()
-        self._steps.discard()
+        self._window.discard()
 
     def abort(self, reason: object = "") -> NoReturn:
         """Fails the step on every rank, also one that is blocked in the engine, and resets."""
         try:
-            self._steps.group.abort(reason)
+            self._window.group.abort(reason)
         finally:
             self.reset()
 
@@ -217,12 +217,11 @@ class Stepper:
 
         The engine first sums what it holds, so call it between microbatches.
         """
-        saving.save(self._steps, path)
+        saving.save(self._window, self._normalize, path)
 
     def restore(self, path: str | os.PathLike[str]) -> None:
         """Replaces the window and statistics, if every rank has a good file from one `save`."""
-        saved = saving.load(self._steps, path)
+        totals, scale, held = saving.load(self._window, self._normalize, path)
         self.reset()
-        self._steps.window, self._steps.statistics = saved.window, saved.statistics
-        self._steps.gradients.held.update(saved.held)
-        self._steps.left_gradients()
+        self._window.gradients.held.update(held)
+        self._window.restore(totals, scale)

@@ -1,40 +1,217 @@
-"""What a window holds besides gradients."""
+"""A Stepper's window: its microbatches since the last step."""
 
 from __future__ import annotations
 
-import dataclasses
+import contextlib
+import weakref
+from collections.abc import Iterator
 
-from gradcoord import ArgumentError, Error, LossTotals
-from gradcoord.torch._stepper.reading import Reading
+from torch import Tensor
+
+from gradcoord import ArgumentError, BackwardResult, Error, Group, _native
+from gradcoord._errors import describe
+from gradcoord.torch._ranks import waits
+from gradcoord.torch._ranks.guards import guarded
+from gradcoord.torch._stepper.gradients import Gradients
+from gradcoord.torch._stepper.loss_graph import may_reach
+from gradcoord.torch._stepper.microbatch import Microbatch, PendingBackward
+from gradcoord.torch._stepper.reading import Loss, Reading
+from gradcoord.torch._stepper.scaling import Scaling
 
 
-@dataclasses.dataclass
 class Window:
-    """One step's microbatches on this rank."""
+    """A Stepper has one, which its first microbatch opens and its step closes.
 
-    scale: float
-    microbatches: int = 0
-    totals: LossTotals = dataclasses.field(default_factory=LossTotals)
-    unread: list[Reading] = dataclasses.field(default_factory=list)
-    # Why this rank will fail the step's round. Until then it keeps its peers' engine going.
-    problem: Error | None = None
-    has_gradients: bool = False
+    No other class keeps or changes a window's state. In `lockstep`, every backward holds
+    collectives.
+    """
 
-    def add(self, totals: LossTotals) -> None:
-        """Adds all of them or nothing."""
-        both = LossTotals()
-        both.merge(self.totals)
-        both.merge(totals)
-        if both.count >= 2**63:
-            raise ArgumentError(f"the window's count would be {both.count}, which exceeds 64 bits")
-        self.totals = both
+    def __init__(self, gradients: Gradients, scaling: Scaling, lockstep: bool) -> None:
+        self.gradients = gradients
+        self.scaling = scaling
+        self.group: Group = gradients.layout.group
+        self._alone = self.group.world_size == 1
+        self.lockstep = lockstep and not self._alone
+        self.totals = _native.WindowTotals()
+        self.number = 0  # Of times that it was closed.
+        self._watch: contextlib.ExitStack | None = None
+        self._pending: weakref.ref[PendingBackward] | None = None
+        self.close()
+
+    def open(self, *, by_caller: bool) -> None:
+        """`by_caller`: whether the caller may have run a backward since the last step."""
+        self._start_watching()
+        if not self.is_open:
+            self.gradients.drop_finished(unless_changed=by_caller)
+            self.scale = self.scaling.scale()
+
+    def close(self) -> None:
+        """Leaves the gradients alone."""
+        self.number += 1
+        self.scale = 0.0  # The loss scale, while it is open.
+        self.totals.clear()
+        self._unread: list[Reading] = []
+        # Why this rank will fail the step's round. Until then it keeps its peers' engine going.
+        self._problem: Error | None = None
+        self._has_gradients = False
+        watch, self._watch = self._watch, None
+        if watch is not None:
+            watch.close()
+
+    @property
+    def is_open(self) -> bool:
+        return self.scale != 0
+
+    def discard(self) -> None:
+        self.close()
+        if self._pending is not None and (pending := self._pending()) is not None:
+            pending._microbatch = None
+        self.gradients.clear()
+
+    def restore(self, totals: _native.WindowTotals, scale: float) -> None:
+        """After `discard`, and once the saved gradients are held."""
+        self.totals, self.scale = totals, scale
+        self.left_gradients()
+
+    def begin(self, loss: Loss) -> Microbatch:
+        self.refuse_pending()
+        return Microbatch.of(loss, self.gradients.loss_ranks)
+
+    def put_off(self, microbatch: Microbatch) -> PendingBackward:
+        pending = PendingBackward(microbatch, self.run)
+        self._pending = weakref.ref(pending)
+        return pending
+
+    def refuse_pending(self) -> None:
+        pending = None if self._pending is None else self._pending()
+        if pending is not None and pending._microbatch is not None:
+            raise ArgumentError("a backward_sum_async is pending. Call its finish(), or drop it")
+
+    def run(self, microbatch: Microbatch, *, wait: bool = True) -> BackwardResult:
+        gradients = self.gradients
+        has_weight = self._add(microbatch, wait=wait, by_caller=False)
+        skips = self._alone and has_weight is False and not gradients.engine.has_fsdp
+        runs = microbatch.has_graph and not skips
+        with self.guarded():
+            if self.lockstep:
+                self._require_graph(microbatch)
+            self.check_cleared()
+            if runs:
+                gradients.widen()
+            gradients.engine.backward(microbatch.scaled(self.scale, has_weight) if runs else None)
+            self.left_gradients()
+        self.totals.add_microbatches(1)
+        return microbatch.result(ran=runs)
+
+    def record(self, loss: Loss, microbatches: int = 0) -> Tensor:
+        """Adds the numbers of a loss whose backward the caller runs, and returns it scaled."""
+        microbatch = self.begin(loss)
+        has_weight = self._add(microbatch, wait=False, by_caller=True)
+        # A stage that has no loss records a constant, and runs another backward.
+        if self.lockstep and microbatch.has_graph and self.gradients.engine.has_fsdp:
+            with self.guarded():
+                self._require_graph(microbatch)
+        self.totals.add_microbatches(microbatches)
+        return microbatch.scaled(self.scale, has_weight)
+
+    @contextlib.contextmanager
+    def scheduled(self, microbatches: int) -> Iterator[None]:
+        """Surrounds a pipeline schedule's step."""
+        self.open(by_caller=False)
+        with self.guarded():
+            self.check_cleared()
+            self.gradients.widen()
+            self.gradients.watch.stop()
+            # Otherwise the forward in which it learns shapes makes DDP sum the first microbatch.
+            self.gradients.engine.set_sync(False)
+            yield
+            self.gradients.engine.set_sync(True)
+            self.left_gradients()
+        self.totals.add_microbatches(microbatches)
+
+    def left_gradients(self) -> None:
+        """After the Stepper has changed a window's gradients, before the caller sees them."""
+        if self.is_open:
+            self.gradients.show()
+            self._has_gradients = self.gradients.any()
+            has_loss = self.totals.loss.loss_sum != 0 or bool(self._unread)
+            self.gradients.watch.start(self.gradients.names, has_loss=has_loss)
+
+    def check_cleared(self) -> None:
+        is_gone = self._has_gradients and not self.gradients.any()
+        if is_gone or self.gradients.watch.was_cleared():
+            self.fail_later(
+                ArgumentError(
+                    "the gradients were cleared inside a window whose weight still counts. Call "
+                    "zero_grad() only between steps, and reset() to discard a window"
+                )
+            )
+
+    def fail_later(self, problem: Error) -> None:
+        self._problem = self._problem or problem
 
     def settle(self) -> None:
         """Reads what was left on a device, and raises what was put off."""
-        while self.unread:
+        while self._unread:
             try:
-                self.add(self.unread.pop(0).read())
+                self.totals.add(self._unread.pop(0).read()._native)
             except ArgumentError as error:
-                self.problem = self.problem or error
-        if self.problem is not None:
-            raise self.problem
+                self.fail_later(error)
+        if self._problem is not None:
+            raise self._problem
+
+    @contextlib.contextmanager
+    def guarded(self) -> Iterator[None]:
+        """An exception fails the step on every rank, and discards what it left half done."""
+        try:
+            with contextlib.nullcontext() if self._alone else guarded(self.group):
+                yield
+        except (Exception, KeyboardInterrupt):
+            self.discard()
+            raise
+
+    def _start_watching(self) -> None:
+        """With NCCL the host leaves a collective at once, and may wait anywhere up to the round."""
+        if self._watch is None and not self._alone:
+            self._watch = contextlib.ExitStack()
+            self._watch.enter_context(waits.watching(self.group.job))
+
+    def _add(self, microbatch: Microbatch, *, wait: bool, by_caller: bool) -> bool | Tensor:
+        """Adds a microbatch's numbers, and returns whether it has weight."""
+        self._start_watching()
+        reading = microbatch.reading
+        has_weight: bool | Tensor = False
+        if reading is not None and reading.in_transit and not wait and microbatch.has_graph:
+            self._unread.append(reading)
+            has_weight = reading.has_weight()
+        elif reading is not None:
+            try:
+                totals = reading.read()
+                if not by_caller and totals.weight > 0 and not microbatch.has_graph:
+                    raise ArgumentError(
+                        "`loss_sum` has no graph to backpropagate. Pass the tensor itself, not "
+                        "detached and not made under no_grad"
+                    )
+                self.totals.add(totals._native)
+                microbatch.totals, has_weight = totals, totals.weight > 0
+            except Exception as error:
+                microbatch.problem = describe(error)
+        if microbatch.problem is not None:
+            if self._alone:  # Before the window opens, so that a refusal changes nothing.
+                raise ArgumentError(microbatch.problem)
+            self.fail_later(ArgumentError(microbatch.problem))
+        self.open(by_caller=by_caller)
+        return has_weight
+
+    def _require_graph(self, microbatch: Microbatch) -> None:
+        loss, names = microbatch.loss_sum, self.gradients.names
+        if isinstance(loss, Tensor) and loss.requires_grad:
+            if may_reach(loss, names, self.gradients.present_parameters):
+                return
+            if not any(parameter.requires_grad for parameter in names):
+                return
+        raise ArgumentError(
+            microbatch.problem
+            or "`loss_sum` has no graph that reaches the model, but backward holds collectives. "
+            "Also at weight 0, run the model and pass a loss that depends on its output"
+        )

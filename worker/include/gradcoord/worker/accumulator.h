@@ -15,7 +15,7 @@
 #include "absl/status/statusor.h"
 #include "gradcoord/worker/layout.h"
 #include "gradcoord/worker/loss.h"
-#include "gradcoord/worker/tally.h"
+#include "gradcoord/worker/window_totals.h"
 
 namespace gradcoord {
 
@@ -28,13 +28,6 @@ struct TensorSpec {
 struct NamedTensor {
   std::string_view name;
   std::optional<TensorView> values;
-};
-
-// What a window's summed gradients are divided by.
-enum class Normalize {
-  kWeight,  // The total weight, over all ranks.
-  kSteps,   // The number of microbatches added, which must be equal on all ranks.
-  kNone,
 };
 
 // Sums tensors across ranks, on the caller's tensor engine.

@@ -17,6 +17,10 @@
 
 namespace gradcoord {
 
+namespace worker {
+class SharedLoss;
+}  // namespace worker
+
 enum class Reduction { kSum, kMax, kMin };
 
 // Ranks that make the same calls in the same order. Each call is one round, and gives every member
@@ -61,6 +65,7 @@ class Group {
 
  private:
   friend class Job;
+  friend class worker::SharedLoss;
   explicit Group(worker::Channel channel) : channel_(std::move(channel)) {}
 
   worker::Channel channel_;

@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -29,6 +30,13 @@ struct Gradient {
   std::optional<TensorView> out;
   // If false it is only read, and the caller applies StepResult::factor, as a fused optimizer can.
   bool write = true;
+};
+
+// Which ranks work on one batch and so report the same loss, as tensor-parallel ranks do.
+struct LossSharing {
+  int first = 0;  // The one of them whose loss counts, by its place in the group. It names itself.
+  std::string advice = "Give them the same batch";  // Ends the error, if their losses differ.
+  std::string warning_if_equal;  // If given, it is the warning when two sets report the same loss.
 };
 
 // The shards that a group has declared. Each call is one round of that group, and one round trip
@@ -58,6 +66,11 @@ class Layout {
   absl::StatusOr<StepResult> FinishTotals(std::span<const Gradient> gradients,
                                           const LossTotals& loss,
                                           const StepSettings& settings = {});
+
+  // From now on a shared loss counts once, in place of `loss_replicas`. The first three steps that
+  // have weight take one more round, and fail with a LayoutError if the ranks' losses differ. Every
+  // member calls it, or none. It is not a round.
+  void ShareLoss(LossSharing sharing);
 
   // Writes this rank's shards, for Group::RestoreLayout. It is not a round.
   absl::Status Save(const std::filesystem::path& path) const;

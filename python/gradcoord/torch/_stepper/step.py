@@ -1,0 +1,94 @@
+"""The step that ends a window: the last sums, the checks, and one round."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+
+from gradcoord import LayoutError, LossTotals, ReplicaError, StepResult, _native
+from gradcoord.torch._ranks import breaking, waits
+from gradcoord.torch._stepper.gradients import failing_together
+from gradcoord.torch._stepper.window import Window
+
+_REPLICA_HINT = (
+    " With a Stepper: if each rank has its own, as with experts, name it in `distinct`; if they "
+    "are copies that no engine sums, wrap the model in DDP or name it in `summed`. Unless "
+    "`replica_tolerance` is given, copies that you sum yourself must be equal."
+)
+
+
+def finish(window: Window, normalize: str, settings: dict[str, Any]) -> StepResult:
+    """Closes the window, whatever comes of it. `settings` go to `finish_step`."""
+    gradients, scaling = window.gradients, window.scaling
+    window.open(by_caller=True)
+    with window.guarded():
+        window.check_cleared()
+        try:
+            gradients.follow_model()
+        except LayoutError as error:
+            window.fail_later(error)
+        buffers = gradients.reduce(keep_wide=not scaling.fused)
+    try:
+        with failing_together(window.group), _after_the_sums():
+            window.settle()
+            gradients.check(buffers, unscaling=window.scale != 1 and not scaling.fused)
+            scaling.check(gradients.names, window.scale)
+        result = _run_round(window, buffers, normalize, settings)
+        with failing_together(window.group):
+            # A failure of this group fails the round. One of another group does not.
+            waits.refuse_cut_short()
+        if buffers:  # The read pass has waited for the stream.
+            breaking.note_confirmed()
+        scaling.deliver(result, buffers.values())
+    except Exception:
+        if window.group.world_size > 1:
+            waits.settle()
+        # As the ranks do that failed earlier, and discarded their window.
+        gradients.engine.reset_ddp()
+        raise
+    finally:
+        window.close()
+        gradients.deliver()
+    window.totals.add_update(result.norm, result.clipped)
+    if result.weight == 0 and result.maximum > 0 and normalize == "weight":
+        warnings.warn(
+            "the step has gradients but no weight, so they are now zero. Give each loss to "
+            "the Stepper's backward() or record()",
+            stacklevel=3,
+        )
+    return result
+
+
+def _run_round(
+    window: Window, buffers: dict[str, Tensor], normalize: str, settings: dict[str, Any]
+) -> StepResult:
+    layout, totals = window.gradients.layout, LossTotals()
+    totals._native = window.totals.loss
+    try:
+        window.gradients.replicas.check(layout, buffers)
+        return layout.finish_step(
+            buffers,
+            totals=totals,
+            loss_scale=window.scale,
+            divisor=window.totals.divisor(_native.Normalize[normalize]),
+            write=not window.scaling.fused,
+            step=window.totals.updates + 1,
+            **settings,
+        )
+    except ReplicaError as error:
+        error.args = (f"{error}{_REPLICA_HINT}",)
+        raise
+
+
+@contextlib.contextmanager
+def _after_the_sums() -> Iterator[None]:
+    """Holds an exception back until the queued sums are over, so that none is taken for stuck."""
+    try:
+        yield
+    except Exception:
+        breaking.wait_for_stream()
+        raise

@@ -1,0 +1,97 @@
+// A Stepper's window: its totals, and its file.
+
+#include <nanobind/stl/tuple.h>
+
+#include "bindings.h"
+#include "gradcoord/worker/saved_window.h"
+
+namespace gradcoord::python {
+namespace {
+
+using worker::WindowTotals;
+using Elements = nb::ndarray<nb::ro, nb::c_contig, nb::device::cpu>;
+// Each tensor's name, number of elements and type.
+using Tensors = std::vector<std::tuple<std::string, int64_t, std::string>>;
+// Each tensor's elements and sparse dimensions, if it has a gradient.
+using Sums = std::vector<std::optional<std::tuple<Elements, int>>>;
+
+v1::SavedWindow Form(const BoundLayout& bound, int rank, int world_size,
+                     const std::string& normalize, const Tensors& tensors) {
+  v1::SavedWindow form;
+  *form.mutable_layout() = worker::DescribeLayout(rank, world_size, bound.layout.shards());
+  form.set_normalize(normalize);
+  for (const auto& [name, elements, dtype] : tensors) {
+    v1::SavedWindow::Tensor& tensor = *form.add_tensors();
+    tensor.set_name(name);
+    tensor.set_elements(elements);
+    tensor.set_dtype(dtype);
+  }
+  return form;
+}
+
+void Save(v1::SavedWindow form, const nb::bytes& path, int64_t moment, double loss_scale,
+          const WindowTotals& totals, const Sums& sums) {
+  form.set_moment(moment);
+  form.set_loss_scale(loss_scale);
+  std::vector<SavedFile::Section> sections(form.tensors_size());
+  for (int i = 0; i < form.tensors_size(); ++i) {
+    if (!sums.at(i)) continue;
+    const auto& [elements, sparse_dimensions] = *sums[i];
+    form.mutable_tensors(i)->set_present(true);
+    form.mutable_tensors(i)->set_sparse_dimensions(sparse_dimensions);
+    sections[i] = {static_cast<const std::byte*>(elements.data()), elements.nbytes()};
+  }
+  const std::string name = FromBytes(path);
+  Blocking(
+      [&] { return worker::SaveWindow(name, worker::kStepperWindow, form, totals, sections); });
+}
+
+// What Save was given, with a bytearray for each tensor's elements.
+nb::tuple Load(const v1::SavedWindow& form, const nb::bytes& path) {
+  const std::string name = FromBytes(path);
+  const auto loaded =
+      Blocking([&] { return worker::LoadWindow(name, worker::kStepperWindow, form); });
+  nb::list sums;
+  for (const v1::SavedWindow::Tensor& tensor : loaded.saved.tensors()) {
+    const SavedFile::Section bytes = loaded.tensors[sums.size()];
+    const nb::bytearray elements(bytes.data(), bytes.size());
+    sums.append(tensor.present() ? nb::object(nb::make_tuple(elements, tensor.sparse_dimensions()))
+                                 : nb::none());
+  }
+  return nb::make_tuple(loaded.saved.moment(), loaded.saved.loss_scale(), loaded.totals, sums);
+}
+
+}  // namespace
+
+nb::tuple ToTuple(const AccumulatorStats& stats) {
+  return nb::make_tuple(stats.updates, stats.microbatches, stats.clips, stats.mean_norm,
+                        stats.max_norm);
+}
+
+void BindWindow(nb::module_& module) {
+  nb::class_<WindowTotals>(module, "WindowTotals")
+      .def(nb::init<>())
+      .def_ro("loss", &WindowTotals::loss)
+      .def_ro("updates", &WindowTotals::updates)
+      .def_prop_ro("microbatches",
+                   [](const WindowTotals& self) { return int64_t(self.loss.microbatches); })
+      .def("add",
+           [](WindowTotals& self, const LossTotals& more) {
+             if (auto problem = self.CheckRoom(more)) RaiseArgument(*problem);
+             self.loss.Add(more);
+           })
+      .def("add_microbatches", &WindowTotals::AddMicrobatches)
+      .def("clear", [](WindowTotals& self) { self.loss.Clear(); })
+      .def("divisor", &WindowTotals::Divisor)
+      .def("add_update", &WindowTotals::AddUpdate)
+      .def("stats", [](const WindowTotals& self) { return ToTuple(self.Stats()); });
+  nb::class_<v1::SavedWindow>(module, "WindowFile")
+      .def(nb::new_(&Form))
+      .def("save", &Save)
+      .def("load", &Load);
+  module.def("share_loss", [](BoundLayout& bound, int first, std::string advice, std::string warn) {
+    bound.layout.ShareLoss({first, std::move(advice), std::move(warn)});
+  });
+}
+
+}  // namespace gradcoord::python
