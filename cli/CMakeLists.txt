@@ -8,7 +8,7 @@ add_library(gradcoord_cli_text STATIC
 target_include_directories(gradcoord_cli_text PUBLIC src)
 target_link_libraries(gradcoord_cli_text
   PUBLIC gradcoord::proto absl::strings
-  PRIVATE absl::time nlohmann_json::nlohmann_json)
+  PRIVATE gradcoord::observe absl::str_format absl::time nlohmann_json::nlohmann_json)
 
 add_executable(gradcoord
   src/arguments.cc

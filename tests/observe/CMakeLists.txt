@@ -2,10 +2,10 @@ include_directories("${PROJECT_SOURCE_DIR}/server/observe/src")
 
 gradcoord_test(observe_test
   SOURCES metrics_test.cc page_test.cc plot_test.cc
-  LIBRARIES gradcoord::observe PkgConfig::Prometheus)
+  LIBRARIES gradcoord::observe spdlog::spdlog)
 gradcoord_test(observe_http_test
   SOURCES http_test.cc
-  LIBRARIES gradcoord::observe PkgConfig::Prometheus
+  LIBRARIES gradcoord::observe
   LABEL threaded)
 
 foreach(name endpoints prometheus browser)

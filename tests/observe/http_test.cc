@@ -188,6 +188,41 @@ TEST_F(Http, AScrapeThatHangsHoldsUpNeitherEventsNorProbes) {
   EXPECT_TRUE(Has(scrape.get(), "gradcoord_job_step{training_job=\"run\"} 42"));
 }
 
+TEST_F(Http, AsksAgainForAJobThatWasCutShort) {
+  Scene scene;
+  scene.Start("first", 1);
+  Scene::Stall(scene.Start("run", 2), 1, 5000);
+  Start({.status = [whole = scene.status](const v1::StatusRequest& request) {
+    v1::StatusReply reply = whole;
+    if (request.job().empty()) {
+      reply.mutable_jobs(1)->clear_groups();
+      reply.mutable_jobs(1)->set_truncated(true);
+    } else {
+      reply.mutable_jobs()->DeleteSubrange(0, 1);
+    }
+    return reply;
+  }});
+  Send({Kind::kJobStarted, "first"});
+  Send({Kind::kJobStarted, "run"});
+  const std::string metrics = Get("/metrics");
+
+  EXPECT_TRUE(Has(metrics, "gradcoord_job_open_round_age_seconds{training_job=\"run\"} 5"));
+  EXPECT_TRUE(Has(metrics, "gradcoord_job_world_size{training_job=\"first\"} 1"));
+}
+
+TEST_F(Http, FinishesAnAnswerThatIsLargerThanTheSocketHolds) {
+  Scene scene;
+  for (int i = 0; i < 1000; ++i) {
+    Send({Kind::kJobStarted, scene.Start(std::to_string(i) + std::string(100, 'x'), 1).name()});
+  }
+  Start({.status = [reply = scene.status](const v1::StatusRequest&) { return reply; }});
+  const std::string response = Get("/metrics");
+
+  const size_t body = response.size() - response.find("\r\n\r\n") - 4;
+  EXPECT_GT(body, 8 << 20);
+  EXPECT_TRUE(Has(response, "Content-Length: " + std::to_string(body) + "\r\n"));
+}
+
 TEST_F(Http, ServesWhileJobsComeAndGo) {
   Start();
   std::atomic<bool> done = false;

@@ -3,7 +3,6 @@
 #include <cmath>
 #include <limits>
 
-#include "metrics/snapshots.h"
 #include "scene.h"
 
 namespace gradcoord::observe {
@@ -115,17 +114,17 @@ TEST(Metrics, OfAJobEndWithItThoughItsRefusalsStayCounted) {
 TEST(Metrics, FollowLeadershipAndAStandbyHasNoJobs) {
   Scene scene;
   scene.Start("run", 2);
-  scene.log.SetRole(CoordinatorLog::Role::kLeaderWithoutLease, 0);
+  scene.monitor.OnRole(Monitor::Role::kLeaderWithoutLease, 0);
   EXPECT_EQ(scene.Metrics().at("gradcoord_leader"), 1);
   EXPECT_EQ(scene.Metrics().at("gradcoord_lease_held"), 0);
   EXPECT_EQ(scene.Metrics().at("gradcoord_jobs"), 1);
 
-  scene.log.SetRole(CoordinatorLog::Role::kStandby, 0);
+  scene.monitor.OnRole(Monitor::Role::kStandby, 0);
   EXPECT_EQ(scene.Metrics().at("gradcoord_leader"), 0);
   EXPECT_FALSE(Has(scene.MetricsText(), "training_job"));
 
-  scene.log.SetRole(CoordinatorLog::Role::kLeader, 3);
-  scene.log.RecordStoreWrite(false, Time{500'000});
+  scene.monitor.OnRole(Monitor::Role::kLeader, 3);
+  scene.monitor.OnStoreWrite(false, Time{500'000});
   const auto metrics = scene.Metrics();
   EXPECT_EQ(metrics.at("gradcoord_term"), 3);
   EXPECT_EQ(metrics.at("gradcoord_terms_led_total"), 2);
@@ -143,9 +142,9 @@ TEST(Metrics, GainNothingFromRefusedJoinsOfManyNames) {
 
   EXPECT_EQ(scene.Metrics().size(), series);
   EXPECT_EQ(scene.Metrics().at("gradcoord_refusals_total{reason=\"join\"}"), 200);
-  const std::vector<Incident> kept = scene.log.incidents();
+  const std::vector<Incident> kept = scene.monitor.coordinator().of_no_job;
   EXPECT_EQ(kept.size(), CoordinatorLog::kIncidents);
-  EXPECT_LT(kept.back().words->job.size() + kept.back().words->message.size(), 2000);
+  EXPECT_LT(kept.back().job.size() + kept.back().message.size(), 2000);
 }
 
 TEST(Metrics, KeepAJobsNameInsideItsLabel) {
@@ -163,28 +162,10 @@ TEST(Metrics, ForOneJobsTokenTellNothingOfOthers) {
   const std::string alone = scene.MetricsText();
   scene.Start("other", 2);
   scene.Refuse("other", ErrorKind::kOrder, "calls differ");
-  scene.log.RecordStoreWrite(true, Time{1});
+  scene.monitor.OnStoreWrite(true, Time{1});
 
   EXPECT_EQ(scene.MetricsText(), alone);
   EXPECT_EQ(Of(scene, "world_size"), 2);
-}
-
-TEST(Snapshots, AskAgainForAJobThatWasCutShort) {
-  Scene scene;
-  scene.Start("first", 1);
-  Scene::Stall(scene.Start("run", 2), 1, 5000);
-  Snapshots snapshots([&](const v1::StatusRequest& request) {
-    v1::StatusReply reply = scene.status;
-    if (request.job().empty()) {
-      reply.mutable_jobs(1)->clear_groups();
-      reply.mutable_jobs(1)->set_truncated(true);
-    } else {
-      reply.mutable_jobs()->DeleteSubrange(0, 1);
-    }
-    return reply;
-  });
-
-  EXPECT_EQ(snapshots.Get().value()->SerializeAsString(), scene.status.SerializeAsString());
 }
 
 }  // namespace

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "metrics/history.h"
+#include "gradcoord/observe/history.h"
 
 namespace gradcoord::observe {
 namespace {
@@ -18,7 +18,7 @@ using Limits = std::numeric_limits<double>;
 History HistoryOf(const std::vector<double>& losses) {
   History history;
   int64_t step = 0;
-  for (const double loss : losses) history.Add(++step, 1, &loss, 1);
+  for (const double loss : losses) history.Add(++step, 1, loss, 1);
   return history;
 }
 
@@ -43,7 +43,7 @@ TEST(History, OfALongRunIsBoundedAndKeepsItsEndsItsSpikeAndItsNaN) {
   History history;
   for (int step = 1; step <= kSteps; ++step) {
     const double loss = step == 777 ? 1e6 : step == 50'000 ? Limits::quiet_NaN() : 2;
-    history.Add(step, 1, &loss, 1);
+    history.Add(step, 1, loss, 1);
     ASSERT_LE(history.ranges().size(), History::kRanges);
   }
   Spread all;
@@ -95,7 +95,7 @@ TEST(Plot, WithNoFiniteValueSaysSo) {
 
 TEST(Plot, ShowsStepsThatAnEpochRepeatsAfterItsMark) {
   History history = HistoryOf({4, 3, 2});
-  for (const double loss : {3.0, 0.0}) history.Add(loss == 3 ? 2 : 3, 2, &loss, 1);
+  for (const double loss : {3.0, 0.0}) history.Add(loss == 3 ? 2 : 3, 2, loss, 1);
   const std::string plot = Drawn(history);
 
   EXPECT_EQ(Path(plot, "line"), "M0 0L250 250L500 500L750 250L1000 1000");

@@ -29,9 +29,9 @@ inline int CountOf(const std::string& text, std::string_view part) {
 struct Scene {
   using Kind = server::Event::Kind;
 
-  Scene() { log.SetRole(CoordinatorLog::Role::kLeader, 0); }
+  Scene() { monitor.OnRole(Monitor::Role::kLeader, 0); }
 
-  void Send(const server::Event& event) { log.Record({&event, 1}, now); }
+  void Send(const server::Event& event) { monitor.OnEvents({&event, 1}); }
 
   // A running job. Rank N is on "node-N".
   v1::JobStatus& Start(const std::string& name, int size) {
@@ -94,7 +94,7 @@ struct Scene {
     }
   }
 
-  std::string MetricsText() const { return RenderMetrics(View{log, status, filter, now}); }
+  std::string MetricsText() const { return RenderMetrics(View{monitor, status, filter}); }
 
   // Each sample, under its name and labels as they are written.
   std::map<std::string, double> Metrics() const {
@@ -108,11 +108,11 @@ struct Scene {
   }
 
   Response Page(const std::map<std::string, std::string>& query = {}) const {
-    return RenderPage(View{log, status, filter, now}, query);
+    return RenderPage(View{monitor, status, filter}, query);
   }
 
   WallTime now{std::chrono::seconds(1'000'000)};
-  CoordinatorLog log{now};
+  Monitor monitor{[this] { return now; }};
   v1::StatusReply status;
   JobFilter filter;
 };

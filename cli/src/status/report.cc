@@ -3,11 +3,14 @@
 #include <algorithm>
 #include <map>
 #include <set>
+#include <span>
 #include <tuple>
 #include <vector>
 
+#include "absl/strings/str_format.h"
 #include "gradcoord/core/limits.h"
 #include "gradcoord/core/text.h"
+#include "gradcoord/observe/job_status.h"
 #include "status/table.h"
 #include "status/words.h"
 
@@ -17,6 +20,7 @@ namespace {
 using Group = v1::GroupStatus;
 using Job = v1::JobStatus;
 using Member = v1::MemberStatus;
+using observe::WordOf;
 
 constexpr int kDetailedJobs = 4;
 constexpr int kUncollapsedMembers = 16;
@@ -30,10 +34,6 @@ std::string Cell(const std::string& text) {
   return text.empty() ? "-" : Printable(text, kCellBytes);
 }
 
-std::string Count(uint64_t count, const std::string& noun) {
-  return std::to_string(count) + " " + noun + (count == 1 ? "" : "s");
-}
-
 std::string Milliseconds(int64_t ms) { return FormatDuration(std::chrono::milliseconds(ms)); }
 
 std::string Microseconds(int64_t us) {
@@ -41,25 +41,16 @@ std::string Microseconds(int64_t us) {
 }
 
 std::string Ranks(const google::protobuf::RepeatedField<int32_t>& ranks) {
-  return FormatRanks({ranks.data(), static_cast<size_t>(ranks.size())});
+  return FormatRanks(observe::Span(ranks));
 }
 
 std::string Failure(const v1::Error& error) {
   return KindWord(error.kind()) + ": " + Printable(error.message(), limits::kErrorBytes);
 }
 
-std::set<int> AwaitedRanks(const Job& job) {
-  std::set<int> awaited;
-  for (const Group& group : job.groups()) {
-    const auto& missing = group.open_round().missing_ranks();
-    awaited.insert(missing.begin(), missing.end());
-  }
-  return awaited;
-}
-
 // The members that get a row of their own.
 std::set<int> NotableRanks(const Job& job) {
-  const std::set<int> awaited = AwaitedRanks(job);
+  const std::set<int> awaited = observe::AwaitedRanks(job);
   const bool few = job.members_size() <= kUncollapsedMembers;
   // Where most ranks are still working, being waited on says nothing.
   const bool few_awaited = awaited.size() <= kNotableMembers;
@@ -87,12 +78,8 @@ Row MemberRow(const Member& member) {
     round = std::to_string(member.last_sequence()) + " (" + Cell(member.last_call()) + ")";
     if (!member.last_group().empty()) round += " of group " + Quote(member.last_group());
   }
-  return {std::to_string(member.rank()),
-          StateWord(member),
-          Cell(member.host()),
-          std::to_string(member.pid()),
-          Milliseconds(member.silent_ms()),
-          round};
+  return {std::to_string(member.rank()), WordOf(member.state()),           Cell(member.host()),
+          std::to_string(member.pid()),  Milliseconds(member.silent_ms()), round};
 }
 
 std::string Members(const Job& job) {
@@ -103,13 +90,13 @@ std::string Members(const Job& job) {
     if (notable.contains(member.rank())) {
       rows.push_back(MemberRow(member));
     } else {
-      others[StateWord(member)].push_back(member.rank());
+      others[WordOf(member.state())].push_back(member.rank());
     }
   }
   std::string out = notable.empty() ? "" : FormatTable(rows, 2);
   for (const auto& [state, ranks] : others) {
-    out += "  " + std::to_string(ranks.size()) + (notable.empty() ? " " : " more ") + state + ": " +
-           FormatRanks(ranks) + "\n";
+    out += absl::StrFormat("  %d%s %s: %s\n", ranks.size(), notable.empty() ? "" : " more", state,
+                           FormatRanks(ranks));
   }
   if (const std::vector<int> absent = AbsentRanks(job); !absent.empty()) {
     out += "  not joined: " + FormatRanks(absent) + "\n";
@@ -119,12 +106,11 @@ std::string Members(const Job& job) {
 
 std::string Unranked(const Job& job) {
   if (job.unranked().empty()) return "";
-  std::string out = "  " + Count(job.unranked_size(), "worker") + " without a rank:";
+  std::string out = "  " + FormatCount(job.unranked_size(), "worker") + " without a rank:";
   const int listed = std::min<int>(job.unranked_size(), kNotableMembers);
   for (int i = 0; i < listed; ++i) {
     const Member& worker = job.unranked(i);
-    out +=
-        (i == 0 ? " " : ", ") + Cell(worker.host()) + " (pid " + std::to_string(worker.pid()) + ")";
+    out += absl::StrFormat("%s %s (pid %d)", i == 0 ? "" : ",", Cell(worker.host()), worker.pid());
   }
   return out + (listed < job.unranked_size() ? ", ...\n" : "\n");
 }
@@ -132,16 +118,15 @@ std::string Unranked(const Job& job) {
 // " (elastic, 2 to 8)".
 std::string Bounds(const Job& job) {
   if (job.max_workers() == 0) return "";
-  return " (elastic, " + std::to_string(job.min_workers()) + " to " +
-         std::to_string(job.max_workers()) + ")";
+  return absl::StrFormat(" (elastic, %d to %d)", job.min_workers(), job.max_workers());
 }
 
 std::string OpenRound(const Group::OpenRound& round) {
-  std::string out = "round " + std::to_string(round.sequence()) + " (" + Cell(round.call());
-  if (!round.tag().empty()) out += " " + Quote(round.tag());
-  return out + "), open for " + Milliseconds(round.age_ms()) + ": " + Ranks(round.waiting_ranks()) +
-         (round.waiting_ranks_size() == 1 ? " waits on " : " wait on ") +
-         Ranks(round.missing_ranks());
+  return absl::StrFormat("round %d (%s%s), open for %s: %s %s on %s", round.sequence(),
+                         Cell(round.call()), round.tag().empty() ? "" : " " + Quote(round.tag()),
+                         Milliseconds(round.age_ms()), Ranks(round.waiting_ranks()),
+                         round.waiting_ranks_size() == 1 ? "waits" : "wait",
+                         Ranks(round.missing_ranks()));
 }
 
 std::string RecentRounds(const Group& group) {
@@ -161,10 +146,10 @@ std::string RecentRounds(const Group& group) {
 // `said` holds the failures that are on the page already.
 std::string GroupDetail(const Group& group, std::set<std::string>& said) {
   std::string out = group.name().empty() ? "\n  whole job" : "\n  group " + Quote(group.name());
-  out += " (" + Ranks(group.ranks()) + "): " + Count(group.rounds(), "round");
+  out += " (" + Ranks(group.ranks()) + "): " + FormatCount(group.rounds(), "round");
   if (group.has_usually_last_rank() && group.ranks_size() > 1) {
-    out += "; usually last: rank " + std::to_string(group.usually_last_rank()) + ", in " +
-           std::to_string(group.usually_last_rounds());
+    out += absl::StrFormat("; usually last: rank %d, in %d", group.usually_last_rank(),
+                           group.usually_last_rounds());
   }
   out += "\n";
   if (group.has_failure()) {
@@ -176,38 +161,23 @@ std::string GroupDetail(const Group& group, std::set<std::string>& said) {
   return out + RecentRounds(group);
 }
 
-// Failed groups come first, and then those that have waited longest.
 std::string Groups(const Job& job, std::set<std::string>& said) {
-  std::vector<std::tuple<bool, int64_t, int>> order;
-  for (const Group& group : job.groups()) {
-    const int64_t age_ms = group.has_open_round() ? group.open_round().age_ms() : -1;
-    order.emplace_back(!group.has_failure(), -age_ms, static_cast<int>(order.size()));
-  }
-  std::sort(order.begin(), order.end());
+  const std::vector<const Group*> groups = observe::GroupsByUrgency(job, /*unit_ms=*/1);
+  const size_t shown = std::min(groups.size(), kDetailedGroups);
   std::string out;
-  uint64_t failed = 0;
-  uint64_t open = 0;
-  for (size_t i = 0; i < order.size(); ++i) {
-    const Group& group = job.groups(std::get<int>(order[i]));
-    if (i < kDetailedGroups) {
-      out += GroupDetail(group, said);
-    } else {
-      failed += group.has_failure() ? 1 : 0;
-      open += group.has_open_round() ? 1 : 0;
-    }
-  }
-  if (order.size() > kDetailedGroups) {
-    out += "\n  " + Count(order.size() - kDetailedGroups, "more group") + ": " +
-           std::to_string(failed) + " failed, " + std::to_string(open) +
-           " with an open round. --json lists them.\n";
-  }
-  return out;
+  for (size_t i = 0; i < shown; ++i) out += GroupDetail(*groups[i], said);
+  const auto rest = std::span(groups).subspan(shown);
+  if (rest.empty()) return out;
+  return out + absl::StrFormat("\n  %s: %d failed, %d with an open round. --json lists them.\n",
+                               FormatCount(rest.size(), "more group"),
+                               std::ranges::count_if(rest, &Group::has_failure),
+                               std::ranges::count_if(rest, &Group::has_open_round));
 }
 
 std::string JobDetail(const Job& job) {
-  std::string out = "\njob " + Quote(job.name()) + ": " + StateWord(job) + ", epoch " +
-                    std::to_string(job.epoch()) + ", " + Count(job.world_size(), "rank") +
-                    Bounds(job) + "\n";
+  std::string out =
+      absl::StrFormat("\njob %s: %s, epoch %d, %s%s\n", Quote(job.name()), WordOf(job.state()),
+                      job.epoch(), FormatCount(job.world_size(), "rank"), Bounds(job));
   if (!job.waiting_for().empty()) {
     out += "  waiting for " + Printable(job.waiting_for(), limits::kErrorBytes) + "\n";
   }
@@ -219,31 +189,23 @@ std::string JobDetail(const Job& job) {
   return out;
 }
 
-Row JobRow(const Job& job) {
-  std::string note = "-";
-  int64_t longest_ms = -1;
+// The worst that can be said of it.
+std::string Note(const Job& job) {
+  if (job.has_failure()) return KindWord(job.failure().kind());
   for (const Group& group : job.groups()) {
-    if (group.has_open_round() && group.open_round().age_ms() > longest_ms) {
-      longest_ms = group.open_round().age_ms();
-      note = "waits on " + Ranks(group.open_round().missing_ranks()) + " for " +
-             Milliseconds(longest_ms);
-    }
+    if (group.has_failure()) return KindWord(group.failure().kind());
   }
-  if (!job.waiting_for().empty()) note = "waiting for " + Cell(job.waiting_for());
-  if (const std::vector<int> absent = AbsentRanks(job); !absent.empty()) {
-    note = "not joined: " + FormatRanks(absent);
-  }
-  for (const Group& group : job.groups()) {
-    if (group.has_failure()) note = KindWord(group.failure().kind());
-  }
-  if (job.has_failure()) note = KindWord(job.failure().kind());
-  return {Cell(job.name()), StateWord(job), std::to_string(job.epoch()),
-          std::to_string(job.world_size()) + Bounds(job), note};
+  const std::vector<int> absent = AbsentRanks(job);
+  if (!absent.empty()) return "not joined: " + FormatRanks(absent);
+  if (!job.waiting_for().empty()) return "waiting for " + Cell(job.waiting_for());
+  const Group::OpenRound* round = observe::OldestRound(job);
+  if (round == nullptr) return "-";
+  return "waits on " + Ranks(round->missing_ranks()) + " for " + Milliseconds(round->age_ms());
 }
 
 std::string Heading(const std::string& address, const v1::StatusReply& reply) {
   std::string out = "gradcoord " + Cell(reply.version()) + " at " + address + ": ";
-  const std::string jobs = reply.jobs().empty() ? "no jobs" : Count(reply.jobs_size(), "job");
+  const std::string jobs = reply.jobs().empty() ? "no jobs" : FormatCount(reply.jobs_size(), "job");
   out += reply.standby() ? "a standby" : jobs;
   if (!reply.leader().empty()) {
     out += "; " + Printable(reply.leader(), limits::kReasonBytes) + " leads term " +
@@ -265,7 +227,10 @@ std::string StatusReport(const std::string& address, const v1::StatusReply& repl
     return out;
   }
   std::vector<Row> rows = {{"JOB", "STATE", "EPOCH", "RANKS", "NOTE"}};
-  for (const Job& job : reply.jobs()) rows.push_back(JobRow(job));
+  for (const Job& job : reply.jobs()) {
+    rows.push_back({Cell(job.name()), WordOf(job.state()), std::to_string(job.epoch()),
+                    std::to_string(job.world_size()) + Bounds(job), Note(job)});
+  }
   return out + "\n" + FormatTable(rows, 0) + "\n--job NAME shows a job's members and rounds.\n";
 }
 

@@ -1,25 +1,14 @@
 #pragma once
 
 #include <string>
-#include <string_view>
 #include <vector>
 
-#include "absl/strings/ascii.h"
 #include "gradcoord/core/error.h"
 #include "gradcoord/v1/status.pb.h"
 
-// What the tables and the JSON both derive from a reply. A newer coordinator may send a state or a
-// kind that this build has no name for.
+// What the tables and the JSON both derive from a reply. A newer coordinator may send a kind of
+// error that this build has no name for.
 namespace gradcoord::cli {
-
-// "running", from "STATE_RUNNING".
-template <typename Status>
-std::string StateWord(const Status& status) {
-  constexpr std::string_view kPrefix = "STATE_";
-  const std::string name(Status::State_Name(status.state()));
-  if (name.empty() || status.state() == Status::STATE_UNSPECIFIED) return "unknown";
-  return absl::AsciiStrToLower(name.substr(kPrefix.size()));
-}
 
 inline std::string KindWord(v1::ErrorKind kind) {
   if (!v1::ErrorKind_IsValid(kind) || kind == v1::ERROR_KIND_UNSPECIFIED) return "Error";

@@ -7,6 +7,10 @@
 #include <algorithm>
 #include <array>
 #include <cerrno>
+#include <chrono>
+#include <memory>
+
+#include "absl/strings/match.h"
 
 namespace gradcoord::observe {
 namespace {
@@ -18,87 +22,60 @@ constexpr std::chrono::seconds kResponseTimeout(30);
 constexpr std::chrono::seconds kLinger(1);
 constexpr char kTlsHandshake = 0x16;
 
-// Where the first blank line ends. It may lack its carriage return, if only to be refused.
-size_t EndOfHead(const std::string& text) {
-  const size_t strict = text.find("\n\r\n");
-  const size_t bare = text.find("\n\n");
-  if (strict < bare) return strict + 3;
-  return bare == std::string::npos ? bare : bare + 2;
+bool Await(int socket, short event, Clock::time_point deadline) {
+  while (true) {
+    const auto left = std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now());
+    if (left.count() <= 0) return false;
+    pollfd watched = {socket, event};
+    const int ready = poll(&watched, 1, static_cast<int>(left.count()));
+    if (ready >= 0 || errno != EINTR) return ready > 0;
+  }
 }
 
 }  // namespace
 
-Connection::Connection(int socket) : socket_(socket), deadline_(Clock::now() + kRequestTimeout) {}
-
-Connection::~Connection() { SSL_free(tls_); }
-
-std::optional<std::string> Connection::ReadHead(SSL_CTX* tls_context) {
-  char first = 0;
-  if (!Await(POLLIN) || recv(socket_, &first, 1, MSG_PEEK) != 1) return std::nullopt;
-  if (first == kTlsHandshake) {
-    if (tls_context == nullptr) return std::nullopt;
-    tls_ = SSL_new(tls_context);
-    if (tls_ == nullptr || SSL_set_fd(tls_, socket_) != 1) return std::nullopt;
-    SSL_set_accept_state(tls_);
-  }
-  std::string head;
+void ServeConnection(int socket, SSL_CTX* tls_context, const Responder& respond) {
+  Clock::time_point deadline = Clock::now() + kRequestTimeout;
   std::array<char, 4096> buffer;
-  while (head.size() < kHeadBytes) {
-    const long size = Read(buffer.data(), std::min(buffer.size(), kHeadBytes - head.size()));
-    if (size <= 0) return std::nullopt;
-    head.append(buffer.data(), size);
-    if (const size_t end = EndOfHead(head); end != std::string::npos) return head.substr(0, end);
+  if (!Await(socket, POLLIN, deadline) || recv(socket, buffer.data(), 1, MSG_PEEK) != 1) return;
+  // OpenSSL's streams read and write alike, with TLS or without.
+  std::unique_ptr<BIO, decltype(&BIO_free_all)> stream(BIO_new_socket(socket, BIO_NOCLOSE),
+                                                       BIO_free_all);
+  if (stream == nullptr) return;
+  SSL* tls = nullptr;
+  if (buffer[0] == kTlsHandshake) {
+    if (tls_context == nullptr) return;
+    stream.reset(BIO_push(BIO_new_ssl(tls_context, /*client=*/0), stream.release()));
+    BIO_get_ssl(stream.get(), &tls);
   }
-  return head;
-}
+  // After a call that moved nothing: waits until it is worth repeating, or returns false.
+  const auto await_retry = [&] {
+    return BIO_should_retry(stream.get()) &&
+           Await(socket, BIO_should_write(stream.get()) ? POLLOUT : POLLIN, deadline);
+  };
 
-void Connection::Finish(std::string_view response) {
-  deadline_ = Clock::now() + kResponseTimeout;
-  while (!response.empty()) {
-    const long size = Write(response);
-    if (size <= 0) return;
-    response.remove_prefix(size);
+  std::string head;
+  while (head.size() < kHeadBytes && !absl::StrContains(head, "\n\r\n") &&
+         !absl::StrContains(head, "\n\n")) {
+    const int size = BIO_read(stream.get(), buffer.data(), buffer.size());
+    if (size <= 0 && !await_retry()) return;
+    if (size > 0) head.append(buffer.data(), size);
   }
-  if (tls_ != nullptr) SSL_shutdown(tls_);
+
+  const std::string response = respond(head, tls);
+  deadline = Clock::now() + kResponseTimeout;
+  for (std::string_view rest = response; !rest.empty();) {
+    const int size = BIO_write(stream.get(), rest.data(), std::min<size_t>(rest.size(), 1 << 20));
+    if (size <= 0 && !await_retry()) return;
+    if (size > 0) rest.remove_prefix(size);
+  }
+
+  if (tls != nullptr) SSL_shutdown(tls);
   // Closing with input unread would reset the connection, and the peer could lose the response.
-  shutdown(socket_, SHUT_WR);
-  deadline_ = Clock::now() + kLinger;
-  std::array<char, 4096> unread;
-  while (Await(POLLIN) && recv(socket_, unread.data(), unread.size(), 0) > 0) continue;
-}
-
-long Connection::Read(char* data, size_t size) {
-  while (true) {
-    const long result = tls_ != nullptr ? SSL_read(tls_, data, static_cast<int>(size))
-                                        : recv(socket_, data, size, 0);
-    if (result > 0 || !AwaitRetry(result, POLLIN)) return result;
-  }
-}
-
-long Connection::Write(std::string_view data) {
-  const size_t size = std::min<size_t>(data.size(), 1 << 20);
-  while (true) {
-    const long result = tls_ != nullptr ? SSL_write(tls_, data.data(), static_cast<int>(size))
-                                        : send(socket_, data.data(), size, MSG_NOSIGNAL);
-    if (result > 0 || !AwaitRetry(result, POLLOUT)) return result;
-  }
-}
-
-bool Connection::AwaitRetry(long result, short event) {
-  if (tls_ == nullptr) return result < 0 && (errno == EAGAIN || errno == EINTR) && Await(event);
-  const int error = SSL_get_error(tls_, static_cast<int>(result));
-  return (error == SSL_ERROR_WANT_READ && Await(POLLIN)) ||
-         (error == SSL_ERROR_WANT_WRITE && Await(POLLOUT));
-}
-
-bool Connection::Await(short event) const {
-  while (true) {
-    const auto left = std::chrono::ceil<std::chrono::milliseconds>(deadline_ - Clock::now());
-    if (left.count() <= 0) return false;
-    pollfd watched = {socket_, event};
-    const int ready = poll(&watched, 1, static_cast<int>(left.count()));
-    if (ready >= 0 || errno != EINTR) return ready > 0;
-  }
+  shutdown(socket, SHUT_WR);
+  deadline = Clock::now() + kLinger;
+  while (Await(socket, POLLIN, deadline) && recv(socket, buffer.data(), buffer.size(), 0) > 0)
+    continue;
 }
 
 }  // namespace gradcoord::observe

@@ -3,7 +3,6 @@
 #include <functional>
 #include <map>
 #include <string>
-#include <string_view>
 
 // HTTP's syntax, with no sockets. Each connection's thread answers its own request.
 namespace gradcoord::observe {
@@ -19,11 +18,10 @@ struct Response {
   int status = 200;
   std::string body;
   std::string type = "text/plain; charset=utf-8";
-  std::map<std::string, std::string> headers;
 };
 
 // The bytes that answer a request's `head`. `handler` is called only for a well-formed one.
-std::string AnswerHttp(std::string_view head,
+std::string AnswerHttp(const std::string& head,
                        const std::function<Response(const Request&)>& handler);
 
 }  // namespace gradcoord::observe

@@ -1,7 +1,6 @@
 #include "gradcoord/observe/http_server.h"
 
 #include <openssl/ssl.h>
-#include <pthread.h>
 #include <sys/socket.h>
 
 #include <algorithm>
@@ -25,78 +24,60 @@ using TlsContext = std::unique_ptr<SSL_CTX, decltype(&SSL_CTX_free)>;
 
 constexpr size_t kConnections = 32;
 
-// Gives each connection a thread, for one request.
+// Gives each connection a thread, for one request. In cpp-httplib's pool of threads, a probe would
+// wait behind idle connections.
 class ThreadedServer final : public HttpServer {
  public:
-  ThreadedServer(std::unique_ptr<server::Listener> listener, TlsContext tls,
-                 const CoordinatorLog& log, HttpOptions options)
+  ThreadedServer(std::unique_ptr<server::Listener> listener, TlsContext tls, const Monitor& monitor,
+                 HttpOptions options)
       : address_(listener->address().ToString()),
-        site_(log, std::move(options)),
+        site_(monitor, std::move(options)),
         tls_(std::move(tls)),
         listener_(std::move(listener)) {
     listener_->Start([this](int /*listening*/, int connected) { Accept(Descriptor{connected}); });
   }
 
-  ~ThreadedServer() override {
-    listener_.reset();
-    callers_.clear();
-  }
-
   const std::string& address() const override { return address_; }
 
  private:
-  enum class Stage { kReading, kAnswering, kWriting, kDone };
+  // When there is no room, the oldest caller at the first of these is dropped, so that idle or slow
+  // peers cannot keep out a probe.
+  enum class Stage { kReading, kWriting, kAnswering, kDone };
 
   struct Caller {
     explicit Caller(Descriptor connected) : socket(std::move(connected)) {}
-    ~Caller() {
-      shutdown(socket.get(), SHUT_RDWR);
-      if (thread.joinable()) thread.join();
-    }
+    // This wakes the thread, which is then joined.
+    ~Caller() { shutdown(socket.get(), SHUT_RDWR); }
 
     Descriptor socket;
     std::atomic<Stage> stage = Stage::kReading;
-    std::thread thread;
+    std::jthread thread;
   };
 
   void Accept(Descriptor socket) {
     callers_.remove_if([](const Caller& caller) { return caller.stage == Stage::kDone; });
-    if (callers_.size() == kConnections && !DropOldest(Stage::kReading) &&
-        !DropOldest(Stage::kWriting)) {
-      return;
+    if (callers_.size() == kConnections) {
+      const auto dropped = std::ranges::min_element(
+          callers_, {}, [](const Caller& caller) { return caller.stage.load(); });
+      if (dropped->stage == Stage::kAnswering) return;
+      callers_.erase(dropped);
     }
     Caller& caller = callers_.emplace_back(std::move(socket));
     try {
-      caller.thread = std::thread([this, &caller] { Serve(caller); });
+      caller.thread = std::jthread([this, &caller] { Serve(caller); });
     } catch (const std::system_error&) {
       callers_.pop_back();  // Out of threads. Training matters more than this caller.
     }
   }
 
-  // Makes room, so that idle or slow peers cannot keep out a probe.
-  bool DropOldest(Stage stage) {
-    const auto oldest = std::ranges::find_if(
-        callers_, [stage](const Caller& caller) { return caller.stage == stage; });
-    if (oldest == callers_.end()) return false;
-    callers_.erase(oldest);
-    return true;
-  }
-
   void Serve(Caller& caller) {
-    // OpenSSL's writes to a closed socket would raise SIGPIPE.
-    sigset_t pipe;
-    sigemptyset(&pipe);
-    sigaddset(&pipe, SIGPIPE);
-    pthread_sigmask(SIG_BLOCK, &pipe, nullptr);
-
-    Connection connection(caller.socket.get());
-    if (const std::optional<std::string> head = connection.ReadHead(tls_.get())) {
+    ServeConnection(caller.socket.get(), tls_.get(), [&](const std::string& head, const SSL* tls) {
       caller.stage = Stage::kAnswering;
-      const std::string response = AnswerHttp(
-          *head, [&](const Request& request) { return site_.Serve(request, connection.tls()); });
+      std::string response =
+          AnswerHttp(head, [&](const Request& request) { return site_.Serve(request, tls); });
       caller.stage = Stage::kWriting;
-      connection.Finish(response);
-    }
+      return response;
+    });
     shutdown(caller.socket.get(), SHUT_RDWR);
     caller.stage = Stage::kDone;
   }
@@ -105,7 +86,7 @@ class ThreadedServer final : public HttpServer {
   Site site_;
   const TlsContext tls_;       // It refers to the gate, which the site keeps.
   std::list<Caller> callers_;  // Oldest first. Only the listener's thread changes it.
-  std::unique_ptr<server::Listener> listener_;
+  std::unique_ptr<server::Listener> listener_;  // Last, so that it stops first.
 };
 
 }  // namespace
@@ -116,7 +97,8 @@ absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(const std::string&
   const std::optional<Address> address = ParseAddress(listen);
   if (!address) return absl::InvalidArgumentError("cannot serve HTTP: " + BadAddress(listen));
   const std::string cannot = "cannot serve HTTP on " + address->ToString() + ": ";
-  if (!options.status) return absl::InvalidArgumentError(cannot + "it has no source of status");
+  // OpenSSL's writes to a closed socket would raise it. cpp-httplib does this too, but later.
+  std::signal(SIGPIPE, SIG_IGN);
 
   TlsContext tls(nullptr, SSL_CTX_free);
   if (options.gate != nullptr && options.gate->tls()) {
@@ -128,7 +110,7 @@ absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(const std::string&
   if (!listener.ok()) {
     return absl::UnavailableError(cannot + std::string{listener.status().message()});
   }
-  return std::make_unique<ThreadedServer>(*std::move(listener), std::move(tls), monitor.log(),
+  return std::make_unique<ThreadedServer>(*std::move(listener), std::move(tls), monitor,
                                           std::move(options));
 }
 

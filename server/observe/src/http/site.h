@@ -1,11 +1,11 @@
 #pragma once
 
+#include <chrono>
 #include <mutex>
+#include <utility>
 
 #include "gradcoord/observe/http_server.h"
 #include "http/http.h"
-#include "metrics/coordinator_log.h"
-#include "metrics/snapshots.h"
 
 namespace gradcoord::observe {
 
@@ -13,19 +13,23 @@ namespace gradcoord::observe {
 // thread calls it.
 class Site {
  public:
-  Site(const CoordinatorLog& log, HttpOptions options);
+  Site(const Monitor& monitor, HttpOptions options)
+      : monitor_(monitor), options_(std::move(options)) {}
 
   // `tls` is the connection, if it is encrypted.
   Response Serve(const Request& request, const ssl_st* tls);
 
  private:
   Response Probe(bool readiness) const;
-  Response Refuse(const absl::Status& why) const;
+  absl::Status RefreshSnapshot();
 
-  const CoordinatorLog& log_;
+  const Monitor& monitor_;
   const HttpOptions options_;
-  Snapshots snapshots_;
-  std::mutex rendering_;  // One at a time, so that watchers take at most one core.
+
+  // Guards the rest, and is held while rendering, so that watchers take at most one core.
+  std::mutex mutex_;
+  v1::StatusReply snapshot_;
+  std::chrono::steady_clock::time_point expiry_;
 };
 
 }  // namespace gradcoord::observe

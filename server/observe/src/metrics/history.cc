@@ -1,8 +1,7 @@
-#include "metrics/history.h"
+#include "gradcoord/observe/history.h"
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 
 namespace gradcoord::observe {
 namespace {
@@ -31,15 +30,14 @@ void Spread::Merge(const Spread& other) {
   mean = std::lerp(mean, other.mean, static_cast<double>(other.count) / static_cast<double>(count));
 }
 
-void History::Add(int64_t step, uint64_t epoch, const double* loss, double norm) {
-  const StepRange one{
-      .steps = 1,
-      .first_step = step,
-      .last_step = step,
-      .epoch = epoch,
-      .nonfinite = !std::isfinite(norm) || (loss != nullptr && !std::isfinite(*loss)),
-      .loss = loss != nullptr ? SpreadOf(*loss) : Spread{},
-      .norm = SpreadOf(norm)};
+void History::Add(int64_t step, uint64_t epoch, std::optional<double> loss, double norm) {
+  const StepRange one{.steps = 1,
+                      .first_step = step,
+                      .last_step = step,
+                      .epoch = epoch,
+                      .nonfinite = !std::isfinite(norm) || !std::isfinite(loss.value_or(0)),
+                      .loss = loss ? SpreadOf(*loss) : Spread{},
+                      .norm = SpreadOf(norm)};
   if (!ranges_.empty() && ranges_.back().steps < stride_) {
     return Extend(ranges_.back(), one);
   }

@@ -1,13 +1,12 @@
 #pragma once
 
 #include <functional>
-#include <memory>
-#include <span>
-#include <string>
+#include <set>
+#include <string_view>
 #include <vector>
 
-#include "gradcoord/v1/status.pb.h"
-#include "metrics/coordinator_log.h"
+#include "gradcoord/observe/job_status.h"
+#include "gradcoord/observe/monitor.h"
 
 namespace gradcoord::observe {
 
@@ -15,41 +14,23 @@ namespace gradcoord::observe {
 using JobFilter = std::function<bool(std::string_view job)>;
 
 struct JobView {
-  const v1::JobStatus* status;
-  std::shared_ptr<const JobLog> log;
-  Tally tally;
-  const v1::GroupStatus* longest_wait = nullptr;  // The group whose open round is the oldest.
-  const v1::GroupStatus* whole_job = nullptr;     // The group of all ranks.
-  std::vector<int> awaited;                       // Ranks that some open round lacks, ascending.
-
-  Time wait() const;
+  const v1::JobStatus& status;
+  JobLog log;
+  std::set<int> awaited = AwaitedRanks(status);
+  const v1::GroupStatus::OpenRound* oldest = OldestRound(status);
+  Time wait = std::chrono::milliseconds(oldest != nullptr ? oldest->age_ms() : 0);
 };
 
 // All that one caller may see, at one moment. It points into the snapshot that it was made from.
 // The Site makes one for each request, and only that request's thread uses it.
 struct View {
-  View(const CoordinatorLog& source, const v1::StatusReply& snapshot, JobFilter filter,
-       WallTime time);
+  View(const Monitor& monitor, const v1::StatusReply& snapshot, const JobFilter& filter);
 
-  bool sees_all() const { return !may_see; }
-
-  // Of jobs that have ended or never started.
-  std::vector<Incident> PastIncidents() const;
-
-  const CoordinatorLog& log;
   const v1::StatusReply& status;
-  JobFilter may_see;
+  bool sees_all;
   WallTime now;
-  CoordinatorLog::Totals totals;
+  CoordinatorLog log;
   std::vector<JobView> jobs;  // By name.
 };
-
-// "running", from STATE_RUNNING.
-std::string StateWord(v1::JobStatus::State state);
-std::string StateWord(v1::MemberStatus::State state);
-
-inline std::span<const int> Span(const google::protobuf::RepeatedField<int32_t>& ranks) {
-  return {ranks.data(), static_cast<size_t>(ranks.size())};
-}
 
 }  // namespace gradcoord::observe

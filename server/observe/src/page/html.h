@@ -1,10 +1,10 @@
 #pragma once
 
+#include <spdlog/fmt/fmt.h>
+
 #include <concepts>
-#include <initializer_list>
 #include <string>
 #include <string_view>
-#include <utility>
 
 #include "gradcoord/core/time.h"
 
@@ -15,26 +15,21 @@ namespace gradcoord::observe {
 // lock.
 class Html {
  public:
-  class Literal {
-   public:
-    consteval Literal(const char* markup) : markup_(markup) {}  // NOLINT(google-explicit-*)
-    std::string_view get() const { return markup_; }
-
-   private:
-    std::string_view markup_;
-  };
+  // Whatever its type, a value is escaped into a string before it is formatted.
+  template <typename Value>
+  using Text = std::string;
 
   Html() = default;
 
   // Each "{}" takes the next value: text, an integer, or another piece. Attributes are quoted.
   template <typename... Values>
-  explicit Html(Literal markup, const Values&... values) {
+  explicit Html(fmt::format_string<Text<Values>...> markup, const Values&... values) {
     Add(markup, values...);
   }
 
   template <typename... Values>
-  void Add(Literal markup, const Values&... values) {
-    Fill(markup.get(), {Escaped(values)...});
+  void Add(fmt::format_string<Text<Values>...> markup, const Values&... values) {
+    markup_ += fmt::format(markup, Escaped(values)...);
   }
 
   bool empty() const { return markup_.empty(); }
@@ -45,13 +40,8 @@ class Html {
   static std::string Escaped(const Html& piece) { return piece.markup_; }
   static std::string Escaped(std::integral auto number) { return std::to_string(number); }
 
-  void Fill(std::string_view markup, std::initializer_list<std::string> values);
-
   std::string markup_;
 };
-
-// "?job=a%20b&from=50". Empty values are left out.
-std::string Link(std::initializer_list<std::pair<std::string_view, std::string_view>> query);
 
 // "12,345".
 std::string Grouped(int64_t number);

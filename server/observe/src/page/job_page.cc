@@ -1,7 +1,6 @@
 // One job: how it is doing, its last step, its curves and its groups.
 
 #include <algorithm>
-#include <tuple>
 
 #include "gradcoord/core/text.h"
 #include "page/plot.h"
@@ -15,7 +14,7 @@ using Group = v1::GroupStatus;
 constexpr size_t kGroups = 12;
 
 Html Heading(const JobView& job, WallTime now) {
-  const v1::JobStatus& status = *job.status;
+  const v1::JobStatus& status = job.status;
   const Health health = HealthOf(job, now);
   Html notes("<span>epoch {}</span><span>{}</span>", status.epoch(),
              status.world_size() == 1 ? "1 rank" : Grouped(status.world_size()) + " ranks");
@@ -23,42 +22,41 @@ Html Heading(const JobView& job, WallTime now) {
     notes.Add("<span>elastic, {} to {}</span>", status.min_workers(), status.max_workers());
   }
   if (!status.unranked().empty()) notes.Add("<span>{} with no rank</span>", status.unranked_size());
-  notes.Add("<span>first seen {}</span>", Ago(job.tally.started, now));
-  if (!job.tally.rounds.empty()) {
-    notes.Add("<span>last active {}</span>", Ago(job.tally.last_round, now));
+  notes.Add("<span>first seen {}</span>", Ago(job.log.started, now));
+  if (!job.log.rounds.empty()) {
+    notes.Add("<span>last active {}</span>", Ago(job.log.last_round, now));
   }
   Html out("<div class='title'><h1 class='name'>{}</h1>{}</div><div class='notes'>{}</div>",
            status.name(), Badge(health), notes);
   if (!health.detail.empty()) {
-    out.Add("<p class='banner name {}'>{}</p>",
-            health.level == Health::Level::kBad ? "bad" : "watch", health.detail);
+    out.Add("<p class='banner name {}'>{}</p>", health.tone(), health.detail);
   }
   return out;
 }
 
-Html Figures(const Tally& tally) {
-  if (tally.steps == 0) return {};
+Html Figures(const JobLog& log) {
+  if (log.steps == 0) return {};
   Html figures;
   const auto add = [&](std::string_view name, const std::string& value) {
     figures.Add("<div><dt>{}</dt><dd>{}</dd></div>", name, value);
   };
-  if (const std::optional<LastStep>& step = tally.step) {
+  if (const std::optional<LastStep>& step = log.step) {
     add("Step", Grouped(step->number));
     if (step->loss) add("Loss", Rounded(*step->loss));
     add("Gradient norm", Rounded(step->norm));
     if (step->loss) add("Weight", Rounded(step->weight));
   }
-  add("Clipped steps", Grouped(static_cast<int64_t>(tally.clipped_steps)));
-  add("Non-finite steps", Grouped(static_cast<int64_t>(tally.nonfinite_steps)));
+  add("Clipped steps", Grouped(log.clipped_steps));
+  add("Non-finite steps", Grouped(log.nonfinite_steps));
   return Html("<dl class='card figures'>{}</dl>", figures);
 }
 
 Html Plots(const JobView& job) {
-  const History history = job.log->history();
+  const History& history = job.log.history;
   if (history.ranges().empty()) return {};
   // A job that only clips has no loss to show.
   const bool has_loss =
-      (job.tally.step && job.tally.step->loss) ||
+      (job.log.step && job.log.step->loss) ||
       std::ranges::any_of(history.ranges(), [](const StepRange& s) { return s.loss.count > 0; });
   return Html("<div class='plots'>{}{}</div>",
               has_loss ? Plot("Loss", history, &StepRange::loss) : Html{},
@@ -85,18 +83,13 @@ Html GroupRow(const v1::JobStatus& job, const Group& group) {
       "<tr><td class='name'>{}</td><td class='wide'>{}</td><td class='number wide'>{}</td>"
       "<td class='name'>{}</td><td class='name'>{}</td></tr>",
       group.name().empty() ? Html("<em>whole job</em>") : Html("{}", group.name()),
-      FormatRuns(Span(group.ranks())), Grouped(static_cast<int64_t>(group.rounds())), last, doing);
+      FormatRuns(Span(group.ranks())), Grouped(group.rounds()), last, doing);
 }
 
-// Failed groups come first, and then those that have waited longest, in whole seconds so that a
-// healthy job's rows keep still.
 Html GroupsSection(const v1::JobStatus& job) {
   if (job.groups().empty()) return {};
-  std::vector<const Group*> groups;
-  for (const Group& group : job.groups()) groups.push_back(&group);
-  std::ranges::stable_sort(groups, {}, [](const Group* group) {
-    return std::tuple(!group->has_failure(), -(group->open_round().age_ms() / 1000));
-  });
+  // In whole seconds, so that a healthy job's rows keep still.
+  const std::vector<const Group*> groups = GroupsByUrgency(job, /*unit_ms=*/1000);
   Html rows;
   for (size_t i = 0; i < std::min(groups.size(), kGroups); ++i) {
     rows.Add("{}", GroupRow(job, *groups[i]));
@@ -104,20 +97,20 @@ Html GroupsSection(const v1::JobStatus& job) {
   Html more;
   if (groups.size() > kGroups) {
     more.Add("<div class='pager'>and {} more, none of which has waited longer</div>",
-             Grouped(static_cast<int64_t>(groups.size() - kGroups)));
+             Grouped(groups.size() - kGroups));
   }
-  return Html(
-      "<section id='groups'><h2>Groups</h2><div class='card'><div class='scroll'><table><tr>"
+  const Html headings(
       "<th>Group</th><th class='wide'>Ranks</th><th class='number wide'>Rounds</th>"
-      "<th>Usually last</th><th>Now</th></tr>{}</table></div>{}</div></section>",
-      rows, more);
+      "<th>Usually last</th><th>Now</th>");
+  return Html("<section id='groups'><h2>Groups</h2><div class='card'>{}{}</div></section>",
+              Table(headings, rows), more);
 }
 
 }  // namespace
 
 Html JobSections(const JobView& job, const Query& query, WallTime now) {
-  return Html("<section id='job'>{}{}{}</section>{}{}", Heading(job, now), Figures(job.tally),
-              Plots(job), GroupsSection(*job.status), MembersSection(job, query));
+  return Html("<section id='job'>{}{}{}</section>{}{}", Heading(job, now), Figures(job.log),
+              Plots(job), GroupsSection(job.status), MembersSection(job, query));
 }
 
 }  // namespace gradcoord::observe

@@ -36,19 +36,19 @@ Mood MoodOf(const Member& member, const JobView& job) {
     case Member::STATE_LEFT:
       return kLeft;
     default:
-      if (job.wait() >= kNotableWait && std::ranges::binary_search(job.awaited, member.rank())) {
-        return kAwaited;
-      }
+      if (job.wait >= kNotableWait && job.awaited.contains(member.rank())) return kAwaited;
       return member.state() == Member::STATE_WAITING ? kWaiting : kWorking;
   }
 }
 
 // A cell for each rank. In a large job it stands for several, and shows the most notable.
 Html RankMap(const JobView& job, const Query& query) {
-  const int size = job.status->world_size();
-  if (size <= 0 || job.status->truncated()) return {};
+  const int size = job.status.world_size();
+  if (job.status.truncated())
+    return Html("<p class='empty'>This job is too large to list in full.</p>");
+  if (size <= 0) return {};
   std::vector<Mood> moods(size, kAbsent);
-  for (const Member& member : job.status->members()) {
+  for (const Member& member : job.status.members()) {
     if (member.rank() >= 0 && member.rank() < size) moods[member.rank()] = MoodOf(member, job);
   }
   Html legend;
@@ -66,7 +66,7 @@ Html RankMap(const JobView& job, const Query& query) {
     const std::string rank = std::to_string(notable - moods.begin());
     if (*notable <= kAwaited) {
       cells.Add("<a class='{}' title='rank {}: {}' href='{}#members'></a>", kClasses[*notable],
-                rank, kWords[*notable], Link({{"job", query.job}, {"q", rank}}));
+                rank, kWords[*notable], Link({query.job, rank}));
     } else {
       cells.Add("<i class='{}' title='rank {}'></i>", kClasses[*notable], rank);
     }
@@ -85,7 +85,7 @@ Html MemberRow(const Entry& entry) {
   const Member& member = *entry.member;
   std::string round;
   if (member.last_sequence() != 0) {
-    round = member.last_call() + " " + Grouped(static_cast<int64_t>(member.last_sequence()));
+    round = member.last_call() + " " + Grouped(member.last_sequence());
     if (!member.last_group().empty()) round += " of " + member.last_group();
   }
   const bool gone = entry.mood == kLost || entry.mood == kLeft;
@@ -101,7 +101,7 @@ Html MemberRow(const Entry& entry) {
 }  // namespace
 
 Html MembersSection(const JobView& job, const Query& query) {
-  const v1::JobStatus& status = *job.status;
+  const v1::JobStatus& status = job.status;
   const std::optional<int> rank = ParseInt(query.search);
   std::vector<Entry> entries;
   for (const Member& member : status.members()) {
@@ -121,24 +121,16 @@ Html MembersSection(const JobView& job, const Query& query) {
     return std::tuple(std::min(entry.mood, kAbsent), !entry.ranked);
   });
 
-  const Rows rows = PageOf(entries.size(), kRows, query);
-  Html body;
-  for (size_t i = rows.begin; i < rows.end; ++i) body.Add("{}", MemberRow(entries[i]));
-  Html table("<p class='empty'>{}</p>", query.search.empty() ? "None." : "No member matches.");
-  if (!body.empty()) {
-    table = Html(
-        "<div class='scroll'><table><tr><th class='number'>Rank</th><th>State</th><th>Host</th>"
-        "<th class='number wide'>Process</th><th class='number'>Silent for</th>"
-        "<th class='wide'>Last round</th></tr>{}</table></div>",
-        body);
-  }
-  if (status.truncated()) table.Add("<p class='empty'>This job is too large to list in full.</p>");
+  const Html headings(
+      "<th class='number'>Rank</th><th>State</th><th>Host</th><th class='number wide'>Process</th>"
+      "<th class='number'>Silent for</th><th class='wide'>Last round</th>");
+  const auto row = [&](size_t i) { return MemberRow(entries[i]); };
   const bool searchable = !query.search.empty() || entries.size() > kRows;
   return Html(
       "<section id='members'><div class='heading'><h2>Members</h2>{}</div>"
-      "<div class='card'>{}{}{}</div></section>",
-      searchable ? SearchBox(query, "Find a rank or host") : Html{}, RankMap(job, query), table,
-      rows.pager);
+      "<div class='card'>{}{}</div></section>",
+      searchable ? SearchBox(query, "Find a rank or host") : Html{}, RankMap(job, query),
+      PagedTable(query, headings, entries.size(), kRows, row));
 }
 
 }  // namespace gradcoord::observe

@@ -12,6 +12,7 @@ namespace gradcoord::observe {
 namespace {
 
 constexpr size_t kRows = 50;
+constexpr size_t kShownIncidents = 16;
 constexpr size_t kDetailBytes = 160;
 
 Query QueryOf(const std::map<std::string, std::string>& parameters) {
@@ -23,31 +24,30 @@ Query QueryOf(const std::map<std::string, std::string>& parameters) {
           static_cast<size_t>(std::max(0, ParseInt(get("from")).value_or(0)))};
 }
 
-Html Masthead(const View& view, const std::vector<Incident>& incidents) {
+Html Masthead(const View& view, const std::vector<const Incident*>& incidents) {
   Html notes;
   if (!incidents.empty()) {
-    notes.Add("<a href='#errors'>last error {}</a>",
-              Ago(std::ranges::max(incidents, {}, &Incident::at).at, view.now));
+    notes.Add("<a href='#errors'>last error {}</a>", Ago(incidents[0]->at, view.now));
   }
   if (view.status.standby()) {
     notes.Add("<span class='dot calm'>standby</span>");
   } else if (view.status.has_leadership()) {
     notes.Add("<span class='dot {}'>leader, term {}</span>",
-              view.totals.role == CoordinatorLog::Role::kLeader ? "good" : "watch",
+              view.log.role == Monitor::Role::kLeader ? "good" : "watch",
               view.status.leadership().term());
   } else {
     notes.Add("<span>no store</span>");
   }
   notes.Add(
       "<span>version {}</span><span class='wide'>started {}</span><a href='metrics'>metrics</a>",
-      view.status.version(), Ago(view.totals.started, view.now));
+      view.status.version(), Ago(view.log.started, view.now));
   return Html("<header><a class='brand' href='?'>gradcoord</a><div class='notes'>{}</div></header>",
               notes);
 }
 
 Html Warnings(const View& view) {
   Html out;
-  if (view.totals.role == CoordinatorLog::Role::kLeaderWithoutLease) {
+  if (view.log.role == Monitor::Role::kLeaderWithoutLease) {
     out.Add(
         "<p class='banner watch'>This coordinator has lost its lease. It completes rounds, but "
         "evicts nobody and forms no epoch.</p>");
@@ -55,7 +55,7 @@ Html Warnings(const View& view) {
   if (!view.status.store_error().empty()) {
     // The cause may name another job's record.
     out.Add("<p class='banner bad name'>The store cannot be used{}</p>",
-            view.sees_all() ? ": " + view.status.store_error() : ".");
+            view.sees_all ? ": " + view.status.store_error() : ".");
   }
   return out;
 }
@@ -71,7 +71,7 @@ Html Standby(const v1::StatusReply& status) {
 }
 
 Html JobRow(const JobView& job, const Health& health) {
-  const std::optional<LastStep>& step = job.tally.step;
+  const std::optional<LastStep>& step = job.log.step;
   const bool has_loss = step && step->loss;
   Html detail;
   if (!health.detail.empty()) {
@@ -81,9 +81,9 @@ Html JobRow(const JobView& job, const Health& health) {
       "<tr><td class='name'><a href='{}'>{}</a>{}</td><td>{}</td><td class='number wide'>{}</td>"
       "<td class='number wide'>{}</td><td class='number'>{}</td><td class='number wide'>{}</td>"
       "<td class='wide'>{}</td><td class='number wide'>{}</td></tr>",
-      Link({{"job", job.log->name()}}), job.log->name(), detail, Badge(health),
-      Grouped(job.status->world_size()), job.status->epoch(), step ? Grouped(step->number) : "",
-      has_loss ? Rounded(*step->loss) : "", Sparkline(job.log->history(), &StepRange::loss),
+      Link({job.status.name()}), job.status.name(), detail, Badge(health),
+      Grouped(job.status.world_size()), job.status.epoch(), step ? Grouped(step->number) : "",
+      has_loss ? Rounded(*step->loss) : "", Sparkline(job.log.history),
       step ? Rounded(step->norm) : "");
 }
 
@@ -94,46 +94,57 @@ Html JobList(const View& view, const Query& query) {
   int64_t troubled = 0;
   for (const JobView& job : view.jobs) {
     Health health = HealthOf(job, view.now);
-    ranks += job.status->world_size();
+    ranks += job.status.world_size();
     troubled += health.level != Health::Level::kGood ? 1 : 0;
-    if (Matches(query, job.log->name())) listed.emplace_back(std::move(health), &job);
+    if (Matches(query, job.status.name())) listed.emplace_back(std::move(health), &job);
   }
   std::ranges::stable_sort(listed, {}, [](const auto& entry) { return entry.first.level; });
 
-  const Rows rows = PageOf(listed.size(), kRows, query);
-  Html body;
-  for (size_t i = rows.begin; i < rows.end; ++i) {
-    body.Add("{}", JobRow(*listed[i].second, listed[i].first));
-  }
-  Html table("<p class='empty'>No job matches.</p>");
-  if (!body.empty()) {
-    table = Html(
-        "<div class='scroll'><table><tr><th>Job</th><th>State</th>"
-        "<th class='number wide'>Ranks</th><th class='number wide'>Epoch</th>"
-        "<th class='number'>Step</th><th class='number wide'>Loss</th><th class='wide'></th>"
-        "<th class='number wide'>Norm</th></tr>{}</table></div>",
-        body);
-  }
+  const Html headings(
+      "<th>Job</th><th>State</th><th class='number wide'>Ranks</th>"
+      "<th class='number wide'>Epoch</th><th class='number'>Step</th>"
+      "<th class='number wide'>Loss</th><th class='wide'></th><th class='number wide'>Norm</th>");
+  const auto row = [&](size_t i) { return JobRow(*listed[i].second, listed[i].first); };
   return Html(
       "<section id='jobs'><div class='heading'><div><h1>{} jobs</h1><div class='notes'>"
-      "<span>{} ranks</span><span>{}</span></div></div>{}</div><div class='card'>{}{}</div>"
-      "</section>",
-      Grouped(static_cast<int64_t>(view.jobs.size())), Grouped(ranks),
+      "<span>{} ranks</span><span>{}</span></div></div>{}</div><div "
+      "class='card'>{}</div></section>",
+      Grouped(view.jobs.size()), Grouped(ranks),
       troubled == 0 ? "all running" : Grouped(troubled) + " to look at",
-      SearchBox(query, "Find a job"), table, rows.pager);
+      SearchBox(query, "Find a job"), PagedTable(query, headings, listed.size(), kRows, row));
 }
 
-// Of the one job that the query names, or of all.
-std::vector<Incident> Incidents(const View& view, const Query& query) {
-  std::vector<Incident> incidents = view.PastIncidents();
-  for (const JobView& job : view.jobs) {
-    if (!query.job.empty() && job.log->name() != query.job) continue;
-    std::ranges::move(job.log->incidents(), std::back_inserter(incidents));
-  }
-  std::erase_if(incidents, [&](const Incident& incident) {
-    return !query.job.empty() && incident.words->job != query.job;
-  });
+// The newest, of the one job that the query names or of all.
+std::vector<const Incident*> Incidents(const View& view, const Query& query) {
+  std::vector<const Incident*> incidents;
+  const auto add = [&](const std::vector<Incident>& more) {
+    for (const Incident& incident : more) {
+      if (query.job.empty() || incident.job == query.job) incidents.push_back(&incident);
+    }
+  };
+  add(view.log.of_ended_jobs);
+  add(view.log.of_no_job);
+  for (const JobView& job : view.jobs) add(job.log.incidents);
+  std::ranges::stable_sort(incidents, {}, &Incident::at);
+  std::ranges::reverse(incidents);
+  incidents.resize(std::min(incidents.size(), kShownIncidents));
   return incidents;
+}
+
+Html IncidentList(const std::vector<const Incident*>& incidents, const Query& query, WallTime now) {
+  if (incidents.empty()) return Html("<p class='card empty'>None.</p>");
+  Html items;
+  for (const Incident* incident : incidents) {
+    Html notes;
+    if (incident->job != query.job) {
+      notes.Add("<a class='name' href='{}'>{}</a>", Link({incident->job}), incident->job);
+    }
+    notes.Add("<span>{}</span>", Ago(incident->at, now));
+    if (incident->times > 1) notes.Add("<span>{} times</span>", Grouped(incident->times));
+    items.Add("<li><div class='notes'><b class='{}'>{}</b>{}</div><p class='name'>{}</p></li>",
+              incident->warning ? "watch" : "bad", incident->title, notes, incident->message);
+  }
+  return Html("<ul class='card incidents'>{}</ul>", items);
 }
 
 }  // namespace
@@ -141,7 +152,7 @@ std::vector<Incident> Incidents(const View& view, const Query& query) {
 Response RenderPage(const View& view, const std::map<std::string, std::string>& parameters) {
   const Query query = QueryOf(parameters);
   const auto named =
-      std::ranges::find(view.jobs, query.job, [](const JobView& job) { return job.log->name(); });
+      std::ranges::find(view.jobs, query.job, [](const JobView& job) { return job.status.name(); });
   int status = 200;
   Html main;
   if (view.status.standby()) {
@@ -160,11 +171,11 @@ Response RenderPage(const View& view, const std::map<std::string, std::string>& 
         "joins.</p></section>");
   } else if (view.jobs.size() == 1) {
     // A list of one would only cost a click.
-    main = JobSections(view.jobs[0], {view.jobs[0].log->name()}, view.now);
+    main = JobSections(view.jobs[0], {view.jobs[0].status.name()}, view.now);
   } else {
     main = JobList(view, query);
   }
-  const std::vector<Incident> incidents = Incidents(view, query);
+  const std::vector<const Incident*> incidents = Incidents(view, query);
   const Html page(
       "<!doctype html>\n<html lang='en'><head><meta charset='utf-8'>"
       "<meta name='viewport' content='width=device-width, initial-scale=1'>"
@@ -172,9 +183,10 @@ Response RenderPage(const View& view, const std::map<std::string, std::string>& 
       "<link rel='stylesheet' href='page.css'><script defer src='page.js'></script>"
       "<noscript><meta http-equiv='refresh' content='10'></noscript></head><body>"
       "<p id='stale' class='banner watch' role='status' hidden></p>"
-      "<div id='page'>{}<main>{}{}{}</main></div></body></html>\n",
+      "<div id='page'>{}<main>{}{}<section id='errors'><h2>Recent errors</h2>{}</section></main>"
+      "</div></body></html>\n",
       query.job.empty() ? "" : query.job + " · ", Masthead(view, incidents), Warnings(view), main,
-      IncidentsSection(incidents, view.now, /*name_jobs=*/query.job.empty()));
+      IncidentList(incidents, query, view.now));
   return {status, page.markup(), "text/html; charset=utf-8"};
 }
 

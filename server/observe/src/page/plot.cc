@@ -1,12 +1,10 @@
 #include "page/plot.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
-#include <optional>
 #include <string>
 #include <vector>
-
-#include "absl/strings/str_format.h"
 
 namespace gradcoord::observe {
 namespace {
@@ -32,12 +30,9 @@ class Scale {
     }
     const double rough = (high - low) / 4;
     const double power = std::pow(10, std::floor(std::log10(rough)));
-    const double digit = rough / power;
-    step_ = logarithmic_ ? std::ceil(rough)
-                         : power * (digit <= 1   ? 1
-                                    : digit <= 2 ? 2
-                                    : digit <= 5 ? 5
-                                                 : 10);
+    constexpr std::array kRoundDigits = {1.0, 2.0, 5.0, 10.0};
+    const double digit = *std::ranges::lower_bound(kRoundDigits, std::min(rough / power, 10.0));
+    step_ = logarithmic_ ? std::ceil(rough) : power * digit;
     first_ = std::floor(low / step_);
     intervals_ = std::max(1, static_cast<int>(std::ceil(high / step_) - first_));
   }
@@ -92,7 +87,7 @@ Html Curve(const std::vector<Spread>& points, const Scale& scale, bool with_band
   std::string band;
   std::string dots;
   const auto add = [&](std::string& path, char verb, size_t index, double value) {
-    absl::StrAppendFormat(&path, "%c%d %d", verb, X(index, points.size()), scale.Y(value));
+    path += fmt::format("{}{} {}", verb, X(index, points.size()), scale.Y(value));
   };
   for (size_t begin = 0, end = 0; begin < points.size(); begin = end + 1) {
     end = begin;
@@ -119,7 +114,7 @@ Html Marks(const std::vector<StepRange>& ranges, Html& legend) {
   std::string nonfinite;
   for (size_t i = 0; i < ranges.size(); ++i) {
     const int x = X(i, ranges.size());
-    if (ranges[i].nonfinite) absl::StrAppendFormat(&nonfinite, "M%d 1000v-60", x);
+    if (ranges[i].nonfinite) nonfinite += fmt::format("M{} 1000v-60", x);
     if (i == 0 || ranges[i].epoch == ranges[i - 1].epoch) continue;
     epochs.Add("<path class='epoch' d='M{} 0v1000'><title>epoch {}, near step {}</title></path>", x,
                ranges[i].epoch, Grouped(ranges[i].last_step));
@@ -158,7 +153,7 @@ Html Plot(std::string_view title, const History& history, Spread StepRange::*qua
   std::string grid;
   for (int i = scale.intervals(); i >= 0; --i) {
     ticks.Add("<span>{}</span>", Rounded(scale.Tick(i)));
-    absl::StrAppendFormat(&grid, "M0 %dh1000", X(i, scale.intervals() + 1));
+    grid += fmt::format("M0 {}h1000", X(i, scale.intervals() + 1));
   }
   Html legend;
   if (scale.logarithmic()) legend.Add("<span>log scale</span>");
@@ -175,9 +170,10 @@ Html Plot(std::string_view title, const History& history, Spread StepRange::*qua
       Curve(points, scale, history.stride() > 1), marks, StepLabels(history.ranges()));
 }
 
-Html Sparkline(const History& history, Spread StepRange::*quantity) {
+Html Sparkline(const History& history) {
   constexpr size_t kPoints = 40;
-  std::vector<Spread> points = Points(history, quantity, history.ranges().size() / kPoints + 1);
+  std::vector<Spread> points =
+      Points(history, &StepRange::loss, history.ranges().size() / kPoints + 1);
   for (Spread& point : points) point.low = point.high = point.mean;  // The line fills the height.
   const Spread all = Total(points);
   if (all.count == 0) return {};

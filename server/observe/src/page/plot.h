@@ -2,7 +2,7 @@
 
 #include <string_view>
 
-#include "metrics/history.h"
+#include "gradcoord/observe/history.h"
 #include "page/html.h"
 
 namespace gradcoord::observe {
@@ -11,7 +11,7 @@ namespace gradcoord::observe {
 // epochs and non-finite steps.
 Html Plot(std::string_view title, const History& history, Spread StepRange::*quantity);
 
-// The same line, small and bare, for a table.
-Html Sparkline(const History& history, Spread StepRange::*quantity);
+// The loss, small and bare, for a table.
+Html Sparkline(const History& history);
 
 }  // namespace gradcoord::observe

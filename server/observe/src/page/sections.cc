@@ -1,8 +1,10 @@
 #include "page/sections.h"
 
 #include <algorithm>
+#include <vector>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/str_join.h"
 #include "gradcoord/core/text.h"
 
 namespace gradcoord::observe {
@@ -13,50 +15,65 @@ using Level = Health::Level;
 constexpr std::chrono::seconds kLongWait(10);
 constexpr std::chrono::seconds kStall(60);
 constexpr std::chrono::minutes kIdle(10);
-constexpr size_t kShownIncidents = 16;
-
-Time Since(WallTime time, WallTime now) { return std::chrono::duration_cast<Time>(now - time); }
 
 // Where on the page the table is that a query searches.
 const char* Anchor(const Query& query) { return query.job.empty() ? "#jobs" : "#members"; }
 
+std::string PercentEncoded(std::string_view text) {
+  std::string out;
+  for (const unsigned char c : text) {
+    const bool plain = absl::ascii_isalnum(c) || c == '-' || c == '_' || c == '.';
+    out += plain ? fmt::format("{:c}", c) : fmt::format("%{:02X}", c);
+  }
+  return out;
+}
+
 }  // namespace
 
+std::string Link(const Query& query) {
+  std::vector<std::string> parts;
+  if (!query.job.empty()) parts.push_back("job=" + PercentEncoded(query.job));
+  if (!query.search.empty()) parts.push_back("q=" + PercentEncoded(query.search));
+  if (query.from != 0) parts.push_back("from=" + std::to_string(query.from));
+  return "?" + absl::StrJoin(parts, "&");
+}
+
+const char* Health::tone() const {
+  if (level == Level::kGood) return "good";
+  return level == Level::kBad ? "bad" : "watch";
+}
+
 Health HealthOf(const JobView& job, WallTime now) {
-  const v1::JobStatus& status = *job.status;
+  const v1::JobStatus& status = job.status;
   if (status.state() == v1::JobStatus::STATE_FAILED) {
     return {Level::kBad, "failed", status.failure().message()};
   }
   if (status.state() != v1::JobStatus::STATE_RUNNING) {
     const std::string& what = status.waiting_for();
-    return {Level::kWatch, StateWord(status.state()),
+    return {Level::kWatch, WordOf(status.state()),
             "Waiting for " + (what.empty() ? "its ranks to join" : what) + "."};
   }
   for (const v1::GroupStatus& group : status.groups()) {
     if (group.has_failure()) return {Level::kBad, "failed", group.failure().message()};
   }
-  if (job.wait() >= kLongWait) {
-    const auto missing = Span(job.longest_wait->open_round().missing_ranks());
-    const bool stalled = job.wait() >= kStall;
+  if (job.wait >= kLongWait) {
+    const auto missing = Span(job.oldest->missing_ranks());
+    const bool stalled = job.wait >= kStall;
     return {stalled ? Level::kBad : Level::kWatch, stalled ? "stalled" : "waiting",
-            "Waiting " + Lasting(job.wait()) + " for " + NameRanks(status, missing) + "."};
+            "Waiting " + Lasting(job.wait) + " for " + NameRanks(status, missing) + "."};
   }
   // When every rank hangs in the engine, no round is open.
-  if (const Time idle = Since(job.tally.last_round, now); idle >= kIdle) {
+  if (const auto idle = std::chrono::floor<Time>(now - job.log.last_round); idle >= kIdle) {
     return {Level::kWatch, "idle", "No round has ended for " + Lasting(idle) + "."};
   }
-  if (job.tally.step && !job.tally.step->finite) {
+  if (job.log.step && !job.log.step->finite) {
     return {Level::kWatch, "not finite", "The last step met a NaN or an infinity."};
   }
   return {Level::kGood, "running", ""};
 }
 
 Html Badge(const Health& health) {
-  return Html("<span class='badge {}'>{}</span>",
-              health.level == Level::kBad     ? "bad"
-              : health.level == Level::kWatch ? "watch"
-                                              : "good",
-              health.word);
+  return Html("<span class='badge {}'>{}</span>", health.tone(), health.word);
 }
 
 std::string NameRanks(const v1::JobStatus& job, std::span<const int> ascending) {
@@ -73,20 +90,27 @@ std::string Ago(WallTime time, WallTime now) {
   return age.count() < 1 ? "just now" : Lasting(age) + " ago";
 }
 
-Rows PageOf(size_t total, size_t per_page, const Query& query) {
+Html Table(const Html& headings, const Html& rows) {
+  return Html("<div class='scroll'><table><tr>{}</tr>{}</table></div>", headings, rows);
+}
+
+Html PagedTable(const Query& query, const Html& headings, size_t total, size_t per_page,
+                const std::function<Html(size_t index)>& row) {
+  if (total == 0)
+    return Html("<p class='empty'>{}</p>", query.search.empty() ? "None." : "Nothing matches.");
   const size_t begin = query.from < total ? query.from : 0;
-  Rows rows{begin, std::min(total, begin + per_page)};
-  if (rows.end - rows.begin == total) return rows;
+  const size_t end = std::min(total, begin + per_page);
+  Html rows;
+  for (size_t i = begin; i < end; ++i) rows.Add("{}", row(i));
+  if (end - begin == total) return Table(headings, rows);
   const auto link = [&](size_t from, std::string_view text) {
-    return Html("<a href='{}{}'>{}</a>",
-                Link({{"job", query.job}, {"q", query.search}, {"from", std::to_string(from)}}),
-                Anchor(query), text);
+    return Html("<a href='{}{}'>{}</a>", Link({query.job, query.search, from}), Anchor(query),
+                text);
   };
-  rows.pager.Add("<nav class='pager'><span>{} to {} of {}</span>{}{}</nav>", Grouped(begin + 1),
-                 Grouped(rows.end), Grouped(total),
-                 begin > 0 ? link(begin - std::min(begin, per_page), "Previous") : Html{},
-                 rows.end < total ? link(rows.end, "Next") : Html{});
-  return rows;
+  return Html("{}<nav class='pager'><span>{} to {} of {}</span>{}{}</nav>", Table(headings, rows),
+              Grouped(begin + 1), Grouped(end), Grouped(total),
+              begin > 0 ? link(begin - std::min(begin, per_page), "Previous") : Html{},
+              end < total ? link(end, "Next") : Html{});
 }
 
 Html SearchBox(const Query& query, std::string_view hint) {
@@ -101,27 +125,6 @@ Html SearchBox(const Query& query, std::string_view hint) {
 bool Matches(const Query& query, std::string_view text) {
   return absl::AsciiStrToLower(std::string{text}).find(absl::AsciiStrToLower(query.search)) !=
          std::string::npos;
-}
-
-Html IncidentsSection(std::vector<Incident> incidents, WallTime now, bool name_jobs) {
-  std::ranges::stable_sort(incidents, {}, &Incident::at);
-  std::ranges::reverse(incidents);
-  if (incidents.size() > kShownIncidents) incidents.resize(kShownIncidents);
-  Html items;
-  for (const Incident& incident : incidents) {
-    Html notes;
-    const std::string& job = incident.words->job;
-    if (name_jobs && !job.empty()) {
-      notes.Add("<a class='name' href='{}'>{}</a>", Link({{"job", job}}), job);
-    }
-    notes.Add("<span>{}</span>", Ago(incident.at, now));
-    if (incident.times > 1) notes.Add("<span>{} times</span>", Grouped(incident.times));
-    items.Add("<li><div class='notes'><b class='{}'>{}</b>{}</div><p class='name'>{}</p></li>",
-              incident.warning ? "watch" : "bad", incident.title, notes, incident.words->message);
-  }
-  return Html("<section id='errors'><h2>Recent errors</h2>{}</section>",
-              items.empty() ? Html("<p class='card empty'>None.</p>")
-                            : Html("<ul class='card incidents'>{}</ul>", items));
 }
 
 }  // namespace gradcoord::observe

@@ -1,9 +1,10 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
+#include <span>
 #include <string>
 #include <string_view>
-#include <vector>
 
 #include "metrics/view.h"
 #include "page/html.h"
@@ -18,6 +19,9 @@ struct Query {
   size_t from = 0;     // The first row to show.
 };
 
+// "?job=a%20b&from=50". What is empty or 0 is left out.
+std::string Link(const Query& query);
+
 // How a job is doing, at a glance.
 struct Health {
   enum class Level { kBad, kWatch, kGood };  // In the order that they are listed.
@@ -25,6 +29,8 @@ struct Health {
   Level level;
   std::string word;    // "stalled".
   std::string detail;  // "Waiting 2 min 3 s for rank 7 (node-b)."
+
+  const char* tone() const;  // A class of the style sheet.
 };
 Health HealthOf(const JobView& job, WallTime now);
 Html Badge(const Health& health);
@@ -34,18 +40,14 @@ std::string NameRanks(const v1::JobStatus& job, std::span<const int> ascending);
 
 std::string Ago(WallTime time, WallTime now);
 
-// The rows of a long table that the query asks for.
-struct Rows {
-  size_t begin;
-  size_t end;
-  Html pager;  // Links to the others.
-};
-Rows PageOf(size_t total, size_t per_page, const Query& query);
+// `headings` are its first row.
+Html Table(const Html& headings, const Html& rows);
+
+// The rows of a long table that the query asks for, and links to the others.
+Html PagedTable(const Query& query, const Html& headings, size_t total, size_t per_page,
+                const std::function<Html(size_t index)>& row);
 Html SearchBox(const Query& query, std::string_view hint);
 bool Matches(const Query& query, std::string_view text);
-
-// Newest first.
-Html IncidentsSection(std::vector<Incident> incidents, WallTime now, bool name_jobs);
 
 Html MembersSection(const JobView& job, const Query& query);
 

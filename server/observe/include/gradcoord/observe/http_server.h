@@ -12,7 +12,8 @@
 namespace gradcoord::observe {
 
 struct HttpOptions {
-  // A snapshot from the coordinator, asked for on several threads. /healthz fails when this does.
+  // Required. A snapshot from the coordinator, asked for on several threads. /healthz fails when
+  // this does.
   std::function<absl::StatusOr<v1::StatusReply>(const v1::StatusRequest&)> status;
 
   // Decides who sees which jobs. If it has TLS, the port speaks HTTPS, and only probes may use
@@ -26,7 +27,8 @@ struct HttpOptions {
 class HttpServer {
  public:
   // Listens on HOST:PORT; port 0 picks a free one. Fails, with the cause, on a malformed address,
-  // one that is not this machine's, or a port in use. `monitor` must outlive the server.
+  // one that is not this machine's, or a port in use. `monitor` must outlive the server. The
+  // process ignores SIGPIPE from then on.
   static absl::StatusOr<std::unique_ptr<HttpServer>> Start(const std::string& listen,
                                                            const Monitor& monitor,
                                                            HttpOptions options);

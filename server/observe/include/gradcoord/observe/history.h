@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 namespace gradcoord::observe {
@@ -29,13 +30,12 @@ struct StepRange {
 
 // A whole run's loss and norm in bounded memory: when it is full, neighbours merge, and extremes
 // survive. Steps stay in the order in which they ran, so those that an epoch repeats appear twice.
-// A JobLog owns it, guards it with its lock, and gives readers a copy.
+// It is a plain value, and part of a JobLog.
 class History {
  public:
   static constexpr size_t kRanges = 256;
 
-  // `loss` is null for a step without one.
-  void Add(int64_t step, uint64_t epoch, const double* loss, double norm);
+  void Add(int64_t step, uint64_t epoch, std::optional<double> loss, double norm);
 
   const std::vector<StepRange>& ranges() const { return ranges_; }
 
