@@ -10,6 +10,7 @@ gradcoord_room(core SOURCES
   src/scope.cc
   src/shard.cc
   src/sketch.cc
+  src/socket_address.cc
   src/step.cc
   src/text.cc
   src/token.cc

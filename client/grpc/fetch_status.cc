@@ -1,7 +1,6 @@
 #include "gradcoord/client/fetch_status.h"
 
 #include <algorithm>
-#include <functional>
 #include <list>
 #include <utility>
 
@@ -23,9 +22,7 @@ class StatusQuery {
   StatusQuery(const std::vector<Address>& addresses, Secrets secrets, const std::string& job)
       : secrets_(std::move(secrets)) {
     request_.set_job(job);
-    for (const Address& address : addresses) {
-      searches_.emplace_back(Route::Target{address, address}, secrets_, resolver_);
-    }
+    for (const Address& address : addresses) Ask({address, address});
   }
 
   ~StatusQuery() {
@@ -43,8 +40,8 @@ class StatusQuery {
       for (Search& search : searches_) {
         while (const std::optional<Address> ip = search.Next()) Start(search, *ip);
       }
-      if (std::all_of(searches_.begin(), searches_.end(), std::mem_fn(&Search::failed))) break;
-      const bool busy = std::any_of(searches_.begin(), searches_.end(), std::mem_fn(&Search::busy));
+      if (std::ranges::all_of(searches_, &Search::failed)) break;
+      const bool busy = std::ranges::any_of(searches_, &Search::busy);
       const Time wait =
           busy ? Search::kPollInterval : std::chrono::ceil<Time>(deadline - Clock::now());
       void* tag = nullptr;
@@ -71,6 +68,10 @@ class StatusQuery {
     grpc::Status status;
   };
 
+  void Ask(const Route::Target& target) {
+    searches_.emplace_back(target, secrets_, resolvers_.emplace_back());
+  }
+
   void Start(Search& search, const Address& ip) {
     Call& call = calls_.emplace_back();
     call.search = &search;
@@ -88,9 +89,7 @@ class StatusQuery {
     const auto asked = [&](const Search& search) {
       return search.target().address.ToString() == leader->ToString();
     };
-    if (std::any_of(searches_.begin(), searches_.end(), asked)) return;
-    searches_.emplace_back(Route::Target{*leader, call.search->target().given}, secrets_,
-                           resolver_);
+    if (std::ranges::none_of(searches_, asked)) Ask({*leader, call.search->target().given});
   }
 
   absl::StatusOr<v1::StatusReply> Failure() const {
@@ -109,7 +108,7 @@ class StatusQuery {
 
   const Secrets secrets_;
   v1::StatusRequest request_;
-  Resolver resolver_;
+  std::list<Resolver> resolvers_;  // One for each search.
   std::list<Search> searches_;
   grpc::CompletionQueue queue_;
   std::list<Call> calls_;

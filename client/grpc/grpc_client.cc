@@ -4,6 +4,7 @@
 
 #include <deque>
 #include <list>
+#include <map>
 #include <utility>
 
 #include "../src/transport.h"
@@ -35,7 +36,7 @@ class GrpcTransport final : public Transport {
       Abandon();
       address_ = target.address;
       Refresh();
-      if (secrets_.ok()) search_.emplace(target, *secrets_, resolver_);
+      if (secrets_.ok()) search_.emplace(target, *secrets_, resolvers_[address_.host]);
       opening_ = true;
       Advance();
     } else if (action.kind == Session::Action::Kind::kClose) {
@@ -212,9 +213,9 @@ class GrpcTransport final : public Transport {
 
   const proto::GrpcUse use_;
   const JobOptions options_;
-  absl::StatusOr<Secrets> secrets_;  // The last good ones, if there have been any.
-  bool admitted_ = false;            // Some coordinator has answered.
-  Resolver resolver_;
+  absl::StatusOr<Secrets> secrets_;            // The last good ones, if there have been any.
+  bool admitted_ = false;                      // Some coordinator has answered.
+  std::map<std::string, Resolver> resolvers_;  // By host.
   grpc::CompletionQueue queue_;
   grpc::Alarm alarm_;
   bool alarm_set_ = false;

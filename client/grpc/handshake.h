@@ -1,12 +1,13 @@
 #pragma once
 
 #include <chrono>
-#include <memory>
+#include <future>
 #include <optional>
 #include <string>
 
 #include "../src/secrets.h"
 #include "gradcoord/core/address.h"
+#include "gradcoord/core/descriptor.h"
 
 namespace gradcoord::client {
 
@@ -17,30 +18,22 @@ struct Trouble {
 };
 
 // One TLS handshake that presents nothing, made after gRPC's has failed: gRPC does not say why. It
-// never blocks. A Search owns it, and polls it.
+// runs on a thread of its own, so no call here waits for the network. A Search owns it, and polls
+// it.
 class Handshake {
  public:
   // `ip` is numeric, and `name` is what its certificate should be for.
-  Handshake(const Address& ip, std::string name, const Secrets& secrets);
+  Handshake(const Address& ip, const std::string& name, const Secrets& secrets);
   ~Handshake();
 
-  // Goes on as far as it can, and returns whether it has ended.
-  bool Poll();
-
-  // Once it has ended: what is wrong, if that is certain. A reset or a silence proves nothing.
-  const std::optional<Trouble>& finding() const { return finding_; }
+  // Returns whether it has ended, and is not to be polled again. It sets `finding` only if it is
+  // certain what is wrong: a reset or a silence proves nothing.
+  bool Poll(std::optional<Trouble>& finding);
 
  private:
-  struct Connection;
-
-  bool Exchange();
-  std::optional<Trouble> Judge() const;
-
-  std::string name_;
-  std::string ca_;
-  std::chrono::steady_clock::time_point deadline_;
-  std::unique_ptr<Connection> connection_;  // Null once it has ended.
-  std::optional<Trouble> finding_;
+  const std::chrono::steady_clock::time_point deadline_;
+  const Descriptor socket_;
+  std::future<std::optional<Trouble>> finding_;  // Joins the thread, before the socket is closed.
 };
 
 }  // namespace gradcoord::client

@@ -1,55 +1,48 @@
 #pragma once
 
 #include <chrono>
-#include <deque>
 #include <functional>
 #include <future>
 #include <list>
-#include <map>
 #include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "gradcoord/client/route.h"
+#include "gradcoord/core/socket_address.h"
 #include "handshake.h"
 
 namespace gradcoord::client {
 
-// Looks names up with the system's resolver, afresh each time, and without blocking. Its owner
-// keeps it from one Search to the next, and calls it from one thread at a time.
+// Looks one name up without blocking, and remembers its addresses for when the name servers are
+// slow or down. Its owner keeps it from one Search to the next, and calls it from one thread at a
+// time.
 //
 // gRPC's resolver is not used. It waits between lookups, and at release 1.51 tries a name's
 // addresses one after another, so a frozen one would cost a worker its place in the epoch.
 class Resolver {
  public:
-  // A host's IP addresses, none if it is unknown, or nothing if no name server could say.
-  using Answer = std::optional<std::vector<std::string>>;
-  using LookUp = std::function<Answer(const std::string& host)>;
+  using LookUp = std::function<HostLookup(const std::string& host)>;
 
-  Resolver();
-  explicit Resolver(LookUp look_up) : look_up_(std::move(look_up)) {}
+  explicit Resolver(LookUp look_up = LookUpHost) : look_up_(std::move(look_up)) {}
 
-  // The host's IP addresses, none if it is unknown, or nothing yet. While name servers are slow or
-  // down, those that it last had. Each answer starts one further along than the last, so that no
-  // address is always tried first.
-  std::optional<std::vector<std::string>> Poll(const std::string& host);
+  // Starts a lookup, unless a slow one from an earlier try is still under way.
+  void Refresh(const std::string& host);
 
-  // Whether Poll went ahead without a lookup, and that lookup's addresses once it has them.
-  bool has_late_lookup(const std::string& host) const;
-  std::vector<std::string> PollLateLookup(const std::string& host);
+  // The addresses that are worth dialling now: none while a fresh answer may be about to come. Each
+  // Refresh starts them one further along, so that no address is always tried first.
+  std::vector<std::string> Poll();
+
+  // Whether a later Poll may give other addresses.
+  bool pending() const { return lookup_.valid(); }
 
  private:
-  struct Name {
-    std::future<Answer> lookup;
-    std::chrono::steady_clock::time_point asked_at;
-    bool bypassed = false;  // A try has gone ahead without this lookup.
-    std::vector<std::string> ips;
-    size_t turn = 0;
-  };
-
   LookUp look_up_;
-  std::map<std::string, Name> names_;
+  std::future<HostLookup> lookup_;
+  std::chrono::steady_clock::time_point asked_at_;
+  std::vector<std::string> ips_;  // The last answer.
+  size_t turn_ = 0;
 };
 
 // One try at a target. It hands out the host's IP addresses one by one, for its caller to dial side
@@ -60,6 +53,8 @@ class Search {
   // How often to call Next while busy().
   static constexpr std::chrono::milliseconds kPollInterval{2};
 
+  // `resolver` is that of the target's host, and serves no other Search meanwhile. Call Next
+  // before asking whether it is busy.
   Search(Route::Target target, Secrets secrets, Resolver& resolver);
 
   const Route::Target& target() const { return target_; }
@@ -83,14 +78,11 @@ class Search {
   const Trouble& trouble() const { return trouble_; }
 
  private:
-  void Learn(const std::vector<std::string>& ips);
-
   Route::Target target_;
   Secrets secrets_;
   Resolver& resolver_;
-  bool resolved_ = false;
-  std::vector<std::string> known_;
-  std::deque<std::string> untried_;
+  std::vector<std::string> ips_;
+  size_t tried_ = 0;  // Of `ips_`.
   std::chrono::steady_clock::time_point next_at_;
   int dialling_ = 0;
   std::optional<std::chrono::steady_clock::time_point> give_up_at_;

@@ -1,8 +1,6 @@
 #include "secrets.h"
 
 #include <algorithm>
-#include <filesystem>
-#include <utility>
 
 #include "gradcoord/core/address.h"
 #include "gradcoord/core/text.h"
@@ -14,15 +12,6 @@ namespace gradcoord::client {
 namespace {
 
 using credentials::ReadFile;
-
-// Opening a pipe a second time would wait for ever.
-absl::StatusOr<credentials::File> ReadRegular(std::string_view what, const std::string& path) {
-  if (std::error_code ignored; std::filesystem::is_other(path, ignored)) {
-    return absl::InvalidArgumentError("the " + std::string{what} + " " + Quote(path) +
-                                      " must be a regular file: each new connection reads it");
-  }
-  return ReadFile(what, path);
-}
 
 absl::Status ReadTls(const TlsOptions& tls, Secrets& secrets) {
   const std::string name{Trim(tls.server_name)};
@@ -42,31 +31,22 @@ absl::Status ReadTls(const TlsOptions& tls, Secrets& secrets) {
   }
   secrets.server_name = name;
 
-  const auto ca = ReadRegular("TLS CA", tls.ca_file);
+  const auto ca = ReadFile("TLS CA", tls.ca_file);
   if (!ca.ok()) return ca.status();
   const auto authorities = credentials::ParseCertificates(*ca);
   if (!authorities.ok()) return authorities.status();
-  secrets.ca = credentials::ToPem(*authorities);
+  secrets.ca = authorities->pem;
   if (tls.cert_file.empty()) return absl::OkStatus();
 
-  const auto certificate = ReadRegular("TLS certificate", tls.cert_file);
+  const auto certificate = ReadFile("TLS certificate", tls.cert_file);
   if (!certificate.ok()) return certificate.status();
-  const auto key = ReadRegular("TLS key", tls.key_file);
+  const auto key = ReadFile("TLS key", tls.key_file);
   if (!key.ok()) return key.status();
   const auto pair = credentials::ParseKeyPair(*certificate, *key);
   if (!pair.ok()) return pair.status();
-  secrets.chain = credentials::ToPem(pair->chain);
-  secrets.key = credentials::ToPem(*pair->key);
+  secrets.chain = pair->chain.pem;
+  secrets.key = pair->key_pem;
   return absl::OkStatus();
-}
-
-// The first of the file, so that workers can be given the coordinator's own.
-absl::StatusOr<std::string> ReadToken(const std::string& path) {
-  const auto file = ReadRegular("token file", path);
-  if (!file.ok()) return file.status();
-  auto tokens = credentials::ParseTokens(*file);
-  if (!tokens.ok()) return tokens.status();
-  return std::move(tokens->front().token);
 }
 
 }  // namespace
@@ -75,9 +55,11 @@ absl::StatusOr<Secrets> ReadSecrets(const JobOptions& options) {
   Secrets secrets{std::string{Trim(options.token)}};
   if (auto problem = CheckToken(secrets.token)) return absl::InvalidArgumentError(*problem);
   if (secrets.token.empty() && !options.token_file.empty()) {
-    absl::StatusOr<std::string> token = ReadToken(options.token_file);
-    if (!token.ok()) return token.status();
-    secrets.token = *std::move(token);
+    const auto file = ReadFile("token file", options.token_file);
+    if (!file.ok()) return file.status();
+    const auto tokens = credentials::ParseTokens(*file);
+    if (!tokens.ok()) return tokens.status();
+    secrets.token = tokens->front().token;  // So workers can be given the coordinator's own file.
   }
   if (absl::Status status = ReadTls(options.tls, secrets); !status.ok()) return status;
   return secrets;

@@ -2,7 +2,6 @@
 
 #include <ifaddrs.h>
 #include <net/if.h>
-#include <netdb.h>
 #include <netinet/in.h>
 
 #include <algorithm>
@@ -16,6 +15,7 @@
 #include <tuple>
 
 #include "gradcoord/core/descriptor.h"
+#include "gradcoord/core/socket_address.h"
 
 namespace gradcoord {
 namespace {
@@ -25,25 +25,6 @@ namespace {
 constexpr std::string_view kInternalNames[] = {
     "br-", "cali",  "cilium", "cni",          "docker", "flannel", "kube-", "lxc",
     "lxd", "incus", "podman", "nodelocaldns", "tunl",   "veth",    "virbr", "vboxnet"};
-
-using Parsed = std::unique_ptr<addrinfo, decltype(&freeaddrinfo)>;
-
-// Null if it is not an address. It has a port, which connect needs.
-Parsed Parse(const std::string& ip) {
-  const addrinfo hints = {.ai_flags = AI_NUMERICHOST | AI_NUMERICSERV, .ai_socktype = SOCK_DGRAM};
-  addrinfo* found = nullptr;
-  return {getaddrinfo(ip.c_str(), "9", &hints, &found) == 0 ? found : nullptr, freeaddrinfo};
-}
-
-std::string Text(const sockaddr& address) {
-  const socklen_t size = address.sa_family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6);
-  std::array<char, NI_MAXHOST> text{};
-  getnameinfo(&address, size, text.data(), text.size(), nullptr, 0, NI_NUMERICHOST);
-  const std::string_view ip = text.data();
-  constexpr std::string_view kMapped = "::ffff:";
-  const bool mapped = ip.starts_with(kMapped) && ip.find('.') != std::string_view::npos;
-  return std::string(ip.substr(mapped ? kMapped.size() : 0));
-}
 
 std::vector<unsigned char> Bytes(const sockaddr& address) {
   if (address.sa_family == AF_INET6) {
@@ -80,11 +61,11 @@ std::set<std::string> InterfacesOfDefaultRoutes() {
 }  // namespace
 
 bool InterfaceAddress::SubnetHas(const std::string& other_ip) const {
-  const Parsed own = Parse(ip);
-  const Parsed other = Parse(other_ip);
-  if (!own || !other || own->ai_family != other->ai_family) return false;
-  const std::vector<unsigned char> a = Bytes(*own->ai_addr);
-  const std::vector<unsigned char> b = Bytes(*other->ai_addr);
+  const std::optional<SocketAddress> own = SocketAddress::Parse(ip);
+  const std::optional<SocketAddress> other = SocketAddress::Parse(other_ip);
+  if (!own || !other || own->storage.ss_family != other->storage.ss_family) return false;
+  const std::vector<unsigned char> a = Bytes(*own->get());
+  const std::vector<unsigned char> b = Bytes(*other->get());
   const auto [in_a, in_b] = std::ranges::mismatch(a, b);
   if (in_a == a.end()) return true;
   const auto difference = static_cast<unsigned char>(*in_a ^ *in_b);
@@ -99,7 +80,7 @@ std::vector<InterfaceAddress> InterfaceAddresses() {
   for (const ifaddrs* entry = found; entry != nullptr; entry = entry->ifa_next) {
     const int family = entry->ifa_addr == nullptr ? AF_UNSPEC : entry->ifa_addr->sa_family;
     if ((family != AF_INET && family != AF_INET6) || (entry->ifa_flags & IFF_UP) == 0) continue;
-    InterfaceAddress address = {entry->ifa_name, Text(*entry->ifa_addr)};
+    InterfaceAddress address = {entry->ifa_name, IpOf(*entry->ifa_addr)};
     if (entry->ifa_netmask != nullptr) {
       for (const auto byte : Bytes(*entry->ifa_netmask)) address.prefix_bits += std::popcount(byte);
     }
@@ -133,21 +114,19 @@ std::vector<InterfaceAddress> OutwardAddresses(const std::string& known) {
 }
 
 std::string SourceOfRoute(const std::string& ip) {
-  const Parsed peer = Parse(ip);
+  // Connecting a datagram socket only picks a route, so any port will do.
+  const std::optional<SocketAddress> peer = SocketAddress::Parse(ip, 9);
   if (!peer) return "";
-  // Connecting a datagram socket only picks a route.
-  const Descriptor probe(socket(peer->ai_family, SOCK_DGRAM | SOCK_CLOEXEC, 0));
-  sockaddr_storage storage{};
-  auto* source = reinterpret_cast<sockaddr*>(&storage);
-  socklen_t size = sizeof storage;
-  const bool routed = connect(probe.get(), peer->ai_addr, peer->ai_addrlen) == 0 &&
-                      getsockname(probe.get(), source, &size) == 0;
-  return routed ? Text(*source) : "";
+  const Descriptor probe(socket(peer->storage.ss_family, SOCK_DGRAM | SOCK_CLOEXEC, 0));
+  SocketAddress source;
+  const bool routed = connect(probe.get(), peer->get(), peer->size) == 0 &&
+                      getsockname(probe.get(), source.get(), &source.size) == 0;
+  return routed ? IpOf(*source.get()) : "";
 }
 
 bool IsLoopback(const std::string& ip) {
-  const Parsed parsed = Parse(ip);
-  const std::string text = parsed ? Text(*parsed->ai_addr) : "";
+  const std::optional<SocketAddress> parsed = SocketAddress::Parse(ip);
+  const std::string text = parsed ? IpOf(*parsed->get()) : "";
   return text.starts_with("127.") || text == "::1";
 }
 

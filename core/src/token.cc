@@ -17,14 +17,4 @@ std::optional<std::string> CheckToken(std::string_view token) {
   return std::nullopt;
 }
 
-bool TokensEqual(std::string_view presented, std::string_view expected) {
-  if (expected.empty()) return presented.empty();
-  volatile size_t difference = presented.size() ^ expected.size();  // So no loop ends early.
-  for (size_t i = 0; i < presented.size(); ++i) {
-    difference =
-        difference | static_cast<unsigned char>(presented[i] ^ expected[i % expected.size()]);
-  }
-  return difference == 0;
-}
-
 }  // namespace gradcoord

@@ -1,11 +1,10 @@
 #include "gradcoord/credentials/file.h"
 
-#include <fcntl.h>
-#include <sys/stat.h>
-#include <unistd.h>
-
 #include <array>
 #include <cerrno>
+#include <cstdio>
+#include <filesystem>
+#include <memory>
 #include <system_error>
 
 #include "gradcoord/core/text.h"
@@ -16,26 +15,22 @@ absl::Status File::Error(const std::string& problem) const {
   return absl::InvalidArgumentError(name + " " + problem);
 }
 
-absl::StatusOr<File> ReadFile(std::string_view what, const std::string& path) {
+absl::StatusOr<File> ReadFile(std::string_view what, const std::string& path, Pipes pipes) {
   File file{"the " + std::string{what} + " \"" + Printable(path, 1024) + "\""};
-  const auto unreadable = [&](int error) {
-    return file.Error("cannot be read: " + std::generic_category().message(error));
-  };
-  const int fd = open(path.c_str(), O_RDONLY | O_CLOEXEC);
-  if (fd < 0) return unreadable(errno);
-  struct stat facts = {};
-  file.regular = fstat(fd, &facts) == 0 && S_ISREG(facts.st_mode);
-  std::array<char, 8192> buffer;
-  int error = 0;
-  while (error == 0 && file.text.size() <= kFileBytes) {
-    const ssize_t got = read(fd, buffer.data(), buffer.size());
-    if (got == 0) break;
-    if (got > 0) file.text.append(buffer.data(), got);
-    if (got < 0 && errno != EINTR) error = errno;
+  std::error_code ignored;
+  file.regular = !std::filesystem::is_other(path, ignored);
+  if (!file.regular && pipes == Pipes::kRefused) {
+    return file.Error("must be a regular file: each new connection reads it");
   }
-  close(fd);
-  if (error != 0) return unreadable(error);
-  if (file.text.size() > kFileBytes) return file.Error("is over the limit of 1 MiB");
+  const std::unique_ptr<FILE, int (*)(FILE*)> source(std::fopen(path.c_str(), "re"), std::fclose);
+  std::array<char, 8192> block;
+  while (source && std::feof(source.get()) == 0 && std::ferror(source.get()) == 0) {
+    file.text.append(block.data(), std::fread(block.data(), 1, block.size(), source.get()));
+    if (file.text.size() > kFileBytes) return file.Error("is over the limit of 1 MiB");
+  }
+  if (!source || std::ferror(source.get()) != 0) {
+    return file.Error("cannot be read: " + std::generic_category().message(errno));
+  }
   if (file.text.find('\0') != std::string::npos) {
     return file.Error("is binary or UTF-16; it must be plain UTF-8 text");
   }

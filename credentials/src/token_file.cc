@@ -2,8 +2,11 @@
 
 #include <algorithm>
 #include <map>
+#include <optional>
 #include <utility>
 
+#include "absl/strings/str_replace.h"
+#include "absl/strings/str_split.h"
 #include "gradcoord/core/limits.h"
 #include "gradcoord/core/text.h"
 #include "gradcoord/core/token.h"
@@ -11,64 +14,48 @@
 namespace gradcoord::credentials {
 namespace {
 
-bool IsBlank(char c) { return c == ' ' || c == '\t'; }
-
-// Each of these takes its piece off the front of `rest`.
-
-std::string_view TakeLine(std::string_view& rest) {
-  const std::string_view line = rest.substr(0, rest.find_first_of("\r\n"));
-  rest.remove_prefix(line.size());
-  if (!rest.empty()) rest.remove_prefix(rest.starts_with("\r\n") ? 2 : 1);
-  return line;
-}
-
-absl::Status TakeName(std::string_view& rest, JobScope::Name& name) {
+// Takes a name off the front of `rest`. This and the next say what is wrong, or nothing.
+std::optional<std::string> TakeName(std::string_view& rest, JobScope::Name& name) {
   // Bare words are refused, or a stray sentence would make its first word a token.
   if (rest[0] != '"') {
-    return absl::InvalidArgumentError(
-        "a token has no spaces inside it, and job names after it go in double quotes, as in "
-        "TOKEN \"run1\" \"team-a/\"*");
+    return "a token has no spaces inside it, and job names after it go in double quotes, as in "
+           "TOKEN \"run1\" \"team-a/\"*";
   }
   size_t at = 1;
   for (; at < rest.size() && rest[at] != '"'; ++at) {
     if (rest[at] == '\\' && (++at == rest.size() || (rest[at] != '"' && rest[at] != '\\'))) {
-      return absl::InvalidArgumentError(R"(in a job name, a backslash must start \" or \\)");
+      return R"(in a job name, a backslash must start \" or \\)";
     }
     name.text += rest[at];
   }
-  if (at == rest.size()) return absl::InvalidArgumentError("a job name has no closing quote");
+  if (at == rest.size()) return "a job name has no closing quote";
   rest.remove_prefix(at + 1);
   name.prefix = rest.starts_with('*');
   if (name.prefix) rest.remove_prefix(1);
-  if (!rest.empty() && !IsBlank(rest[0])) {
-    return absl::InvalidArgumentError("only spaces may come between job names");
+  if (!rest.empty() && rest[0] != ' ' && rest[0] != '\t') {
+    return "only spaces may come between job names";
   }
   if (name.text.empty() || name.text.size() > limits::kNameBytes || !IsUtf8(name.text)) {
-    return absl::InvalidArgumentError("a job name must be 1 to " +
-                                      std::to_string(limits::kNameBytes) + " bytes of UTF-8");
+    return "a job name must be 1 to " + std::to_string(limits::kNameBytes) + " bytes of UTF-8";
   }
   if (!name.prefix && name.text.ends_with('*')) {
-    return absl::InvalidArgumentError(
-        "the * of a prefix goes after the closing quote, as in \"team-a/\"*");
+    return "the * of a prefix goes after the closing quote, as in \"team-a/\"*";
   }
-  return absl::OkStatus();
+  return std::nullopt;
 }
 
-absl::Status ParseLine(std::string_view rest, ScopedToken& entry) {
+std::optional<std::string> ParseLine(std::string_view rest, ScopedToken& entry) {
   entry.token = rest.substr(0, rest.find_first_of(" \t"));
-  if (auto problem = CheckToken(entry.token)) return absl::InvalidArgumentError(*problem);
+  if (auto problem = CheckToken(entry.token)) return problem;
   // Without this, a missing token or space would give a guessable token, or one for every job.
   if (entry.token.find('"') != std::string::npos) {
-    return absl::InvalidArgumentError(
-        "a line starts with a token, which has no quotes in it or round it");
+    return "a line starts with a token, which has no quotes in it or round it";
   }
   rest.remove_prefix(entry.token.size());
   while (!(rest = Trim(rest)).empty() && rest[0] != '#') {
-    if (absl::Status status = TakeName(rest, entry.jobs.names.emplace_back()); !status.ok()) {
-      return status;
-    }
+    if (auto problem = TakeName(rest, entry.jobs.names.emplace_back())) return problem;
   }
-  return absl::OkStatus();
+  return std::nullopt;
 }
 
 }  // namespace
@@ -82,16 +69,16 @@ bool JobScope::Has(std::string_view job) const {
 absl::StatusOr<std::vector<ScopedToken>> ParseTokens(const File& file) {
   std::vector<ScopedToken> tokens;
   std::map<std::string, int> lines;
-  std::string_view rest = file.text;
-  for (int number = 1; !rest.empty(); ++number) {
-    const std::string_view line = Trim(TakeLine(rest));
+  const std::string text = absl::StrReplaceAll(file.text, {{"\r\n", "\n"}, {"\r", "\n"}});
+  int number = 0;
+  for (const auto whole : absl::StrSplit(text, '\n')) {
+    ++number;
+    const std::string_view line = Trim({whole.data(), whole.size()});
     if (line.empty() || line[0] == '#') continue;
     if (line.starts_with("-----BEGIN")) return file.Error("is a PEM file, not a list of tokens");
     ScopedToken entry;
     const std::string wrong = "is wrong on line " + std::to_string(number) + ": ";
-    if (const absl::Status status = ParseLine(line, entry); !status.ok()) {
-      return file.Error(wrong + std::string{status.message()});
-    }
+    if (const auto problem = ParseLine(line, entry)) return file.Error(wrong + *problem);
     if (const auto [first, fresh] = lines.emplace(entry.token, number); !fresh) {
       return file.Error(wrong + "its token is on line " + std::to_string(first->second) +
                         " too; list all of a token's jobs on one line");

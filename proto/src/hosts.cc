@@ -74,32 +74,30 @@ bool SharesMark(const v1::Host& host, const std::set<std::string>& marks) {
   return std::ranges::any_of(Marks(host), [&](const auto& mark) { return marks.contains(mark); });
 }
 
+bool ProvesNone(const v1::Host& host) {
+  return std::ranges::none_of(host.addresses(), &v1::Host::Address::proven);
+}
+
 // Gloo needs all its ranks in one family. This takes the one in which more hosts have an address
 // that leads out. If they are level, it goes by proven addresses, and then by any.
 bool PrefersIpv6(const std::vector<v1::Host>& hosts) {
-  std::array<bool, 2> in_use{};
-  for (const v1::Host& host : hosts) {
-    for (const v1::Host::Address& address : host.addresses()) {
-      in_use[IsIpv6(address.ip()) ? 1 : 0] |= address.proven();
-    }
-  }
-  std::array<std::array<int, 3>, 2> votes{};
-  for (const v1::Host& host : hosts) {
-    // The coordinator's own host proves no address, but others reach it in the family they use.
-    const bool proves_none = std::ranges::none_of(host.addresses(), &v1::Host::Address::proven);
-    for (const bool ipv6 : {false, true}) {
-      bool outward = false, proven = false, any = false;
+  const auto votes = [&](bool ipv6) {
+    std::set<const v1::Host*> outward, proven, any;
+    for (const v1::Host& host : hosts) {
       for (const v1::Host::Address& address : host.addresses()) {
         if (IsIpv6(address.ip()) != ipv6) continue;
-        outward |= address.proven() || !address.internal() || (proves_none && in_use[ipv6 ? 1 : 0]);
-        proven |= address.proven();
-        any = true;
+        if (address.proven() || !address.internal()) outward.insert(&host);
+        if (address.proven()) proven.insert(&host);
+        any.insert(&host);
       }
-      std::array<int, 3>& vote = votes[ipv6 ? 1 : 0];
-      vote = {vote[0] + int{outward}, vote[1] + int{proven}, vote[2] + int{any}};
     }
-  }
-  return votes[1] > votes[0];
+    // The coordinator's own host proves no address, but others reach it in the family they use.
+    for (const v1::Host* host : any) {
+      if (!proven.empty() && ProvesNone(*host)) outward.insert(host);
+    }
+    return std::tuple(outward.size(), proven.size(), any.size());
+  };
+  return votes(true) > votes(false);
 }
 
 // What the kernel's routes say of one of this host's addresses.
@@ -192,8 +190,7 @@ v1::Hosts SampleHosts(std::span<const std::string> ranks) {
   if (hosts.size() == 1) hosts.front().clear_addresses();  // Its ranks have no use for them.
   // Those that say the most come first.
   std::ranges::stable_sort(hosts, {}, [](const v1::Host& host) {
-    return std::pair(host.addresses().empty(),
-                     std::ranges::none_of(host.addresses(), &v1::Host::Address::proven));
+    return std::pair(host.addresses().empty(), ProvesNone(host));
   });
   hosts.resize(std::min(hosts.size(), kSampledHosts));
   for (v1::Host& host : hosts) *sample.add_hosts() = std::move(host);

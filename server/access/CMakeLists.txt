@@ -13,9 +13,19 @@ add_custom_command(
   WORKING_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}"
   COMMENT "Generating the descriptors for reflection")
 
+set(messages "${CMAKE_CURRENT_BINARY_DIR}/gradcoord/access/reflection.pb")
+add_custom_command(
+  OUTPUT "${messages}.cc" "${messages}.h"
+  COMMAND protobuf::protoc -I proto "--cpp_out=${CMAKE_CURRENT_BINARY_DIR}"
+          gradcoord/access/reflection.proto
+  DEPENDS proto/gradcoord/access/reflection.proto
+  WORKING_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}"
+  COMMENT "Generating the messages of reflection")
+
 gradcoord_room(access
-  SOURCES src/answers.cc src/gate.cc src/grpc.cc src/standard_services.cc src/watcher.cc
-          "${descriptors}.inc"
+  SOURCES src/gate.cc src/grpc.cc src/reflection.cc src/standard_services.cc src/watcher.cc
+          "${descriptors}.inc" "${messages}.cc"
   PUBLIC gradcoord::core absl::statusor
-  PRIVATE gradcoord::credentials gRPC::grpc++ protobuf::libprotobuf Threads::Threads)
+  PRIVATE gradcoord::credentials absl::strings absl::synchronization gRPC::grpc++
+          protobuf::libprotobuf Threads::Threads)
 target_include_directories(gradcoord_access SYSTEM PRIVATE "${CMAKE_CURRENT_BINARY_DIR}")

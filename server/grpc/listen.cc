@@ -12,12 +12,11 @@
 #include <cerrno>
 #include <chrono>
 #include <climits>
-#include <cstring>
-#include <set>
 #include <string>
 #include <system_error>
 #include <utility>
 
+#include "gradcoord/core/socket_address.h"
 #include "log.h"
 
 namespace gradcoord::server {
@@ -39,31 +38,22 @@ void SetOption(int fd, int level, int name, int value) {
   setsockopt(fd, level, name, &value, sizeof value);
 }
 
-in_port_t& PortOf(sockaddr_storage& storage) {
-  return storage.ss_family == AF_INET6 ? reinterpret_cast<sockaddr_in6&>(storage).sin6_port
-                                       : reinterpret_cast<sockaddr_in&>(storage).sin_port;
-}
-
-// Returns the socket and fills in a `port` of 0, or returns minus errno.
-int ListenOn(const addrinfo& entry, int& port) {
-  const int fd = socket(entry.ai_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
-  if (fd < 0) return -errno;
-  SetOption(fd, SOL_SOCKET, SO_REUSEADDR, 1);
-  if (entry.ai_family == AF_INET6) SetOption(fd, IPPROTO_IPV6, IPV6_V6ONLY, 0);
-  sockaddr_storage storage{};
-  std::memcpy(&storage, entry.ai_addr, entry.ai_addrlen);
-  PortOf(storage) = htons(static_cast<in_port_t>(port));
-  auto* local = reinterpret_cast<sockaddr*>(&storage);
-  socklen_t length = entry.ai_addrlen;
+// Fills in a `port` of 0. On failure the socket is not open, and errno says why.
+Descriptor ListenOn(const std::string& ip, int& port) {
+  SocketAddress local = SocketAddress::Parse(ip, port).value_or(SocketAddress());
+  Descriptor own(socket(local.storage.ss_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+  if (!own.is_open()) return own;
+  SetOption(own.get(), SOL_SOCKET, SO_REUSEADDR, 1);
+  if (local.storage.ss_family == AF_INET6) SetOption(own.get(), IPPROTO_IPV6, IPV6_V6ONLY, 0);
   // A whole job connects at once, so ask for the longest queue that the kernel allows.
-  if (bind(fd, local, length) != 0 || listen(fd, INT_MAX) != 0 ||
-      getsockname(fd, local, &length) != 0) {
-    const int error = errno;
-    close(fd);
-    return -error;
+  if (bind(own.get(), local.get(), local.size) != 0 || listen(own.get(), INT_MAX) != 0 ||
+      getsockname(own.get(), local.get(), &local.size) != 0) {
+    return Descriptor(-1);
   }
-  port = ntohs(PortOf(storage));
-  return fd;
+  port = ntohs(local.storage.ss_family == AF_INET6
+                   ? reinterpret_cast<sockaddr_in6*>(local.get())->sin6_port
+                   : reinterpret_cast<sockaddr_in*>(local.get())->sin_port);
+  return own;
 }
 
 // The kernel hands out the lowest free number, so a high one means that few are left.
@@ -76,30 +66,20 @@ bool IsSpare(int fd) {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Listener>> Listener::Bind(Address address) {
-  addrinfo hints{};
-  hints.ai_socktype = SOCK_STREAM;
-  addrinfo* found = nullptr;
-  if (const int error = getaddrinfo(address.host.c_str(), nullptr, &hints, &found)) {
+  const auto [ips, error] = LookUpHost(address.host);
+  if (error != 0) {
     return absl::UnavailableError(std::string("the host is unknown (") + gai_strerror(error) + ")");
   }
-  const std::unique_ptr<addrinfo, decltype(&freeaddrinfo)> entries(found, freeaddrinfo);
   std::unique_ptr<Listener> listener(new Listener(std::move(address)));
-  if (listener->stop_ < 0) return Failure(errno);
-
-  int last_error = 0;
-  std::set<std::string> seen;  // A hosts file may repeat an address.
-  for (const addrinfo* entry = found; entry != nullptr; entry = entry->ai_next) {
-    if (!seen.emplace(reinterpret_cast<char*>(entry->ai_addr), entry->ai_addrlen).second) continue;
-    const int result = ListenOn(*entry, listener->address_.port);
-    // One of a name's addresses is enough to fail: workers could reach the other listener.
-    if (result == -EADDRINUSE) return Failure(EADDRINUSE);
-    if (result < 0) {
-      last_error = -result;
-    } else {
-      listener->sockets_.push_back(result);
+  if (!listener->stop_.is_open()) return Failure(errno);
+  for (const std::string& ip : ips) {
+    if (Descriptor own = ListenOn(ip, listener->address_.port); own.is_open()) {
+      listener->sockets_.push_back(std::move(own));
+    } else if (errno == EADDRINUSE) {
+      return Failure(errno);  // One address is enough: workers could reach the other listener.
     }
   }
-  if (listener->sockets_.empty()) return Failure(last_error);
+  if (listener->sockets_.empty()) return Failure(errno);
   return listener;
 }
 
@@ -107,12 +87,8 @@ Listener::Listener(Address address)
     : address_(std::move(address)), stop_(eventfd(0, EFD_CLOEXEC)) {}
 
 Listener::~Listener() {
-  if (thread_.joinable()) {
-    eventfd_write(stop_, 1);
-    thread_.join();
-  }
-  for (const int fd : sockets_) close(fd);
-  if (stop_ >= 0) close(stop_);
+  eventfd_write(stop_.get(), 1);
+  if (thread_.joinable()) thread_.join();
 }
 
 void Listener::Start(Handler handler) {
@@ -129,8 +105,8 @@ void Listener::Run(const Handler& handler) {
                   (error == EMFILE ? ". Each rank needs one; raise `ulimit -n`." : "."));
   };
 
-  std::vector<pollfd> watched = {{stop_, POLLIN}};
-  for (const int fd : sockets_) watched.push_back({fd, POLLIN});
+  std::vector<pollfd> watched = {{stop_.get(), POLLIN}};
+  for (const Descriptor& own : sockets_) watched.push_back({own.get(), POLLIN});
   while (watched[0].revents == 0) {
     if (poll(watched.data(), watched.size(), -1) <= 0) continue;
     for (size_t i = 1; i < watched.size(); ++i) {

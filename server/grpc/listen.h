@@ -7,6 +7,7 @@
 
 #include "absl/status/statusor.h"
 #include "gradcoord/core/address.h"
+#include "gradcoord/core/descriptor.h"
 
 namespace gradcoord::server {
 
@@ -36,8 +37,8 @@ class Listener {
   void Run(const Handler& handler);
 
   Address address_;
-  int stop_;  // An eventfd.
-  std::vector<int> sockets_;
+  const Descriptor stop_;  // An eventfd.
+  std::vector<Descriptor> sockets_;
   std::thread thread_;
 };
 

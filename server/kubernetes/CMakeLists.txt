@@ -1,4 +1,5 @@
 gradcoord_room(kubernetes
   SOURCES src/api_client.cc src/kubernetes_store.cc src/objects.cc
   PUBLIC gradcoord::coordinator absl::statusor
-  PRIVATE absl::strings absl::time nlohmann_json::nlohmann_json OpenSSL::SSL httplib::httplib)
+  PRIVATE gradcoord::credentials absl::strings absl::time nlohmann_json::nlohmann_json
+          OpenSSL::SSL httplib::httplib)

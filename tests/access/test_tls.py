@@ -57,7 +57,7 @@ def test_untrusted_or_misnamed_coordinator_is_refused(serve, callers, ca, other_
     callers.admitted(address, ca.env | named)
     callers.refused(address, other_ca.env | named, "is not trusted", 'its issuer "CN=our CA"')
     callers.refused(address, Authority(tmp_path, "our CA").env | named, "is not trusted")
-    callers.refused(address, ca.env, 'is for a.test, 127.0.0.9, not for "127.0.0.1"')
+    callers.refused(address, ca.env, 'DNS:a.test, IP Address:127.0.0.9, not for "127.0.0.1"')
     callers.refused(by_name(address), ca.env, 'not for "localhost"', "GRADCOORD_TLS_SERVER_NAME")
 
 

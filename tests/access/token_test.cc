@@ -72,7 +72,7 @@ TEST(Gate, WantsTheWholeTokenAfterTheBearerScheme) {
     EXPECT_TRUE(gate->Admit(header).ok()) << header;
   }
   for (const char* header : {"", "Bearer", "Bearer ", "s3cret", "Basic s3cret", "Bearer s3cre",
-                             "Bearer s3crets3cret", "Bearer S3CRET"}) {
+                             "Bearer s3crets3cret", "Bearer S3CRET", "Bearer s3creu"}) {
     EXPECT_TRUE(absl::IsUnauthenticated(gate->Admit(header).status())) << header;
   }
   EXPECT_TRUE(gate->Renew(*gate->Admit("Bearer s3cret")).ok());

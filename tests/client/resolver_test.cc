@@ -1,6 +1,7 @@
 // Names, when the name servers are slow or down.
 
 #include <gtest/gtest.h>
+#include <netdb.h>
 
 #include <condition_variable>
 #include <memory>
@@ -22,14 +23,14 @@ class NameServer {
     hangs_ = true;
   }
 
-  void Give(Resolver::Answer answer) {
+  void Give(HostLookup answer) {
     const std::lock_guard lock(mutex_);
     answer_ = std::move(answer);
     hangs_ = false;
     changed_.notify_all();
   }
 
-  Resolver::Answer LookUp() {
+  HostLookup LookUp() {
     std::unique_lock lock(mutex_);
     changed_.wait(lock, [&] { return !hangs_; });
     return answer_;
@@ -39,22 +40,31 @@ class NameServer {
   std::mutex mutex_;
   std::condition_variable changed_;
   bool hangs_ = false;
-  Resolver::Answer answer_;
+  HostLookup answer_;
 };
 
 class ResolverTest : public testing::Test {
  protected:
   void SetUp() override {
-    server_->Give(first_);
+    server_->Give({first_});
     ASSERT_TRUE(Gives(first_));
   }
 
-  // Polls until a try gets `expected`.
+  // The addresses that one try begins with.
+  Ips Try() {
+    resolver_.Refresh("pods.test");
+    Ips ips;
+    while ((ips = resolver_.Poll()).empty() && resolver_.pending()) {
+      std::this_thread::sleep_for(Search::kPollInterval);
+    }
+    return ips;
+  }
+
+  // Tries until one gets `expected`.
   bool Gives(const Ips& expected) {
     const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(30);
-    while (resolver_.Poll("pods.test") != expected) {
+    while (Try() != expected) {
       if (std::chrono::steady_clock::now() > deadline) return false;
-      std::this_thread::sleep_for(Search::kPollInterval);
     }
     return true;
   }
@@ -68,7 +78,7 @@ TEST_F(ResolverTest, LastAddressesServeWhileALookupHangsAndThenTheNewOnesDo) {
   server_->Hang();
   EXPECT_TRUE(Gives(first_));
   const Ips second = {"192.0.2.2"};
-  server_->Give(second);
+  server_->Give({second});
   EXPECT_TRUE(Gives(second));
 }
 
@@ -83,15 +93,21 @@ TEST_F(ResolverTest, TryThatIsStuckOnAnOldAddressGetsTheLateAnswer) {
     return address.value_or(Address()).host;
   };
   EXPECT_EQ(next(), "192.0.2.1");
-  server_->Give(Ips{"192.0.2.1", "192.0.2.2"});
+  server_->Give({.ips = {"192.0.2.1", "192.0.2.2"}});
   EXPECT_EQ(next(), "192.0.2.2");
   EXPECT_FALSE(search.busy());
 }
 
+TEST_F(ResolverTest, TriesTakeTurnsOverWhichAddressComesFirst) {
+  server_->Give({.ips = {"192.0.2.1", "192.0.2.2"}});
+  EXPECT_TRUE(Gives({"192.0.2.1", "192.0.2.2"}));
+  EXPECT_TRUE(Gives({"192.0.2.2", "192.0.2.1"}));
+}
+
 TEST_F(ResolverTest, AddressesOutlastAFailedLookupButNotTheName) {
-  server_->Give(std::nullopt);
+  server_->Give({.error = EAI_AGAIN});
   EXPECT_TRUE(Gives(first_));
-  server_->Give(Ips());
+  server_->Give({.error = EAI_NONAME});
   EXPECT_TRUE(Gives({}));
 }
 

@@ -3,7 +3,6 @@
 #include <future>
 
 #include "gradcoord/client/fetch_status.h"
-#include "gradcoord/core/token.h"
 #include "worker/cluster.h"
 
 namespace gradcoord::test {
@@ -13,14 +12,6 @@ using namespace std::chrono_literals;
 
 std::unique_ptr<server::Server> Guarded() {
   return Must(server::Server::Start("127.0.0.1:0", {}, {.token = "s3cret\n"}));
-}
-
-TEST(Token, OnlyTheSameBytesAreEqual) {
-  EXPECT_TRUE(TokensEqual("abc", "abc"));
-  for (const char* other : {"", "ab", "abd", "abcabc", "Abc"}) {
-    EXPECT_FALSE(TokensEqual(other, "abc")) << other;
-  }
-  EXPECT_FALSE(TokensEqual("abc", ""));
 }
 
 TEST(Token, RightOneWithSpaceAroundItJoinsAndReadsTheStatus) {

@@ -12,6 +12,8 @@
 #include <type_traits>
 #include <utility>
 
+#include "gradcoord/credentials/pem.h"
+
 namespace gradcoord::access {
 namespace {
 
@@ -34,24 +36,21 @@ class Fetcher {
       void* fetcher, grpc_ssl_server_certificate_config** config) {
     Fetcher& self = *static_cast<Fetcher*>(fetcher);
     const std::lock_guard lock(self.mutex_);
-    const std::shared_ptr<const Identity> newest = self.gate_->identity();
-    const std::shared_ptr<const std::string> ca = self.gate_->client_ca();
-    if (newest == self.given_ && ca == self.given_ca_) {
+    const TlsFiles files = self.gate_->tls_files();
+    if (std::exchange(self.given_, files) == files) {
       return GRPC_SSL_CERTIFICATE_CONFIG_RELOAD_UNCHANGED;
     }
-    self.given_ = newest;
-    self.given_ca_ = ca;
-    const grpc_ssl_pem_key_cert_pair pair{newest->key.c_str(), newest->chain.c_str()};
+    const std::string& chain = files.pair->chain.pem;
+    const grpc_ssl_pem_key_cert_pair pair{files.pair->key_pem.c_str(), chain.c_str()};
     // gRPC insists on roots. It only names them to a client that has certificates to choose from.
-    const std::string& roots = ca ? *ca : newest->chain;
+    const std::string& roots = files.client_ca ? files.client_ca->pem : chain;
     *config = grpc_ssl_server_certificate_config_create(roots.c_str(), &pair, 1);
     return GRPC_SSL_CERTIFICATE_CONFIG_RELOAD_NEW;
   }
 
   const std::shared_ptr<const Gate> gate_;
   std::mutex mutex_;
-  std::shared_ptr<const Identity> given_;
-  std::shared_ptr<const std::string> given_ca_;
+  TlsFiles given_;
 };
 
 // The C++ API has no fetcher. Its base class is abstract in gRPC 1.51, and in later releases owns

@@ -1,5 +1,7 @@
-// gRPC's own health and reflection services need threads of their own, and check no token.
+// gRPC's own health and reflection services need threads of their own, check no token, and put no
+// bound on what an unknown caller can hold.
 
+#include <google/protobuf/wrappers.pb.h>
 #include <grpcpp/generic/async_generic_service.h>
 #include <grpcpp/server_builder.h>
 
@@ -8,8 +10,8 @@
 #include <optional>
 #include <utility>
 
-#include "answers.h"
 #include "gradcoord/access/grpc.h"
+#include "reflection.h"
 
 namespace gradcoord::access {
 namespace {
@@ -21,6 +23,7 @@ constexpr size_t kRequestBytes = 4096;
 constexpr Time kIdleLimit = std::chrono::seconds(30);
 
 enum class Method { kCheck, kWatch, kReflect };
+enum Health { kServing = 1, kNotServing = 2, kUnknownService = 3 };
 
 std::optional<Method> MethodOf(const std::string& path) {
   if (path == "/grpc.health.v1.Health/Check") return Method::kCheck;
@@ -32,15 +35,15 @@ std::optional<Method> MethodOf(const std::string& path) {
   return std::nullopt;
 }
 
-grpc::ByteBuffer ToBuffer(const std::string& bytes) {
-  const grpc::Slice slice(bytes);
+grpc::ByteBuffer ToBuffer(const google::protobuf::Message& message) {
+  const grpc::Slice slice(message.SerializeAsString());
   return {&slice, 1};
 }
 
-std::string FromBuffer(const grpc::ByteBuffer& buffer) {
+bool Parse(const grpc::ByteBuffer& buffer, google::protobuf::Message& message) {
   grpc::Slice slice;
-  if (!buffer.DumpToSingleSlice(&slice).ok()) return {};
-  return {slice.begin(), slice.end()};
+  return buffer.Length() <= kRequestBytes && buffer.DumpToSingleSlice(&slice).ok() &&
+         message.ParseFromArray(slice.begin(), static_cast<int>(slice.size()));
 }
 
 }  // namespace
@@ -85,8 +88,9 @@ class StandardServices::Impl {
     bool over = false;  // Finished or cancelled.
     Method method = Method::kCheck;
     grpc::ByteBuffer incoming;
-    std::string service;
-    std::optional<Health> told;
+    // On the wire, the messages of the health protocol are these two.
+    google::protobuf::BytesValue service;
+    google::protobuf::Int32Value told;
   };
 
   Tag* Then(Call& call, Step step) const {
@@ -120,9 +124,7 @@ class StandardServices::Impl {
     const std::optional<Method> method = MethodOf(call.context.method());
     if (!method) return Finish(call, {grpc::StatusCode::UNIMPLEMENTED, "there is no such method"});
     call.method = *method;
-    const auto watches = std::count_if(calls_.begin(), calls_.end(), [](const Call& other) {
-      return other.method == Method::kWatch;
-    });
+    const auto watches = std::ranges::count(calls_, Method::kWatch, &Call::method);
     if (calls_.size() > kCalls + 1 || (method == Method::kWatch && watches > kWatches)) {
       return Finish(call, {grpc::StatusCode::RESOURCE_EXHAUSTED, "too many such calls are open"});
     }
@@ -141,33 +143,36 @@ class StandardServices::Impl {
   void OnRead(Call& call, bool ok) {
     const bool reflects = call.method == Method::kReflect;
     if (!ok && reflects) return Finish(call, grpc::Status::OK);
-    std::optional<std::string> text;
-    if (ok && call.incoming.Length() <= kRequestBytes) {
-      const std::string request = FromBuffer(call.incoming);
-      text = reflects ? Reflect(request) : ServiceAskedAbout(request);
-    }
+    ReflectionRequest question;
+    ok = ok && (reflects ? Parse(call.incoming, question) : Parse(call.incoming, call.service));
     call.incoming.Clear();
-    if (!text) {
+    if (!ok) {
       return Finish(call, {grpc::StatusCode::INVALID_ARGUMENT,
                            "the request is missing, malformed or over 4,096 bytes"});
     }
-    if (reflects) return call.stream.Write(ToBuffer(*text), Then(call, &Impl::Read));
-    call.service = *std::move(text);
-    if (call.method == Method::kWatch) return Tell(call);
-    const Health health = HealthOf(call.service, leading_);
-    if (health == Health::kUnknownService) {
-      return Finish(call, {grpc::StatusCode::NOT_FOUND, "there is no such service"});
-    }
-    call.stream.WriteAndFinish(ToBuffer(HealthReply(health)), {}, grpc::Status::OK,
-                               Then(call, &Impl::Rest));
+    if (reflects) return call.stream.Write(ToBuffer(Reflect(question)), Then(call, &Impl::Read));
+    Tell(call);
   }
 
-  // Tells a Watch of a change.
+  // Answers a Check, or tells a Watch of a change.
   void Tell(Call& call) {
-    if (call.method != Method::kWatch || call.finishing) return;
-    const Health health = HealthOf(call.service, leading_);
-    if (std::exchange(call.told, health) == health) return;
-    call.stream.Write(ToBuffer(HealthReply(health)), Then(call, &Impl::Rest));
+    if (call.method == Method::kReflect || call.finishing) return;
+    const Health health = HealthOf(call.service.value());
+    if (health == call.told.value()) return;
+    call.told.set_value(health);
+    if (call.method == Method::kWatch) {
+      return call.stream.Write(ToBuffer(call.told), Then(call, &Impl::Rest));
+    }
+    if (health == kUnknownService) {
+      return Finish(call, {grpc::StatusCode::NOT_FOUND, "there is no such service"});
+    }
+    call.finishing = true;
+    call.stream.WriteAndFinish(ToBuffer(call.told), {}, grpc::Status::OK, Then(call, &Impl::Rest));
+  }
+
+  Health HealthOf(const std::string& service) const {
+    if (service == kCoordinatorService) return leading_ ? kServing : kNotServing;
+    return service.empty() || service == kHealthService ? kServing : kUnknownService;
   }
 
   void Finish(Call& call, const grpc::Status& status) {

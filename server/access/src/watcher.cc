@@ -1,7 +1,6 @@
 #include "watcher.h"
 
 #include <algorithm>
-#include <chrono>
 #include <utility>
 
 namespace gradcoord::access {
@@ -9,12 +8,12 @@ namespace {
 
 using credentials::File;
 
-constexpr std::chrono::milliseconds kInterval(250);
+constexpr absl::Duration kInterval = absl::Milliseconds(250);
 
 absl::StatusOr<std::vector<File>> Read(const std::vector<Watcher::Path>& paths) {
   std::vector<File> files;
   for (const auto& [what, path] : paths) {
-    absl::StatusOr<File> file = credentials::ReadFile(what, path);
+    absl::StatusOr<File> file = ReadFile(what, path, credentials::Pipes::kAllowed);
     if (!file.ok()) return file.status();
     files.push_back(*std::move(file));
   }
@@ -24,20 +23,15 @@ absl::StatusOr<std::vector<File>> Read(const std::vector<Watcher::Path>& paths) 
 }  // namespace
 
 Watcher::~Watcher() {
-  if (!thread_.joinable()) return;
-  {
-    const std::lock_guard lock(mutex_);
-    stop_ = true;
-  }
-  stopped_.notify_all();
-  thread_.join();
+  stop_.Notify();
+  if (thread_.joinable()) thread_.join();
 }
 
 absl::Status Watcher::Add(std::vector<Path> paths, std::string kept, Load load) {
   const absl::StatusOr<std::vector<File>> files = Read(paths);
   if (!files.ok()) return files.status();
   if (absl::Status status = load(*files); !status.ok()) return status;
-  if (std::all_of(files->begin(), files->end(), [](const File& file) { return file.regular; })) {
+  if (std::ranges::all_of(*files, &File::regular)) {
     sets_.push_back({std::move(paths), std::move(kept), std::move(load), *files, files});
   }
   return absl::OkStatus();
@@ -46,12 +40,9 @@ absl::Status Watcher::Add(std::vector<Path> paths, std::string kept, Load load) 
 void Watcher::Start(std::function<void()> also) {
   if (sets_.empty()) return;
   thread_ = std::thread([this, also = std::move(also)] {
-    std::unique_lock lock(mutex_);
-    while (!stopped_.wait_for(lock, kInterval, [&] { return stop_; })) {
-      lock.unlock();
+    while (!stop_.WaitForNotificationWithTimeout(kInterval)) {
       for (Set& set : sets_) Look(set);
       also();
-      lock.lock();
     }
   });
 }

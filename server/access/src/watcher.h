@@ -1,13 +1,12 @@
 #pragma once
 
-#include <condition_variable>
 #include <functional>
-#include <mutex>
 #include <string>
 #include <thread>
 #include <vector>
 
 #include "absl/status/status.h"
+#include "absl/synchronization/notification.h"
 #include "gradcoord/access/gate.h"
 #include "gradcoord/credentials/file.h"
 
@@ -49,9 +48,7 @@ class Watcher {
 
   Gate::Log log_;
   std::vector<Set> sets_;
-  std::mutex mutex_;
-  std::condition_variable stopped_;
-  bool stop_ = false;
+  absl::Notification stop_;
   std::thread thread_;
 };
 

@@ -1,25 +1,19 @@
 #include "api_client.h"
 
-#include <fcntl.h>
 #include <httplib.h>
 #include <openssl/ssl.h>
-#include <unistd.h>
 
-#include <cerrno>
-#include <system_error>
 #include <utility>
 
 #include "absl/strings/match.h"
-#include "gradcoord/core/descriptor.h"
 #include "gradcoord/core/limits.h"
 #include "gradcoord/core/text.h"
 #include "gradcoord/core/token.h"
 #include "gradcoord/core/version.h"
+#include "gradcoord/credentials/file.h"
 
 namespace gradcoord::server::kubernetes {
 namespace {
-
-constexpr size_t kCredentialBytes = size_t{1} << 20;
 
 // Later releases of httplib serve several TLS libraries, and have dropped OpenSSL's accessors.
 SSL_CTX* ContextOf(const auto& client) {
@@ -65,23 +59,10 @@ std::string TextAt(const Json& object, const std::string& pointer) {
 }
 
 absl::StatusOr<std::string> ReadCredential(const std::string& folder, const std::string& file) {
-  const std::string path = folder + "/" + file;
-  const auto failure = [&](const std::string& why) {
-    return absl::FailedPreconditionError("the service account's file " + Quote(path) + " " + why);
-  };
-  const Descriptor source(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
-  std::string text;
-  char block[4096];
-  ssize_t count = -1;
-  while (source.is_open() && (count = read(source.get(), block, sizeof block)) > 0) {
-    text.append(block, static_cast<size_t>(count));
-    if (text.size() > kCredentialBytes) return failure("is larger than 1 MiB");
-  }
-  if (count < 0) return failure("cannot be read: " + std::generic_category().message(errno));
-  const std::string_view content =
-      Trim(std::string_view{text}.substr(text.starts_with("\xEF\xBB\xBF") ? 3 : 0));
-  if (content.empty()) return failure("is empty");
-  return std::string(content);
+  const auto read = credentials::ReadFile("service account's file", folder + "/" + file);
+  if (!read.ok()) return absl::FailedPreconditionError(read.status().message());
+  if (Trim(read->text).empty()) return absl::FailedPreconditionError(read->name + " is empty");
+  return std::string(Trim(read->text));
 }
 
 ApiClient::ApiClient(Address server, std::string credentials, std::chrono::seconds timeout)
@@ -129,8 +110,9 @@ absl::StatusOr<Json> ApiClient::Exchange(const Call& call) {
   httplib::Request request;
   request.method = call.method;
   // The server gives up when we do, so that a write does not land long after.
-  request.path = call.path + "?timeout=" + std::to_string(timeout_.count()) + "s" +
-                 (call.query.empty() ? "" : "&" + call.query);
+  httplib::Params query(call.query.begin(), call.query.end());
+  query.emplace("timeout", std::to_string(timeout_.count()) + "s");
+  request.path = httplib::append_query_params(call.path, query);
   request.headers = {{"Authorization", "Bearer " + *token},
                      {"Accept", "application/json"},
                      {"User-Agent", std::string("gradcoord/").append(Version())}};

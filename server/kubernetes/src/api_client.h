@@ -1,6 +1,7 @@
 #pragma once
 
 #include <chrono>
+#include <map>
 #include <memory>
 #include <nlohmann/json.hpp>
 #include <string>
@@ -26,8 +27,8 @@ struct Call {
   std::string what;  // Completes "cannot ...", as in: read the Lease "a/b".
   std::string method;
   std::string path;
-  std::string query;
   Json body;
+  std::map<std::string, std::string> query;
 };
 
 // One connection to the API server, for one thread. The token is read for every call, and the

@@ -1,12 +1,10 @@
 #include "gradcoord/server/kubernetes_store.h"
 
-#include <algorithm>
 #include <chrono>
 #include <cstdlib>
 #include <utility>
 
 #include "absl/strings/ascii.h"
-#include "absl/strings/escaping.h"
 #include "api_client.h"
 #include "gradcoord/core/text.h"
 #include "objects.h"
@@ -18,30 +16,17 @@ namespace {
 // A renewal that hangs must leave time for another, within the default lease.
 constexpr std::chrono::seconds kLeaseTimeout(2);
 constexpr std::chrono::seconds kJobTimeout(5);
-constexpr int kPageItems = 32;  // Each may hold a megabyte.
+constexpr char kPageItems[] = "32";  // Each may hold a megabyte.
 constexpr size_t kLabelBytes = 63;
 
 absl::Status CheckLabel(const std::string& what, const std::string& name) {
-  const auto allowed = [](unsigned char c) {
-    return absl::ascii_islower(c) || absl::ascii_isdigit(c) || c == '-';
-  };
   if (!name.empty() && name.size() <= kLabelBytes && name.front() != '-' && name.back() != '-' &&
-      std::all_of(name.begin(), name.end(), allowed)) {
+      name.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789-") == std::string::npos) {
     return absl::OkStatus();
   }
   return absl::InvalidArgumentError(
       what + " " + Quote(name) +
       " must be 1 to 63 lower-case letters, digits and hyphens, with no hyphen at either end");
-}
-
-std::string UrlEscape(std::string_view text) {
-  std::string escaped;
-  for (const char c : text) {
-    escaped += absl::ascii_isalnum(static_cast<unsigned char>(c))
-                   ? std::string(1, c)
-                   : "%" + absl::BytesToHexString({&c, 1});
-  }
-  return escaped;
 }
 
 absl::StatusOr<Address> FindApiServer() {
@@ -80,16 +65,16 @@ class Collection {
   }
 
   absl::StatusOr<Json> ReadPage(const std::string& selector, const std::string& position) {
-    return api_.Send({"list the " + kind_ + "s of namespace " + Quote(space_), "GET", path_,
-                      "labelSelector=" + UrlEscape(selector) + "&limit=" +
-                          std::to_string(kPageItems) + "&continue=" + UrlEscape(position)});
+    Call call = {"list the " + kind_ + "s of namespace " + Quote(space_), "GET", path_};
+    call.query = {{"labelSelector", selector}, {"limit", kPageItems}, {"continue", position}};
+    return api_.Send(call);
   }
 
   absl::StatusOr<StoreVersion> Swap(const Json& object, const StoreVersion& version) {
     const std::string name = TextAt(object, "/metadata/name");
-    const absl::StatusOr<Json> stored = api_.Send(
-        version.empty() ? Call{"create " + Describe(name), "POST", path_, "", object}
-                        : Call{"update " + Describe(name), "PUT", PathOf(name), "", object});
+    const absl::StatusOr<Json> stored =
+        api_.Send(version.empty() ? Call{"create " + Describe(name), "POST", path_, object}
+                                  : Call{"update " + Describe(name), "PUT", PathOf(name), object});
     if (stored.ok()) return VersionOf(*stored);
     return version.empty() ? stored.status() : GoneIsChanged(stored.status());
   }
@@ -102,7 +87,7 @@ class Collection {
       return absl::AbortedError("cannot " + what + ": another writer came first");
     }
     const Json options = {{"preconditions", Preconditions(version)}};
-    return GoneIsChanged(api_.Send({what, "DELETE", PathOf(name), "", options}).status());
+    return GoneIsChanged(api_.Send({what, "DELETE", PathOf(name), options}).status());
   }
 
   // Puts the name of `object` before the words of an error about it.

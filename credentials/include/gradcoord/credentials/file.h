@@ -22,7 +22,11 @@ struct File {
   bool operator==(const File&) const = default;
 };
 
+// Opening a pipe a second time would wait for ever, so only a caller that will not may allow one.
+enum class Pipes { kRefused, kAllowed };
+
 // Reads UTF-8 text, and drops a byte-order mark. `what` is "TLS key", say.
-absl::StatusOr<File> ReadFile(std::string_view what, const std::string& path);
+absl::StatusOr<File> ReadFile(std::string_view what, const std::string& path,
+                              Pipes pipes = Pipes::kRefused);
 
 }  // namespace gradcoord::credentials

@@ -1,9 +1,13 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
+#include <ctime>
 #include <functional>
+#include <map>
 #include <memory>
-#include <optional>
+#include <mutex>
+#include <set>
 #include <string>
 #include <string_view>
 
@@ -13,9 +17,16 @@
 struct ssl_ctx_st;  // OpenSSL's SSL_CTX.
 struct ssl_st;      // OpenSSL's SSL.
 
+namespace gradcoord::credentials {
+struct Certificates;
+struct File;
+struct KeyPair;
+}  // namespace gradcoord::credentials
+
 namespace gradcoord::access {
 
 struct TokenRule;
+class Watcher;
 
 // What an admitted caller may do. Cheap to copy. A default one allows every job.
 class Pass {
@@ -31,10 +42,12 @@ class Pass {
   std::shared_ptr<const TokenRule> rule_;
 };
 
-// A certificate chain and its key, as PEM. They match.
-struct Identity {
-  std::string chain;
-  std::string key;
+// The newest good ones. Each is null if the options name no such file.
+struct TlsFiles {
+  std::shared_ptr<const credentials::KeyPair> pair;
+  std::shared_ptr<const credentials::Certificates> client_ca;
+
+  bool operator==(const TlsFiles&) const = default;
 };
 
 // Decides who is let in. A thread of its own reads the files again as they change, so no call
@@ -49,29 +62,25 @@ class Gate {
   static absl::StatusOr<std::shared_ptr<Gate>> Open(const Options& options, Log log = {});
   ~Gate();
 
-  bool tls() const;
-  bool wants_token() const;
-  bool wants_certificate() const;
+  bool tls() const { return !options_.tls_cert.empty(); }
+  bool wants_token() const { return !options_.token.empty() || !options_.token_file.empty(); }
+  bool wants_certificate() const { return !options_.tls_client_ca.empty(); }
 
   // A pass, or UNAUTHENTICATED with the reason. `authorization` is the header's value, "Bearer
   // TOKEN", or empty if there is none. It does not look at certificates.
   absl::StatusOr<Pass> Admit(std::string_view authorization) const;
 
-  // OK, or UNAUTHENTICATED with the reason. `chain` is the PEM that the caller showed in its
-  // handshake, its own certificate first, or empty.
-  absl::Status CheckCertificate(std::string_view chain) const;
+  // If wants_certificate(): OK, or UNAUTHENTICATED with the reason. `chain` is the PEM that the
+  // caller showed in its handshake, its own certificate first, or empty.
+  absl::Status CheckCertificate(const std::string& chain) const;
 
   // Grows whenever the tokens change. Passes given before that should then be renewed.
-  uint64_t generation() const;
+  uint64_t generation() const { return generation_; }
 
   // The same token's pass by today's file, or UNAUTHENTICATED if it is no longer there.
   absl::StatusOr<Pass> Renew(const Pass& pass) const;
 
-  // The newest good pair; null without TLS.
-  std::shared_ptr<const Identity> identity() const;
-
-  // The newest good client CA, as PEM; null without one.
-  std::shared_ptr<const std::string> client_ca() const;
+  TlsFiles tls_files() const;
 
   // For an HTTPS server, if tls(): each handshake shows the newest pair. A caller's certificate is
   // asked for only if there are no tokens, and is never required, so probes and browsers get in.
@@ -83,9 +92,26 @@ class Gate {
   absl::StatusOr<Pass> AdmitHttp(std::string_view authorization, const ssl_st* connection) const;
 
  private:
-  class Impl;
-  explicit Gate(std::unique_ptr<Impl> impl);
-  std::unique_ptr<Impl> impl_;
+  explicit Gate(Options options);
+
+  absl::Status Start(const Log& log);
+  absl::Status LoadTokens(const credentials::File* file);
+  absl::Status LoadPair(const credentials::File& certificate, const credentials::File& key);
+  absl::Status LoadClientCa(const credentials::File& file);
+  absl::StatusOr<Pass> Find(const std::string& digest, const char* refusal) const;
+
+  Options options_;
+  std::atomic<uint64_t> generation_ = 0;
+
+  mutable std::mutex mutex_;                                       // For the next four.
+  std::map<std::string, std::shared_ptr<const TokenRule>> rules_;  // By digest.
+  TlsFiles tls_files_;
+  // The digests of the chains that have passed in this second. A job's ranks tend to show one
+  // certificate at one time, and checking it takes a millisecond.
+  mutable std::set<std::string> passed_;
+  mutable std::time_t second_ = 0;
+
+  std::unique_ptr<Watcher> watcher_;  // Last, so that its thread stops first.
 };
 
 }  // namespace gradcoord::access
