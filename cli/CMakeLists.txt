@@ -13,7 +13,6 @@ target_link_libraries(gradcoord_cli_text
 add_executable(gradcoord
   src/arguments.cc
   src/coordinator.cc
-  src/log_queue.cc
   src/logging.cc
   src/main.cc
   src/messages.cc

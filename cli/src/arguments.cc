@@ -11,6 +11,9 @@
 #include "gradcoord/core/version.h"
 #include "gradcoord/flags/values.h"
 #include "messages.h"
+#include "run/run.h"
+#include "serve.h"
+#include "status/status.h"
 
 namespace gradcoord::cli {
 namespace {
@@ -26,6 +29,7 @@ constexpr size_t kMessageBytes = 600;
 constexpr std::array<std::string_view, 3> kLogLevels = {"info", "warn", "off"};
 constexpr std::array<std::string_view, 2> kLogFormats = {"text", "json"};
 
+// Flags that are added after this and the next two fall in their last group of the help.
 void AddCoordinator(CLI::App& app, CoordinatorOptions& options) {
   AddAddress(app, "--listen", options.listen, "Where workers connect; port 0 picks a free one");
   AddAddress(app, "--http", options.http, "Serve metrics, probes and the status page here");
@@ -34,66 +38,60 @@ void AddCoordinator(CLI::App& app, CoordinatorOptions& options) {
   AddChoice(app, "--log-level", "LEVEL", options.log_level, kLogLevels);
 
   server::Config& config = options.config;
-  for (CLI::Option* timer : {
-           AddDuration(app, "--grace", config.grace, Time::zero(),
-                       "How long a closed stream has to come back"),
-           AddDuration(app, "--silence-timeout", config.silence_timeout, kShortestTimer,
-                       "Give up on a rank that sends nothing this long"),
-           AddDuration(app, "--stall-warning", config.stall_warning, kShortestTimer,
-                       "Warn of a live rank that others wait on this long"),
-           AddDuration(app, "--stall-timeout", config.stall_timeout, kShortestTimer,
-                       "Fail a round that waits this long on a live rank"),
-           AddDuration(app, "--settle", config.settle, Time::zero(),
-                       "How long a failing round waits to hear from the rest"),
-           AddDuration(app, "--gather", config.gather, Time::zero(),
-                       "How long a new elastic job waits for one more worker"),
-           AddDuration(app, "--abandon-timeout", config.abandon_timeout, kShortestTimer,
-                       "Forget a job that nobody comes back to for this long"),
-       }) {
-    timer->group("Coordinator timers (500ms, 10s, 10m, 1h)");
-  }
-  for (CLI::Option* limit : {
-           AddCount(app, "--max-jobs", config.max_jobs, kLargestCount, "Jobs at one time"),
-           AddCount(app, "--max-ranks", config.max_ranks, kLargestCount, "Ranks over all jobs"),
-           AddSize(app, "--max-job-bytes", config.max_job_bytes, "Memory held for one job"),
-           AddSize(app, "--max-bytes", config.max_bytes, "Memory held for all jobs"),
-           AddCount(app, "--threads", options.threads, kMaxThreads,
-                    "Threads that serve workers, one for each 256"),
-       }) {
-    limit->group("Coordinator limits");
-  }
+  app.option_defaults()->group("Coordinator timers (500ms, 10s, 10m, 1h)");
+  AddDuration(app, "--grace", config.grace, Time::zero(),
+              "How long a closed stream has to come back");
+  AddDuration(app, "--silence-timeout", config.silence_timeout, kShortestTimer,
+              "Give up on a rank that sends nothing this long");
+  AddDuration(app, "--stall-warning", config.stall_warning, kShortestTimer,
+              "Warn of a live rank that others wait on this long");
+  AddDuration(app, "--stall-timeout", config.stall_timeout, kShortestTimer,
+              "Fail a round that waits this long on a live rank");
+  AddDuration(app, "--settle", config.settle, Time::zero(),
+              "How long a failing round waits to hear from the rest");
+  AddDuration(app, "--gather", config.gather, Time::zero(),
+              "How long a new elastic job waits for one more worker");
+  AddDuration(app, "--abandon-timeout", config.abandon_timeout, kShortestTimer,
+              "Forget a job that nobody comes back to for this long");
+
+  app.option_defaults()->group("Coordinator limits");
+  AddCount(app, "--max-jobs", config.max_jobs, kLargestCount, "Jobs at one time");
+  AddCount(app, "--max-ranks", config.max_ranks, kLargestCount, "Ranks over all jobs");
+  AddSize(app, "--max-job-bytes", config.max_job_bytes, "Memory held for one job");
+  AddSize(app, "--max-bytes", config.max_bytes, "Memory held for all jobs");
+  AddCount(app, "--threads", options.threads, kMaxThreads,
+           "Threads that serve workers, one for each 256");
 }
 
 void AddStore(CLI::App& app, CoordinatorOptions& options) {
   server::KubernetesStoreOptions& kubernetes = options.kubernetes;
-  for (CLI::Option* flag : {
-           AddText(app, "--state-dir", "DIR", options.state_dir, "Keep jobs in this directory"),
-           AddText(app, "--kubernetes-store", "NAME", kubernetes.name,
-                   "Keep them in the Kubernetes API, under this name"),
-           AddText(app, "--kubernetes-namespace", "NAME", kubernetes.kubernetes_namespace,
-                   "Its namespace; by default the pod's"),
-           AddText(app, "--kubernetes-credentials", "DIR", kubernetes.credentials,
-                   "Holds token, ca.crt and namespace; by default the pod's"),
-           AddAddress(app, "--advertise", options.advertise,
-                      "Where standbys send workers to reach this coordinator"),
-           AddDuration(app, "--lease-duration", options.lease_duration, kShortestLease,
-                       "Replace a leader that is silent this long"),
-       }) {
-    flag->group("Store, for restarts and standbys");
-  }
+  app.option_defaults()->group("Store, for restarts and standbys");
+  AddText(app, "--state-dir", "DIR", options.state_dir, "Keep jobs in this directory");
+  AddText(app, "--kubernetes-store", "NAME", kubernetes.name,
+          "Keep them in the Kubernetes API, under this name")
+      ->excludes("--state-dir");
+  AddText(app, "--kubernetes-namespace", "NAME", kubernetes.kubernetes_namespace,
+          "Its namespace; by default the pod's")
+      ->needs("--kubernetes-store");
+  AddText(app, "--kubernetes-credentials", "DIR", kubernetes.credentials,
+          "Holds token, ca.crt and namespace; by default the pod's")
+      ->needs("--kubernetes-store");
+  AddAddress(app, "--advertise", options.advertise,
+             "Where standbys send workers to reach this coordinator");
+  AddDuration(app, "--lease-duration", options.lease_duration, kShortestLease,
+              "Replace a leader that is silent this long");
 }
 
 void AddAccess(CLI::App& app, access::Options& options) {
-  for (CLI::Option* flag : {
-           AddText(app, "--token-file", "FILE", options.token_file,
-                   "Callers need one of its tokens, one a line"),
-           AddText(app, "--tls-cert", "FILE", options.tls_cert, "Speak TLS, with this PEM chain"),
-           AddText(app, "--tls-key", "FILE", options.tls_key, "Its private key"),
-           AddText(app, "--tls-client-ca", "FILE", options.tls_client_ca,
-                   "Callers need a certificate that this CA signed"),
-       }) {
-    flag->group("Access");
-  }
+  app.option_defaults()->group("Access");
+  AddText(app, "--token-file", "FILE", options.token_file,
+          "Callers need one of its tokens, one a line");
+  AddText(app, "--tls-cert", "FILE", options.tls_cert, "Speak TLS, with this PEM chain");
+  AddText(app, "--tls-key", "FILE", options.tls_key, "Its private key")->needs("--tls-cert");
+  app.get_option("--tls-cert")->needs("--tls-key");
+  AddText(app, "--tls-client-ca", "FILE", options.tls_client_ca,
+          "Callers need a certificate that this CA signed")
+      ->needs("--tls-cert");
 }
 
 void AddVersion(CLI::App& app) {
@@ -109,14 +107,14 @@ CLI::App& AddCommand(CLI::App& app, const std::string& name, const std::string& 
   return command;
 }
 
-CLI::App& AddServe(CLI::App& app, ServeOptions& options) {
+CLI::App& AddServe(CLI::App& app, CoordinatorOptions& options) {
   CLI::App& serve = AddCommand(app, "serve", "Serve as the coordinator of any number of jobs",
                                "Workers find it through GRADCOORD_ADDRESS. It stops on SIGINT or "
                                "SIGTERM.\n\nExample:\n  gradcoord serve --listen 127.0.0.1:7411");
-  AddCoordinator(serve, options.coordinator);
-  AddChoice(serve, "--log-format", "FORMAT", options.coordinator.log_format, kLogFormats);
-  AddStore(serve, options.coordinator);
-  AddAccess(serve, options.coordinator.access);
+  AddChoice(serve, "--log-format", "FORMAT", options.log_format, kLogFormats);
+  AddCoordinator(serve, options);
+  AddStore(serve, options);
+  AddAccess(serve, options.access);
   return serve;
 }
 
@@ -149,6 +147,12 @@ CLI::App& AddRun(CLI::App& app, RunOptions& options) {
   return run;
 }
 
+// A lone address with port 0 passes, for FetchStatus to explain.
+std::optional<std::string> CheckAddresses(const std::string& text) {
+  std::vector<Address> addresses;
+  return ParseAddress(text) ? std::nullopt : ParseAddresses(text, addresses);
+}
+
 CLI::App& AddStatus(CLI::App& app, StatusOptions& options) {
   CLI::App& status =
       AddCommand(app, "status", "Show a coordinator's jobs, and who waits on whom",
@@ -159,8 +163,7 @@ CLI::App& AddStatus(CLI::App& app, StatusOptions& options) {
   if (inherited != nullptr && !Trim(inherited).empty()) options.address = Trim(inherited);
   const auto read = [&options](const std::string& text) {
     options.address = Trim(text);
-    std::vector<Address> addresses;
-    return ParseAddress(text) || !ParseAddresses(text, addresses);
+    return !CheckAddresses(text).has_value();
   };
   AddValue(status, "--address", "HOST:PORT",
            "The coordinator, or several; GRADCOORD_ADDRESS if set",
@@ -172,7 +175,7 @@ CLI::App& AddStatus(CLI::App& app, StatusOptions& options) {
   return status;
 }
 
-// CLI11 reports through exceptions. They end in ParseArguments.
+// CLI11 reports through exceptions. They end in RunCommandLine.
 [[noreturn]] void Refuse(const std::string& message) { throw CLI::ValidationError(message); }
 
 [[noreturn]] void RefuseStray(const std::string& word) {
@@ -180,23 +183,10 @@ CLI::App& AddStatus(CLI::App& app, StatusOptions& options) {
 }
 
 void CheckServe(const CLI::App& serve) {
-  const auto given = [&](const std::string& flag) { return serve.count(flag) > 0; };
-  if (given("--state-dir") && given("--kubernetes-store")) {
-    Refuse("give --state-dir or --kubernetes-store, but not both");
-  }
+  if (serve.count("--state-dir") + serve.count("--kubernetes-store") > 0) return;
   // Or the user would count on a failover that cannot happen.
   for (const std::string flag : {"--advertise", "--lease-duration"}) {
-    if (given(flag) && !given("--state-dir") && !given("--kubernetes-store")) {
-      Refuse(flag + " needs --state-dir or --kubernetes-store");
-    }
-  }
-  for (const auto& [flag, needed] : std::initializer_list<std::pair<const char*, const char*>>{
-           {"--kubernetes-namespace", "--kubernetes-store"},
-           {"--kubernetes-credentials", "--kubernetes-store"},
-           {"--tls-cert", "--tls-key"},
-           {"--tls-key", "--tls-cert"},
-           {"--tls-client-ca", "--tls-cert"}}) {
-    if (given(flag) && !given(needed)) Refuse(std::string(flag) + " needs " + needed);
+    if (serve.count(flag) > 0) Refuse(flag + " needs --state-dir or --kubernetes-store");
   }
 }
 
@@ -222,7 +212,7 @@ void CompleteRun(RunOptions& options, const std::vector<std::string>& loose,
 
 }  // namespace
 
-Invocation ParseArguments(int argc, char** argv) {
+int RunCommandLine(int argc, char** argv) {
   CLI::App app("Coordinates the global scalars of distributed training: norm, loss and weight.",
                "gradcoord");
   app.get_formatter()->column_width(kHelpColumn);
@@ -230,7 +220,7 @@ Invocation ParseArguments(int argc, char** argv) {
   app.require_subcommand(0, 1)->allow_extras();
   app.footer("See gradcoord COMMAND --help for a command's options.");
   AddVersion(app);
-  ServeOptions serve_options;
+  CoordinatorOptions serve_options;
   RunOptions run_options;
   StatusOptions status_options;
   const CLI::App& serve = AddServe(app, serve_options);
@@ -249,32 +239,25 @@ Invocation ParseArguments(int argc, char** argv) {
              "; the commands are serve, run and status");
     }
     if (!stray.empty()) RefuseStray(stray[0]);
-    if (run.parsed()) {
-      CompleteRun(run_options, run.remaining(), rest);
-      return run_options;
-    }
-    if (rest.size() > 1) RefuseStray(rest[1]);
-    if (serve.parsed()) {
-      CheckServe(serve);
-      return serve_options;
-    }
-    // The flag was checked when it was read, so this came from the environment.
-    std::vector<Address> addresses;
-    if (const auto problem = ParseAddresses(status_options.address, addresses);
-        problem && !ParseAddress(status_options.address)) {
+    if (!run.parsed() && rest.size() > 1) RefuseStray(rest[1]);
+    if (serve.parsed()) CheckServe(serve);
+    if (run.parsed()) CompleteRun(run_options, run.remaining(), rest);
+    // The flag was checked when it was read, so a bad address came from the environment.
+    if (const auto problem = CheckAddresses(status_options.address); problem && status.parsed()) {
       Refuse("GRADCOORD_ADDRESS: " + *problem);
     }
-    return status_options;
   } catch (const CLI::Success& request) {
-    return Exit{app.exit(request)};
+    return app.exit(request);
   } catch (const CLI::ParseError& error) {
     std::string help = "gradcoord";
     for (const CLI::App* command : {&serve, &run, &status}) {
       if (command->parsed()) help += " " + command->get_name();
     }
     Say(Printable(error.what(), kMessageBytes) + " (see " + help + " --help)");
-    return Exit{kExitUsage};
+    return kExitUsage;
   }
+  if (serve.parsed()) return Serve(serve_options);
+  return run.parsed() ? Run(run_options) : ShowStatus(status_options);
 }
 
 }  // namespace gradcoord::cli

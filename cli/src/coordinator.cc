@@ -16,9 +16,9 @@
 #include "gradcoord/access/gate.h"
 #include "gradcoord/core/address.h"
 #include "gradcoord/core/network.h"
-#include "gradcoord/observe/http_server.h"
+#include "gradcoord/core/socket_address.h"
 #include "gradcoord/server/directory_store.h"
-#include "log_queue.h"
+#include "logging.h"
 #include "messages.h"
 
 namespace gradcoord::cli {
@@ -34,23 +34,8 @@ void RaiseDescriptorLimit() {
 
 // None for an unknown host, since listening on it fails with a better message.
 std::vector<std::string> IpsOf(const std::string& address) {
-  const std::string host = ParseAddress(address).value_or(Address()).host;
-  const addrinfo hints = {.ai_family = AF_UNSPEC, .ai_socktype = SOCK_STREAM};
-  addrinfo* entries = nullptr;
-  if (host.empty() || getaddrinfo(host.c_str(), nullptr, &hints, &entries) != 0) return {};
-  std::vector<std::string> ips;
-  for (const addrinfo* entry = entries; entry != nullptr; entry = entry->ai_next) {
-    std::array<char, NI_MAXHOST> ip{};
-    getnameinfo(entry->ai_addr, entry->ai_addrlen, ip.data(), ip.size(), nullptr, 0,
-                NI_NUMERICHOST);
-    ips.emplace_back(ip.data());
-  }
-  freeaddrinfo(entries);
-  return ips;
-}
-
-bool IsExposed(const std::string& address) {
-  return !std::ranges::all_of(IpsOf(address), IsLoopback);
+  const std::optional<Address> parsed = ParseAddress(address);
+  return parsed ? LookUpHost(parsed->host).ips : std::vector<std::string>();
 }
 
 // Whether it is this host's own name, short or full, and means loopback here, as on Debian.
@@ -74,10 +59,9 @@ CoordinatorOptions WidenOwnName(CoordinatorOptions options) {
     const std::string served = ParseAddress(options.listen).value_or(Address()).host;
     if (address == &options.http && served != "::" && served != "0.0.0.0") continue;
     if (!options.access.authenticates() && !options.allow_unauthenticated) {
-      Say((options.log_format == LogFormat::kText ? "warning: " : "") + *address +
-              " is a loopback address on this host, so no other host can reach it. With "
-              "authentication or --allow-unauthenticated, they could.",
-          "warning");
+      Warn(*address +
+           " is a loopback address on this host, so no other host can reach it. With "
+           "authentication or --allow-unauthenticated, they could.");
       continue;
     }
     if (address == &options.listen && options.advertise.empty()) options.advertise = *address;
@@ -87,12 +71,13 @@ CoordinatorOptions WidenOwnName(CoordinatorOptions options) {
   return options;
 }
 
-absl::Status CheckExposure(const CoordinatorOptions& options, bool takes_tokens) {
+absl::Status CheckExposure(const CoordinatorOptions& options) {
   if (options.access.authenticates()) return absl::OkStatus();
+  const bool takes_tokens = options.log_format != LogFormat::kBesideWorkers;
   for (const auto& [flag, address, harm] :
        {std::tuple("--listen ", options.listen, "join, read or disturb"),
         std::tuple("--http ", options.http, "read")}) {
-    if (!IsExposed(address)) continue;
+    if (std::ranges::all_of(IpsOf(address), IsLoopback)) continue;
     const std::string risk = flag + address +
                              " is not a loopback address, and there is no authentication: whoever "
                              "can reach it can " +
@@ -102,7 +87,7 @@ absl::Status CheckExposure(const CoordinatorOptions& options, bool takes_tokens)
           risk + (takes_tokens ? ". Give --token-file or --tls-client-ca, or" : ". Give") +
           " --allow-unauthenticated to accept that.");
     }
-    Say((options.log_format == LogFormat::kText ? "warning: " : "") + risk, "warning");
+    Warn(risk);
   }
   return absl::OkStatus();
 }
@@ -116,32 +101,27 @@ absl::StatusOr<std::unique_ptr<server::Store>> OpenStore(const CoordinatorOption
 
 }  // namespace
 
-Coordinator::Coordinator() = default;
-
 Coordinator::~Coordinator() {
   http_.reset();
   server_.reset();
-  DrainLogQueue();
+  DrainLog();
 }
 
 absl::StatusOr<std::unique_ptr<Coordinator>> Coordinator::Start(const CoordinatorOptions& given,
-                                                                LogStyle style, OnFatal on_fatal) {
-  SetUpLogging(given.log_level, style);
+                                                                OnFatal on_fatal) {
+  SetUpLogging(given.log_level, given.log_format);
   const CoordinatorOptions options = WidenOwnName(given);
   RaiseDescriptorLimit();
   std::signal(SIGPIPE, SIG_IGN);  // Jobs carry on when the log's reader goes away,
   std::signal(SIGXFSZ, SIG_IGN);  // and when a file reaches its limit.
-  if (absl::Status status = CheckExposure(options, style != LogStyle::kBesideWorkers);
-      !status.ok()) {
-    return status;
-  }
+  if (absl::Status status = CheckExposure(options); !status.ok()) return status;
   const auto gate = access::Gate::Open(options.access, Log);
   if (!gate.ok()) return gate.status();
   auto store = OpenStore(options);
   if (!store.ok()) return store.status();
   const auto monitor = options.http.empty() ? nullptr : std::make_shared<observe::Monitor>();
 
-  std::unique_ptr<Coordinator> coordinator(new Coordinator);
+  auto coordinator = std::make_unique<Coordinator>();
   auto server = server::Server::Start(options.listen, options.config,
                                       {.store = *std::move(store),
                                        .advertise = options.advertise,
@@ -162,7 +142,5 @@ absl::StatusOr<std::unique_ptr<Coordinator>> Coordinator::Start(const Coordinato
   coordinator->http_ = *std::move(http);
   return coordinator;
 }
-
-std::string Coordinator::http_address() const { return http_ ? http_->address() : ""; }
 
 }  // namespace gradcoord::cli

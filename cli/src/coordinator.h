@@ -4,13 +4,9 @@
 #include <memory>
 #include <string>
 
+#include "gradcoord/observe/http_server.h"
 #include "gradcoord/server/server.h"
-#include "logging.h"
 #include "options.h"
-
-namespace gradcoord::observe {
-class HttpServer;
-}  // namespace gradcoord::observe
 
 namespace gradcoord::cli {
 
@@ -23,15 +19,13 @@ class Coordinator {
   // Readies this process to be a coordinator, and starts one. Threads run from here on, so fork and
   // block signals first.
   static absl::StatusOr<std::unique_ptr<Coordinator>> Start(const CoordinatorOptions& given,
-                                                            LogStyle style, OnFatal on_fatal = {});
+                                                            OnFatal on_fatal = {});
   ~Coordinator();
 
   const server::Server& server() const { return *server_; }
-  std::string http_address() const;  // Empty without --http.
+  std::string http_address() const { return http_ ? http_->address() : ""; }
 
  private:
-  Coordinator();
-
   std::unique_ptr<server::Server> server_;
   std::unique_ptr<observe::HttpServer> http_;
 };

@@ -1,39 +1,69 @@
 #include "logging.h"
 
+#include <spdlog/async.h>
+#include <spdlog/details/null_mutex.h>
 #include <spdlog/sinks/base_sink.h>
 #include <spdlog/spdlog.h>
+#include <unistd.h>
 
 #include <array>
+#include <chrono>
 #include <memory>
-#include <mutex>
-#include <string>
+#include <string_view>
+#include <thread>
+#include <utility>
 
 #include "gradcoord/core/text.h"
-#include "log_queue.h"
 #include "messages.h"
 
 namespace gradcoord::cli {
 namespace {
 
+constexpr size_t kQueuedLines = 4096;
 constexpr size_t kBriefBytes = 160;
 
 // In the order of LogLevel.
 constexpr std::array kLevels = {spdlog::level::info, spdlog::level::warn, spdlog::level::off};
 
-class QueueSink : public spdlog::sinks::base_sink<std::mutex> {
+// Never destroyed, because that waits for its thread, which may be blocked in a write.
+const std::shared_ptr<spdlog::details::thread_pool>& Queue() {
+  static const auto& queue =
+      *new std::shared_ptr(std::make_shared<spdlog::details::thread_pool>(kQueuedLines, 1));
+  return queue;
+}
+
+// Not through stdio, whose lock a blocked writer would hold against the process's exit.
+void WriteAll(std::string_view text) {
+  while (!text.empty()) {
+    const ssize_t written = TEMP_FAILURE_RETRY(write(STDERR_FILENO, text.data(), text.size()));
+    if (written < 0) return;
+    text.remove_prefix(written);
+  }
+}
+
+// Only the queue's thread calls it.
+class Sink : public spdlog::sinks::base_sink<spdlog::details::null_mutex> {
  public:
-  QueueSink(LogLevel level, LogStyle style) : brief_(level != LogLevel::kInfo), style_(style) {}
+  Sink(LogLevel level, LogFormat format) : brief_(level != LogLevel::kInfo), format_(format) {}
 
  private:
-  void sink_it_(const spdlog::details::log_msg& message) override { QueueLogLine(Line(message)); }
+  void sink_it_(const spdlog::details::log_msg& message) override {
+    const size_t known = std::exchange(dropped_, Queue()->overrun_counter());
+    if (const auto count = static_cast<int64_t>(dropped_ - known); count > 0) {
+      WriteAll(MessageLine("warning", "dropped " + FormatCount(count, "line") +
+                                          " of a log that was read too slowly"));
+    }
+    WriteAll(Line(message));
+  }
   void flush_() override {}
 
   std::string Line(const spdlog::details::log_msg& message) {
     const std::string text(message.payload.data(), message.payload.size());
-    if (style_ == LogStyle::kJson) {
-      return MessageLine(message.level == spdlog::level::info ? "info" : "warning", text);
+    if (format_ == LogFormat::kJson) {
+      const char* const level = message.level == spdlog::level::info ? "info" : "warning";
+      return MessageLine(level, text, message.time);
     }
-    if (style_ == LogStyle::kBesideWorkers) {
+    if (format_ == LogFormat::kBesideWorkers) {
       return LineStart() + ("coordinator: " + (brief_ ? Printable(text, kBriefBytes) : text)) +
              "\n";
     }
@@ -43,15 +73,17 @@ class QueueSink : public spdlog::sinks::base_sink<std::mutex> {
   }
 
   const bool brief_;
-  const LogStyle style_;
+  const LogFormat format_;
+  size_t dropped_ = 0;
 };
 
 }  // namespace
 
-void SetUpLogging(LogLevel level, LogStyle style) {
-  if (style == LogStyle::kJson) UseJsonLines();
-  auto logger =
-      std::make_shared<spdlog::logger>("gradcoord", std::make_shared<QueueSink>(level, style));
+void SetUpLogging(LogLevel level, LogFormat format) {
+  if (format == LogFormat::kJson) UseJsonLines();
+  auto logger = std::make_shared<spdlog::async_logger>(
+      "gradcoord", std::make_shared<Sink>(level, format), Queue(),
+      spdlog::async_overflow_policy::overrun_oldest);
   logger->set_level(kLevels[static_cast<size_t>(level)]);
   logger->set_pattern("%Y-%m-%d %H:%M:%S.%e %l %v");
   spdlog::set_default_logger(std::move(logger));
@@ -60,6 +92,14 @@ void SetUpLogging(LogLevel level, LogStyle style) {
 void Log(bool warning, const std::string& text) {
   spdlog::default_logger_raw()->log(warning ? spdlog::level::warn : spdlog::level::info,
                                     spdlog::string_view_t(text));
+}
+
+void DrainLog() {
+  // This queues a mark, which the thread takes only once it has written all the lines before it.
+  spdlog::default_logger_raw()->flush();
+  for (int waited_ms = 0; Queue()->queue_size() > 0 && waited_ms < 1000; ++waited_ms) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
 }
 
 }  // namespace gradcoord::cli

@@ -4,19 +4,17 @@
 
 #include "options.h"
 
-// The coordinator's log. The main thread sets it up once, and then any thread may add to it.
+// The coordinator's log. The main thread sets it up once, and then any thread may add to it without
+// ever waiting for the reader: the coordinator's serves every job.
 namespace gradcoord::cli {
 
-enum class LogStyle {
-  kService,        // Whole messages, with the date and time.
-  kJson,           // The same, as an object a line.
-  kBesideWorkers,  // Cut short unless more was asked for, since workers get them whole.
-};
+// Sends spdlog's default logger to standard error. If the reader falls too far behind, the oldest
+// lines are dropped, and a count takes their place.
+void SetUpLogging(LogLevel level, LogFormat format);
 
-// Sends the coordinator's log to standard error. Call DrainLogQueue before the process ends.
-void SetUpLogging(LogLevel level, LogStyle style);
-
-// Adds a line to that log.
 void Log(bool warning, const std::string& text);
+
+// Waits until the log is written, or for a second if nothing reads it.
+void DrainLog();
 
 }  // namespace gradcoord::cli

@@ -7,7 +7,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "absl/time/clock.h"
+#include "absl/time/time.h"
 
 namespace gradcoord::cli {
 namespace {
@@ -20,18 +20,21 @@ const char* LineStart() { return isatty(STDERR_FILENO) != 0 ? "\r\x1b[K" : ""; }
 
 void UseJsonLines() { json_lines = true; }
 
-std::string MessageLine(std::string_view level, const std::string& message) {
+std::string MessageLine(std::string_view level, const std::string& message,
+                        std::chrono::system_clock::time_point time) {
   if (!json_lines) return LineStart() + ("gradcoord: " + message) + "\n";
   using Json = nlohmann::ordered_json;
-  const Json line = {
-      {"time", absl::FormatTime("%Y-%m-%dT%H:%M:%E3SZ", absl::Now(), absl::UTCTimeZone())},
-      {"level", level},
-      {"message", message}};
+  const Json line = {{"time", absl::FormatTime("%Y-%m-%dT%H:%M:%E3SZ", absl::FromChrono(time),
+                                               absl::UTCTimeZone())},
+                     {"level", level},
+                     {"message", message}};
   return line.dump(-1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace) + "\n";
 }
 
-void Say(const std::string& message, std::string_view level) {
-  std::fputs(MessageLine(level, message).c_str(), stderr);
+void Say(const std::string& message) { std::fputs(MessageLine("error", message).c_str(), stderr); }
+
+void Warn(const std::string& message) {
+  std::fputs(MessageLine("warning", (json_lines ? "" : "warning: ") + message).c_str(), stderr);
 }
 
 int Fail(const absl::Status& status) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <string>
 #include <string_view>
 
@@ -19,11 +20,14 @@ const char* LineStart();
 void UseJsonLines();
 
 // "gradcoord: " and `message`, or the JSON, with a line end.
-std::string MessageLine(std::string_view level, const std::string& message);
+std::string MessageLine(
+    std::string_view level, const std::string& message,
+    std::chrono::system_clock::time_point time = std::chrono::system_clock::now());
 
 // Writes that to standard error in one piece, so that workers that share the stream cannot split
 // it.
-void Say(const std::string& message, std::string_view level = "error");
+void Say(const std::string& message);
+void Warn(const std::string& message);
 
 // Says what is wrong, and returns kExitFailure.
 int Fail(const absl::Status& status);

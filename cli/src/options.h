@@ -20,16 +20,20 @@ inline constexpr int kMaxLocalWorkers = 1024;
 inline constexpr size_t kMaxThreads = 64;
 
 enum class LogLevel { kInfo, kWarn, kOff };
-enum class LogFormat { kText, kJson };
+enum class LogFormat {
+  kText,           // Whole messages, with the date and time.
+  kJson,           // The same, as an object a line.
+  kBesideWorkers,  // For `run`: cut short unless more was asked for, since workers get them whole.
+};
 
 // The cores that this process may use, up to the number that the server's lock leaves work for.
 inline size_t DefaultThreads() { return std::min(kernels::ThreadShare(1, 1), 8); }
 
 struct CoordinatorOptions {
-  std::string listen;
+  std::string listen = kDefaultAddress;
   LogLevel log_level = LogLevel::kInfo;
-  server::Config config;
   LogFormat log_format = LogFormat::kText;
+  server::Config config;
   std::string http;  // Empty for none.
   size_t threads = DefaultThreads();
 
@@ -42,12 +46,8 @@ struct CoordinatorOptions {
   bool allow_unauthenticated = false;
 };
 
-struct ServeOptions {
-  CoordinatorOptions coordinator{.listen = kDefaultAddress};
-};
-
 struct RunOptions {
-  CoordinatorOptions coordinator{.listen = "127.0.0.1:0", .log_level = LogLevel::kWarn};
+  CoordinatorOptions coordinator{"127.0.0.1:0", LogLevel::kWarn, LogFormat::kBesideWorkers};
   int workers = 0;
   int max_failures = 0;  // Workers that may fail without stopping the rest.
   std::string job = "default";

@@ -13,7 +13,7 @@
 
 namespace gradcoord::cli {
 
-int Serve(const ServeOptions& options) {
+int Serve(const CoordinatorOptions& options) {
   const auto signals = SignalReader::Open(std::array{SIGINT, SIGTERM});
   if (!signals.ok()) return Fail(signals.status());
   absl::Status failure;
@@ -23,9 +23,7 @@ int Serve(const ServeOptions& options) {
     failed = true;
     kill(getpid(), SIGTERM);
   };
-  const bool json = options.coordinator.log_format == LogFormat::kJson;
-  auto coordinator = Coordinator::Start(options.coordinator,
-                                        json ? LogStyle::kJson : LogStyle::kService, on_fatal);
+  auto coordinator = Coordinator::Start(options, on_fatal);
   if (!coordinator.ok()) return Fail(coordinator.status());
 
   // Scripts read the ports from these lines, so they are printed at every log level.

@@ -5,6 +5,6 @@
 namespace gradcoord::cli {
 
 // `gradcoord serve`. Returns the exit code.
-int Serve(const ServeOptions& options);
+int Serve(const CoordinatorOptions& options);
 
 }  // namespace gradcoord::cli

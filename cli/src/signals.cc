@@ -8,24 +8,18 @@
 #include "messages.h"
 
 namespace gradcoord::cli {
-namespace {
-
-bool IsIgnored(int number) {
-  struct sigaction action = {};
-  return sigaction(number, nullptr, &action) == 0 && action.sa_handler == SIG_IGN;
-}
-
-}  // namespace
 
 absl::StatusOr<SignalReader> SignalReader::Open(std::span<const int> numbers) {
   sigset_t set;
   sigemptyset(&set);
   for (const int number : numbers) {
-    if (number == SIGHUP && IsIgnored(number)) continue;
+    struct sigaction before = {};
+    sigaction(number, nullptr, &before);
+    if (number == SIGHUP && before.sa_handler == SIG_IGN) continue;
     sigaddset(&set, number);
     pthread_sigmask(SIG_BLOCK, &set, nullptr);
     // A script's background jobs start with SIGINT ignored, and workers would inherit that.
-    if (IsIgnored(number)) std::signal(number, SIG_DFL);
+    std::signal(number, SIG_DFL);
   }
   Descriptor fd(signalfd(-1, &set, SFD_CLOEXEC));
   if (fd.get() < 0) return absl::InternalError("cannot watch for signals: " + SystemError(errno));
@@ -34,8 +28,7 @@ absl::StatusOr<SignalReader> SignalReader::Open(std::span<const int> numbers) {
 
 signalfd_siginfo SignalReader::Read() const {
   signalfd_siginfo info = {};
-  while (read(fd_.get(), &info, sizeof(info)) < 0 && errno == EINTR) {
-  }
+  TEMP_FAILURE_RETRY(read(fd_.get(), &info, sizeof(info)));
   return info;
 }
 

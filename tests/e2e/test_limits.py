@@ -113,7 +113,7 @@ def test_log_that_nobody_reads_holds_up_neither_jobs_nor_the_stop(
     address = server.wait_for_output(r"listening on (\S+)\n").group(1)
     puppet = Puppet(processes, helper_bin_dir / "puppet")
     assert puppet.call("connect", address=address, job="j", rank=0, world_size=1).error is None
-    for _ in range(2000):  # More than the pipe and the coordinator's queue hold.
+    for _ in range(4500):  # More than the pipe and the coordinator's queue hold.
         assert puppet.call("abort", reason="x" * 600).error.kind == "ArgumentError"
     assert puppet.call("barrier").error is None
     with server.popen.stderr as log:

@@ -2,47 +2,30 @@
 
 #include <array>
 #include <charconv>
-#include <cstdint>
+#include <cmath>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
 #include "absl/time/time.h"
 
 namespace gradcoord::flags {
 namespace {
 
-struct SizeUnit {
-  const char* name;
-  uint64_t bytes;
-};
-
-// In the order that SpellSize prefers them.
-constexpr std::array<SizeUnit, 10> kSizeUnits = {{{"TiB", uint64_t{1} << 40},
-                                                  {"GiB", 1 << 30},
-                                                  {"MiB", 1 << 20},
-                                                  {"KiB", 1 << 10},
-                                                  {"B", 1},
-                                                  {"TB", 1'000'000'000'000},
-                                                  {"GB", 1'000'000'000},
-                                                  {"MB", 1'000'000},
-                                                  {"kB", 1'000},
-                                                  {"", 1}}};
+// The powers of 1024, and of 1000.
+constexpr std::array kBinaryUnits = {"B", "KiB", "MiB", "GiB", "TiB"};
+constexpr std::array kDecimalUnits = {"", "kB", "MB", "GB", "TB"};
 
 // Drops every space but one between two digits, so that "1 5s" is not read as "15s".
 std::string Compact(std::string_view text) {
   std::string out;
-  bool after_space = false;
-  for (const char c : text) {
-    if (absl::ascii_isspace(c)) {
-      after_space = true;
-      continue;
-    }
-    if (after_space && !out.empty() && absl::ascii_isdigit(out.back()) && absl::ascii_isdigit(c)) {
-      out += ' ';
-    }
-    out += c;
-    after_space = false;
+  for (const auto word :
+       absl::StrSplit(std::string{text}, absl::ByAnyChar(" \t\r\n"), absl::SkipEmpty())) {
+    const bool apart =
+        !out.empty() && absl::ascii_isdigit(out.back()) && absl::ascii_isdigit(word[0]);
+    absl::StrAppend(&out, apart ? " " : "", word);
   }
   return out;
 }
@@ -63,16 +46,14 @@ std::optional<std::chrono::microseconds> ParseDuration(std::string_view text) {
 std::optional<size_t> ParseSize(std::string_view text) {
   const std::string size = Compact(text);
   double number = 0;
-  const auto [unit_name, error] =
+  const auto [unit, error] =
       std::from_chars(size.data(), size.data() + size.size(), number, std::chars_format::fixed);
-  if (error != std::errc()) return std::nullopt;
-  for (const SizeUnit& unit : kSizeUnits) {
-    const double bytes = number * static_cast<double>(unit.bytes);
-    if (absl::EqualsIgnoreCase(unit_name, unit.name) && bytes >= 0 && bytes < 0x1p63) {
-      return static_cast<size_t>(bytes);
-    }
+  double bytes = -1;
+  for (size_t power = 0; power < kBinaryUnits.size() && error == std::errc(); ++power) {
+    if (absl::EqualsIgnoreCase(unit, kBinaryUnits[power])) bytes = number * std::pow(1024, power);
+    if (absl::EqualsIgnoreCase(unit, kDecimalUnits[power])) bytes = number * std::pow(1000, power);
   }
-  return std::nullopt;
+  return bytes >= 0 && bytes < 0x1p63 ? std::optional(static_cast<size_t>(bytes)) : std::nullopt;
 }
 
 std::string SpellDuration(std::chrono::microseconds duration) {
@@ -80,12 +61,9 @@ std::string SpellDuration(std::chrono::microseconds duration) {
 }
 
 std::string SpellSize(size_t bytes) {
-  for (const SizeUnit& unit : kSizeUnits) {
-    if (bytes != 0 && bytes % unit.bytes == 0) {
-      return std::to_string(bytes / unit.bytes) + unit.name;
-    }
-  }
-  return "0B";
+  size_t power = 0;
+  for (; bytes != 0 && bytes % 1024 == 0 && power + 1 < kBinaryUnits.size(); ++power) bytes /= 1024;
+  return std::to_string(bytes) + kBinaryUnits[power];
 }
 
 }  // namespace gradcoord::flags

@@ -15,6 +15,7 @@ namespace gradcoord::cli {
 namespace {
 
 constexpr int kListedEndings = 4;
+constexpr int kExitBySignal = 128;  // A shell adds the signal's number to this.
 
 std::string Ending(int status) {
   if (WIFEXITED(status)) return "exit code " + std::to_string(WEXITSTATUS(status));
@@ -24,9 +25,9 @@ std::string Ending(int status) {
 }
 
 // Ranks that ended alike share a clause.
-void AddLaterFailures(std::span<const WorkerExit> failures, std::vector<std::string>& clauses) {
+void AddLaterFailures(std::span<const WorkerStatus> failures, std::vector<std::string>& clauses) {
   std::map<std::string, std::vector<int>> by_ending;
-  for (const WorkerExit& failure : failures) {
+  for (const WorkerStatus& failure : failures) {
     by_ending[Ending(failure.status)].push_back(failure.rank);
   }
   int listed = 0;
@@ -48,18 +49,16 @@ std::string Were(const std::vector<int>& ranks) {
 
 }  // namespace
 
-int ExitCodeOfSignal(int signal) { return 128 + signal; }
-
 int ExitCode(const Outcome& outcome) {
   if (!outcome.failures.empty()) {
     const int status = outcome.failures[0].status;
-    return WIFEXITED(status) ? WEXITSTATUS(status) : ExitCodeOfSignal(WTERMSIG(status));
+    return WIFEXITED(status) ? WEXITSTATUS(status) : kExitBySignal + WTERMSIG(status);
   }
-  if (outcome.signal != 0) return ExitCodeOfSignal(outcome.signal);
+  if (outcome.signal != 0) return kExitBySignal + outcome.signal;
   return outcome.parent_lost ? kExitFailure : 0;
 }
 
-std::string DescribeTolerated(const WorkerExit& worker, int nth, int most) {
+std::string DescribeTolerated(const WorkerStatus& worker, int nth, int most) {
   // In an elastic job its rank is not the one that it was started with.
   return "worker " + std::to_string(worker.rank) + " (pid " + std::to_string(worker.pid) +
          ") failed with " + Ending(worker.status) + "; the rest go on (failure " +
@@ -69,7 +68,7 @@ std::string DescribeTolerated(const WorkerExit& worker, int nth, int most) {
 std::string Summarize(const Outcome& outcome) {
   std::vector<std::string> clauses;
   if (!outcome.failures.empty()) {
-    const WorkerExit& first = outcome.failures[0];
+    const WorkerStatus& first = outcome.failures[0];
     // The first to exit may only have been the first to hear of another rank's fault.
     const std::optional<Error>& error = outcome.last_error;
     if (error && !error->ranks.empty() &&

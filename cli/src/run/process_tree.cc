@@ -1,15 +1,14 @@
 #include "run/process_tree.h"
 
-#include <dirent.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <chrono>
 #include <csignal>
+#include <filesystem>
 #include <fstream>
 #include <map>
-#include <memory>
 #include <sstream>
 #include <string>
 #include <thread>
@@ -23,62 +22,49 @@ namespace {
 constexpr auto kKillPatience = std::chrono::seconds(10);
 constexpr auto kKillInterval = std::chrono::milliseconds(5);
 
-struct Process {
-  pid_t pid = 0;
-  pid_t parent = 0;
-  pid_t group = 0;
-  pid_t session = 0;
-};
-
-struct CloseDirectory {
-  void operator()(DIR* directory) const { closedir(directory); }
-};
-
-std::optional<Process> ReadProcess(const std::string& name) {
-  const std::optional<int> pid = ParseInt(name);
-  if (!pid) return std::nullopt;
+// 0 if the process has gone.
+pid_t ParentOf(const std::filesystem::path& process) {
   std::string stat;
-  std::getline(std::ifstream("/proc/" + name + "/stat"), stat, '\0');
+  std::getline(std::ifstream(process / "stat"), stat, '\0');
   // The command's name comes in parentheses, and may hold some itself.
-  std::istringstream fields(stat.substr(stat.rfind(')') + 1));
-  Process process{.pid = *pid};
   char state = 0;
-  fields >> state >> process.parent >> process.group >> process.session;
-  return fields ? std::optional(process) : std::nullopt;
+  pid_t parent = 0;
+  std::istringstream(stat.substr(stat.rfind(')') + 1)) >> state >> parent;
+  return parent;
 }
 
-std::vector<Process> Descendants() {
-  std::multimap<pid_t, Process> by_parent;
-  const std::unique_ptr<DIR, CloseDirectory> proc(opendir("/proc"));
-  while (const dirent* entry = proc ? readdir(proc.get()) : nullptr) {
-    if (const auto process = ReadProcess(entry->d_name)) {
-      by_parent.emplace(process->parent, *process);
-    }
+// This process, and all that descend from it.
+std::vector<pid_t> Family() {
+  std::multimap<pid_t, pid_t> children;
+  std::error_code error;
+  for (std::filesystem::directory_iterator entry("/proc", error), end; entry != end;
+       entry.increment(error)) {
+    const std::optional<int> pid = ParseInt(entry->path().filename().string());
+    if (pid) children.emplace(ParentOf(entry->path()), *pid);
   }
-  std::vector<Process> found;
-  const auto add_children = [&](pid_t parent) {
-    while (auto child = by_parent.extract(parent)) found.push_back(child.mapped());
-  };
-  add_children(getpid());
-  for (size_t next = 0; next < found.size();) add_children(found[next++].pid);
+  std::vector<pid_t> found = {getpid()};
+  for (size_t next = 0; next < found.size(); ++next) {
+    while (auto child = children.extract(found[next])) found.push_back(child.mapped());
+  }
   return found;
 }
 
 }  // namespace
 
-ProcessTree::ProcessTree() : spared_sessions_{getsid(0)} {
-  for (const Process& process : Descendants()) spared_sessions_.insert(process.session);
+ProcessTree::ProcessTree() {
+  for (const pid_t pid : Family()) Spare(getsid(pid));
   prctl(PR_SET_CHILD_SUBREAPER, 1);
 }
 
 // Signalling a group also reaches a child that was forked while /proc was being read.
 std::set<pid_t> ProcessTree::Groups() const {
   std::set<pid_t> groups;
-  for (const Process& process : Descendants()) {
-    // A dying process shows group 0, which kill() takes to mean the caller's.
-    if (process.group > 1 && !spared_sessions_.contains(process.session)) {
-      groups.insert(process.group);
-    }
+  for (const pid_t pid : Family()) {
+    // The session comes first: once a process has left a spared one, its group is its own too.
+    const pid_t session = getsid(pid);
+    const pid_t group = getpgid(pid);
+    // A process that has gone gives -1 or 0, which kill() would take to mean other processes.
+    if (session > 0 && group > 1 && !spared_sessions_.contains(session)) groups.insert(group);
   }
   return groups;
 }

@@ -14,6 +14,8 @@ class ProcessTree {
   // tree, and nor are their sessions or its own: a shell's `> >(tee log)` is such a child.
   ProcessTree();
 
+  void Spare(pid_t session) { spared_sessions_.insert(session); }
+
   // Sends a signal once to each process.
   void Signal(int number) const;
 

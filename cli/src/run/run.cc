@@ -36,7 +36,7 @@ int Run(const RunOptions& options) {
   if (!port.ok()) return Fail(port.status());
   auto parent = WorkerParent::Fork(options, program, port->number);
   if (!parent.ok()) return Fail(parent.status());
-  auto coordinator = Coordinator::Start(options.coordinator, LogStyle::kBesideWorkers);
+  auto coordinator = Coordinator::Start(options.coordinator);
   if (!coordinator.ok()) return Fail(coordinator.status());
   if (const std::string http = (*coordinator)->http_address(); !http.empty())
     Say("http on " + http);

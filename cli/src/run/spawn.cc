@@ -2,10 +2,8 @@
 
 #include <fcntl.h>
 #include <sys/prctl.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <csignal>
@@ -24,12 +22,18 @@ bool IsSet(const char* name) {
   return value != nullptr && *value != '\0';
 }
 
-// What torchrun gives the workers of one node. Any value that is there already is an outer
-// launcher's, and describes another job.
-void SetTorchrunVariables(const RunOptions& options, int master_port, int rank) {
+// Any value that is there already is an outer launcher's, and describes another job.
+void SetEnvironment(const RunOptions& options, const std::string& address, int master_port,
+                    int rank) {
   const std::string own = std::to_string(rank);
   const std::string size = std::to_string(options.workers);
   const std::pair<const char*, std::string> variables[] = {
+      {"GRADCOORD_ADDRESS", address},
+      {"GRADCOORD_JOB", options.job},
+      {"GRADCOORD_RANK", own},
+      {"GRADCOORD_WORLD_SIZE", size},
+      {"GRADCOORD_NO_RESTART", "1"},
+      // What torchrun gives the workers of one node.
       {"RANK", own},
       {"LOCAL_RANK", own},
       {"ROLE_RANK", own},
@@ -47,20 +51,12 @@ void SetTorchrunVariables(const RunOptions& options, int master_port, int rank) 
       {"TORCHELASTIC_USE_AGENT_STORE", "False"},  // So rank 0 hosts torch's store.
   };
   for (const auto& [name, value] : variables) setenv(name, value.c_str(), 1);
-  unsetenv("TORCHELASTIC_ERROR_FILE");
-}
-
-void SetEnvironment(const RunOptions& options, const std::string& address, int rank) {
-  setenv("GRADCOORD_ADDRESS", address.c_str(), 1);
-  setenv("GRADCOORD_JOB", options.job.c_str(), 1);
-  setenv("GRADCOORD_NO_RESTART", "1", 1);
-  // They are for some other coordinator. This one is plain.
-  for (const char* name : {"GRADCOORD_TOKEN_FILE", "GRADCOORD_TLS_CA", "GRADCOORD_TLS_CERT",
-                           "GRADCOORD_TLS_KEY", "GRADCOORD_TLS_SERVER_NAME"}) {
+  // This coordinator is plain, so any credentials are for some other.
+  for (const char* name :
+       {"GRADCOORD_TOKEN_FILE", "GRADCOORD_TLS_CA", "GRADCOORD_TLS_CERT", "GRADCOORD_TLS_KEY",
+        "GRADCOORD_TLS_SERVER_NAME", "TORCHELASTIC_ERROR_FILE"}) {
     unsetenv(name);
   }
-  setenv("GRADCOORD_RANK", std::to_string(rank).c_str(), 1);
-  setenv("GRADCOORD_WORLD_SIZE", std::to_string(options.workers).c_str(), 1);
   // OpenBLAS follows OMP_NUM_THREADS unless it has its own variable, which would overrule the user.
   if (IsSet("OMP_NUM_THREADS")) return;
   const std::string share = std::to_string(kernels::ThreadShare(options.workers, options.workers));
@@ -90,29 +86,27 @@ int BecomeWorker(std::vector<std::string> command, const std::string& program, i
 
 }  // namespace
 
-Spawned SpawnWorker(const RunOptions& options, const std::string& program,
-                    const std::string& address, int master_port, int rank) {
+WorkerStatus SpawnWorker(const RunOptions& options, const std::string& program,
+                         const std::string& address, int master_port, int rank) {
   // A successful exec closes this pipe; a failed one writes its errno.
   std::array<int, 2> ends = {};
-  if (pipe2(ends.data(), O_CLOEXEC) != 0) return {.error = errno};
+  if (pipe2(ends.data(), O_CLOEXEC) != 0) return {.rank = rank, .status = errno};
   const Descriptor reader(ends[0]);
   Descriptor writer(ends[1]);
 
   const pid_t parent = getpid();
   const pid_t pid = fork();
-  if (pid < 0) return {.error = errno};
+  if (pid < 0) return {.rank = rank, .status = errno};
   if (pid == 0) {
-    SetEnvironment(options, address, rank);
-    SetTorchrunVariables(options, master_port, rank);
+    SetEnvironment(options, address, master_port, rank);
     const int error = BecomeWorker(options.command, program, rank, parent);
     [[maybe_unused]] const ssize_t sent = write(writer.get(), &error, sizeof(error));
     _exit(EXIT_FAILURE);
   }
   writer.Close();
   int error = 0;
-  if (read(reader.get(), &error, sizeof(error)) <= 0) return {.pid = pid};
-  waitpid(pid, nullptr, 0);
-  return {.error = error};
+  [[maybe_unused]] const ssize_t got = read(reader.get(), &error, sizeof(error));
+  return {rank, pid, error};
 }
 
 }  // namespace gradcoord::cli

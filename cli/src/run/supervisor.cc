@@ -4,7 +4,8 @@
 
 #include <algorithm>
 #include <chrono>
-#include <set>
+#include <map>
+#include <vector>
 
 #include "messages.h"
 
@@ -18,16 +19,25 @@ constexpr auto kLinger = std::chrono::milliseconds(250);
 
 class Supervisor {
  public:
-  Supervisor(const RunOptions& options, WorkerParent& parent) : options_(options), parent_(parent) {
-    for (int rank = 0; rank < options.workers; ++rank) running_.insert(rank);
-  }
+  Supervisor(const RunOptions& options, WorkerParent& parent)
+      : options_(options), parent_(parent) {}
 
   Outcome Run(const SignalReader& signals) {
+    // Signals wait meanwhile, so that each reaches every worker.
+    while (std::ssize(running_) < options_.workers) {
+      const std::optional<WorkerStatus> start = parent_.Read();
+      if (!start) return {.parent_lost = true};
+      if (start->status != 0) return {.start_error = start->status};
+      running_[start->rank] = start->pid;
+    }
     while (!done_) {
       std::array<pollfd, 2> inputs = {{{parent_.fd(), POLLIN, 0}, {signals.fd(), POLLIN, 0}}};
       poll(inputs.data(), inputs.size(), MillisecondsToWait());
       if (inputs[0].revents != 0) {
-        OnEvent(parent_.Read());
+        const std::optional<WorkerStatus> end = parent_.Read();
+        outcome_.parent_lost = !end && !running_.empty();
+        if (!end) break;
+        OnExit(*end);
       } else if (inputs[1].revents != 0) {
         OnSignal(signals.Read());
       } else if (Clock::now() >= deadline_) {
@@ -44,19 +54,13 @@ class Supervisor {
     return static_cast<int>(std::clamp<int64_t>(left.count(), 0, 60'000));
   }
 
-  void OnEvent(const std::optional<WorkerParent::Event>& event) {
-    if (!event) {
-      outcome_.parent_lost = !running_.empty();
-      done_ = true;
-    } else if (event->kind == WorkerParent::Event::kNotStarted) {
-      outcome_.start_error = event->value;
-      done_ = true;
-    } else {
-      OnExit({event->rank, event->pid, event->value});
-    }
+  std::vector<int> RunningRanks() const {
+    std::vector<int> ranks;
+    for (const auto& [rank, pid] : running_) ranks.push_back(rank);
+    return ranks;
   }
 
-  void OnExit(const WorkerExit& worker) {
+  void OnExit(const WorkerStatus& worker) {
     running_.erase(worker.rank);
     if (stopping_) return;
     if (worker.status != 0 && tolerated_ < options_.max_failures) {
@@ -71,7 +75,10 @@ class Supervisor {
 
   void OnSignal(const signalfd_siginfo& info) {
     const int number = static_cast<int>(info.ssi_signo);
-    if (number == SIGUSR1 || number == SIGUSR2) return parent_.SignalWorkers(number);
+    if (number == SIGUSR1 || number == SIGUSR2) {
+      for (const auto& [rank, pid] : running_) kill(pid, number);
+      return;
+    }
     if (number == SIGTSTP) return Suspend();
     // A second Ctrl-C is impatience. Other repeats are echoes: timeout(1) signals both its child
     // and the child's group.
@@ -85,9 +92,9 @@ class Supervisor {
 
   void Suspend() {
     const Clock::time_point start = Clock::now();
-    parent_.SignalAll(SIGSTOP);
+    parent_.tree().Signal(SIGSTOP);
     RaiseWithDefaultAction(SIGTSTP);
-    parent_.SignalAll(SIGCONT);
+    parent_.tree().Signal(SIGCONT);
     if (deadline_ != Clock::time_point::max()) deadline_ += Clock::now() - start;
   }
 
@@ -96,22 +103,22 @@ class Supervisor {
   void Stop(int signal) {
     // A suspended process cannot act on the signal. This goes first, because a SIGCONT during an
     // exit hangs LeakSanitizer.
-    parent_.SignalAll(SIGCONT);
-    parent_.SignalAll(signal);
+    parent_.tree().Signal(SIGCONT);
+    parent_.tree().Signal(signal);
     if (stopping_) return;
     stopping_ = true;
-    outcome_.stopped.assign(running_.begin(), running_.end());
+    outcome_.stopped = RunningRanks();
     deadline_ = Clock::now() + options_.kill_after;
   }
 
   void GiveUp() {
-    outcome_.killed.assign(running_.begin(), running_.end());
+    outcome_.killed = RunningRanks();
     done_ = true;
   }
 
   const RunOptions& options_;
   WorkerParent& parent_;
-  std::set<int> running_;
+  std::map<int, pid_t> running_;                           // By rank.
   Clock::time_point deadline_ = Clock::time_point::max();  // To stop; once stopping, to kill.
   int tolerated_ = 0;
   bool stopping_ = false;

@@ -18,11 +18,6 @@ namespace {
 
 constexpr size_t kAddressBytes = 1024;
 
-struct SignalRequest {
-  enum Target { kWorkers, kAll } target = kAll;
-  int signal = 0;
-};
-
 bool Send(int socket, const void* data, size_t size) {
   return TEMP_FAILURE_RETRY(send(socket, data, size, MSG_NOSIGNAL)) > 0;
 }
@@ -37,82 +32,40 @@ size_t Receive(int socket, void* data, size_t size) {
   return received > 0 ? received : 0;
 }
 
-// What the parent's own process does.
-class ParentLoop {
- public:
-  explicit ParentLoop(int socket) : socket_(socket) {}
-  ~ParentLoop() { tree_.Kill(); }
+// The parent's own work. It returns when the launcher has gone, or when no child is left.
+void StartAndReap(int socket, const RunOptions& options, const std::string& program,
+                  int master_port) {
+  const auto exits = SignalReader::Open(std::array{SIGCHLD});
+  std::string address(kAddressBytes, '\0');
+  address.resize(Receive(socket, address.data(), address.size()));
+  if (!exits.ok() || address.empty()) return;
+  std::map<pid_t, int> ranks;  // Of workers that have not been reaped.
+  for (int rank = 0; rank < options.workers; ++rank) {
+    const WorkerStatus start = SpawnWorker(options, program, address, master_port, rank);
+    if (!Send(socket, &start, sizeof start) || start.status != 0) return;
+    ranks[start.pid] = rank;
+  }
 
-  void Run(const RunOptions& options, const std::string& program, int master_port) {
-    const auto exits = SignalReader::Open(std::array{SIGCHLD});
-    if (!exits.ok() || !StartWorkers(options, program, master_port)) return;
-    while (true) {
-      std::array<pollfd, 2> inputs = {{{socket_, POLLIN, 0}, {exits->fd(), POLLIN, 0}}};
-      if (TEMP_FAILURE_RETRY(poll(inputs.data(), inputs.size(), -1)) < 0) return;
-      if (inputs[1].revents != 0 && !Reap(static_cast<pid_t>(exits->Read().ssi_pid))) return;
-      if (inputs[0].revents != 0 && !ServeRequest()) return;
+  const auto reap = [&](pid_t which) {
+    WorkerStatus end;
+    end.pid = waitpid(which, &end.status, WNOHANG);
+    if (const auto worker = ranks.extract(end.pid)) {
+      end.rank = worker.mapped();
+      Send(socket, &end, sizeof end);
+    }
+    return end.pid;
+  };
+  // The launcher sends nothing more, so the socket is readable only once it is closed.
+  std::array<pollfd, 2> inputs = {{{socket, POLLIN, 0}, {exits->fd(), POLLIN, 0}}};
+  while (TEMP_FAILURE_RETRY(poll(inputs.data(), inputs.size(), -1)) > 0 && inputs[0].revents == 0) {
+    // Exits that pile up share one SIGCHLD, which names the earliest; waitpid alone would give them
+    // in the order that they started.
+    reap(static_cast<pid_t>(exits->Read().ssi_pid));
+    while (const pid_t reaped = reap(-1)) {
+      if (reaped < 0) return;
     }
   }
-
- private:
-  bool Report(const WorkerParent::Event& event) const {
-    return Send(socket_, &event, sizeof(event));
-  }
-
-  bool StartWorkers(const RunOptions& options, const std::string& program, int master_port) {
-    std::string address(kAddressBytes, '\0');
-    address.resize(Receive(socket_, address.data(), address.size()));
-    if (address.empty()) return false;
-    for (int rank = 0; rank < options.workers; ++rank) {
-      const Spawned worker = SpawnWorker(options, program, address, master_port, rank);
-      if (worker.error != 0) {
-        Report({.kind = WorkerParent::Event::kNotStarted, .rank = rank, .value = worker.error});
-        return false;
-      }
-      ranks_[worker.pid] = rank;
-    }
-    return true;
-  }
-
-  // Returns whether any child is left. Exits that pile up share one SIGCHLD, which names the
-  // earliest; waitpid alone would give them in the order that they started.
-  bool Reap(pid_t earliest) {
-    if (ranks_.contains(earliest)) ReapOne(earliest);
-    pid_t reaped = 0;
-    do {
-      reaped = ReapOne(-1);
-    } while (reaped > 0);
-    return reaped == 0;
-  }
-
-  pid_t ReapOne(pid_t which) {
-    int status = 0;
-    const pid_t pid = waitpid(which, &status, WNOHANG);
-    if (const auto worker = ranks_.extract(pid)) {
-      Report({.kind = WorkerParent::Event::kEnded,
-              .rank = worker.mapped(),
-              .pid = pid,
-              .value = status});
-    }
-    return pid;
-  }
-
-  // Returns false if the launcher has gone.
-  bool ServeRequest() const {
-    SignalRequest request;
-    if (Receive(socket_, &request, sizeof(request)) == 0) return false;
-    if (request.target == SignalRequest::kAll) {
-      tree_.Signal(request.signal);
-    } else {
-      for (const auto& [pid, rank] : ranks_) kill(pid, request.signal);
-    }
-    return true;
-  }
-
-  const int socket_;
-  const ProcessTree tree_;
-  std::map<pid_t, int> ranks_;  // Workers that have not been reaped.
-};
+}
 
 // Nothing aimed at the launcher, by its group, its terminal or its name, may end the parent too.
 void DetachFromLauncher() {
@@ -142,9 +95,12 @@ absl::StatusOr<std::unique_ptr<WorkerParent>> WorkerParent::Fork(const RunOption
   if (pid == 0) {
     launcher_end.Close();
     DetachFromLauncher();
-    ParentLoop(parent_end.get()).Run(options, program, master_port);
+    const ProcessTree below;
+    StartAndReap(parent_end.get(), options, program, master_port);
+    below.Kill();
     _exit(0);
   }
+  tree.Spare(pid);  // If it were stopped with the workers, it could not outlive the launcher.
   return std::unique_ptr<WorkerParent>(
       new WorkerParent(std::move(tree), pid, std::move(launcher_end)));
 }
@@ -161,20 +117,10 @@ void WorkerParent::StartWorkers(const std::string& address) {
   Send(socket_.get(), address.data(), address.size());
 }
 
-void WorkerParent::SignalWorkers(int number) {
-  const SignalRequest request{SignalRequest::kWorkers, number};
-  Send(socket_.get(), &request, sizeof(request));
-}
-
-void WorkerParent::SignalAll(int number) {
-  const SignalRequest request{SignalRequest::kAll, number};
-  Send(socket_.get(), &request, sizeof(request));
-}
-
-std::optional<WorkerParent::Event> WorkerParent::Read() {
-  Event event;
-  if (Receive(socket_.get(), &event, sizeof(event)) == 0) return std::nullopt;
-  return event;
+std::optional<WorkerStatus> WorkerParent::Read() {
+  WorkerStatus report;
+  if (Receive(socket_.get(), &report, sizeof report) == 0) return std::nullopt;
+  return report;
 }
 
 }  // namespace gradcoord::cli

@@ -9,6 +9,7 @@
 #include "absl/status/statusor.h"
 #include "gradcoord/core/descriptor.h"
 #include "options.h"
+#include "run/outcome.h"
 #include "run/process_tree.h"
 
 namespace gradcoord::cli {
@@ -18,18 +19,12 @@ namespace gradcoord::cli {
 //
 //     launcher (the coordinator and its threads) -> parent -> workers -> their children
 //
-// It is forked before gRPC starts, so it can fork safely. And it outlives a launcher that is
-// killed: when their socket closes, for whatever reason, it kills all that is below it. If the
-// parent is the one killed, the launcher does the same.
+// It is forked before gRPC starts, so it can fork safely. It decides nothing: it starts the
+// workers, and reports each start and each end. And it outlives a launcher that is killed: when
+// their socket closes, for whatever reason, it kills all that is below it. If the parent is the one
+// killed, the launcher does the same.
 class WorkerParent {
  public:
-  struct Event {
-    enum Kind { kNotStarted, kEnded } kind = kEnded;
-    int rank = 0;
-    pid_t pid = 0;
-    int value = 0;  // An errno, or a wait status.
-  };
-
   // The caller must have no other thread.
   static absl::StatusOr<std::unique_ptr<WorkerParent>> Fork(const RunOptions& options,
                                                             const std::string& program,
@@ -40,14 +35,15 @@ class WorkerParent {
 
   // Comes first, and once.
   void StartWorkers(const std::string& address);
-  void SignalWorkers(int number);
-  void SignalAll(int number);  // The workers and all their descendants.
 
+  // Waits for a report. First comes each rank's start, whose status is 0 or else an errno, after
+  // which no more come. Then come their ends. Returns nothing once the parent has ended, as it does
+  // when no process is left below it.
+  std::optional<WorkerStatus> Read();
   int fd() const { return socket_.get(); }
 
-  // Waits for an event. Returns nothing once the parent has ended, as it does when no process is
-  // left below it.
-  std::optional<Event> Read();
+  // The workers and all their descendants.
+  const ProcessTree& tree() const { return tree_; }
 
  private:
   WorkerParent(ProcessTree tree, pid_t pid, Descriptor socket)
