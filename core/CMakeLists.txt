@@ -3,6 +3,7 @@ gradcoord_room(core SOURCES
   src/arguments.cc
   src/error.cc
   src/exact_sum.cc
+  src/files.cc
   src/float_sum.cc
   src/network.cc
   src/quotient.cc

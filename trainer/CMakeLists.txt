@@ -7,17 +7,14 @@ set_target_properties(gradcoord_gloo PROPERTIES
 add_library(gradcoord_trainer STATIC
   src/checkpoint/checkpoint_directory.cc
   src/checkpoint/checkpoint_format.cc
-  src/checkpoint/directory_claim.cc
   src/elastic/held_state.cc
-  src/engine/breaker.cc
   src/engine/engine.cc
-  src/engine/mesh.cc
+  src/engine/meshes.cc
   src/engine/sharding.cc
   src/model/adamw.cc
   src/model/batch.cc
   src/model/corpus.cc
   src/model/cpu_processor.cc
-  src/model/encoding.cc
   src/model/model.cc
   src/report/progress.cc
   src/report/step_log.cc
@@ -40,7 +37,7 @@ add_library(gradcoord_worker_main OBJECT
   src/failure.cc
   src/flags.cc
   src/main.cc
-  src/report/reporter.cc
+  src/report/messages.cc
   src/trainer.cc)
 target_link_libraries(gradcoord_worker_main
   PUBLIC gradcoord::trainer gradcoord::worker absl::strings

@@ -5,6 +5,7 @@ gradcoord_room(worker
     src/job.cc
     src/loss/group_losses.cc
     src/loss/loss.cc
+    src/saved/checkpoint_folder.cc
     src/saved/layout_file.cc
     src/saved/saved_file.cc
     src/saved/window_file.cc
@@ -19,7 +20,7 @@ gradcoord_room(worker
     src/window/tally.cc
     src/window/tensor_set.cc
   PUBLIC gradcoord::client gradcoord::kernels absl::function_ref
-  PRIVATE absl::cleanup ZLIB::ZLIB)
+  PRIVATE absl::cleanup absl::str_format ZLIB::ZLIB)
 target_include_directories(gradcoord_worker PRIVATE src)
 
 if(NOT GRADCOORD_TRAINER)

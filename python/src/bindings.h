@@ -29,6 +29,7 @@ nb::tuple ToTuple(const AccumulatorStats& stats);
 void BindSteps(nb::module_& module);
 void BindTally(nb::module_& module);
 void BindAccumulator(nb::module_& module);
+void BindCheckpoints(nb::module_& module);
 void BindFiles(nb::module_& module);
 void BindJob(nb::module_& module);
 void BindServer(nb::module_& module);

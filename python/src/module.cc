@@ -11,6 +11,7 @@ NB_MODULE(_native, module) {
   python::BindSteps(module);
   python::BindTally(module);
   python::BindAccumulator(module);
+  python::BindCheckpoints(module);
   python::BindFiles(module);
   python::BindJob(module);
   python::BindServer(module);

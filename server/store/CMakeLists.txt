@@ -3,6 +3,6 @@ gradcoord_room(leadership
   PUBLIC gradcoord::coordinator absl::statusor Threads::Threads)
 
 gradcoord_room(directory_store
-  SOURCES directory_store.cc files.cc sealed.cc
+  SOURCES directory_store.cc sealed.cc staging.cc
   PUBLIC gradcoord::coordinator absl::statusor
   PRIVATE absl::cleanup absl::strings OpenSSL::Crypto)

@@ -10,8 +10,9 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
-#include "files.h"
+#include "gradcoord/core/files.h"
 #include "sealed.h"
+#include "staging.h"
 
 namespace gradcoord::server {
 namespace {
@@ -26,8 +27,7 @@ constexpr const char* kLease = "lease";
 constexpr const char* kJobs = "jobs";
 constexpr const char* kHolders = "holders";
 constexpr const char* kStaging = "staging";
-constexpr const char* kJobExtension = ".job";
-constexpr const char* kLockExtension = ".lock";
+constexpr size_t kLargestFileBytes = size_t{256} << 20;
 constexpr size_t kReadableBytes = 40;
 constexpr size_t kHashDigits = 32;
 
@@ -48,16 +48,19 @@ absl::Status Damaged(const Path& path, const std::string& problem) {
 
 // With no values if there is no such file.
 absl::StatusOr<Unsealed> Load(const Path& path, Fields fields) {
-  const auto bytes = ReadFile(path);
-  if (bytes.ok() && !*bytes) return Unsealed{};
-  auto unsealed = bytes.ok() ? Unseal(fields, **bytes) : bytes.status();
-  if (!absl::IsDataLoss(unsealed.status())) return unsealed;
-  return Damaged(path, std::string{unsealed.status().message()});
+  InputFile file(path);
+  if (file.error().value() == ENOENT) return Unsealed{};
+  if (file.size() > kLargestFileBytes) return Damaged(path, "is corrupt: it is too large");
+  const std::string bytes = file.Read(file.size());
+  if (file.error()) return FileError("read", path, file.error());
+  if (!file.is_regular()) return Damaged(path, "is corrupt: it is not a plain file");
+  absl::StatusOr<Unsealed> unsealed = Unseal(fields, bytes);
+  return unsealed.ok() ? unsealed : Damaged(path, std::string{unsealed.status().message()});
 }
 
 // The kernel frees a lock when its process ends, and only a free one is ever deleted.
 bool IsFree(const Path& lock) {
-  const Descriptor file(open(lock.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+  const Descriptor file = OpenFile(lock, O_RDONLY);
   return file.is_open() ? flock(file.get(), LOCK_SH | LOCK_NB) == 0 : errno == ENOENT;
 }
 
@@ -73,13 +76,14 @@ class DirectoryStore final : public Store {
     for (const Path& folder : {root_, root_ / kJobs, root_ / kHolders, root_ / kStaging}) {
       std::error_code error;
       std::filesystem::create_directories(folder, error);
-      if (error) return FileError("make the directory", folder, error.value());
+      if (error) return FileError("make the directory", folder, error);
     }
+    if (const std::error_code error = Sync(root_)) return FileError("sync", root_, error);
     staging_.Sweep();  // First, as it may free the room that the trial needs.
     const Path trial = LockOf(RandomHex());
-    const absl::Status status = staging_.Swap(trial, "trial", absl::OkStatus);
+    absl::Status status = staging_.Swap(trial, "trial", absl::OkStatus);
     unlink(trial.c_str());
-    return status.ok() ? SyncFolder(root_) : status;
+    return status;
   }
 
   std::string Name() const override { return root_.string(); }
@@ -111,11 +115,11 @@ class DirectoryStore final : public Store {
   absl::StatusOr<std::vector<StoredJob>> ListJobs() override {
     // A new leader calls this. With the old one's claims gone, no file moves under the listing.
     staging_.Sweep();
-    auto paths = ListFolder(root_ / kJobs, kJobExtension);
-    if (!paths.ok()) return paths.status();
-    std::sort(paths->begin(), paths->end());
+    std::error_code error;
+    const std::vector<Path> paths = ListFolder(root_ / kJobs, "*.job", &error);
+    if (error) return FileError("list", root_ / kJobs, error);
     std::vector<StoredJob> jobs;
-    for (const Path& path : *paths) {
+    for (const Path& path : paths) {
       absl::StatusOr<StoredJob> job = LoadJob(path);
       if (!job.ok()) return job.status();
       if (!job->version.empty()) jobs.push_back(*std::move(job));
@@ -141,10 +145,10 @@ class DirectoryStore final : public Store {
   }
 
  private:
-  Path FileOf(const std::string& job) const { return root_ / kJobs / FileName(job, kJobExtension); }
+  Path FileOf(const std::string& job) const { return root_ / kJobs / FileName(job, ".job"); }
 
   Path LockOf(const std::string& holder) const {
-    return root_ / kHolders / FileName(holder, kLockExtension);
+    return root_ / kHolders / FileName(holder, ".lock");
   }
 
   static absl::Status Expect(const Path& path, Fields fields, const StoreVersion& version) {
@@ -186,8 +190,7 @@ class DirectoryStore final : public Store {
     if (!lock.ok()) return lock.status();
     lock_ = *std::move(lock);
     holder_ = holder;
-    for (const Path& other :
-         ListFolder(root_ / kHolders, kLockExtension).value_or(std::vector<Path>())) {
+    for (const Path& other : ListFolder(root_ / kHolders, "*.lock")) {
       if (IsFree(other)) unlink(other.c_str());
     }
     return absl::OkStatus();

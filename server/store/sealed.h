@@ -27,7 +27,4 @@ absl::StatusOr<Unsealed> Unseal(std::span<const std::string_view> names, std::st
 
 std::string Sha256Hex(std::string_view bytes);
 
-// Sixteen digits.
-std::string RandomHex();
-
 }  // namespace gradcoord::server

@@ -26,11 +26,10 @@ StoreThreads::~StoreThreads() {
 
 StoreThreads::Report StoreThreads::Poll() {
   const std::lock_guard lock(mutex_);
-  Elector::Standing standing = elector_.standing();
-  Report report{.store = standing.store, .term = standing.term};
+  const Elector::Standing standing = elector_.standing();
+  Report report = {standing};
   report.leading = standing.leading && standing.term == taken_term_ && !resigning_;
   report.has_lease = report.leading && elector_.Holds(standing.term);
-  report.leader = std::move(standing.leader);
   report.failure = standing.failure.ok() ? jobs_failure_ : standing.failure;
   report.lease_failure = standing.failure;
   report.known = standing.known && (report.leading || !standing.leading || !report.failure.ok());

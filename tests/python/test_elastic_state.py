@@ -5,6 +5,7 @@ import gc
 import json
 import os
 import runpy
+import shutil
 import signal
 import sys
 import weakref
@@ -31,6 +32,8 @@ from elastic_support import (
 from processes import wait_for
 
 ROOT = Path(__file__).parents[2]
+# The state of `trainer` after three steps. It is never made again: later releases must load it.
+VERSION_1 = ROOT / "tests" / "data" / "torch-checkpoint-v1"
 
 
 @pytest.fixture
@@ -144,6 +147,13 @@ def test_checkpoints_are_kept_resumed_and_readable_by_torch(alone, tmp_path):
     with pytest.raises(gradcoord.ArgumentError, match=r"cannot read .*step-000000007.*Remove it"):
         alone(trainer(9, losses), checkpoint=folder)
     assert sorted(path.name for path in folder.iterdir()) == names
+
+
+def test_checkpoint_of_version_1_continues(alone, tmp_path):
+    losses, folder = [], shutil.copytree(VERSION_1, tmp_path / "saved")
+    alone(trainer(5, losses), checkpoint=folder)
+    check(losses, [3, 4])
+    assert sorted(path.name for path in folder.iterdir()) == ["step-000000003", "step-000000005"]
 
 
 def test_mistakes_are_explained(alone, tmp_path):

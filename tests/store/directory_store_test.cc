@@ -8,15 +8,15 @@
 #include <map>
 #include <thread>
 
-#include "files.h"
-#include "sealed.h"
+#include "gradcoord/core/files.h"
+#include "staging.h"
 
 namespace gradcoord::server {
 namespace {
 
 namespace fs = std::filesystem;
 
-std::string Contents(const Path& path) { return ReadFile(path).value().value(); }
+std::string Contents(const Path& path) { return InputFile(path).Read(SIZE_MAX); }
 
 void Overwrite(const Path& path, const std::string& bytes) {
   std::ofstream(path, std::ios::binary) << bytes;
@@ -32,7 +32,7 @@ class DirectoryStoreTest : public testing::Test {
   void TearDown() override { fs::remove_all(root_); }
 
   std::unique_ptr<Store> Open() const { return OpenDirectoryStore(root_).value(); }
-  Path OnlyJobFile() const { return ListFolder(root_ / "jobs", ".job").value().at(0); }
+  Path OnlyJobFile() const { return ListFolder(root_ / "jobs", "*.job").at(0); }
 
   const Path root_ = Path(testing::TempDir()) / ("gradcoord-store-" + RandomHex());
   const std::unique_ptr<Store> store_ = Open();

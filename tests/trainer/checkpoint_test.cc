@@ -1,11 +1,14 @@
 #include <gtest/gtest.h>
 
 #include <filesystem>
+#include <fstream>
+#include <memory>
 #include <set>
 #include <string>
 #include <vector>
 
 #include "checkpoint/checkpoint_directory.h"
+#include "engine/sharding.h"
 #include "scratch.h"
 
 namespace gradcoord::trainer {
@@ -16,46 +19,64 @@ const std::vector<Parameter> kParameters = {{"small", {2}, 0, 2}, {"large", {7, 
 
 class CheckpointTest : public testing::Test {
  protected:
-  CheckpointDirectory At(Placement placement, std::vector<Parameter> parameters = kParameters) {
-    return {scratch_.Path(""), std::move(parameters), placement, MakeRecipe({}, 9)};
+  // Rank 0's view, in an epoch of job 1 that has claimed the directory.
+  std::unique_ptr<CheckpointFolder> Owner(uint64_t attempt) {
+    auto folder = std::make_unique<CheckpointFolder>(path());
+    EXPECT_EQ(Begin(*folder, {1, 1, attempt}), absl::OkStatus());
+    EXPECT_EQ(folder->CompleteFence(), absl::OkStatus());
+    EXPECT_EQ(EnsureManifest(*folder, attempt), absl::OkStatus());
+    return folder;
   }
 
-  // Rank 0's view, in an epoch of job 1 that has claimed the directory.
-  CheckpointDirectory Owner(uint64_t attempt, Placement placement = {}) {
-    CheckpointDirectory directory = At(placement);
-    EXPECT_EQ(directory.BeginClaim({1, 1, attempt}), absl::OkStatus());
-    EXPECT_EQ(directory.CompleteClaim(attempt), absl::OkStatus());
-    return directory;
+  static absl::Status Begin(CheckpointFolder& folder, const Claimant& claimant) {
+    EXPECT_EQ(folder.Claim(claimant), absl::OkStatus());
+    return folder.BeginFence(claimant);
   }
 
   // Every element of every array and step is different.
   static TrainingState StateAt(Placement placement, int64_t step) {
-    const auto slice = [&](int array) {
+    const Sharding sharding(kParameters, placement);
+    TrainingState state = {step, step - 1};
+    for (size_t array = 0; array < state.arrays.size(); ++array) {
       std::vector<float> whole(23);
       for (size_t i = 0; i < whole.size(); ++i) whole[i] = 1000 * step + 100 * array + i;
-      return Sharding(kParameters, placement).OwnSlice(whole);
-    };
-    return {step, slice(0), {step - 1, slice(1), slice(2)}};
+      state.arrays[array].resize(sharding.slice_size());
+      sharding.Take(whole, placement.shard_rank(), state.arrays[array]);
+    }
+    return state;
   }
 
-  void WriteSlices(int world_size, int replicas, int64_t step, uint64_t attempt) {
-    for (Placement at = {0, world_size, replicas}; at.rank < world_size; ++at.rank) {
-      ASSERT_EQ(At(at).WriteSlice(attempt, StateAt(at, step)), absl::OkStatus());
+  void WriteSlices(int shards, int64_t step, uint64_t attempt) {
+    for (int index = 0; index < shards; ++index) {
+      ASSERT_EQ(WriteShard(path(), {{step, attempt}, index}, StateAt({index, shards}, step)),
+                absl::OkStatus());
     }
   }
 
-  void Save(int world_size, int replicas, int64_t step, uint64_t attempt) {
-    const Placement first = {0, world_size, replicas};
-    const CheckpointDirectory owner = Owner(attempt, first);
-    WriteSlices(world_size, replicas, step, attempt);
-    ASSERT_EQ(owner.Publish(attempt, StateAt(first, step)), absl::OkStatus());
+  static absl::Status Publish(const CheckpointFolder& folder, int shards, int64_t step,
+                              uint64_t attempt) {
+    return PublishManifest(
+        folder,
+        {{{step, attempt}, shards, step - 1}, MakeRecipe({}, 9), DescribeModel(kParameters)});
   }
 
-  void ExpectStep(int64_t step, Placement at = {}) {
-    const auto loaded = At(at).Load();
-    ASSERT_TRUE(loaded.ok()) << loaded.status();
-    EXPECT_TRUE(loaded->state == StateAt(at, step)) << at.rank << " of " << at.world_size;
+  void Save(int shards, int64_t step, uint64_t attempt) {
+    const auto owner = Owner(attempt);
+    WriteSlices(shards, step, attempt);
+    ASSERT_EQ(Publish(*owner, shards, step, attempt), absl::OkStatus());
   }
+
+  absl::StatusOr<Checkpoint> Load(const std::vector<Parameter>& parameters = kParameters) {
+    return LoadCheckpoint(path(), parameters, MakeRecipe({}, 9));
+  }
+
+  void ExpectStep(int64_t step) {
+    const auto loaded = Load();
+    ASSERT_TRUE(loaded.ok()) << loaded.status();
+    EXPECT_TRUE(loaded->state == StateAt({}, step)) << step;
+  }
+
+  std::string path() const { return scratch_.Path(""); }
 
   static void ExpectError(const absl::Status& status, const char* words) {
     EXPECT_NE(status.message().find(words), std::string::npos) << status;
@@ -75,26 +96,23 @@ class CheckpointTest : public testing::Test {
   Scratch scratch_;
 };
 
-TEST_F(CheckpointTest, LoadGivesEachRankItsSliceWhateverTheShardingThatSaved) {
-  const std::vector<std::pair<int, int>> jobs = {{1, 1}, {2, 1}, {3, 1}, {3, 3}, {10, 2}};
+TEST_F(CheckpointTest, LoadGivesTheWholeStateWhateverTheShardingThatSaved) {
   int64_t step = 0;
-  for (const auto& [saved_size, saved_replicas] : jobs) {
-    Save(saved_size, saved_replicas, ++step, 1);
-    for (const auto& [world_size, replicas] : jobs) {
-      for (int rank = 0; rank < world_size; ++rank) ExpectStep(step, {rank, world_size, replicas});
-    }
+  for (const int shards : {1, 2, 3, 5, 30}) {
+    Save(shards, ++step, 1);
+    ExpectStep(step);
   }
 }
 
 TEST_F(CheckpointTest, LoadAfterEachStageOfASaveGivesAWholeCheckpoint) {
-  Save(3, 1, 5, 1);
-  WriteSlices(3, 1, 6, 1);  // This attempt then crashes.
+  Save(3, 5, 1);
+  WriteSlices(3, 6, 1);  // This attempt then crashes.
   ExpectStep(5);
-  WriteSlices(2, 1, 6, 2);
+  WriteSlices(2, 6, 2);
   ExpectStep(5);
-  ASSERT_TRUE(Owner(2, {0, 2}).Publish(2, StateAt({0, 2}, 6)).ok());
+  ASSERT_TRUE(Publish(*Owner(2), 2, 6, 2).ok());
   ExpectStep(6);
-  Owner(3).Sweep();
+  SweepShards(*Owner(3));
   ExpectStep(6);
   EXPECT_EQ(Names(), (std::set<std::string>{"manifest.gcd", "shard-6-0000000000000002-0.gcd",
                                             "shard-6-0000000000000002-1.gcd"}));
@@ -102,15 +120,15 @@ TEST_F(CheckpointTest, LoadAfterEachStageOfASaveGivesAWholeCheckpoint) {
 
 TEST_F(CheckpointTest, LoadAfterACrashInTheFirstSaveStartsAgain) {
   Owner(1);
-  WriteSlices(2, 1, 1, 1);
+  WriteSlices(2, 1, 1);
   Owner(2);
-  EXPECT_EQ(At({}).Load().value().id.step, 0);
-  Owner(3).Sweep();
+  EXPECT_EQ(Load().value().id.step, 0);
+  SweepShards(*Owner(3));
   EXPECT_EQ(Names(), std::set<std::string>{"manifest.gcd"});
 }
 
 TEST_F(CheckpointTest, SweepRemovesDraftsButNothingThatOnlyLooksLikeAShard) {
-  Save(1, 1, 5, 1);
+  Save(1, 5, 1);
   const std::string shard = scratch().Read("shard-5-0000000000000001-0.gcd");
   for (const char* name : {"notes.tmp", "shard-5-0000000000000001-0.gcd.bak", "shard-5-1-0.gcd",
                            "shard-05-0000000000000001-0.gcd", "shard-4-0000000000000001-0.gcd"}) {
@@ -121,45 +139,49 @@ TEST_F(CheckpointTest, SweepRemovesDraftsButNothingThatOnlyLooksLikeAShard) {
                                   scratch().Path("shard-2-0000000000000001-0.gcd.tmp"));
   const std::set<std::string> kept = Names();
   scratch().Write("shard-6-0000000000000001-0.gcd.tmp", shard.substr(0, 10));
-  Owner(3).Sweep();
+  SweepShards(*Owner(3));
   EXPECT_EQ(Names(), kept);
 }
 
 TEST_F(CheckpointTest, PublishWithoutEveryShardKeepsTheLastCheckpoint) {
-  Save(1, 1, 5, 1);
-  ASSERT_TRUE(At({0, 2}).WriteSlice(1, StateAt({0, 2}, 6)).ok());
-  ExpectError(Owner(1, {0, 2}).Publish(1, StateAt({0, 2}, 6)), "which rank 1 has written");
+  Save(1, 5, 1);
+  ASSERT_TRUE(WriteShard(path(), {{6, 1}, 0}, StateAt({0, 2}, 6)).ok());
+  ExpectError(Publish(*Owner(1), 2, 6, 1), "which rank 1 has written");
   ExpectStep(5);
 }
 
 TEST_F(CheckpointTest, OwnerThatWasReplacedNeitherPublishesNorSweeps) {
-  const CheckpointDirectory frozen = Owner(1);
-  WriteSlices(1, 1, 5, 1);
-  Save(2, 1, 9, 2);
-  WriteSlices(2, 1, 10, 2);  // Not published yet.
+  const auto frozen = Owner(1);
+  WriteSlices(1, 5, 1);
+  Save(2, 9, 2);
+  WriteSlices(2, 10, 2);  // Not published yet.
   const std::set<std::string> names = Names();
-  ExpectError(frozen.Publish(1, StateAt({}, 5)), "another run has taken it over");
-  frozen.Sweep();
+  ExpectError(Publish(*frozen, 1, 5, 1), "another run has taken it over");
+  SweepShards(*frozen);
   EXPECT_EQ(Names(), names);
   ExpectStep(9);
 }
 
 TEST_F(CheckpointTest, OwnerThatFrozeWhileClaimingDoesNotRevokeItsSuccessor) {
-  CheckpointDirectory frozen = At({});
-  ASSERT_TRUE(frozen.BeginClaim({1, 1, 1}).ok());
-  const CheckpointDirectory successor = Owner(2);
-  frozen.CompleteClaim(1).IgnoreError();
-  WriteSlices(1, 1, 5, 2);
-  EXPECT_EQ(successor.Publish(2, StateAt({}, 5)), absl::OkStatus());
-  EXPECT_FALSE(frozen.Publish(2, StateAt({}, 5)).ok());
+  CheckpointFolder frozen(path());
+  ASSERT_TRUE(Begin(frozen, {1, 1, 1}).ok());
+  const auto successor = Owner(2);
+  frozen.CompleteFence().IgnoreError();
+  WriteSlices(1, 5, 2);
+  EXPECT_EQ(Publish(*successor, 1, 5, 2), absl::OkStatus());
+  EXPECT_FALSE(Publish(frozen, 1, 5, 2).ok());
 }
 
-TEST_F(CheckpointTest, BeginClaimBesideALiveClaimNeedsTheSameNameOrRun) {
-  const CheckpointDirectory owner = Owner(1);
+TEST_F(CheckpointTest, BeginFenceBesideALiveClaimNeedsTheSameNameOrRun) {
+  const auto owner = Owner(1);
   const std::set<std::string> names = Names();
-  EXPECT_EQ(At({}).BeginClaim({.job = 1, .run = 2, .attempt = 2}), absl::OkStatus());
-  EXPECT_EQ(At({}).BeginClaim({.job = 2, .run = 1, .attempt = 2}), absl::OkStatus());
-  ExpectError(At({}).BeginClaim({.job = 2, .run = 2, .attempt = 2}), "is in use by another run");
+  const auto begin = [&](const Claimant& claimant) {
+    CheckpointFolder folder(path());
+    return Begin(folder, claimant);
+  };
+  EXPECT_EQ(begin({.job = 1, .run = 2, .attempt = 2}), absl::OkStatus());
+  EXPECT_EQ(begin({.job = 2, .run = 1, .attempt = 2}), absl::OkStatus());
+  ExpectError(begin({.job = 2, .run = 2, .attempt = 2}), "is in use by another run");
   EXPECT_EQ(Names(), names);
 }
 
@@ -167,26 +189,58 @@ TEST_F(CheckpointTest, ClaimRemovesADeadJobsAndNoOtherFolder) {
   const std::string dead = "claim-0000000000000007-0000000000000007-0000000000000007.tmp";
   std::filesystem::create_directory(scratch().Path(dead));
   std::filesystem::create_directory(scratch().Path("claim-7-7-7.tmp"));
-  const CheckpointDirectory owner = Owner(1);
+  const auto owner = Owner(1);
   EXPECT_FALSE(Names().contains(dead));
   EXPECT_TRUE(Names().contains("claim-7-7-7.tmp"));
 }
 
 TEST_F(CheckpointTest, LoadForAnotherModelOfTheSameSizeIsRefused) {
-  Save(1, 1, 5, 1);
-  ExpectError(At({}, {kParameters[0], {"large", {3, 7}, 2, 21}}).Load().status(),
+  Save(1, 5, 1);
+  ExpectError(Load({kParameters[0], {"large", {3, 7}, 2, 21}}).status(),
               R"(holds the model "small [2]; large [7, 3]", not "small [2]; large [3, 7]")");
 }
 
 TEST_F(CheckpointTest, LoadOfWholeFilesWithImpossibleContentIsRefused) {
-  Save(2, 1, 5, 1);
-  ASSERT_TRUE(At({1, 2}).WriteSlice(1, StateAt({1, 3}, 5)).ok());
-  ExpectError(At({}).Load().status(), "an array has 32 bytes; expected 48");
-  for (const Manifest& manifest : {Manifest{{5}, 0}, Manifest{{5}, -1}, Manifest{{5}, 1 << 20},
-                                   Manifest{{5}, 2, 6}, Manifest{{-5}, 2}}) {
-    ASSERT_TRUE(WriteManifest(scratch().Path("manifest.gcd"), manifest).ok());
-    ExpectError(At({}).Load().status(), "it is corrupt: it counts");
+  Save(2, 5, 1);
+  ASSERT_TRUE(WriteShard(path(), {{5, 1}, 1}, StateAt({1, 3}, 5)).ok());
+  ExpectError(Load().status(), "an array has 32 bytes; expected 48");
+  for (const Counters& counters : {Counters{{5}, 0}, Counters{{5}, -1}, Counters{{5}, 1 << 20},
+                                   Counters{{5}, 2, 6}, Counters{{-5}, 2}}) {
+    ASSERT_TRUE(WriteManifest(path(), {counters}).ok());
+    ExpectError(Load().status(), "it is corrupt: it counts");
   }
+}
+
+class StepFolderTest : public CheckpointTest {
+ protected:
+  // Makes a claim that names no job, with one file in it.
+  static void Write(CheckpointFolder& folder) {
+    ASSERT_EQ(folder.Claim({.attempt = CheckpointFolder::NewAttempt()}), absl::OkStatus());
+    std::ofstream(folder.claim() / "part") << "bytes";
+  }
+};
+
+TEST_F(StepFolderTest, PublishKeepsTheNewestAndWhatIsNotAStep) {
+  for (const char* name : {"step-7", "step-000000001.bak"}) scratch().Write(name, "mine");
+  CheckpointFolder folder(path());
+  for (const int64_t step : {5, 999'999'999, 1'000'000'000, 1'000'000'000, 6}) {
+    Write(folder);
+    ASSERT_EQ(folder.PublishStep(step, 2), absl::OkStatus());
+  }
+  EXPECT_EQ(folder.Steps().value(), (std::vector<int64_t>{999'999'999, 1'000'000'000}));
+  EXPECT_EQ(scratch().Read("step-1000000000/part"), "bytes");
+  EXPECT_EQ(Names(), (std::set<std::string>{"step-000000001.bak", "step-1000000000", "step-7",
+                                            "step-999999999"}));
+}
+
+TEST_F(StepFolderTest, WriterThatWasFencedOutPublishesNothing) {
+  CheckpointFolder frozen(path());
+  Write(frozen);
+  CheckpointFolder successor(path());
+  ASSERT_EQ(successor.BeginFence({}), absl::OkStatus());
+  ASSERT_EQ(successor.CompleteFence(), absl::OkStatus());
+  EXPECT_FALSE(frozen.PublishStep(5, 2).ok());
+  EXPECT_EQ(Names(), std::set<std::string>{});
 }
 
 }  // namespace

@@ -23,20 +23,26 @@ using Floats = std::vector<float>;
 const std::vector<Parameter> kParameters = {{"small", {2}, 0, 2}, {"large", {7, 10007}, 2, 70049}};
 constexpr int kSize = 70051;
 
-TEST(Sharding, SplitPadsEachShardAndJoinIgnoresThePadding) {
+Floats OwnSlice(const Sharding& sharding, const Floats& whole) {
+  Floats slice(sharding.slice_size());
+  sharding.Take(whole, sharding.placement().shard_rank(), slice);
+  return slice;
+}
+
+TEST(Sharding, TakePadsEachShardAndPutIgnoresThePadding) {
   const std::vector<Parameter> parameters = {{"a", {5}, 0, 5}, {"b", {2}, 5, 2}};
   const Sharding sharding(parameters, {.rank = 5, .world_size = 6, .replicas = 2});
   const Floats whole = {1, 2, 3, 4, 5, 6, 7};
   Floats slices(9, -1);
-  sharding.Split(whole, slices);
+  for (int rank = 0; rank < 3; ++rank) sharding.Take(whole, rank, {&slices[3 * rank], 3});
   EXPECT_EQ(slices, (Floats{1, 2, 6, 3, 4, 7, 5, 0, 0}));
-  EXPECT_EQ(sharding.OwnSlice(whole), (Floats{5, 0, 0}));
+  EXPECT_EQ(OwnSlice(sharding, whole), (Floats{5, 0, 0}));
   EXPECT_EQ(sharding.shards()[1], (Shard{"b", {2}, 2, 3, 2}));
   EXPECT_EQ(sharding.ShardOf(slices, 1).data(), &slices[2]);
 
   slices[7] = slices[8] = 99;
   Floats joined(7);
-  sharding.Join(slices, joined);
+  for (int rank = 0; rank < 3; ++rank) sharding.Put({&slices[3 * rank], 3}, rank, joined);
   EXPECT_EQ(joined, whole);
 }
 
@@ -91,7 +97,7 @@ class EngineTest : public testing::Test {
       } else {
         options.timeout = timeout;
       }
-      const absl::Status status = Engine::Connect({kParameters, {rank, 2}}, options).status();
+      const absl::Status status = Engine({kParameters, {rank, 2}}).Connect(options);
       if (rank != absent) promise.set_value(status);
     });
     keys_.clear();
@@ -125,17 +131,17 @@ TEST_P(PlacedEngineTest, GathersTheModelAndGivesReplicasTheSameBitsOfTheSumAndAn
   std::barrier round(world_size);
   OnEachRank(world_size, [&](int rank) {
     const Sharding sharding(kParameters, {rank, world_size, replicas});
-    absl::StatusOr<Engine> engine = Engine::Connect(sharding, Options());
-    ASSERT_TRUE(engine.ok()) << engine.status();
+    Engine engine(sharding);
+    ASSERT_EQ(engine.Connect(Options()), absl::OkStatus());
     round.arrive_and_wait();
     for (int step = 0; step < kSteps; ++step) {
       const Floats values = RandomFloats(step, world_size);
       Floats gathered(kSize);
-      EXPECT_EQ(engine->Gather(sharding.OwnSlice(values), gathered), absl::OkStatus());
+      EXPECT_EQ(engine.Gather(OwnSlice(sharding, values), gathered), absl::OkStatus());
       EXPECT_TRUE(gathered == values);
       reduced[step][rank].resize(sharding.slice_size());
       const bool flag = step == 0 && rank == world_size - 1;
-      EXPECT_EQ(engine->Reduce(RandomFloats(step, rank), reduced[step][rank], flag),
+      EXPECT_EQ(engine.Reduce(RandomFloats(step, rank), reduced[step][rank], flag),
                 absl::StatusOr<bool>(step == 0));
       round.arrive_and_wait();
     }
@@ -149,7 +155,7 @@ TEST_P(PlacedEngineTest, GathersTheModelAndGivesReplicasTheSameBitsOfTheSumAndAn
     }
     for (int rank = 0; rank < world_size; ++rank) {
       const Placement placement = {rank, world_size, replicas};
-      const Floats expected = Sharding(kParameters, placement).OwnSlice(sum);
+      const Floats expected = OwnSlice({kParameters, placement}, sum);
       const Floats& actual = reduced[step][rank];
       for (size_t i = 0; i < expected.size(); ++i) ASSERT_NEAR(actual[i], expected[i], 2e-6) << i;
       EXPECT_TRUE(actual == reduced[step][placement.shard_rank()]) << "rank " << rank;
@@ -162,9 +168,9 @@ TEST_P(PlacedEngineTest, MergeGivesEveryRankTheBitsOfShardsFromAnotherSharding) 
   const int givers = (world_size + 1) / 2;
   std::barrier round(world_size);
   OnEachRank(world_size, [&](int rank) {
-    absl::StatusOr<Engine> engine =
-        Engine::Connect({kParameters, {rank, world_size, GetParam().second}}, Options());
-    ASSERT_TRUE(engine.ok()) << engine.status();
+    const Sharding sharding(kParameters, {rank, world_size, GetParam().second});
+    Engine engine(sharding);
+    ASSERT_EQ(engine.Connect(Options()), absl::OkStatus());
     round.arrive_and_wait();
     for (int array = 0; array < 3; ++array) {
       Floats values = RandomFloats(array, 0);
@@ -172,9 +178,9 @@ TEST_P(PlacedEngineTest, MergeGivesEveryRankTheBitsOfShardsFromAnotherSharding) 
       Floats whole(kSize);
       if (const int shard = world_size - 1 - rank; shard < givers) {
         const Sharding old(kParameters, {shard, givers});
-        old.PlaceSlice(old.OwnSlice(values), whole);
+        old.Put(OwnSlice(old, values), shard, whole);
       }
-      EXPECT_EQ(engine->Merge(whole), absl::OkStatus());
+      EXPECT_EQ(engine.Merge(whole), absl::OkStatus());
       EXPECT_TRUE(whole == values && std::signbit(whole[9]));
     }
     round.arrive_and_wait();
@@ -191,16 +197,16 @@ TEST_F(EngineTest, CallThatWaitsOnALiveRankFailsOnAStopRequest) {
     const Sharding sharding(kParameters, {rank, 3});
     EngineOptions options = Options();
     if (rank == 2) options.failure = {};  // It keeps its connections open, and never gathers.
-    absl::StatusOr<Engine> engine = Engine::Connect(sharding, options);
-    ASSERT_TRUE(engine.ok()) << engine.status();
+    Engine engine(sharding);
+    ASSERT_EQ(engine.Connect(options), absl::OkStatus());
     round.arrive_and_wait();
     if (rank == 2) {
       RequestStop();
     } else {
       Floats whole(kSize);
       Floats slice(sharding.slice_size());
-      EXPECT_FALSE((rank == 0 ? engine->Gather(slice, whole) : engine->Merge(whole)).ok());
-      EXPECT_FALSE(engine->Reduce(whole, slice).ok());
+      EXPECT_FALSE((rank == 0 ? engine.Gather(slice, whole) : engine.Merge(whole)).ok());
+      EXPECT_FALSE(engine.Reduce(whole, slice).ok());
     }
     round.arrive_and_wait();
   });
@@ -218,7 +224,7 @@ TEST_F(EngineTest, ConnectToARankThatNeverDialsTimesOut) {
 TEST_F(EngineTest, ConnectWithAFailingStoreReturnsItsMessage) {
   EngineOptions options = Options();
   options.keys.get = [](const std::string&) { return absl::UnavailableError("no such key"); };
-  const absl::Status status = Engine::Connect({kParameters, {1, 2}}, options).status();
+  const absl::Status status = Engine({kParameters, {1, 2}}).Connect(options);
   EXPECT_NE(status.message().find("no such key"), std::string::npos) << status;
 }
 

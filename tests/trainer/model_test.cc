@@ -105,14 +105,15 @@ TEST(Model, WithOnlyABiasScoresEachByteAndEachEndButNoStart) {
 }
 
 TEST(AdamW, TwoUpdatesMatchTheFormula) {
-  AdamW optimizer(2, {.beta1 = 0.5, .beta2 = 0.75, .epsilon = 1, .weight_decay = 0.5});
-  std::vector<float> values = {2, 4};
-  optimizer.Update(std::vector<float>{3, 0}, 0.1, values);
+  const AdamWSettings settings = {.beta1 = 0.5, .beta2 = 0.75, .epsilon = 1, .weight_decay = 0.5};
+  TrainingState state = {.arrays = {{{2, 4}, {0, 0}, {0, 0}}}};
+  const std::vector<float>& values = state.values();
+  AdamWUpdate(state, std::vector<float>{3, 0}, 0.1, settings);
   EXPECT_FLOAT_EQ(values[0], 2 - 0.1 * (3.0 / (3 + 1) + 0.5 * 2));
   EXPECT_FLOAT_EQ(values[1], 4 * 0.95);
 
   // The moments are now -1/4 and 43/16, and their corrections 3/4 and 7/16.
-  optimizer.Update(std::vector<float>{-2, 0}, 0.1, values);
+  AdamWUpdate(state, std::vector<float>{-2, 0}, 0.1, settings);
   EXPECT_FLOAT_EQ(values[0], 1.825 * 0.95 + 0.1 / 3 / (std::sqrt(43.0 / 7) + 1));
   EXPECT_FLOAT_EQ(values[1], 4 * 0.95 * 0.95);
 }

@@ -109,7 +109,7 @@ TEST(Progress, WarningOnATerminalGoesAboveTheLiveLine) {
   Progress progress(terminal, 9);
   progress.Count(kRecord);
   progress.Show(kRecord);
-  progress.Warn(terminal, "late");
+  progress.Say("late", terminal);
   std::fclose(terminal);
   std::string output;
   for (char c = 0; read(screen.get(), &c, 1) == 1;) output += c;
@@ -121,7 +121,9 @@ TEST(Progress, WarningOnATerminalGoesAboveTheLiveLine) {
 
 std::string Disagreement(const std::vector<Settings>& ranks) {
   std::vector<std::vector<double>> numbers(ranks.size());
-  for (size_t rank = 0; rank < ranks.size(); ++rank) numbers[rank] = EncodeSettings(ranks[rank], 9);
+  for (size_t rank = 0; rank < ranks.size(); ++rank) {
+    numbers[rank] = EncodeSettings(ranks[rank], MakeRecipe(ranks[rank], 9));
+  }
   return FindDisagreement(numbers).value_or("none");
 }
 
@@ -152,8 +154,8 @@ TEST(FindDisagreement, StaysShortWhenEveryRankDiffers) {
   std::vector<Settings> ranks(1000);
   for (size_t rank = 0; rank < ranks.size(); ++rank) ranks[rank].seed = rank;
   EXPECT_EQ(Disagreement(ranks),
-            "the ranks differ in --seed: rank 1 has 1, rank 2 has 2, rank 3 has 3, other ranks "
-            "have other values, but rank 0 has 0. Give every rank the same");
+            "the ranks differ in --seed: rank 0 has 0, rank 1 has 1, 997 more differ in other "
+            "ways, but rank 999 has 999. Give every rank the same");
 }
 
 }  // namespace

@@ -1,9 +1,9 @@
 #include <cuda_runtime.h>
 
-#include <algorithm>
 #include <bit>
 #include <optional>
 #include <utility>
+#include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "cublas_library.h"
@@ -35,7 +35,6 @@ class Gpu final : public Processor<float> {
   // A failure here has nobody to go to.
   ~Gpu() override {
     if (handle_ != nullptr) cublas_.destroy(handle_);
-    if (pinned_.data() != nullptr) cudaFreeHost(pinned_.data());
   }
 
   Place place() const override { return {device_}; }
@@ -44,18 +43,16 @@ class Gpu final : public Processor<float> {
   Buffer<float> Allocate(size_t count) override { return Zeros<float>(count); }
 
   absl::StatusOr<std::span<const float>> Read(std::span<const float> elements) override {
-    const std::span<float> staged = Pinned(elements.size());
-    CopyAndWait(elements, staged.data(), cudaMemcpyDeviceToHost);
+    read_.resize(elements.size());
+    Copy(elements, read_.data(), cudaMemcpyDeviceToHost);
+    Call("cudaStreamSynchronize", cudaStreamSynchronize, nullptr);
     if (!status_.ok()) return status_;
-    return staged;
+    return std::span<const float>(read_);
   }
 
   void Write(std::span<const float> host, std::span<float> elements) override {
-    const std::span<float> staged = Pinned(host.size());
-    if (!status_.ok()) return;
-    GRADCOORD_CHECK(host.size() == elements.size());
-    std::copy(host.begin(), host.end(), staged.begin());
-    CopyAndWait(staged, elements.data(), cudaMemcpyHostToDevice);
+    GRADCOORD_CHECK(host.size() == elements.size() || !status_.ok());
+    Copy(host, elements.data(), cudaMemcpyHostToDevice);
   }
 
   void Zero(std::span<float> elements) override {
@@ -73,30 +70,18 @@ class Gpu final : public Processor<float> {
   }
 
   void GatherRows(In table, std::span<const int> indices, Out out) override {
-    Call("the GatherRows kernel", cuda::GatherRows, table.data, table.columns,
-         Upload(indices, indices_), static_cast<int>(indices.size()), out.data);
+    Call("the GatherRows kernel", cuda::GatherRows, WorkOn(table, out, table.columns, indices));
   }
 
   void ScatterAddRows(In pieces, std::span<const int> indices, Out table) override {
-    Call("the ScatterAddRows kernel", cuda::ScatterAddRows, pieces.data, Upload(indices, indices_),
-         static_cast<int>(indices.size()), table.data, table.rows, table.columns);
+    Call("the ScatterAddRows kernel", cuda::ScatterAddRows,
+         WorkOn(pieces, table, table.columns, indices));
   }
 
-  void RepeatRow(In row, Out out) override {
-    Call("the RepeatRow kernel", cuda::RepeatRow, row.data, out.data, out.rows, out.columns);
-  }
-
-  void AddRows(In rows, Out total) override {
-    Call("the AddRows kernel", cuda::AddRows, rows.data, rows.rows, rows.columns, total.data);
-  }
-
-  void Tanh(Out values) override {
-    Call("the Tanh kernel", cuda::Tanh, values.data, values.rows * values.columns);
-  }
+  void Tanh(Out values) override { Call("the Tanh kernel", cuda::Tanh, WorkOn({}, values)); }
 
   void TanhBackward(In outputs, Out gradient) override {
-    Call("the TanhBackward kernel", cuda::TanhBackward, outputs.data, gradient.data,
-         outputs.rows * outputs.columns);
+    Call("the TanhBackward kernel", cuda::TanhBackward, WorkOn(outputs, gradient));
   }
 
   LossTotals CrossEntropy(const Head<float>& head, std::span<const int64_t> labels,
@@ -107,7 +92,8 @@ class Gpu final : public Processor<float> {
     const In hidden{head.hidden.data(), rows, width};
     const In weight{head.weight.data(), classes, width};
     const Out logits{Room(logits_, labels.size() * classes), rows, classes};
-    RepeatRow({head.bias.data(), 1, classes}, logits);
+    const std::vector<int> zeros(rows);
+    GatherRows({head.bias.data(), 1, classes}, zeros, logits);
     Multiply(hidden, weight.Transposed(), logits, Output::kAdd);
 
     const Scoring scoring = {.logits = logits.data,
@@ -119,7 +105,7 @@ class Gpu final : public Processor<float> {
                              .valid = Room(valid_, rows)};
     Call("the ScoreRows kernel", ScoreRows, scoring);
     const In at_logits = logits.Const();
-    AddRows(at_logits, {gradients.bias.data(), 1, classes});
+    ScatterAddRows(at_logits, zeros, {gradients.bias.data(), 1, classes});
     Multiply(at_logits.Transposed(), hidden, {gradients.weight.data(), classes, width},
              Output::kAdd);
     Multiply(at_logits, weight, {gradients.hidden.data(), rows, width}, Output::kAdd);
@@ -168,30 +154,22 @@ class Gpu final : public Processor<float> {
     return buffer.elements.data();
   }
 
-  // `host` is not pinned, and so has been read by the time that this returns.
+  // The host's memory is not pinned, and so has been read by the time that this returns.
   template <typename Element>
-  const Element* Upload(std::span<const Element> host, Buffer<Element>& buffer) {
-    Element* const room = Room(buffer, host.size());
-    Call("cudaMemcpyAsync", cudaMemcpyAsync, room, host.data(), host.size_bytes(),
-         cudaMemcpyHostToDevice, nullptr);
-    return room;
-  }
-
-  std::span<float> Pinned(size_t count) {
-    if (pinned_.size() < count && status_.ok()) {
-      Call("cudaFreeHost", cudaFreeHost, std::exchange(pinned_, {}).data());
-      void* memory = nullptr;
-      Call("cudaMallocHost", [&] { return cudaMallocHost(&memory, count * sizeof(float)); });
-      if (status_.ok()) pinned_ = {static_cast<float*>(memory), count};
-    }
-    return pinned_.first(status_.ok() ? count : 0);
-  }
-
-  // Waiting leaves the pinned memory free for the next copy.
-  void CopyAndWait(std::span<const float> from, float* to, cudaMemcpyKind kind) {
+  void Copy(std::span<const Element> from, Element* to, cudaMemcpyKind kind) {
     if (from.empty()) return;
     Call("cudaMemcpyAsync", cudaMemcpyAsync, to, from.data(), from.size_bytes(), kind, nullptr);
-    Call("cudaStreamSynchronize", cudaStreamSynchronize, nullptr);
+  }
+
+  template <typename Element>
+  const Element* Upload(std::span<const Element> host, Buffer<Element>& buffer) {
+    Copy(host, Room(buffer, host.size()), cudaMemcpyHostToDevice);
+    return buffer.elements.data();
+  }
+
+  Work WorkOn(In in, Out out, int columns = 0, std::span<const int> indices = {}) {
+    const int count = std::ssize(indices);
+    return {out.data, out.rows * out.columns, in.data, columns, Upload(indices, indices_), count};
   }
 
   std::unique_ptr<kernels::CudaBackend> backend_;
@@ -200,7 +178,7 @@ class Gpu final : public Processor<float> {
   cublasHandle_t handle_ = nullptr;
   absl::Status status_;
 
-  std::span<float> pinned_;
+  std::vector<float> read_;
   Buffer<int> indices_;
   Buffer<int64_t> labels_;
   Buffer<float> logits_;

@@ -23,16 +23,6 @@ cudaError_t Launch(void (*kernel)(Argument), int threads, Argument argument) {
                                           nullptr);
 }
 
-// A kernel with a thread for each of the `size` elements of `out`.
-struct Work {
-  float* out = nullptr;
-  int size = 0;
-  const float* in = nullptr;
-  int columns = 0;  // Of both.
-  int in_rows = 0;
-  const int* indices = nullptr;
-};
-
 __global__ void GatherKernel(Work work) {
   const int i = ThreadNumber();
   if (i >= work.size) return;
@@ -47,22 +37,9 @@ __global__ void ScatterKernel(Work work) {
   const int row = i / work.columns;
   const int column = i % work.columns;
   float sum = work.out[i];
-  for (int piece = 0; piece < work.in_rows; ++piece) {
+  for (int piece = 0; piece < work.count; ++piece) {
     if (work.indices[piece] == row) sum += work.in[piece * work.columns + column];
   }
-  work.out[i] = sum;
-}
-
-__global__ void RepeatKernel(Work work) {
-  const int i = ThreadNumber();
-  if (i < work.size) work.out[i] = work.in[i % work.columns];
-}
-
-__global__ void AddRowsKernel(Work work) {
-  const int i = ThreadNumber();
-  if (i >= work.size) return;
-  float sum = work.out[i];
-  for (int row = 0; row < work.in_rows; ++row) sum += work.in[row * work.columns + i];
   work.out[i] = sum;
 }
 
@@ -124,44 +101,12 @@ __global__ void ScoreKernel(Scoring work) {
   }
 }
 
-cudaError_t Launch(void (*kernel)(Work), const Work& work) {
-  return Launch(kernel, work.size, work);
-}
-
 }  // namespace
 
-cudaError_t GatherRows(const float* table, int columns, const int* indices, int count, float* out) {
-  return Launch(
-      GatherKernel,
-      {.out = out, .size = count * columns, .in = table, .columns = columns, .indices = indices});
-}
-
-cudaError_t ScatterAddRows(const float* pieces, const int* indices, int count, float* table,
-                           int rows, int columns) {
-  return Launch(ScatterKernel, {.out = table,
-                                .size = rows * columns,
-                                .in = pieces,
-                                .columns = columns,
-                                .in_rows = count,
-                                .indices = indices});
-}
-
-cudaError_t RepeatRow(const float* row, float* out, int rows, int columns) {
-  return Launch(RepeatKernel, {.out = out, .size = rows * columns, .in = row, .columns = columns});
-}
-
-cudaError_t AddRows(const float* matrix, int rows, int columns, float* total) {
-  return Launch(AddRowsKernel,
-                {.out = total, .size = columns, .in = matrix, .columns = columns, .in_rows = rows});
-}
-
-cudaError_t Tanh(float* values, int size) {
-  return Launch(TanhKernel, {.out = values, .size = size});
-}
-
-cudaError_t TanhBackward(const float* outputs, float* gradient, int size) {
-  return Launch(TanhBackwardKernel, {.out = gradient, .size = size, .in = outputs});
-}
+cudaError_t GatherRows(const Work& work) { return Launch(GatherKernel, work.size, work); }
+cudaError_t ScatterAddRows(const Work& work) { return Launch(ScatterKernel, work.size, work); }
+cudaError_t Tanh(const Work& work) { return Launch(TanhKernel, work.size, work); }
+cudaError_t TanhBackward(const Work& work) { return Launch(TanhBackwardKernel, work.size, work); }
 
 cudaError_t ScoreRows(const Scoring& scoring) {
   return Launch(ScoreKernel, scoring.rows * kLanes, scoring);

@@ -8,15 +8,19 @@
 // stream. Pointers are to that device's memory, matrices are row-major, and none is empty.
 namespace gradcoord::trainer::cuda {
 
-cudaError_t GatherRows(const float* table, int columns, const int* indices, int count, float* out);
-cudaError_t ScatterAddRows(const float* pieces, const int* indices, int count, float* table,
-                           int rows, int columns);
-
-cudaError_t RepeatRow(const float* row, float* out, int rows, int columns);
-cudaError_t AddRows(const float* matrix, int rows, int columns, float* total);
-
-cudaError_t Tanh(float* values, int size);
-cudaError_t TanhBackward(const float* outputs, float* gradient, int size);
+// For a kernel with a thread for each of the `size` elements of `out`.
+struct Work {
+  float* out = nullptr;
+  int size = 0;
+  const float* in = nullptr;
+  int columns = 0;  // Of the table.
+  const int* indices = nullptr;
+  int count = 0;  // Of the indices.
+};
+cudaError_t GatherRows(const Work& work);
+cudaError_t ScatterAddRows(const Work& work);
+cudaError_t Tanh(const Work& work);
+cudaError_t TanhBackward(const Work& work);
 
 // Sets each row's loss term, and replaces its logits with that term's gradient. A row with a
 // negative label is not valid, and its gradient is zero.

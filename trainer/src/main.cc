@@ -74,7 +74,7 @@ absl::Status CheckLogPath(const std::string& path, const Flags& flags) {
   if (std::filesystem::equivalent(path, flags.data, missing)) {
     return absl::InvalidArgumentError("the log file " + Quote(path) + " is the data file");
   }
-  if (flags.checkpoint && CheckpointDirectory::Reserves(*flags.checkpoint, path)) {
+  if (flags.checkpoint && IsCheckpointFile(*flags.checkpoint, path)) {
     return absl::InvalidArgumentError("the log file " + Quote(path) +
                                       " has a name that the checkpoint uses");
   }
@@ -102,7 +102,7 @@ absl::StatusOr<int> Run(const Flags& flags) {
   }
   // Before the log, which may be inside it.
   if (flags.checkpoint) {
-    if (absl::Status made = CheckpointDirectory::Make(*flags.checkpoint); !made.ok()) return made;
+    if (absl::Status made = CheckpointFolder(*flags.checkpoint).Make(); !made.ok()) return made;
   }
 
   std::optional<StepLog> log;
@@ -113,10 +113,11 @@ absl::StatusOr<int> Run(const Flags& flags) {
   }
 
   Model<float> model({}, *processor);
-  Reporter reporter(flags, *corpus, model, std::move(log));
+  Progress progress(stdout, flags.settings.steps);
   const uint64_t job_hash =
       std::hash<std::string>()(job_options->job + "\n" + job_options->address);
-  Worker worker = {flags, *corpus, model, reporter, corpus->Fingerprint(), job_hash};
+  const Recipe recipe = MakeRecipe(flags.settings, corpus->Fingerprint());
+  Worker worker = {flags, *corpus, model, progress, std::move(log), recipe, job_hash};
   const absl::StatusOr<Ending> ending = JoinAndTrain(*std::move(job_options), worker);
   if (!ending.ok()) return ending.status();
   // Not 0, which would tell a scheduler that the job is done.
@@ -124,7 +125,7 @@ absl::StatusOr<int> Run(const Flags& flags) {
 }
 
 int Report(const absl::Status& status, int exit_code) {
-  std::fprintf(stderr, "%sgradcoord-worker: %s\n", LineStart(stderr), Describe(status).c_str());
+  Draw(stderr, "gradcoord-worker: " + Describe(status) + "\n");
   return exit_code;
 }
 

@@ -1,9 +1,7 @@
 #include "settings.h"
 
-#include <algorithm>
 #include <array>
 #include <bit>
-#include <functional>
 
 #include "absl/strings/str_cat.h"
 #include "gradcoord/core/ranks_by_claim.h"
@@ -41,24 +39,6 @@ constexpr std::array<Field, 10> kFields = {{{"--data", ShowHash},
                                             {"--checkpoint", ShowPresence},
                                             {"--checkpoint-every", ShowInteger}}};
 
-// The most first, and otherwise in the order of their lowest ranks.
-std::vector<RanksByClaim::Entry> ByValue(std::span<const std::vector<double>> ranks, size_t field) {
-  RanksByClaim claims;
-  for (int rank = 0; rank < std::ssize(ranks); ++rank) {
-    claims.Add(std::to_string(JoinHalves(ranks[rank][2 * field], ranks[rank][2 * field + 1])),
-               rank);
-  }
-  std::vector<RanksByClaim::Entry> sorted = claims.Sorted();
-  std::ranges::stable_sort(sorted, std::greater(),
-                           [](const auto& each) { return each.ranks.size(); });
-  return sorted;
-}
-
-std::string Describe(const RanksByClaim::Entry& entry, const Field& field) {
-  return absl::StrCat(FormatRanks(entry.ranks), entry.ranks.size() == 1 ? " has " : " have ",
-                      field.show(std::stoull(entry.claim)));
-}
-
 }  // namespace
 
 Recipe MakeRecipe(const Settings& settings, uint64_t data_fingerprint) {
@@ -78,8 +58,7 @@ std::optional<std::string> FindChange(const Recipe& saved, const Recipe& now) {
   return std::nullopt;
 }
 
-std::vector<double> EncodeSettings(const Settings& settings, uint64_t data_fingerprint) {
-  const Recipe recipe = MakeRecipe(settings, data_fingerprint);
+std::vector<double> EncodeSettings(const Settings& settings, const Recipe& recipe) {
   std::vector<uint64_t> words(recipe.begin(), recipe.end());
   for (const int64_t word : std::array<int64_t, kFields.size() - std::tuple_size_v<Recipe>>{
            settings.steps, settings.replicas, settings.microbatches,
@@ -95,17 +74,19 @@ std::vector<double> EncodeSettings(const Settings& settings, uint64_t data_finge
 }
 
 std::optional<std::string> FindDisagreement(std::span<const std::vector<double>> ranks) {
-  constexpr size_t kListedValues = 4;
+  const auto phrase = [](const RanksByClaim::Entry& entry) {
+    return FormatRanks(entry.ranks) + (entry.ranks.size() == 1 ? " has " : " have ") + entry.claim;
+  };
   for (size_t index = 0; index < kFields.size(); ++index) {
-    const std::vector<RanksByClaim::Entry> values = ByValue(ranks, index);
-    if (values.size() == 1) continue;
     const Field& field = kFields[index];
-    std::string message = absl::StrCat("the ranks differ in ", field.flag, ": ");
-    for (size_t i = 1; i < std::min(values.size(), kListedValues); ++i) {
-      absl::StrAppend(&message, Describe(values[i], field), ", ");
+    RanksByClaim claims;
+    for (int rank = 0; rank < std::ssize(ranks); ++rank) {
+      claims.Add(field.show(JoinHalves(ranks[rank][2 * index], ranks[rank][2 * index + 1])), rank);
     }
-    if (values.size() > kListedValues) message += "other ranks have other values, ";
-    return absl::StrCat(message, "but ", Describe(values[0], field), ". Give every rank the same");
+    const std::vector<RanksByClaim::Entry> values = claims.Sorted();
+    if (values.size() == 1) continue;
+    return absl::StrCat("the ranks differ in ", field.flag, ": ",
+                        RanksByClaim::Tell(values, phrase), ". Give every rank the same");
   }
   return std::nullopt;
 }

@@ -29,8 +29,8 @@ Recipe MakeRecipe(const Settings& settings, uint64_t data_fingerprint);
 // The first thing that a resumed run has changed, or nothing.
 std::optional<std::string> FindChange(const Recipe& saved, const Recipe& now);
 
-// The settings and the data's fingerprint, as numbers for the ranks to gather.
-std::vector<double> EncodeSettings(const Settings& settings, uint64_t data_fingerprint);
+// The recipe and the other settings, as numbers for the ranks to gather.
+std::vector<double> EncodeSettings(const Settings& settings, const Recipe& recipe);
 
 // Given each rank's numbers: the first thing they differ on and the ranks in the minority, or
 // nothing.

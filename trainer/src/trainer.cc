@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <cstdlib>
 #include <functional>
+#include <string>
 #include <utility>
 
 #include "failure.h"
@@ -15,35 +17,55 @@ namespace {
 // The accumulator sums the whole model's gradient as one tensor, and the engine cuts it up.
 constexpr char kWholeModel[] = "model";
 
+// The model's products are too small to gain from threads, and OpenBLAS's spin while they wait,
+// which on a busy machine costs several times the work.
+int MatrixThreads(const Job& job) {
+  const char* asked = std::getenv("GRADCOORD_THREADS");
+  return asked != nullptr && *asked != '\0' ? job.threads() : 1;
+}
+
 std::span<float> FloatsOf(const TensorView& view) {
   return {static_cast<float*>(view.data), static_cast<size_t>(view.size)};
 }
 
 }  // namespace
 
-Trainer::Trainer(Job& job, const Corpus& corpus, const Settings& settings, Model<float>& model,
-                 const Sharding& sharding, Engine engine)
+Trainer::Trainer(Job& job, const Worker& worker, const Sharding& sharding)
     : job_(job),
-      corpus_(corpus),
-      settings_(settings),
-      model_(model),
-      processor_(model.processor()),
+      worker_(worker),
+      settings_(worker.flags.settings),
+      processor_(worker.model.processor()),
       sharding_(sharding),
-      engine_(std::move(engine)),
+      engine_(sharding),
       gradient_(sharding.slice_size()),
-      whole_values_(model_.size()),
-      placed_values_(processor_.Allocate(model_.size())),
-      whole_gradient_(processor_.Allocate(model_.size())) {}
+      whole_values_(sharding.whole_size()),
+      placed_values_(processor_.Allocate(sharding.whole_size())),
+      whole_gradient_(processor_.Allocate(sharding.whole_size())) {}
 
-absl::Status Trainer::Declare(int64_t next_step) {
+absl::Status Trainer::Connect(const std::stop_token& failure, int64_t next_step) {
+  SetMatrixThreads(MatrixThreads(job_));
+  const absl::StatusOr<Endpoint> endpoint = job_.FindEndpoint();
+  if (!endpoint.ok()) {
+    // Final even if the epoch has ended meanwhile, since the next would go the same way.
+    AbortJob(job_, endpoint.status()).IgnoreError();
+    return Final(endpoint.status());
+  }
+  const std::chrono::milliseconds timeout = worker_.flags.timeout;
+  const KeyStore keys = {std::bind_front(&Job::SetKey, &job_),
+                         [&](const std::string& key) { return job_.GetKey(key, timeout); }};
+  const absl::Status connected = engine_.Connect({keys, endpoint->ip, timeout, failure});
+  if (!connected.ok()) return AbortJob(job_, connected);
+
+  // This is also the round that the engine needs before its first use.
   const absl::StatusOr<Layout> layout = job_.Declare(sharding_.shards());
   if (!layout.ok()) return layout.status();
-  absl::StatusOr<Accumulator> accumulator = Accumulator::Create(
-      *layout,
-      {.steps = settings_.microbatches,
-       .settings = {.max_norm = settings_.max_norm, .step = next_step},
-       .place = [this](std::string_view) { return processor_.place(); }},
-      TensorReduction{{{kWholeModel, model_.size()}}, std::bind_front(&Trainer::Reduce, this)});
+  absl::StatusOr<Accumulator> accumulator =
+      Accumulator::Create(*layout,
+                          {.steps = settings_.microbatches,
+                           .settings = {.max_norm = settings_.max_norm, .step = next_step},
+                           .place = [this](std::string_view) { return processor_.place(); }},
+                          TensorReduction{{{kWholeModel, sharding_.whole_size()}},
+                                          std::bind_front(&Trainer::Reduce, this)});
   if (!accumulator.ok()) return FailJob(job_, accumulator.status());
   accumulator_ = *std::move(accumulator);
   return absl::OkStatus();
@@ -51,25 +73,26 @@ absl::Status Trainer::Declare(int64_t next_step) {
 
 absl::StatusOr<TrainingState> Trainer::Assemble(const StateSummary& summary,
                                                 const HeldState* given) {
-  TrainingState whole = {.step = summary.record.step, .optimizer = {.updates = summary.updates}};
-  const auto arrays = ArraysOf(whole);
-  for (size_t i = 0; i < arrays.size(); ++i) {
-    arrays[i]->resize(model_.size());
+  TrainingState whole = {summary.record.step, summary.updates};
+  for (size_t i = 0; i < whole.arrays.size(); ++i) {
+    whole.arrays[i].resize(sharding_.whole_size());
     if (given != nullptr) {
-      const Sharding of(model_.parameters(), {given->offer.shard_rank, given->offer.shard_world});
-      of.PlaceSlice(*ArraysOf(given->state)[i], *arrays[i]);
+      const Sharding old(worker_.model.parameters(), {0, given->offer.shard_world});
+      old.Put(given->state.arrays[i], given->offer.shard_rank, whole.arrays[i]);
     }
-    if (absl::Status status = engine_.Merge(*arrays[i]); !status.ok()) {
+    if (absl::Status status = engine_.Merge(whole.arrays[i]); !status.ok()) {
       return AbortJob(job_, status);
     }
   }
   return whole;
 }
 
-void Trainer::Start(TrainingState slice) {
-  step_ = slice.step;
-  values_ = std::move(slice.values);
-  optimizer_ = AdamW(std::move(slice.optimizer));
+void Trainer::Start(const TrainingState& whole) {
+  state_ = {whole.step, whole.updates};
+  for (size_t i = 0; i < whole.arrays.size(); ++i) {
+    state_.arrays[i].resize(sharding_.slice_size());
+    sharding_.Take(whole.arrays[i], sharding_.placement().shard_rank(), state_.arrays[i]);
+  }
 }
 
 // Nothing is divided here: the batch's weight is not known until the last microbatch has brought
@@ -79,8 +102,8 @@ absl::StatusOr<WindowResult> Trainer::Measure(bool wants_stop) {
   stopping_ = wants_stop;
   const std::vector<size_t> share = NextShare();
   absl::StatusOr<std::optional<WindowResult>> window;
-  for (const std::span<const size_t> microbatch :
-       SplitMicrobatches(share, settings_.microbatches, job_.rank(), settings_.seed, step_ + 1)) {
+  for (const std::span<const size_t> microbatch : SplitMicrobatches(
+           share, settings_.microbatches, job_.rank(), settings_.seed, state_.step + 1)) {
     NamedTensor gradient = {kWholeModel};
     LossTotals loss;
     if (!microbatch.empty()) {
@@ -102,9 +125,9 @@ absl::Status Trainer::Advance(const WindowResult& window) {
       if (!mean.ok()) return AbortJob(job_, mean.status());
       std::copy(mean->begin(), mean->end(), sharding_.ShardOf(gradient_, i).begin());
     }
-    optimizer_.Update(gradient_, ScheduledRate(settings_.learning_rate, step_ + 1), values_);
+    AdamWUpdate(state_, gradient_, ScheduledRate(settings_.learning_rate, state_.step + 1));
   }
-  ++step_;
+  ++state_.step;
   return absl::OkStatus();
 }
 
@@ -123,7 +146,7 @@ absl::StatusOr<bool> Trainer::Probe() {
 }
 
 absl::Status Trainer::GatherValues() {
-  if (absl::Status status = engine_.Gather(values_, whole_values_); !status.ok()) {
+  if (absl::Status status = engine_.Gather(state_.values(), whole_values_); !status.ok()) {
     return AbortJob(job_, status);
   }
   processor_.Write(whole_values_, placed_values_.elements);
@@ -132,8 +155,9 @@ absl::Status Trainer::GatherValues() {
 
 std::vector<size_t> Trainer::NextShare() const {
   const std::vector<size_t> documents =
-      DrawDocuments(corpus_.size(), settings_.batch, settings_.seed, step_ + 1);
-  const auto share = Deal(documents, job_.rank(), job_.world_size(), settings_.seed, step_ + 1);
+      DrawDocuments(worker_.corpus.size(), settings_.batch, settings_.seed, state_.step + 1);
+  const auto share =
+      Deal(documents, job_.rank(), job_.world_size(), settings_.seed, state_.step + 1);
   return {share.begin(), share.end()};
 }
 
@@ -141,8 +165,8 @@ std::vector<size_t> Trainer::NextShare() const {
 LossTotals Trainer::Backpropagate(std::span<const size_t> documents) {
   processor_.Zero(whole_gradient_.elements);
   if (documents.empty()) return {};
-  return model_.Backpropagate(PackDocuments(corpus_, documents), placed_values_.elements,
-                              whole_gradient_.elements);
+  return worker_.model.Backpropagate(PackDocuments(worker_.corpus, documents),
+                                     placed_values_.elements, whole_gradient_.elements);
 }
 
 absl::Status Trainer::Reduce(std::span<const TensorView> local,

@@ -3,17 +3,15 @@
 #include <cstdint>
 #include <optional>
 #include <span>
+#include <stop_token>
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "elastic/held_state.h"
 #include "engine/engine.h"
 #include "engine/sharding.h"
 #include "gradcoord/worker/accumulator.h"
 #include "gradcoord/worker/job.h"
-#include "model/corpus.h"
-#include "model/model.h"
-#include "settings.h"
+#include "worker.h"
 
 namespace gradcoord::trainer {
 
@@ -21,19 +19,18 @@ namespace gradcoord::trainer {
 // and only the main thread uses it.
 class Trainer {
  public:
-  Trainer(Job& job, const Corpus& corpus, const Settings& settings, Model<float>& model,
-          const Sharding& sharding, Engine engine);
+  Trainer(Job& job, const Worker& worker, const Sharding& sharding);
   Trainer(const Trainer&) = delete;  // The accumulator points back at it.
 
-  // Comes first: it is also the round that the engine needs before its first use.
-  absl::Status Declare(int64_t next_step);
+  // Comes first. It connects the engine, whose calls `failure` ends, and declares the shards.
+  absl::Status Connect(const std::stop_token& failure, int64_t next_step);
 
   // Gives every rank the whole of a state. Each of its shards is `given` by one rank, and the
   // other ranks give null.
   absl::StatusOr<TrainingState> Assemble(const StateSummary& summary, const HeldState* given);
 
-  // Goes on from this rank's slice of a state.
-  void Start(TrainingState slice);
+  // Goes on from a whole state, of which it keeps this rank's slice.
+  void Start(const TrainingState& whole);
 
   // The next step's loss and gradient, in its one round. The state stays as it is.
   absl::StatusOr<WindowResult> Measure(bool wants_stop);
@@ -45,10 +42,8 @@ class Trainer {
   // boundary that ends an epoch.
   absl::StatusOr<bool> Probe();
 
-  int64_t step() const { return step_; }
-  int64_t updates() const { return optimizer_.state().updates; }
   bool stopping() const { return stopping_; }  // Whether any rank wanted to, at the last Measure.
-  TrainingState state() const { return {step_, values_, optimizer_.state()}; }
+  const TrainingState& state() const { return state_; }
 
  private:
   absl::Status GatherValues();
@@ -57,21 +52,16 @@ class Trainer {
   absl::Status Reduce(std::span<const TensorView> local, std::span<const TensorView> shards);
 
   Job& job_;
-  const Corpus& corpus_;
+  const Worker& worker_;
   const Settings& settings_;
-  Model<float>& model_;
   Processor<float>& processor_;
   const Sharding& sharding_;
   Engine engine_;
   std::optional<Accumulator> accumulator_;
   bool stopping_ = false;
 
-  // All that lasts from one step to the next: its number, and this rank's slice.
-  int64_t step_ = 0;
-  std::vector<float> values_;
-  AdamW optimizer_{0};
-
-  std::vector<float> gradient_;  // This rank's slice.
+  TrainingState state_;          // This rank's slice,
+  std::vector<float> gradient_;  // and its gradient.
   std::vector<float> whole_values_;
   Buffer<float> placed_values_;  // The same, in the processor's memory.
   Buffer<float> whole_gradient_;

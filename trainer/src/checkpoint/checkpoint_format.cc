@@ -2,7 +2,8 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
+#include <cstdlib>
+#include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
@@ -20,12 +21,6 @@ constexpr SavedFile::Format kManifestFormat = {"checkpoint", 1};
 constexpr SavedFile::Format kShardFormat = {"checkpoint shard", 1};
 constexpr char kMisfit[] = "it is corrupt: its sections are not those of its version";
 
-struct Counters {
-  CheckpointId id;
-  int64_t shards;
-  int64_t updates;
-};
-
 // These are written as they lie in memory. SavedFile checks the byte order.
 static_assert(sizeof(Counters) == 32 && sizeof(ShardId) == 24 && sizeof(Recipe) == 40);
 
@@ -42,13 +37,6 @@ bool Take(Section section, std::span<Plain> values) {
   return true;
 }
 
-template <typename Integer>
-Integer LeadingNumber(const std::string& text, int base) {
-  Integer number = 0;
-  std::from_chars(text.data(), text.data() + text.size(), number, base);
-  return number;
-}
-
 }  // namespace
 
 std::string ShardName(const ShardId& id) {
@@ -59,8 +47,9 @@ std::string ShardName(const ShardId& id) {
 std::optional<ShardId> ParseShardName(const std::string& name) {
   const std::vector<std::string> parts = absl::StrSplit(name, '-');
   if (parts.size() != 4) return std::nullopt;
-  const ShardId id = {{LeadingNumber<int64_t>(parts[1], 10), LeadingNumber<uint64_t>(parts[2], 16)},
-                      LeadingNumber<int64_t>(parts[3], 10)};
+  const ShardId id = {
+      {std::strtoll(parts[1].c_str(), nullptr, 10), std::strtoull(parts[2].c_str(), nullptr, 16)},
+      std::strtoll(parts[3].c_str(), nullptr, 10)};
   return ShardName(id) == name ? std::optional(id) : std::nullopt;
 }
 
@@ -73,48 +62,42 @@ std::string DescribeModel(std::span<const Parameter> parameters) {
   return text;
 }
 
-absl::Status WriteManifest(const std::filesystem::path& path, const Manifest& manifest) {
-  const Counters counters = {manifest.id, manifest.shards, manifest.updates};
-  return SavedFile::Write(path, kManifestFormat,
-                          std::array<Section, 3>{BytesOf(counters), BytesOf(manifest.recipe),
-                                                 std::as_bytes(std::span(manifest.model))});
+absl::Status WriteManifest(const std::filesystem::path& directory, const Manifest& manifest) {
+  return SavedFile::Write(directory / kManifestName, kManifestFormat,
+                          std::array{BytesOf(manifest.counters), BytesOf(manifest.recipe),
+                                     std::as_bytes(std::span(manifest.model))});
 }
 
-absl::StatusOr<Manifest> ReadManifest(const std::filesystem::path& path) {
-  const absl::StatusOr<SavedFile> file = SavedFile::Read(path, kManifestFormat);
+absl::StatusOr<Manifest> ReadManifest(const std::filesystem::path& directory) {
+  const absl::StatusOr<SavedFile> file =
+      SavedFile::Read(directory / kManifestName, kManifestFormat);
   if (!file.ok()) return file.status();
   const std::span<const Section> sections = file->sections();
-  Counters counters{};
-  Recipe recipe{};
-  if (sections.size() != 3 || !Take(sections[0], std::span(&counters, 1)) ||
-      !Take(sections[1], std::span(&recipe, 1))) {
+  Manifest manifest;
+  if (sections.size() != 3 || !Take(sections[0], std::span(&manifest.counters, 1)) ||
+      !Take(sections[1], std::span(&manifest.recipe, 1))) {
     return file->Refuse(kMisfit);
   }
-  const auto [id, shards, updates] = counters;
+  const auto [id, shards, updates] = manifest.counters;
   if (updates < 0 || updates > id.step || shards < 0 || shards > limits::kWorldSize ||
       (shards == 0) != (id.step == 0)) {
     return file->Refuse(absl::StrCat("it is corrupt: it counts ", id.step, " steps, ", updates,
                                      " updates and ", shards, " shards"));
   }
-  return Manifest{id,
-                  shards,
-                  updates,
-                  recipe,
-                  {reinterpret_cast<const char*>(sections[2].data()), sections[2].size()}};
+  manifest.model.assign(reinterpret_cast<const char*>(sections[2].data()), sections[2].size());
+  return manifest;
 }
 
-absl::Status WriteShard(const std::filesystem::path& path, const ShardId& id,
-                        const TrainingState& state) {
-  return SavedFile::Write(
-      path, kShardFormat,
-      std::array<Section, 4>{BytesOf(id), std::as_bytes(std::span(state.values)),
-                             std::as_bytes(std::span(state.optimizer.mean)),
-                             std::as_bytes(std::span(state.optimizer.mean_square))});
+absl::Status WriteShard(const std::filesystem::path& directory, const ShardId& id,
+                        const TrainingState& slice) {
+  std::vector<Section> sections = {BytesOf(id)};
+  for (const auto& array : slice.arrays) sections.push_back(std::as_bytes(std::span(array)));
+  return SavedFile::Write(directory / ShardName(id), kShardFormat, sections);
 }
 
-absl::StatusOr<TrainingState> ReadShard(const std::filesystem::path& path, const ShardId& id,
+absl::StatusOr<TrainingState> ReadShard(const std::filesystem::path& directory, const ShardId& id,
                                         std::optional<int64_t> elements) {
-  const absl::StatusOr<SavedFile> file = SavedFile::Read(path, kShardFormat);
+  const absl::StatusOr<SavedFile> file = SavedFile::Read(directory / ShardName(id), kShardFormat);
   if (!file.ok()) return file.status();
   const std::span<const Section> sections = file->sections();
   ShardId found;
@@ -127,17 +110,15 @@ absl::StatusOr<TrainingState> ReadShard(const std::filesystem::path& path, const
         ", and was written as ", Quote(ShardName(found))));
   }
   const size_t size = elements.value_or(sections[1].size() / sizeof(float));
-  TrainingState state;
-  size_t next = 1;
-  for (auto* array : ArraysOf(state)) {
-    array->resize(size);
-    const Section section = sections[next++];
-    if (!Take(section, std::span(*array))) {
+  TrainingState slice;
+  slice.arrays.fill(std::vector<float>(size));
+  for (size_t i = 0; i < slice.arrays.size(); ++i) {
+    if (const Section section = sections[i + 1]; !Take(section, std::span(slice.arrays[i]))) {
       return file->Refuse(absl::StrCat("it is corrupt: an array has ", section.size(),
                                        " bytes; expected ", size * sizeof(float)));
     }
   }
-  return state;
+  return slice;
 }
 
 }  // namespace gradcoord::trainer

@@ -1,12 +1,10 @@
 #pragma once
 
-#include <array>
 #include <cstdint>
 #include <filesystem>
 #include <optional>
 #include <span>
 #include <string>
-#include <vector>
 
 #include "absl/status/statusor.h"
 #include "model/adamw.h"
@@ -16,20 +14,9 @@
 // The two kinds of file in a checkpoint (docs/reference-worker.md). Errors name the file.
 namespace gradcoord::trainer {
 
-// A rank's slice of all that lasts from one step to the next.
-struct TrainingState {
-  int64_t step = 0;  // The last that was taken.
-  std::vector<float> values;
-  AdamWState optimizer;
-
-  bool operator==(const TrainingState&) const = default;
-};
-
-// Pointers to a TrainingState's three arrays.
-template <typename State>
-auto ArraysOf(State& state) {
-  return std::array{&state.values, &state.optimizer.mean, &state.optimizer.mean_square};
-}
+inline constexpr char kManifestName[] = "manifest.gcd";
+inline constexpr char kShareTheDirectory[] =
+    "Every rank's --checkpoint must be one shared directory";
 
 // Tells a checkpoint from every other. Step 0 is that of a run which has saved nothing yet.
 struct CheckpointId {
@@ -51,10 +38,14 @@ std::string ShardName(const ShardId& id);
 // Nothing unless ShardName gives exactly `name`.
 std::optional<ShardId> ParseShardName(const std::string& name);
 
-struct Manifest {
+struct Counters {
   CheckpointId id;
   int64_t shards = 0;
-  int64_t updates = 0;  // The optimizer's: fewer than the steps if some were skipped.
+  int64_t updates = 0;
+};
+
+struct Manifest {
+  Counters counters;
   Recipe recipe{};
   std::string model;  // As DescribeModel gives it.
 };
@@ -62,15 +53,15 @@ struct Manifest {
 // The parameters' names and shapes.
 std::string DescribeModel(std::span<const Parameter> parameters);
 
-absl::Status WriteManifest(const std::filesystem::path& path, const Manifest& manifest);
-absl::StatusOr<Manifest> ReadManifest(const std::filesystem::path& path);
+absl::Status WriteManifest(const std::filesystem::path& directory, const Manifest& manifest);
+absl::StatusOr<Manifest> ReadManifest(const std::filesystem::path& directory);
 
-// Takes the state's three arrays, whose counters belong to the manifest.
-absl::Status WriteShard(const std::filesystem::path& path, const ShardId& id,
-                        const TrainingState& state);
+// Takes the slice's three arrays, whose counters belong to the manifest.
+absl::Status WriteShard(const std::filesystem::path& directory, const ShardId& id,
+                        const TrainingState& slice);
 
 // Returns the three arrays. Refuses any shard but `id`, and any length but `elements` if given.
-absl::StatusOr<TrainingState> ReadShard(const std::filesystem::path& path, const ShardId& id,
+absl::StatusOr<TrainingState> ReadShard(const std::filesystem::path& directory, const ShardId& id,
                                         std::optional<int64_t> elements);
 
 }  // namespace gradcoord::trainer

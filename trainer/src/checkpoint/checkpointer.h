@@ -2,11 +2,12 @@
 
 #include <cstdint>
 #include <optional>
-#include <utility>
 
 #include "absl/status/statusor.h"
 #include "checkpoint/checkpoint_directory.h"
+#include "engine/sharding.h"
 #include "gradcoord/worker/job.h"
+#include "worker.h"
 
 namespace gradcoord::trainer {
 
@@ -15,25 +16,26 @@ namespace gradcoord::trainer {
 // main thread uses it.
 class Checkpointer {
  public:
-  Checkpointer(Job& job, uint64_t job_hash, CheckpointDirectory directory)
-      : job_(job), job_hash_(job_hash), directory_(std::move(directory)) {}
+  Checkpointer(Job& job, const Worker& worker)
+      : job_(job), worker_(worker), folder_(*worker.flags.checkpoint) {}
 
-  // Takes the directory from any earlier epoch. Returns this rank's slice of the checkpoint, if it
-  // is of a step after `held`. Call it first. A checkpoint that is refused stays as it was.
+  // Takes the directory from any earlier epoch. Returns the checkpoint's whole state, if it is of a
+  // step after `held`. Call it first. A checkpoint that is refused stays as it was.
   absl::StatusOr<std::optional<TrainingState>> Resume(int64_t held);
 
   // One round. Until it ends, on any rank and for any reason, the last checkpoint stands.
-  absl::Status Save(const TrainingState& state);
+  absl::Status Save(const TrainingState& slice, const Placement& placement);
 
   int64_t step() const { return step_; }  // The checkpoint's.
 
  private:
   absl::Status StartAttempt();
+  absl::StatusOr<Checkpoint> Load(int64_t held) const;
   absl::Status CheckSame(const CheckpointId& id);
 
   Job& job_;
-  uint64_t job_hash_;
-  CheckpointDirectory directory_;
+  const Worker& worker_;
+  CheckpointFolder folder_;
   uint64_t attempt_ = 0;
   int64_t step_ = 0;
 };

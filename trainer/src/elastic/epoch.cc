@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cstdlib>
 #include <string>
 #include <utility>
 #include <vector>
@@ -11,6 +10,7 @@
 #include "checkpoint/checkpointer.h"
 #include "elastic/signals.h"
 #include "failure.h"
+#include "report/messages.h"
 #include "trainer.h"
 
 namespace gradcoord::trainer {
@@ -18,13 +18,6 @@ namespace {
 
 // A skip leaves the parameters as they were, so a few in a row show that they are at fault.
 constexpr int kMaxSkipsInARow = 3;
-
-// The model's products are too small to gain from threads, and OpenBLAS's spin while they wait,
-// which on a busy machine costs several times the work.
-int MatrixThreads(const Job& job) {
-  const char* asked = std::getenv("GRADCOORD_THREADS");
-  return asked != nullptr && *asked != '\0' ? job.threads() : 1;
-}
 
 class Epoch {
  public:
@@ -34,7 +27,8 @@ class Epoch {
         flags_(worker.flags),
         settings_(flags_.settings),
         sharding_(worker.model.parameters(), {job.rank(), job.world_size(),
-                                              FitReplicas(settings_.replicas, job.world_size())}) {}
+                                              FitReplicas(settings_.replicas, job.world_size())}),
+        trainer_(job, worker, sharding_) {}
 
   absl::StatusOr<Ending> Run(const std::stop_token& failure) {
     if (absl::Status status = FindState(); !status.ok()) {
@@ -43,11 +37,12 @@ class Epoch {
       return refused ? Final(status) : status;
     }
     if (step() >= settings_.steps && !IsUnsaved()) return Finish();
-    if (absl::Status status = Connect(failure); !status.ok()) return status;
+    if (absl::Status status = trainer_.Connect(failure, step() + 1); !status.ok()) return status;
     if (absl::Status status = Restore(); !status.ok()) return status;
     // Until here a signal ends a process of a fixed-size job, which has nothing to lose.
     if (checkpointer_) CatchStopSignals();
-    worker_.reporter.Begin(job_, sharding_.placement().replicas, origin_);
+    if (job_.rank() == 0) SayEpochBegins(worker_, job_, sharding_.placement().replicas, origin_);
+    worker_.progress.Start();
 
     absl::StatusOr<Ending> ending = Train();
     if (sharded_) HoldSlice();
@@ -56,11 +51,12 @@ class Epoch {
 
  private:
   int64_t step() const { return summary_.record.step; }
+  bool Logs() const { return job_.rank() == 0 && worker_.log; }
   bool IsUnsaved() const { return checkpointer_ && step() > checkpointer_->step(); }
 
   // Chooses between the members' state, the checkpoint and a new start.
   absl::Status FindState() {
-    const auto all = job_.AllGather(EncodeSettings(settings_, worker_.fingerprint), "settings");
+    const auto all = job_.AllGather(EncodeSettings(settings_, worker_.recipe), "settings");
     if (!all.ok()) return all.status();
     if (const auto problem = FindDisagreement(*all)) return FailOnDifference(job_, *all, *problem);
 
@@ -70,9 +66,9 @@ class Epoch {
     if (recovery_) {
       summary_ = recovery_->summary;
       origin_.reached = step();
-      if (!summary_.logged) {
-        absl::Status status = worker_.reporter.LogIfMissing(job_, summary_.record);
-        if (!status.ok()) return FailJob(job_, status);
+      // That step's rank 0 may have died before it wrote the line.
+      if (!summary_.logged && Logs() && !worker_.log->Has(summary_.record)) {
+        if (absl::Status status = Log(); !status.ok()) return FailJob(job_, status);
       }
       // A run that has taken its last step needs its state only to save it.
       const bool needed = step() < settings_.steps || flags_.checkpoint;
@@ -87,10 +83,7 @@ class Epoch {
   }
 
   absl::Status OpenCheckpoint() {
-    checkpointer_.emplace(
-        job_, worker_.job_hash,
-        CheckpointDirectory(*flags_.checkpoint, worker_.model.parameters(), sharding_.placement(),
-                            MakeRecipe(settings_, worker_.fingerprint)));
+    checkpointer_.emplace(job_, worker_);
     absl::StatusOr<std::optional<TrainingState>> newer = checkpointer_->Resume(step());
     if (!newer.ok() || !newer->has_value()) return newer.status();
     ForgetRecovery();
@@ -104,34 +97,14 @@ class Epoch {
     summary_ = {};
   }
 
-  absl::Status Connect(const std::stop_token& failure) {
-    SetMatrixThreads(MatrixThreads(job_));
-    KeyStore keys = {
-        .set = [&](const std::string& key,
-                   const std::string& value) { return job_.SetKey(key, value); },
-        .get = [&](const std::string& key) { return job_.GetKey(key, flags_.timeout); },
-    };
-    const absl::StatusOr<Endpoint> endpoint = job_.FindEndpoint();
-    if (!endpoint.ok()) {
-      // Final even if the epoch has ended meanwhile, since the next would go the same way.
-      AbortJob(job_, endpoint.status()).IgnoreError();
-      return Final(endpoint.status());
-    }
-    absl::StatusOr<Engine> engine =
-        Engine::Connect(sharding_, {std::move(keys), endpoint->ip, flags_.timeout, failure});
-    if (!engine.ok()) return AbortJob(job_, engine.status());
-    trainer_.emplace(job_, worker_.corpus, settings_, worker_.model, sharding_, *std::move(engine));
-    return trainer_->Declare(step() + 1);
-  }
-
   absl::Status Restore() {
     if (!recovery_) {
       worker_.held = {};
-      trainer_->Start(
-          loaded_
-              ? *std::exchange(loaded_, std::nullopt)
-              : TrainingState{0, sharding_.OwnSlice(worker_.model.InitialValues(settings_.seed)),
-                              AdamW(sharding_.slice_size()).state()});
+      if (!loaded_) {
+        const std::vector<float> zeros(worker_.model.size());
+        loaded_ = {.arrays = {worker_.model.InitialValues(settings_.seed), zeros, zeros}};
+      }
+      trainer_.Start(*std::exchange(loaded_, std::nullopt));
       return absl::OkStatus();
     }
     summary_.logged = true;  // Rank 0 has made a round since it saw to that.
@@ -139,15 +112,13 @@ class Epoch {
     const bool gives = std::find(givers.begin(), givers.end(), job_.rank()) != givers.end();
     if (absl::Status status = HoldWhole(gives); !status.ok()) return status;
     // The whole is kept until a step commits, so a death before then loses nothing.
-    TrainingState slice = worker_.held.state;
-    for (std::vector<float>* array : ArraysOf(slice)) *array = sharding_.OwnSlice(*array);
-    trainer_->Start(std::move(slice));
+    trainer_.Start(worker_.held.state);
     return absl::OkStatus();
   }
 
   absl::Status HoldWhole(bool gives) {
     absl::StatusOr<TrainingState> whole =
-        trainer_->Assemble(summary_, gives ? &worker_.held : nullptr);
+        trainer_.Assemble(summary_, gives ? &worker_.held : nullptr);
     if (!whole.ok()) return whole.status();
     worker_.held = {{0, 1, summary_}, *std::move(whole), true};
     return absl::OkStatus();
@@ -155,12 +126,12 @@ class Epoch {
 
   void HoldSlice() {
     const Placement& at = sharding_.placement();
-    worker_.held = {{at.shard_rank(), at.shard_world(), summary_}, trainer_->state(), true};
+    worker_.held = {{at.shard_rank(), at.shard_world(), summary_}, trainer_.state(), true};
     sharded_ = false;
   }
 
   absl::StatusOr<Ending> Train() {
-    const auto last = [&] { return step() == settings_.steps || trainer_->stopping(); };
+    const auto last = [&] { return step() == settings_.steps || trainer_.stopping(); };
     // A rank may learn that the epoch is ending from a round before its first step, which then
     // fails for all alike.
     for (bool ending = false; !last() && !ending && summary_.skips < kMaxSkipsInARow;) {
@@ -170,11 +141,11 @@ class Epoch {
     // A state is known to be usable only once it has given a finite gradient.
     bool usable = summary_.skips == 0;
     if (usable && IsUnsaved()) {
-      const absl::StatusOr<bool> finite = trainer_->Probe();
+      const absl::StatusOr<bool> finite = trainer_.Probe();
       if (!finite.ok()) return finite.status();
       usable = *finite;
       if (usable) {
-        if (absl::Status saved = checkpointer_->Save(trainer_->state()); !saved.ok()) return saved;
+        if (absl::Status saved = Save(); !saved.ok()) return saved;
       }
     }
     if (!last() && summary_.skips < kMaxSkipsInARow) return HandOver();
@@ -185,7 +156,7 @@ class Epoch {
     const bool signalled = CaughtSignal().has_value();
     // After the last step the job is done, and a request to leave would tell spares otherwise.
     if (flags_.elastic() && signalled && step() + 1 < settings_.steps) job_.RequestLeave();
-    const absl::StatusOr<WindowResult> window = trainer_->Measure(signalled && !flags_.elastic());
+    const absl::StatusOr<WindowResult> window = trainer_.Measure(signalled && !flags_.elastic());
     if (!window.ok()) return window.status();
     summary_.logged = true;  // Rank 0 logs a step before it enters the next.
 
@@ -193,23 +164,38 @@ class Epoch {
     if (checkpointer_ && window->finite && summary_.skips == 0 &&
         step() / *settings_.checkpoint_every >
             checkpointer_->step() / *settings_.checkpoint_every) {
-      if (absl::Status saved = checkpointer_->Save(trainer_->state()); !saved.ok()) return saved;
+      if (absl::Status saved = Save(); !saved.ok()) return saved;
     }
-    if (absl::Status status = trainer_->Advance(*window); !status.ok()) return status;
-    summary_ = {.record = {trainer_->step(), job_.world_size(), job_.epoch(), StepResult{*window}},
-                .logged = false,
-                .updates = trainer_->updates(),
-                .skips = window->finite ? 0 : summary_.skips + 1};
+    if (absl::Status status = trainer_.Advance(*window); !status.ok()) return status;
+    summary_ = {
+        .record = {trainer_.state().step, job_.world_size(), job_.epoch(), StepResult{*window}},
+        .logged = false,
+        .updates = trainer_.state().updates,
+        .skips = window->finite ? 0 : summary_.skips + 1};
     sharded_ = true;
     worker_.held = {};
     ++worker_.steps_taken;
+    worker_.progress.Count(summary_.record);
+    if (job_.rank() == 0) worker_.progress.Show(summary_.record);
 
     // Before its checkpoint, so that a crash can repeat a step in the log but never skip one.
-    const absl::Status reported = worker_.reporter.Step(job_, summary_.record);
-    if (!reported.ok()) return FailJob(job_, reported);
+    if (Logs()) {
+      if (absl::Status status = Log(); !status.ok()) return FailJob(job_, status);
+    }
     summary_.logged = job_.rank() == 0;
     return absl::OkStatus();
   }
+
+  absl::Status Log() {
+    // A rank 0 that was frozen wakes with its step's result in hand. If another process has written
+    // since, it first asks whether its epoch still stands; setting a key does that without a round.
+    if (worker_.log->HasOtherWriter()) {
+      if (absl::Status status = job_.SetKey("log", "rank 0"); !status.ok()) return status;
+    }
+    return worker_.log->Append(summary_.record);
+  }
+
+  absl::Status Save() { return checkpointer_->Save(trainer_.state(), sharding_.placement()); }
 
   // Every rank takes the whole state, so that any one of them is enough for the next epoch.
   absl::StatusOr<Ending> HandOver() {
@@ -233,7 +219,8 @@ class Epoch {
         return Ending::kChanged;
       }
     }
-    worker_.reporter.Left(step());
+    worker_.progress.Say(
+        absl::StrCat("left on a signal after step ", step(), "; its state is handed over"));
     return Ending::kLeft;
   }
 
@@ -246,12 +233,14 @@ class Epoch {
                        ", whose gradient is not finite. Start again with a lower --learning-rate"));
     }
     if (step() < settings_.steps) return Stop();
-    worker_.reporter.Finished(job_, origin_);
+    if (job_.rank() != 0) return Ending::kFinished;
+    if (!worker_.progress.started() && !origin_.handed_over) SayNothingToTrain(worker_, step());
+    worker_.progress.Summarize();
     return Ending::kFinished;
   }
 
   Ending Stop() {
-    worker_.reporter.Stopped(job_, step(), checkpointer_ && !IsUnsaved());
+    if (job_.rank() == 0) SayStopped(worker_, step(), checkpointer_ && !IsUnsaved());
     return Ending::kStopped;
   }
 
@@ -268,7 +257,7 @@ class Epoch {
   bool sharded_ = false;  // The trainer's slice is newer than the worker's held state.
 
   std::optional<Checkpointer> checkpointer_;
-  std::optional<Trainer> trainer_;
+  Trainer trainer_;
 };
 
 }  // namespace

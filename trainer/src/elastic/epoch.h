@@ -1,30 +1,12 @@
 #pragma once
 
-#include <cstdint>
 #include <stop_token>
 
 #include "absl/status/statusor.h"
-#include "elastic/held_state.h"
-#include "flags.h"
 #include "gradcoord/worker/job.h"
-#include "model/corpus.h"
-#include "model/model.h"
-#include "report/reporter.h"
+#include "worker.h"
 
 namespace gradcoord::trainer {
-
-// What a process keeps for as long as it lives. Only the main thread changes it.
-struct Worker {
-  const Flags& flags;
-  const Corpus& corpus;
-  Model<float>& model;
-  Reporter& reporter;
-  uint64_t fingerprint = 0;  // The corpus's.
-  uint64_t job_hash = 0;     // See Claimant.
-  HeldState held;
-  int64_t steps_taken = 0;
-  bool stayed_after_signal = false;  // To keep the state alive.
-};
 
 enum class Ending {
   kFinished,  // The run has reached --steps.

@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "checkpoint/checkpoint_format.h"
+#include "model/adamw.h"
 #include "report/step_record.h"
 
 // The training state that outlives an epoch in memory, and how the next epoch finds a whole one

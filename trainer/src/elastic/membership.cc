@@ -1,6 +1,7 @@
 #include "elastic/membership.h"
 
 #include <algorithm>
+#include <atomic>
 #include <chrono>
 #include <cstdlib>
 #include <mutex>
@@ -14,6 +15,7 @@
 #include "elastic/signals.h"
 #include "failure.h"
 #include "gradcoord/core/text.h"
+#include "report/messages.h"
 
 namespace gradcoord::trainer {
 namespace {
@@ -60,8 +62,11 @@ class Membership {
       const std::lock_guard lock(mutex_);
       failure_.request_stop();
     };
-    options.on_warning = [this](const StallWarning& warning) { worker_.reporter.Warn(warning); };
-    options.on_waiting = [this](const std::string& wait) { worker_.reporter.Say(wait); };
+    options.on_warning = [this](const StallWarning& warning) {
+      if (rank_ != warning.first_waiting_rank) return;
+      worker_.progress.Say("gradcoord-worker: warning: " + warning.message, stderr);
+    };
+    options.on_waiting = [this](const std::string& wait) { worker_.progress.Say(wait); };
     // In an epoch, a signal waits for the end of a step.
     options.interrupted = [this] {
       if (!waiting_since_) return false;
@@ -85,16 +90,15 @@ class Membership {
     const Flags& flags = worker_.flags;
     // A second look could fail, if a longer run is replacing the files.
     if (final_step_ || !flags.checkpoint) return final_step_.has_value();
-    const CheckpointDirectory directory(*flags.checkpoint, worker_.model.parameters(), {0, 1},
-                                        MakeRecipe(flags.settings, worker_.fingerprint));
-    const auto loaded = directory.Load(/*held=*/flags.settings.steps - 1);
+    const auto loaded = LoadCheckpoint(*flags.checkpoint, worker_.model.parameters(),
+                                       worker_.recipe, /*held=*/flags.settings.steps - 1);
     if (loaded.ok() && loaded->id.step >= flags.settings.steps) final_step_ = loaded->id.step;
     return final_step_.has_value();
   }
 
   bool ReportIfOver() {
     if (!IsOver()) return false;
-    worker_.reporter.NothingToTrain(final_step_.value_or(0));
+    SayNothingToTrain(worker_, final_step_.value_or(0));
     return true;
   }
 
@@ -107,12 +111,12 @@ class Membership {
 
   absl::StatusOr<Ending> RunEpochs(Job& job) {
     while (true) {
-      worker_.reporter.set_rank(job.rank());
+      rank_ = job.rank();
       const int64_t steps_before = worker_.steps_taken;
       absl::StatusOr<Ending> ending = RunEpoch(job, worker_, WatchForFailure());
       if (worker_.steps_taken > steps_before) fruitless_epochs_ = 0;
       if (ending.ok() ? *ending != Ending::kChanged : !MayRejoin(ending.status())) return ending;
-      if (!ending.ok()) worker_.reporter.Say("rejoining after " + Describe(ending.status()));
+      if (!ending.ok()) worker_.progress.Say("rejoining after " + Describe(ending.status()));
 
       if (const absl::Status status = Rejoin(job); !status.ok()) {
         absl::StatusOr<Ending> end = EndWait(status);
@@ -152,7 +156,7 @@ class Membership {
   // For a worker that got no epoch.
   absl::StatusOr<Ending> EndWait(const absl::Status& status) {
     if (IsKind(status, ErrorKind::kFinished)) {
-      worker_.reporter.Say("the job has finished without this worker");
+      worker_.progress.Say("the job has finished without this worker");
       return Ending::kFinished;
     }
     if (!IsKind(status, ErrorKind::kUnavailable)) return status;
@@ -163,7 +167,7 @@ class Membership {
       words += "; with no --checkpoint, step " + std::to_string(worker_.held.state.step) +
                " is lost unless other workers hold it";
     }
-    worker_.reporter.Say(words);
+    worker_.progress.Say(words);
     return Ending::kLeft;
   }
 
@@ -174,6 +178,7 @@ class Membership {
   std::optional<int64_t> final_step_;
   int fruitless_epochs_ = 0;
 
+  std::atomic<int> rank_ = -1;  // For the callbacks.
   std::mutex mutex_;
   std::stop_source failure_;  // The current epoch's. Guarded by mutex_.
 };

@@ -3,19 +3,13 @@
 #include <gloo/allgather_ring.h>
 #include <gloo/allreduce_ring_chunked.h>
 #include <gloo/reduce_scatter.h>
-#include <gloo/transport/tcp/device.h>
 
 #include <algorithm>
-#include <cstdint>
 #include <cstring>
 #include <exception>
-#include <optional>
-#include <utility>
-#include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "engine/breaker.h"
-#include "engine/mesh.h"
+#include "engine/meshes.h"
 #include "gradcoord/core/check.h"
 
 namespace gradcoord::trainer {
@@ -34,117 +28,92 @@ absl::Status Catching(const std::string& action, const Work& work) {
 
 }  // namespace
 
+Engine::Engine(const Sharding& sharding)
+    : sharding_(sharding),
+      own_values_(sharding.slice_size()),
+      values_(own_values_.size() * sharding.placement().shard_world()),
+      own_gradients_(sharding.slice_size() + 1),
+      gradients_(own_gradients_.size() * sharding.placement().shard_world()),
+      words_(sharding.whole_size()) {}
+
+Engine::~Engine() = default;
+
 // The collectives are Gloo's classes, with buffers bound to connections, and not its newer
 // functions. Those send from Gloo's own thread, where a write to a dead peer throws and ends the
 // process.
-struct Engine::State {
-  explicit State(const Sharding& of)
-      : sharding(of),
-        own_values(of.slice_size()),
-        values(of.slice_size() * of.placement().shard_world()),
-        gradients((of.slice_size() + 1) * of.placement().shard_world()),
-        own_gradients(of.slice_size() + 1),
-        words(of.whole_size()) {}
+absl::Status Engine::Connect(const EngineOptions& options) {
+  const Placement& at = sharding_.placement();
+  if (at.world_size == 1) return absl::OkStatus();
+  const auto connect = [&] {
+    const int slice_size = sharding_.slice_size();
+    meshes_ = std::make_unique<Meshes>(options);
+    const auto add_merge = [this](const std::shared_ptr<gloo::Context>& mesh) {
+      merges_.push_back(std::make_unique<gloo::AllreduceRingChunked<uint32_t>>(
+          mesh, std::vector{words_.data()}, words_.size()));
+    };
 
-  void Connect(const EngineOptions& options);
-
-  Sharding sharding;
-  std::vector<float> own_values, values;
-  std::vector<float> gradients, own_gradients;  // Each slice is followed by the flag.
-  std::vector<uint32_t> words;                  // Summed as floats, a negative zero would change.
-
-  // Null where this rank has no peer.
-  std::unique_ptr<gloo::Algorithm> gather, scatter, sum_replicas;
-  std::vector<std::unique_ptr<gloo::Algorithm>> merges;  // One for each mesh.
-
-  // Last, so that Gloo stops using the buffers before they go.
-  std::optional<Breaker> breaker;
-};
-
-void Engine::State::Connect(const EngineOptions& options) {
-  const Placement& at = sharding.placement();
-  if (at.world_size == 1) return;
-  const int slice_size = sharding.slice_size();
-  breaker.emplace(options.failure, options.timeout);
-  const auto device = gloo::transport::tcp::CreateDevice(options.host.c_str());
-  const auto add_merge = [this](const std::shared_ptr<gloo::Context>& mesh) {
-    merges.push_back(std::make_unique<gloo::AllreduceRingChunked<uint32_t>>(
-        mesh, std::vector{words.data()}, words.size()));
+    if (at.shard_world() > 1) {
+      const auto mesh = meshes_->Connect(absl::StrCat("replica", at.replica()), at.shard_rank(),
+                                         at.shard_world(), options.keys);
+      gather_ = std::make_unique<gloo::AllgatherRing<float>>(
+          mesh, std::vector<const float*>{own_values_.data()}, values_.data(), slice_size);
+      scatter_ = std::make_unique<gloo::ReduceScatterHalvingDoubling<float>>(
+          mesh, std::vector{gradients_.data()}, gradients_.size(),
+          std::vector<int>(at.shard_world(), slice_size + 1));
+      add_merge(mesh);
+    }
+    if (at.replicas > 1) {
+      const auto mesh = meshes_->Connect(absl::StrCat("shard", at.shard_rank()), at.replica(),
+                                         at.replicas, options.keys);
+      // It sums each chunk on one rank and copies the result. The plain ring sums on every rank, in
+      // a different order on each.
+      sum_replicas_ = std::make_unique<gloo::AllreduceRingChunked<float>>(
+          mesh, std::vector{own_gradients_.data()}, slice_size + 1);
+      add_merge(mesh);
+    }
+    meshes_->Connected();
   };
-
-  if (at.shard_world() > 1) {
-    const auto mesh = ConnectMesh(absl::StrCat("replica", at.replica()), at.shard_rank(),
-                                  at.shard_world(), device, options.keys, *breaker);
-    gather = std::make_unique<gloo::AllgatherRing<float>>(
-        mesh, std::vector<const float*>{own_values.data()}, values.data(), slice_size);
-    scatter = std::make_unique<gloo::ReduceScatterHalvingDoubling<float>>(
-        mesh, std::vector{gradients.data()}, gradients.size(),
-        std::vector<int>(at.shard_world(), slice_size + 1));
-    add_merge(mesh);
-  }
-  if (at.replicas > 1) {
-    const auto mesh = ConnectMesh(absl::StrCat("shard", at.shard_rank()), at.replica(), at.replicas,
-                                  device, options.keys, *breaker);
-    // It sums each chunk on one rank and copies the result. The plain ring sums on every rank, in
-    // a different order on each.
-    sum_replicas = std::make_unique<gloo::AllreduceRingChunked<float>>(
-        mesh, std::vector{own_gradients.data()}, slice_size + 1);
-    add_merge(mesh);
-  }
-  breaker->Connected();
-}
-
-Engine::Engine(std::unique_ptr<State> state) : state_(std::move(state)) {}
-Engine::Engine(Engine&&) noexcept = default;
-Engine& Engine::operator=(Engine&&) noexcept = default;
-Engine::~Engine() = default;
-
-absl::StatusOr<Engine> Engine::Connect(const Sharding& sharding, const EngineOptions& options) {
-  auto state = std::make_unique<State>(sharding);
-  absl::Status status =
-      Catching("connect from " + options.host + " to the other ranks, which must reach it over TCP",
-               [&] { state->Connect(options); });
-  if (!status.ok()) return status;
-  return Engine(std::move(state));
+  return Catching(
+      "connect from " + options.host + " to the other ranks, which must reach it over TCP",
+      connect);
 }
 
 absl::Status Engine::Gather(std::span<const float> slice, std::span<float> whole) {
-  State& state = *state_;
-  GRADCOORD_CHECK(slice.size() == state.own_values.size());
+  GRADCOORD_CHECK(slice.size() == own_values_.size());
   return Catching("gather the parameters", [&] {
-    if (!state.gather) return state.sharding.Join(slice, whole);
-    std::copy(slice.begin(), slice.end(), state.own_values.begin());
-    state.gather->run();
-    state.sharding.Join(state.values, whole);
+    if (!gather_) return sharding_.Put(slice, 0, whole);
+    std::ranges::copy(slice, own_values_.begin());
+    gather_->run();
+    for (int rank = 0; rank < sharding_.placement().shard_world(); ++rank) {
+      sharding_.Put({&values_[rank * slice.size()], slice.size()}, rank, whole);
+    }
   });
 }
 
 absl::StatusOr<bool> Engine::Reduce(std::span<const float> whole, std::span<float> slice,
                                     bool flag) {
-  State& state = *state_;
-  const size_t stride = state.own_gradients.size();
+  const size_t stride = own_gradients_.size();
   GRADCOORD_CHECK(slice.size() + 1 == stride);
+  for (int rank = 0; rank < sharding_.placement().shard_world(); ++rank) {
+    sharding_.Take(whole, rank, {&gradients_[rank * stride], slice.size()});
+    gradients_[rank * stride + slice.size()] = flag ? 1 : 0;
+  }
   absl::Status status = Catching("reduce the gradients", [&] {
-    state.sharding.Split(whole, state.gradients, /*spare=*/1);
-    for (size_t end = stride; end <= state.gradients.size(); end += stride) {
-      state.gradients[end - 1] = flag ? 1 : 0;
-    }
-    if (state.scatter) state.scatter->run();  // Leaves this rank's slice at the front.
-    std::copy_n(state.gradients.begin(), stride, state.own_gradients.begin());
-    if (state.sum_replicas) state.sum_replicas->run();
-    std::copy_n(state.own_gradients.begin(), slice.size(), slice.begin());
+    if (scatter_) scatter_->run();  // Leaves this rank's slice at the front.
+    std::copy_n(gradients_.begin(), stride, own_gradients_.begin());
+    if (sum_replicas_) sum_replicas_->run();
+    std::copy_n(own_gradients_.begin(), slice.size(), slice.begin());
   });
   if (!status.ok()) return status;
-  return state.own_gradients.back() != 0;
+  return own_gradients_.back() != 0;
 }
 
 absl::Status Engine::Merge(std::span<float> whole) {
-  State& state = *state_;
-  GRADCOORD_CHECK(whole.size() == state.words.size());
+  GRADCOORD_CHECK(whole.size() == words_.size());
   return Catching("move the state", [&] {
-    std::memcpy(state.words.data(), whole.data(), whole.size_bytes());
-    for (const auto& merge : state.merges) merge->run();
-    std::memcpy(whole.data(), state.words.data(), whole.size_bytes());
+    std::memcpy(words_.data(), whole.data(), whole.size_bytes());
+    for (const auto& merge : merges_) merge->run();
+    std::memcpy(whole.data(), words_.data(), whole.size_bytes());
   });
 }
 

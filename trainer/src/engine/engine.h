@@ -1,16 +1,24 @@
 #pragma once
 
 #include <chrono>
+#include <cstdint>
 #include <functional>
 #include <memory>
 #include <span>
 #include <stop_token>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "engine/sharding.h"
 
+namespace gloo {
+class Algorithm;
+}
+
 namespace gradcoord::trainer {
+
+class Meshes;
 
 // Where the ranks leave their addresses for each other. `get` waits for the key.
 struct KeyStore {
@@ -36,11 +44,10 @@ struct EngineOptions {
 // The Trainer owns it, for one epoch. Only the main thread calls it, but any may request `failure`.
 class Engine {
  public:
-  static absl::StatusOr<Engine> Connect(const Sharding& sharding, const EngineOptions& options);
-
-  Engine(Engine&&) noexcept;
-  Engine& operator=(Engine&&) noexcept;
+  explicit Engine(const Sharding& sharding);
   ~Engine();
+
+  absl::Status Connect(const EngineOptions& options);
 
   // Assembles the whole model from the slices of this rank's replica.
   absl::Status Gather(std::span<const float> slice, std::span<float> whole);
@@ -55,10 +62,16 @@ class Engine {
   absl::Status Merge(std::span<float> whole);
 
  private:
-  struct State;
-  explicit Engine(std::unique_ptr<State> state);
+  const Sharding& sharding_;
+  std::vector<float> own_values_, values_;
+  std::vector<float> own_gradients_, gradients_;  // Each slice is followed by the flag.
+  std::vector<uint32_t> words_;                   // Summed as floats, a negative zero would change.
 
-  std::unique_ptr<State> state_;
+  // Null where this rank has no peer.
+  std::unique_ptr<gloo::Algorithm> gather_, scatter_, sum_replicas_;
+  std::vector<std::unique_ptr<gloo::Algorithm>> merges_;  // One for each mesh.
+
+  std::unique_ptr<Meshes> meshes_;  // Last, so that Gloo stops using the buffers before they go.
 };
 
 }  // namespace gradcoord::trainer

@@ -21,51 +21,36 @@ Sharding::Sharding(std::span<const Parameter> parameters, Placement placement)
                        .shard_rank = placement.shard_rank(),
                        .shard_world = placement.shard_world(),
                        .replicas = placement.replicas});
-    offsets_.push_back(offsets_.back() + Slots(shards_.back()));
-  }
-  for (size_t index = 0; index < parameters.size(); ++index) {
-    Shard shard = shards_[index];
-    int64_t in_whole = parameters[index].offset;
-    for (shard.shard_rank = 0; shard.shard_rank < shard.shard_world; ++shard.shard_rank) {
-      const int64_t owned = OwnedElements(shard);
-      runs_.push_back({in_whole, shard.shard_rank * slice_size() + offsets_[index], owned});
-      in_whole += owned;
-    }
+    in_whole_.push_back(in_whole_.back() + parameter.size);
+    in_slice_.push_back(in_slice_.back() + Slots(shards_.back()));
   }
 }
 
 std::span<float> Sharding::ShardOf(std::span<float> slice, size_t index) const {
-  return slice.subspan(offsets_[index], offsets_[index + 1] - offsets_[index]);
+  return slice.subspan(in_slice_[index], in_slice_[index + 1] - in_slice_[index]);
 }
 
-void Sharding::Split(std::span<const float> whole, std::span<float> slices, int spare) const {
-  GRADCOORD_CHECK(std::ssize(slices) == (slice_size() + spare) * placement_.shard_world());
-  std::fill(slices.begin(), slices.end(), 0.0F);
-  for (const Run& run : runs_) {
-    const int64_t start = run.in_slices + run.in_slices / slice_size() * spare;
-    std::copy_n(whole.begin() + run.in_whole, run.size, slices.begin() + start);
+int64_t Sharding::Start(size_t index, int shard_rank) const {
+  const int64_t slots = in_slice_[index + 1] - in_slice_[index];
+  return std::min(in_whole_[index] + shard_rank * slots, in_whole_[index + 1]);
+}
+
+void Sharding::Take(std::span<const float> whole, int shard_rank, std::span<float> slice) const {
+  GRADCOORD_CHECK(std::ssize(whole) == whole_size() && std::ssize(slice) == slice_size());
+  std::ranges::fill(slice, 0.0F);
+  for (size_t i = 0; i < shards_.size(); ++i) {
+    std::copy(whole.begin() + Start(i, shard_rank), whole.begin() + Start(i, shard_rank + 1),
+              slice.begin() + in_slice_[i]);
   }
 }
 
-void Sharding::Join(std::span<const float> slices, std::span<float> whole) const {
-  GRADCOORD_CHECK(std::ssize(slices) == slice_size() * placement_.shard_world());
-  for (const Run& run : runs_) {
-    std::copy_n(slices.begin() + run.in_slices, run.size, whole.begin() + run.in_whole);
+void Sharding::Put(std::span<const float> slice, int shard_rank, std::span<float> whole) const {
+  GRADCOORD_CHECK(std::ssize(whole) == whole_size() && std::ssize(slice) == slice_size());
+  for (size_t i = 0; i < shards_.size(); ++i) {
+    const int64_t start = Start(i, shard_rank);
+    std::copy_n(slice.begin() + in_slice_[i], Start(i, shard_rank + 1) - start,
+                whole.begin() + start);
   }
-}
-
-std::vector<float> Sharding::OwnSlice(std::span<const float> whole) const {
-  std::vector<float> slices(slice_size() * placement_.shard_world());
-  Split(whole, slices);
-  const auto begin = slices.begin() + slice_size() * placement_.shard_rank();
-  return {begin, begin + slice_size()};
-}
-
-void Sharding::PlaceSlice(std::span<const float> slice, std::span<float> whole) const {
-  GRADCOORD_CHECK(std::ssize(slice) == slice_size());
-  std::vector<float> slices(slice_size() * placement_.shard_world());
-  std::copy(slice.begin(), slice.end(), slices.begin() + slice_size() * placement_.shard_rank());
-  Join(slices, whole);
 }
 
 }  // namespace gradcoord::trainer

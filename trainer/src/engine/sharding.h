@@ -35,35 +35,25 @@ class Sharding {
   // What this rank declares.
   const std::vector<Shard>& shards() const { return shards_; }
 
-  int64_t whole_size() const { return runs_.back().in_whole + runs_.back().size; }
-  int64_t slice_size() const { return offsets_.back(); }
+  int64_t whole_size() const { return in_whole_.back(); }
+  int64_t slice_size() const { return in_slice_.back(); }
 
   // The part of a slice that belongs to shards()[index], with its padding.
   std::span<float> ShardOf(std::span<float> slice, size_t index) const;
 
-  // From the whole model to the slices of one replica, back to back and padded with zeros. Each
-  // slice is followed by `spare` more zeros.
-  void Split(std::span<const float> whole, std::span<float> slices, int spare = 0) const;
-  // The reverse, with none spare.
-  void Join(std::span<const float> slices, std::span<float> whole) const;
-
-  // This rank's slice of the whole model.
-  std::vector<float> OwnSlice(std::span<const float> whole) const;
-  // The reverse, with zeros for the elements of other slices.
-  void PlaceSlice(std::span<const float> slice, std::span<float> whole) const;
+  // Fills `slice` with that of `shard_rank`, padded with zeros.
+  void Take(std::span<const float> whole, int shard_rank, std::span<float> slice) const;
+  // The reverse. The elements of other slices stay as they are.
+  void Put(std::span<const float> slice, int shard_rank, std::span<float> whole) const;
 
  private:
-  // One shard's owned elements, as offsets into the whole model and into the slices.
-  struct Run {
-    int64_t in_whole;
-    int64_t in_slices;
-    int64_t size;
-  };
+  // Where that rank's elements of shards()[index] start in the whole model.
+  int64_t Start(size_t index, int shard_rank) const;
 
   Placement placement_;
   std::vector<Shard> shards_;
-  std::vector<int64_t> offsets_ = {0};  // Where each shard starts in a slice, then its end.
-  std::vector<Run> runs_;
+  std::vector<int64_t> in_whole_ = {0};  // Where each parameter starts, and then the end.
+  std::vector<int64_t> in_slice_ = {0};
 };
 
 }  // namespace gradcoord::trainer

@@ -7,11 +7,12 @@
 
 namespace gradcoord::trainer {
 
-void AdamW::Update(std::span<const float> gradient, double learning_rate, std::span<float> values) {
-  auto& [updates, mean, mean_square] = state_;
-  GRADCOORD_CHECK(gradient.size() == mean.size() && values.size() == mean.size());
-  const auto [beta1, beta2, epsilon, weight_decay] = settings_;
-  ++updates;
+void AdamWUpdate(TrainingState& state, std::span<const float> gradient, double learning_rate,
+                 const AdamWSettings& settings) {
+  auto& [values, mean, mean_square] = state.arrays;
+  GRADCOORD_CHECK(gradient.size() == values.size());
+  const auto [beta1, beta2, epsilon, weight_decay] = settings;
+  const int64_t updates = ++state.updates;
   const double mean_scale = 1 / (1 - std::pow(beta1, updates));
   const double square_scale = 1 / (1 - std::pow(beta2, updates));
   for (size_t i = 0; i < values.size(); ++i) {

@@ -1,12 +1,24 @@
 #pragma once
 
-#include <cstddef>
+#include <array>
 #include <cstdint>
 #include <span>
-#include <utility>
 #include <vector>
 
+// The optimizer, and the state that it advances. These are plain values.
 namespace gradcoord::trainer {
+
+// All that lasts from one step to the next: of the whole model, or of one rank's slice.
+struct TrainingState {
+  int64_t step = 0;     // The last that was taken.
+  int64_t updates = 0;  // Fewer than the steps if some were skipped.
+  // Of one size: the parameters, and AdamW's mean and mean square of their gradients.
+  std::array<std::vector<float>, 3> arrays;
+
+  const std::vector<float>& values() const { return arrays[0]; }
+
+  bool operator==(const TrainingState&) const = default;
+};
 
 struct AdamWSettings {
   double beta1 = 0.9;
@@ -17,32 +29,9 @@ struct AdamWSettings {
   double weight_decay = 0.01;
 };
 
-// All that the optimizer remembers.
-struct AdamWState {
-  int64_t updates = 0;
-  std::vector<float> mean;
-  std::vector<float> mean_square;
-
-  bool operator==(const AdamWState&) const = default;
-};
-
-// Adam with decoupled weight decay. Elements are independent, so it serves any shard. The Trainer
-// owns it, and only the main thread uses it.
-class AdamW {
- public:
-  explicit AdamW(size_t size, AdamWSettings settings = {})
-      : AdamW({0, std::vector<float>(size), std::vector<float>(size)}, settings) {}
-  explicit AdamW(AdamWState state, AdamWSettings settings = {})
-      : settings_(settings), state_(std::move(state)) {}
-
-  const AdamWState& state() const { return state_; }
-
-  void Update(std::span<const float> gradient, double learning_rate, std::span<float> values);
-
- private:
-  AdamWSettings settings_;
-  AdamWState state_;
-};
+// Adam with decoupled weight decay. Elements are independent, so it serves any slice.
+void AdamWUpdate(TrainingState& state, std::span<const float> gradient, double learning_rate,
+                 const AdamWSettings& settings = {});
 
 // The learning rate at `step`, from 1: a linear rise to `peak`, then a fall as 1 / sqrt(step). It
 // ignores the length of the run, so a short run is the start of a longer one.

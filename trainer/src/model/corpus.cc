@@ -1,25 +1,24 @@
 #include "model/corpus.h"
 
-#include <fcntl.h>
-#include <sys/stat.h>
-#include <unistd.h>
+#include <iconv.h>
 
 #include <algorithm>
-#include <cerrno>
+#include <array>
 #include <cstring>
+#include <filesystem>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "gradcoord/core/check.h"
-#include "gradcoord/core/descriptor.h"
+#include "gradcoord/core/files.h"
 #include "gradcoord/core/text.h"
-#include "model/encoding.h"
 #include "model/random.h"
 
 namespace gradcoord::trainer {
 namespace {
 
 constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
+constexpr std::string_view kReplacement = "\ufffd";
 // White space, and the Ctrl-Z that ends a DOS file.
 constexpr std::string_view kTrailing = " \t\v\f\x1a";
 
@@ -29,44 +28,42 @@ std::string_view Trim(std::string_view line) {
   return line.substr(0, line.find_last_not_of(kTrailing) + 1);
 }
 
-absl::Status Refuse(const std::string& path, const std::string& problem) {
-  return absl::InvalidArgumentError("the data file " + Quote(path) + " " + problem);
-}
+// Byte-order marks, each one code unit long. UTF-32's little-endian mark starts with UTF-16's.
+constexpr std::array<std::pair<std::string_view, const char*>, 4> kWideEncodings = {{
+    {{"\xff\xfe\0\0", 4}, "UTF-32LE"},
+    {{"\0\0\xfe\xff", 4}, "UTF-32BE"},
+    {"\xff\xfe", "UTF-16LE"},
+    {"\xfe\xff", "UTF-16BE"},
+}};
 
-absl::Status Unreadable(const std::string& path) {
-  return Refuse(path, absl::StrCat("cannot be read: ", std::strerror(errno)));
-}
-
-absl::StatusOr<std::string> ReadFile(const std::string& path) {
-  // Without O_NONBLOCK, opening a FIFO would wait for a writer.
-  const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
-  struct stat info {};
-  if (!file.is_open() || fstat(file.get(), &info) != 0) return Unreadable(path);
-  if (S_ISDIR(info.st_mode)) return Refuse(path, "is a directory; name a text file");
-  if (!S_ISREG(info.st_mode)) {
-    return Refuse(path, "is a pipe or a device; every rank reads the text, so save it to a file");
+// Gives UTF-8, with U+FFFD for each broken `unit` of bytes.
+std::string Decode(std::string bytes, const char* encoding, size_t unit) {
+  iconv_t converter = iconv_open("UTF-8", encoding);
+  GRADCOORD_CHECK(reinterpret_cast<intptr_t>(converter) != -1);
+  std::string text((bytes.size() + 1) / 2 * 3, '\0');  // No two bytes give more than three.
+  char* in = bytes.data();
+  char* out = text.data();
+  size_t unread = bytes.size();
+  size_t room = text.size();
+  while (iconv(converter, &in, &unread, &out, &room) == static_cast<size_t>(-1)) {
+    const size_t broken = std::min(unit, unread);
+    in += broken;
+    unread -= broken;
+    out += kReplacement.copy(out, room);
+    room -= kReplacement.size();
   }
-  if (static_cast<size_t>(info.st_size) > Corpus::kFileBytes) {
-    return Refuse(path, absl::StrCat("has ", info.st_size, " bytes; the limit is ",
-                                     Corpus::kFileBytes, " (1 GiB)"));
-  }
-  std::string bytes(info.st_size, '\0');
-  size_t filled = 0;
-  while (filled < bytes.size()) {
-    const ssize_t count = read(file.get(), &bytes[filled], bytes.size() - filled);
-    if (count == 0) break;
-    if (count < 0 && errno != EINTR) return Unreadable(path);
-    filled += std::max<ssize_t>(count, 0);
-  }
-  bytes.resize(filled);
-  return bytes;
+  iconv_close(converter);
+  text.resize(text.size() - room);
+  return text;
 }
 
 }  // namespace
 
-Corpus::Corpus(std::string bytes) {
-  GRADCOORD_CHECK(bytes.size() <= kFileBytes);
-  text_ = NarrowText(std::move(bytes));
+Corpus::Corpus(std::string bytes) : text_(std::move(bytes)) {
+  GRADCOORD_CHECK(text_.size() <= kFileBytes);
+  for (const auto& [mark, encoding] : kWideEncodings) {
+    if (text_.starts_with(mark)) text_ = Decode(std::move(text_), encoding, mark.size());
+  }
   // Documents move toward the front of the buffer that they came in, so the text is held once.
   size_t kept = 0;
   for (const char *next = text_.data(), *const end = next + text_.size(); next < end;) {
@@ -84,11 +81,25 @@ Corpus::Corpus(std::string bytes) {
 }
 
 absl::StatusOr<Corpus> Corpus::Load(const std::string& path) {
-  absl::StatusOr<std::string> bytes = ReadFile(path);
-  if (!bytes.ok()) return bytes.status();
-  if (bytes->empty()) return Refuse(path, "is empty");
-  Corpus corpus(*std::move(bytes));
-  if (corpus.size() == 0) return Refuse(path, "has only blank lines");
+  const auto refuse = [&](const std::string& problem) {
+    return absl::InvalidArgumentError("the data file " + Quote(path) + " " + problem);
+  };
+  InputFile file(path);
+  if (file.size() > kFileBytes) {
+    return refuse(
+        absl::StrCat("has ", file.size(), " bytes; the limit is ", kFileBytes, " (1 GiB)"));
+  }
+  std::string bytes = file.Read(file.size());
+  if (file.error()) return refuse("cannot be read: " + file.error().message());
+  if (std::error_code error; std::filesystem::is_directory(path, error)) {
+    return refuse("is a directory; name a text file");
+  }
+  if (!file.is_regular()) {
+    return refuse("is a pipe or a device; every rank reads the text, so save it to a file");
+  }
+  if (bytes.empty()) return refuse("is empty");
+  Corpus corpus(std::move(bytes));
+  if (corpus.size() == 0) return refuse("has only blank lines");
   return corpus;
 }
 

@@ -18,7 +18,8 @@ class Corpus {
   static constexpr size_t kDocumentBytes = 256;
   static constexpr size_t kFileBytes = size_t{1} << 30;
 
-  // Any bytes, up to kFileBytes. Line ends and byte-order marks leave no trace.
+  // Any bytes, up to kFileBytes. Line ends and byte-order marks leave no trace, and UTF-16 or
+  // UTF-32 that starts with a mark is read as the same text in UTF-8.
   explicit Corpus(std::string bytes);
 
   // Refuses what is not a readable regular file with at least one document.

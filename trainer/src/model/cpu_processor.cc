@@ -63,17 +63,6 @@ class Cpu final : public Processor<Real> {
     }
   }
 
-  void RepeatRow(In row, Out out) override {
-    for (int i = 0; i < out.rows; ++i) std::copy_n(row.data, out.columns, out.Row(i));
-  }
-
-  void AddRows(In rows, Out total) override {
-    for (int i = 0; i < rows.rows; ++i) {
-      const Real* row = rows.Row(i);
-      for (int column = 0; column < rows.columns; ++column) total.data[column] += row[column];
-    }
-  }
-
   void Tanh(Out values) override {
     // The C library's exp is several times faster than its tanh.
     for (Real& value : values.Flat()) value = 1 - 2 / (std::exp(2 * value) + 1);

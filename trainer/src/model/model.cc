@@ -18,19 +18,13 @@ static_assert(kBlockRows >= Corpus::kDocumentBytes + 2);
 
 enum Index { kEmbedding, kHiddenWeight, kHiddenBias, kOutputWeight, kHeadBias };
 
-}  // namespace
-
-template <typename Real>
 template <typename Element>
-struct Model<Real>::Tensors {
-  Matrix<Element> embedding, hidden_weight, hidden_bias, output_weight, head_bias;
-};
+Matrix<Element> MatrixOf(const Parameter& parameter, std::span<Element> flat) {
+  const int columns = parameter.shape.back();
+  return {&flat[parameter.offset], static_cast<int>(parameter.size / columns), columns};
+}
 
-template <typename Real>
-struct Model<Real>::Activations {
-  Matrix<Real> inputs, hidden, states;
-  Matrix<Real> input_gradient, hidden_gradient, state_gradient;
-};
+}  // namespace
 
 template <typename Real>
 Model<Real>::Model(ModelShape shape, std::shared_ptr<Processor<Real>> processor)
@@ -72,110 +66,66 @@ LossTotals Model<Real>::Backpropagate(const Batch& batch, std::span<const Real> 
                                       std::span<Real> gradient) {
   if (!processor_->status().ok()) return {};  // There may be no memory to work in.
   GRADCOORD_CHECK(std::ssize(values) == size() && std::ssize(gradient) == size());
-  const Tensors<const Real> value_tensors = Split(values);
-  const Tensors<Real> gradient_tensors = Split(gradient);
   LossTotals loss;
   std::span<const Token> tokens = batch.tokens;
-  for (std::span<const int64_t> lengths = batch.document_lengths; !lengths.empty();) {
-    int rows = 0;
-    size_t documents = 0;
-    while (documents < lengths.size() && rows + lengths[documents] <= kBlockRows) {
-      rows += lengths[documents++];
+  for (const int64_t length : batch.document_lengths) {
+    if (std::ssize(labels_) + length > kBlockRows) loss.Add(BackpropagateBlock(values, gradient));
+    for (int64_t position = 0; position < length; ++position) {
+      // The document's opening boundary fills what is before it. Its closing one starts afresh.
+      const bool last = position == length - 1;
+      for (int back = 0; back < shape_.context; ++back) {
+        contexts_.push_back(last || back > position ? kBoundary : tokens[position - back]);
+      }
+      labels_.push_back(last ? Targets::kIgnored : tokens[position + 1]);
     }
-    GRADCOORD_CHECK(documents > 0);
-    FindContexts(tokens.first(rows));
-    FindLabels(tokens.first(rows), lengths.first(documents));
-    const Activations block = Reserve(rows);
-    Forward(value_tensors, block);
-    loss.Add(Score(value_tensors, block, gradient_tensors));
-    Backward(value_tensors, block, gradient_tensors);
-    tokens = tokens.subspan(rows);
-    lengths = lengths.subspan(documents);
+    tokens = tokens.subspan(length);
   }
+  if (!labels_.empty()) loss.Add(BackpropagateBlock(values, gradient));
   return loss;
 }
 
 template <typename Real>
-template <typename Element>
-auto Model<Real>::Split(std::span<Element> flat) const -> Tensors<Element> {
-  const auto matrix = [&](Index index) {
-    const Parameter& parameter = parameters_[index];
-    const int columns = parameter.shape.back();
-    return Matrix<Element>{&flat[parameter.offset], static_cast<int>(parameter.size / columns),
-                           columns};
-  };
-  return {matrix(kEmbedding), matrix(kHiddenWeight), matrix(kHiddenBias), matrix(kOutputWeight),
-          matrix(kHeadBias)};
-}
-
-template <typename Real>
-void Model<Real>::FindContexts(std::span<const Token> tokens) {
-  contexts_.clear();
-  for (size_t position = 0; position < tokens.size(); ++position) {
-    // The walk stops at the document's opening boundary, which then fills the rest.
-    for (size_t back = position, left = shape_.context; left > 0; --left) {
-      contexts_.push_back(static_cast<int>(tokens[back]));
-      if (tokens[back] != kBoundary) --back;
-    }
-  }
-}
-
-template <typename Real>
-void Model<Real>::FindLabels(std::span<const Token> tokens, std::span<const int64_t> lengths) {
-  labels_.clear();
-  for (const int64_t length : lengths) {
-    labels_.insert(labels_.end(), tokens.begin() + 1, tokens.begin() + length);
-    labels_.push_back(Targets::kIgnored);
-    tokens = tokens.subspan(length);
-  }
-}
-
-template <typename Real>
-auto Model<Real>::Reserve(int rows) const -> Activations {
-  const int inputs = shape_.context * shape_.width;
+LossTotals Model<Real>::BackpropagateBlock(std::span<const Real> values, std::span<Real> gradient) {
+  const int rows = std::ssize(labels_);
+  GRADCOORD_CHECK(rows <= kBlockRows);
+  const auto value = [&](Index index) { return MatrixOf(parameters_[index], values); };
+  const auto slope = [&](Index index) { return MatrixOf(parameters_[index], gradient); };
   Real* next = scratch_.elements.data();
   const auto take = [&](int columns) {
     return Matrix<Real>{std::exchange(next, next + rows * columns), rows, columns};
   };
-  return {take(inputs), take(shape_.hidden), take(shape_.width),
-          take(inputs), take(shape_.hidden), take(shape_.width)};
-}
-
-template <typename Real>
-void Model<Real>::Forward(const Tensors<const Real>& values, const Activations& block) const {
+  const Matrix<Real> inputs = take(shape_.context * shape_.width);
+  const Matrix<Real> hidden = take(shape_.hidden);
+  const Matrix<Real> states = take(shape_.width);
+  // The loss's gradient at each of those.
+  const Matrix<Real> at_inputs = take(inputs.columns);
+  const Matrix<Real> at_hidden = take(hidden.columns);
+  const Matrix<Real> at_states = take(states.columns);
+  const std::vector<int> zeros(rows);
   Processor<Real>& on = *processor_;
-  on.GatherRows(values.embedding, contexts_, block.inputs);
-  on.RepeatRow(values.hidden_bias, block.hidden);
-  on.Multiply(block.inputs.Const(), values.hidden_weight, block.hidden, Output::kAdd);
-  on.Tanh(block.hidden);
-  on.Multiply(block.hidden.Const(), values.output_weight, block.states, Output::kReplace);
-}
 
-template <typename Real>
-LossTotals Model<Real>::Score(const Tensors<const Real>& values, const Activations& block,
-                              const Tensors<Real>& gradient) const {
-  const std::span<Real> at_states = block.state_gradient.Flat();
-  processor_->Zero(at_states);
-  return processor_->CrossEntropy(
-      {block.states.Flat(), values.embedding.Flat(), values.head_bias.Flat(), shape_.width},
-      labels_, kLabelSmoothing, {at_states, gradient.embedding.Flat(), gradient.head_bias.Flat()});
-}
+  on.GatherRows(value(kEmbedding), contexts_, inputs);
+  on.GatherRows(value(kHiddenBias), zeros, hidden);
+  on.Multiply(inputs.Const(), value(kHiddenWeight), hidden, Output::kAdd);
+  on.Tanh(hidden);
+  on.Multiply(hidden.Const(), value(kOutputWeight), states, Output::kReplace);
 
-template <typename Real>
-void Model<Real>::Backward(const Tensors<const Real>& values, const Activations& block,
-                           const Tensors<Real>& gradient) const {
-  Processor<Real>& on = *processor_;
-  const Matrix<const Real> at_states = block.state_gradient.Const();
-  on.Multiply(block.hidden.Const().Transposed(), at_states, gradient.output_weight, Output::kAdd);
-  on.Multiply(at_states, values.output_weight.Transposed(), block.hidden_gradient,
-              Output::kReplace);
-  on.TanhBackward(block.hidden.Const(), block.hidden_gradient);
+  on.Zero(at_states.Flat());
+  const LossTotals loss = on.CrossEntropy(
+      {states.Flat(), value(kEmbedding).Flat(), value(kHeadBias).Flat(), shape_.width}, labels_,
+      kLabelSmoothing, {at_states.Flat(), slope(kEmbedding).Flat(), slope(kHeadBias).Flat()});
 
-  const Matrix<const Real> at_hidden = block.hidden_gradient.Const();
-  on.AddRows(at_hidden, gradient.hidden_bias);
-  on.Multiply(block.inputs.Const().Transposed(), at_hidden, gradient.hidden_weight, Output::kAdd);
-  on.Multiply(at_hidden, values.hidden_weight.Transposed(), block.input_gradient, Output::kReplace);
-  on.ScatterAddRows(block.input_gradient.Const(), contexts_, gradient.embedding);
+  on.Multiply(hidden.Const().Transposed(), at_states.Const(), slope(kOutputWeight), Output::kAdd);
+  on.Multiply(at_states.Const(), value(kOutputWeight).Transposed(), at_hidden, Output::kReplace);
+  on.TanhBackward(hidden.Const(), at_hidden);
+  on.ScatterAddRows(at_hidden.Const(), zeros, slope(kHiddenBias));
+  on.Multiply(inputs.Const().Transposed(), at_hidden.Const(), slope(kHiddenWeight), Output::kAdd);
+  on.Multiply(at_hidden.Const(), value(kHiddenWeight).Transposed(), at_inputs, Output::kReplace);
+  on.ScatterAddRows(at_inputs.Const(), contexts_, slope(kEmbedding));
+
+  contexts_.clear();
+  labels_.clear();
+  return loss;
 }
 
 template class Model<float>;

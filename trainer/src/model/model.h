@@ -50,22 +50,8 @@ class Model {
                            std::span<Real> gradient);
 
  private:
-  template <typename Element>
-  struct Tensors;
-  struct Activations;
-
-  template <typename Element>
-  Tensors<Element> Split(std::span<Element> flat) const;
-  void FindContexts(std::span<const Token> tokens);
-  void FindLabels(std::span<const Token> tokens, std::span<const int64_t> lengths);
-  Activations Reserve(int rows) const;
-
-  void Forward(const Tensors<const Real>& values, const Activations& block) const;
-  // Leaves the gradient of the states in `block`.
-  LossTotals Score(const Tensors<const Real>& values, const Activations& block,
-                   const Tensors<Real>& gradient) const;
-  void Backward(const Tensors<const Real>& values, const Activations& block,
-                const Tensors<Real>& gradient) const;
+  // The same, for a block of whole documents in contexts_ and labels_, which it empties.
+  LossTotals BackpropagateBlock(std::span<const Real> values, std::span<Real> gradient);
 
   ModelShape shape_;
   std::shared_ptr<Processor<Real>> processor_;

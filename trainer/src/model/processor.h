@@ -45,15 +45,11 @@ class Processor {
   // out = a b, or out += a b.
   virtual void Multiply(In a, In b, Out out, Output output) = 0;
 
-  // Fills `out`, in order, with the rows of `table` that `indices` name.
+  // Fills `out`, in order, with the rows of `table` that `indices` name. With zeros for indices
+  // it gives every row a bias.
   virtual void GatherRows(In table, std::span<const int> indices, Out out) = 0;
   // The reverse: adds each of those pieces of `pieces` to its row of `table`.
   virtual void ScatterAddRows(In pieces, std::span<const int> indices, Out table) = 0;
-
-  // Sets every row of `out` to the single row `row`.
-  virtual void RepeatRow(In row, Out out) = 0;
-  // The reverse: adds every row of `rows` to the single row `total`.
-  virtual void AddRows(In rows, Out total) = 0;
 
   virtual void Tanh(Out values) = 0;
   // Multiplies `gradient` by the slope of Tanh, given what Tanh returned.

@@ -40,12 +40,17 @@ std::string FormatMetric(double value) {
 
 }  // namespace
 
-const char* LineStart(std::FILE* stream) { return CanRedraw(stream) ? "\r\x1b[K" : ""; }
+void Draw(std::FILE* stream, const std::string& text) {
+  std::fprintf(stream, "%s%s", CanRedraw(stream) ? "\r\x1b[K" : "", text.c_str());
+  std::fflush(stream);
+}
 
 Progress::Progress(std::FILE* stream, int64_t steps)
     : stream_(stream), live_(CanRedraw(stream)), steps_(steps) {}
 
-void Progress::Start() { started_ = shown_ = Clock::now(); }
+void Progress::Start() {
+  if (!started_) started_ = shown_ = Clock::now();
+}
 
 void Progress::Count(const StepRecord& record) {
   const StepResult& result = record.result;
@@ -59,9 +64,8 @@ void Progress::Count(const StepRecord& record) {
 void Progress::Show(const StepRecord& record) {
   const StepResult& result = record.result;
   if (!result.finite) {
-    PrintLine(absl::StrFormat("step %d skipped: the gradient of %s is not finite on %s",
-                              record.step, Quote(result.nonfinite_partition),
-                              FormatRanks(result.nonfinite_ranks)));
+    Say(absl::StrFormat("step %d skipped: the gradient of %s is not finite on %s", record.step,
+                        Quote(result.nonfinite_partition), FormatRanks(result.nonfinite_ranks)));
     return;
   }
   if (!IsDue(record.step)) return;
@@ -70,16 +74,19 @@ void Progress::Show(const StepRecord& record) {
       absl::StrFormat("step %*d/%d  loss %s  grad norm %s  %.0f tokens/s",
                       std::to_string(steps_).size(), record.step, steps_, FormatMetric(result.loss),
                       FormatMetric(result.norm), tokens_ / Seconds());
-  if (!live_) return PrintLine(line);
-  PrintLive(line + "  " + FormatDuration(Seconds() / done_ * (steps_ - record.step)) + " left");
+  if (!live_) return Say(line);
+  line += "  " + FormatDuration(Seconds() / done_ * (steps_ - record.step)) + " left";
+  const std::lock_guard lock(printing_);
+  live_line_ = line.substr(0, Columns(stream_) - 1);  // One that wrapped could not be drawn over.
+  Draw(stream_, live_line_);
 }
 
 void Progress::Summarize() {
   if (done_ == 0) return;
-  PrintLine(absl::StrFormat(
-      "trained %d step%s in %s: loss %s -> %s, %.0f tokens, %d clipped, %d skipped", done_,
-      done_ == 1 ? "" : "s", FormatDuration(Seconds()), FormatMetric(first_loss_),
-      FormatMetric(last_loss_), tokens_, clipped_, skipped_));
+  Say(absl::StrFormat("trained %s in %s: loss %s -> %s, %.0f tokens, %d clipped, %d skipped",
+                      FormatCount(done_, "step"), FormatDuration(Seconds()),
+                      FormatMetric(first_loss_), FormatMetric(last_loss_), tokens_, clipped_,
+                      skipped_));
 }
 
 bool Progress::IsDue(int64_t step) const {
@@ -90,30 +97,14 @@ bool Progress::IsDue(int64_t step) const {
 }
 
 double Progress::Seconds() const {
-  return std::chrono::duration<double>(Clock::now() - started_).count();
+  return std::chrono::duration<double>(Clock::now() - started_.value_or(shown_)).count();
 }
 
-void Progress::Warn(std::FILE* errors, const std::string& line) {
+void Progress::Say(const std::string& line, std::FILE* errors) {
   const std::lock_guard lock(printing_);
-  std::fprintf(errors, "%s%s\n", LineStart(errors), line.c_str());
-  std::fflush(errors);
-  if (live_line_.empty()) return;
-  std::fprintf(stream_, "%s%s", LineStart(stream_), live_line_.c_str());
-  std::fflush(stream_);
-}
-
-void Progress::PrintLine(const std::string& line) {
-  const std::lock_guard lock(printing_);
-  live_line_.clear();
-  std::fprintf(stream_, "%s%s\n", LineStart(stream_), line.c_str());
-  std::fflush(stream_);
-}
-
-void Progress::PrintLive(const std::string& line) {
-  const std::lock_guard lock(printing_);
-  live_line_ = line.substr(0, Columns(stream_) - 1);  // One that wrapped could not be drawn over.
-  std::fprintf(stream_, "%s%s", LineStart(stream_), live_line_.c_str());
-  std::fflush(stream_);
+  if (errors == nullptr) live_line_.clear();
+  Draw(errors == nullptr ? stream_ : errors, line + "\n");
+  if (!live_line_.empty()) Draw(stream_, live_line_);
 }
 
 }  // namespace gradcoord::trainer

@@ -12,7 +12,7 @@
 namespace gradcoord::trainer {
 
 // A file of JSON lines, one for each step. Nothing is buffered, and a line is one write, so several
-// processes may hold the same file. The Reporter owns it, and only the main thread uses it.
+// processes may hold the same file. The Worker owns it, and only the main thread uses it.
 class StepLog {
  public:
   // Appends to what the file holds. A new file appears with its first line, so a run that is
@@ -23,22 +23,23 @@ class StepLog {
   // Writes a whole line or, on an error, leaves a regular file as it was.
   absl::Status Append(const StepRecord& record);
 
-  // Whether a regular file has changed since this object opened it or last wrote to it.
-  bool HasOtherWriter();
+  // Whether a regular file has anything after this object's last line, or before its first.
+  bool HasOtherWriter() { return Size() != end_; }
 
   // Whether the record's line is near the end of a regular file.
   bool Has(const StepRecord& record);
 
  private:
-  StepLog(std::string path, Descriptor file) : path_(std::move(path)), file_(std::move(file)) {}
+  StepLog(std::string path, Descriptor stream)
+      : path_(std::move(path)), file_(std::move(stream)), shared_(file_.is_open()) {}
 
   off_t Size();
+  std::string ReadEnd(size_t count);  // Empty if it cannot be read.
 
   std::string path_;
-  Descriptor file_;        // Not open until the file exists.
-  bool shared_ = false;    // It is a standard stream, which has other output.
-  off_t end_ = 0;          // Its size, when it was last looked at.
-  bool mid_line_ = false;  // What was there then has no final newline.
+  Descriptor file_;  // Not open until the file exists.
+  bool shared_;      // It is a standard stream, which has other output.
+  off_t end_ = 0;    // Where this object's last line ended.
 };
 
 }  // namespace gradcoord::trainer

@@ -16,7 +16,7 @@
 
 #include "gradcoord/client/status.h"
 #include "gradcoord/core/check.h"
-#include "gradcoord/core/descriptor.h"
+#include "gradcoord/core/files.h"
 #include "gradcoord/core/text.h"
 
 namespace gradcoord {
@@ -41,13 +41,6 @@ struct Header {
 };
 static_assert(sizeof(Header) == 40);
 
-// Without O_NONBLOCK, opening a pipe by mistake would wait for ever.
-Descriptor Open(const std::filesystem::path& path, int flags) {
-  return Descriptor(open(path.c_str(), flags | O_CLOEXEC | O_NONBLOCK, 0666));
-}
-
-std::string SystemError() { return std::generic_category().message(errno); }
-
 template <typename T>
 Section BytesOf(const T& value) {
   return std::as_bytes(std::span(&value, 1));
@@ -65,26 +58,8 @@ absl::Status FileError(const char* verb, const std::filesystem::path& path,
                                              Printable(path.string(), 1024) + "\": " + problem});
 }
 
-Problem WriteAll(int fd, Section bytes) {
-  while (!bytes.empty()) {
-    const ssize_t written = write(fd, bytes.data(), bytes.size());
-    if (written < 0 && errno != EINTR) return SystemError();
-    if (written > 0) bytes = bytes.subspan(written);
-  }
-  return std::nullopt;
-}
-
-Problem ReadAll(int fd, std::span<std::byte> bytes) {
-  for (size_t done = 0; done < bytes.size();) {
-    const ssize_t got = pread(fd, &bytes[done], bytes.size() - done, static_cast<off_t>(done));
-    if (got < 0 && errno != EINTR) return SystemError();
-    if (got == 0) return "it shrank while it was read";
-    if (got > 0) done += got;
-  }
-  return std::nullopt;
-}
-
-Problem WriteContent(int fd, SavedFile::Format format, std::span<const Section> sections) {
+std::error_code WriteContent(const Descriptor& file, SavedFile::Format format,
+                             std::span<const Section> sections) {
   Header header{.version = format.version, .sections = static_cast<uint32_t>(sections.size())};
   GRADCOORD_CHECK(format.kind.size() <= header.kind.size());
   format.kind.copy(header.kind.data(), header.kind.size());
@@ -96,15 +71,10 @@ Problem WriteContent(int fd, SavedFile::Format format, std::span<const Section> 
   }
   std::vector<Section> pieces = {BytesOf(header), std::as_bytes(std::span(lengths))};
   pieces.insert(pieces.end(), sections.begin(), sections.end());
-
-  if (ftruncate(fd, 0) != 0) return SystemError();
   uint32_t crc = 0;
-  for (const Section piece : pieces) {
-    crc = Checksum(crc, piece);
-    if (Problem problem = WriteAll(fd, piece)) return problem;
-  }
-  if (Problem problem = WriteAll(fd, BytesOf(crc))) return problem;
-  return fsync(fd) == 0 ? Problem() : SystemError();
+  for (const Section piece : pieces) crc = Checksum(crc, piece);
+  pieces.push_back(BytesOf(crc));
+  return ftruncate(file.get(), 0) == 0 ? WriteAndSync(file, pieces) : LastError();
 }
 
 // Whether `fd` is the only writer of the file at `path`. File systems without locks are trusted.
@@ -115,35 +85,13 @@ bool Claim(int fd, const std::filesystem::path& path) {
   return fstat(fd, &held) == 0 && stat(path.c_str(), &named) == 0 && held.st_ino == named.st_ino;
 }
 
-Problem Replace(const std::filesystem::path& path, SavedFile::Format format,
-                std::span<const Section> sections) {
-  // One fixed name, so that what a crash leaves is reused and does not pile up.
-  const std::filesystem::path draft = path.string() + ".tmp";
-  const Descriptor file = Open(draft, O_WRONLY | O_CREAT | O_NOFOLLOW);
-  if (file.get() < 0) return SystemError();
-  if (!Claim(file.get(), draft)) return "another writer is saving to the same path";
-  Problem problem = WriteContent(file.get(), format, sections);
-  if (!problem && rename(draft.c_str(), path.c_str()) != 0) problem = SystemError();
-  if (problem) {
-    unlink(draft.c_str());
-    return problem;
-  }
-  const Descriptor folder = Open(path.has_parent_path() ? path.parent_path() : ".", O_RDONLY);
-  if (folder.get() >= 0 && fsync(folder.get()) != 0 && errno != EINVAL) return SystemError();
-  return std::nullopt;
-}
-
 // Looks at the header alone, so that a large foreign file is refused quickly.
-Problem ReadHeader(int fd, Header& header) {
-  struct stat status {};
-  if (fd < 0 || fstat(fd, &status) != 0) return SystemError();
-  if (!S_ISREG(status.st_mode)) return "it is not a regular file";
-  const auto size = static_cast<uint64_t>(status.st_size);
+Problem ReadHeader(InputFile& file, Header& header) {
+  const size_t size = file.size();
+  if (size > 0) file.ReadInto(std::as_writable_bytes(std::span(&header, 1)));
+  if (file.error()) return file.error().message();
+  if (!file.is_regular()) return "it is not a regular file";
   if (size == 0) return "it is empty";
-  const auto bytes = std::as_writable_bytes(std::span(&header, 1));
-  if (Problem problem = ReadAll(fd, bytes.first(std::min<uint64_t>(size, bytes.size())))) {
-    return problem;
-  }
   if (header.magic != kMagic) return "it is not a gradcoord file";
   if (size < sizeof header + sizeof(uint32_t)) return "it is truncated, inside its header";
   if (size == header.file_bytes) return std::nullopt;
@@ -182,23 +130,39 @@ Problem CheckContent(const Header& header, Section bytes, SavedFile::Format form
 
 absl::Status SavedFile::Write(const std::filesystem::path& path, Format format,
                               std::span<const Section> sections) {
-  const Problem problem = path.has_filename() ? Replace(path, format, sections)
-                                              : "the path does not end in a file name";
-  return problem ? FileError("save", path, *problem) : absl::OkStatus();
+  const auto refuse = [&](const std::string& problem) { return FileError("save", path, problem); };
+  if (!path.has_filename()) return refuse("the path does not end in a file name");
+  // One fixed name, so that what a crash leaves is reused and does not pile up.
+  const std::filesystem::path draft = path.string() + ".tmp";
+  const Descriptor file = OpenFile(draft, O_WRONLY | O_CREAT | O_NOFOLLOW);
+  if (!file.is_open()) return refuse(LastError().message());
+  if (!Claim(file.get(), draft)) return refuse("another writer is saving to the same path");
+  std::error_code error = WriteContent(file, format, sections);
+  if (!error) std::filesystem::rename(draft, path, error);
+  if (error) {
+    unlink(draft.c_str());
+    return refuse(error.message());
+  }
+  // A folder that may be written but not read cannot be synced.
+  error = Sync(path.parent_path() / ".");
+  return error && error.value() != EACCES ? refuse(error.message()) : absl::OkStatus();
 }
 
 absl::StatusOr<SavedFile> SavedFile::Read(const std::filesystem::path& path, Format format) {
   SavedFile saved;
   saved.path_ = path;
-  const Descriptor file = Open(path, O_RDONLY);
+  InputFile file(path);
   Header header;
-  if (Problem problem = ReadHeader(file.get(), header)) return saved.Refuse(*problem);
+  if (Problem problem = ReadHeader(file, header)) return saved.Refuse(*problem);
   saved.bytes_.reset(new (std::nothrow) std::byte[header.file_bytes]);
   if (saved.bytes_ == nullptr) return saved.Refuse("it does not fit in memory");
   const std::span bytes(saved.bytes_.get(), header.file_bytes);
-  Problem problem = ReadAll(file.get(), bytes);
-  if (!problem) problem = CheckContent(header, bytes, format, saved.sections_);
-  if (problem) return saved.Refuse(*problem);
+  if (file.ReadInto(bytes) < bytes.size()) {
+    return saved.Refuse(file.error() ? file.error().message() : "it shrank while it was read");
+  }
+  if (Problem problem = CheckContent(header, bytes, format, saved.sections_)) {
+    return saved.Refuse(*problem);
+  }
   saved.version_ = header.version;
   return saved;
 }

@@ -1,15 +1,12 @@
 """An elastic loop's checkpoints, in a folder that every rank sees.
 
-A checkpoint is written under a name of its own, and gets its step's name by one rename, after a
-round has shown that every rank's part is there. Nothing is ever written over.
+torch writes and reads the contents. The native `CheckpointFolder` has the rules by which they
+become a checkpoint, and says where the rounds go.
 """
 
 import contextlib
 import os
 import pickle
-import re
-import secrets
-import shutil
 import textwrap
 import warnings
 from collections.abc import Iterator
@@ -20,12 +17,10 @@ from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
 from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import save
 
-from gradcoord import ArgumentError, Job
+from gradcoord import ArgumentError, Job, _native
 from gradcoord._errors import kind_and_text
 from gradcoord.torch._elastic.state import Entry, Snapshot, State
 
-_PUBLISHED = re.compile(r"step-([0-9]{9,})")
-_PARTIAL = re.compile(r"\.partial-[0-9a-f]{16}")
 _INDEX = "state.pickle"
 _VERSION = 1
 
@@ -35,71 +30,53 @@ class Checkpoints:
         self.folder = folder
         self.every = every
         self._keep = keep
-        with self._failing("use", folder):
-            folder.mkdir(parents=True, exist_ok=True)
+        self._rules = _native.CheckpointFolder(os.fsencode(folder))
 
     def open(self, job: Job) -> int | None:
         """Clears what earlier epochs left half done, and returns the newest step. All call it."""
+        self._rules.release()
+        if job.rank == 0:
+            self._rules.begin_fence()
+        job.barrier("checkpoints")
         newest = -1
         if job.rank == 0:
-            # Listed before the round: if that succeeds, none of them is a later epoch's.
-            with self._failing("use", self.folder):
-                left = [path for path in self.folder.iterdir() if _PARTIAL.fullmatch(path.name)]
-            job.barrier("checkpoints")
-            for path in left:
-                self._remove(path)
-            newest = max(self._steps(), default=-1)
-        else:
-            job.barrier("checkpoints")
+            self._rules.complete_fence()
+            newest = self._rules.newest_step()
         step = int(job.all_reduce([newest], "max", tag="newest checkpoint")[0])
         return None if step < 0 else step
 
     def save(self, job: Job, state: State, step: int) -> None:
         """Every rank calls it. It returns once the checkpoint is published."""
-        number = 0
-        if job.rank == 0:
-            number = secrets.randbits(52)
-            with self._failing("write", self._path(step)):
-                self._partial(number).mkdir()
-        partial = self._partial(int(job.all_reduce([number], "max", tag=f"save {step}")[0]))
-        if not partial.is_dir():
+        attempt = self._rules.claim() if job.rank == 0 else 0
+        attempt = int(job.all_reduce([attempt], "max", tag=f"save {step}")[0])
+        if not (self.folder / self._rules.claim_name(attempt)).is_dir():
             raise ArgumentError(
                 f'the checkpoint folder "{self.folder}" is not the one that rank 0 has. Every '
                 "worker needs the same, on a shared file system"
             )
         if job.rank == 0 or state.is_sharded:
-            snapshot = state.view(step)
-            with self._failing("write", self._path(step)):
-                planner = DefaultSavePlanner(dedup_save_to_lowest_rank=True)
-                alone = not state.is_sharded
-                save(snapshot.tensors, checkpoint_id=partial, planner=planner, no_dist=alone)
-                if job.rank == 0:
-                    _write_index(partial, snapshot)
+            self._write(attempt, state.view(step), alone=not state.is_sharded, index=job.rank == 0)
         job.barrier(f"wrote {step}")
         if job.rank == 0:
-            with self._failing("publish", self._path(step)):
-                self._publish(partial, step)
+            self._publish(step)
         job.barrier(f"published {step}")
 
     def save_alone(self, snapshot: Snapshot) -> None:
         """Between epochs, unless there is one as new. Other workers may be doing the same."""
-        step, partial = snapshot.step, self._partial(secrets.randbits(64))
-        with self._failing("write", self._path(step)):
-            try:
-                if max(self._steps(), default=0) < step:
-                    save(snapshot.tensors, checkpoint_id=partial, no_dist=True)
-                    _write_index(partial, snapshot)
-                    self._publish(partial, step)
-            except OSError:
-                if max(self._steps(), default=0) < step:
-                    raise
-            finally:
-                self._remove(partial)
+        try:
+            if max(self._rules.newest_step(), 0) < snapshot.step:
+                self._write(self._rules.claim(), snapshot, alone=True, index=True)
+                self._publish(snapshot.step)
+        except ArgumentError:
+            if self._rules.newest_step() < snapshot.step:
+                raise
+        finally:
+            self._rules.release()
 
     def load(self, state: State, step: int) -> Snapshot:
         """Each rank reads its own part, whatever the number of ranks that wrote it."""
-        path = self._path(step)
-        with self._failing("read", path, ". Remove it to go on from an earlier one"):
+        path = self.folder / self._rules.step_name(step)
+        with _failing("read", path, ". Remove it to go on from an earlier one"):
             index = pickle.loads((path / _INDEX).read_bytes())
             if index["version"] != _VERSION:
                 raise ValueError(f"its version is {index['version']}, and not {_VERSION}")
@@ -107,58 +84,31 @@ class Checkpoints:
             load(tensors, checkpoint_id=path, no_dist=True)
             return Snapshot(step, index["skeleton"], tensors)
 
-    def _publish(self, partial: Path, step: int) -> None:
-        if any(other >= step for other in self._steps()):
-            return self._remove(partial)
-        partial.rename(self._path(step))  # It cannot replace a folder that has files.
-        _sync(self.folder)
-        for old in sorted(self._steps())[: -self._keep]:
-            self._remove(self._path(old))
+    def _write(self, attempt: int, snapshot: Snapshot, *, alone: bool, index: bool) -> None:
+        claim = self.folder / self._rules.claim_name(attempt)
+        with _failing("write", self.folder / self._rules.step_name(snapshot.step)):
+            planner = DefaultSavePlanner(dedup_save_to_lowest_rank=True)
+            save(snapshot.tensors, checkpoint_id=claim, planner=planner, no_dist=alone)
+            if index:
+                entries = [tuple(entry) for entry in snapshot.entries()]
+                contents = {"version": _VERSION, "skeleton": snapshot.skeleton, "entries": entries}
+                (claim / _INDEX).write_bytes(pickle.dumps(contents))
 
-    def _remove(self, path: Path) -> None:
-        # By another name, so that half of it is never taken for a checkpoint, or published.
-        with contextlib.suppress(FileNotFoundError):
-            shutil.rmtree(path.rename(self._partial(secrets.randbits(64))), ignore_errors=True)
-
-    def _steps(self) -> list[int]:
-        matches = map(_PUBLISHED.fullmatch, os.listdir(self.folder))
-        return [int(match[1]) for match in matches if match]
-
-    def _path(self, step: int) -> Path:
-        return self.folder / f"step-{step:09}"
-
-    def _partial(self, number: int) -> Path:
-        return self.folder / f".partial-{number:016x}"
-
-    @contextlib.contextmanager
-    def _failing(self, verb: str, path: Path, advice: str = "") -> Iterator[None]:
-        try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "torch.distributed is disabled")  # By no_dist.
-                yield
-        except (Exception, CheckpointException) as error:
-            cause: BaseException = error
-            if isinstance(error, CheckpointException):
-                cause = next(iter(error.failures.values()))[0]
-            if not isinstance(cause, Exception):
-                raise cause from None
-            message = (
-                f'cannot {verb} "{path}" ({textwrap.shorten(kind_and_text(cause), 160)}){advice}'
-            )
-            raise ArgumentError(message) from error
+    def _publish(self, step: int) -> None:
+        self._rules.publish_step(step, self._keep)
 
 
-def _write_index(folder: Path, snapshot: Snapshot) -> None:
-    entries = [tuple(entry) for entry in snapshot.entries()]
-    index = {"version": _VERSION, "skeleton": snapshot.skeleton, "entries": entries}
-    (folder / _INDEX).write_bytes(pickle.dumps(index))
-    _sync(folder / _INDEX)
-    _sync(folder)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+@contextlib.contextmanager
+def _failing(verb: str, path: Path, advice: str = "") -> Iterator[None]:
     try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is disabled")  # By no_dist.
+            yield
+    except (Exception, CheckpointException) as error:
+        cause: BaseException = error
+        if isinstance(error, CheckpointException):
+            cause = next(iter(error.failures.values()))[0]
+        if not isinstance(cause, Exception):
+            raise cause from None
+        message = f'cannot {verb} "{path}" ({textwrap.shorten(kind_and_text(cause), 160)}){advice}'
+        raise ArgumentError(message) from error

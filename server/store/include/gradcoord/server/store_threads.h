@@ -28,15 +28,12 @@ class StoreThreads {
   };
 
   // How things stand, and what has happened since the last Poll.
-  struct Report {
-    bool known = false;  // It leads, has found a leader, or has failed once.
-    uint64_t store = 0;
-    uint64_t term = 0;
-    bool leading = false;  // It has taken over the jobs of `term`.
+  //
+  // Here `leading` also means that it has taken over the jobs of `term`, and `known` that it leads,
+  // has found a leader, or has failed once. `failure` is why the store cannot be used just now.
+  struct Report : Elector::Standing {
     bool has_lease = false;
-    std::string leader;          // The address of another that leads.
-    absl::Status failure;        // Why the store cannot be used just now.
-    absl::Status lease_failure;  // The same, if it concerns the lease. It names no job.
+    absl::Status lease_failure;  // The failure, if it concerns the lease. It names no job.
 
     std::vector<StoredJob> jobs;   // In the first report of a term that it leads.
     std::vector<Written> written;  // Of this term, in order.

@@ -3,9 +3,8 @@
 #include <filesystem>
 #include <functional>
 #include <optional>
-#include <string>
 #include <string_view>
-#include <vector>
+#include <system_error>
 
 #include "absl/status/statusor.h"
 #include "gradcoord/core/descriptor.h"
@@ -15,14 +14,7 @@ namespace gradcoord::server {
 using Path = std::filesystem::path;
 
 // "cannot VERB PATH: the system's words", as Unavailable.
-absl::Status FileError(std::string_view verb, const Path& path, int error);
-
-// Nothing if there is no such file. DataLoss if it is not a plain file of a plausible size.
-absl::StatusOr<std::optional<std::string>> ReadFile(const Path& path);
-
-absl::StatusOr<std::vector<Path>> ListFolder(const Path& folder, std::string_view extension);
-
-absl::Status SyncFolder(const Path& folder);
+absl::Status FileError(std::string_view verb, const Path& path, std::error_code error);
 
 // Compare-and-swap on files, among processes, with no lock that a frozen one could keep.
 //
@@ -49,7 +41,6 @@ class Staging {
 
  private:
   Path NewClaim(const Path& target) const;
-  absl::Status VoidRivals(const Path& claim) const;
   // False if a rival voided the claim.
   absl::StatusOr<bool> TrySwap(const Path& target, std::optional<std::string_view> contents,
                                const Check& check) const;
