@@ -7,6 +7,7 @@ gradcoord_room(worker
     src/loss/loss.cc
     src/loss/shared_loss.cc
     src/saved/json_window.cc
+    src/saved/checkpoint_folder.cc
     src/saved/layout_file.cc
     src/saved/saved_file.cc
     src/saved/saved_window.cc
@@ -22,7 +23,8 @@ gradcoord_room(worker
     src/window/window.cc
     src/window/window_totals.cc
   PUBLIC gradcoord::client gradcoord::kernels absl::function_ref
-  PRIVATE absl::cleanup absl::strings ZLIB::ZLIB $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
+  PRIVATE absl::cleanup absl::str_format absl::strings ZLIB::ZLIB
+    $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 target_include_directories(gradcoord_worker PRIVATE src)
 
 if(NOT GRADCOORD_TRAINER)
