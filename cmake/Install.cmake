@@ -5,7 +5,7 @@ include(GNUInstallDirs)
 
 set(programs gradcoord)
 # What users link, and then what those need.
-set(rooms worker server directory_store
+set(rooms worker hosting server directory_store
   access backend client coordinator core credentials cuda kernels leadership proto service session)
 if(GRADCOORD_TRAINER)
   list(APPEND programs gradcoord-worker)
@@ -23,7 +23,8 @@ foreach(room IN LISTS rooms)
   install(TARGETS ${target} EXPORT gradcoord INCLUDES DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}")
 endforeach()
 
-foreach(folder IN ITEMS client core credentials kernels proto server server/access server/store worker)
+foreach(folder IN ITEMS client core credentials kernels proto server server/access server/store worker
+    worker/hosting)
   install(DIRECTORY ${folder}/include/gradcoord TYPE INCLUDE FILES_MATCHING PATTERN *.h)
 endforeach()
 install(DIRECTORY "${PROJECT_BINARY_DIR}/proto/generated/gradcoord" proto/gradcoord TYPE INCLUDE

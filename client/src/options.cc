@@ -20,11 +20,6 @@ struct Launcher {
 // Kubernetes gives the pods of an Indexed Job an index, and no size.
 constexpr char kJobIndex[] = "JOB_COMPLETION_INDEX";
 
-std::string_view Variable(const char* name) {
-  const char* value = std::getenv(name);
-  return value == nullptr ? "" : Trim(value);
-}
-
 bool IsSet(const char* name) { return !Variable(name).empty(); }
 
 // Slurm also gives a rank and the allocation's size to a batch script and to salloc's shell, each
@@ -62,7 +57,7 @@ std::optional<Launcher> FindLauncher() {
 }
 
 std::optional<std::string> ReadInt(const char* name, const char* partner, int& out) {
-  const std::string_view text = Variable(name);
+  const std::string text = Variable(name);
   if (text.empty()) return std::string(partner) + " is set but " + name + " is not; set both";
   const std::optional<int> value = ParseInt(text);
   if (!value) return std::string(name) + " is " + Quote(text) + ", which is not a whole number";
@@ -86,6 +81,13 @@ void FillCredentials(JobOptions& options) {
 
 }  // namespace
 
+std::string Variable(const char* name) {
+  const char* value = std::getenv(name);
+  std::string_view text = value == nullptr ? "" : value;
+  if (text.starts_with("\xEF\xBB\xBF")) text.remove_prefix(3);
+  return std::string(Trim(text));
+}
+
 absl::Status CheckOptions(const JobOptions& options) {
   const bool elastic = options.min_workers != 0 || options.max_workers != 0;
   std::optional<std::string> problem =
@@ -105,11 +107,15 @@ absl::Status CredentialsFromEnvironment(JobOptions& options) {
   return ToStatus({ErrorKind::kAuth, std::string{secrets.status().message()}});
 }
 
-absl::StatusOr<JobOptions> OptionsFromEnvironment() {
-  JobOptions options;
-  options.address = Variable("GRADCOORD_ADDRESS");
+JobOptions DefaultOptions() {
+  JobOptions options{.address = Variable("GRADCOORD_ADDRESS")};
+  if (IsSet("GRADCOORD_JOB")) options.job = Variable("GRADCOORD_JOB");
   FillCredentials(options);
-  if (const std::string_view job = Variable("GRADCOORD_JOB"); !job.empty()) options.job = job;
+  return options;
+}
+
+absl::StatusOr<JobOptions> OptionsFromEnvironment() {
+  JobOptions options = DefaultOptions();
   if (const std::optional<Launcher> launcher = FindLauncher()) {
     const auto [rank, world_size] = *launcher;
     std::optional<std::string> problem = ReadInt(rank, world_size, options.rank);
@@ -128,7 +134,7 @@ absl::StatusOr<std::optional<int>> LocalRankFromEnvironment() {
     if (!IsSet(name) ||
         (name == std::string_view{"SLURM_LOCALID"} && IsSet("SLURM_PROCID") && !IsSlurmTask()))
       continue;
-    const std::string_view text = Variable(name);
+    const std::string text = Variable(name);
     if (const int value = ParseInt(text).value_or(-1); value >= 0) return std::optional(value);
     return absl::InvalidArgumentError(std::string(name) + " is " + Quote(text) +
                                       "; it must be a whole number, 0 or more");

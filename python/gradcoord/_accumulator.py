@@ -1,13 +1,16 @@
 """Windows of microbatches."""
 
+import functools
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeVar, TypeVarTuple
 
-from gradcoord import _alone, _arrays, _checks, _native
+from gradcoord import _arrays, _checks, _native
 from gradcoord._arrays import Named
 from gradcoord._checks import Number, Path
 from gradcoord._errors import ArgumentError, Error, describe
 from gradcoord._layout import Layout
+from gradcoord._rounds import Refusing
 from gradcoord._settings import ReplicaCheck, settings
 from gradcoord._sums import Forms, in_order
 from gradcoord._totals import LossTotals, given_loss
@@ -67,15 +70,17 @@ class Accumulator:
         self._forms = Forms()
         self._raised: BaseException | None = None
         if isinstance(tensors, Layout):
-            sizes = None if reduce is None else _sizes("`inputs`", inputs or {})
+            sizes = _sizes("`inputs`", inputs or {})
             self._shards = [shard.name for shard in tensors.shards if not shard.frozen]
             self._inputs = list(inputs or self._shards)
-            self._native = _native.Accumulator(tensors._native, options, sizes, bool(sync_on_last))
+            run = functools.partial(Accumulator._run_reduce, weakref.proxy(self))
+            self._native = _native.Accumulator(
+                tensors._native, options, None if reduce is None else run, sizes, bool(sync_on_last)
+            )
         elif reduce is not None:
             raise ArgumentError("`reduce` needs a layout")
         else:
-            sizes = _sizes("`tensors`", tensors)
-            self._native = _native.Accumulator(sizes, options, _alone.threads())
+            self._native = _native.Accumulator(_sizes("`tensors`", tensors), options)
 
     @property
     def microbatches(self) -> int:
@@ -104,13 +109,10 @@ class Accumulator:
             weight = 1.0
         if totals is None and loss_sum is None:
             loss_sum = 0.0
-        try:
+        with Refusing(self._pass_on):
             loss = given_loss(loss_sum, weight, count, totals)
             bound = self._bind(gradients)
-        except Exception as error:
-            self._pass_on(error)
-            raise
-        return self._window(self._call(self._native.step, bound, loss, self._run_reduce))
+        return self._window(self._call(self._native.step, bound, loss))
 
     def backward_sum(
         self,
@@ -123,12 +125,9 @@ class Accumulator:
 
         The seed is the loss scale. At weight 0 it is 0, and a process alone skips the call.
         """
-        try:
+        with Refusing(self._pass_on):
             loss = _checks.number("loss_sum", loss_sum), _checks.number("weight", weight)
             counted = _checks.whole("count", count)
-        except Exception as error:
-            self._pass_on(error)
-            raise
 
         def run(seed: float) -> _native.Gradients | str:
             try:
@@ -137,13 +136,13 @@ class Accumulator:
                 return self._keep(error)
 
         summed, weighed, ran, mean, window = self._call(
-            self._native.backward_sum, *loss, counted, run, self._run_reduce
+            self._native.backward_sum, *loss, counted, run
         )
         return BackwardResult(summed, weighed, ran, mean, self._window(window))
 
     def flush(self) -> WindowResult | None:
         """Finishes a partial window; None if it is empty. With a layout, every rank calls it."""
-        return self._window(self._call(self._native.flush, self._run_reduce))
+        return self._window(self._call(self._native.flush))
 
     def reset(self) -> None:
         """Discards the window."""
@@ -151,32 +150,29 @@ class Accumulator:
 
     def save(self, path: Path) -> None:
         """Writes the window and the statistics. Each rank has a file of its own."""
-        self._native.save(_checks.path(path))
+        self._native.save(_checks.file_name(path))
 
     def restore(self, path: Path) -> None:
         """Loads what `save` wrote, or changes nothing. With a layout it is a round."""
-        try:
-            name = _checks.path(path)
-        except Exception as error:
-            self._pass_on(error)
-            raise
+        with Refusing(self._pass_on):
+            name = _checks.file_name(path)
         self._call(self._native.restore, name)
 
     def _bind(self, gradients: Named) -> _native.Gradients:
-        bound = _arrays.bind_named(gradients, _native.Use.add)
+        bound = _arrays.bind(gradients, _native.Use.add)
         self._forms.note(gradients)
         return bound
 
-    def _pass_on(self, error: Exception) -> None:
+    def _pass_on(self, reason: str) -> None:
         if self._layout is not None:
-            self._layout.group._refuse(error)
+            self._layout._rounds.abort(reason)
 
     def _call(self, call: Callable[[*_Arguments], _Result], *arguments: *_Arguments) -> _Result:
         try:
             with in_order(self._native.gpu_streams):
                 if self._layout is None:
                     return call(*arguments)
-                return self._layout.group._round(call, *arguments)
+                return self._layout._rounds._round(call, *arguments)
         except Error as error:
             raised, self._raised = self._raised, None
             if raised is None:
@@ -202,25 +198,27 @@ class Accumulator:
     def _named(self, names: list[str], arrays: list[Any]) -> dict[str, Any]:
         return {n: self._forms.flat(n, array) for n, array in zip(names, arrays, strict=True)}
 
-    def _window(self, window: "_native.WindowFields | None") -> WindowResult | None:
+    def _window(self, window: tuple[Any, ...] | None) -> WindowResult | None:
         if window is None:
             return None
         fields, gradients = window
         for name, array in gradients.items():
             if array is not None:
                 gradients[name] = self._forms.shaped(name, array)
-        result = WindowResult(*fields, gradients)
+        result = WindowResult(*(*fields, gradients))
         if self._layout is not None:
             self._layout._report(result)
         return result
 
 
-def _sizes(what: str, tensors: Mapping[str, int]) -> list[tuple[str, int]]:
+def _sizes(what: str, tensors: Mapping[str, int]) -> list[_native.TensorSpec]:
     if not isinstance(tensors, Mapping):
         raise _checks.wrong(what, tensors, "a dict of element counts by name")
     return [
-        (_checks.text("a tensor's name", name), _checks.whole(f'the size of "{name}"', size))
-        for name, size in tensors.items()
+        _native.TensorSpec(
+            _checks.text("a tensor's name", n), _checks.whole(f'the size of "{n}"', size)
+        )
+        for n, size in tensors.items()
     ]
 
 

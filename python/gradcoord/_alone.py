@@ -1,9 +1,9 @@
 """The norm and the clip of one process's gradients."""
 
 import functools
-import os
 import threading
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from gradcoord import _arrays, _native
 from gradcoord._arrays import Array, Named
@@ -24,22 +24,13 @@ def clip(
     """As `Layout.clip` on a list or dict of whole arrays, but with no coordinator and no round."""
     use = _native.Use.write if write else _native.Use.read
     given = settings(max_norm, epsilon)
-    if isinstance(gradients, Mapping):
-        bound = _arrays.bind_named(gradients, use)
-    else:
-        arrays = [gradients] if hasattr(gradients, "__dlpack__") else list(gradients)
-        bound = _arrays.bind(_positions(len(arrays)), arrays, use)
+    if not isinstance(gradients, Mapping):
+        arrays: list[Any] = [gradients] if hasattr(gradients, "__dlpack__") else list(gradients)
+        gradients = dict(zip(_positions(len(arrays)), arrays, strict=True))
+    bound = _arrays.bind(gradients, use)
     if not hasattr(_local, "step"):
-        _local.step = _native.LoneStep(threads())
+        _local.step = _native.LoneStep()
     return StepResult(*_local.step.clip(bound, given))
-
-
-def threads() -> int:
-    """This process's share of the cores, where no job says who else runs on them."""
-    if chosen := _native.threads_override():
-        return chosen
-    ranks = os.environ.get("LOCAL_WORLD_SIZE", "").strip()
-    return _native.thread_share(min(max(int(ranks), 1), 1 << 16) if ranks.isdecimal() else 1)
 
 
 @functools.lru_cache(maxsize=8)

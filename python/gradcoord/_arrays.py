@@ -21,10 +21,6 @@ class Array(Protocol):
 Named = Mapping[str, Array | None]
 
 
-def is_torch(array: object) -> bool:
-    return is_torch_type(type(array))
-
-
 def is_torch_type(kind: type) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and issubclass(kind, torch.Tensor)
@@ -72,7 +68,7 @@ def _exporter(kind: type[Any]) -> Callable[[Any], object]:
 def export(label: str, array: Any) -> object:  # noqa: ANN401
     """For a call that depends on each element's sign."""
     try:
-        if is_torch(array) and array.is_neg():
+        if is_torch_type(type(array)) and array.is_neg():
             raise ArgumentError("it is a lazily negated view. Give its resolve_neg()")
         return _exporter(type(array))(array)  # type: ignore[arg-type]
     except Exception as error:
@@ -80,32 +76,17 @@ def export(label: str, array: Any) -> object:  # noqa: ANN401
         raise ArgumentError(f"{label} cannot be shared: {reason}") from error
 
 
-def _export_all(what: str, names: list[str], arrays: list[Any]) -> list[object]:
-    return [export(f'{what} of "{n}"', array) for n, array in zip(names, arrays, strict=True)]
+def _export_all(what: str, arrays: Named, *, signed: bool) -> list[object]:
+    """Unless `signed` a negated view will do, as it does for measuring and scaling in place."""
+    if not signed:
+        try:
+            return [_exporter(type(array))(array) for array in arrays.values()]  # type: ignore[arg-type]
+        except Exception:
+            pass  # The slower way names the array.
+    return [export(f'{what} of "{name}"', array) for name, array in arrays.items()]
 
 
 def bind(
-    names: list[str],
-    arrays: list[Any],
-    use: _native.Use,
-    outs: list[Any] | None = None,
-    layout: _native.Layout | None = None,
-) -> _native.Gradients:
-    exported = None
-    if outs is not None:
-        outs = _export_all("the `out` buffer", names, outs)
-    elif use != _native.Use.add:
-        # Measuring, and scaling in place, are the same for a negated view.
-        try:
-            exported = [_exporter(type(array))(array) for array in arrays]  # type: ignore[arg-type]
-        except Exception:
-            exported = None  # The slower way names the array.
-    if exported is None:
-        exported = _export_all("the gradient", names, arrays)
-    return _native.Gradients(names, exported, outs, use, layout)
-
-
-def bind_named(
     gradients: Named,
     use: _native.Use,
     out: Named | None = None,
@@ -113,9 +94,7 @@ def bind_named(
 ) -> _native.Gradients:
     if not isinstance(gradients, Mapping):
         raise _checks.wrong("`gradients`", gradients, "a dict of arrays by name")
-    names = list(gradients)
-    if not all(type(name) is str and name.isascii() for name in names):
-        names = [_checks.text("a gradient's name", name) for name in names]
+    names = _checks.texts("a gradient's name", list(gradients))
     outs = None
     if out is not None:
         if not isinstance(out, Mapping):
@@ -123,5 +102,7 @@ def bind_named(
         for name in out:
             if name not in gradients:
                 raise ArgumentError(f"`out` has a buffer for {name!r}, which `gradients` lacks")
-        outs = [out.get(name) for name in names]
-    return bind(names, list(gradients.values()), use, outs, layout)
+        outs = _export_all("the `out` buffer", {n: out.get(n) for n in names}, signed=True)
+    signed = out is not None or use is _native.Use.add
+    arrays = _export_all("the gradient", gradients, signed=signed)
+    return _native.Gradients(names, arrays, outs, use, layout)

@@ -61,6 +61,14 @@ def text(name: str, value: object) -> str:
     return value
 
 
+def texts(name: str, values: list[Any]) -> list[str]:
+    try:
+        "".join(values).encode()  # Far faster than looking at each.
+    except (TypeError, UnicodeError):
+        return [text(name, value) for value in values]
+    return values
+
+
 def printable(value: object) -> str:
     return str(value).encode(errors="backslashreplace").decode()
 
@@ -100,3 +108,7 @@ def path(value: Path) -> bytes:
     if not isinstance(value, str | bytes | os.PathLike) or b"\0" in os.fsencode(value):
         raise wrong("the path", value, "a file's name")
     return os.fsencode(value)
+
+
+def file_name(value: Path) -> str:
+    return os.fsdecode(path(value))

@@ -1,22 +1,57 @@
-"""One rank's membership of a job."""
+"""One rank's membership of a job, and of its groups. Each of the two leads to the other."""
 
 import contextlib
-import os
-import sys
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Self
 
 from gradcoord import _checks, _native
+from gradcoord._checks import Path
 from gradcoord._connect import shutdown
-from gradcoord._connect.host import Host
 from gradcoord._errors import Error
-from gradcoord._group import Group
+from gradcoord._layout import Layout, native_shard
 from gradcoord._notices import Notices
+from gradcoord._rounds import Refusing, Rounds
+from gradcoord._values import Shard
 
-all_jobs: "weakref.WeakSet[Job]" = weakref.WeakSet()
-"""This process's, open or closed."""
-os.register_at_fork(after_in_child=all_jobs.clear)
+all_jobs: "weakref.WeakSet[Job]" = shutdown.jobs
+
+
+class Group(Rounds):
+    """Ranks that make the same calls in the same order.
+
+    Each call is one round, and gives every member the same answer or the same error; one rank's
+    bad argument fails it for all. A `tag` is any label that must match too.
+    """
+
+    def __init__(self, job: "Job", native: _native.Group, ranks: list[int]) -> None:
+        super().__init__(native, job._notices)
+        self._job = job
+        self._ranks = ranks
+
+    @property
+    def job(self) -> "Job":
+        return self._job
+
+    @property
+    def ranks(self) -> list[int]:
+        """The members' ranks in the job, ascending."""
+        return list(self._ranks)
+
+    def declare(self, shards: Iterable[Shard]) -> Layout:
+        """Declares every floating parameter that this rank holds, and checks the whole."""
+        with Refusing(self.refuse_layout):
+            declared = [native_shard(shard) for shard in _checks.items("`shards`", shards)]
+        return Layout(self, self._round(self._native.declare, declared))
+
+    def restore_layout(self, path: Path) -> Layout:
+        """Declares the shards that `Layout.save` wrote on this rank."""
+        with Refusing(self.abort):
+            name = _checks.file_name(path)
+        return Layout(self, self._round(self._native.restore_layout, name))
+
+    def __repr__(self) -> str:
+        return f"<gradcoord.Group: rank {self.rank} of {self.world_size}>"
 
 
 class Job(Group):
@@ -26,34 +61,24 @@ class Job(Group):
     it, or at exit. A forked child cannot use it, and does not disturb it.
     """
 
-    def __init__(
-        self,
-        native: _native.Job,
-        notices: Notices,
-        host: Host | None,
-        *,
-        address: str,
-        name: str,
-        elastic: bool,
-    ) -> None:
-        rank, world_size = native.place()
-        super().__init__(None, native, range(world_size), rank)
-        notices.rank = rank
-        self.address = address
+    def __init__(self, native: _native.Job, notices: Notices, options: _native.Options) -> None:
+        # Not Group's, since a job that referred to itself would not close when it is dropped.
+        Rounds.__init__(self, native, notices)
+        notices.rank = self.rank
+        self.address = native.address()
         """The coordinator's HOST:PORT, or several with commas between them."""
-        self.name = name
+        self.name = options.job
         self._membership = native
-        self._notices = notices
-        self._groups: weakref.WeakValueDictionary[tuple[int, str], Group]
-        self._groups = weakref.WeakValueDictionary()
-        self._close = _Closer(native, notices, host, elastic)
-        weakref.finalize(self, self._close).atexit = False
-        all_jobs.add(self)
-        shutdown.close_at_exit(self)
+        self._groups = weakref.WeakValueDictionary[tuple[int, str], Group]()
+        self._close = shutdown.Closer(self, native, notices, elastic=options.max_workers > 0)
 
     @property
     def job(self) -> "Job":
         return self
+
+    @property
+    def ranks(self) -> list[int]:
+        return list(range(self.world_size))
 
     @property
     def epoch(self) -> int:
@@ -94,7 +119,7 @@ class Job(Group):
         It is loopback while all share one host, so ask again in each epoch. Unavailable if no
         address leads to the other hosts.
         """
-        return self._membership.local_address()
+        return self._membership.find_endpoint("")[0]
 
     @property
     def closed(self) -> bool:
@@ -107,8 +132,7 @@ class Job(Group):
         """
         members = sorted(_checks.wholes_of("ranks", ranks, 32))
         native = self._membership.open_group(_checks.text("the group's name", name), members)
-        group = Group(self, native, members, members.index(self.rank))
-        return self._groups.setdefault((self.epoch, name), group)
+        return self._groups.setdefault((self.epoch, name), Group(self, native, members))
 
     def set_key(self, key: str, value: bytes | str) -> None:
         """Sets a key of the epoch's store, once. Setting the same value again is harmless."""
@@ -141,9 +165,7 @@ class Job(Group):
         self._membership.rejoin(progress)
         self._notices.deliver()
         self._notices.alarm = None
-        rank, world_size = self._membership.place()
-        self._notices.rank = self._rank = rank
-        self._ranks = range(world_size)
+        self._notices.rank = self.rank
 
     def request_leave(self) -> None:
         """Ends the epoch at its next boundary, where this process should close the job.
@@ -173,33 +195,3 @@ class Job(Group):
     @property
     def _alarm(self) -> Error | None:
         return self._notices.alarm
-
-
-class _Closer:
-    """Apart from the job, so that it can run when the job is gone, and late in an exit."""
-
-    def __init__(
-        self, native: _native.Job, notices: Notices, host: Host | None, elastic: bool
-    ) -> None:
-        self._program = shutdown.Program() if elastic else None
-        self.closed = False
-        self._process = os.getpid()
-        self._native = native
-        self._notices = notices
-        self._host = host
-
-    def __call__(self, *, failing: bool | None = None) -> None:
-        self.closed = True
-        program, self._program = self._program, None  # It keeps the script's globals alive.
-        if os.getpid() != self._process:
-            return
-        if program is not None:
-            if failing is None:
-                failing = sys.exception() is not None or program.was_cut_short()
-            if failing:
-                self._native.request_leave()
-        self._native.close()
-        self._notices.stop()
-        host, self._host = self._host, None
-        if host is not None:
-            host.retire()

@@ -2,17 +2,15 @@
 
 import functools
 import logging
-from typing import TYPE_CHECKING
+from typing import Any
 
 from gradcoord import _arrays, _checks, _native
 from gradcoord._arrays import Named
 from gradcoord._checks import Number, Path
+from gradcoord._rounds import Refusing, Rounds
 from gradcoord._settings import ReplicaCheck, settings
 from gradcoord._totals import LossTotals, given_loss
 from gradcoord._values import Shard, StepResult
-
-if TYPE_CHECKING:
-    from gradcoord._group import Group
 
 _log = logging.getLogger("gradcoord")
 
@@ -24,8 +22,10 @@ class Layout:
     not finite, no rank has written anything. It takes one call at a time.
     """
 
-    def __init__(self, group: "Group", native: _native.Layout) -> None:
-        self.group = group
+    def __init__(self, group: Rounds, native: _native.Layout) -> None:
+        self.group: Any = group
+        """The Group that declared it."""
+        self._rounds = group
         self._native = native
 
     @functools.cached_property
@@ -43,12 +43,10 @@ class Layout:
         replica_tolerance: Number = 1e-2,
     ) -> StepResult:
         """The global norm. Writes nothing."""
-        try:
+        with Refusing(self._rounds.abort):
             given = settings(None, 0.0, loss_scale, 1, step, replica_check, replica_tolerance)
             bound = self._bind(gradients, None, write=False)
-        except Exception as error:
-            self.group._refuse(error)
-        return self._result(self.group._round(self._native.measure, bound, given))
+        return self._result(self._rounds._round(self._native.measure, bound, given))
 
     def clip(
         self,
@@ -67,14 +65,12 @@ class Layout:
 
         With `write=False` the caller applies the result's `factor`.
         """
-        try:
+        with Refusing(self._rounds.abort):
             given = settings(
                 max_norm, epsilon, loss_scale, 1, step, replica_check, replica_tolerance
             )
             bound = self._bind(gradients, out, write)
-        except Exception as error:
-            self.group._refuse(error)
-        return self._result(self.group._round(self._native.clip, bound, given))
+        return self._result(self._rounds._round(self._native.clip, bound, given))
 
     def finish_step(
         self,
@@ -100,7 +96,7 @@ class Layout:
         The gradients are sums over all ranks' losses. `loss_sum`, `weight` and `count`, or
         `totals` in their place, are this rank's own.
         """
-        try:
+        with Refusing(self._rounds.abort):
             loss = given_loss(loss_sum, weight, count, totals)
             given = settings(
                 max_norm,
@@ -113,25 +109,41 @@ class Layout:
                 divisor,
             )
             bound = self._bind(gradients, out, write)
-        except Exception as error:
-            self.group._refuse(error)
-        fields = self.group._round(self._native.finish, bound, loss, given)
-        self.group._steps += 1
+        fields = self._rounds._round(self._native.finish, bound, loss, given)
+        self._rounds._steps += 1
         return self._result(fields)
 
     def save(self, path: Path) -> None:
         """Writes this rank's shards, for `restore_layout`. It is not a round."""
-        self._native.save(_checks.path(path))
+        self._native.save(_checks.file_name(path))
 
     def _bind(self, gradients: Named, out: Named | None, write: bool) -> _native.Gradients:
         use = _native.Use.write if write else _native.Use.read
-        return _arrays.bind_named(gradients, use, out, self._native)
+        return _arrays.bind(gradients, use, out, self._native)
 
-    def _result(self, fields: "_native.ResultFields") -> StepResult:
+    def _result(self, fields: tuple[Any, ...]) -> StepResult:
         result = StepResult(*fields)
         self._report(result)
         return result
 
     def _report(self, result: StepResult) -> None:
-        if result.warning and self.group.rank == 0:
+        if result.warning and self._rounds.rank == 0:
             _log.warning("%s", result.warning)
+
+
+def native_shard(shard: Shard) -> _native.Shard:
+    if not isinstance(shard, Shard):
+        raise _checks.wrong("a shard", shard, "a gradcoord.Shard")
+    name = _checks.text("a partition's name", shard.name)
+    of = f' of partition "{name}"'
+    if shard.frozen not in (False, True):
+        raise _checks.wrong("frozen" + of, shard.frozen, "True or False")
+    return _native.Shard(
+        name,
+        [_checks.whole("a length" + of, n) for n in _checks.items("the shape" + of, shard.shape)],
+        _checks.whole("shard_rank" + of, shard.shard_rank, 32),
+        _checks.whole("shard_world" + of, shard.shard_world, 32),
+        _checks.whole("replicas" + of, shard.replicas, 32),
+        None if shard.elements is None else _checks.whole("elements" + of, shard.elements),
+        bool(shard.frozen),
+    )

@@ -13,7 +13,7 @@ _log = logging.getLogger("gradcoord")
 
 
 class Notices:
-    """Passes a job's notices on, from a thread of its own."""
+    """Passes a job's notices on, from a thread of its own that runs until `stop`."""
 
     def __init__(self) -> None:
         self.native = _native.Notices()
@@ -24,8 +24,6 @@ class Notices:
         self._lock = threading.RLock()  # Held while callbacks run.
         self._callbacks: list[Callable[[Error], object]] = []
         self._stopping = False
-
-    def start(self) -> None:
         threading.Thread(target=self._run, name="gradcoord-notices", daemon=True).start()
 
     def stop(self) -> None:
@@ -52,19 +50,21 @@ class Notices:
         if os.getpid() != self._process:
             return
         with self._lock:
-            failures, warnings, waits = self.native.take()
-            for message in waits:
-                _log.warning("%s", message)
-            for message, first_waiting_rank in warnings:
-                if first_waiting_rank == self.rank:
-                    _log.warning("%s", message)
-            for failure in failures:
-                self.alarm = failure
-                for callback in list(self._callbacks):
-                    try:
-                        callback(failure)
-                    except Exception:
-                        _log.exception("a callback given to watch() raised")
+            for notice in self.native.take():
+                if isinstance(notice, _native.Failure):
+                    self._fail(notice.exception())
+                elif isinstance(notice, str):
+                    _log.warning("%s", notice)
+                elif notice.first_waiting_rank == self.rank:
+                    _log.warning("%s", notice.message)
+
+    def _fail(self, error: Error) -> None:
+        self.alarm = error
+        for callback in list(self._callbacks):
+            try:
+                callback(error)
+            except Exception:
+                _log.exception("a callback given to watch() raised")
 
     def _run(self) -> None:
         while not self._stopping:

@@ -23,7 +23,9 @@ struct Label {
   }
 };
 
-// The two structures that a DLPack capsule may hold. nanobind keeps its own copies private.
+// The two structures that a DLPack capsule may hold. nanobind keeps its own copies private. Left to
+// itself it would write to a copy, or to an array that does not say that it can be written, and
+// would ask for no stream.
 struct OldTensor {
   nb::dlpack::dltensor tensor;
   void* context;
@@ -172,21 +174,11 @@ Imported Import(nb::handle object, bool written, const Label& label) {
 }
 
 std::string TypeName(nb::dlpack::dtype type) {
+  // By DLPack's type code.
+  constexpr const char* kNames[] = {"int", "uint", "float", "handle", "bfloat", "complex", "bool"};
   const std::string bits = std::to_string(type.bits);
-  switch (static_cast<Code>(type.code)) {
-    case Code::Int:
-      return "int" + bits;
-    case Code::UInt:
-      return "uint" + bits;
-    case Code::Float:
-      return "float" + bits;
-    case Code::Complex:
-      return "complex" + bits;
-    case Code::Bool:
-      return "bool";
-    default:
-      return "another type of " + bits + " bits";
-  }
+  if (type.code >= std::size(kNames)) return "another type of " + bits + " bits";
+  return kNames[type.code] + (type == nb::dtype<bool>() ? "" : bits);
 }
 
 DType TypeOf(const Array& array, const Label& label) {
@@ -242,18 +234,15 @@ bool IsDense(const Array& array) {
   return true;
 }
 
-TensorView ViewOf(const Array& array, const Label& label) {
-  // Whether it may be written was settled by Import.
-  return {const_cast<void*>(array.data()), static_cast<int64_t>(array.size()), TypeOf(array, label),
-          DeviceOf(array, label)};
-}
-
 // The streams that order the work on one call's arrays.
 class Streams {
  public:
   // torch's capsules are made with no wait. Others were made ready on the default stream.
   TensorView Place(const Imported& imported, const Label& label) {
-    TensorView view = ViewOf(imported.array, label);
+    const Array& array = imported.array;
+    // Whether it may be written was settled by Import.
+    TensorView view{const_cast<void*>(array.data()), static_cast<int64_t>(array.size()),
+                    TypeOf(array, label), DeviceOf(array, label)};
     if (view.device.type != DeviceType::kCuda || !imported.is_torchs) return view;
     const auto [entry, is_new] = torch_.try_emplace(view.device.index);
     if (is_new) {
@@ -267,29 +256,30 @@ class Streams {
   std::unordered_map<int, void*> torch_;
 };
 
-void RequireRowMajor(const Array& array, const Label& label, const char* reason) {
-  if (IsRowMajor(array)) return;
-  label.Refuse(std::string{"is not contiguous"} + reason +
+[[noreturn]] void RefuseOrder(const Label& label, const std::string& reason = "") {
+  label.Refuse("is not contiguous" + reason +
                ". Give a copy made by contiguous() or numpy.ascontiguousarray");
 }
 
-void CheckOrder(const Array& array, const Label& label, Use use, const Padded* padded) {
-  if (IsRowMajor(array)) return;
-  if (use == Use::kAdd || !IsDense(array)) RequireRowMajor(array, label, "");
-  if (padded == nullptr) return;
-  const auto shard = padded->find(*label.name);
-  if (shard != padded->end() && static_cast<int64_t>(array.size()) > shard->second) {
-    RequireRowMajor(array, label, ", so its padding is not at its end");
+// `sizes` has the gradients that are not row-major.
+void CheckPadding(const Layout& layout,
+                  const std::unordered_map<std::string_view, int64_t>& sizes) {
+  for (const Shard& shard : layout.shards()) {
+    const auto size = sizes.find(shard.name);
+    if (size != sizes.end() && std::min(size->second, Slots(shard)) > OwnedElements(shard)) {
+      RefuseOrder({"the gradient", &shard.name}, ", so its padding is not at its end");
+    }
   }
 }
 
 }  // namespace
 
 Gradients::Gradients(std::vector<std::string> names, const nb::list& arrays,
-                     const std::optional<nb::list>& outs, Use use, const Padded* padded)
+                     const std::optional<nb::list>& outs, Use use, const Layout* layout)
     : names_(std::move(names)) {
   arrays_.reserve(names_.size() * (outs ? 2 : 1));
   present_.reserve(names_.size());
+  std::unordered_map<std::string_view, int64_t> permuted;
   Streams streams;
   const auto place = [&](const Imported& imported, const Label& label) {
     const TensorView view = streams.Place(imported, label);
@@ -311,7 +301,10 @@ Gradients::Gradients(std::vector<std::string> names, const nb::list& arrays,
     const Array& array = source.array;
     Gradient& gradient = present_.emplace_back(
         Gradient{.name = names_[i], .values = place(source, label), .write = use == Use::kWrite});
-    CheckOrder(array, label, use, padded);
+    if (!IsRowMajor(array)) {
+      if (use == Use::kAdd || !IsDense(array)) RefuseOrder(label);
+      permuted.emplace(names_[i], gradient.values.size);
+    }
     if (use == Use::kAdd) all_.push_back({names_[i], gradient.values});
     if (out.is_none()) continue;
 
@@ -322,6 +315,7 @@ Gradients::Gradients(std::vector<std::string> names, const nb::list& arrays,
       out_label.Refuse("is not laid out as its gradient is. Make it with empty_like");
     }
   }
+  if (layout != nullptr && !permuted.empty()) CheckPadding(*layout, permuted);
 }
 
 // Reading one element back waits for the default stream. A device that fails here has failed the
@@ -338,31 +332,33 @@ Gradients::~Gradients() {
   }
 }
 
-Terms::Terms(nb::handle values, nb::handle normalizers, nb::handle valid) {
-  arrays_.reserve(3);
-  const auto import = [this](nb::handle object, const Label& label) -> const Imported& {
-    const Array& array = arrays_.emplace_back(Import(object, false, label)).array;
-    RequireRowMajor(array, label, "");
-    if (!std::ranges::equal(ShapeOf(array), ShapeOf(arrays_.front().array))) {
+LossTotals SumTerms(nb::handle values, nb::handle normalizers, nb::handle valid) {
+  std::vector<Imported> arrays;
+  const auto import = [&](nb::handle object, const Label& label) -> const Imported& {
+    const Array& array = arrays.emplace_back(Import(object, false, label)).array;
+    if (!IsRowMajor(array)) RefuseOrder(label);
+    if (!std::ranges::equal(ShapeOf(array), ShapeOf(arrays.front().array))) {
       label.Refuse("has the shape " + FormatShape(ShapeOf(array)) + ", and `values` has " +
-                   FormatShape(ShapeOf(arrays_.front().array)));
+                   FormatShape(ShapeOf(arrays.front().array)));
     }
-    return arrays_.back();
+    return arrays.back();
   };
   Streams streams;
   const auto view = [&](nb::handle object, const Label& label) {
     return streams.Place(import(object, label), label);
   };
-  terms_.values = view(values, {"`values`"});
-  if (!normalizers.is_none()) terms_.normalizers = view(normalizers, {"`normalizers`"});
-  if (valid.is_none()) return;
-  const Label label{"`valid`"};
-  const Array& mask = import(valid, label).array;
-  if (mask.dtype() != nb::dtype<bool>() && mask.dtype() != nb::dtype<uint8_t>()) {
-    label.Refuse("is " + TypeName(mask.dtype()) + "; it must be bool or uint8");
+  LossTerms terms{view(values, {"`values`"})};
+  if (!normalizers.is_none()) terms.normalizers = view(normalizers, {"`normalizers`"});
+  if (!valid.is_none()) {
+    const Label label{"`valid`"};
+    const Array& mask = import(valid, label).array;
+    if (mask.dtype() != nb::dtype<bool>() && mask.dtype() != nb::dtype<uint8_t>()) {
+      label.Refuse("is " + TypeName(mask.dtype()) + "; it must be bool or uint8");
+    }
+    terms.valid = {static_cast<const uint8_t*>(mask.data()), static_cast<int64_t>(mask.size()),
+                   DeviceOf(mask, label)};
   }
-  terms_.valid = {static_cast<const uint8_t*>(mask.data()), static_cast<int64_t>(mask.size()),
-                  DeviceOf(mask, label)};
+  return Blocking([&] { return ReduceTerms(terms); });
 }
 
 nb::object ToArray(const TensorView& view, std::shared_ptr<void> memory) {

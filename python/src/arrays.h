@@ -13,6 +13,7 @@
 #include "gradcoord/worker/layout.h"
 
 // DLPack arrays as the worker's views. Nothing is copied. What does not fit raises ArgumentError.
+// All of it needs the GIL.
 namespace gradcoord::python {
 
 // Keeps the producer's memory alive. Destroy it with the GIL.
@@ -30,14 +31,12 @@ enum class Use {
   kAdd,    // Element by element, so they must be row-major.
 };
 
-// The elements that a shard owns, for each shard that may be padded.
-using Padded = std::unordered_map<std::string, int64_t>;
-
-// One call's gradients. The lists have one length; an array or an `out` may be None.
+// One call's gradients. The lists have one length; an array or an `out` may be None. With a
+// `layout`, those that are padded must be row-major.
 class Gradients {
  public:
   Gradients(std::vector<std::string> names, const nb::list& arrays,
-            const std::optional<nb::list>& outs, Use use, const Padded* padded);
+            const std::optional<nb::list>& outs, Use use, const Layout* layout);
   Gradients(const Gradients&) = delete;
   Gradients& operator=(const Gradients&) = delete;
   // Waits for the work that was queued on GPU arrays other than torch's. Their libraries cannot
@@ -55,17 +54,8 @@ class Gradients {
   std::unordered_map<int, TensorView> awaited_;  // One such array of each device.
 };
 
-// Row-major arrays of one shape; `normalizers` and `valid` may be None.
-class Terms {
- public:
-  Terms(nb::handle values, nb::handle normalizers, nb::handle valid);
-
-  const LossTerms& view() const { return terms_; }
-
- private:
-  std::vector<Imported> arrays_;
-  LossTerms terms_;
-};
+// ReduceTerms, on row-major arrays of one shape. `normalizers` and `valid` may be None.
+LossTotals SumTerms(nb::handle values, nb::handle normalizers, nb::handle valid);
 
 // A flat array on `view`, which is float32 or float64 and lies in `memory`. On the CPU it is
 // NumPy's, and on a GPU it only speaks DLPack.

@@ -1,19 +1,13 @@
-#include <nanobind/stl/pair.h>
+// The accumulator, with its calls back into Python and the arrays on its memory.
 
 #include "bindings.h"
 #include "gradcoord/client/status.h"
+#include "gradcoord/worker/threads.h"
 
 namespace gradcoord::python {
 namespace {
 
-using Sizes = std::vector<std::pair<std::string, int64_t>>;
-
-std::vector<TensorSpec> ToSpecs(const Sizes& sizes) {
-  std::vector<TensorSpec> specs;
-  specs.reserve(sizes.size());
-  for (const auto& [name, elements] : sizes) specs.push_back({name, elements});
-  return specs;
-}
+using Specs = std::vector<TensorSpec>;
 
 // Runs a function of the package's, which returns a string in place of raising.
 template <typename Call>
@@ -21,8 +15,7 @@ absl::Status CallBack(const Call& call) {
   const WithGil held;
   std::string problem;
   try {
-    const nb::object result = call();
-    if (!nb::try_cast(result, problem)) return absl::OkStatus();
+    if (!nb::try_cast(call(), problem)) return absl::OkStatus();
   } catch (const nb::python_error& error) {
     problem = error.what();
   }
@@ -31,26 +24,25 @@ absl::Status CallBack(const Call& call) {
 
 class BoundAccumulator {
  public:
-  BoundAccumulator(const Sizes& sizes, const AccumulatorOptions& options, int threads)
-      : accumulator_(Check(Accumulator::Create(ToSpecs(sizes), options, threads))) {}
+  BoundAccumulator(const Specs& tensors, const AccumulatorOptions& options)
+      : accumulator_(Check(Accumulator::Create(tensors, options, Check(LoneThreads())))) {}
 
-  BoundAccumulator(BoundLayout& layout, const AccumulatorOptions& options,
-                   const std::optional<Sizes>& inputs, bool sync_on_last)
+  // The collector cannot see `reduce` here, so it must not refer to this object's owner strongly.
+  BoundAccumulator(const Layout& layout, const AccumulatorOptions& options,
+                   const std::optional<nb::callable>& reduce, const Specs& inputs,
+                   bool sync_on_last)
       : accumulator_(
-            Check(Accumulator::Create(layout.layout, options, Reduction(inputs, sync_on_last)))),
-        busy_(&layout.busy) {}
+            Check(Accumulator::Create(layout, options, Reduction(reduce, inputs, sync_on_last)))),
+        in_use_(&layout) {}
 
-  // `reduce` comes with each call, so that no Python object is held here out of the collector's
-  // sight.
-  nb::object Step(const Gradients& gradients, const LossTotals& loss, nb::handle reduce) {
-    const Turn turn = Begin(reduce);
+  std::optional<nb::tuple> Step(const Gradients& gradients, const LossTotals& loss) {
+    const Turn turn = Begin();
     return ToWindow(
         Blocking([&, totals = loss] { return accumulator_.StepTotals(gradients.all(), totals); }));
   }
 
-  nb::tuple BackwardSum(double loss_sum, double weight, int64_t count, nb::handle backward,
-                        nb::handle reduce) {
-    const Turn turn = Begin(reduce);
+  nb::tuple BackwardSum(double loss_sum, double weight, int64_t count, nb::handle backward) {
+    const Turn turn = Begin();
     nb::object kept;
     const auto run = [&](double seed) -> absl::StatusOr<std::span<const NamedTensor>> {
       const Gradients* gradients = nullptr;
@@ -62,33 +54,29 @@ class BoundAccumulator {
       if (!status.ok()) return status;
       return gradients->all();
     };
-    const BackwardResult result = Blocking([&] {
-      return accumulator_.BackwardSum({loss_sum, weight, count}, run);
-    });
-    return nb::make_tuple(result.loss_sum, result.weight, result.ran, result.mean,
-                          ToWindow(result.window));
+    const LocalLoss loss{loss_sum, weight, count};
+    const BackwardResult r = Blocking([&] { return accumulator_.BackwardSum(loss, run); });
+    return nb::make_tuple(r.loss_sum, r.weight, r.ran, r.mean, ToWindow(r.window));
   }
 
-  nb::object Flush(nb::handle reduce) {
-    const Turn turn = Begin(reduce);
+  std::optional<nb::tuple> Flush() {
+    const Turn turn = Begin();
     return ToWindow(Blocking([&] { return accumulator_.Flush(); }));
   }
 
   void Reset() {
-    const Turn turn = Begin({});
+    const Turn turn = Begin();
     accumulator_.Reset();
   }
 
-  void Save(const nb::bytes& path) {
-    const Turn turn = Begin({});
-    const std::string name = FromBytes(path);
-    Blocking([&] { return accumulator_.Save(name); });
+  void Save(const std::filesystem::path& path) {
+    const Turn turn = Begin();
+    Blocking([&] { return accumulator_.Save(path); });
   }
 
-  void Restore(const nb::bytes& path) {
-    const Turn turn = Begin({});
-    const std::string name = FromBytes(path);
-    Blocking([&] { return accumulator_.Restore(name); });
+  void Restore(const std::filesystem::path& path) {
+    const Turn turn = Begin();
+    Blocking([&] { return accumulator_.Restore(path); });
   }
 
   int64_t microbatches() const { return accumulator_.microbatches(); }
@@ -104,18 +92,15 @@ class BoundAccumulator {
   }
 
  private:
-  Turn Begin(nb::handle reduce) {
-    if (!*busy_) reduce_ = reduce;
-    return {*busy_, "accumulator, or its layout,"};
-  }
+  Turn Begin() const { return {in_use_, "accumulator, or its layout,"}; }
 
-  std::optional<TensorReduction> Reduction(const std::optional<Sizes>& inputs, bool sync_on_last) {
-    if (!inputs) return std::nullopt;
-    const auto reduce = [this](std::span<const TensorView> local,
-                               std::span<const TensorView> shards) {
-      return CallBack([&] { return reduce_(ToList(local), ToList(shards)); });
+  std::optional<TensorReduction> Reduction(const std::optional<nb::callable>& reduce,
+                                           const Specs& inputs, bool sync_on_last) const {
+    if (!reduce) return std::nullopt;
+    const auto run = [this, call = *reduce](auto local, auto shards) {
+      return CallBack([&] { return call(ToList(local), ToList(shards)); });
     };
-    return TensorReduction{ToSpecs(*inputs), reduce, sync_on_last};
+    return TensorReduction{inputs, run, sync_on_last};
   }
 
   nb::object View(const TensorView& view) const { return ToArray(view, accumulator_.Hold(view)); }
@@ -126,8 +111,8 @@ class BoundAccumulator {
     return list;
   }
 
-  nb::object ToWindow(const std::optional<WindowResult>& result) const {
-    if (!result) return nb::none();
+  std::optional<nb::tuple> ToWindow(const std::optional<WindowResult>& result) const {
+    if (!result) return std::nullopt;
     nb::dict gradients;
     for (const auto& [name, values] : result->gradients) {
       gradients[nb::str(name.data(), name.size())] = values ? View(*values) : nb::none();
@@ -136,9 +121,7 @@ class BoundAccumulator {
   }
 
   Accumulator accumulator_;
-  bool own_busy_ = false;
-  bool* busy_ = &own_busy_;
-  nb::handle reduce_;
+  const void* in_use_ = this;  // What its calls take turns on.
 };
 
 }  // namespace
@@ -148,21 +131,20 @@ void BindAccumulator(nb::module_& module) {
       .value("weight", Normalize::kWeight)
       .value("steps", Normalize::kSteps)
       .value("none", Normalize::kNone);
+  nb::class_<TensorSpec>(module, "TensorSpec").def(nb::init<std::string, int64_t>());
 
   nb::class_<AccumulatorOptions>(module, "AccumulatorOptions")
       .def("__init__", [](AccumulatorOptions* self, int64_t steps, Normalize normalize,
                           bool float64, const StepSettings& settings) {
-        new (self) AccumulatorOptions{.steps = steps,
-                                      .normalize = normalize,
-                                      .dtype = float64 ? DType::kFloat64 : DType::kFloat32,
-                                      .settings = settings,
-                                      .follow_gradients = true};
+        const DType dtype = float64 ? DType::kFloat64 : DType::kFloat32;
+        new (self) AccumulatorOptions{steps, normalize, dtype, settings};
+        self->follow_gradients = true;
       });
 
   nb::class_<BoundAccumulator>(module, "Accumulator")
-      .def(nb::init<const Sizes&, const AccumulatorOptions&, int>())
-      .def(nb::init<BoundLayout&, const AccumulatorOptions&, const std::optional<Sizes>&, bool>(),
-           nb::arg("layout"), nb::arg("options"), nb::arg("inputs").none(), nb::arg("sync_on_last"),
+      .def(nb::init<const Specs&, const AccumulatorOptions&>())
+      .def(nb::init<const Layout&, const AccumulatorOptions&, const std::optional<nb::callable>&,
+                    const Specs&, bool>(),
            nb::keep_alive<1, 2>())
       .def("step", &BoundAccumulator::Step)
       .def("backward_sum", &BoundAccumulator::BackwardSum)

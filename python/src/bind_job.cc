@@ -1,33 +1,34 @@
-// Jobs and groups, and the notices that reach a rank between calls.
+// Joining a job, and the notices that reach a rank between calls.
 
-#include <nanobind/stl/optional.h>
+#include <nanobind/stl/function.h>
 #include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
+#include <nanobind/stl/variant.h>
 #include <sys/eventfd.h>
 
 #include <memory>
 #include <mutex>
 #include <tuple>
+#include <variant>
 
 #include "bindings.h"
 #include "gradcoord/client/environment.h"
 #include "gradcoord/core/descriptor.h"
-#include "gradcoord/core/ranks_by_claim.h"
-#include "gradcoord/worker/job.h"
+#include "gradcoord/worker/hosting.h"
 
 namespace gradcoord::python {
 namespace {
 
 using Milliseconds = std::chrono::milliseconds;
-using ShardFields =
-    std::tuple<std::string, std::vector<int64_t>, int, int, int, std::optional<int64_t>, bool>;
-using RecordFields = std::tuple<std::string, std::string, bool, std::vector<int>>;
 
 // Failures, warnings and waits, queued for a Python thread that reads `descriptor`. The
 // connection's callbacks thus never wait for the GIL.
 class Notices {
  public:
-  Notices() : ready_(eventfd(0, EFD_CLOEXEC)) {
+  using Notice = std::variant<Error, StallWarning, std::string>;
+
+  Notices() {
     if (ready_.get() < 0)
       Raise({ErrorKind::kUnavailable, "cannot join: no file descriptor is free"});
   }
@@ -35,39 +36,35 @@ class Notices {
   int descriptor() const { return ready_.get(); }
   void Wake() const { eventfd_write(ready_.get(), 1); }
 
-  void Add(const Error& failure) { Push(failures_, failure); }
-  void Add(const StallWarning& warning) { Push(warnings_, warning); }
-  void Add(const std::string& wait) { Push(waits_, wait); }
-
-  nb::tuple Take() {
-    std::unique_lock lock(mutex_);
-    const std::vector<Error> failures = std::exchange(failures_, {});
-    const std::vector<StallWarning> warnings = std::exchange(warnings_, {});
-    const std::vector<std::string> waits = std::exchange(waits_, {});
-    lock.unlock();
-    nb::list errors;
-    nb::list stalls;
-    for (const Error& failure : failures) errors.append(ToException(failure));
-    for (const StallWarning& warning : warnings) {
-      stalls.append(nb::make_tuple(warning.message, warning.first_waiting_rank));
-    }
-    return nb::make_tuple(errors, stalls, waits);
-  }
-
- private:
-  template <typename T>
-  void Push(std::vector<T>& queue, const T& notice) {
+  void Add(Notice notice) {
     const std::lock_guard lock(mutex_);
-    queue.push_back(notice);
+    queue_.push_back(std::move(notice));
     Wake();
   }
 
-  Descriptor ready_;
+  std::vector<Notice> Take() {
+    const std::lock_guard lock(mutex_);
+    return std::exchange(queue_, {});
+  }
+
+ private:
+  Descriptor ready_{eventfd(0, EFD_CLOEXEC)};
   std::mutex mutex_;
-  std::vector<Error> failures_;
-  std::vector<StallWarning> warnings_;
-  std::vector<std::string> waits_;
+  std::vector<Notice> queue_;
 };
+
+void BindNotices(nb::module_& module) {
+  nb::class_<Error>(module, "Failure")
+      .def("exception", &ToException, nb::sig("def exception(self) -> typing.Any"));
+  nb::class_<StallWarning>(module, "Stall")
+      .def_ro("message", &StallWarning::message)
+      .def_ro("first_waiting_rank", &StallWarning::first_waiting_rank);
+  nb::class_<Notices>(module, "Notices")
+      .def(nb::init<>())
+      .def("descriptor", &Notices::descriptor)
+      .def("wake", &Notices::Wake)
+      .def("take", &Notices::Take);
+}
 
 void BindOptions(nb::module_& module) {
   nb::class_<TlsOptions>(module, "Tls")
@@ -77,7 +74,7 @@ void BindOptions(nb::module_& module) {
       .def_rw("server_name", &TlsOptions::server_name);
 
   nb::class_<JobOptions>(module, "Options")
-      .def(nb::init<>())
+      .def("__init__", [](JobOptions* self) { new (self) JobOptions(DefaultOptions()); })
       .def_rw("address", &JobOptions::address)
       .def_rw("job", &JobOptions::job)
       .def_rw("rank", &JobOptions::rank)
@@ -85,30 +82,26 @@ void BindOptions(nb::module_& module) {
       .def_rw("min_workers", &JobOptions::min_workers)
       .def_rw("max_workers", &JobOptions::max_workers)
       .def_rw("patient", &JobOptions::patient)
-      .def_rw("token_file", &JobOptions::token_file)
       .def_rw("tls", &JobOptions::tls)
       .def_prop_rw(
           "timeout_ms", [](const JobOptions& options) { return options.timeout.count(); },
           [](JobOptions& options, int64_t ms) { options.timeout = Milliseconds(ms); })
-      .def_prop_rw(
-          "token",
-          [](const JobOptions& options) {
-            return nb::bytes(options.token.data(), options.token.size());
-          },
-          [](JobOptions& options, const nb::bytes& token) { options.token = FromBytes(token); })
-      .def("fill_credentials",
-           [](JobOptions& options) { Check(CredentialsFromEnvironment(options)); })
-      .def("check", [](const JobOptions& options) { Check(CheckOptions(options)); });
+      .def("set_token", [](JobOptions& options, const nb::bytes& token) {
+        options.token = FromBytes(token);
+        options.token_file.clear();  // An empty token means none, whatever the environment has.
+      });
 }
 
-Job Join(JobOptions options, bool hosted, const std::shared_ptr<Notices>& notices) {
-  options.on_failure = [notices](const Error& error) { notices->Add(error); };
-  options.on_warning = [notices](const StallWarning& stall) { notices->Add(stall); };
-  options.on_waiting = [notices](const std::string& wait) { notices->Add(wait); };
+// What `exchange` raises passes through ConnectOrHost to the caller.
+Job Join(JobOptions options, const std::shared_ptr<Notices>& notices,
+         const std::function<std::string(const std::string&, const MakeAnswer&)>& exchange) {
+  const auto add = [notices](Notices::Notice notice) { notices->Add(std::move(notice)); };
+  options.on_failure = add;
+  options.on_warning = add;
+  options.on_waiting = add;
   options.interrupted = SignalHandlerRaised;
-  if (hosted) options.host_rank = 0;
   return Blocking([&] {
-    absl::StatusOr<Job> job = Connect(std::move(options));
+    absl::StatusOr<Job> job = ConnectOrHost(std::move(options), std::cref(exchange));
     // The caller will never see this job, and dropping it must not tell spares that it is done.
     if (job.ok() && SignalHandlerRaised()) {
       job->RequestLeave();
@@ -118,132 +111,57 @@ Job Join(JobOptions options, bool hosted, const std::shared_ptr<Notices>& notice
   });
 }
 
-BoundLayout Declare(Group& group, const std::vector<ShardFields>& declared) {
-  std::vector<Shard> shards;
-  shards.reserve(declared.size());
-  for (const auto& [name, shape, rank, world, replicas, elements, frozen] : declared) {
-    shards.push_back({name, shape, rank, world, replicas, elements, frozen});
-  }
-  return BoundLayout(Blocking([&] { return group.Declare(std::move(shards)); }));
+auto FindEndpoint(const Job& job, const std::string& preferred) {
+  const Endpoint found = Blocking([&] { return job.FindEndpoint(preferred); });
+  return std::tuple(found.ip, found.interface, found.outward);
 }
 
-std::vector<bool> AgreeScope(Group& group, const std::vector<RecordFields>& recorded,
-                             const std::string& tag) {
-  std::vector<ScopeRecord> records;
-  records.reserve(recorded.size());
-  for (const auto& [kind, role, needed, inputs] : recorded) {
-    records.push_back({kind, role, needed, inputs});
-  }
-  return Blocking([&] { return group.AgreeScope(records, tag); });
+void SetKey(Job& job, std::string_view key, const nb::bytes& bytes) {
+  Blocking([&, value = FromBytes(bytes)] { return job.SetKey(key, value); });
 }
 
-void BindGroup(nb::module_& module) {
-  using Values = const std::vector<double>&;
-  using Text = const std::string&;
-  nb::enum_<Reduction>(module, "Reduction")
-      .value("sum", Reduction::kSum)
-      .value("max", Reduction::kMax)
-      .value("min", Reduction::kMin);
-
-  nb::class_<Group>(module, "Group")
-      .def("all_reduce",
-           [](Group& group, Values values, Reduction reduction, Text tag) {
-             return Blocking([&] { return group.AllReduce(values, reduction, tag); });
-           })
-      .def("all_gather",
-           [](Group& group, Values values, Text tag) {
-             return Blocking([&] { return group.AllGather(values, tag); });
-           })
-      .def("barrier", [](Group& group, Text tag) { Blocking([&] { return group.Barrier(tag); }); })
-      .def("declare", &Declare)
-      .def("restore_layout",
-           [](Group& group, const nb::bytes& path) {
-             const std::string name = FromBytes(path);
-             return BoundLayout(Blocking([&] { return group.RestoreLayout(name); }));
-           })
-      .def("complete",
-           [](Group& group, const LossTotals& loss, Text tag) {
-             const CompletedLoss r =
-                 Blocking([&, totals = loss] { return group.CompleteTotals(totals, tag); });
-             return nb::make_tuple(r.local_sum, r.local_weight, r.global_sum, r.global_weight,
-                                   r.global_count, r.global_mean);
-           })
-      .def("agree_scope", &AgreeScope)
-      .def("abort",
-           [](Group& group, Text reason) { Blocking([&] { return group.Abort(reason); }); })
-      .def("refuse_layout",
-           [](Group& group, Text reason) { Blocking([&] { return group.RefuseLayout(reason); }); });
+nb::bytes GetKey(Job& job, std::string_view key, int64_t timeout_ms) {
+  return ToBytes(Blocking([&] { return job.GetKey(key, Milliseconds(timeout_ms)); }));
 }
 
 }  // namespace
 
 void BindJob(nb::module_& module) {
+  BindNotices(module);
   BindOptions(module);
-  BindGroup(module);
-
-  nb::class_<Notices>(module, "Notices")
-      .def(nb::init<>())
-      .def("descriptor", &Notices::descriptor)
-      .def("wake", &Notices::Wake)
-      .def("take", &Notices::Take);
 
   // Whatever takes the connection's lock gives up the GIL first.
+  const nb::call_guard<WithoutGil> without_gil;
   nb::class_<Job, Group>(module, "Job")
-      .def("epoch", &Job::epoch, nb::call_guard<WithoutGil>())
-      .def("place", [](const Job& job) { return std::tuple(job.rank(), job.world_size()); })
-      .def("holders", &Job::holders, nb::call_guard<WithoutGil>())
-      .def("progress", &Job::progress, nb::call_guard<WithoutGil>())
-      .def("ending", &Job::ending, nb::call_guard<WithoutGil>())
-      .def("newcomers", &Job::newcomers, nb::call_guard<WithoutGil>())
-      .def("local_address",
-           [](const Job& job) { return Blocking([&] { return job.FindEndpoint(); }).ip; })
-      .def("find_endpoint",
-           [](const Job& job, const std::string& preferred) {
-             const Endpoint found = Blocking([&] { return job.FindEndpoint(preferred); });
-             return std::tuple(found.ip, found.interface, found.outward);
-           })
+      .def("address", &Job::address)
+      .def("epoch", &Job::epoch, without_gil)
+      .def("holders", &Job::holders, without_gil)
+      .def("progress", &Job::progress, without_gil)
+      .def("ending", &Job::ending, without_gil)
+      .def("newcomers", &Job::newcomers, without_gil)
+      .def("find_endpoint", &FindEndpoint)
       .def("request_leave", &Job::RequestLeave)
       .def("leave_requested", &Job::leave_requested)
-      .def("close", &Job::Close, nb::call_guard<WithoutGil>())
-      .def("open_group",
-           [](Job& job, const std::string& name, const std::vector<int>& ranks) {
-             return Blocking([&] { return job.OpenGroup(name, ranks); });
-           })
-      .def("set_key",
-           [](Job& job, const std::string& key, const nb::bytes& bytes) {
-             const std::string value = FromBytes(bytes);
-             Blocking([&] { return job.SetKey(key, value); });
-           })
-      .def("get_key",
-           [](Job& job, const std::string& key, int64_t timeout_ms) {
-             const std::string value =
-                 Blocking([&] { return job.GetKey(key, Milliseconds(timeout_ms)); });
-             return nb::bytes(value.data(), value.size());
-           })
-      .def(
-          "rejoin",
-          [](Job& job, std::optional<uint64_t> progress) {
-            Blocking([&] { return job.Rejoin(progress); });
-          },
-          nb::arg("progress").none());
+      .def("close", &Job::Close, without_gil)
+      .def("open_group", BlockingMethod(&Job::OpenGroup))
+      .def("set_key", &SetKey)
+      .def("get_key", &GetKey)
+      .def("rejoin", BlockingMethod(&Job::Rejoin));
 
   module.def("connect", &Join);
-  module.def("interface_addresses", [] {
-    nb::list addresses;
-    for (const InterfaceAddress& address : InterfaceAddresses()) {
-      addresses.append(nb::make_tuple(address.interface, address.ip));
-    }
-    return addresses;
-  });
-  module.def("at_fault", [](const std::vector<std::string>& claims) {
-    RanksByClaim ranks;
-    for (int rank = 0; rank < std::ssize(claims); ++rank) ranks.Add(claims[rank], rank);
-    return RanksByClaim::AtFault(ranks.Sorted());
-  });
+  module.def("finish_hosting", &FinishHosting, without_gil);
+  module.def("variable", &Variable);
   module.def("local_rank", [] { return Check(LocalRankFromEnvironment()); });
   module.def("launcher_place", [] {
     const JobOptions options = Check(OptionsFromEnvironment());
-    return nb::make_tuple(options.rank, options.world_size);
+    return std::tuple(options.rank, options.world_size);
+  });
+  module.def("interface_addresses", [] {
+    std::vector<std::tuple<std::string, std::string>> addresses;
+    for (const InterfaceAddress& address : InterfaceAddresses()) {
+      addresses.emplace_back(address.interface, address.ip);
+    }
+    return addresses;
   });
 }
 

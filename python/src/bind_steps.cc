@@ -3,7 +3,6 @@
 #include <cmath>
 
 #include "bindings.h"
-#include "gradcoord/kernels/threads.h"
 #include "gradcoord/proto/convert.h"
 #include "gradcoord/worker/lone_step.h"
 #include "gradcoord/worker/threads.h"
@@ -11,18 +10,17 @@
 namespace gradcoord::python {
 namespace {
 
-struct BoundLoneStep {
-  explicit BoundLoneStep(int threads) : step(threads) {}
-
-  LoneStep step;
-  bool busy = false;
-};
+using nb::literals::operator""_a;
 
 void Merge(LossTotals& totals, const LossTotals& more) {
   LossTotals sum = totals;
   sum.Add(more);
   if (auto problem = CheckLoss(sum)) RaiseArgument(*problem);
   totals = sum;
+}
+
+void AddTerms(LossTotals& totals, nb::handle values, nb::handle normalizers, nb::handle valid) {
+  Merge(totals, SumTerms(values, normalizers, valid));
 }
 
 void BindTotals(nb::module_& module) {
@@ -35,13 +33,7 @@ void BindTotals(nb::module_& module) {
              more.Add(loss_sum, weight, count);
              Merge(totals, more);
            })
-      .def(
-          "add_terms",
-          [](LossTotals& totals, nb::handle values, nb::handle normalizers, nb::handle valid) {
-            const Terms terms(values, normalizers, valid);
-            Merge(totals, Blocking([&] { return ReduceTerms(terms.view()); }));
-          },
-          nb::arg("values").none(), nb::arg("normalizers").none(), nb::arg("valid").none())
+      .def("add_terms", &AddTerms, "values"_a.none(), "normalizers"_a.none(), "valid"_a.none())
       .def("merge", &Merge)
       .def("add_microbatches",
            [](LossTotals& totals, int64_t more) { totals.microbatches += more; })
@@ -53,8 +45,7 @@ void BindTotals(nb::module_& module) {
            [](const LossTotals& totals) {
              v1::Loss message;
              proto::Encode(totals, message);
-             const std::string bytes = message.SerializeAsString();
-             return nb::bytes(bytes.data(), bytes.size());
+             return ToBytes(message.SerializeAsString());
            })
       .def("add_bytes", [](LossTotals& totals, const nb::bytes& bytes) {
         v1::Loss message;
@@ -66,45 +57,25 @@ void BindTotals(nb::module_& module) {
       });
 }
 
-// A method of BoundLayout that runs `call(layout, arguments...)`.
-template <typename... Arguments, typename Call>
-auto Step(Call call) {
-  return [call](BoundLayout& bound, const Gradients& gradients, Arguments... arguments) {
-    const Turn turn(bound.busy, "layout");
-    return ToTuple(
-        Blocking([&] { return (bound.layout.*call)(gradients.present(), arguments...); }));
+// A method to bind, which runs `step` on the gradients and `Arguments`.
+template <typename... Arguments, typename Class, typename Method>
+auto Step(Method Class::*step, const char* what = "layout") {
+  return [=](Class& self, const Gradients& gradients, Arguments... arguments) {
+    const Turn turn(&self, what);
+    return ToTuple(Blocking([&] { return (self.*step)(gradients.present(), arguments...); }));
   };
 }
 
-void BindLayout(nb::module_& module) {
-  nb::class_<BoundLayout>(module, "Layout")
-      .def("measure", Step<const StepSettings&>(&Layout::Measure))
-      .def("clip", Step<const StepSettings&>(&Layout::Clip))
-      // The totals are copied, since another thread could add to them meanwhile.
-      .def("finish", Step<LossTotals, const StepSettings&>(&Layout::FinishTotals))
-      .def("save",
-           [](const BoundLayout& bound, const nb::bytes& path) {
-             const std::string name = FromBytes(path);
-             Blocking([&] { return bound.layout.Save(name); });
-           })
-      .def("shards", [](const BoundLayout& bound) {
-        nb::list shards;
-        for (const Shard& shard : bound.layout.shards()) {
-          shards.append(nb::make_tuple(shard.name, nb::tuple(nb::cast(shard.shape)),
-                                       shard.shard_rank, shard.shard_world, shard.replicas,
-                                       shard.elements, shard.frozen));
-        }
-        return shards;
-      });
+nb::list ShardsOf(const Layout& layout) {
+  nb::list shards;
+  for (const Shard& s : layout.shards()) {
+    shards.append(nb::make_tuple(s.name, nb::tuple(nb::cast(s.shape)), s.shard_rank, s.shard_world,
+                                 s.replicas, s.elements, s.frozen));
+  }
+  return shards;
 }
 
 }  // namespace
-
-BoundLayout::BoundLayout(Layout declared) : layout(std::move(declared)) {
-  for (const Shard& shard : layout.shards()) {
-    if (Slots(shard) > OwnedElements(shard)) padded.emplace(shard.name, OwnedElements(shard));
-  }
-}
 
 nb::tuple ToTuple(const StepResult& r) {
   return nb::make_tuple(r.norm, r.maximum, r.coefficient, r.clipped, r.finite, r.nonfinite_ranks,
@@ -124,41 +95,24 @@ void BindSteps(nb::module_& module) {
       .value("add", Use::kAdd);
 
   nb::class_<StepSettings>(module, "Settings")
-      .def(
-          "__init__",
-          [](StepSettings* self, std::optional<double> max_norm, double epsilon, double loss_scale,
-             int loss_replicas, std::optional<int64_t> step, ReplicaCheck check, double tolerance,
-             std::optional<int64_t> divisor) {
-            new (self) StepSettings{max_norm, epsilon, loss_scale, loss_replicas,
-                                    step,     check,   tolerance,  divisor};
-          },
-          nb::arg("max_norm").none(), nb::arg("epsilon"), nb::arg("loss_scale"),
-          nb::arg("loss_replicas"), nb::arg("step").none(), nb::arg("replica_check"),
-          nb::arg("replica_tolerance"), nb::arg("divisor").none());
-
+      .def(nb::init<std::optional<double>, double, double, int, std::optional<int64_t>,
+                    ReplicaCheck, double, std::optional<int64_t>>());
   BindTotals(module);
-  BindLayout(module);
-
   nb::class_<Gradients>(module, "Gradients")
-      .def(
-          "__init__",
-          [](Gradients* self, std::vector<std::string> names, const nb::list& arrays,
-             const std::optional<nb::list>& outs, Use use, const BoundLayout* layout) {
-            new (self) Gradients(std::move(names), arrays, outs, use,
-                                 layout != nullptr ? &layout->padded : nullptr);
-          },
-          nb::arg("names"), nb::arg("arrays"), nb::arg("outs").none(), nb::arg("use"),
-          nb::arg("layout").none());
+      .def(nb::init<std::vector<std::string>, const nb::list&, const std::optional<nb::list>&, Use,
+                    const Layout*>(),
+           "names"_a, "arrays"_a, "outs"_a, "use"_a, "layout"_a.none());
 
-  nb::class_<BoundLoneStep>(module, "LoneStep")
-      .def(nb::init<int>())
-      .def("clip", [](BoundLoneStep& bound, const Gradients& gradients,
-                      const StepSettings& settings) {
-        const Turn turn(bound.busy, "thread's gradcoord.clip");
-        return ToTuple(Blocking([&] { return bound.step.Clip(gradients.present(), settings); }));
-      });
-  module.def("threads_override", [] { return Check(ThreadsOverride(ErrorKind::kArgument)); });
-  module.def("thread_share", [](int ranks) { return kernels::ThreadShare(ranks, ranks); });
+  nb::class_<Layout>(module, "Layout")
+      .def("measure", Step<const StepSettings&>(&Layout::Measure))
+      .def("clip", Step<const StepSettings&>(&Layout::Clip))
+      // The totals are copied, since another thread could add to them meanwhile.
+      .def("finish", Step<LossTotals, const StepSettings&>(&Layout::FinishTotals))
+      .def("save", BlockingAs<const std::filesystem::path&>(&Layout::Save))
+      .def("shards", &ShardsOf);
+  nb::class_<LoneStep>(module, "LoneStep")
+      .def("__init__", [](LoneStep* self) { new (self) LoneStep(Check(LoneThreads())); })
+      .def("clip", Step<const StepSettings&>(&LoneStep::Clip, "thread's gradcoord.clip"));
 }
 
 }  // namespace gradcoord::python

@@ -5,12 +5,18 @@
 #include <nanobind/stl/vector.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <vector>
+
 #include "gradcoord/client/status.h"
 
 namespace gradcoord::python {
 namespace {
 
 thread_local WithoutGil* innermost = nullptr;
+
+// The objects that a Turn holds. The GIL guards it.
+std::vector<const void*> in_use;
 
 // An interpreter that is shutting down ends a daemon thread that asks for the GIL. Unwinding that
 // thread through C++ would abort the process, so it sleeps until the process is gone.
@@ -59,10 +65,13 @@ void Check(const absl::Status& status) {
   Raise(ErrorOf(status).value_or(Error{ErrorKind::kUnavailable, std::string{status.message()}}));
 }
 
-Turn::Turn(bool& busy, const char* what) : busy_(busy) {
-  if (std::exchange(busy, true)) {
+Turn::Turn(const void* object, const char* what) : object_(object) {
+  if (std::ranges::count(in_use, object) > 0) {
     RaiseArgument(std::string("this ") + what + " is already in a call; it takes one at a time");
   }
+  in_use.push_back(object);
 }
+
+Turn::~Turn() { std::erase(in_use, object_); }
 
 }  // namespace gradcoord::python

@@ -9,12 +9,14 @@
 #include "absl/status/statusor.h"
 #include "gradcoord/core/error.h"
 
-// What every call from Python needs: the GIL, signals and errors.
+// What every call from Python needs: the GIL, signals and errors. Call these with the GIL, except
+// where it says otherwise.
 namespace gradcoord::python {
 
 namespace nb = nanobind;
 
-// Releases the GIL while it lives.
+// Releases the GIL while it lives. nanobind's own guards abort the process if a daemon thread is
+// inside one at exit.
 class WithoutGil {
  public:
   WithoutGil();
@@ -41,6 +43,7 @@ class WithGil {
 bool SignalHandlerRaised();
 
 inline std::string FromBytes(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+inline nb::bytes ToBytes(const std::string& text) { return nb::bytes(text.data(), text.size()); }
 
 nb::object ToException(const Error& error);
 [[noreturn]] void Raise(const Error& error);
@@ -65,16 +68,30 @@ auto Blocking(const Call& call) {
   return Check(std::move(result));
 }
 
-// Holds an object that takes one call at a time. The GIL guards the flag.
+// A method to bind, which takes `Arguments` from Python and runs `method` as Blocking does.
+template <typename... Arguments, typename Class, typename Method>
+auto BlockingAs(Method Class::*method) {
+  return [method](Class& self, Arguments... arguments) {
+    return Blocking([&] { return (self.*method)(std::forward<Arguments>(arguments)...); });
+  };
+}
+
+// The same, where nanobind can convert to the method's own parameters.
+template <typename Result, typename Class, typename... Arguments>
+auto BlockingMethod(Result (Class::*method)(Arguments...)) {
+  return BlockingAs<Arguments...>(method);
+}
+
+// Holds an object that takes one call at a time, or raises if a call holds it already.
 class Turn {
  public:
-  Turn(bool& busy, const char* what);
+  Turn(const void* object, const char* what);
   Turn(const Turn&) = delete;
   Turn& operator=(const Turn&) = delete;
-  ~Turn() { busy_ = false; }
+  ~Turn();
 
  private:
-  bool& busy_;
+  const void* object_;
 };
 
 }  // namespace gradcoord::python

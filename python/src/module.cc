@@ -12,6 +12,6 @@ NB_MODULE(_native, module) {
   python::BindTally(module);
   python::BindAccumulator(module);
   python::BindFiles(module);
+  python::BindGroup(module);
   python::BindJob(module);
-  python::BindServer(module);
 }

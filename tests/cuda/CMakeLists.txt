@@ -72,7 +72,7 @@ add_dependencies(cuda-emulated_tests worker_emulated gradcoord)
 if(GRADCOORD_PYTHON)
   add_library(extension_emulated MODULE $<TARGET_OBJECTS:_native> python_arrays.cc)
   target_link_libraries(extension_emulated
-    PRIVATE nanobind-static cuda_emulated gradcoord::server gradcoord::worker)
+    PRIVATE nanobind-static cuda_emulated gradcoord::hosting)
   add_dependencies(extension_emulated _native)
   add_dependencies(cuda-emulated_tests extension_emulated)
   add_test(NAME python.emulated

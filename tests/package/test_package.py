@@ -91,6 +91,11 @@ def test_program_hosts_its_own_coordinator(processes, built, tmp_path):
     assert (run.returncode, run.stdout) == (0, "loss 0.693147\n"), run
 
 
+def test_lone_program_needs_no_address(processes, built):
+    run = processes.run(built / "alone")
+    assert (run.returncode, run.stdout) == (0, "OK\n"), run
+
+
 def test_cu_file_includes_the_headers_and_clips(processes, cache, built):
     if not nvcc_of(cache):
         pytest.skip("the build found no nvcc")

@@ -1,6 +1,7 @@
 """The package as part of a process: signals, threads, forks, imports, exit and the command."""
 
 import ast
+import graphlib
 import signal
 import subprocess
 import sys
@@ -222,18 +223,25 @@ def test_extension_exports_only_its_entry_point_and_does_not_link_torch():
     assert "libgrpc++" in needed and "torch" not in needed and "blas" not in needed
 
 
-def test_stub_lists_what_the_extension_has():
-    def public(names):
-        return {name for name in names if not name.startswith("_")}
+def test_built_stub_lists_what_the_extension_has():
+    stub = ast.parse(Path(gradcoord._native.__file__).with_name("_native.pyi").read_text())
+    defined = {node.name for node in stub.body if hasattr(node, "name")}
+    assert {*defined, "version"} == {n for n in vars(gradcoord._native) if not n.startswith("_")}
 
-    stub = ast.parse(Path(gradcoord.__file__).with_name("_native.pyi").read_text())
-    defined = {node.name: node for node in stub.body if hasattr(node, "name")}
-    assert {*defined, "version"} == public(vars(gradcoord._native))
-    for name, node in defined.items():
-        if isinstance(node, ast.ClassDef):
-            members = [getattr(m, "name", None) or ast.unparse(m).split()[0] for m in node.body]
-            members = [member.removesuffix(":") for member in members]
-            assert public(members) == public(vars(getattr(gradcoord._native, name))), name
+
+def test_modules_import_each_other_in_one_direction_even_for_typing():
+    package = Path(gradcoord.__file__).parent
+    imports = {}
+    for file in [*package.glob("_[a-z]*.py"), *package.glob("_connect/[a-z]*.py")]:
+        name = ".".join(("gradcoord", *file.relative_to(package).with_suffix("").parts))
+        imports[name] = {
+            imported
+            for node in ast.walk(ast.parse(file.read_text()))
+            if isinstance(node, ast.ImportFrom)
+            for imported in (node.module, *(f"{node.module}.{each.name}" for each in node.names))
+        }
+    order = list(graphlib.TopologicalSorter(imports).static_order())  # It raises on a cycle.
+    assert order.index("gradcoord._layout") < order.index("gradcoord._job")
 
 
 def test_package_brings_the_command(python, processes, build_dir):

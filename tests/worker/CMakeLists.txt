@@ -7,6 +7,11 @@ gradcoord_test(worker_test
   LIBRARIES worker_cluster PkgConfig::GMP
   LABEL threaded)
 
+gradcoord_test(hosting_test
+  SOURCES hosting_test.cc
+  LIBRARIES worker_cluster gradcoord::hosting
+  LABEL threaded)
+
 gradcoord_test(window_test
   SOURCES accumulator_test.cc cross_entropy_test.cc saved_test.cc
   LIBRARIES worker_cluster gradcoord::cross_entropy)

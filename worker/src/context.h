@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -16,6 +17,7 @@ namespace gradcoord::worker {
 // What a job's handles share, and own together. Any thread may use it: the connection has a lock of
 // its own, and `groups_mutex` guards `groups`.
 struct Context {
+  std::atomic<std::shared_ptr<void>> kept;  // Until the job is closed. It outlives the connection.
   std::unique_ptr<client::Connection> connection;
   std::optional<int> threads_override;
 

@@ -10,8 +10,9 @@
 
 namespace gradcoord {
 
-absl::StatusOr<Job> Connect(JobOptions options) {
+absl::StatusOr<Job> Connect(JobOptions options, std::shared_ptr<void> kept) {
   auto context = std::make_shared<worker::Context>();
+  context->kept.store(std::move(kept));
   const absl::StatusOr<std::optional<int>> threads = ThreadsOverride(ErrorKind::kJoin);
   if (!threads.ok()) return threads.status();
   context->threads_override = *threads;
@@ -26,6 +27,8 @@ Job::Job(const std::shared_ptr<worker::Context>& context)
              context->connection->joined().world_size()}) {}
 
 Job::~Job() { Close(); }
+
+const std::string& Job::address() const { return channel_.context->connection->options().address; }
 
 uint64_t Job::epoch() const { return channel_.context->connection->joined().epoch(); }
 
@@ -99,8 +102,6 @@ absl::StatusOr<std::string> Job::GetKey(std::string_view key, std::chrono::milli
   return channel_.context->connection->GetKey(std::string(key), timeout);
 }
 
-absl::Status Job::Rejoin() { return Rejoin(std::nullopt); }
-
 absl::Status Job::Rejoin(std::optional<uint64_t> progress) {
   client::Connection& connection = *channel_.context->connection;
   const absl::Status status = connection.Rejoin(progress);
@@ -113,7 +114,9 @@ absl::Status Job::Rejoin(std::optional<uint64_t> progress) {
 }
 
 void Job::Close() {
-  if (channel_.context) channel_.context->connection->Close();  // Null once moved from.
+  if (!channel_.context) return;  // It was moved from.
+  channel_.context->connection->Close();
+  channel_.context->kept.store(nullptr);
 }
 
 }  // namespace gradcoord

@@ -1,1 +1,1 @@
-"""Joining a job: a rank's place, a coordinator that rank 0 hosts, and leaving at exit."""
+"""Joining a job: a rank's place, meeting through torch's store, and leaving at exit."""

@@ -1,18 +1,13 @@
-"""Finding a rank's place and its coordinator, and joining."""
+"""`connect`: its arguments as the extension takes them, and the place that torch gives a rank."""
 
-import contextlib
 import functools
-import os
-import secrets
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 from gradcoord import _checks, _native
 from gradcoord._checks import Path
-from gradcoord._connect.host import Host
 from gradcoord._connect.mailbox import Mailbox
-from gradcoord._connect.meeting import meet
 from gradcoord._errors import ArgumentError, AuthError, JoinError
 from gradcoord._job import Job
 from gradcoord._notices import Notices
@@ -20,7 +15,7 @@ from gradcoord._notices import Notices
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
-TIMEOUT_S = 60.0
+TIMEOUT_S = _native.Options().timeout_ms / 1000
 
 
 def connect(
@@ -55,14 +50,15 @@ def connect(
     group, and every rank of that group must then call this.
     """
     group = process_group if process_group is not None else default_process_group()
-    options = _native.Options()
+    options = _native.Options()  # With the environment's defaults.
     elastic = min_workers is not None or max_workers is not None
     try:
-        options.address = _addresses(address) or _checks.text("the address", variable("ADDRESS"))
-        options.job = _checks.text("the job name", default_name() if job is None else job)
-        options.timeout_ms = _checks.milliseconds(
-            "timeout", TIMEOUT_S if timeout is None else timeout
-        )
+        if listed := _addresses(address):
+            options.address = listed
+        if job is not None:
+            options.job = _checks.text("the job name", job)
+        if timeout is not None:
+            options.timeout_ms = _checks.milliseconds("timeout", timeout)
         options.patient = elastic and timeout is None if patient is None else bool(patient)
         if not elastic:
             options.rank, options.world_size = _place(rank, world_size, group)
@@ -73,67 +69,37 @@ def connect(
                 "an elastic job gives the ranks itself. Give min_workers and max_workers, or "
                 "rank and world_size, or process_group"
             )
-        tls = _tls(ca_file=tls_ca, cert_file=tls_cert, key_file=tls_key)
-        if tls_server_name is not None:
-            tls["server_name"] = _checks.text("tls_server_name", tls_server_name).strip()
+        for field, file in {"ca_file": tls_ca, "cert_file": tls_cert, "key_file": tls_key}.items():
+            if file is not None and (name := _checks.file_name(file)):
+                setattr(options.tls, field, _checks.text("a TLS file's name", name))
+        if tls_server_name is not None and _checks.text("tls_server_name", tls_server_name).strip():
+            options.tls.server_name = tls_server_name
     except ArgumentError as error:
         raise JoinError(f"cannot join: {error}") from None
-    return join(options, functools.partial(_over_group, group, options), token, tls)
-
-
-def join(
-    options: _native.Options,
-    mailbox: Callable[[], Mailbox],
-    token: str | None = None,
-    tls: Mapping[str, str] | None = None,
-) -> Job:
-    """`mailbox` is used only to share a coordinator, if there is no address.
-
-    `token` and `tls` go before the environment's.
-    """
-    hosted = not options.address
-    if hosted and tls:
-        raise JoinError("cannot join: TLS needs the address of a `gradcoord serve`")
-    given, token = token, variable("TOKEN") if token is None else token
-    if not isinstance(token, str):
+    if isinstance(token, str):
+        options.set_token(token.removeprefix("\ufeff").strip().encode(errors="surrogatepass"))
+    elif token is not None:
         raise AuthError(f"cannot join: the token is a {type(token).__name__}; it must be a string")
-    token = token.removeprefix("\ufeff").strip()
-    options.token = token.encode(errors="surrogatepass")
-    for field, value in (tls or {}).items():
-        setattr(options.tls, field, value)
-    if not hosted:
-        options.fill_credentials()
-        if given is not None and not token:  # The caller wants none, whatever the environment has.
-            options.token, options.token_file = b"", ""
-    options.check()
+    return join(options, functools.partial(_over_group, group, options))
 
-    host = None
-    if hosted:
-        token = token or secrets.token_urlsafe(32)
-        if options.world_size == 1:
-            host = Host("127.0.0.1", token)
-            options.address = f"127.0.0.1:{host.port}"
-        else:
-            host, options.address, token = meet(mailbox(), token)
-        options.token = token.encode()
-    with contextlib.ExitStack() as undo:
-        if host is not None:
-            undo.callback(host.retire)
-        notices = Notices()
-        notices.start()
-        undo.callback(notices.stop)
-        native = _native.connect(options, hosted, notices.native)
-        undo.pop_all()
-    elastic = options.max_workers > 0
-    return Job(native, notices, host, address=options.address, name=options.job, elastic=elastic)
+
+def join(options: _native.Options, mailbox: Callable[[], Mailbox]) -> Job:
+    """`mailbox` is used only to share a coordinator, if there is no address."""
+    notices = Notices()
+    try:
+        native = _native.connect(options, notices.native, lambda *each: mailbox().exchange(*each))
+    except BaseException:
+        notices.stop()
+        raise
+    return Job(native, notices, options)
 
 
 def variable(name: str) -> str:
-    return os.environ.get(f"GRADCOORD_{name}", "").strip()
+    return _native.variable(f"GRADCOORD_{name}")
 
 
 def default_name() -> str:
-    return variable("JOB") or "default"
+    return _native.Options().job
 
 
 def default_process_group() -> "ProcessGroup | None":
@@ -156,14 +122,6 @@ def _addresses(address: str | Iterable[str] | None) -> str:
     return ",".join(listed)
 
 
-def _tls(**files: Path | None) -> dict[str, str]:
-    return {
-        field: _checks.text("a TLS file's name", os.fsdecode(_checks.path(file)))
-        for field, file in files.items()
-        if file is not None
-    }
-
-
 def _set_pool(options: _native.Options, min_workers: int | None, max_workers: int | None) -> None:
     if min_workers is None or max_workers is None:
         raise ArgumentError("an elastic job needs both min_workers and max_workers")
@@ -171,11 +129,6 @@ def _set_pool(options: _native.Options, min_workers: int | None, max_workers: in
     options.max_workers = _checks.whole("max_workers", max_workers, 32)
     if options.min_workers < 1:
         raise _checks.wrong("min_workers", min_workers, "at least 1")
-    if not options.address:
-        raise ArgumentError(
-            "an elastic job needs a coordinator that outlives its workers. Give the address of a "
-            "`gradcoord serve`, or set GRADCOORD_ADDRESS"
-        )
 
 
 def _place(

@@ -7,6 +7,9 @@ find_package(gradcoord ${VERSION} REQUIRED COMPONENTS worker ${COMPONENT})
 add_executable(step step.cc)
 target_link_libraries(step PRIVATE gradcoord::worker)
 
+add_executable(alone alone.cc)
+target_link_libraries(alone PRIVATE gradcoord::hosting)
+
 add_library(headers OBJECT headers.cc)
 target_link_libraries(headers PRIVATE gradcoord::worker)
 

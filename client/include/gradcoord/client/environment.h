@@ -1,11 +1,19 @@
 #pragma once
 
 #include <optional>
+#include <string>
 
 #include "absl/status/statusor.h"
 #include "gradcoord/client/options.h"
 
+// What the process's environment says. Any thread may ask, while none changes the environment.
 namespace gradcoord {
+
+// Without white space around it, or a byte order mark from a file. Empty if it is not set.
+std::string Variable(const char* name);
+
+// As OptionsFromEnvironment, without a launcher's rank and world size.
+JobOptions DefaultOptions();
 
 // Fills in the credentials that are empty from GRADCOORD_TOKEN, GRADCOORD_TOKEN_FILE, and
 // GRADCOORD_TLS_CA, _CERT, _KEY and _SERVER_NAME. AuthError if they cannot then be used.

@@ -8,6 +8,7 @@
 #include "absl/status/statusor.h"
 #include "gradcoord/core/error.h"
 
+// How a worker joins a job. Plain data, which the connection copies.
 namespace gradcoord {
 
 // PEM files. With a `ca_file` the connection is encrypted, and the coordinator must show a
@@ -17,6 +18,8 @@ struct TlsOptions {
   std::string cert_file;  // These two, for a coordinator that wants a certificate too.
   std::string key_file;
   std::string server_name;  // The name to expect in its certificate, if not the address's host.
+
+  bool operator==(const TlsOptions&) const = default;
 };
 
 struct JobOptions {

@@ -26,6 +26,8 @@ class Job : public Group {
   Job& operator=(Job&&) = delete;
   ~Job();
 
+  const std::string& address() const;  // As it was given, or that of a hosted coordinator.
+
   uint64_t epoch() const;  // From 1.
 
   // Tells this job from others that had its name. It is the same in every epoch.
@@ -82,22 +84,22 @@ class Job : public Group {
   // Ends the epoch and returns when all ranks have formed the next. The job goes on; groups,
   // layouts and keys are made again. In an elastic job, rank() and world_size() change, so no other
   // thread may use the job meanwhile. JobFinished if the others have finished without this process.
-  absl::Status Rejoin();
-  // The same, for a process that holds the job's state, or its shard, as of `progress` steps. One
+  //
+  // Give `progress` if this process holds the job's state, or its shard, as of so many steps. One
   // that the epoch did not name as a holder, and that has not restored the state since, holds none.
-  absl::Status Rejoin(std::optional<uint64_t> progress);
+  absl::Status Rejoin(std::optional<uint64_t> progress = std::nullopt);
 
   // Leaves the job. Ranks that then wait on this one get an OrderError, or in an elastic job
   // MembershipChanged. If the coordinator has a store, it lingers until they have its last result.
   void Close();
 
  private:
-  friend absl::StatusOr<Job> Connect(JobOptions options);
+  friend absl::StatusOr<Job> Connect(JobOptions options, std::shared_ptr<void> kept);
   explicit Job(const std::shared_ptr<worker::Context>& context);
 };
 
 // Returns when every rank has joined. JoinError if the coordinator refuses this rank, Unavailable
-// after options.timeout.
-absl::StatusOr<Job> Connect(JobOptions options);
+// after options.timeout. The job holds `kept`, such as its own coordinator, until it is closed.
+absl::StatusOr<Job> Connect(JobOptions options, std::shared_ptr<void> kept = nullptr);
 
 }  // namespace gradcoord

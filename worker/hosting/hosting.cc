@@ -1,0 +1,149 @@
+#include "gradcoord/worker/hosting.h"
+
+#include <arpa/inet.h>
+#include <netdb.h>
+
+#include <charconv>
+#include <nlohmann/json.hpp>
+#include <random>
+#include <utility>
+
+#include "absl/strings/escaping.h"
+#include "absl/strings/str_cat.h"
+#include "gradcoord/client/environment.h"
+#include "gradcoord/core/address.h"
+#include "gradcoord/core/text.h"
+#include "gradcoord/proto/hosts.h"
+#include "hosted_coordinator.h"
+
+namespace gradcoord {
+namespace {
+
+using Coordinator = std::shared_ptr<server::Server>;
+using Json = nlohmann::json;
+
+std::string RandomToken() {
+  std::random_device random;
+  std::string token;
+  while (token.size() < 64) absl::StrAppend(&token, absl::Hex(random(), absl::kZeroPad8));
+  return token;
+}
+
+// Abseil has no one function for this in all the releases that we build with.
+std::string FromHex(std::string_view hex) {
+  std::string bytes;
+  for (; hex.size() >= 2; hex.remove_prefix(2)) {
+    unsigned char byte = 0;
+    std::from_chars(hex.data(), hex.data() + 2, byte, 16);
+    bytes.push_back(static_cast<char>(byte));
+  }
+  return bytes;
+}
+
+// A variable that names a host, without the brackets of an IPv6 address.
+std::string HostVariable(const char* name) {
+  std::string host = Variable(name);
+  std::erase_if(host, [](char c) { return c == '[' || c == ']'; });
+  return host;
+}
+
+// Where this rank reaches its launcher. Empty if that is not known.
+std::string MasterIp() {
+  const std::string name = HostVariable("MASTER_ADDR");
+  addrinfo* found = nullptr;
+  if (name.empty() || getaddrinfo(name.c_str(), nullptr, nullptr, &found) != 0) return "";
+  char ip[NI_MAXHOST] = "";
+  getnameinfo(found->ai_addr, found->ai_addrlen, ip, sizeof ip, nullptr, 0, NI_NUMERICHOST);
+  freeaddrinfo(found);
+  return ip;
+}
+
+// A name can mean loopback here and another address elsewhere, so for one it listens on all.
+absl::StatusOr<Coordinator> ListenAs(const std::string& host, const std::string& token) {
+  if (in_addr ipv4; IsIpv6(host) || inet_pton(AF_INET, host.c_str(), &ipv4) == 1) {
+    return worker::HostCoordinator(host, token);
+  }
+  absl::StatusOr<Coordinator> on_both = worker::HostCoordinator("::", token);
+  return on_both.ok() ? on_both : worker::HostCoordinator("0.0.0.0", token);
+}
+
+// Rank 0's answer to ranks that have described their hosts. It starts `coordinator`, or says why
+// not.
+Json Offer(const std::vector<std::string>& questions, const std::string& master_ip,
+           const std::string& token, Coordinator& coordinator) {
+  std::string host = HostVariable("GRADCOORD_HOST");
+  if (host.empty()) {
+    std::vector<std::string> hosts;
+    hosts.reserve(questions.size());
+    for (const std::string& question : questions) hosts.push_back(FromHex(question));
+    const proto::EndpointChoice choice = proto::ChooseHostingEndpoint(hosts, master_ip);
+    if (choice.problem) return {{"error", *choice.problem}};
+    host = choice.endpoint.ip;
+  } else if (!ParseAddress("[" + host + "]:0")) {
+    return {{"error", "GRADCOORD_HOST is " + Quote(host) + "; it must be a name or an IP address"}};
+  }
+  const absl::StatusOr<Coordinator> started = ListenAs(host, token);
+  if (!started.ok()) return {{"error", std::string(started.status().message())}};
+  coordinator = *started;
+  const Address address{host, ParseAddress(coordinator->address())->port};
+  return {{"address", address.ToString()}, {"token", token}};
+}
+
+// Gives `options` the address and the token of rank 0's coordinator, which it returns on that rank.
+absl::StatusOr<Coordinator> Share(JobOptions& options, const Exchange& exchange) {
+  const std::string master_ip = MasterIp();
+  Coordinator coordinator;
+  const absl::StatusOr<std::string> answer =
+      exchange(absl::BytesToHexString(proto::DescribeHost(master_ip).SerializeAsString()),
+               [&](const std::vector<std::string>& questions) {
+                 return Offer(questions, master_ip, options.token, coordinator).dump();
+               });
+  if (!answer.ok()) return answer.status();
+  Json offer = Json::parse(*answer, nullptr, /*allow_exceptions=*/false);
+  const auto has = [&](const char* key) { return offer.contains(key) && offer[key].is_string(); };
+  if (!has("address") || !has("token")) {
+    const std::string cause = has("error") ? offer["error"] : "its answer is malformed";
+    return ToStatus(
+        {ErrorKind::kUnavailable, "rank 0 could not host the coordinator: " + cause, {0}});
+  }
+  offer["address"].get_to(options.address);
+  offer["token"].get_to(options.token);
+  return coordinator;
+}
+
+std::optional<std::string> CheckHosting(const JobOptions& options, bool has_exchange) {
+  if (options.min_workers != 0 || options.max_workers != 0) {
+    return "an elastic job needs a coordinator that outlives its workers. Give the address of a "
+           "`gradcoord serve`, or set GRADCOORD_ADDRESS";
+  }
+  if (options.tls != TlsOptions() && options.tls != DefaultOptions().tls) {
+    return "TLS needs the address of a `gradcoord serve`";
+  }
+  if (options.world_size > 1 && !has_exchange) {
+    return "there is no address, and no exchange by which rank 0 could share one. Give either, or "
+           "start the ranks with `gradcoord run`";
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+absl::StatusOr<Job> ConnectOrHost(JobOptions options, const Exchange& exchange) {
+  if (!options.address.empty()) return Connect(std::move(options));
+  if (auto problem = CheckHosting(options, exchange != nullptr)) {
+    return ToStatus({ErrorKind::kJoin, "cannot join: " + *problem});
+  }
+  options.token = Trim(options.token).empty() ? RandomToken() : std::string(Trim(options.token));
+  options.tls = {};
+  options.host_rank = 0;
+  if (absl::Status status = CheckOptions(options); !status.ok()) return status;
+
+  const bool alone = options.world_size == 1;
+  absl::StatusOr<Coordinator> coordinator =
+      alone ? worker::HostCoordinator("127.0.0.1", options.token) : Share(options, exchange);
+  if (!coordinator.ok()) return coordinator.status();
+  if (alone) options.address = (*coordinator)->address();
+  return Connect(std::move(options), *std::move(coordinator));
+}
+
+}  // namespace gradcoord
