@@ -3,7 +3,6 @@
 import functools
 import threading
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 from gradcoord import _arrays, _native
 from gradcoord._arrays import Array, Named
@@ -24,10 +23,13 @@ def clip(
     """As `Layout.clip` on a list or dict of whole arrays, but with no coordinator and no round."""
     use = _native.Use.write if write else _native.Use.read
     given = settings(max_norm, epsilon)
-    if not isinstance(gradients, Mapping):
-        arrays: list[Any] = [gradients] if hasattr(gradients, "__dlpack__") else list(gradients)
-        gradients = dict(zip(_positions(len(arrays)), arrays, strict=True))
-    bound = _arrays.bind(gradients, use)
+    if isinstance(gradients, Mapping):
+        bound = _arrays.bind(gradients, use)
+    else:
+        arrays = [gradients] if hasattr(gradients, "__dlpack__") else list(gradients)
+        names = _positions(len(arrays))
+        exported = _arrays.export_all("the gradient", names, arrays, signed=False)
+        bound = _native.Gradients(names, exported, None, use, None)
     if not hasattr(_local, "step"):
         _local.step = _native.LoneStep()
     return StepResult(*_local.step.clip(bound, given))

@@ -76,14 +76,14 @@ def export(label: str, array: Any) -> object:  # noqa: ANN401
         raise ArgumentError(f"{label} cannot be shared: {reason}") from error
 
 
-def _export_all(what: str, arrays: Named, *, signed: bool) -> list[object]:
+def export_all(what: str, names: list[str], arrays: list[Any], signed: bool) -> list[object]:
     """Unless `signed` a negated view will do, as it does for measuring and scaling in place."""
     if not signed:
         try:
-            return [_exporter(type(array))(array) for array in arrays.values()]  # type: ignore[arg-type]
+            return [_exporter(type(array))(array) for array in arrays]  # type: ignore[arg-type]
         except Exception:
             pass  # The slower way names the array.
-    return [export(f'{what} of "{name}"', array) for name, array in arrays.items()]
+    return [export(f'{what} of "{n}"', array) for n, array in zip(names, arrays, strict=True)]
 
 
 def bind(
@@ -102,7 +102,7 @@ def bind(
         for name in out:
             if name not in gradients:
                 raise ArgumentError(f"`out` has a buffer for {name!r}, which `gradients` lacks")
-        outs = _export_all("the `out` buffer", {n: out.get(n) for n in names}, signed=True)
+        outs = export_all("the `out` buffer", names, [out.get(n) for n in names], signed=True)
     signed = out is not None or use is _native.Use.add
-    arrays = _export_all("the gradient", gradients, signed=signed)
+    arrays = export_all("the gradient", names, list(gradients.values()), signed)
     return _native.Gradients(names, arrays, outs, use, layout)
