@@ -1,7 +1,6 @@
 """The norm and the clip of one process's gradients."""
 
 import functools
-import os
 import threading
 from collections.abc import Iterable, Mapping
 
@@ -25,21 +24,15 @@ def clip(
     use = _native.Use.write if write else _native.Use.read
     given = settings(max_norm, epsilon)
     if isinstance(gradients, Mapping):
-        bound = _arrays.bind_named(gradients, use)
+        bound = _arrays.bind(gradients, use)
     else:
         arrays = [gradients] if hasattr(gradients, "__dlpack__") else list(gradients)
-        bound = _arrays.bind(_positions(len(arrays)), arrays, use)
+        names = _positions(len(arrays))
+        exported = _arrays.export_all("the gradient", names, arrays, signed=False)
+        bound = _native.Gradients(names, exported, None, use, None)
     if not hasattr(_local, "step"):
-        _local.step = _native.LoneStep(threads())
+        _local.step = _native.LoneStep()
     return StepResult(*_local.step.clip(bound, given))
-
-
-def threads() -> int:
-    """This process's share of the cores, where no job says who else runs on them."""
-    if chosen := _native.threads_override():
-        return chosen
-    ranks = os.environ.get("LOCAL_WORLD_SIZE", "").strip()
-    return _native.thread_share(min(max(int(ranks), 1), 1 << 16) if ranks.isdecimal() else 1)
 
 
 @functools.lru_cache(maxsize=8)

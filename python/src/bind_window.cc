@@ -15,10 +15,10 @@ using Tensors = std::vector<std::tuple<std::string, int64_t, std::string>>;
 // Each tensor's elements and sparse dimensions, if it has a gradient.
 using Sums = std::vector<std::optional<std::tuple<Elements, int>>>;
 
-v1::SavedWindow Form(const BoundLayout& bound, int rank, int world_size,
-                     const std::string& normalize, const Tensors& tensors) {
-  v1::SavedWindow form;
-  *form.mutable_layout() = worker::DescribeLayout(rank, world_size, bound.layout.shards());
+void MakeForm(v1::SavedWindow* self, const Layout& layout, int rank, int world_size,
+              const std::string& normalize, const Tensors& tensors) {
+  v1::SavedWindow& form = *new (self) v1::SavedWindow;
+  *form.mutable_layout() = worker::DescribeLayout(rank, world_size, layout.shards());
   form.set_normalize(normalize);
   for (const auto& [name, elements, dtype] : tensors) {
     v1::SavedWindow::Tensor& tensor = *form.add_tensors();
@@ -26,11 +26,10 @@ v1::SavedWindow Form(const BoundLayout& bound, int rank, int world_size,
     tensor.set_elements(elements);
     tensor.set_dtype(dtype);
   }
-  return form;
 }
 
-void Save(v1::SavedWindow form, const nb::bytes& path, int64_t moment, double loss_scale,
-          const WindowTotals& totals, const Sums& sums) {
+void Save(v1::SavedWindow form, const std::filesystem::path& path, int64_t moment,
+          double loss_scale, const WindowTotals& totals, const Sums& sums) {
   form.set_moment(moment);
   form.set_loss_scale(loss_scale);
   std::vector<SavedFile::Section> sections(form.tensors_size());
@@ -41,16 +40,14 @@ void Save(v1::SavedWindow form, const nb::bytes& path, int64_t moment, double lo
     form.mutable_tensors(i)->set_sparse_dimensions(sparse_dimensions);
     sections[i] = {static_cast<const std::byte*>(elements.data()), elements.nbytes()};
   }
-  const std::string name = FromBytes(path);
   Blocking(
-      [&] { return worker::SaveWindow(name, worker::kStepperWindow, form, totals, sections); });
+      [&] { return worker::SaveWindow(path, worker::kStepperWindow, form, totals, sections); });
 }
 
 // What Save was given, with a bytearray for each tensor's elements.
-nb::tuple Load(const v1::SavedWindow& form, const nb::bytes& path) {
-  const std::string name = FromBytes(path);
+nb::tuple Load(const v1::SavedWindow& form, const std::filesystem::path& path) {
   const auto loaded =
-      Blocking([&] { return worker::LoadWindow(name, worker::kStepperWindow, form); });
+      Blocking([&] { return worker::LoadWindow(path, worker::kStepperWindow, form); });
   nb::list sums;
   for (const v1::SavedWindow::Tensor& tensor : loaded.saved.tensors()) {
     const SavedFile::Section bytes = loaded.tensors[sums.size()];
@@ -86,12 +83,9 @@ void BindWindow(nb::module_& module) {
       .def("add_update", &WindowTotals::AddUpdate)
       .def("stats", [](const WindowTotals& self) { return ToTuple(self.Stats()); });
   nb::class_<v1::SavedWindow>(module, "WindowFile")
-      .def(nb::new_(&Form))
+      .def("__init__", &MakeForm)
       .def("save", &Save)
       .def("load", &Load);
-  module.def("share_loss", [](BoundLayout& bound, int first, std::string advice, std::string warn) {
-    bound.layout.ShareLoss({first, std::move(advice), std::move(warn)});
-  });
 }
 
 }  // namespace gradcoord::python

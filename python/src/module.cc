@@ -12,6 +12,6 @@ NB_MODULE(_native, module) {
   python::BindWindow(module);
   python::BindAccumulator(module);
   python::BindCheckpoints(module);
+  python::BindGroup(module);
   python::BindJob(module);
-  python::BindServer(module);
 }

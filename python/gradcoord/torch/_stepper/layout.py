@@ -9,7 +9,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from gradcoord import Group, Layout, LayoutError, Shard, _native
+from gradcoord import Group, Layout, LayoutError, Shard
 from gradcoord.torch._internals.groups import registered
 from gradcoord.torch._internals.tensors import is_dtensor
 from gradcoord.torch._placements import mesh_ranks, shard_of, sharded_dimensions
@@ -169,7 +169,7 @@ class Derivation:
             "work on one batch, pass `loss_replicas`; if not, pass loss_replicas=1"
         )
         first = [row[_RANK] for row in self._rows].index(self.copies[0])
-        _native.share_loss(layout._native, first, advice, warning if unsummed else "")
+        layout.share_loss(first, advice=advice, warning_if_equal=warning if unsummed else "")
 
     def _find_copies(self, tree: Tree) -> None:
         data = {self._rank}.union(*map(tuple, [*self._ddp.values(), *self._fsdp.values()]))

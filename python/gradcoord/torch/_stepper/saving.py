@@ -33,7 +33,7 @@ def save(window: Window, normalize: str, path: str | os.PathLike[str]) -> None:
         with failing_together(group):
             sums = [_on_host(gradients.held.get(parameter)) for parameter in gradients.names]
             file = _file_of(window, normalize)
-            file.save(_checks.path(path), moment, window.scale, window.totals, sums)
+            file.save(_checks.file_name(path), moment, window.scale, window.totals, sums)
         group.barrier(tag="saved")
     finally:
         window.left_gradients()
@@ -46,7 +46,7 @@ def load(
     group, held = window.group, Held()
     with failing_together(group):
         window.gradients.follow_model()
-        moment, scale, totals, sums = _file_of(window, normalize).load(_checks.path(path))
+        moment, scale, totals, sums = _file_of(window, normalize).load(_checks.file_name(path))
         if scale not in (0, own_scale := window.scaling.scale()):
             raise ArgumentError(
                 f'cannot load "{path}": the loss scale is {scale} in the file, but {own_scale} '
