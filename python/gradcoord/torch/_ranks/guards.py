@@ -42,7 +42,7 @@ def checked_group(group: Group | None) -> Group:
     if not isinstance(group, Group):
         raise ArgumentError(
             f"`group` is a {type(group).__name__}; it must be a gradcoord job or group, such as "
-            "`gradcoord.torch.default_job()`"
+            "`gradcoord.torch.default_job()` or its `group(name, ranks)`"
         )
     return group
 
@@ -98,7 +98,7 @@ def guarded(
             yield
     except Exception as error:
         try:
-            if group._failure is not earlier and _stems_from(error, group._failure):
+            if group._failure is not earlier and group._failure in causes(error):
                 raise
             try:
                 group.abort(reason(error))
@@ -118,11 +118,10 @@ def guarded(
         raise
 
 
-def _stems_from(error: BaseException | None, origin: BaseException | None) -> bool:
-    seen = set()
-    while error is not None and id(error) not in seen:
-        if error is origin:
-            return True
-        seen.add(id(error))
-        error = error.__cause__
-    return False
+def causes(error: BaseException | None, *, implicit: bool = False) -> list[BaseException]:
+    """`error`, what it was raised from, and so on. With `implicit`, also what it interrupted."""
+    chain: dict[int, BaseException] = {}
+    while error is not None and id(error) not in chain:
+        chain[id(error)] = error
+        error = error.__cause__ or (error.__context__ if implicit else None)
+    return list(chain.values())

@@ -1,31 +1,20 @@
 """Cross-entropy from hidden states, over a head that runs on a few rows at a time."""
 
-from collections.abc import Iterator
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from gradcoord import ArgumentError
+from gradcoord._checks import whole
 from gradcoord.torch._internals.modules import has_forward_hooks
 from gradcoord.torch._internals.tensors import is_dtensor
-from gradcoord.torch.losses._checks import (
-    check_floats,
-    check_hidden,
-    check_integer,
-    check_shape,
-    working_dtype,
-)
-from gradcoord.torch.losses._classes import ClassLoss, check_labels, valid_labels
+from gradcoord.torch.losses._checks import FLOAT, check_hidden, check_tensor
+from gradcoord.torch.losses._classes import ClassLoss, ClassOptions
 from gradcoord.torch.losses._packing import Packing, documents_of
 from gradcoord.torch.losses._terms import Terms
-from gradcoord.torch.losses._weights import (
-    masked,
-    valid_positions,
-    valid_sample_weights,
-    weighted_terms,
-)
+from gradcoord.torch.losses._weights import masked
 
 
 def causal_cross_entropy(
@@ -36,46 +25,25 @@ def causal_cross_entropy(
     bias: Tensor | None = None,
     packing: Packing | None = None,
     shift: bool = True,
-    class_weights: Tensor | None = None,
-    smoothing: float = 0.0,
-    ignore_index: int = -100,
-    sample_weights: Tensor | None = None,
-    valid: Tensor | None = None,
     chunk_rows: int = 256,
+    **options: Unpack[ClassOptions],
 ) -> Terms:
     """The terms of `cross_entropy(head(hidden), labels)`, with no matrix of all the logits.
 
     `head` is a linear layer, or a weight of classes by width with its `bias`. With `shift`,
     position `t` predicts label `t + 1`, never across a row or a document of `packing`; `valid` and
     `sample_weights` go with the labels. There is a term for each position. Those with no target are
-    not valid, and their hidden states are not read.
+    not valid, and their hidden states are not read. The other options are `cross_entropy`'s.
     """
-    device = check_hidden(hidden).device
-    weight, bias = _parameters(head, bias, hidden)
-    labels = check_labels(labels, hidden.shape[:-1], device)
-    documents = documents_of(packing, labels.shape, device)
-    ignore_index = check_integer("ignore_index", ignore_index)
-    if check_integer("chunk_rows", chunk_rows) < 1:
+    weight, bias = _parameters(head, bias, check_hidden(hidden))
+    documents = documents_of(packing, hidden.shape[:-1], hidden.device)
+    if (rows := whole("`chunk_rows`", chunk_rows)) < 1:
         raise ArgumentError(f"`chunk_rows` is {chunk_rows}; it must be positive")
-
-    valid = valid_positions(valid, labels.shape, device) & (labels != ignore_index)
+    predicted = documents.position_ids() != 0 if shift else True
+    loss = ClassLoss(hidden, labels, len(weight), (weight, bias), predicted, **options)
     if shift:
-        valid &= documents.position_ids() != 0
-    labels = valid_labels(labels, valid, len(weight), ignore_index)
-    weights = valid_sample_weights(sample_weights, valid)
-    if shift:
-        # What wraps round is a row's first label, which is never valid.
-        labels, valid = labels.roll(-1, -1), valid.roll(-1, -1)
-        weights = None if weights is None else weights.roll(-1, -1)
-
-    dtype = working_dtype(hidden, weight, bias, class_weights, weights)
-    loss = ClassLoss.checked(class_weights, smoothing, len(weight), dtype, device)
-    # This waits for the device, and saves running the head on padding and prompts.
-    positions = valid.reshape(-1).nonzero().view(-1)
-    values = _ChunkedHead.apply(
-        hidden.flatten(0, -2), weight, bias, labels.reshape(-1), positions, loss, chunk_rows
-    )
-    return weighted_terms(values.view(labels.shape), loss.normalizers(labels), valid, weights)
+        loss.shift()
+    return loss.label_terms(_ChunkedHead.apply(hidden.flatten(0, -2), weight, bias, loss, rows))
 
 
 def _parameters(
@@ -101,13 +69,13 @@ def _parameters(
         weight, bias = head.weight, head.bias
     else:
         weight = head
-    check_floats("head", weight, hidden.device)
+    check_tensor("head", weight, FLOAT, hidden.device)
     if weight.ndim != 2 or len(weight) == 0 or weight.shape[1] != hidden.shape[-1]:
         raise ArgumentError(
             f"`head` has shape {list(weight.shape)}; expected [classes, {hidden.shape[-1]}]"
         )
     if bias is not None:
-        check_shape("bias", check_floats("bias", bias, hidden.device), (len(weight),))
+        check_tensor("bias", bias, FLOAT, hidden.device, (len(weight),))
     return weight, bias
 
 
@@ -119,10 +87,6 @@ def _product_dtype(hidden: Tensor, weight: Tensor) -> torch.dtype:
     return dtype
 
 
-def _chunks(positions: Tensor, rows: int) -> Iterator[Tensor]:
-    return (positions[start : start + rows] for start in range(0, len(positions), rows))
-
-
 class _ChunkedHead(torch.autograd.Function):
     """Keeps no logits: backward computes each chunk's again."""
 
@@ -132,18 +96,18 @@ class _ChunkedHead(torch.autograd.Function):
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        labels: Tensor,
-        positions: Tensor,
         loss: ClassLoss,
         chunk_rows: int,
     ) -> Tensor:
-        dtype = _product_dtype(hidden, weight)
+        dtype, labels = _product_dtype(hidden, weight), loss.labels.reshape(-1)
+        # This waits for the device, and saves running the head on padding and prompts.
+        positions = loss.valid.reshape(-1).nonzero().view(-1)
         ctx.save_for_backward(hidden, weight, bias, labels, positions)
         ctx.settings = loss, chunk_rows, dtype
         values = hidden.new_zeros(len(hidden), dtype=loss.dtype)
         weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
         with torch.autocast(hidden.device.type, enabled=False):
-            for chunk in _chunks(positions, chunk_rows):
+            for chunk in torch.split(positions, chunk_rows):
                 logits = functional.linear(hidden[chunk].to(dtype), weight, bias)
                 values[chunk] = loss.values(logits, labels[chunk])
         return values
@@ -166,7 +130,7 @@ class _ChunkedHead(torch.autograd.Function):
         weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
 
         with torch.autocast(hidden.device.type, enabled=False):
-            for chunk in _chunks(positions, chunk_rows):
+            for chunk in torch.split(positions, chunk_rows):
                 seed = seeds[0][chunk]
                 # A zero seed adds nothing, not even the NaN of a row that holds one.
                 rows = masked(hidden[chunk], seed != 0).to(dtype)
@@ -183,4 +147,4 @@ class _ChunkedHead(torch.autograd.Function):
                     weight_gradient += slopes.T @ rows
                 if bias_gradient is not None:
                     bias_gradient += slopes.sum(0, dtype=wide)
-        return hidden_gradient, weight_gradient, bias_gradient, None, None, None, None
+        return hidden_gradient, weight_gradient, bias_gradient, None, None

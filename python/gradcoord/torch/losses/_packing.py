@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from gradcoord import ArgumentError
-from gradcoord.torch.losses._checks import check_integer, check_tensor, is_integer
+from gradcoord._checks import items, whole
+from gradcoord.torch.losses._checks import INTEGER, check_tensor
 
 
 @dataclasses.dataclass(frozen=True, init=False)
@@ -71,11 +72,8 @@ class Packing:
     @classmethod
     def from_position_ids(cls, position_ids: Tensor) -> "Packing":
         """A document starts with each row, and wherever an id is not one more than the last."""
-        if not is_integer(check_tensor("position_ids", position_ids)) or position_ids.ndim == 0:
-            raise ArgumentError(
-                f"`position_ids` is {position_ids.dtype} of shape {list(position_ids.shape)}; "
-                "it must hold an integer for each token"
-            )
+        if check_tensor("position_ids", position_ids, INTEGER).ndim == 0:
+            raise ArgumentError("`position_ids` is a scalar; it must hold an id for each token")
         starts = torch.ones_like(position_ids, dtype=torch.bool)
         starts[..., 1:] = position_ids.long().diff() != 1
         offsets = [*starts.reshape(-1).nonzero().view(-1).tolist(), starts.numel()]
@@ -161,10 +159,8 @@ def _device_of(source: object, device: torch.device | str | None) -> torch.devic
 
 
 def _counts(name: str, values: Iterable[int] | Tensor) -> tuple[int, ...]:
-    listed = values.tolist() if isinstance(values, Tensor) else values
-    if not isinstance(listed, Iterable):
-        raise ArgumentError(f"`{name}` is {values!r}; it must be a list of integers")
-    counts = tuple(check_integer(f"{name}[{index}]", value) for index, value in enumerate(listed))
+    listed = enumerate(items(f"`{name}`", values))
+    counts = tuple(whole(f"`{name}[{index}]`", value) for index, value in listed)
     for index, count in enumerate(counts):
         if count < 0:
             raise ArgumentError(f"`{name}[{index}]` is {count}; it must not be negative")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gradcoord import ArgumentError
-from gradcoord.torch.losses._checks import check_hidden, check_mask, check_shape, working_dtype
+from gradcoord.torch.losses._checks import MASK, check_hidden, check_tensor, working_dtype
 from gradcoord.torch.losses._packing import Packing, documents_of
 from gradcoord.torch.losses._weights import masked
 
@@ -33,8 +33,7 @@ def pool(
     if visible is None:
         visible = torch.ones_like(ids, dtype=torch.bool)
     else:
-        visible = check_shape("visible", check_mask("visible", visible, hidden.device), shape)
-        visible = visible.reshape(-1)
+        visible = check_tensor("visible", visible, MASK, hidden.device, shape).bool().reshape(-1)
     counts = ids.new_zeros(len(documents.lengths)).index_add(0, ids, visible.long())
     tokens = hidden.reshape(len(ids), width)
 

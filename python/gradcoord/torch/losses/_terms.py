@@ -7,14 +7,15 @@ import torch
 from torch import Tensor
 
 from gradcoord import ArgumentError, Group
+from gradcoord._checks import number
+from gradcoord._errors import kind_and_text
 from gradcoord.torch._internals.tensors import show_tensors
-from gradcoord.torch._ranks.jobs import default_job
-from gradcoord.torch.losses._checks import (
-    check_mask,
-    check_number,
-    check_shape,
-    check_tensor,
-    working_dtype,
+from gradcoord.torch._ranks.guards import checked_group
+from gradcoord.torch.losses._checks import MASK, Kind, check_tensor, working_dtype
+
+_WIDE = Kind(
+    "float32 or float64. Convert it with `.float()`",
+    lambda dtype: dtype in (torch.float32, torch.float64),
 )
 
 
@@ -40,7 +41,7 @@ class CompletedLoss:
 
     def normalized(self, weight: float | Tensor) -> Tensor:
         """`local_sum / weight`, for a weight that the ranks agreed for a whole window."""
-        divisor = check_number("weight", weight)
+        divisor = number("`weight`", weight)
         if not 0 <= divisor < math.inf:
             raise ArgumentError(f"`weight` is {divisor}; it must be finite and not negative")
         return self._divided_by(divisor)
@@ -74,16 +75,16 @@ class Terms:
     def __init__(
         self, values: Tensor, normalizers: Tensor | None = None, valid: Tensor | None = None
     ) -> None:
-        _check_array("values", values, values)
+        check_tensor("values", values, _WIDE)
         if normalizers is None:
             normalizers = torch.ones_like(values)
         if valid is None:
             valid = torch.ones_like(values, dtype=torch.bool)
-        _check_array("normalizers", normalizers, values)
-        valid = check_shape("valid", check_mask("valid", valid, values.device), values.shape)
+        check_tensor("normalizers", normalizers, _WIDE, values.device, values.shape)
+        check_tensor("valid", valid, MASK, values.device, values.shape)
         object.__setattr__(self, "values", values)
         object.__setattr__(self, "normalizers", normalizers.detach())
-        object.__setattr__(self, "valid", valid)
+        object.__setattr__(self, "valid", valid.bool())
 
     def sum(self) -> Tensor:
         """The sum of the valid values. It is connected to the graph even if there are none."""
@@ -102,18 +103,12 @@ class Terms:
 
         Every member calls it. If any rank's terms are wrong, all raise `ArgumentError`.
         """
-        if group is None:
-            group = default_job()
-        elif not isinstance(group, Group):
-            raise ArgumentError(
-                f"`group` is a {type(group).__name__}; it must be a gradcoord group, such as "
-                "`gradcoord.torch.default_job().group(name, ranks)`"
-            )
+        group = checked_group(group)
         try:
             local_sum = self.sum()
             values, normalizers, valid = map(_flat, (self.values, self.normalizers, self.valid))
         except Exception as error:
-            group.abort(f"the loss terms cannot be summed: {type(error).__name__}: {error}")
+            group.abort(f"the loss terms cannot be summed: {kind_and_text(error)}")
         totals = group.complete_loss(values, normalizers, valid, tag=tag)
         return CompletedLoss(
             local_sum,
@@ -127,15 +122,6 @@ class Terms:
     def _total(self, array: Tensor) -> Tensor:
         dtype = working_dtype(self.values, self.normalizers)
         return torch.where(self.valid, array, 0).sum(dtype=dtype)
-
-
-def _check_array(name: str, array: Tensor, values: Tensor) -> None:
-    check_tensor(name, array, None if array is values else values.device)
-    if array.dtype not in (torch.float32, torch.float64):
-        raise ArgumentError(
-            f"`{name}` is {array.dtype}; it must be float32 or float64. Convert it with `.float()`"
-        )
-    check_shape(name, array, values.shape)
 
 
 def _flat(array: Tensor) -> Tensor:

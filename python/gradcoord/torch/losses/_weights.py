@@ -1,30 +1,50 @@
 """Masks and sample weights, which every objective takes."""
 
+from typing import TypedDict
+
 import torch
 from torch import Tensor
 
 from gradcoord import ArgumentError
-from gradcoord.torch.losses._checks import check_mask, check_real, refuse_any
+from gradcoord.torch.losses._checks import MASK, REAL, Kind, check_tensor, refuse_any
 from gradcoord.torch.losses._terms import Terms
 
 
-def valid_positions(valid: Tensor | None, shape: torch.Size, device: torch.device) -> Tensor:
-    if valid is None:
-        return torch.ones(shape, dtype=torch.bool, device=device)
-    return _spread("valid", check_mask("valid", valid, device), shape)
+class Weighting(TypedDict, total=False):
+    """The keywords of every objective. Both have the terms' shape, or its leading dimensions."""
+
+    sample_weights: Tensor | None
+    valid: Tensor | None
 
 
-def refuse_bad_weights(name: str, weights: Tensor) -> None:
+class Positions:
+    """Which of a batch's terms are valid, and how much each weighs.
+
+    `counted` has the terms' shape. Where it is false, a term is not valid whatever `valid` says.
+    """
+
+    def __init__(
+        self, counted: Tensor, /, sample_weights: Tensor | None = None, valid: Tensor | None = None
+    ) -> None:
+        self.valid = counted
+        if valid is not None:
+            self.valid = counted & _spread("valid", valid, MASK, counted).bool()
+        self.weights: Tensor | None = None  # 0 where it is not valid, whatever was there.
+        if sample_weights is not None:
+            weights = _spread("sample_weights", sample_weights, REAL, counted)
+            self.weights = checked_weights("sample_weights", masked(weights, self.valid))
+
+    def terms(self, values: Tensor, normalizers: Tensor | None = None) -> Terms:
+        valid = self.valid
+        values = masked(values, valid)
+        normalizers = valid.to(values.dtype) if normalizers is None else masked(normalizers, valid)
+        if self.weights is not None:
+            values, normalizers = values * self.weights, normalizers * self.weights
+        return Terms(values, normalizers, valid)
+
+
+def checked_weights(name: str, weights: Tensor) -> Tensor:
     refuse_any(name, weights, ~(weights.isfinite() & (weights >= 0)), "finite and not negative")
-
-
-def valid_sample_weights(weights: Tensor | None, valid: Tensor) -> Tensor | None:
-    """One weight for each position: 0 where it is not valid, whatever was there."""
-    if weights is None:
-        return None
-    check_real("sample_weights", weights, valid.device)
-    weights = masked(_spread("sample_weights", weights, valid.shape), valid)
-    refuse_bad_weights("sample_weights", weights)
     return weights
 
 
@@ -37,17 +57,9 @@ def masked(tensor: Tensor, valid: Tensor) -> Tensor:
     return torch.where(valid, tensor, tensor.new_zeros(()))
 
 
-def weighted_terms(
-    values: Tensor, normalizers: Tensor | None, valid: Tensor, weights: Tensor | None
-) -> Terms:
-    values = masked(values, valid)
-    normalizers = valid.to(values.dtype) if normalizers is None else masked(normalizers, valid)
-    if weights is not None:
-        values, normalizers = values * weights, normalizers * weights
-    return Terms(values, normalizers, valid)
-
-
-def _spread(name: str, tensor: Tensor, shape: torch.Size) -> Tensor:
+def _spread(name: str, tensor: Tensor, kind: Kind, like: Tensor) -> Tensor:
+    check_tensor(name, tensor, kind, like.device)
+    shape = like.shape
     # Aligned at the left, unlike broadcasting: a list with one entry a sample means just that.
     sizes = zip(tensor.shape, shape, strict=False)
     if tensor.ndim > len(shape) or any(size not in (1, full) for size, full in sizes):
