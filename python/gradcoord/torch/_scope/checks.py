@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from gradcoord import ArgumentError
-from gradcoord.torch._internals.tensors import is_dtensor
+from gradcoord.torch.losses._checks import INTEGER, check_tensor
 
 _ROLE_BYTES = 100  # It is part of a round's tag.
 
@@ -19,13 +19,9 @@ def check_role(role: object) -> str:
     return role
 
 
-def check_tensor(name: str, tensor: object) -> None:
-    if not isinstance(tensor, Tensor):
-        raise ArgumentError(f"`{name}` is a {type(tensor).__name__}; it must be a tensor")
-    if is_dtensor(tensor):
-        raise ArgumentError(f"`{name}` is a DTensor; pass its `to_local()`")
-    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:
-        raise ArgumentError(f"`{name}` is sparse, nested or has no data; it must be dense")
+def check_rows(name: str, tensor: Tensor) -> None:
+    if check_tensor(name, tensor).is_meta:
+        raise ArgumentError(f"`{name}` is on the meta device; it must have data")
     if tensor.dim() == 0:
         raise ArgumentError(f"`{name}` is a scalar; it must have a dimension to split")
 
@@ -46,9 +42,7 @@ def check_counts(counts: Sequence[int] | Tensor, members: int, rows: int) -> Ten
         raise ArgumentError(
             f"`counts` has shape {list(table.shape)}, but the process group has {members} ranks"
         )
-    if table.is_floating_point() or table.is_complex() or table.dtype == torch.bool:
-        raise ArgumentError(f"`counts` is {table.dtype}; it must hold whole numbers")
-    table = table.to(torch.int64)
+    table = check_tensor("counts", table, INTEGER).long()
     wrong = table[(table < 0) | (table > rows)]
     if len(wrong):
         raise ArgumentError(f"`counts` holds {int(wrong[0])}, but `rows` has {rows} rows")

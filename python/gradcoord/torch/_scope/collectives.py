@@ -1,15 +1,14 @@
 """The tensor traffic of a scope's collectives, each with its adjoint. Rows are dimension 0."""
 
-import dataclasses
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 
-@dataclasses.dataclass(frozen=True)
-class Gather:
+class Gather(NamedTuple):
     """Concatenates the members' rows. The adjoint sums, and gives each member its own rows."""
 
     process_group: dist.ProcessGroup | None  # None in a process that has none.
@@ -17,16 +16,14 @@ class Gather:
     rows: Sequence[int]
 
     def forward(self, shard: Tensor) -> Tensor:
-        whole_shape = (sum(self.rows), *shard.shape[1:])
         if len(self.rows) == 1:
             return shard.clone()
-        if 0 in whole_shape:
-            return shard.new_empty(whole_shape)
         # The engines gather equal pieces only.
         slots = max(self.rows)
         padded = shard.new_empty((slots * len(self.rows), *shard.shape[1:]))
-        dist.all_gather_into_tensor(padded, _padded([shard], slots), group=self.process_group)
-        if len(padded) == whole_shape[0]:
+        if padded.numel() > 0:
+            dist.all_gather_into_tensor(padded, _padded([shard], slots), group=self.process_group)
+        if min(self.rows) == slots:
             return padded
         pieces = zip(torch.split(padded, slots), self.rows, strict=True)
         return torch.cat([piece[:rows] for piece, rows in pieces])
@@ -43,8 +40,7 @@ class Gather:
         return own[: self.rows[self.rank]]
 
 
-@dataclasses.dataclass(frozen=True)
-class AllToAll:
+class AllToAll(NamedTuple):
     """Sends each member a run of rows. The adjoint sends them back."""
 
     process_group: dist.ProcessGroup | None

@@ -6,7 +6,7 @@ rank, whatever else their graphs hold. The loss takes the token of the last reco
 """
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -14,11 +14,24 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.autograd.graph import Node
 
-from gradcoord import ScopeRecord
+from gradcoord import ArgumentError, Group, ScopeRecord
 from gradcoord.torch._internals.autograd import is_custom
+from gradcoord.torch._scope.collectives import AllToAll, Gather
+from gradcoord.torch._scope.stages import guarding_stages, in_stage
 
-# Takes the output's gradient, or None if this rank has none, and gives the input's.
-Backward = Callable[[Tensor | None], Tensor | None]
+
+@dataclasses.dataclass
+class Record:
+    """One collective. Its node holds it, so it holds nothing that would keep the graph alive."""
+
+    group: Group
+    index: int
+    kind: str
+    role: str
+    needed: bool | None = None  # By any rank's loss. Known once that is completed.
+
+    def __str__(self) -> str:
+        return f"record {self.index} ({self.kind} in '{self.role}')"
 
 
 class _Collective(torch.autograd.Function):
@@ -27,18 +40,41 @@ class _Collective(torch.autograd.Function):
         ctx: Any,  # noqa: ANN401
         source: Tensor,
         token: Tensor,
-        run: Callable[[Tensor], Tensor],
-        back: Backward,
+        record: Record,
+        traffic: Gather | AllToAll,
     ) -> tuple[Tensor, Tensor]:
         ctx.set_materialize_grads(False)
-        ctx.back = back
-        return run(source), token.new_empty(0)
+        output = traffic.forward(source)
+        ctx.record, ctx.traffic = record, traffic
+        ctx.zero = output.new_zeros(()).expand(output.shape)  # For a rank with no gradient.
+        return output, token.new_empty(0)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor | None, _: None) -> tuple[Tensor | None, ...]:  # noqa: ANN401
-        result = ctx.back(gradient)
+        record, result = ctx.record, None
+        # Guarded here too, since backward may run after the scope's block.
+        with guarding_stages(record.group):
+            _check_completed(record, gradient)
+            if record.needed:
+                with in_stage("collective"):
+                    record.group.barrier(tag=f"scope: backward of {record}")
+                    result = ctx.traffic.backward(ctx.zero if gradient is None else gradient)
         return result if ctx.needs_input_grad[0] else None, None, None, None
+
+
+@in_stage("objective")
+def _check_completed(record: Record, gradient: Tensor | None) -> None:
+    if record.needed is None:
+        raise ArgumentError(
+            f"backward reached {record}, but the scope's loss was not completed. "
+            "Backpropagate what `scope.complete` returns"
+        )
+    if gradient is not None and not record.needed:
+        raise ArgumentError(
+            f"backward reached {record}, on which no rank's completed loss depends. "
+            "Add every auxiliary term before `scope.complete`"
+        )
 
 
 class _Attach(torch.autograd.Function):
@@ -54,112 +90,85 @@ class _Attach(torch.autograd.Function):
         return gradient, None
 
 
-@dataclasses.dataclass
-class _Record:
-    kind: str
-    role: str
-    token: Tensor | None = None  # None if no rank's input has a derivative.
-
-    @property
-    def node(self) -> Node | None:
-        return None if self.token is None else self.token.grad_fn
-
-    @property
-    def source(self) -> Node | None:
-        """The node that made the record's input on this rank."""
-        return None if self.node is None else self.node.next_functions[0][0]
-
-
 class Graph:
-    """The records of one forward pass."""
+    """The records of one forward pass. It keeps the autograd graph alive."""
 
     def __init__(self) -> None:
-        self._records: list[_Record] = []
-        self._token: Tensor | None = None
-        self._upstream: dict[Node, int] = {}  # The nearest records behind a node, as bits.
+        self.records: list[Record] = []
+        self._tokens: dict[int, Tensor] = {}  # Of the records that have a derivative.
 
-    def __len__(self) -> int:
-        return len(self._records)
-
-    def add_constant(self, kind: str, role: str) -> None:
-        self._records.append(_Record(kind, role))
-
-    def add(
-        self, kind: str, role: str, source: Tensor, run: Callable[[Tensor], Tensor], back: Backward
+    def run(
+        self, record: Record, source: Tensor, traffic: Gather | AllToAll, differentiable: bool
     ) -> Tensor:
-        """Returns `run(source)`, which has a derivative even if this rank's `source` has none."""
-        if self._token is None:
-            self._token = torch.empty(0, device=source.device, requires_grad=True)
-        outputs: tuple[Tensor, Tensor] = _Collective.apply(source, self._token, run, back)
-        output, self._token = outputs
-        self._records.append(_Record(kind, role, self._token))
+        """The output may have a derivative even if this rank's `source` has none."""
+        if differentiable and (source.is_floating_point() or source.is_complex()):
+            token = next(reversed(self._tokens.values())) if self._tokens else _new_token(source)
+            output: Tensor
+            output, self._tokens[record.index] = _Collective.apply(source, token, record, traffic)
+        else:
+            output = traffic.forward(source.detach())
+        self.records.append(record)
         return output
 
-    def claims(self, loss: Tensor) -> list[ScopeRecord]:
-        """What `loss` and each record depend on, on this rank. Tokens do not count."""
-        self._upstream = {
-            record.node: 1 << index
-            for index, record in enumerate(self._records)
-            if record.node is not None
-        }
-        used = self._behind(loss.grad_fn)
-        return [
+    def complete(self, loss: Tensor, group: Group, tag: str) -> Tensor:
+        """One round. Returns `loss`, whose backward reaches each record that any rank needs."""
+        nodes = {index: node for index, token in self._tokens.items() if (node := token.grad_fn)}
+        # What made each record's input on this rank. Tokens do not count.
+        sources = {index: node.next_functions[0][0] for index, node in nodes.items()}
+        known = {node: 1 << index for index, node in nodes.items()}
+        used = _behind(loss.grad_fn, known)
+        claims = [
             ScopeRecord(
-                record.kind,
-                record.role,
-                bool(used >> index & 1),
-                _bits(self._behind(record.source)),
+                each.kind, each.role, bool(used >> i & 1), _bits(_behind(sources.get(i), known))
             )
-            for index, record in enumerate(self._records)
+            for i, each in enumerate(self.records)
         ]
+        needed = group.agree_scope(claims, tag)
+        for record in self.records:
+            record.needed = needed[record.index]
 
-    def attach(self, loss: Tensor, needed: Sequence[bool]) -> Tensor:
-        """Returns `loss`, with a backward that reaches every record that is needed."""
-        if any(needed):
-            last = max(index for index, flag in enumerate(needed) if flag)
-            self._silence(self._records[i].source for i in range(last) if not needed[i])
-            token = self._records[last].token
-        else:  # A rank whose loss is a constant can still call backward, as the others do.
-            token = torch.empty(0, device=loss.device, requires_grad=True)
-        attached: Tensor = _Attach.apply(loss, token)
+        last = max((index for index in nodes if needed[index]), default=-1)
+        _silence((sources[i] for i in nodes if i < last and not needed[i]), set(nodes.values()))
+        # A rank whose loss is a constant can still call backward, as the others do.
+        attached: Tensor = _Attach.apply(loss, _new_token(loss) if last < 0 else self._tokens[last])
         return attached
 
-    def release(self) -> None:
-        """Lets go of the autograd graph, which then lives only as long as the caller's tensors."""
-        self._records, self._token, self._upstream = [], None, {}
 
-    def _behind(self, root: Node | None) -> int:
-        if root is None:
-            return 0
-        upstream = self._upstream
-        # Not recursive: a graph is deeper than Python's stack.
-        stack: list[tuple[Node, list[Node] | None]] = [(root, None)]
-        while stack:
-            node, sources = stack.pop()
-            if sources is not None:
-                bits = 0
-                for source in sources:
-                    bits |= upstream[source]
-                upstream[node] = bits
-            elif node not in upstream:
-                sources = _sources(node)
-                stack.append((node, sources))
-                stack.extend((source, None) for source in sources if source not in upstream)
-        return upstream[root]
+def _new_token(like: Tensor) -> Tensor:
+    return torch.empty(0, device=like.device, requires_grad=True)
 
-    def _silence(self, roots: Iterable[Node | None]) -> None:
-        # The chain also passes records that nobody needs, so backward visits what is behind them,
-        # with no gradient. torch's own nodes pass on none. A custom Function or a compiled region
-        # is given zeros instead, from which unused parameters would get a gradient, or a NaN.
-        seen = {record.node for record in self._records}
-        stack = [root for root in roots if root is not None]
-        while stack:
-            node = stack.pop()
-            if node not in seen:
-                seen.add(node)
-                stack.extend(_sources(node))
-                if is_custom(node):
-                    node.register_hook(_nothing_from_nothing)
+
+def _behind(root: Node | None, known: dict[Node, int]) -> int:
+    """The nearest records behind a node, as bits. It adds each node that it passes to `known`."""
+    if root is None:
+        return 0
+    # Not recursive: a graph is deeper than Python's stack.
+    stack: list[tuple[Node, list[Node] | None]] = [(root, None)]
+    while stack:
+        node, sources = stack.pop()
+        if sources is not None:
+            known[node] = 0
+            for source in sources:
+                known[node] |= known[source]
+        elif node not in known:
+            sources = _sources(node)
+            stack.append((node, sources))
+            stack.extend((source, None) for source in sources if source not in known)
+    return known[root]
+
+
+def _silence(roots: Iterable[Node | None], seen: set[Node]) -> None:
+    # The chain also passes records that nobody needs, so backward visits what is behind them,
+    # with no gradient. torch's own nodes pass on none. A custom Function or a compiled region
+    # is given zeros instead, from which unused parameters would get a gradient, or a NaN.
+    stack = [root for root in roots if root is not None]
+    while stack:
+        node = stack.pop()
+        if node not in seen:
+            seen.add(node)
+            stack.extend(_sources(node))
+            if is_custom(node):
+                node.register_hook(_nothing_from_nothing)
 
 
 def _nothing_from_nothing(

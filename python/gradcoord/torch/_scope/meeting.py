@@ -1,17 +1,18 @@
 """The round that ranks hold before each collective, so that none enters the engine alone."""
 
 import collections
-import dataclasses
 import hashlib
 from typing import NamedTuple, NoReturn
 
+import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from gradcoord import ArgumentError, Group, _native
+from gradcoord.torch._scope.graph import Record
 
 
-@dataclasses.dataclass(frozen=True)
-class Members:
+class Members(NamedTuple):
     """A process group as this rank sees it."""
 
     process_group: dist.ProcessGroup | None  # None in a process that has none.
@@ -35,11 +36,6 @@ class Members:
         return Members(process_group, process_group.rank(), len(ranks), name)
 
 
-class Agreement(NamedTuple):
-    rows: list[int]  # Of each member of the process group, in its order.
-    differentiable: bool  # Whether the input has a derivative on any rank of the scope.
-
-
 class _Claim(NamedTuple):
     members: float
     size: float
@@ -50,16 +46,21 @@ class _Claim(NamedTuple):
 
 
 def meet(
-    group: Group, tag: str, members: Members, form: str, rows: int, differentiable: bool
-) -> Agreement:
-    """Returns once every rank of `group` has come with this tag, and can run the collective.
+    record: Record, members: Members, rows: Tensor, detail: str = ""
+) -> tuple[list[int], bool]:
+    """Returns once every rank of the scope has come to this record, and can run the collective.
 
-    `form` says in words what the members of one process group must have in common.
+    `detail` says what else the members of a process group must share, besides the kind of `rows`.
+    Returns each member's number of rows, and whether they have a derivative on any rank.
     """
+    group, recording = record.group, torch.is_grad_enabled()
+    tag = f"scope: {record}" if recording else f"scope: {record}, under no_grad"
+    form = f"{rows.dtype} rows of shape {list(rows.shape[1:])} on {rows.device.type}{detail}"
+    differentiable = recording and rows.requires_grad
     own = _Claim(
-        _digest(members.name), members.size, members.rank, _digest(form), rows, differentiable
+        _digest(members.name), members.size, members.rank, _digest(form), len(rows), differentiable
     )
-    claims = [_Claim(*each) for each in group.all_gather([float(x) for x in own], tag=tag)]
+    claims = [_Claim(*each) for each in group.all_gather(map(float, own), tag=tag)]
     parties: dict[float, list[_Claim]] = collections.defaultdict(list)
     for claim in claims:
         parties[claim.members].append(claim)
@@ -72,7 +73,7 @@ def meet(
         if members.rank in _native.at_fault([repr(claim.form) for claim in party]):
             raise ArgumentError(f"it has {form}, unlike other ranks of its process group")
         group.barrier(tag=tag)  # Fails, since the odd ranks abort it.
-    return Agreement([int(claim.rows) for claim in party], any(c.differentiable for c in claims))
+    return [int(claim.rows) for claim in party], any(claim.differentiable for claim in claims)
 
 
 def _is_whole(party: list[_Claim]) -> bool:

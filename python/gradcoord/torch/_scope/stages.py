@@ -23,44 +23,36 @@ class ScopeError(ArgumentError):
     stage: Stage
 
 
-class Stages:
-    """Marks exceptions with the stage that they left, and tells that to the other ranks."""
+@contextlib.contextmanager
+def in_stage(stage: Stage) -> Iterator[None]:
+    """Marks an exception with the stage that it left."""
+    try:
+        yield
+    except Exception as error:
+        vars(error).setdefault(_MARK, stage)  # The innermost stage holds.
+        raise
 
-    def __init__(self, group: Group) -> None:
-        self.group = group
 
-    @contextlib.contextmanager
-    def stage(self, stage: Stage) -> Iterator[None]:
-        try:
+@contextlib.contextmanager
+def guarding_stages(group: Group) -> Iterator[None]:
+    """A guard that tells the other ranks an exception's stage, and raises a ScopeError."""
+    try:
+        with guarded(group, _reason):
             yield
-        except Exception as error:
-            vars(error).setdefault(_MARK, stage)  # The innermost stage holds.
-            raise
-
-    @contextlib.contextmanager
-    def guard(self) -> Iterator[None]:
-        try:
-            with guarded(self.group, _reason):
-                yield
-        except ArgumentError as error:
-            message = str(error)
-            if not isinstance(error, ScopeError) and (found := _REASON.search(message)):
-                stage = found[1] or "model"
-                told = f"{message[: found.start()]}: the {stage} raised {message[found.end() :]}"
-                _make_scope_error(error, stage, told)
-            raise
-
-
-def blame_objective(error: ArgumentError) -> None:
-    """For a round that every rank knows to be the objective's."""
-    _make_scope_error(error, "objective", f"the objective is wrong: {error}")
+    except ArgumentError as error:
+        message = str(error)
+        if not isinstance(error, ScopeError) and (found := _REASON.search(message)):
+            stage = found[1] or "model"
+            told = f"{message[: found.start()]}: the {stage} raised {message[found.end() :]}"
+            make_scope_error(error, stage, told)
+        raise
 
 
 def _reason(error: Exception) -> str:
     return f"the {vars(error).pop(_MARK, 'model')} raised {kind_and_text(error)}"
 
 
-def _make_scope_error(error: ArgumentError, stage: str, message: str) -> None:
+def make_scope_error(error: ArgumentError, stage: str, message: str) -> None:
     # In place: a guard further out knows by the object that this rank's call has been spent.
     error.__class__ = ScopeError
     error.args = (message,)
