@@ -74,17 +74,24 @@ def shard_of(
     )
 
 
+def is_unsettled(name: str, parameter: torch.Tensor) -> bool:
+    """Whether `parameter.grad`, which must exist, has other placements than the parameter."""
+    gradient = parameter.grad
+    if not is_dtensor(parameter):
+        if not is_dtensor(gradient):
+            return False
+    elif is_dtensor(gradient) and gradient.device_mesh == parameter.device_mesh:
+        return bool(gradient.placements != parameter.placements)
+    raise gradcoord.LayoutError(f'the gradient of "{name}" is not on its parameter\'s mesh')
+
+
 def settle_gradient(name: str, parameter: torch.Tensor) -> torch.Tensor | None:
     """Gives `parameter.grad` the parameter's placements, and returns it.
 
     A Partial gradient is reduced, which is a collective on its mesh.
     """
     gradient = parameter.grad
-    if not is_dtensor(gradient):
-        return gradient
-    if not is_dtensor(parameter) or gradient.device_mesh != parameter.device_mesh:
-        raise gradcoord.LayoutError(f'the gradient of "{name}" is not on its parameter\'s mesh')
-    if gradient.placements != parameter.placements:
+    if is_dtensor(gradient) and is_unsettled(name, parameter) and is_dtensor(parameter):
         with torch.no_grad():
             parameter.grad = gradient.redistribute(placements=parameter.placements)
     return parameter.grad
@@ -103,16 +110,13 @@ def gradient_buffer(name: str, parameter: torch.Tensor) -> Buffer | None:
 
     It settles the gradient first, so the ranks of a mesh must call it in the same order.
     """
-    gradient = parameter.grad
+    gradient = settle_gradient(name, parameter)
     if gradient is None:
         return None
-    if type(gradient) is not torch.Tensor:
-        gradient = settle_gradient(name, parameter)
-        assert gradient is not None
     local = local_tensor(gradient)
     if local.layout is not torch.strided:
         return _sparse_buffer(name, parameter, local)
-    if not local.is_neg() and (local.is_contiguous() or _is_dense(local)):
+    if not local.is_neg() and is_dense(local):
         return Buffer(local)
     copy = local.clone(memory_format=torch.contiguous_format)
     if 0 not in local.stride():
@@ -122,8 +126,10 @@ def gradient_buffer(name: str, parameter: torch.Tensor) -> Buffer | None:
     return Buffer(local_tensor(parameter.grad))
 
 
-def _is_dense(tensor: torch.Tensor) -> bool:
+def is_dense(tensor: torch.Tensor) -> bool:
     """Whether the elements fill their memory, in any order."""
+    if tensor.is_contiguous():
+        return True
     expected = 1
     for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
         if size != 1 and stride != expected:

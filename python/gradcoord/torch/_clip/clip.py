@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 import gradcoord
-from gradcoord.torch._clip.meshes import clip_over_meshes, is_distributed
-from gradcoord.torch._clip.scaling import PLAIN, Request, conclude, is_readable, readable
+from gradcoord.torch._clip.meshes import clip_over_meshes, counts
+from gradcoord.torch._clip.scaling import PLAIN, Request, as_tensor, conclude, is_readable, readable
+from gradcoord.torch._internals.groups import is_capturing
 from gradcoord.torch._internals.tensors import is_dtensor
 from gradcoord.torch._ranks.guards import complete_collectives
 from gradcoord.torch._ranks.waits import is_watching, refuse_cut_short
@@ -33,17 +34,14 @@ def clip_grad_norm_(
     differ, and plain tensors among them count as replicated. For a norm across pipeline stages or
     hand-placed experts, use a `Stepper`.
     """
-    if isinstance(parameters, Tensor):
-        listed = [parameters]
-    else:
-        listed = list(parameters)
-        if not listed and isinstance(parameters, types.GeneratorType):
-            warnings.warn(
-                "`parameters` is an empty generator, no gradient clipping will occur.", stacklevel=2
-            )
+    listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    if not listed and isinstance(parameters, types.GeneratorType):
+        warnings.warn(
+            "`parameters` is an empty generator, no gradient clipping will occur.", stacklevel=2
+        )
     with torch.no_grad():
         if not PLAIN.issuperset(map(type, listed)):
-            if any(map(is_distributed, listed)):
+            if any(is_dtensor(each) and counts(each) for each in listed):
                 return clip_over_meshes(listed, max_norm, norm_type, error_if_nonfinite)
             # Any DTensors are frozen, or on meshes that this rank is not in.
             listed = [each for each in listed if not is_dtensor(each)]
@@ -63,9 +61,7 @@ def clip_grad_norm_(
 
 def _clip_exactly(gradients: list[Tensor], request: Request) -> Tensor | None:
     """Returns None, having changed nothing, if the kernels cannot read these gradients."""
-    # A CUDA graph cannot hold a wait for the norm.
-    uses_cuda = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
-    if uses_cuda and torch.cuda.is_current_stream_capturing():
+    if is_capturing():
         return None
     dtypes = {gradient.dtype for gradient in gradients}
     written = request.lets_kernels_write(dtypes)
@@ -80,4 +76,4 @@ def _clip_exactly(gradients: list[Tensor], request: Request) -> Tensor | None:
             return None
         written = False
         result = gradcoord.clip([readable(each) for each in gradients], request.limit, write=False)
-    return conclude(gradients, request, result, written, dtypes, gradients[0].device)
+    return as_tensor(conclude(gradients, request, result, written), dtypes, gradients[0].device)

@@ -1,12 +1,11 @@
-"""The layouts that `clip_grad_norm_` has declared, and how ranks agree on which one to use.
+"""What a rank brings to a `clip_grad_norm_` of DTensors, and how ranks agree on its layout.
 
 While the parameters stay the same a call is one step, on the last call's layout. A rank that cannot
 take that step sends a NaN in a shard kept for the purpose. No rank then writes anything, and all go
-on to compare what they hold. Everything kept here changes alike on all ranks.
+on to compare what they hold. All that `Layouts` keeps changes alike on all ranks.
 """
 
 import collections
-import functools
 import math
 import zlib
 from collections.abc import Sequence
@@ -16,11 +15,9 @@ import torch
 from torch import Tensor
 
 import gradcoord
-from gradcoord.torch._internals.tensors import distribution, is_dtensor
-from gradcoord.torch._placements import shard_of
-
-# Parameters by their place in the caller's list.
-Parameters = dict[int, Tensor]
+from gradcoord.torch._clip.scaling import Request, is_readable, readable
+from gradcoord.torch._internals.tensors import distribution, is_dtensor, local_tensor
+from gradcoord.torch._placements import is_unsettled, shard_of
 
 _VETO = "veto"
 _TAG = "clip_grad_norm_"
@@ -28,146 +25,132 @@ _LAYOUTS_KEPT = 16
 _VALUES_A_ROUND = 4096
 
 
-@functools.cache
-def name_of(index: int) -> str:
-    return f"parameters[{index}]"
+class Gradients:
+    """This rank's gradients in one call, and the buffers through which the kernels read them."""
 
+    def __init__(self, parameters: dict[str, Tensor], request: Request) -> None:
+        self.parameters = parameters
+        # Everything on which the shards depend.
+        self.description = [
+            (name, distribution(each) if is_dtensor(each) else each.shape)
+            for name, each in parameters.items()
+        ]
+        whole = {name: grad for name, each in parameters.items() if (grad := each.grad) is not None}
+        self.distributed = any(map(is_dtensor, whole.values()))
+        self.unsettled = [name for name in whole if is_unsettled(name, parameters[name])]
+        self.local = {name: local_tensor(each) for name, each in whole.items()}
+        self.dtypes = {each.dtype for each in (self.local or parameters).values()}
+        self.device = local_tensor(next(iter((self.local or parameters).values()))).device
+        self.exact = all(map(is_readable, self.local.values()))  # The kernels can read them all.
+        self.limit = request.limit
+        self.write = request.lets_kernels_write(self.dtypes)
+        self.buffers: dict[str, Tensor] = {}
+        addresses = set()
+        for name, local in self.local.items() if self.exact and not self.unsettled else ():
+            buffer = readable(local if local.layout is torch.strided else local.to_dense())
+            address = buffer.data_ptr()
+            if address in addresses and buffer.numel() > 0:
+                # A parameter that is listed twice counts twice, as in torch.
+                buffer = buffer.clone()
+            addresses.add(address)
+            self.write &= buffer is local
+            self.buffers[name] = buffer
 
-class Facts(NamedTuple):
-    """About one rank's gradients, or about all ranks'."""
-
-    present: bool  # There is one.
-    distributed: bool  # One is a DTensor.
-    exact: bool  # The kernels can read them all.
+    def placements(self, name: str) -> str:
+        gradient = self.parameters[name].grad
+        return str(gradient.placements) if is_dtensor(gradient) else "missing"
 
 
 class _Declared(NamedTuple):
-    number: int
-    description: list[object]
+    description: Sequence[object]
     layout: gradcoord.Layout
 
 
 class Layouts:
+    last: _Declared  # From the first `agree` on.
+
     def __init__(self, job: gradcoord.Job, ranks: tuple[int, ...]) -> None:
         self.job = job
         self.epoch = job.epoch
         self._ranks = ranks
-        self._declarations = 0
         self._kept: collections.deque[_Declared] = collections.deque(maxlen=_LAYOUTS_KEPT)
-        self._last: _Declared | None = None
         self._steady = False
 
-    def step_as_before(
-        self,
-        parameters: Parameters,
-        buffers: dict[str, Tensor],
-        limit: float | None,
-        write: bool,
-        ready: bool,
-    ) -> gradcoord.StepResult | None:
+    def step_as_before(self, gradients: Gradients) -> gradcoord.StepResult | None:
         """Returns None on all ranks, with nothing written, if they must `agree` first."""
-        if self._last is None or not self._steady:
+        if not self._steady:
             return None
-        if not ready or _describe(parameters) != self._last.description:
+        buffers = gradients.buffers
+        is_ready = gradients.distributed and gradients.exact and not gradients.unsettled
+        if not is_ready or gradients.description != self.last.description:
             buffers = {_VETO: torch.full((1,), math.nan, dtype=torch.float32, device="cpu")}
-        try:
-            result = self._step(buffers, limit, write)
-        except gradcoord.LayoutError:
-            # The coordinator has dropped it for newer ones.
-            self._kept.clear()
-            return None
+        result = self.step(gradients, buffers)
         # A veto looks like a gradient's own NaN, so that is measured again too.
         return result if result.finite else None
 
-    def agree(self, parameters: Parameters, unsettled: list[int], facts: Facts) -> Facts:
-        """Chooses or declares the layout, and checks that all will reduce the same gradients."""
-        description = _describe(parameters)
-        found = next((each for each in self._kept if each.description == description), None)
-        reductions = {index: _digest(parameters[index]) for index in unsettled}
-        row = [
-            -1 if found is None else found.number,
-            zlib.crc32(repr(reductions).encode()) + 1 if reductions else 0,
-            *facts,
-        ]
-        rows = self.job.all_gather([float(value) for value in row], _TAG)
-        numbers, digests, present, distributed, exact = zip(*rows, strict=True)
-        before, self._steady = self._last, False
-        self._last = found if found and len(set(numbers)) == 1 else self._declare(parameters)
-        if len(set(digests)) > 1:
-            self._refuse_reductions(parameters, reductions)
-        # A step that is bound to be vetoed would only add a round.
-        alternating = self._last is found and found is not before
-        self._steady = all(exact) and all(distributed) and not any(digests) and not alternating
-        return Facts(any(present), any(distributed), all(exact))
+    def agree(self, gradients: Gradients) -> tuple[bool, bool, bool]:
+        """Chooses or declares the layout, and checks that all will reduce the same gradients.
 
-    def step(
-        self, parameters: Parameters, buffers: dict[str, Tensor], limit: float | None, write: bool
-    ) -> gradcoord.StepResult:
+        Returns whether any rank has a gradient, whether any has a DTensor's, and whether the
+        kernels can read those of all.
+        """
+        kept = [each.description for each in self._kept]
+        place = kept.index(gradients.description) if gradients.description in kept else -1
+        reductions = {name: _digest(gradients.placements(name)) for name in gradients.unsettled}
+        row = [place, _digest(repr(reductions)) if reductions else 0]
+        row += [len(gradients.local), gradients.distributed, gradients.exact]
+        rows = self.job.all_gather(row, _TAG)
+        places, digests, present, distributed, exact = zip(*rows, strict=True)
+        self._steady = alternating = False
+        if place >= 0 and len(set(places)) == 1:
+            alternating, self.last = self.last is not self._kept[place], self._kept[place]
+        else:
+            self._declare(gradients)
+        if len(set(digests)) > 1:
+            self._refuse_reductions(gradients, reductions)
+        # A step that is bound to be vetoed would only add a round.
+        self._steady = all(exact) and all(distributed) and not any(digests) and not alternating
+        return any(present), any(distributed), all(exact)
+
+    def step(self, gradients: Gradients, buffers: dict[str, Tensor]) -> gradcoord.StepResult:
         """A step on the agreed layout."""
         try:
-            return self._step(buffers, limit, write)
-        except gradcoord.LayoutError:
+            return self.last.layout.clip(buffers, gradients.limit, write=gradients.write)
+        except gradcoord.LayoutError:  # The coordinator has dropped it for newer ones.
             self._kept.clear()
-        self._last = self._declare(parameters)
-        return self._step(buffers, limit, write)
-
-    def replicas(self) -> dict[str, int]:
-        assert self._last is not None
-        return {shard.name: shard.replicas for shard in self._last.layout.shards}
+        self._declare(gradients)
+        return self.last.layout.clip(buffers, gradients.limit, write=gradients.write)
 
     def largest(self, values: Sequence[float], tag: str) -> list[float]:
         """The ranks' maximum of each value, however many there are."""
-        starts = range(0, len(values), _VALUES_A_ROUND)
-        parts = ([float(each) for each in values[i : i + _VALUES_A_ROUND]] for i in starts)
+        parts = (values[i : i + _VALUES_A_ROUND] for i in range(0, len(values), _VALUES_A_ROUND))
         return [value for part in parts for value in self.job.all_reduce(part, "max", tag)]
 
-    def _step(
-        self, buffers: dict[str, Tensor], limit: float | None, write: bool
-    ) -> gradcoord.StepResult:
-        assert self._last is not None
-        if limit is None:
-            return self._last.layout.measure(buffers)
-        return self._last.layout.clip(buffers, limit, write=write)
-
-    def _declare(self, parameters: Parameters) -> _Declared:
+    def _declare(self, gradients: Gradients) -> None:
         size = len(self._ranks)
         try:
-            shards = [shard_of(name_of(i), each, self._ranks) for i, each in parameters.items()]
+            shards = [shard_of(name, p, self._ranks) for name, p in gradients.parameters.items()]
         except Exception as error:
             self.job.refuse_layout(str(error))
         veto = gradcoord.Shard(_VETO, (size,), shard_rank=self.job.rank, shard_world=size)
-        layout = self.job.declare([*shards, veto])
-        self._declarations += 1
-        self._kept.appendleft(_Declared(self._declarations, _describe(parameters), layout))
-        return self._kept[0]
+        self.last = _Declared(gradients.description, self.job.declare([*shards, veto]))
+        self._kept.appendleft(self.last)
 
-    def _refuse_reductions(self, parameters: Parameters, reductions: dict[int, int]) -> None:
+    def _refuse_reductions(self, gradients: Gradients, reductions: dict[str, int]) -> None:
         # Reducing is a collective on the engine, which would hang or mix up gradients.
-        own = [reductions.get(index, 0) for index in parameters]
-        highest = self.largest(own, _TAG)
-        for (index, parameter), mine, other in zip(parameters.items(), own, highest, strict=True):
-            if mine != other:
-                gradient = parameter.grad
-                held = gradient.placements if is_dtensor(gradient) else "missing"
+        highest = self.largest([reductions.get(name, 0) for name in gradients.parameters], _TAG)
+        for name, other in zip(gradients.parameters, highest, strict=True):
+            if reductions.get(name, 0) != other:
                 self.job.abort(
-                    f"the gradient of {name_of(index)} is {held} on this rank, but on another it "
-                    "has placements that need a reduction. Every rank must run its backward"
+                    f"the gradient of {name} is {gradients.placements(name)} on this rank, but on "
+                    "another it has placements that need a reduction. Every rank must run its "
+                    "backward"
                 )
         self.job.barrier(_TAG)
 
 
-def _describe(parameters: Parameters) -> list[object]:
-    """Everything on which the shards depend."""
-    return [
-        (index, distribution(each) if is_dtensor(each) else each.shape)
-        for index, each in parameters.items()
-    ]
-
-
-def _digest(parameter: Tensor) -> int:
-    gradient = parameter.grad
-    assert is_dtensor(gradient)
-    return zlib.crc32(repr(gradient.placements).encode()) + 1
+def _digest(text: str) -> int:
+    return zlib.crc32(text.encode()) + 1
 
 
 _by_ranks: dict[tuple[int, ...], Layouts] = {}

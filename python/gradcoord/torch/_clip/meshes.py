@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 import torch
@@ -12,9 +13,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 import gradcoord
-from gradcoord.torch._clip.layouts import Facts, Layouts, Parameters, layouts_of, name_of
-from gradcoord.torch._clip.scaling import Request, conclude, is_readable, readable
-from gradcoord.torch._internals.tensors import is_dtensor, local_tensor
+from gradcoord._errors import kind_and_text
+from gradcoord.torch._clip.layouts import Gradients, Layouts, layouts_of
+from gradcoord.torch._clip.scaling import Request, as_tensor, conclude
+from gradcoord.torch._internals.tensors import is_dtensor
 from gradcoord.torch._placements import settle_gradient
 from gradcoord.torch._ranks.jobs import job_over
 from gradcoord.torch._ranks.waits import refuse_cut_short
@@ -26,15 +28,16 @@ if TYPE_CHECKING:
 _PASSING = (gradcoord.ArgumentError, gradcoord.LayoutError, gradcoord.ReplicaError)
 
 
-def is_distributed(parameter: Tensor) -> bool:
-    # Asks the parameter, since a rank must take part even if it has no gradient.
-    return is_dtensor(parameter) and _counts(parameter)
-
-
-def _counts(parameter: Tensor) -> bool:
+def counts(parameter: Tensor) -> bool:
+    """Asks the parameter, since a rank must take part even if it has no gradient."""
     if is_dtensor(parameter) and parameter.device_mesh.get_coordinate() is None:
         return False
     return parameter.requires_grad or parameter.grad is not None
+
+
+@functools.cache
+def _name(index: int) -> str:
+    return f"parameters[{index}]"
 
 
 def clip_over_meshes(
@@ -42,7 +45,7 @@ def clip_over_meshes(
 ) -> Tensor:
     from torch.distributed.tensor import DTensor, Replicate
 
-    parameters = {index: each for index, each in enumerate(listed) if _counts(each)}
+    parameters = {_name(index): each for index, each in enumerate(listed) if counts(each)}
     # A mesh is slow to hash, and most parameters share one object.
     by_id = {id(p.device_mesh): p.device_mesh for p in parameters.values() if is_dtensor(p)}
     meshes = tuple(dict.fromkeys(by_id.values()))
@@ -110,78 +113,30 @@ def _explain(error: gradcoord.Error, ranks: tuple[int, ...]) -> None:
         )
 
 
-class _Gradients:
-    """This rank's gradients, and the buffers through which the kernels read them."""
-
-    def __init__(self, parameters: Parameters) -> None:
-        whole = {i: grad for i, each in parameters.items() if (grad := each.grad) is not None}
-        self.distributed = any(map(is_dtensor, whole.values()))
-        self.unsettled = [i for i, each in whole.items() if _is_unsettled(i, parameters, each)]
-        self.local = {i: local_tensor(each) for i, each in whole.items()}
-        self.dtypes = {each.dtype for each in (self.local or parameters).values()}
-        self.device = local_tensor(next(iter((self.local or parameters).values()))).device
-        self.exact = all(map(is_readable, self.local.values()))
-        self.buffers: dict[str, Tensor] = {}
-        self.copied = False
-        if self.exact and not self.unsettled:
-            self._make_buffers()
-
-    def _make_buffers(self) -> None:
-        addresses = set()
-        for index, local in self.local.items():
-            buffer = readable(local if local.layout is torch.strided else local.to_dense())
-            address = buffer.data_ptr()
-            if address in addresses and buffer.numel() > 0:
-                # A parameter that is listed twice counts twice, as in torch.
-                buffer = buffer.clone()
-            addresses.add(address)
-            self.copied |= buffer is not local
-            self.buffers[name_of(index)] = buffer
-
-    def written_for(self, request: Request) -> bool:
-        return self.exact and not self.copied and request.lets_kernels_write(self.dtypes)
-
-
-def _is_unsettled(index: int, parameters: Parameters, gradient: Tensor) -> bool:
-    parameter = parameters[index]
-    if not is_dtensor(parameter):
-        if not is_dtensor(gradient):
-            return False
-    elif is_dtensor(gradient) and gradient.device_mesh == parameter.device_mesh:
-        return bool(gradient.placements != parameter.placements)
-    raise gradcoord.ArgumentError(f"the gradient of {name_of(index)} is not on its mesh")
-
-
-def _read(job: gradcoord.Job, parameters: Parameters, settle: bool = False) -> _Gradients:
+def _read(
+    job: gradcoord.Job, parameters: dict[str, Tensor], request: Request, settle: Iterable[str] = ()
+) -> Gradients:
     try:
-        if settle:
-            for index, parameter in parameters.items():
-                settle_gradient(name_of(index), parameter)
-        return _Gradients(parameters)
+        for name in settle:
+            settle_gradient(name, parameters[name])
+        return Gradients(parameters, request)
     except Exception as error:
-        job.abort(f"clip_grad_norm_ cannot read its gradients: {type(error).__name__}: {error}")
+        job.abort(f"clip_grad_norm_ cannot read its gradients: {kind_and_text(error)}")
 
 
-def _clip(layouts: Layouts, parameters: Parameters, request: Request) -> tuple[Tensor, bool]:
+def _clip(layouts: Layouts, parameters: dict[str, Tensor], request: Request) -> tuple[Tensor, bool]:
     """Returns the norm, and whether any rank has a DTensor's gradient."""
-    gradients = _read(layouts.job, parameters)
-    ready = gradients.distributed and gradients.exact and not gradients.unsettled
-    written = gradients.written_for(request)
-    result = layouts.step_as_before(parameters, gradients.buffers, request.limit, written, ready)
+    gradients = _read(layouts.job, parameters, request)
+    result = layouts.step_as_before(gradients)
     distributed = True
     if result is None:
-        present = bool(gradients.local)
-        agreed = layouts.agree(
-            parameters, gradients.unsettled, Facts(present, gradients.distributed, gradients.exact)
-        )
-        if not agreed.present:
+        present, distributed, exact = layouts.agree(gradients)
+        if not present:
             return torch.tensor(0.0), False
         if gradients.unsettled:
-            gradients = _read(layouts.job, parameters, settle=True)
-        distributed = agreed.distributed
-        written = agreed.exact and gradients.written_for(request)
-        if agreed.exact:
-            result = layouts.step(parameters, gradients.buffers, request.limit, written)
+            gradients = _read(layouts.job, parameters, request, settle=gradients.unsettled)
+        if exact:
+            result = layouts.step(gradients, gradients.buffers)
 
     # The step has checked the layout and the copies, whatever the norm's order.
     measured: gradcoord.StepResult | float
@@ -190,28 +145,25 @@ def _clip(layouts: Layouts, parameters: Parameters, request: Request) -> tuple[T
     elif result is not None and request.order == math.inf:
         measured = result.maximum
     else:
-        measured = _norm_of_order(layouts, parameters, gradients, request.order)
-    local = list(gradients.local.values())
-    norm = conclude(local, request, measured, written, gradients.dtypes, gradients.device)
-    return norm, distributed
+        measured = _norm_of_order(layouts, gradients, request.order)
+    norm = conclude(list(gradients.local.values()), request, measured, gradients.write)
+    return as_tensor(norm, gradients.dtypes, gradients.device), distributed
 
 
-def _norm_of_order(
-    layouts: Layouts, parameters: Parameters, gradients: _Gradients, order: float
-) -> float:
+def _norm_of_order(layouts: Layouts, gradients: Gradients, order: float) -> float:
     """Combines torch's norms of the shards, in float64."""
     job, tag = layouts.job, f"norm of order {order}"
     try:
-        shards = {i: each for i, each in gradients.local.items() if each.numel() > 0}
+        shards = {name: each for name, each in gradients.local.items() if each.numel() > 0}
         norms = [_shard_norm(each, order).to(gradients.device) for each in shards.values()]
         stacked = torch.stack(norms).cpu() if norms else torch.zeros(0, dtype=torch.float64)
     except Exception as error:
-        job.abort(f"clip_grad_norm_ cannot find a {tag}: {type(error).__name__}: {error}")
-    by_index = dict(zip(shards, stacked.tolist(), strict=True))
+        job.abort(f"clip_grad_norm_ cannot find a {tag}: {kind_and_text(error)}")
+    by_name = dict(zip(shards, stacked.tolist(), strict=True))
 
     if order == 0:
         # As in torch: how many gradients are not all zeros.
-        return sum(layouts.largest([by_index.get(i, 0) != 0 for i in parameters], tag))
+        return sum(layouts.largest([by_name.get(n, 0) != 0 for n in gradients.parameters], tag))
     # Powers are taken relative to the norm that dominates, so that none overflows.
     if order < 0:
         (scale,) = job.all_reduce([stacked.min().item() if norms else math.inf], "min", tag)
@@ -219,10 +171,8 @@ def _norm_of_order(
         (scale,) = job.all_reduce([stacked.max().item() if norms else 0.0], "max", tag)
     if math.isinf(order) or not 0 < scale < math.inf:
         return scale
-    replicas = layouts.replicas()
-    share = math.fsum(
-        (norm / scale) ** order / replicas[name_of(i)] for i, norm in by_index.items()
-    )
+    replicas = {shard.name: shard.replicas for shard in layouts.last.layout.shards}
+    share = math.fsum((norm / scale) ** order / replicas[name] for name, norm in by_name.items())
     (total,) = job.all_reduce([share], "sum", tag)
     return scale * (torch.tensor(total, dtype=torch.float64) ** (1 / order)).item()
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 import gradcoord
+from gradcoord.torch._placements import is_dense
 
 PLAIN = frozenset({Tensor, torch.nn.Parameter})
 
@@ -48,28 +49,23 @@ def is_readable(gradient: Tensor) -> bool:
 
 def _kernels_run_on(gpu: torch.device) -> bool:
     """They do not in a build without CUDA, on an old card, or under ROCm."""
-    if gpu in _runs_on:
-        return _runs_on[gpu]
     try:
-        gradcoord.clip([torch.ones(1, dtype=torch.float32, device=gpu)], None, write=False)
+        if gpu not in _runs_on:
+            gradcoord.clip([torch.ones(1, dtype=torch.float32, device=gpu)], None, write=False)
+        return _runs_on.setdefault(gpu, True)
     except gradcoord.ArgumentError as error:
-        warnings.warn(
-            f"clip_grad_norm_ leaves the gradients on {gpu} to torch, whose norm is not exact: "
-            f"{error}",
-            stacklevel=1,
-        )
+        message = f"clip_grad_norm_ leaves the gradients on {gpu} to torch, whose norm is not exact"
+        warnings.warn(f"{message}: {error}", stacklevel=1)
         if "out of memory" not in str(error):  # That may pass.
             _runs_on[gpu] = False
         return False
-    _runs_on[gpu] = True
-    return True
 
 
 def readable(gradient: Tensor) -> Tensor:
     """Real values without gaps that have the same norm: the gradient itself, if it will do."""
     if gradient.layout is not torch.strided:
         gradient = (gradient.coalesce() if gradient.is_sparse else gradient).values()
-    elif not (gradient.is_contiguous() or _is_channels_last(gradient)):
+    elif not is_dense(gradient):
         if 0 in gradient.stride():
             # Raises torch's error for an expanded tensor before any other gradient has changed.
             gradient.mul_(1)
@@ -79,19 +75,9 @@ def readable(gradient: Tensor) -> Tensor:
     return gradient.resolve_neg() if gradient.is_neg() else gradient
 
 
-def _is_channels_last(tensor: Tensor) -> bool:
-    order = torch.channels_last_3d if tensor.ndim == 5 else torch.channels_last
-    return tensor.is_contiguous(memory_format=order)
-
-
 def conclude(
-    gradients: list[Tensor],
-    request: Request,
-    measured: gradcoord.StepResult | float,
-    written: bool,
-    dtypes: Collection[torch.dtype],
-    device: torch.device,
-) -> Tensor:
+    gradients: list[Tensor], request: Request, measured: gradcoord.StepResult | float, written: bool
+) -> float:
     """Scales the gradients, unless the kernels were told to and did, and returns the norm."""
     norm = measured if isinstance(measured, float) else measured.norm
     if request.error_if_nonfinite and not math.isfinite(norm):
@@ -110,8 +96,7 @@ def conclude(
     elif measured.clipped:
         # Autograd must learn of the write, in case it has saved one of these.
         torch.autograd.graph.increment_version(gradients)
-    # torch.tensor would copy from the host, and so wait for the write pass.
-    return torch.full((), norm, dtype=_dtype_for(norm, dtypes), device=device)
+    return norm
 
 
 def _coefficient(max_norm: float, norm: float) -> float:
@@ -128,10 +113,9 @@ def _scale(gradients: list[Tensor], factor: float) -> None:
             gradient.mul_(factor)
 
 
-def _dtype_for(norm: float, dtypes: Collection[torch.dtype]) -> torch.dtype:
-    """The type that torch would return, or if the norm overflows it, the next that holds it."""
+def as_tensor(norm: float, dtypes: Collection[torch.dtype], device: torch.device) -> Tensor:
+    """In the type that torch would return, or if the norm overflows it, the next that holds it."""
     usual = functools.reduce(torch.promote_types, (dtype.to_real() for dtype in dtypes))
-    for dtype in (usual, torch.float32, torch.float64):
-        if norm <= torch.finfo(dtype).max:
-            return dtype
-    return usual
+    fitting = (t for t in (usual, torch.float32, torch.float64) if norm <= torch.finfo(t).max)
+    # torch.tensor would copy from the host, and so wait for the write pass.
+    return torch.full((), norm, dtype=next(fitting, usual), device=device)

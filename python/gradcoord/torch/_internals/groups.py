@@ -2,9 +2,9 @@
 
 import contextlib
 import datetime
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -19,7 +19,6 @@ _NCCL_CLASSES = ("ProcessGroupNCCL", "ProcessGroupNCCL2", "ProcessGroupNCCLLazy"
 _FORMING = ("__init__", "eager_connect_single_device", "split", "perform_nocolor_split")
 
 
-@functools.cache
 def check() -> None:
     require(
         distributed_c10d,
@@ -50,9 +49,18 @@ def device_for(group: dist.ProcessGroup | None, device: torch.device) -> torch.d
     return bound if bound is not None and bound.type == kind else torch.device(kind)
 
 
+def uses_cuda() -> bool:
+    return bool(torch.cuda.is_initialized())  # type: ignore[no-untyped-call]
+
+
+def is_capturing() -> bool:
+    """Whether a CUDA graph is being captured, which cannot hold a wait for the device."""
+    return uses_cuda() and torch.cuda.is_current_stream_capturing()
+
+
 def streams() -> list[torch.cuda.Stream]:
     """This thread's, on each GPU that the process uses: the current GPU may not be the model's."""
-    if not torch.cuda.is_initialized() or torch.cuda.is_current_stream_capturing():  # type: ignore[no-untyped-call]
+    if not uses_cuda() or is_capturing():
         return []
     cards = filter(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count()))
     return [torch.cuda.current_stream(card) for card in cards]
@@ -110,11 +118,8 @@ def forming_through(gloo: Callable[..., object], nccl: Callable[..., object]) ->
         calls.update({(owner, method): nccl for method in _FORMING if hasattr(owner, method)})
     with contextlib.ExitStack() as undo:
         for (owner, name), through in calls.items():
-            if name in vars(owner):
-                undo.callback(setattr, owner, name, vars(owner)[name])
-            else:
-                undo.callback(delattr, owner, name)
-            setattr(owner, name, _method(through, getattr(owner, name)))
+            method = _method(through, getattr(owner, name))
+            undo.enter_context(mock.patch.object(owner, name, method))
         yield
 
 
