@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import gradcoord
 from gradcoord.torch import Stepper, guard
-from gradcoord.torch._internals import groups, names
+from gradcoord.torch._internals import _check_once, names
 
 from ranks import run_ranks
 from stepper_support import failure_of
@@ -76,7 +76,7 @@ def with_names_missing(rank):
     failures = {}
     with pytest.MonkeyPatch.context() as patch:
         patch.delattr(dist.distributed_c10d, "_abort_process_group")
-        groups.check.cache_clear()
+        _check_once.cache_clear()
         failures["_abort_process_group"] = failure_of(guard)
     with pytest.MonkeyPatch.context() as patch:
         model = DistributedDataParallel(nn.Linear(2, 2))
@@ -88,7 +88,7 @@ def with_names_missing(rank):
         failures["set_force_sum_reduction_for_comms"] = failure_of(Stepper, model)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch, "__version__", torch.torch_version.TorchVersion("2.10.0"))
-        names.check_release.cache_clear()
+        _check_once.cache_clear()
         failures["torch 2.10.0 is too old"] = failure_of(Stepper, nn.Linear(2, 2))
     return failures
 

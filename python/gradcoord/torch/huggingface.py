@@ -15,11 +15,12 @@ import logging
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 
-from gradcoord import ArgumentError, Group, Job, StepResult
+from gradcoord import ArgumentError, Job, StepResult
 from gradcoord.torch._ranks.guards import checked_group, guarded
 from gradcoord.torch._stepper.gradients import failing_together
 from gradcoord.torch._stepper.parameters import PatternList
@@ -92,12 +93,10 @@ class TrainerMixin(_Base):
             if count is not None:
                 return float(count)
         model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
-        if self.compute_loss_func is not None:
-            return count_items(model, inputs, smoothed=False, compiled=False)
-        compiled = any(map(is_compiled_module, (self.model, self.model_wrapped)))
-        return count_items(
-            model, inputs, smoothed=self.label_smoother is not None, compiled=compiled
-        )
+        is_default = self.compute_loss_func is None
+        smoothed = is_default and self.label_smoother is not None
+        compiled = is_default and any(map(is_compiled_module, (self.model, self.model_wrapped)))
+        return count_items(model, inputs, smoothed=smoothed, compiled=compiled)
 
     def train(self, *args: _Theirs, **kwargs: _Theirs) -> _Theirs:
         """As the Trainer's. The layout is derived and checked anew for each call."""
@@ -111,11 +110,7 @@ class TrainerMixin(_Base):
 
     def get_batch_samples(self, *args: _Theirs, **kwargs: _Theirs) -> _Theirs:
         """As the Trainer's, without its collective: the step's one round totals the counts."""
-        stepper, job = self.__stepper_of(self.model_wrapped), checked_group(self.__job)
-        with (
-            _failing_on_all_ranks(stepper, job),
-            _set(self.args, average_tokens_across_devices=False),
-        ):
+        with self.__guarded(self.__stepper_of(self.model_wrapped)):
             return super().get_batch_samples(*args, **kwargs)
 
     def _clip_grad_norm(self, model: nn.Module) -> float:
@@ -156,6 +151,19 @@ class TrainerMixin(_Base):
         self.__model = model
         return self.__stepper
 
+    @contextlib.contextmanager
+    def __guarded(self, stepper: Stepper) -> Iterator[None]:
+        """Here the Trainer counts this rank's tokens alone, and a failure reaches all ranks."""
+        job = checked_group(self.__job)
+        # A lone process keeps its own exception, which auto_find_batch_size looks at.
+        guard = guarded(job) if job.world_size > 1 else contextlib.nullcontext()
+        try:
+            with guard, patch.multiple(self.args, average_tokens_across_devices=False):
+                yield
+        except Exception:
+            stepper.reset()
+            raise
+
     def __max_norm(self) -> float | None:
         limit = self.args.max_grad_norm
         return None if limit <= 0 or limit == math.inf else limit
@@ -171,9 +179,9 @@ class TrainerMixin(_Base):
         stepper = self.__stepper_of(model)
         self.__result = None
         with (
-            _failing_on_all_ranks(stepper, checked_group(self.__job)),
-            _set(self, current_gradient_accumulation_steps=1),
-            _set(self.args, gradient_accumulation_steps=1, average_tokens_across_devices=False),
+            self.__guarded(stepper),
+            patch.multiple(self, create=True, current_gradient_accumulation_steps=1),
+            patch.multiple(self.args, gradient_accumulation_steps=1),
         ):
             self.__run_microbatch(stepper, training_step, model, inputs, num_items_in_batch)
         if not self.accelerator.sync_gradients:
@@ -216,7 +224,7 @@ class TrainerMixin(_Base):
         # With the microbatch's own count, a loss that divides by it and one that ignores it agree.
         has_count = is_declared or window_count is not None or torch.is_tensor(inputs.get("labels"))
         count = torch.tensor(expected or 1.0, device=self.args.device) if has_count else None
-        with _set(self.accelerator, backward=backward):
+        with patch.multiple(self.accelerator, backward=backward):
             training_step(model, inputs, count)
         if calls == 0:
             raise ArgumentError(_ONE_BACKWARD)
@@ -233,28 +241,3 @@ class Seq2SeqTrainer(TrainerMixin, transformers.Seq2SeqTrainer):
 _ONE_BACKWARD = (
     "training_step must call self.accelerator.backward(loss) exactly once, on the sum of its losses"
 )
-
-
-@contextlib.contextmanager
-def _failing_on_all_ranks(stepper: Stepper, job: Group) -> Iterator[None]:
-    # A lone process keeps its own exception, which auto_find_batch_size looks at.
-    try:
-        with guarded(job) if job.world_size > 1 else contextlib.nullcontext():
-            yield
-    except Exception:
-        stepper.reset()
-        raise
-
-
-@contextlib.contextmanager
-def _set(owner: object, **values: object) -> Iterator[None]:
-    """Gives an object other attributes for a while."""
-    attributes = vars(owner)
-    earlier = {name: attributes[name] for name in values if name in attributes}
-    attributes.update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            del attributes[name]
-        attributes.update(earlier)

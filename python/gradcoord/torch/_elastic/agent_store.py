@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+from collections.abc import Iterator
 
 from gradcoord import ArgumentError, Error, Job, MembershipChanged
 from gradcoord.torch._elastic.store import EpochStore
@@ -42,20 +43,12 @@ class AgentStore(EpochStore):
     def set(self, key: str, value: str | bytes) -> None:
         if key.startswith(_ROLE):
             self._role = json.loads(value)
-        try:
+        with self._outliving_a_loss(key):
             super().set(key, value)
-        except Error as error:
-            if not key.startswith((_ROLE, _RANKS)):
-                raise
-            self._note(error)
 
     def get(self, key: str) -> bytes:
-        try:
+        with self._outliving_a_loss(key):
             return super().get(key)
-        except Error as error:
-            if not key.startswith((_ROLE, _RANKS)):
-                raise
-            self._note(error)
         node, workers = int(key.rpartition("/")[2]), self._role["local_world_size"]
         if key.startswith(_ROLE):
             return json.dumps(self._role | {"rank": node}).encode()
@@ -82,7 +75,11 @@ class AgentStore(EpochStore):
                 raise MembershipChanged("the nodes restart, to admit others") from None
             return False
 
-    def _note(self, error: Error) -> None:
-        if isinstance(error, ArgumentError):
-            raise error
-        self._job._notices.alarm = error
+    @contextlib.contextmanager
+    def _outliving_a_loss(self, key: str) -> Iterator[None]:
+        try:
+            yield
+        except Error as error:
+            if isinstance(error, ArgumentError) or not key.startswith((_ROLE, _RANKS)):
+                raise
+            self._job._notices.alarm = error

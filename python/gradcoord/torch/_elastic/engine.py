@@ -33,7 +33,6 @@ class EpochEngine:
         self._job = job
         self._store = EpochStore(job)
         self._store.set_timeout(default_pg_timeout)
-        self._failed = threading.Event()
         self._gloo_address: str | None = None  # Unless the user has chosen an interface.
         self._groups: list[dist.ProcessGroup] = []
 
@@ -69,7 +68,6 @@ class EpochEngine:
         self._groups = breaking.process_groups()
         if abort:
             breaking.break_engine()
-        self._failed.set()
         self._store.close()
         if dist.is_initialized():
             dist.destroy_process_group()
@@ -87,7 +85,6 @@ class EpochEngine:
 
     def _on_failure(self, error: Error) -> None:
         if isinstance(error, MembershipChanged | StallError | Unavailable):
-            self._failed.set()
             breaking.break_engine()
 
     def _form_gloo(self, build: _Call, gloo: Any, *place: Any, **options: Any) -> None:  # noqa: ANN401
@@ -105,7 +102,7 @@ class EpochEngine:
 
     def _form(self, call: _Call, *arguments: object, **keywords: object) -> object:
         """Nothing interrupts the wait for a dead peer to connect, so another thread does that."""
-        card = torch.cuda.current_device() if _uses_cuda() else None
+        card = torch.cuda.current_device() if groups.uses_cuda() else None
         outcome: list[object] = []
 
         def run() -> None:
@@ -120,15 +117,11 @@ class EpochEngine:
         thread.start()
         while thread.is_alive():
             thread.join(_POLL_S)
-            if self._failed.is_set() or self._job._alarm is not None:
+            if self._store.closed or self._job._alarm is not None:
                 raise dist.DistError("the job failed while a process group was being built")
         if isinstance(outcome[0], Exception):
             raise outcome.pop()  # type: ignore[misc]
         return outcome.pop()
-
-
-def _uses_cuda() -> bool:
-    return bool(torch.cuda.is_initialized())  # type: ignore[no-untyped-call]
 
 
 def _choose_card(
@@ -146,11 +139,11 @@ def _choose_card(
         return device_id
     if backend is not None and "nccl" not in backend.lower():
         return None
-    if not _uses_cuda() or torch.cuda.current_device() == 0:  # Any query of CUDA leaves it at 0.
+    # Any query of CUDA leaves the current card at 0.
+    if not groups.uses_cuda() or torch.cuda.current_device() == 0:
         torch.cuda.set_device((_native.local_rank() or 0) % torch.cuda.device_count())
-    return (
-        torch.device("cuda", torch.cuda.current_device()) if groups.binds_card_by_rank() else None
-    )
+    card = torch.device("cuda", torch.cuda.current_device())
+    return card if groups.binds_card_by_rank() else None
 
 
 def _wait_for_all(store: groups.Store, rank: int, size: int, timeout: datetime.timedelta) -> None:

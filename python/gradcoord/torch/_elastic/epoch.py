@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Protocol, Self, TypeVar
 
 from torch import nn
 
-from gradcoord import ArgumentError, Job, Layout, _checks
+from gradcoord import ArgumentError, Job, _checks
 from gradcoord.torch._elastic.state import Snapshot, State, Stateful, broadcast
 from gradcoord.torch._internals.modules import not_compiled
 from gradcoord.torch._ranks import breaking
@@ -58,7 +58,6 @@ class Epoch:
         """The steps that the state has had, once `steps` has restored it."""
         self._worker = worker
         self._state: State | None = None
-        self._boundary: Layout | None = None
         self._saved = 0
         self._in_step = False
         self._has_updated = False
@@ -161,10 +160,9 @@ class Epoch:
             self._in_step, self._has_updated, self._job_steps = True, False, job._steps
             yield self.step
             self.commit()
-            if job._steps == self._job_steps and not job.ending and self._boundary is not None:
-                self._boundary.finish_step(
-                    {}, 0, 0
-                )  # The body made no round that can end an epoch.
+            if job._steps == self._job_steps and not job.ending:
+                # The body made no round that can end an epoch.
+                self._boundary.finish_step({}, 0, 0)
         self._save()
 
     def _end(self) -> NoReturn:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import logging
 import os
 import signal
@@ -19,7 +20,7 @@ from gradcoord import ArgumentError, Error, Job, JobFinished, MembershipChanged,
 from gradcoord.torch import _internals
 from gradcoord.torch._elastic.engine import EpochEngine
 from gradcoord.torch._elastic.epoch import Epoch, EpochEnded, Worker
-from gradcoord.torch._ranks.guards import guarded
+from gradcoord.torch._ranks.guards import causes, guarded
 from gradcoord.torch._ranks.jobs import as_default
 
 _log = logging.getLogger("gradcoord")
@@ -79,12 +80,9 @@ def run_elastic(
         if not folder or "://" in folder:
             raise _checks.wrong("checkpoint", folder, "a folder on a shared file system")
         worker.checkpoints = Checkpoints(Path(folder).absolute(), every, keep)
-    connection = {"timeout": _TIMEOUT_S, "patient": True} | connection
-
-    def connect() -> Job:
-        return gradcoord.connect(min_workers=min_workers, max_workers=max_workers, **connection)
-
-    return _Loop(train, worker, backend, device_id).run(connect)
+    pool = {"min_workers": min_workers, "max_workers": max_workers}
+    connection = {"timeout": _TIMEOUT_S, "patient": True} | pool | connection
+    return _Loop(train, worker, backend, device_id).run(connection)
 
 
 def _positive(name: str, value: int) -> int:
@@ -97,30 +95,24 @@ class _Left(BaseException):
     """Ends a wait for an epoch."""
 
 
+@dataclasses.dataclass
 class _Loop(Generic[_Result]):
-    def __init__(
-        self,
-        train: Callable[[Epoch], _Result],
-        worker: Worker,
-        backend: str | None,
-        device_id: torch.device | int | None,
-    ) -> None:
-        self._train = train
-        self._worker = worker
-        self._backend = backend
-        self._device_id = device_id
-        self._epoch: Epoch | None = None
-        self._is_waiting = False
-        self._was_evicted = False
-        self._doubts = 0
-        self._process = os.getpid()
+    _train: Callable[[Epoch], _Result]
+    _worker: Worker
+    _backend: str | None
+    _device_id: torch.device | int | None
+    _epoch: Epoch | None = None
+    _is_waiting: bool = False
+    _was_evicted: bool = False
+    _doubts: int = 0
+    _process: int = dataclasses.field(default_factory=os.getpid)
 
-    def run(self, connect: Callable[[], Job]) -> _Result | None:
+    def run(self, connection: dict[str, Any]) -> _Result | None:
         job = None
         try:
             with self._handling_sigterm():
                 with self._waiting():
-                    job = connect()
+                    job = gradcoord.connect(**connection)
                 with job, as_default(job):
                     while not (results := self._run_epoch(job)):
                         held = self._worker.held
@@ -180,7 +172,9 @@ class _Loop(Generic[_Result]):
 
     def _is_to_blame(self, job: Job, error: Error) -> bool:
         """A newcomer with another model makes DDP raise on all, which must not cost the state."""
-        ranks, holders = _first_failure(error).ranks, job.holders
+        # The first failure counts: cleaning up may fail too, on ranks that did not cause it.
+        named = [e for e in causes(error, implicit=True) if isinstance(e, Error) and e.ranks]
+        ranks, holders = named[-1].ranks if named else [], job.holders
         if self._worker.held is None or len(holders) == job.world_size:
             return job.rank in ranks
         if job.rank not in ranks or not set(holders).issuperset(ranks):
@@ -198,16 +192,12 @@ class _Loop(Generic[_Result]):
         finally:
             self._is_waiting = False
 
-    @contextlib.contextmanager
-    def _handling_sigterm(self) -> Iterator[None]:
-        if threading.current_thread() is not threading.main_thread():
-            yield
-            return
-        earlier = signal.signal(signal.SIGTERM, self._on_sigterm)
-        try:
-            yield
-        finally:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL if earlier is None else earlier)
+    def _handling_sigterm(self) -> contextlib.ExitStack:
+        undo = contextlib.ExitStack()
+        if threading.current_thread() is threading.main_thread():
+            earlier = signal.signal(signal.SIGTERM, self._on_sigterm)
+            undo.callback(signal.signal, signal.SIGTERM, earlier or signal.SIG_DFL)
+        return undo
 
     def _on_sigterm(self, *_: object) -> None:
         if os.getpid() != self._process:  # A forked child has no step to finish.
@@ -238,16 +228,3 @@ def _can_go_on(job: Job, error: Error, at_fault: bool) -> bool:
     if job.rank == min(set(job.ranks) - set(error.ranks), default=job.rank) or at_fault:
         _log.warning("%s", error)
     return True
-
-
-def _first_failure(error: Error) -> Error:
-    """Cleaning up after a failure may fail too, on ranks that did not cause it."""
-    first = error
-    cause: BaseException | None = error
-    seen = set()
-    while cause is not None and id(cause) not in seen:
-        seen.add(id(cause))
-        if isinstance(cause, Error) and cause.ranks:
-            first = cause
-        cause = cause.__cause__ or cause.__context__
-    return first

@@ -106,6 +106,10 @@ def broadcast(snapshot: Snapshot | None, source: int) -> Snapshot:
     return snapshot or Snapshot(step, skeleton, received)
 
 
+def _copy(value: object) -> object:
+    return value.detach().clone() if isinstance(value, Tensor) else value
+
+
 class State:
     """The caller's objects, and enough of their past to undo a step that has updated nothing."""
 
@@ -164,14 +168,7 @@ class State:
             for group in optimizer.param_groups
             for key in group.keys() - {"params", "param_names"}
         ]
-        self._marked = [
-            (
-                owner,
-                key,
-                value.detach().clone() if isinstance(value := owner[key], Tensor) else value,
-            )
-            for owner, key in self._buffers + settings
-        ]
+        self._marked = [(owner, key, _copy(owner[key])) for owner, key in self._buffers + settings]
         self._marked_states = {
             name: copy.deepcopy(each.state_dict())
             for name, each in self._objects.items()

@@ -29,13 +29,13 @@ class EpochStore(Store):
         super().__init__()
         self._job = job
         self._lock = threading.Lock()
-        self._closed = False
+        self.closed = False
         self._latest: dict[str, tuple[int, bytes]] = {}
 
     def close(self) -> None:
         """Before the job rejoins or closes: torch's threads may outlive the epoch."""
         with self._lock:
-            self._closed = True
+            self.closed = True
 
     def set(self, key: str, value: str | bytes) -> None:
         self._change(key, lambda _: _bytes(value))
@@ -55,7 +55,7 @@ class EpochStore(Store):
         return value if key in self._latest else wanted
 
     def check(self, keys: Sequence[str]) -> bool:
-        return not self._closed and all(key in self._latest or self._advance(key) for key in keys)
+        return not self.closed and all(key in self._latest or self._advance(key) for key in keys)
 
     def wait(self, keys: Sequence[str], timeout: datetime.timedelta | None = None) -> None:
         if timeout is None:
@@ -108,7 +108,7 @@ class EpochStore(Store):
             return True
 
     def _refuse_if_closed(self) -> None:
-        if self._closed:
+        if self.closed:
             raise dist.DistStoreError("this store ended with its epoch")
 
 

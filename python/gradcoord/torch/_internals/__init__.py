@@ -1,14 +1,22 @@
 """Every private name of torch, and every difference between its releases.
 
 A name that is missing is either another way of doing the job, or an error that names the releases
-to use. It is never a default. Each module lists the names that it needs, and checks them once.
+to use. It is never a default. Each module lists the names that it needs.
 """
+
+import functools
 
 from gradcoord.torch._internals import groups, modules, names, recorder, tensors
 
 
 def check() -> None:
     """Raises unless torch has what every Stepper and guard needs. Engines check their own."""
+    _check_once(tensors.has_dtensors())
+
+
+@functools.cache
+def _check_once(_has_dtensors: bool) -> None:
+    """And once more after DTensor's module is imported."""
     names.check_release()
     for module in (groups, modules, recorder, tensors):
         module.check()

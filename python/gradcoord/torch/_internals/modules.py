@@ -1,6 +1,5 @@
 """Modules, optimizers and the GradScaler."""
 
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -17,7 +16,6 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 WRAPPED = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
 
 
-@functools.cache
 def check() -> None:
     require(
         nn.Module(),

@@ -1,6 +1,5 @@
 """Checks that torch has the names that gradcoord relies on."""
 
-import functools
 from typing import NoReturn
 
 import torch
@@ -10,7 +9,6 @@ from gradcoord import ArgumentError
 OLDEST, NEWEST = "2.11", "2.16"
 
 
-@functools.cache
 def check_release() -> None:
     if torch.__version__ < f"{OLDEST}.dev0":
         _refuse("is too old")

@@ -1,6 +1,5 @@
 """Which collectives a rank is in, by torch's flight recorders and by its own stack."""
 
-import functools
 import os
 import pickle
 import sys
@@ -33,7 +32,6 @@ class Entry(NamedTuple):
         return self.backend != "gloo"
 
 
-@functools.cache
 def check() -> None:
     require(torch, "_C._distributed_c10d._dump_fr_trace")
     if dist.is_nccl_available():

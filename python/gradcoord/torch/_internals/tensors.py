@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import gc
 import operator
 import sys
@@ -22,14 +21,13 @@ if TYPE_CHECKING:
 _DTENSORS = "torch.distributed.tensor"
 
 
+def has_dtensors() -> bool:
+    return _DTENSORS in sys.modules
+
+
 def check() -> None:
-    _check(_DTENSORS in sys.modules)
-
-
-@functools.cache
-def _check(has_dtensors: bool) -> None:
     require(Tensor, "_version _values grad_dtype")
-    if has_dtensors:
+    if has_dtensors():
         require(
             sys.modules[_DTENSORS],
             "DTensor._local_tensor DTensor._spec placement_types._StridedShard",

@@ -30,24 +30,18 @@ def gather_kinds(
 ) -> tuple[list[Kind], list[list[int]]]:
     """One round. Returns the kinds, in the same order on every rank, and each member's numbers."""
     text = json.dumps(description, sort_keys=True)
-    mine = (fingerprint(text), fingerprint([text]))
-    gathered = group.all_gather([*mine, *numbers], tag="stepper")
+    gathered = group.all_gather([fingerprint(text), fingerprint([text]), *numbers], tag="stepper")
     rows = [[int(value) for value in row] for row in gathered]
-    members: dict[tuple[int, int], list[int]] = {}
-    for member, row in enumerate(rows):
-        members.setdefault((row[0], row[1]), []).append(member)
-
-    def key(kind: tuple[int, int]) -> str:
-        return f"stepper/{kind[0]:012x}{kind[1]:012x}"
-
+    keys = [f"stepper/{row[0]:012x}{row[1]:012x}" for row in rows]
+    members: dict[str, list[int]] = {}
+    for member, key in enumerate(keys):
+        members.setdefault(key, []).append(member)
+    mine, job = keys[group.rank], group.job
     if len(members) > 1 and members[mine][0] == group.rank:
-        group.job.set_key(key(mine), zlib.compress(text.encode()))
+        job.set_key(mine, zlib.compress(text.encode()))
     kinds = [
-        Kind(
-            json.loads(text if kind == mine else zlib.decompress(group.job.get_key(key(kind)))),
-            held,
-        )
-        for kind, held in members.items()
+        Kind(json.loads(text if key == mine else zlib.decompress(job.get_key(key))), held)
+        for key, held in members.items()
     ]
     return kinds, [row[2:] for row in rows]
 

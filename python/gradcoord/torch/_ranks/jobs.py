@@ -5,7 +5,7 @@ import hashlib
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
@@ -35,26 +35,21 @@ class _Jobs:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._by_ranks: dict[tuple[int, ...] | None, Job] = {}
-        self._group: weakref.ref[object] | None = None  # destroy_process_group must free it.
+        self.by_ranks: dict[tuple[int, ...] | None, Job] = {}  # None is for all ranks.
+        self._under: object = None  # A weak reference: destroy_process_group must free the group.
 
-    def get(self, ranks: tuple[int, ...] | None, make: Callable[[], Job]) -> Job:
+    def get(self, ranks: tuple[int, ...] | None) -> Job:
         group = default_process_group()
+        under = None if group is None else weakref.ref(group)
         with self._lock:
-            if (self._group is not None) if group is None else not self._is_under(group):
-                while self._by_ranks:
-                    self._by_ranks.popitem()[1].close()
-                self._group = None if group is None else weakref.ref(group)
-            job = self._by_ranks.get(ranks)
+            if under != self._under:
+                while self.by_ranks:
+                    self.by_ranks.popitem()[1].close()
+                self._under = under
+            job = self.by_ranks.get(ranks)
             if job is None or job.closed:
-                job = self._by_ranks[ranks] = make()
+                job = self.by_ranks[ranks] = _connect(group, ranks)
             return job
-
-    def __contains__(self, job: Job) -> bool:
-        return job is self._by_ranks.get(None)
-
-    def _is_under(self, group: object) -> bool:
-        return self._group is not None and self._group() is group
 
 
 _jobs = _Jobs()
@@ -69,7 +64,7 @@ def default_job() -> Job:
     """
     if _elastic:
         return _elastic[-1]
-    return _joined_by_caller() or _jobs.get(None, _connect_all)
+    return _joined_by_caller() or _jobs.get(None)
 
 
 @contextlib.contextmanager
@@ -87,15 +82,7 @@ def job_over(ranks: tuple[int, ...]) -> Job:
     A rank's number in the job is its place in `ranks`.
     """
     group = default_process_group()
-    if group is None or len(ranks) == group.size():
-        return default_job()
-
-    def connect_some() -> Job:
-        digest = hashlib.sha256(repr(ranks).encode()).hexdigest()[:8]
-        name = f"{default_name()}.ranks-{ranks[0]}-{digest}"
-        return _connect(group, name, ranks.index(group.rank()), len(ranks))
-
-    return _jobs.get(ranks, connect_some)
+    return default_job() if group is None or len(ranks) == group.size() else _jobs.get(ranks)
 
 
 def _place() -> tuple[int, int]:
@@ -103,9 +90,8 @@ def _place() -> tuple[int, int]:
     return _native.launcher_place() if group is None else (group.rank(), group.size())
 
 
-def _connect_all() -> Job:
-    group = default_process_group()
-    rank, world_size = _place()
+def _connect(group: ProcessGroup | None, ranks: tuple[int, ...] | None) -> Job:
+    name, (rank, world_size) = default_name(), _place()
     if world_size == 1:
         return connect(world_size=1)
     if group is None:
@@ -113,10 +99,9 @@ def _connect_all() -> Job:
             f"the launcher started {world_size} ranks, but torch has no process group. Call "
             "init_process_group first. To train alone, pass job=gradcoord.connect(world_size=1)"
         )
-    return _connect(group, default_name(), rank, world_size)
-
-
-def _connect(group: ProcessGroup, name: str, rank: int, world_size: int) -> Job:
+    if ranks is not None:
+        name += f".ranks-{ranks[0]}-{hashlib.sha256(repr(ranks).encode()).hexdigest()[:8]}"
+        rank, world_size = ranks.index(rank), len(ranks)
     # The caller chose no timeout, so ranks may come as far apart as torch would let them.
     patience_s = default_pg_timeout.total_seconds()
     mailbox = Mailbox(group.get_group_store(), f"job/{name}", rank, world_size, patience_s)
@@ -136,7 +121,7 @@ def _joined_by_caller() -> Job | None:
     wanted = (address, default_name(), *_place())
     for job in list(all_jobs):
         same = (job.address, job.name, job.rank, job.world_size) == wanted
-        if same and not job.closed and job not in _jobs:
+        if same and not job.closed and job is not _jobs.by_ranks.get(None):
             return job
     return None
 

@@ -26,17 +26,36 @@ _watched: list[Job] = []
 @contextlib.contextmanager
 def watching(job: Job) -> Iterator[None]:
     """Within the block, breaks the engine if the job has failed and a collective is stuck."""
-    watcher = _Watcher(job)
+    waiter, stop = threading.get_ident(), threading.Event()
+    watchers: list[threading.Thread] = []
+
+    def look() -> None:
+        # One look is not enough: the rank may be computing, and enter the engine later.
+        suspects = _Suspects(waiter)
+        while not stop.wait(_POLL_S):
+            if job._alarm is None:  # The rank has fetched the failure.
+                suspects.clear()
+            elif suspects.any_stuck():
+                breaking.break_engine()
+
+    def start(_: Error) -> None:
+        if not watchers:  # If two calls race, a second watcher does no harm.
+            watcher = threading.Thread(target=look, name="gradcoord-guard", daemon=True)
+            watcher.start()
+            watchers.append(watcher)
+
     _watched.append(job)
     try:
-        with job.watch(watcher.start):
+        with job.watch(start):
             if job._alarm is not None:
-                watcher.start(job._alarm)
+                start(job._alarm)
             yield
     finally:
         _watched.remove(job)
-        # The collector may close a block on any thread, which may hold what the watcher wants.
-        watcher.stop(wait=not isinstance(sys.exception(), GeneratorExit))
+        stop.set()
+        # The collector may close a block on any thread, which may hold what a watcher wants.
+        for watcher in () if isinstance(sys.exception(), GeneratorExit) else watchers:
+            watcher.join()
 
 
 def is_watching() -> bool:
@@ -84,38 +103,3 @@ class _Suspects(dict[object, float]):
         self.clear()
         self.update(due)
         return any(now >= each for each in due.values())
-
-
-class _Watcher:
-    """While the job has a failure that this rank has not fetched, looks for a blocked collective.
-
-    One look is not enough: the rank may be computing, and enter the engine later.
-    """
-
-    def __init__(self, job: Job) -> None:
-        self._job = job
-        self._suspects = _Suspects(threading.get_ident())
-        self._lock = threading.Lock()
-        self._stop = threading.Event()
-        self._thread: threading.Thread | None = None
-
-    def start(self, _: Error) -> None:
-        with self._lock:
-            if self._thread is None and not self._stop.is_set():
-                self._thread = threading.Thread(
-                    target=self._look, name="gradcoord-guard", daemon=True
-                )
-                self._thread.start()
-
-    def stop(self, *, wait: bool) -> None:
-        with self._lock:
-            self._stop.set()
-        if wait and self._thread is not None:
-            self._thread.join()
-
-    def _look(self) -> None:
-        while not self._stop.wait(_POLL_S):
-            if self._job._alarm is None:
-                self._suspects.clear()
-            elif self._suspects.any_stuck():
-                breaking.break_engine()
