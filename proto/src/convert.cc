@@ -112,6 +112,7 @@ void Encode(const StepResult& result, v1::StepResult& out) {
   out.set_factor_mantissa(result.factor.mantissa);
   out.set_factor_exponent(result.factor.exponent);
   out.set_warning(Printable(result.warning, limits::kErrorBytes));
+  out.mutable_vetoed_by()->Assign(result.vetoed_by.begin(), result.vetoed_by.end());
 }
 
 std::optional<StepResult> Decode(const v1::StepResult& result) {
@@ -134,7 +135,8 @@ std::optional<StepResult> Decode(const v1::StepResult& result) {
       .count = result.count(),
       .microbatches = result.microbatches(),
       .factor = factor,
-      .warning = result.warning()};
+      .warning = result.warning(),
+      .vetoed_by = {result.vetoed_by().begin(), result.vetoed_by().end()}};
 }
 
 void Encode(const ScopeRecord& record, v1::AgreeScope::Record& out) {

@@ -113,6 +113,10 @@ class Layout:
         self._rounds._steps += 1
         return self._result(fields)
 
+    def veto_next_step(self) -> None:
+        """This rank's next step reads no gradient, and no rank writes any. See `vetoed_by`."""
+        self._native.veto_next_step()
+
     def share_loss(
         self, first: int, *, advice: str = "Give them the same batch", warning_if_equal: str = ""
     ) -> None:

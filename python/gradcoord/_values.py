@@ -58,7 +58,9 @@ class StepResult:
     factor: float
     """What the gradients are multiplied by: coefficient / (weight * loss_scale)."""
     warning: str
-    """Copies that differ, under replica_check="warn"."""
+    """Of copies that differ, under replica_check="warn", or of a shared loss."""
+    vetoed_by: list[int]
+    """The ranks that vetoed the step. If there are any, `finite` is false."""
 
 
 @dataclass(frozen=True)

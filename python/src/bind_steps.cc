@@ -78,8 +78,8 @@ nb::list ShardsOf(const Layout& layout) {
 nb::tuple ToTuple(const StepResult& r) {
   return nb::make_tuple(r.norm, r.maximum, r.coefficient, r.clipped, r.finite, r.nonfinite_ranks,
                         r.nonfinite_partition, r.loss, r.loss_sum, r.weight, r.count,
-                        r.microbatches, std::ldexp(r.factor.mantissa, r.factor.exponent),
-                        r.warning);
+                        r.microbatches, std::ldexp(r.factor.mantissa, r.factor.exponent), r.warning,
+                        r.vetoed_by);
 }
 
 void BindSteps(nb::module_& module) {
@@ -106,6 +106,11 @@ void BindSteps(nb::module_& module) {
       .def("clip", Step<const StepSettings&>(&Layout::Clip))
       // The totals are copied, since another thread could add to them meanwhile.
       .def("finish", Step<LossTotals, const StepSettings&>(&Layout::FinishTotals))
+      .def("veto_next_step",
+           [](Layout& layout) {
+             const Turn turn(&layout, "layout");
+             layout.VetoNextStep();
+           })
       .def("share_loss",
            [](Layout& layout, int first, const std::string& advice, const std::string& warning) {
              const Turn turn(&layout, "layout");

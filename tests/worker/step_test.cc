@@ -139,6 +139,24 @@ TEST(FinishStep, CountsThatOverflowOrDoNotDivideAreRefused) {
   });
 }
 
+TEST(Veto, StopsOneStepOnEveryRankAndNamesWhoCastIt) {
+  Cluster().Run(3, [](Job& job) {
+    Layout layout = Must(job.Declare({{.name = "w", .shape = {1}, .replicas = 3}}));
+    Floats w = {8};
+    const Gradient gradient{"w", ViewOf(w)};
+    if (job.rank() != 1) layout.VetoNextStep();
+    const StepResult vetoed = Must(layout.FinishStep({&gradient, 1}, {4, 2}));
+    EXPECT_EQ(vetoed.vetoed_by, (std::vector{0, 2}));
+    EXPECT_FALSE(vetoed.finite);
+    EXPECT_TRUE(vetoed.nonfinite_ranks.empty());
+    EXPECT_EQ(w, Floats{8});
+
+    const StepResult next = Must(layout.Clip({&gradient, 1}, {.max_norm = 2, .epsilon = 0}));
+    EXPECT_TRUE(next.finite && next.vetoed_by.empty());
+    EXPECT_EQ(w, Floats{2});
+  });
+}
+
 TEST(ShareLoss, CountsEachSetOnceAndChecksOnlyTheFirstStepsThatHaveWeight) {
   Cluster cluster;
   const JobOptions options = cluster.NewJob(3);

@@ -78,6 +78,7 @@ class Step final : public Operation {
     StepResult result = ResolveStep(gradients_, weighted_ ? &loss_ : nullptr, settings_);
     result.nonfinite_ranks = Ascending(std::move(nonfinite_ranks_));
     result.nonfinite_partition = std::move(nonfinite_partition_);
+    result.vetoed_by = Ascending(std::move(vetoed_by_));
     if (auto error = Compare()) {
       if (settings_.replica_check == ReplicaCheck::kError) return {.error = std::move(error)};
       group_.roster.ReportWarning(*error);
@@ -90,6 +91,11 @@ class Step final : public Operation {
 
  private:
   std::optional<Error> AddGradients(int rank, const v1::Step& step) {
+    if (step.veto()) {
+      vetoed_by_.push_back(rank);
+      gradients_.maximum = std::nan("");
+      return std::nullopt;
+    }
     if (step.maximum() < 0) return Malformed("the maximum is negative");
     if (step.sketch() >= sketch::kPrime) return Malformed("the sketch is not reduced");
     const std::vector<uint32_t>& counts = layout_->replica_counts;
@@ -121,7 +127,7 @@ class Step final : public Operation {
   }
 
   bool NeedsInquiry() {
-    const bool differ = sketch_ != 0 && nonfinite_ranks_.empty();
+    const bool differ = sketch_ != 0 && std::isfinite(gradients_.maximum);
     if (settings_.replica_check != ReplicaCheck::kWarn) {
       return differ && settings_.replica_check == ReplicaCheck::kError;
     }
@@ -154,6 +160,7 @@ class Step final : public Operation {
   bool weighted_ = false;
   LossTotals loss_;
   uint64_t sketch_ = 0;
+  std::vector<int> vetoed_by_;
   std::vector<int> nonfinite_ranks_;
   int first_nonfinite_rank_ = 0;
   std::string nonfinite_partition_;

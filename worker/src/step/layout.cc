@@ -50,6 +50,8 @@ absl::StatusOr<StepResult> Layout::FinishTotals(std::span<const Gradient> gradie
   return step_->Run(v1::STEP_MODE_FINISH, gradients, &loss, settings);
 }
 
+void Layout::VetoNextStep() { step_->VetoNextStep(); }
+
 void Layout::ShareLoss(LossSharing sharing) { step_->ShareLoss(std::move(sharing)); }
 
 }  // namespace gradcoord

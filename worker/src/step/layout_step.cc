@@ -42,6 +42,8 @@ LayoutStep::LayoutStep(Channel channel, std::vector<Shard> shards, const v1::Dec
 
 absl::StatusOr<StepResult> LayoutStep::Run(v1::StepMode mode, std::span<const Gradient> gradients,
                                            const LossTotals* loss, const StepSettings& settings) {
+  const bool vetoes = std::exchange(vetoes_, false);
+  if (vetoes) gradients = {};
   const bool writes = mode != v1::STEP_MODE_MEASURE;
   std::optional<std::string> problem = CheckSettings(settings);
   if (!problem && loss != nullptr) problem = CheckLoss(*loss);
@@ -66,6 +68,8 @@ absl::StatusOr<StepResult> LayoutStep::Run(v1::StepMode mode, std::span<const Gr
     proto::Encode(*part, *step.mutable_loss());
   }
   Summarise(settings.replica_check != ReplicaCheck::kOff, step);
+  step.set_veto(vetoes);
+  if (vetoes) step.set_maximum(std::nan(""));
   const absl::StatusOr<v1::Result> reply = RunRound(
       channel_, std::move(contribution), [this](v1::ShardSums& sums) { ReportShardSums(sums); });
   if (!reply.ok()) return reply.status();

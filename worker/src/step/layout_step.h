@@ -31,6 +31,7 @@ class LayoutStep {
   kernels::Backend& backend() { return backend_; }
   const std::vector<Shard>& shards() const { return binding_.shards(); }
 
+  void VetoNextStep() { vetoes_ = true; }
   void ShareLoss(LossSharing sharing) { shared_loss_.emplace(channel_, std::move(sharing)); }
 
   // `loss` is given under STEP_MODE_FINISH.
@@ -51,6 +52,7 @@ class LayoutStep {
   std::vector<kernels::TensorStats> stats_;  // One for each gradient of the last call, and spares.
   GradientTotals totals_;
   std::optional<SharedLoss> shared_loss_;
+  bool vetoes_ = false;
 };
 
 }  // namespace gradcoord::worker

@@ -76,9 +76,10 @@ struct StepResult {
   double loss_sum = 0;
   double weight = 0;
   int64_t count = 0;
-  int64_t microbatches = 0;  // In an accumulator's window, over all ranks.
-  Factor factor;             // coefficient / (weight * loss_scale)
-  std::string warning;       // Copies that differ, under ReplicaCheck::kWarn.
+  int64_t microbatches = 0;    // In an accumulator's window, over all ranks.
+  Factor factor;               // coefficient / (weight * loss_scale)
+  std::string warning;         // Of copies under ReplicaCheck::kWarn, or of a shared loss.
+  std::vector<int> vetoed_by;  // Ranks, ascending. If there are any, `finite` is false.
 };
 
 // Rounds the totals into a result. With no `loss` the gradients are not divided by a weight.

@@ -1,12 +1,11 @@
 """What a rank brings to a `clip_grad_norm_` of DTensors, and how ranks agree on its layout.
 
 While the parameters stay the same a call is one step, on the last call's layout. A rank that cannot
-take that step sends a NaN in a shard kept for the purpose. No rank then writes anything, and all go
-on to compare what they hold. All that `Layouts` keeps changes alike on all ranks.
+take that step vetoes it, and all go on to compare what they hold. All that `Layouts` keeps changes
+alike on all ranks.
 """
 
 import collections
-import math
 import zlib
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -19,7 +18,6 @@ from gradcoord.torch._clip.scaling import Request, is_readable, readable
 from gradcoord.torch._internals.tensors import distribution, is_dtensor, local_tensor
 from gradcoord.torch._placements import is_unsettled, shard_of
 
-_VETO = "veto"
 _TAG = "clip_grad_norm_"
 _LAYOUTS_KEPT = 16
 _VALUES_A_ROUND = 4096
@@ -80,13 +78,17 @@ class Layouts:
         """Returns None on all ranks, with nothing written, if they must `agree` first."""
         if not self._steady:
             return None
-        buffers = gradients.buffers
         is_ready = gradients.distributed and gradients.exact and not gradients.unsettled
-        if not is_ready or gradients.description != self.last.description:
-            buffers = {_VETO: torch.full((1,), math.nan, dtype=torch.float32, device="cpu")}
-        result = self.step(gradients, buffers)
-        # A veto looks like a gradient's own NaN, so that is measured again too.
-        return result if result.finite else None
+        vetoes = not is_ready or gradients.description != self.last.description
+        if vetoes:
+            self.last.layout.veto_next_step()
+        try:
+            buffers = {} if vetoes else gradients.buffers
+            result = self.last.layout.clip(buffers, gradients.limit, write=gradients.write)
+        except gradcoord.LayoutError:  # The coordinator has dropped it for newer ones.
+            self._kept.clear()
+            return None
+        return None if result.vetoed_by else result
 
     def agree(self, gradients: Gradients) -> tuple[bool, bool, bool]:
         """Chooses or declares the layout, and checks that all will reduce the same gradients.
@@ -112,14 +114,14 @@ class Layouts:
         self._steady = all(exact) and all(distributed) and not any(digests) and not alternating
         return any(present), any(distributed), all(exact)
 
-    def step(self, gradients: Gradients, buffers: dict[str, Tensor]) -> gradcoord.StepResult:
+    def step(self, gradients: Gradients) -> gradcoord.StepResult:
         """A step on the agreed layout."""
         try:
-            return self.last.layout.clip(buffers, gradients.limit, write=gradients.write)
-        except gradcoord.LayoutError:  # The coordinator has dropped it for newer ones.
+            return self.last.layout.clip(gradients.buffers, gradients.limit, write=gradients.write)
+        except gradcoord.LayoutError:
             self._kept.clear()
         self._declare(gradients)
-        return self.last.layout.clip(buffers, gradients.limit, write=gradients.write)
+        return self.last.layout.clip(gradients.buffers, gradients.limit, write=gradients.write)
 
     def largest(self, values: Sequence[float], tag: str) -> list[float]:
         """The ranks' maximum of each value, however many there are."""
@@ -127,13 +129,11 @@ class Layouts:
         return [value for part in parts for value in self.job.all_reduce(part, "max", tag)]
 
     def _declare(self, gradients: Gradients) -> None:
-        size = len(self._ranks)
         try:
             shards = [shard_of(name, p, self._ranks) for name, p in gradients.parameters.items()]
         except Exception as error:
             self.job.refuse_layout(str(error))
-        veto = gradcoord.Shard(_VETO, (size,), shard_rank=self.job.rank, shard_world=size)
-        self.last = _Declared(gradients.description, self.job.declare([*shards, veto]))
+        self.last = _Declared(gradients.description, self.job.declare(shards))
         self._kept.appendleft(self.last)
 
     def _refuse_reductions(self, gradients: Gradients, reductions: dict[str, int]) -> None:

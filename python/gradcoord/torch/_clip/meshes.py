@@ -136,7 +136,7 @@ def _clip(layouts: Layouts, parameters: dict[str, Tensor], request: Request) -> 
         if gradients.unsettled:
             gradients = _read(layouts.job, parameters, request, settle=gradients.unsettled)
         if exact:
-            result = layouts.step(gradients, gradients.buffers)
+            result = layouts.step(gradients)
 
     # The step has checked the layout and the copies, whatever the norm's order.
     measured: gradcoord.StepResult | float

@@ -40,6 +40,7 @@ std::string NonfiniteMessage(const v1::StepResult& step, std::optional<int64_t> 
 
 void RecordStep(const server::Event& event, WallTime now, JobLog& log) {
   const v1::StepResult& step = *event.step;
+  if (!step.vetoed_by().empty()) return;  // It measured nothing, and nothing is wrong.
   const std::optional<double> loss = event.has_loss ? std::optional(step.loss()) : std::nullopt;
   const bool finite = step.finite() && std::isfinite(loss.value_or(0));
   ++log.steps;

@@ -67,6 +67,10 @@ class Layout {
                                           const LossTotals& loss,
                                           const StepSettings& settings = {});
 
+  // This rank's next step reads no gradient, and no rank writes any. All get a result that is not
+  // `finite`, with this rank in `vetoed_by`. It is no error, and the coordinator counts no step.
+  void VetoNextStep();
+
   // From now on a shared loss counts once, in place of `loss_replicas`. The first three steps that
   // have weight take one more round, and fail with a LayoutError if the ranks' losses differ. Every
   // member calls it, or none. It is not a round.
