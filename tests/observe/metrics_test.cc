@@ -77,6 +77,21 @@ TEST(Metrics, NumberUnnumberedStepsAndKeepMeasuresAndGroupsOutOfTheGauges) {
   EXPECT_FALSE(Has(scene.MetricsText(), "gradcoord_job_loss"));
 }
 
+TEST(Metrics, LeaveAVetoedStepOut) {
+  Scene scene;
+  scene.Start("run", 2);
+  scene.Step("run", 1, 2, 0.5);
+  server::Event event = Scene::StepEvent("run", 2, 0, std::nan(""));
+  auto vetoed = std::make_shared<v1::StepResult>(*event.step);
+  vetoed->add_vetoed_by(1);
+  event.step = vetoed;
+  scene.Send(event);
+
+  EXPECT_EQ(Of(scene, "steps_total"), 1);
+  EXPECT_EQ(Of(scene, "nonfinite_steps_total"), 0);
+  EXPECT_EQ(Of(scene, "gradient_norm"), 0.5);
+}
+
 TEST(Metrics, ShowAStallWhileItLasts) {
   Scene scene;
   Scene::Stall(scene.Start("run", 4), 2, 90'500);
