@@ -46,28 +46,19 @@ bool DivideBy(Limbs& number, uint32_t divisor) {
 WideFloat SumOfQuotients(std::span<const CopiedSum> terms) {
   if (terms.size() == 1 && terms[0].copies == 1) return terms[0].sum.Magnitude();
 
-  int begin = ExactSum::kLimbs;
-  int end = 0;
-  for (const CopiedSum& term : terms) {
-    GRADCOORD_CHECK(term.copies != 0);
-    const ExactSum::Digits digits = term.sum.ToDigits();
-    if (digits.limbs().empty()) continue;
-    begin = std::min(begin, digits.first_limb());
-    end = std::max(end, digits.first_limb() + static_cast<int>(digits.limbs().size()));
-  }
-  if (begin >= end) return {};
-  begin -= 2;  // The total is at least 2^-32 of the lowest limb, so this leaves it 96 bits.
-  const size_t length = end - begin + terms.size() / 2 + 1;
+  // A total is at least 2^-32 of limb 0, so two more limbs below that one leave it 96 bits.
+  constexpr int kBelow = 2;
+  const size_t length = kBelow + ExactSum::kLimbs + terms.size() / 2 + 1;
 
   // Everything goes over the product of the divisors.
   Limbs numerator(length);
   Limbs scaled;
   for (const CopiedSum& term : terms) {
+    GRADCOORD_CHECK(term.copies != 0);
     const ExactSum::Digits digits = term.sum.ToDigits();
-    if (digits.limbs().empty()) continue;
     scaled.assign(length, 0);
     std::copy(digits.limbs().begin(), digits.limbs().end(),
-              scaled.begin() + (digits.first_limb() - begin));
+              scaled.begin() + kBelow + digits.first_limb());
     for (const CopiedSum& other : terms) {
       if (&other != &term) MultiplyBy(scaled, other.copies);
     }
@@ -75,7 +66,7 @@ WideFloat SumOfQuotients(std::span<const CopiedSum> terms) {
   }
   bool inexact = false;
   for (const CopiedSum& term : terms) inexact = DivideBy(numerator, term.copies) || inexact;
-  return RoundLimbs(numerator, ExactSum::kLowestExponent + 64 * begin, inexact);
+  return RoundLimbs(numerator, ExactSum::kLowestExponent - 64 * kBelow, inexact);
 }
 
 }  // namespace gradcoord
