@@ -10,6 +10,6 @@ gradcoord_room(kernels
     src/backends.cc
     src/threads.cc
   PUBLIC gradcoord::backend gradcoord::cuda
-  PRIVATE hwy::hwy Threads::Threads ${CMAKE_DL_LIBS})
+  PRIVATE absl::strings hwy::hwy Threads::Threads ${CMAKE_DL_LIBS})
 # Highway includes a source file again for each instruction set, by a path from this folder.
 target_include_directories(gradcoord_kernels PRIVATE "${CMAKE_CURRENT_SOURCE_DIR}")

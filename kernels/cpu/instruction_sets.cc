@@ -12,9 +12,9 @@
 #include <hwy/highway.h>
 
 #include <cstdint>
+#include <utility>
 #include <vector>
 
-#include "cpu/add-inl.h"
 #include "cpu/passes.h"
 #include "cpu/read-inl.h"
 #include "cpu/terms-inl.h"
@@ -24,29 +24,17 @@
 namespace gradcoord::kernels::cpu {
 
 std::vector<InstructionSet> InstructionSets() {
+  // HWY_CHOOSE gives null for a target that was not compiled.
+  const std::pair<int64_t, InstructionSet> targets[] = {
+      {HWY_AVX3, {"avx512", HWY_CHOOSE_AVX3(Read), HWY_CHOOSE_AVX3(Write), HWY_CHOOSE_AVX3(Sum)}},
+      {HWY_AVX2, {"avx2", HWY_CHOOSE_AVX2(Read), HWY_CHOOSE_AVX2(Write), HWY_CHOOSE_AVX2(Sum)}},
+      {HWY_SSE4, {"sse4", HWY_CHOOSE_SSE4(Read), HWY_CHOOSE_SSE4(Write), HWY_CHOOSE_SSE4(Sum)}},
+      {HWY_NEON, {"neon", HWY_CHOOSE_NEON(Read), HWY_CHOOSE_NEON(Write), HWY_CHOOSE_NEON(Sum)}}};
   std::vector<InstructionSet> sets;
-  [[maybe_unused]] const int64_t supported = hwy::SupportedTargets();
-#if HWY_TARGETS & HWY_AVX3
-  if (supported & HWY_AVX3) {
-    sets.push_back({"avx512", N_AVX3::Read, N_AVX3::Write, N_AVX3::Add, N_AVX3::SumTerms});
+  for (const auto& [target, set] : targets) {
+    if ((target & HWY_TARGETS & hwy::SupportedTargets()) != 0) sets.push_back(set);
   }
-#endif
-#if HWY_TARGETS & HWY_AVX2
-  if (supported & HWY_AVX2) {
-    sets.push_back({"avx2", N_AVX2::Read, N_AVX2::Write, N_AVX2::Add, N_AVX2::SumTerms});
-  }
-#endif
-#if HWY_TARGETS & HWY_SSE4
-  if (supported & HWY_SSE4) {
-    sets.push_back({"sse4", N_SSE4::Read, N_SSE4::Write, N_SSE4::Add, N_SSE4::SumTerms});
-  }
-#endif
-#if HWY_TARGETS & HWY_NEON
-  if (supported & HWY_NEON) {
-    sets.push_back({"neon", N_NEON::Read, N_NEON::Write, N_NEON::Add, N_NEON::SumTerms});
-  }
-#endif
-  sets.push_back({"portable", PortableRead, PortableWrite, PortableAdd, PortableTerms});
+  sets.push_back({"portable", PortableRead, PortableWrite, PortableTerms});
   return sets;
 }
 

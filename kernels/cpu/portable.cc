@@ -1,12 +1,11 @@
 #include <algorithm>
 #include <array>
-#include <bit>
-#include <cmath>
 #include <cstdint>
 #include <type_traits>
 
-#include "cpu/formats.h"
 #include "cpu/passes.h"
+#include "src/elements.h"
+#include "src/formats.h"
 
 namespace gradcoord::kernels::cpu {
 namespace {
@@ -48,34 +47,17 @@ double ReadBinned(const std::byte* data, size_t count, ExactSum& squares) {
   return F::Decode(largest);
 }
 
-double MantissaFor(Factor factor, DType target) {
-  return ElementBytes(target) == 2 ? static_cast<float>(factor.mantissa) : factor.mantissa;
-}
-
 template <typename Source, typename Target>
-void Write(const WriteRun& run, Factor factor) {
-  const double multiplier = Multiplier(factor, run.target_type);
-  const double mantissa = MantissaFor(factor, run.target_type);
-  for (size_t i = 0; i < run.count; ++i) {
-    double value = Source::Decode(Source::Load(run.source, i));
-    if (multiplier != 0) {
-      value *= multiplier;
-    } else {
-      // With the exponents set aside, nothing overflows or underflows before the result does.
-      int exponent = 0;
-      const double fraction = std::frexp(value, &exponent);
-      value = std::ldexp(fraction * mantissa, exponent + factor.exponent);
-    }
-    Target::Store(Target::Encode(value), run.target, i);
-  }
-}
-
-template <typename Source, typename Target>
-void Add(WriteRun run, bool overwrite) {
-  for (size_t i = 0; i < run.count; ++i) {
-    double value = Source::Decode(Source::Load(run.source, i));
-    if (!overwrite) value += Target::Decode(Target::Load(run.target, i));
-    Target::Store(Target::Encode(value), run.target, i);
+void Write(const AddTask& task, Factor factor) {
+  const auto* source = static_cast<const std::byte*>(task.source.data);
+  auto* target = static_cast<std::byte*>(task.target.data);
+  const Scaler<Source, Target> scaler(factor);
+  const bool adds = !task.overwrite;
+  for (size_t i = 0, count = task.source.size; i < count; ++i) {
+    const auto bits = Source::Load(source, i);
+    Target::Store(factor.is_one() ? AddElement<Source, Target>(bits, Target::Load(target, i), adds)
+                                  : scaler.Scale(bits),
+                  target, i);
   }
 }
 
@@ -96,31 +78,14 @@ double PortableRead(DType dtype, const std::byte* data, size_t count, ExactSum& 
   return WithFormat(dtype, [&]<typename F>(F) { return ReadBinned<F>(data, count, squares); });
 }
 
-void PortableWrite(const WriteRun& run, Factor factor) {
-  WithFormat(run.source_type, [&]<typename Source>(Source) {
-    if (run.target_type == DType::kFloat32) return Write<Source, Float32>(run, factor);
-    if (run.target_type == DType::kFloat64) return Write<Source, Float64>(run, factor);
-    return Write<Source, Source>(run, factor);
-  });
-}
-
-void PortableAdd(const WriteRun& run, bool overwrite) {
-  WithFormat(run.source_type, [&]<typename Source>(Source) {
-    if (run.target_type == DType::kFloat32) return Add<Source, Float32>(run, overwrite);
-    return Add<Source, Float64>(run, overwrite);
-  });
+void PortableWrite(const AddTask& task, Factor factor) {
+  WithFormats(task.source.dtype, task.target.dtype,
+              [&]<typename From, typename To>(From, To) { Write<From, To>(task, factor); });
 }
 
 void PortableTerms(const TermRun& run, TermTotals& totals) {
   if (run.dtype == DType::kFloat32) return SumTerms<Float32>(run, totals);
   return SumTerms<Float64>(run, totals);
-}
-
-double Multiplier(Factor factor, DType target) {
-  const int bias = ElementBytes(target) == 2 ? Float32::kBias : Float64::kBias;
-  // The top exponent is left out because a mantissa can round up to 2.
-  if (std::abs(factor.exponent) >= bias) return 0;
-  return MantissaFor(factor, target) * PowerOfTwo(factor.exponent);
 }
 
 }  // namespace gradcoord::kernels::cpu

@@ -1,14 +1,7 @@
-// The vector read pass. Highway includes this once for each instruction set.
+// The vector read pass. Only instruction_sets.cc includes it, once for each instruction set.
 //
 // A block is summed from the first-level cache, in as few slices as its range of exponents needs.
 // The same loop finds the next block's range, so memory is read at an even pace.
-
-#if defined(GRADCOORD_KERNELS_CPU_READ_INL_H) == defined(HWY_TARGET_TOGGLE)
-#ifdef GRADCOORD_KERNELS_CPU_READ_INL_H
-#undef GRADCOORD_KERNELS_CPU_READ_INL_H
-#else
-#define GRADCOORD_KERNELS_CPU_READ_INL_H
-#endif
 
 #include <hwy/highway.h>
 
@@ -18,11 +11,11 @@
 #include <type_traits>
 #include <utility>
 
-#include "cpu/formats.h"
 #include "cpu/passes.h"
 #include "cpu/slices-inl.h"
 #include "cpu/vectors-inl.h"
 #include "gradcoord/core/float_sum.h"
+#include "src/formats.h"
 
 #if HWY_TARGET != HWY_SCALAR && HWY_TARGET != HWY_EMU128
 HWY_BEFORE_NAMESPACE();
@@ -113,7 +106,7 @@ struct Squares {
           chain % 2 == 0 ? hn::ShiftLeft<16>(pairs) : hn::And(pairs, hn::Set(d, 0xffff0000));
       return hn::PromoteTo(Doubles(), hn::BitCast(hn::Rebind<float, Doubles>(), half));
     } else {
-      const DoubleVec x = LoadDoubles<F>(data, index + chain * kLanes);
+      const DoubleVec x = LoadReals<F>(Doubles(), data, index + chain * kLanes);
       return kRounded ? hn::Mul(x, x) : x;
     }
   }
@@ -131,7 +124,7 @@ struct SquareErrors {
   const std::byte* data;
 
   HWY_INLINE DoubleVec Load(size_t index, size_t chain) const {
-    const DoubleVec x = LoadDoubles<Float64>(data, index + chain * kLanes);
+    const DoubleVec x = LoadReals<Float64>(Doubles(), data, index + chain * kLanes);
     return hn::MulSub(x, x, hn::Mul(x, x));
   }
   static HWY_INLINE DoubleVec AddTo(DoubleVec term, DoubleVec sum) { return hn::Add(term, sum); }
@@ -148,6 +141,7 @@ template <typename F>
 HWY_NOINLINE double ReadStrides(const std::byte* data, size_t count, ExactSum& total) {
   using Bits = typename F::Bits;
   constexpr size_t kIntegerRun = size_t{1} << 15;  // Long enough to pay for emptying the bins.
+  HWY_ALIGN double scratch[kBlock];
   Bits largest = 0;
   double largest_by_integers = 0;
   Range<F> range{};
@@ -168,13 +162,13 @@ HWY_NOINLINE double ReadStrides(const std::byte* data, size_t count, ExactSum& t
         continue;
       }
       SquareErrors errors{data};
-      SumExactly(errors, length, {span.top - 54, span.low}, total);
+      SumExactly(errors, length, {span.top - 54, span.low}, total, scratch);
       span.low += 52;
     }
     // With no whole block ahead, the scanner is given this one again and ignored.
     scanned = count >= 2 * kBlock;
     Squares<F> squares{data, Scanner<F>(scanned ? data + kBlock * sizeof(Bits) : data)};
-    SumExactly(squares, length, span, total);
+    SumExactly(squares, length, span, total, scratch);
     if (scanned) range = squares.next.range();
   }
   return Squares<F>::kRounded ? Maximum(F::Decode(largest), largest_by_integers)
@@ -193,14 +187,9 @@ double ReadAs(const std::byte* data, size_t count, ExactSum& squares) {
 }
 
 inline double Read(DType dtype, const std::byte* data, size_t count, ExactSum& squares) {
-  if (dtype == DType::kFloat16) return ReadAs<Float16>(data, count, squares);
-  if (dtype == DType::kBFloat16) return ReadAs<BFloat16>(data, count, squares);
-  if (dtype == DType::kFloat32) return ReadAs<Float32>(data, count, squares);
-  return ReadAs<Float64>(data, count, squares);
+  return WithFormat(dtype, [&]<typename F>(F) { return ReadAs<F>(data, count, squares); });
 }
 
 }  // namespace gradcoord::kernels::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
-#endif
-
 #endif

@@ -18,9 +18,9 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "cpu/formats.h"
 #include "cpu/vectors-inl.h"
 #include "gradcoord/core/exact_sum.h"
+#include "src/formats.h"
 
 #if HWY_TARGET != HWY_SCALAR && HWY_TARGET != HWY_EMU128
 HWY_BEFORE_NAMESPACE();
@@ -129,9 +129,11 @@ class LastSlice {
   DoubleVec sums_[kChains];
 };
 
-// Sums terms that are at most 2^top and fit in kSlices slices, from 1 to 3.
-template <int kSlices, typename Terms>
-HWY_NOINLINE void SumSlices(Terms& source, size_t count, int top, ExactSum& total) {
+// Sums terms that are at most 2^top and fit in kSlices slices, from 1 to 3. With kPeels they need
+// not fit, and what the last slice would have taken is stored in `remainders`.
+template <int kSlices, bool kPeels = false, typename Terms>
+HWY_NOINLINE void SumSlices(Terms& source, size_t count, int top, ExactSum& total,
+                            double* remainders = nullptr) {
   Terms terms = source;  // A copy can stay in registers.
   Slice first(top);
   Slice second(kSlices == 3 ? top - kSliceBits : top);
@@ -143,11 +145,18 @@ HWY_NOINLINE void SumSlices(Terms& source, size_t count, int top, ExactSum& tota
       DoubleVec rest = terms.Load(i, chain);
       if (kSlices >= 2) rest = first.Take<Terms>(chain, rest);
       if (kSlices == 3) rest = second.Take<Remainders>(chain, rest);
-      last.Take<std::conditional_t<kSlices == 1, Terms, Remainders>>(chain, rest);
+      if (kPeels) {
+        hn::Store(rest, Doubles(), remainders + i + chain * kLanes);
+      } else {
+        last.Take<std::conditional_t<kSlices == 1, Terms, Remainders>>(chain, rest);
+      }
     }
   }
   source = terms;
   // Each slice's count has 59 bits at most, so two of them share one addition.
+  if (kPeels) {
+    return total.AddScaled((Int128{first.Units()} << kSliceBits) + second.Units(), second.unit());
+  }
   Int128 units = last.Units();
   if (kSlices >= 2) {
     const Slice& above = kSlices == 3 ? second : first;
@@ -157,55 +166,17 @@ HWY_NOINLINE void SumSlices(Terms& source, size_t count, int top, ExactSum& tota
   total.AddScaled(units, last.unit());
 }
 
-// Sums the top two slices of terms that are at most 2^top, and stores what remains.
-template <typename Terms>
-HWY_NOINLINE void PeelTwoSlices(Terms& source, size_t count, int top, ExactSum& total,
-                                double* remainders) {
-  Terms terms = source;
-  Slice first(top);
-  Slice second(top - kSliceBits);
-  for (size_t i = 0; i < count; i += kStride) {
-    terms.Advance(i);
-#pragma GCC unroll 4
-    for (size_t chain = 0; chain < kChains; ++chain) {
-      const DoubleVec rest = first.Take<Terms>(chain, terms.Load(i, chain));
-      hn::Store(second.Take<Remainders>(chain, rest), Doubles(), remainders + i + chain * kLanes);
-    }
-  }
-  source = terms;
-  total.AddScaled((Int128{first.Units()} << kSliceBits) + second.Units(), second.unit());
-}
-
-// Returns false, and does nothing, if the span takes more than three slices.
-template <typename Terms>
-HWY_INLINE bool SumInOnePass(Terms& terms, size_t count, BitSpan span, ExactSum& total) {
-  if (span.bits() <= kLastSliceBits) {
-    SumSlices<1>(terms, count, span.top, total);
-  } else if (span.bits() <= kSliceBits + kLastSliceBits) {
-    SumSlices<2>(terms, count, span.top, total);
-  } else if (span.bits() <= 2 * kSliceBits + kLastSliceBits) {
-    SumSlices<3>(terms, count, span.top, total);
-  } else {
-    return false;
-  }
-  return true;
-}
-
-template <typename Terms>
-HWY_NOINLINE void SumInPasses(Terms& terms, size_t count, BitSpan span, ExactSum& total) {
-  HWY_ALIGN double values[kBlock];
-  Remainders rest{values};
-  PeelTwoSlices(terms, count, span.top, total, values);
-  span.top -= 2 * kSliceBits;
-  for (; !SumInOnePass(rest, count, span, total); span.top -= 2 * kSliceBits) {
-    PeelTwoSlices(rest, count, span.top, total, values);
-  }
-}
-
 // Adds `count` terms to `total`: a multiple of kStride, and at most kBlock. The span fits slices.
+// `scratch` is an aligned block, which may be the one that holds the terms.
 template <typename Terms>
-HWY_INLINE void SumExactly(Terms& terms, size_t count, BitSpan span, ExactSum& total) {
-  if (!SumInOnePass(terms, count, span, total)) SumInPasses(terms, count, span, total);
+void SumExactly(Terms& terms, size_t count, BitSpan span, ExactSum& total, double* scratch) {
+  const int beyond_last = span.bits() - kLastSliceBits;
+  if (beyond_last <= 0) return SumSlices<1>(terms, count, span.top, total);
+  if (beyond_last <= kSliceBits) return SumSlices<2>(terms, count, span.top, total);
+  if (beyond_last <= 2 * kSliceBits) return SumSlices<3>(terms, count, span.top, total);
+  SumSlices<3, true>(terms, count, span.top, total, scratch);
+  Remainders rest{scratch};
+  SumExactly(rest, count, {span.top - 2 * kSliceBits, span.low}, total, scratch);
 }
 
 }  // namespace gradcoord::kernels::cpu::HWY_NAMESPACE

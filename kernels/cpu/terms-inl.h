@@ -1,14 +1,8 @@
-// The vector sum of loss terms. Highway includes this once for each instruction set.
+// The vector sum of loss terms. Only instruction_sets.cc includes it, once for each instruction
+// set.
 //
 // A block is copied to the first-level cache as float64, with zeros at the invalid positions, and
 // then summed in as few slices as its range of exponents needs.
-
-#if defined(GRADCOORD_KERNELS_CPU_TERMS_INL_H) == defined(HWY_TARGET_TOGGLE)
-#ifdef GRADCOORD_KERNELS_CPU_TERMS_INL_H
-#undef GRADCOORD_KERNELS_CPU_TERMS_INL_H
-#else
-#define GRADCOORD_KERNELS_CPU_TERMS_INL_H
-#endif
 
 #include <hwy/highway.h>
 
@@ -16,10 +10,10 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "cpu/formats.h"
 #include "cpu/passes.h"
 #include "cpu/slices-inl.h"
 #include "cpu/vectors-inl.h"
+#include "src/formats.h"
 
 #if HWY_TARGET != HWY_SCALAR && HWY_TARGET != HWY_EMU128
 HWY_BEFORE_NAMESPACE();
@@ -48,7 +42,7 @@ HWY_NOINLINE StagedBlock Stage(TermRun run, double* staged) {
 #pragma GCC unroll 4
     for (size_t chain = 0; chain < kChains; ++chain) {
       const size_t i = stride + chain * kLanes;
-      auto bits = hn::BitCast(d, LoadDoubles<F>(run.data, i));
+      auto bits = hn::BitCast(d, LoadReals<F>(Doubles(), run.data, i));
       if constexpr (kMasked) {
         const auto bytes = hn::LoadU(hn::Rebind<uint8_t, Doubles>(), run.valid + i);
         const auto flags = hn::PromoteTo(d, hn::PromoteTo(hn::Rebind<uint32_t, Doubles>(), bytes));
@@ -81,13 +75,13 @@ void SumBlock(const TermRun& run, TermTotals& totals) {
     // NaN and infinity have the top exponent, so they leave here too.
     if (!span.FitsSlices()) return PortableTerms(run, totals);
     Remainders terms{staged};
-    SumExactly(terms, run.count, span, totals.sum.finite);
+    SumExactly(terms, run.count, span, totals.sum.finite, staged);
   }
   totals.count += block.count;
   totals.negative |= block.negative;
 }
 
-inline void SumTerms(const TermRun& run, TermTotals& totals) {
+inline void Sum(const TermRun& run, TermTotals& totals) {
   const size_t whole = run.count - run.count % kStride;
   for (size_t begin = 0; begin < whole; begin += kBlock) {
     const TermRun block = run.Part(begin, std::min(kBlock, whole - begin));
@@ -102,6 +96,4 @@ inline void SumTerms(const TermRun& run, TermTotals& totals) {
 
 }  // namespace gradcoord::kernels::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
-#endif
-
 #endif

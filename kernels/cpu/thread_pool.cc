@@ -6,6 +6,7 @@
 #include <condition_variable>
 #include <csignal>
 #include <mutex>
+#include <stop_token>
 #include <system_error>
 #include <thread>
 #include <tuple>
@@ -17,32 +18,22 @@ namespace gradcoord::kernels::cpu {
 
 class ThreadPool::Helpers {
  public:
-  ~Helpers() {
-    {
-      const std::lock_guard lock(mutex_);
-      stopping_ = true;
-    }
-    invited_.notify_all();
-    for (std::thread& thread : threads_) thread.join();
-  }
-
   bool inherited() const { return process_ != getpid(); }
   const TorchTeam& torch() const { return torch_; }
 
-  void Run(int helpers, void (*function)(const void*), const void* context) {
-    if (static_cast<int>(threads_.size()) < helpers) Start(helpers);
+  void Run(int helpers, const std::function<void()>& work) {
+    if (std::ssize(threads_) < helpers) Start(helpers);
     {
       const std::lock_guard lock(mutex_);
-      function_ = function;
-      context_ = context;
+      work_ = &work;
       invitations_ = helpers;
     }
-    if (helpers < static_cast<int>(threads_.size())) {
+    if (helpers < std::ssize(threads_)) {
       for (int i = 0; i < helpers; ++i) invited_.notify_one();
     } else {
       invited_.notify_all();
     }
-    function(context);
+    work();
     std::unique_lock lock(mutex_);
     invitations_ = 0;
     finished_.wait(lock, [this] { return working_ == 0; });
@@ -57,22 +48,22 @@ class ThreadPool::Helpers {
     for (const int fault : {SIGSEGV, SIGBUS, SIGILL, SIGFPE}) sigdelset(&blocked, fault);
     pthread_sigmask(SIG_SETMASK, &blocked, &previous);
     try {
-      while (static_cast<int>(threads_.size()) < helpers) threads_.emplace_back([this] { Help(); });
+      while (std::ssize(threads_) < helpers) {
+        threads_.emplace_back([this](const std::stop_token& stop) { Help(stop); });
+      }
     } catch (const std::system_error&) {
       // Out of threads. Those that exist do the work.
     }
     pthread_sigmask(SIG_SETMASK, &previous, nullptr);
   }
 
-  void Help() {
+  void Help(const std::stop_token& stop) {
     std::unique_lock lock(mutex_);
-    while (true) {
-      invited_.wait(lock, [this] { return stopping_ || invitations_ > 0; });
-      if (stopping_) return;
+    while (invited_.wait(lock, stop, [this] { return invitations_ > 0; })) {
       --invitations_;
       ++working_;
       lock.unlock();
-      function_(context_);
+      (*work_)();
       lock.lock();
       invitations_ = 0;  // A call returns only when no work is left to take.
       if (--working_ == 0) finished_.notify_one();
@@ -81,32 +72,30 @@ class ThreadPool::Helpers {
 
   const pid_t process_ = getpid();
   const TorchTeam torch_;
-  std::vector<std::thread> threads_;
 
-  std::mutex mutex_;  // Guards changes to everything below.
-  std::condition_variable invited_;
+  std::mutex mutex_;  // Guards changes to the work and the counts.
+  std::condition_variable_any invited_;
   std::condition_variable finished_;
-  void (*function_)(const void*) = nullptr;
-  const void* context_ = nullptr;
+  const std::function<void()>* work_ = nullptr;
   int invitations_ = 0;
   int working_ = 0;
-  bool stopping_ = false;
+
+  std::vector<std::jthread> threads_;  // Last, so that they stop before the rest is destroyed.
 };
 
 ThreadPool::ThreadPool(int threads) : threads_(threads) {}
 
 ThreadPool::~ThreadPool() { AbandonIfForked(); }
 
-void ThreadPool::Run(int helpers, void (*function)(const void*), const void* context) {
-  if (helpers <= 0) return function(context);
+void ThreadPool::Run(int helpers, const std::function<void()>& work) {
   AbandonIfForked();
   if (!helpers_) helpers_ = std::make_unique<Helpers>();
   // By default torch has one thread for a core's two hardware threads, which is enough.
   if (const int team = helpers_->torch().size();
       team > 1 && team <= threads_ && 2 * team > helpers) {
-    return helpers_->torch().Run(function, context);
+    return helpers_->torch().Run(work);
   }
-  helpers_->Run(helpers, function, context);
+  helpers_->Run(helpers, work);
 }
 
 // A child has none of the threads, so joining them, or destroying what they wait on, would hang.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 
 namespace gradcoord::kernels::cpu {
@@ -16,16 +17,11 @@ class ThreadPool {
   // Calls work() here and on about `helpers` other threads, and returns when all those calls have.
   // A helper that wakes late, or cannot be started, is left out: any one call must be able to do
   // all the work.
-  template <typename Work>
-  void Run(int helpers, const Work& work) {
-    Run(
-        helpers, [](const void* context) { (*static_cast<const Work*>(context))(); }, &work);
-  }
+  void Run(int helpers, const std::function<void()>& work);
 
  private:
   class Helpers;
 
-  void Run(int helpers, void (*function)(const void*), const void* context);
   void AbandonIfForked();
 
   const int threads_;

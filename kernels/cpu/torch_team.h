@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <fstream>
+#include <functional>
 #include <sstream>
 #include <string>
 
@@ -26,9 +27,10 @@ class TorchTeam {
   // Zero where there is none to use: any thread but the main one would start a team of its own.
   int size() const { return size_ && run_ && syscall(SYS_gettid) == kLoadedBy ? size_() : 0; }
 
-  // Calls function(context) on the whole team, since OpenMP ends the threads that it leaves out.
-  void Run(void (*function)(const void*), const void* context) const {
-    run_(function, context, 0, 0);
+  // Calls work() on the whole team, since OpenMP ends the threads that it leaves out.
+  void Run(const std::function<void()>& work) const {
+    run_([](const void* each) { (*static_cast<const std::function<void()>*>(each))(); }, &work, 0,
+         0);
   }
 
  private:

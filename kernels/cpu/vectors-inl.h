@@ -13,7 +13,7 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "cpu/formats.h"
+#include "src/formats.h"
 
 #if HWY_TARGET != HWY_SCALAR && HWY_TARGET != HWY_EMU128
 HWY_BEFORE_NAMESPACE();
@@ -67,36 +67,32 @@ HWY_INLINE void StoreAt(V vector, std::byte* address) {
   hn::StoreU(hn::BitCast(bytes, vector), bytes, reinterpret_cast<uint8_t*>(address));
 }
 
-// Elements from `index` on, as float32. Without F16C only finite float16 values come out right.
+// Elements from `index` on, in lanes of float or double that are at least as wide as they. Without
+// F16C only finite float16 values come out right.
 template <typename F, typename D>
-HWY_INLINE hn::Vec<D> LoadFloats(D d, const std::byte* data, size_t index) {
+HWY_INLINE hn::Vec<D> LoadReals(D d, const std::byte* data, size_t index) {
   const std::byte* address = data + index * sizeof(typename F::Bits);
-  if constexpr (std::is_same_v<F, Float16>) {
+  if constexpr (sizeof(hn::TFromD<D>) == sizeof(typename F::Bits)) {
+    return LoadAt(d, address);
+  } else if constexpr (std::is_same_v<D, Doubles>) {
+    return hn::PromoteTo(d, LoadReals<F>(hn::Rebind<float, D>(), data, index));
+  } else if constexpr (std::is_same_v<F, Float16>) {
     return hn::PromoteTo(d, LoadAt(hn::Rebind<hwy::float16_t, D>(), address));
-  } else if constexpr (std::is_same_v<F, BFloat16>) {
+  } else {
     const auto halves = LoadAt(hn::Rebind<uint16_t, D>(), address);
     return hn::BitCast(d, hn::ShiftLeft<16>(hn::PromoteTo(hn::RebindToUnsigned<D>(), halves)));
-  } else {
-    return LoadAt(d, address);
   }
 }
 
-template <typename F>
-HWY_INLINE DoubleVec LoadDoubles(const std::byte* data, size_t index) {
-  if constexpr (std::is_same_v<F, Float64>) {
-    return LoadAt(Doubles(), data + index * sizeof(double));
-  } else {
-    return hn::PromoteTo(Doubles(), LoadFloats<F>(hn::Rebind<float, Doubles>(), data, index));
-  }
-}
-
-// F is Float32 or Float64.
-template <typename F>
-HWY_INLINE void StoreDoubles(DoubleVec values, std::byte* address) {
-  if constexpr (std::is_same_v<F, Float64>) {
+// The reverse, from lanes that are at most twice as wide. F is not BFloat16.
+template <typename F, typename V>
+HWY_INLINE void StoreReals(V values, std::byte* data, size_t index) {
+  std::byte* address = data + index * sizeof(typename F::Bits);
+  if constexpr (sizeof(hn::TFromV<V>) == sizeof(typename F::Bits)) {
     StoreAt(values, address);
   } else {
-    StoreAt(hn::DemoteTo(hn::Rebind<float, Doubles>(), values), address);
+    using Narrow = std::conditional_t<std::is_same_v<F, Float16>, hwy::float16_t, float>;
+    StoreAt(hn::DemoteTo(hn::Rebind<Narrow, hn::DFromV<V>>(), values), address);
   }
 }
 

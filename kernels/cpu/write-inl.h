@@ -1,48 +1,43 @@
-// The vector write pass, with the same bits as PortableWrite. Highway includes this once for each
-// instruction set. Each loop returns how many elements it wrote.
-
-#if defined(GRADCOORD_KERNELS_CPU_WRITE_INL_H) == defined(HWY_TARGET_TOGGLE)
-#ifdef GRADCOORD_KERNELS_CPU_WRITE_INL_H
-#undef GRADCOORD_KERNELS_CPU_WRITE_INL_H
-#else
-#define GRADCOORD_KERNELS_CPU_WRITE_INL_H
-#endif
+// The vector write pass and add pass, with the bits of src/elements.h. Only instruction_sets.cc
+// includes it, once for each instruction set. Each loop returns how many elements it wrote.
 
 #include <hwy/highway.h>
 
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
 
-#include "cpu/formats.h"
 #include "cpu/passes.h"
 #include "cpu/vectors-inl.h"
+#include "src/elements.h"
+#include "src/formats.h"
 
 #if HWY_TARGET != HWY_SCALAR && HWY_TARGET != HWY_EMU128
 HWY_BEFORE_NAMESPACE();
 namespace gradcoord::kernels::cpu::HWY_NAMESPACE {
 
 template <typename Source, typename Target>
-size_t WriteWide(WriteRun run, double multiplier) {
-  const DoubleVec factor = hn::Set(Doubles(), multiplier);
-  const size_t whole = run.count - run.count % kLanes;
+size_t AddVectors(const std::byte* source, std::byte* target, size_t count, bool adds) {
+  const hn::ScalableTag<std::common_type_t<typename Source::Real, typename Target::Real>> d;
+  const size_t whole = count - count % hn::Lanes(d);
 #pragma GCC unroll 4
-  for (size_t i = 0; i < whole; i += kLanes) {
-    PrefetchAhead<1>(run.source + i * sizeof(typename Source::Bits));
-    const DoubleVec product = hn::Mul(LoadDoubles<Source>(run.source, i), factor);
-    StoreDoubles<Target>(product, run.target + i * sizeof(typename Target::Bits));
+  for (size_t i = 0; i < whole; i += hn::Lanes(d)) {
+    auto sum = LoadReals<Source>(d, source, i);
+    if (adds) sum = hn::Add(sum, LoadReals<Target>(d, target, i));
+    StoreReals<Target>(sum, target, i);
   }
   return whole;
 }
 
-inline size_t WriteFloat16(WriteRun run, double multiplier) {
-  constexpr size_t kStep = hn::MaxLanes(Floats());
-  const auto factor = hn::Set(Floats(), static_cast<float>(multiplier));
-  const size_t whole = run.count - run.count % kStep;
+template <typename Source, typename Target, typename Real>
+size_t ScaleVectors(const std::byte* source, std::byte* target, size_t count, Real multiplier) {
+  const hn::ScalableTag<Real> d;
+  const auto factor = hn::Set(d, multiplier);
+  const size_t whole = count - count % hn::Lanes(d);
 #pragma GCC unroll 4
-  for (size_t i = 0; i < whole; i += kStep) {
-    PrefetchAhead<1>(run.source + 2 * i);
-    const auto product = hn::Mul(LoadFloats<Float16>(Floats(), run.source, i), factor);
-    StoreAt(hn::DemoteTo(hn::Rebind<hwy::float16_t, Floats>(), product), run.target + 2 * i);
+  for (size_t i = 0; i < whole; i += hn::Lanes(d)) {
+    PrefetchAhead<1>(source + i * sizeof(typename Source::Bits));
+    StoreReals<Target>(hn::Mul(LoadReals<Source>(d, source, i), factor), target, i);
   }
   return whole;
 }
@@ -55,44 +50,48 @@ HWY_INLINE hn::Vec<Words> ScaleUpperHalves(hn::Vec<Words> words, hn::Vec<Floats>
 }
 
 // A word holds two elements, so nothing moves between lanes.
-inline size_t WriteBFloat16(WriteRun run, double multiplier) {
+inline size_t ScaleBFloat16(const std::byte* source, std::byte* target, size_t count,
+                            float multiplier) {
   constexpr size_t kStep = 2 * hn::MaxLanes(Words());
-  const auto factor = hn::Set(Floats(), static_cast<float>(multiplier));
+  const auto factor = hn::Set(Floats(), multiplier);
   const auto upper_half = hn::Set(Words(), 0xffff0000);
-  const size_t whole = run.count - run.count % kStep;
+  const size_t whole = count - count % kStep;
   for (size_t i = 0; i < whole; i += kStep) {
-    PrefetchAhead<1>(run.source + 2 * i);
-    const auto pairs = LoadAt(Words(), run.source + 2 * i);
+    PrefetchAhead<1>(source + 2 * i);
+    const auto pairs = LoadAt(Words(), source + 2 * i);
     const auto lower = ScaleUpperHalves(hn::ShiftLeft<16>(pairs), factor);
     const auto upper = ScaleUpperHalves(hn::And(pairs, upper_half), factor);
-    StoreAt(hn::OrAnd(hn::ShiftRight<16>(lower), upper, upper_half), run.target + 2 * i);
+    StoreAt(hn::OrAnd(hn::ShiftRight<16>(lower), upper, upper_half), target + 2 * i);
   }
   return whole;
 }
 
-template <typename Target>
-size_t WriteTo(const WriteRun& run, double multiplier) {
-  if (run.source_type == DType::kFloat16) return WriteWide<Float16, Target>(run, multiplier);
-  if (run.source_type == DType::kBFloat16) return WriteWide<BFloat16, Target>(run, multiplier);
-  if (run.source_type == DType::kFloat32) return WriteWide<Float32, Target>(run, multiplier);
-  return WriteWide<Float64, Target>(run, multiplier);
+template <typename Source, typename Target>
+size_t WriteVectors(const AddTask& task, Factor factor) {
+  const auto* source = static_cast<const std::byte*>(task.source.data);
+  auto* target = static_cast<std::byte*>(task.target.data);
+  const size_t count = task.source.size;
+  const Scaler<Source, Target> scaler(factor);
+  if (!scaler.fits() || (std::is_same_v<Source, Float16> && !kConvertsFloat16)) return 0;
+  if constexpr (std::is_same_v<Target, BFloat16>) {
+    return ScaleBFloat16(source, target, count, scaler.multiplier());
+  } else {
+    return factor.is_one()
+               ? AddVectors<Source, Target>(source, target, count, !task.overwrite)
+               : ScaleVectors<Source, Target>(source, target, count, scaler.multiplier());
+  }
 }
 
-inline size_t WriteVectors(const WriteRun& run, double multiplier) {
-  if (multiplier == 0 || (run.source_type == DType::kFloat16 && !kConvertsFloat16)) return 0;
-  if (run.target_type == DType::kFloat16) return WriteFloat16(run, multiplier);
-  if (run.target_type == DType::kBFloat16) return WriteBFloat16(run, multiplier);
-  if (run.target_type == DType::kFloat32) return WriteTo<Float32>(run, multiplier);
-  return WriteTo<Float64>(run, multiplier);
-}
-
-inline void Write(const WriteRun& run, Factor factor) {
-  const size_t done = WriteVectors(run, Multiplier(factor, run.target_type));
-  if (done < run.count) PortableWrite(run.After(done), factor);
+inline void Write(const AddTask& task, Factor factor) {
+  const auto& [source, target, overwrite] = task;
+  const int64_t done = WithFormats(
+      source.dtype, target.dtype,
+      [&]<typename From, typename To>(From, To) { return WriteVectors<From, To>(task, factor); });
+  if (done == source.size) return;
+  PortableWrite({Part(source, done, source.size), Part(target, done, target.size), overwrite},
+                factor);
 }
 
 }  // namespace gradcoord::kernels::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
-#endif
-
 #endif

@@ -42,22 +42,20 @@ std::optional<Error> CheckStreams(std::span<const Item> items) {
   return CheckNotCapturing(item.device, static_cast<cudaStream_t>(item.source_stream));
 }
 
-// A slot holds the tasks and then their records. Returns the bytes of the records.
-size_t WriteTable(std::span<const Item> items, const Workspace::Slot& slot) {
+// A slot holds the tasks and then their records.
+void WriteTable(std::span<const Item> items, const Workspace::Slot& slot) {
   auto* tasks = reinterpret_cast<Task*>(slot.host);
-  std::byte* records = slot.device + items.size() * sizeof(Task);
-  size_t record_bytes = 0;
+  std::byte* record = slot.device + items.size() * sizeof(Task);
   for (size_t i = 0; i < items.size(); ++i) {
     const Item& item = items[i];
     Task task = item.task;
     const bool follows = i > 0 && items[i - 1].kernel.function == item.kernel.function;
     task.first_tile = follows ? tasks[i - 1].end_tile : 0;
     task.end_tile = task.first_tile + (task.lead + task.extent - 1) / item.kernel.tile_elements + 1;
-    if (item.record_words > 0) task.target = records + record_bytes;
-    record_bytes += item.record_words * sizeof(Word);
+    if (item.record_words > 0) task.target = record;
+    record += item.record_words * sizeof(Word);
     tasks[i] = task;
   }
-  return record_bytes;
 }
 
 }  // namespace
@@ -70,26 +68,26 @@ void Batch::Add(const Item& item) {
   if (item.task.extent > 0) items_.push_back(item);
 }
 
-std::optional<Error> Batch::Run(Factor factor) {
+std::optional<Error> Batch::Run(Factor factor, const Collect& collect) {
   if (!std::is_sorted(items_.begin(), items_.end(), GoesBefore)) {
     std::sort(items_.begin(), items_.end(), GoesBefore);
   }
-  records_.clear();
   GRADCOORD_TRY(ForEachPlace(items_, CheckStreams));
-  return ForEachPlace(items_,
-                      [&](std::span<const Item> items) { return RunTogether(items, factor); });
+  return ForEachPlace(
+      items_, [&](std::span<const Item> items) { return RunTogether(items, factor, collect); });
 }
 
-std::optional<Error> Batch::RunTogether(std::span<const Item> items, Factor factor) {
+std::optional<Error> Batch::RunTogether(std::span<const Item> items, Factor factor,
+                                        const Collect& collect) {
   const int device = items[0].device;
   auto* const stream = static_cast<cudaStream_t>(items[0].stream);
   auto* const source_stream = static_cast<cudaStream_t>(items[0].source_stream);
   const size_t table_bytes = items.size() * sizeof(Task);
-  size_t words = 0;
-  for (const Item& item : items) words += item.record_words;
+  size_t record_bytes = 0;
+  for (const Item& item : items) record_bytes += item.record_words * sizeof(Word);
   Workspace::Slot slot;
-  GRADCOORD_TRY(workspace(device).Take(table_bytes + words * sizeof(Word), slot));
-  const size_t record_bytes = WriteTable(items, slot);
+  GRADCOORD_TRY(workspaces_[device].Take(table_bytes + record_bytes, slot));
+  WriteTable(items, slot);
 
   const auto queue = [&]() -> std::optional<Error> {
     if (source_stream != stream) {
@@ -98,7 +96,7 @@ std::optional<Error> Batch::RunTogether(std::span<const Item> items, Factor fact
     }
     GRADCOORD_CUDA(device, cudaMemcpyAsync, slot.device, slot.host, table_bytes,
                    cudaMemcpyHostToDevice, stream);
-    if (words == 0) return LaunchAll(items, slot, factor);
+    if (record_bytes == 0) return LaunchAll(items, slot, factor);
     GRADCOORD_CUDA(device, cudaMemsetAsync, slot.device + table_bytes, 0, record_bytes, stream);
     GRADCOORD_TRY(LaunchAll(items, slot, factor));
     GRADCOORD_CUDA(device, cudaMemcpyAsync, slot.host + table_bytes, slot.device + table_bytes,
@@ -113,10 +111,13 @@ std::optional<Error> Batch::RunTogether(std::span<const Item> items, Factor fact
   if (source_stream != stream) {
     GRADCOORD_CUDA(device, cudaStreamWaitEvent, source_stream, slot.event, 0);
   }
-  if (words == 0) return std::nullopt;
+  if (record_bytes == 0) return std::nullopt;
   GRADCOORD_CUDA(device, cudaEventSynchronize, slot.event);
-  const auto* records = reinterpret_cast<const Word*>(slot.host + table_bytes);
-  records_.insert(records_.end(), records, records + words);
+  const auto* record = reinterpret_cast<const Word*>(slot.host + table_bytes);
+  for (const Item& item : items) {
+    collect(item.index, record);
+    record += item.record_words;
+  }
   return std::nullopt;
 }
 
@@ -129,7 +130,8 @@ std::optional<Error> Batch::LaunchAll(std::span<const Item> items, const Workspa
     Launch launch{reinterpret_cast<const Task*>(slot.device) + first,
                   static_cast<int64_t>(end - first),
                   reinterpret_cast<const Task*>(slot.host)[end - 1].end_tile, factor};
-    const int resident = workspace(device).multiprocessors() * items[first].kernel.resident_blocks;
+    const int resident =
+        workspaces_[device].multiprocessors() * items[first].kernel.resident_blocks;
     const int most = max_blocks_ > 0 ? max_blocks_ : resident;
     void* arguments[] = {&launch};
     const auto blocks = static_cast<unsigned>(std::min<int64_t>(launch.tiles, most));

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <deque>
+#include <functional>
 #include <optional>
 #include <span>
 #include <vector>
@@ -12,7 +13,7 @@
 namespace gradcoord::kernels::cuda {
 
 // The tasks of one pass. For each device and stream they become one upload of a table, one launch
-// for each kernel and, if they are sums, one readback. Its lists are kept from pass to pass.
+// for each kernel and, if they are sums, one readback. Its list is kept from pass to pass.
 class Batch {
  public:
   struct Item {
@@ -25,38 +26,29 @@ class Batch {
     size_t index = 0;  // The caller's own.
   };
 
+  // Takes the record of the item that has `index`.
+  using Collect = std::function<void(size_t index, const Word* record)>;
+
   // `max_blocks` is that of CudaOptions.
   Batch(int devices, int max_blocks);
-
-  Workspace& workspace(int device) { return workspaces_[device]; }
 
   void Clear() { items_.clear(); }
   // Leaves out an item that has no elements to visit. Its device exists.
   void Add(const Item& item);
 
-  // Queues the items, and waits for those that have records.
-  [[nodiscard]] std::optional<Error> Run(Factor factor = {});
-
-  // After Run, calls visit(index, record) for each item.
-  template <typename Visit>
-  void ForEachRecord(const Visit& visit) const {
-    const Word* record = records_.data();
-    for (const Item& item : items_) {
-      visit(item.index, record);
-      record += item.record_words;
-    }
-  }
+  // Queues the items. If they have records, waits for each and collects it.
+  [[nodiscard]] std::optional<Error> Run(Factor factor, const Collect& collect = {});
 
  private:
   // The items share their device, which is current, and their streams.
-  std::optional<Error> RunTogether(std::span<const Item> items, Factor factor);
+  std::optional<Error> RunTogether(std::span<const Item> items, Factor factor,
+                                   const Collect& collect);
   std::optional<Error> LaunchAll(std::span<const Item> items, const Workspace::Slot& slot,
                                  Factor factor);
 
   const int max_blocks_;
   std::deque<Workspace> workspaces_;
   std::vector<Item> items_;
-  std::vector<Word> records_;
 };
 
 }  // namespace gradcoord::kernels::cuda

@@ -3,22 +3,16 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
-#include <cstring>
 #include <limits>
 #include <string>
-#include <vector>
 
-#include "cpu/float_mode.h"
 #include "cuda/batch.h"
 #include "cuda/runtime.h"
 #include "gradcoord/core/text.h"
-#include "src/arguments.h"
 
 namespace gradcoord::kernels {
 namespace cuda {
 namespace {
-
-cudaStream_t StreamOf(const TensorView& view) { return static_cast<cudaStream_t>(view.stream); }
 
 // At an address that is no multiple of an element's size, no vector is ever aligned.
 int Lead(const TensorView& view) {
@@ -27,29 +21,26 @@ int Lead(const TensorView& view) {
   return offset % width == 0 ? static_cast<int>(offset / width) : 0;
 }
 
-Batch::Item Summing(Kernel kernel, const SumShape& shape, const TensorView& view, size_t index) {
-  return {.kernel = kernel,
-          .task = {.source = static_cast<const std::byte*>(view.data),
-                   .size = view.size,
-                   .extent = view.size,
-                   .lead = Lead(view)},
-          .device = view.device.index,
-          .stream = view.stream,
-          .source_stream = view.stream,
-          .record_words = static_cast<size_t>(kFirstDigitWord + shape.Digits()),
-          .index = index};
-}
-
-Batch::Item Writing(Kernel kernel, const TensorView& source, const TensorView& target) {
+Batch::Item ItemOf(Kernel kernel, const AddTask& task) {
+  const auto& [source, target, overwrite] = task;
   return {.kernel = kernel,
           .task = {.source = static_cast<const std::byte*>(source.data),
                    .target = static_cast<std::byte*>(target.data),
                    .size = source.size,
                    .extent = target.size,
-                   .lead = Lead(source.size > 0 ? source : target)},
+                   .lead = Lead(source.size > 0 ? source : target),
+                   .overwrite = overwrite},
           .device = target.device.index,
           .stream = target.stream,
           .source_stream = source.stream};
+}
+
+// The batch puts the sum's record in the target's place.
+Batch::Item Summing(Kernel kernel, const SumShape& shape, const TensorView& view, size_t index) {
+  Batch::Item item = ItemOf(kernel, {view, view});
+  item.record_words = kFirstDigitWord + shape.Digits();
+  item.index = index;
+  return item;
 }
 
 void AddDigits(const SumShape& shape, const Word* record, ExactSum& sum) {
@@ -76,95 +67,6 @@ class Gpus final : public CudaBackend {
   Gpus(int devices, const CudaOptions& options)
       : devices_(devices), batch_(devices, options.max_blocks) {}
 
-  std::optional<Error> Measure(std::span<const TensorView> tensors,
-                               std::span<TensorStats> stats) override {
-    const cpu::DefaultFloatMode mode;
-    GRADCOORD_TRY(CheckMeasure(DeviceType::kCuda, tensors, stats));
-    batch_.Clear();
-    for (size_t i = 0; i < tensors.size(); ++i) {
-      const TensorView& tensor = tensors[i];
-      GRADCOORD_TRY(CheckExists(tensor.device));
-      batch_.Add(Summing(ReadKernel(tensor.dtype), SquaresShape(tensor.dtype), tensor, i));
-    }
-    GRADCOORD_TRY(batch_.Run());
-    for (TensorStats& tensor : stats) {
-      tensor.maximum = 0;
-      tensor.squares.Clear();
-    }
-    batch_.ForEachRecord([&](size_t i, const Word* record) {
-      // Maximum gives every NaN the same bits.
-      stats[i].maximum = Maximum(0, std::bit_cast<double>(record[kMaximumWord]));
-      if (!std::isfinite(stats[i].maximum)) return;
-      AddDigits(SquaresShape(tensors[i].dtype), record, stats[i].squares);
-    });
-    return std::nullopt;
-  }
-
-  std::optional<Error> Scale(std::span<const ScaleTask> tasks, Factor factor) override {
-    const cpu::DefaultFloatMode mode;
-    GRADCOORD_TRY(CheckScale(DeviceType::kCuda, tasks, factor));
-    const bool is_zero = factor.mantissa == 0;
-    batch_.Clear();
-    for (size_t i = 0; i < tasks.size(); ++i) {
-      auto [source, target] = tasks[i];
-      GRADCOORD_TRY(CheckTogether(source, target, i));
-      const bool unchanged = factor.is_one() && target.data == source.data;
-      if (unchanged) {
-        target.data = static_cast<std::byte*>(target.data) + source.bytes();
-        target.size -= source.size;
-      }
-      if (unchanged || is_zero) source.size = 0;  // All that is left is padding.
-      if (source.size == 0) source.dtype = target.dtype;
-      batch_.Add(Writing(ScaleKernel(source.dtype, target.dtype), source, target));
-    }
-    return batch_.Run(is_zero ? Factor{} : factor);
-  }
-
-  std::optional<Error> Add(std::span<const AddTask> tasks) override {
-    GRADCOORD_TRY(CheckAdd(DeviceType::kCuda, tasks, extents_));
-    batch_.Clear();
-    for (size_t i = 0; i < tasks.size(); ++i) {
-      const auto& [source, target, overwrite] = tasks[i];
-      GRADCOORD_TRY(CheckTogether(source, target, i));
-      Batch::Item item = Writing(AddKernel(source.dtype, target.dtype), source, target);
-      item.task.overwrite = overwrite;
-      batch_.Add(item);
-    }
-    return batch_.Run();
-  }
-
-  std::optional<Error> SumTerms(const TermsView& terms, TermStats& stats) override {
-    GRADCOORD_TRY(CheckTerms(DeviceType::kCuda, terms));
-    const TensorView arrays[] = {terms.values, terms.normalizers.value_or(terms.values)};
-    GRADCOORD_TRY(CheckOnePlace(arrays));
-    if (terms.valid && terms.valid->device != terms.values.device) {
-      return Error{ErrorKind::kArgument,
-                   "the validity mask is on " + DeviceName(terms.valid->device) +
-                       ", and the values on " + DeviceName(terms.values.device)};
-    }
-    batch_.Clear();
-    for (size_t i = 0; i < (terms.normalizers ? 2 : 1); ++i) {
-      const DType dtype = arrays[i].dtype;
-      Batch::Item item = Summing(TermsKernel(dtype), TermsShape(dtype), arrays[i], i);
-      if (terms.valid) item.task.valid = terms.valid->data;
-      batch_.Add(item);
-    }
-    GRADCOORD_TRY(batch_.Run());
-    stats = {};
-    batch_.ForEachRecord([&](size_t i, const Word* record) {
-      AddDigits(TermsShape(arrays[i].dtype), record,
-                i == 0 ? stats.values.finite : stats.normalizers);
-      if (i == 0) {
-        stats.values.nonfinite = NonfiniteSum(record[kFlagsWord]);
-        stats.count = static_cast<int64_t>(record[kCountWord]);
-      } else {
-        stats.bad_normalizer = record[kFlagsWord] != 0;
-      }
-    });
-    if (!terms.normalizers) stats.normalizers.AddScaled(stats.count, 0);
-    return std::nullopt;
-  }
-
   std::optional<Error> Allocate(int device, size_t bytes, std::shared_ptr<void>& memory) override {
     GRADCOORD_TRY(CheckExists({DeviceType::kCuda, device}));
     return OnDevice(device, [&]() -> std::optional<Error> {
@@ -189,56 +91,61 @@ class Gpus final : public CudaBackend {
     return Copy(view.data, host, view, cudaMemcpyHostToDevice);
   }
 
-  std::optional<Error> Gather(std::span<const TensorView> views, void* host) override {
-    size_t bytes = 0;
-    for (const TensorView& view : views) bytes += view.bytes();
-    if (bytes == 0) return std::nullopt;
-    GRADCOORD_TRY(CheckOnePlace(views));
-    const int device = views[0].device.index;
-    auto* const stream = StreamOf(views[0]);
-    Workspace::Slot slot;
-    const auto queue = [&]() -> std::optional<Error> {
-      std::byte* next = slot.device;
-      for (const TensorView& view : views) {
-        GRADCOORD_CUDA(device, cudaMemcpyAsync, next, view.data, view.bytes(),
-                       cudaMemcpyDeviceToDevice, stream);
-        next += view.bytes();
-      }
-      GRADCOORD_CUDA(device, cudaMemcpyAsync, slot.host, slot.device, bytes, cudaMemcpyDeviceToHost,
-                     stream);
-      return std::nullopt;
-    };
-    return OnDevice(device, [&]() -> std::optional<Error> {
-      GRADCOORD_TRY(CheckNotCapturing(device, stream));
-      GRADCOORD_TRY(batch_.workspace(device).Take(bytes, slot));
-      std::optional<Error> error = queue();
-      GRADCOORD_CUDA(device, cudaStreamSynchronize, stream);  // Frees the slot, come what may.
-      if (!error) std::memcpy(host, slot.host, bytes);
-      return error;
+ private:
+  std::optional<Error> Read(std::span<const TensorView> tensors,
+                            std::span<TensorStats> stats) override {
+    batch_.Clear();
+    for (size_t i = 0; i < tensors.size(); ++i) {
+      const TensorView& tensor = tensors[i];
+      if (!IsOnGpu(tensor)) continue;
+      GRADCOORD_TRY(CheckExists(tensor.device));
+      batch_.Add(Summing(ReadKernel(tensor.dtype), SquaresShape(tensor.dtype), tensor, i));
+      stats[i].maximum = 0;
+      stats[i].squares.Clear();
+    }
+    return batch_.Run({}, [&](size_t i, const Word* record) {
+      // Maximum gives every NaN the same bits.
+      stats[i].maximum = Maximum(0, std::bit_cast<double>(record[kMaximumWord]));
+      if (!std::isfinite(stats[i].maximum)) return;
+      AddDigits(SquaresShape(tensors[i].dtype), record, stats[i].squares);
     });
   }
 
- private:
+  std::optional<Error> Write(std::span<const AddTask> tasks, Factor factor) override {
+    batch_.Clear();
+    for (const AddTask& task : tasks) {
+      if (!IsOnGpu(task.target)) continue;
+      GRADCOORD_TRY(CheckExists(task.target.device));
+      batch_.Add(ItemOf(WriteKernel(task.source.dtype, task.target.dtype, factor), task));
+    }
+    return batch_.Run(factor);
+  }
+
+  std::optional<Error> Sum(std::span<const TensorView> arrays, const uint8_t* valid,
+                           std::span<TermTotals> totals) override {
+    GRADCOORD_TRY(CheckExists(arrays[0].device));
+    if (arrays.back().stream != arrays[0].stream) {
+      return Error{ErrorKind::kArgument, "the arrays must share one stream"};
+    }
+    batch_.Clear();
+    for (size_t i = 0; i < arrays.size(); ++i) {
+      const DType dtype = arrays[i].dtype;
+      Batch::Item item = Summing(TermsKernel(dtype), TermsShape(dtype), arrays[i], i);
+      item.task.valid = valid;
+      batch_.Add(item);
+    }
+    return batch_.Run({}, [&](size_t i, const Word* record) {
+      AddDigits(TermsShape(arrays[i].dtype), record, totals[i].sum.finite);
+      totals[i].sum.nonfinite = NonfiniteSum(record[kFlagsWord]);
+      totals[i].count = static_cast<int64_t>(record[kCountWord]);
+      totals[i].negative = (record[kFlagsWord] & kSawNegative) != 0;
+    });
+  }
+
   std::optional<Error> CheckExists(Device device) const {
     if (device.index >= 0 && device.index < devices_) return std::nullopt;
     return Error{ErrorKind::kArgument, "cannot use a GPU: there is no " + DeviceName(device) +
                                            "; this process sees " + FormatCount(devices_, "card")};
-  }
-
-  std::optional<Error> CheckTogether(const TensorView& source, const TensorView& target,
-                                     size_t index) const {
-    if (source.device == target.device) return CheckExists(target.device);
-    return Error{ErrorKind::kArgument, "tensor " + std::to_string(index) + " is on " +
-                                           DeviceName(source.device) + ", and its target on " +
-                                           DeviceName(target.device)};
-  }
-
-  std::optional<Error> CheckOnePlace(std::span<const TensorView> views) const {
-    for (const TensorView& view : views) {
-      if (view.device == views[0].device && view.stream == views[0].stream) continue;
-      return Error{ErrorKind::kArgument, "the arrays must share one device and one stream"};
-    }
-    return CheckExists(views[0].device);
   }
 
   std::optional<Error> Copy(void* to, const void* from, const TensorView& view,
@@ -246,17 +153,17 @@ class Gpus final : public CudaBackend {
     GRADCOORD_TRY(CheckExists(view.device));
     if (view.size == 0) return std::nullopt;
     const int device = view.device.index;
+    auto* const stream = static_cast<cudaStream_t>(view.stream);
     return OnDevice(device, [&]() -> std::optional<Error> {
-      GRADCOORD_TRY(CheckNotCapturing(device, StreamOf(view)));
-      GRADCOORD_CUDA(device, cudaMemcpyAsync, to, from, view.bytes(), kind, StreamOf(view));
-      GRADCOORD_CUDA(device, cudaStreamSynchronize, StreamOf(view));
+      GRADCOORD_TRY(CheckNotCapturing(device, stream));
+      GRADCOORD_CUDA(device, cudaMemcpyAsync, to, from, view.bytes(), kind, stream);
+      GRADCOORD_CUDA(device, cudaStreamSynchronize, stream);
       return std::nullopt;
     });
   }
 
   const int devices_;
   Batch batch_;
-  Extents extents_;
 };
 
 }  // namespace

@@ -87,7 +87,6 @@ struct Kernel {
 
 Kernel ReadKernel(DType dtype);
 Kernel TermsKernel(DType dtype);
-Kernel ScaleKernel(DType source, DType target);
-Kernel AddKernel(DType source, DType target);
+Kernel WriteKernel(DType source, DType target, Factor factor);  // As Backend::Write.
 
 }  // namespace gradcoord::kernels::cuda

@@ -31,6 +31,17 @@ class DriverFunction {
   cudaError_t found_ = cudaSuccess;
 };
 
+// cudaSetDevice makes a context, of hundreds of megabytes, and a thread that never chose a device
+// is said to have card 0. So the runtime is told only of a device that has one, as in PyTorch.
+std::optional<Error> Restore(int device, void* context) {
+  bool has_context = false;
+  std::optional<Error> error = HasContext(device, has_context);
+  if (has_context) error = Check(cudaSetDevice(device), "cudaSetDevice", device);
+  static const DriverFunction<void*> kSetCurrent("cuCtxSetCurrent");
+  GRADCOORD_TRY(kSetCurrent.Call(device, context));
+  return error;
+}
+
 }  // namespace
 
 std::optional<Error> Check(cudaError_t code, const char* call, int device) {
@@ -59,26 +70,18 @@ std::optional<Error> HasContext(int device, bool& has) {
   return std::nullopt;
 }
 
-std::optional<Error> DeviceSwitch::Enter(int device) {
+std::optional<Error> OnDevice(int device, const std::function<std::optional<Error>()>& body) {
+  int own_device = 0;
+  void* own_context = nullptr;  // Null if the thread has not used CUDA.
   // The runtime is asked first, because it refuses cleanly once the process has begun to exit.
-  GRADCOORD_CUDA(device, cudaGetDevice, &own_device_);
+  GRADCOORD_CUDA(device, cudaGetDevice, &own_device);
   static const DriverFunction<void**> kGetCurrent("cuCtxGetCurrent");
-  GRADCOORD_TRY(kGetCurrent.Call(device, &own_context_));
-  switched_ = own_device_ != device || own_context_ == nullptr;
-  if (switched_) GRADCOORD_CUDA(device, cudaSetDevice, device);
-  return std::nullopt;
-}
-
-// cudaSetDevice makes a context, of hundreds of megabytes, and a thread that never chose a device
-// is said to have card 0. So the runtime is told only of a device that has one, as in PyTorch.
-std::optional<Error> DeviceSwitch::Leave() const {
-  if (!switched_) return std::nullopt;
-  bool has_context = false;
-  std::optional<Error> error = HasContext(own_device_, has_context);
-  if (has_context) error = Check(cudaSetDevice(own_device_), "cudaSetDevice", own_device_);
-  static const DriverFunction<void*> kSetCurrent("cuCtxSetCurrent");
-  GRADCOORD_TRY(kSetCurrent.Call(own_device_, own_context_));
-  return error;
+  GRADCOORD_TRY(kGetCurrent.Call(device, &own_context));
+  if (own_device == device && own_context != nullptr) return body();
+  GRADCOORD_CUDA(device, cudaSetDevice, device);
+  std::optional<Error> error = body();
+  std::optional<Error> restored = Restore(own_device, own_context);
+  return error ? error : restored;
 }
 
 }  // namespace gradcoord::kernels::cuda

@@ -2,6 +2,7 @@
 
 #include <cuda_runtime.h>
 
+#include <functional>
 #include <optional>
 
 #include "gradcoord/core/error.h"
@@ -28,27 +29,7 @@ std::optional<Error> CheckNotCapturing(int device, cudaStream_t stream);
 // Whether the process has a context on `device`. Asking makes none.
 std::optional<Error> HasContext(int device, bool& has);
 
-// Makes a device current for the calling thread, and puts back what the thread had.
-class DeviceSwitch {
- public:
-  [[nodiscard]] std::optional<Error> Enter(int device);
-  [[nodiscard]] std::optional<Error> Leave() const;  // After an Enter that succeeded.
-
- private:
-  bool switched_ = false;
-  int own_device_ = 0;
-  void* own_context_ = nullptr;  // Null if the thread has not used CUDA.
-};
-
-// Runs `body` with `device` current.
-template <typename Body>
-std::optional<Error> OnDevice(int device, const Body& body) {
-  DeviceSwitch current;
-  GRADCOORD_TRY(current.Enter(device));
-  std::optional<Error> error = body();
-  std::optional<Error> restored = current.Leave();
-  if (error) return error;
-  return restored;
-}
+// Runs `body` with `device` current for the calling thread, and puts back what the thread had.
+std::optional<Error> OnDevice(int device, const std::function<std::optional<Error>()>& body);
 
 }  // namespace gradcoord::kernels::cuda

@@ -4,10 +4,10 @@
 
 #include <cstdint>
 
-#include "cuda/formats.cuh"
 #include "cuda/launch.h"
 #include "cuda/tiles.cuh"
 #include "cuda/warp_sum.cuh"
+#include "src/formats.h"
 
 namespace gradcoord::kernels::cuda {
 namespace {
@@ -21,7 +21,7 @@ struct WarpTile {
   static constexpr int kVectors = kValues / kPerVector;
   static constexpr int kWarpElements = kWarpThreads * kValues;
   static constexpr int kTileElements = kBlockThreads * kValues;
-  using Vector = Pack<Bits, kPerVector>;
+  using Vector = Pack<F, kPerVector>;
 
   __device__ __forceinline__ WarpTile(const Task& task, int64_t tile)
       : first(tile * kTileElements + static_cast<int>(threadIdx.x / kWarpThreads) * kWarpElements -

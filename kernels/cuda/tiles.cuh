@@ -4,7 +4,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <cstring>
 
 #include "cuda/launch.h"
 
@@ -40,14 +39,6 @@ __device__ __forceinline__ bool IsAligned(const std::byte* data, int64_t index, 
   return (reinterpret_cast<uintptr_t>(data) + index * sizeof(Bits)) % bytes == 0;
 }
 
-// One element at any address, a byte at a time.
-template <typename Bits>
-__device__ __forceinline__ Bits LoadBytes(const std::byte* data, int64_t index) {
-  Bits bits = 0;
-  memcpy(&bits, data + index * sizeof(Bits), sizeof(Bits));
-  return bits;
-}
-
 // Left to cut a register down for a byte store, ptxas converts its value, and does not take its
 // bits, if it came from a 16-bit float. So the PTX masks each byte as an integer, which leaves the
 // store nothing to cut. This is assembly because nvcc would drop the mask as needless.
@@ -68,9 +59,11 @@ __device__ __forceinline__ void StoreBytes(std::byte* data, int64_t index, Bits 
 
 // Neighbouring elements that fill whole vectors. Indices must be constants after unrolling, or the
 // words would leave the registers.
-template <typename Bits, int kCount>
+template <typename F, int kCount>
 class Pack {
  public:
+  using Bits = typename F::Bits;
+
   __device__ __forceinline__ Bits Get(int i) const {
     if constexpr (sizeof(Bits) == 2) {
       return static_cast<Bits>(words_[i / 2] >> (i % 2 * 16));
@@ -133,7 +126,7 @@ class Pack {
   __device__ __forceinline__ void LoadOdd(const std::byte* data, int64_t first, int64_t size) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      if (Exists(first + i, size)) Set(i, LoadBytes<Bits>(data, first + i));
+      if (Exists(first + i, size)) Set(i, F::Load(data, first + i));
     }
   }
 

@@ -5,8 +5,8 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "cuda/formats.cuh"
 #include "cuda/launch.h"
+#include "src/formats.h"
 
 // An exact sum that a warp keeps in its registers.
 //

@@ -1,15 +1,14 @@
-// The write pass and the add pass. They round where cpu/portable.cc does.
+// The write pass and the add pass.
 
 #include <cuda_runtime.h>
 
 #include <algorithm>
-#include <cmath>
 #include <cstdint>
-#include <type_traits>
 
-#include "cuda/formats.cuh"
 #include "cuda/launch.h"
 #include "cuda/tiles.cuh"
+#include "src/elements.h"
+#include "src/formats.h"
 
 namespace gradcoord::kernels::cuda {
 namespace {
@@ -24,8 +23,8 @@ struct Tile {
   static constexpr int kPerPack = kVectorBytes / std::min(sizeof(From), sizeof(To));
   static constexpr int kPacks = 64 / std::max(sizeof(From), sizeof(To)) / kPerPack;
   static constexpr int kElements = kBlockThreads * kPacks * kPerPack;
-  using Sources = Pack<From, kPerPack>;
-  using Targets = Pack<To, kPerPack>;
+  using Sources = Pack<Source, kPerPack>;
+  using Targets = Pack<Target, kPerPack>;
 
   static __device__ __forceinline__ bool IsOdd(const Task& task) {
     return !IsAligned<From>(task.source, 0, sizeof(From)) ||
@@ -78,47 +77,24 @@ struct Tile {
     for (int i = threadIdx.x; i < kElements; i += kBlockThreads) {
       const int64_t index = tile * kElements - task.lead + i;
       if (!Targets::Exists(index, task.extent)) continue;
-      const To result = combine(index < task.size ? LoadBytes<From>(task.source, index) : From{0},
-                                read_target ? LoadBytes<To>(task.target, index) : To{0});
+      const To result = combine(index < task.size ? Source::Load(task.source, index) : From{0},
+                                read_target ? Target::Load(task.target, index) : To{0});
       StoreBytes(task.target, index, result);
     }
   }
 };
 
-// value * mantissa * 2^exponent, where only the result can overflow or underflow.
-__device__ inline double ScaleApart(double value, double mantissa, int exponent) {
-  constexpr int kFar = 1100;  // Past either end of float64.
-  int own = 0;
-  const double product = frexp(value, &own) * mantissa;
-  const int sum = own + exponent;
-  const int shift = sum < -kFar ? -kFar : sum > kFar ? kFar : sum;
-  return product * PowerOfTwo(shift / 2) * PowerOfTwo(shift - shift / 2);
-}
-
 template <typename Source, typename Target>
 __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks) ScalePass(Launch launch) {
   using T = Tile<Source, Target>;
-  using Product = std::conditional_t<sizeof(typename T::To) == 2, Float32, Float64>;
-  using Real = typename Product::Real;
-  using Result = typename Target::Real;
-  const double mantissa = static_cast<Real>(launch.factor.mantissa);
-  const int exponent = launch.factor.exponent;
-  // The top exponent is left out because a mantissa can round up to 2.
-  const bool fits = exponent > -Product::kBias && exponent < Product::kBias;
-  const auto multiplier = static_cast<Real>(mantissa * PowerOfTwo(fits ? exponent : 0));
-  const auto multiply = [=](typename T::From source, typename T::To /*held*/) {
-    return Target::Encode(static_cast<Result>(Source::Decode(source) * multiplier));
-  };
-  const auto multiply_any = [=](typename T::From source, typename T::To held) {
-    if (fits) return multiply(source, held);
-    return Target::Encode(
-        static_cast<Result>(ScaleApart(Source::Decode(source), mantissa, exponent)));
-  };
+  const Scaler<Source, Target> scaler(launch.factor);
+  const auto multiply = [=](auto source, auto /*held*/) { return scaler.Multiply(source); };
+  const auto scale = [=](auto source, auto /*held*/) { return scaler.Scale(source); };
   ForEachTask(launch, [&](const Task& task, int64_t begin, int64_t end) {
-    if (fits && !T::IsOdd(task)) {
+    if (scaler.fits() && !T::IsOdd(task)) {
       for (int64_t tile = begin; tile < end; ++tile) T::ByPacks(task, tile, false, multiply);
     } else {
-      for (int64_t tile = begin; tile < end; ++tile) T::ByBytes(task, tile, false, multiply_any);
+      for (int64_t tile = begin; tile < end; ++tile) T::ByBytes(task, tile, false, scale);
     }
   });
 }
@@ -126,13 +102,10 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks) ScalePass(Laun
 template <typename Source, typename Target>
 __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks) AddPass(Launch launch) {
   using T = Tile<Source, Target>;
-  using Result = typename Target::Real;
   ForEachTask(launch, [](const Task& task, int64_t begin, int64_t end) {
     const bool adds = !task.overwrite;
-    // Two float32 values have the same sum whether or not it passes through float64.
-    const auto add = [adds](typename T::From source, typename T::To held) {
-      const auto value = Source::Decode(source);
-      return Target::Encode(static_cast<Result>(adds ? value + Target::Decode(held) : value));
+    const auto add = [adds](auto source, auto held) {
+      return AddElement<Source, Target>(source, held, adds);
     };
     if (!T::IsOdd(task)) {
       for (int64_t tile = begin; tile < end; ++tile) T::ByPacks(task, tile, adds, add);
@@ -143,30 +116,20 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks) AddPass(Launch
 }
 
 template <typename Source, typename Target>
-Kernel Scaling() {
-  return {ScalePass<Source, Target>, Tile<Source, Target>::kElements, kResidentBlocks};
-}
-
-template <typename Source, typename Target>
-Kernel Adding() {
-  return {AddPass<Source, Target>, Tile<Source, Target>::kElements, kResidentBlocks};
+Kernel Writing(Factor factor) {
+  Kernel kernel{ScalePass<Source, Target>, Tile<Source, Target>::kElements, kResidentBlocks};
+  // With a factor of one, a 16-bit target is only padding, which either kernel clears.
+  if constexpr (sizeof(typename Target::Bits) > 2) {
+    if (factor.is_one()) kernel.function = AddPass<Source, Target>;
+  }
+  return kernel;
 }
 
 }  // namespace
 
-Kernel ScaleKernel(DType source, DType target) {
-  return WithFormat(source, [target](auto format) {
-    using Source = decltype(format);
-    if (target == DType::kFloat32) return Scaling<Source, Float32>();
-    if (target == DType::kFloat64) return Scaling<Source, Float64>();
-    return Scaling<Source, Source>();
-  });
-}
-
-Kernel AddKernel(DType source, DType target) {
-  return WithFormat(source, [target](auto format) {
-    using Source = decltype(format);
-    return target == DType::kFloat32 ? Adding<Source, Float32>() : Adding<Source, Float64>();
+Kernel WriteKernel(DType source, DType target, Factor factor) {
+  return WithFormats(source, target, [factor](auto from, auto to) {
+    return Writing<decltype(from), decltype(to)>(factor);
   });
 }
 

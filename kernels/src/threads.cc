@@ -9,6 +9,10 @@
 #include <sstream>
 #include <string>
 #include <thread>
+#include <vector>
+
+#include "absl/strings/escaping.h"
+#include "absl/strings/str_split.h"
 
 namespace gradcoord::kernels {
 namespace {
@@ -18,12 +22,10 @@ namespace fs = std::filesystem;
 enum class Cgroup { kV1, kV2 };
 
 int AffinityCores() {
-#ifdef __linux__
   std::array<cpu_set_t, 16> mask{};  // One set alone fails on a machine with over 1,024 CPUs.
   if (sched_getaffinity(0, sizeof(mask), mask.data()) == 0) {
     return CPU_COUNT_S(sizeof(mask), mask.data());
   }
-#endif
   return static_cast<int>(std::thread::hardware_concurrency());
 }
 
@@ -33,29 +35,17 @@ bool ListsCpu(const std::string& commas) {
 
 // mountinfo writes spaces and backslashes in a path as \ and three octal digits.
 std::string Unescape(const std::string& field) {
-  std::string out;
-  for (size_t i = 0; i < field.size(); ++i) {
-    const std::string digits = field[i] == '\\' ? field.substr(i + 1, 3) : "";
-    if (digits.size() == 3 && digits.find_first_not_of("01234567") == std::string::npos) {
-      out += static_cast<char>(std::stoi(digits, nullptr, 8));
-      i += 3;
-    } else {
-      out += field[i];
-    }
-  }
-  return out;
+  std::string path;
+  return absl::CUnescape(field, &path) ? path : field;
 }
 
 // The process's place in the hierarchy, from lines of "id:controllers:path".
 std::optional<fs::path> OwnCgroup(const fs::path& root, Cgroup version) {
   std::ifstream file(root / "proc/self/cgroup");
   for (std::string line; std::getline(file, line);) {
-    std::istringstream fields(line);
-    std::string id, controllers, path;
-    std::getline(fields, id, ':');
-    std::getline(fields, controllers, ':');
-    if (!std::getline(fields, path)) continue;
-    if (version == Cgroup::kV2 ? controllers.empty() : ListsCpu(controllers)) return path;
+    const std::vector<std::string> fields = absl::StrSplit(line, absl::MaxSplits(':', 2));
+    if (fields.size() < 3) continue;
+    if (version == Cgroup::kV2 ? fields[1].empty() : ListsCpu(fields[1])) return fields[2];
   }
   return std::nullopt;
 }

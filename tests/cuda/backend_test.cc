@@ -46,7 +46,7 @@ TEST_P(BackendTest, TensorThatEndsBesideTheEdgeOfATileIsCoveredFromAnyStart) {
   for (const DType dtype : kDTypes) {
     const size_t width = ElementBytes(dtype);
     const size_t tile = kernels::cuda::ReadKernel(dtype).tile_elements;
-    ASSERT_EQ(tile % kernels::cuda::ScaleKernel(dtype, dtype).tile_elements, 0U);
+    ASSERT_EQ(tile % kernels::cuda::WriteKernel(dtype, dtype, {1, 1}).tile_elements, 0U);
     for (size_t lead = 0; lead < 16 / width; ++lead) {
       for (const size_t end : {tile - 1, tile, tile + 1}) {
         const Patterns elements = RandomElements(random(), dtype, end - lead, 10, 20);
@@ -81,7 +81,7 @@ TEST(CudaBackend, KernelsReachElementsPastTwoToThe32) {
               cudaSuccess);
     memory.Synchronize();
   };
-  run(cuda::ScaleKernel(DType::kFloat32, DType::kFloat32), start);
+  run(cuda::WriteKernel(DType::kFloat32, DType::kFloat32, {1, 1}), start);
   EXPECT_EQ(Download(tail.view()), (Floats{2, 4, 6, 8, 10}));
   const GpuFloats record(Floats(64));
   run(cuda::ReadKernel(DType::kFloat32), static_cast<std::byte*>(record.view().data));
@@ -185,12 +185,12 @@ TEST(CudaBackend, StreamThatIsCapturingAGraphIsRefusedBeforeAnythingIsQueued) {
                                      {captured.view(), captured.view()}};
   const auto gpu = Gpu();
   TensorStats stats;
+  kernels::TermStats terms;
   Floats host(4);
   emulation::SetCapturing(stream, true);
   for (const auto& error :
        {gpu->Scale(tasks, {1, 1}), gpu->Add(std::vector<AddTask>{{captured.view(), plain.view()}}),
-        gpu->Measure({&captured.view(), 1}, {&stats, 1}),
-        gpu->Gather({&captured.view(), 1}, host.data()),
+        gpu->Measure({&captured.view(), 1}, {&stats, 1}), gpu->SumTerms({captured.view()}, terms),
         gpu->CopyToHost(captured.view(), host.data())}) {
     EXPECT_PRED_FORMAT2(testing::IsSubstring, "is capturing a CUDA graph", Message(error));
   }
@@ -224,10 +224,13 @@ TEST(CudaBackend, TensorsOnAMissingOrAnotherDeviceAreRefusedBeforeAnythingIsWrit
   EXPECT_EQ(Message(gpu->Scale(tasks, {1, 1})),
             "cannot use a GPU: there is no cuda:2; this process sees 2 cards");
   EXPECT_EQ(Message(gpu->Add(std::vector<AddTask>{{there.view(), here.view()}})),
-            "tensor 0 is on cuda:1, and its target on cuda:0");
+            "the target of tensor 0 is on cuda:0; expected cuda:1");
   kernels::TermStats stats;
   EXPECT_EQ(Message(gpu->SumTerms({here.view(), there.view()}, stats)),
-            "the arrays must share one device and one stream");
+            "`normalizers` is on cuda:1; expected cuda:0");
+  const GpuFloats later(Floats(4, 1), 0, NewStream(0));
+  EXPECT_EQ(Message(gpu->SumTerms({here.view(), later.view()}, stats)),
+            "the arrays must share one stream");
   EXPECT_EQ(Download(here.view()), Floats(4, 1));
 }
 
@@ -236,11 +239,11 @@ TEST(CudaBackend, FailureOfAnyRuntimeCallIsReportedAndTheNextCallWorks) {
   const GpuFloats target(Floats(4, 0), 1);
   const std::vector<AddTask> copy{{source.view(), target.view(), true}};
   TensorStats stats;
-  Floats gathered(4);
+  Floats copied(4);
   const auto work = [&](kernels::CudaBackend& gpu) {
     std::optional<Error> error = gpu.Add(copy);
     if (!error) error = gpu.Measure({&target.view(), 1}, {&stats, 1});
-    if (!error) error = gpu.Gather({&target.view(), 1}, gathered.data());
+    if (!error) error = gpu.CopyToHost(target.view(), copied.data());
     return error;
   };
   ASSERT_EQ(cudaSetDevice(0), cudaSuccess);
@@ -258,7 +261,7 @@ TEST(CudaBackend, FailureOfAnyRuntimeCallIsReportedAndTheNextCallWorks) {
     ASSERT_FALSE(work(*gpu)) << passing;
     ASSERT_EQ(stats.squares.ToDouble(), 36);
   }
-  EXPECT_EQ(gathered, Floats(4, 3));
+  EXPECT_EQ(copied, Floats(4, 3));
 }
 
 TEST(CudaBackend, MakingOneWithNoDriverOrNoCardSaysWhich) {

@@ -103,8 +103,17 @@ TEST(GpuLoss, TermsAreReducedAndTwoScalarsComeInOneTransfer) {
   EXPECT_EQ(emulation::TakeCounts().readbacks, 1);
   EXPECT_EQ(loss.loss_sum, 12.5);
   EXPECT_EQ(loss.weight, 0.1);
+  // Whoever takes the weight judges it, so that every rank can be told.
+  for (float value : {-2.5F, 0x1p-149F, INFINITY, -INFINITY}) {
+    const GpuFloats on_gpu({value});
+    for (const TensorView& view : {on_gpu.view(), ViewOf({&value, 1})}) {
+      const LocalLoss read = Must(ReadLoss(view, view));
+      EXPECT_EQ(read.loss_sum, value);
+      EXPECT_EQ(read.weight, value);
+    }
+  }
   EXPECT_TRUE(Fails(ReadLoss(loss_sum.view(), ViewOf({&tenth, 1})).status(), ErrorKind::kArgument,
-                    {"`loss_sum` is on cuda:0, and `weight` on cpu"}));
+                    {"`weight` is on cpu; expected cuda:0"}));
 }
 
 // "a" is on the CPU, and "b" on the second GPU.

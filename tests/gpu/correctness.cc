@@ -7,11 +7,11 @@
 #include <deque>
 #include <random>
 
-#include "cpu/formats.h"
 #include "cpu/passes.h"
 #include "cuda/gpu_tensor.h"
 #include "cuda/runtime.h"
 #include "gpu/check.h"
+#include "src/formats.h"
 
 namespace gradcoord::gpu_check {
 namespace {
@@ -27,10 +27,11 @@ constexpr size_t kGuardBytes = 64;
 // The same elements on the host and on the device, between guard bytes that read as NaN.
 struct Twin {
   std::byte* host() { return bytes.data() + offset; }
+  TensorView OnHost(int64_t size) { return {host(), size, view.dtype}; }
 
   double At(int64_t index) {
-    return cpu::WithFormat(view.dtype,
-                           [&]<typename F>(F) { return F::Decode(F::Load(host(), index)); });
+    return kernels::WithFormat(
+        view.dtype, [&]<typename F>(F) -> double { return F::Decode(F::Load(host(), index)); });
   }
 
   TensorView All() const {
@@ -87,7 +88,7 @@ class Checker {
             separate ? twins.emplace_back(Make(kWideTypes[i % 3 - 1], size + padding)) : source;
         tasks.push_back({source.view, target.view});
         tasks.back().source.size = size;
-        cpu::PortableWrite(Run(source, target, size), factor);
+        cpu::PortableWrite({source.OnHost(size), target.OnHost(size), true}, factor);
         std::fill(target.host() + size * ElementBytes(target.view.dtype),
                   target.host() + target.view.bytes(), std::byte{0});
       }
@@ -105,7 +106,7 @@ class Checker {
       Twin& source = twins.emplace_back(Make(kTypes[i % 4], size));
       Twin& target = twins.emplace_back(Make(kWideTypes[i / 4 % 2], size));
       tasks.push_back({source.view, target.view, i % 3 == 0});
-      cpu::PortableAdd(Run(source, target, size), tasks.back().overwrite);
+      cpu::PortableWrite({source.OnHost(size), target.OnHost(size), tasks.back().overwrite}, {});
     }
     Require(gpu_.Add(tasks));
     return AllMatch(twins);
@@ -143,7 +144,7 @@ class Checker {
   bool LongTensor(const std::shared_ptr<void>& memory, int64_t size) {
     const TensorView view{memory.get(), size, DType::kBFloat16, kGpu};
     Repeat(gpu_, {std::byte{0x80}, std::byte{0x3f}}, view.data, view.bytes());
-    const uint16_t three = cpu::BFloat16::Encode(3);
+    const uint16_t three = kernels::BFloat16::Encode(3);
     Require(gpu_.CopyFromHost(&three,
                               {static_cast<uint16_t*>(view.data) + size - 1, 1, view.dtype, kGpu}));
     const kernels::ScaleTask task{view, view};
@@ -164,11 +165,6 @@ class Checker {
     return false;
   }
 
-  static cpu::WriteRun Run(Twin& source, Twin& target, int64_t size) {
-    return {source.view.dtype, target.view.dtype, source.host(), target.host(),
-            static_cast<size_t>(size)};
-  }
-
   int64_t Below(int64_t limit) { return static_cast<int64_t>(random_() % limit); }
 
   // Most are short, one is empty, and one gives each block of a launch several tiles.
@@ -182,7 +178,7 @@ class Checker {
     const size_t width = ElementBytes(dtype);
     twin.offset = kGuardBytes + Below(2) * Below(16) * (Below(4) == 0 ? 1 : width);
     twin.bytes.assign((twin.offset + size * width + kGuardBytes) / 2 * 2, std::byte{0xff});
-    cpu::WithFormat(dtype, [&]<typename F>(F) {
+    kernels::WithFormat(dtype, [&]<typename F>(F) {
       using Bits = typename F::Bits;
       constexpr int64_t kFields = F::kInfinity >> F::kFractionBits;
       int64_t high = 0;

@@ -3,9 +3,9 @@
 #include <cstdio>
 #include <random>
 
-#include "cpu/formats.h"
 #include "cuda/gpu_tensor.h"
 #include "gpu/check.h"
+#include "src/formats.h"
 
 namespace gradcoord::gpu_check {
 namespace {
@@ -41,7 +41,7 @@ std::vector<std::byte> NormalValues(DType dtype, size_t count) {
   std::vector<std::byte> bytes(count * ElementBytes(dtype));
   std::mt19937 random(1);
   std::normal_distribution<double> normal(0, 1e-3);
-  kernels::cpu::WithFormat(dtype, [&]<typename F>(F) {
+  kernels::WithFormat(dtype, [&]<typename F>(F) {
     for (size_t i = 0; i < count; ++i) F::Store(F::Encode(normal(random)), bytes.data(), i);
   });
   return bytes;

@@ -188,10 +188,8 @@ TEST_P(BackendTest, AddWithABadTaskIsRefusedBeforeAnythingIsWritten) {
   };
   const TensorView source = Part(all, 7, 2);
   const TensorView target = Part(all, 9, 2);
-  EXPECT_EQ(refusal(source, Part(all, 9, 3)),
-            "the target of tensor 1 has 3 elements; its source has 2");
-  EXPECT_EQ(refusal(source, Part(all, 9, 1)),
-            "the target of tensor 1 has 1 elements; its source has 2");
+  EXPECT_EQ(refusal(source, Part(all, 9, 3)), "the target of tensor 1 has 3 elements; expected 2");
+  EXPECT_EQ(refusal(source, Part(all, 9, 1)), "the target of tensor 1 has 1 element; expected 2");
   EXPECT_EQ(refusal(source, narrow.view()),
             "the target of tensor 1 is bfloat16; it must be float32 or float64");
   EXPECT_EQ(refusal(target, target), "tensor 1 overlaps the target of tensor 1");
@@ -200,8 +198,8 @@ TEST_P(BackendTest, AddWithABadTaskIsRefusedBeforeAnythingIsWritten) {
   EXPECT_EQ(refusal(source, Part(all, 3, 2)), "the target of tensor 1 overlaps that of tensor 0");
   TensorView bad = source;
   bad.data = nullptr;
-  EXPECT_EQ(refusal(bad, target), "tensor 1 has 2 elements at a null address");
-  EXPECT_EQ(refusal(source, bad), "the target of tensor 1 has 2 elements at a null address");
+  EXPECT_EQ(refusal(bad, target), "tensor 1 has a null pointer");
+  EXPECT_EQ(refusal(source, bad), "the target of tensor 1 has a null pointer");
 }
 
 }  // namespace

@@ -7,7 +7,7 @@
 #include <new>
 #include <vector>
 
-#include "gradcoord/kernels/backend.h"
+#include "gradcoord/kernels/cpu_options.h"
 
 namespace {
 std::atomic<int> allocations = 0;
@@ -43,7 +43,7 @@ TEST(CpuBackend, CallsAfterTheFirstAllocateNothing) {
   }
   std::vector<TensorStats> stats(views.size());
   TermStats totals;
-  const auto backend = MakeCpuBackend(3);
+  const auto backend = MakeCpuBackend({.threads = 3});
   const auto allocations_in_a_step = [&] {
     const int before = allocations;
     EXPECT_FALSE(backend->Measure(views, stats));

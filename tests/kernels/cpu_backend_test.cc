@@ -112,7 +112,7 @@ TEST(CpuBackend, ThreadsStartOnceForLargeInputsAndSleepWhenIdle) {
   std::thread([] {}).join();  // ThreadSanitizer starts a thread of its own beside the first.
   std::vector<float> values(1 << 20, 2);
   const int before = ThreadCount();
-  const auto backend = MakeCpuBackend(3);
+  const auto backend = MakeCpuBackend({.threads = 3});
   EXPECT_EQ(SumOfSquares(*backend, std::span(values).first(10000)), 40000);
   // A thread that was joined can stay listed for a moment, so the count may fall.
   EXPECT_LE(ThreadCount(), before);
@@ -136,7 +136,7 @@ TEST(CpuBackend, ManyShortCallsOnSeveralBackendsAtOnceLoseNoWork) {
 
 TEST(CpuBackend, ForkedChildCanDestroyOrUseItsCopy) {
   std::vector<float> values(1 << 20, 2);
-  auto backend = MakeCpuBackend(3);
+  auto backend = MakeCpuBackend({.threads = 3});
   ASSERT_EQ(SumOfSquares(*backend, values), 4 << 20);
   // Sleeping threads are what would hang a child that tore the pool down.
   ASSERT_TRUE(OtherThreadsFallAsleep());

@@ -193,10 +193,10 @@ TEST_P(BackendTest, MeasureOfABadViewIsRefusedAndChangesNoResult) {
   EXPECT_EQ(refusal(bad), "tensor 1 has a negative size, -3");
   bad = tensor.view();
   bad.data = nullptr;
-  EXPECT_EQ(refusal(bad), "tensor 1 has 3 elements at a null address");
+  EXPECT_EQ(refusal(bad), "tensor 1 has a null pointer");
   bad = tensor.view();
   bad.device = {bad.device.type == DeviceType::kCpu ? DeviceType::kCuda : DeviceType::kCpu, 2};
-  EXPECT_PRED_FORMAT2(testing::IsSubstring, ":2, which the", refusal(bad));
+  EXPECT_TRUE(refusal(bad).starts_with("tensor 1 is on " + DeviceName(bad.device) + "; expected "));
   EXPECT_EQ(refusal(tensor.view(), 1), "2 tensors came with room for 1 results");
 }
 

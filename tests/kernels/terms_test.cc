@@ -229,19 +229,15 @@ TEST_P(BackendTest, SumTermsWithABadViewIsRefusedAndKeepsTheStats) {
   const auto with_mask = [&](const MaskView& mask) { return refusal({good.view(), {}, mask}); };
   const auto* flags = static_cast<const uint8_t*>(good.view().data);
   const Device device = memory().device();
-  EXPECT_EQ(refusal({narrow.view()}),
-            "the array of values is float16; it must be float32 or float64");
-  EXPECT_EQ(refusal({{nullptr, -1, DType::kFloat32, device}}),
-            "the array of values has a negative size, -1");
+  EXPECT_EQ(refusal({narrow.view()}), "`values` is float16; it must be float32 or float64");
+  EXPECT_EQ(refusal({{nullptr, -1, DType::kFloat32, device}}), "`values` has a negative size, -1");
   EXPECT_EQ(refusal({good.view(), narrow.view()}),
-            "the array of normalizers is float16; it must be float32 or float64");
-  EXPECT_EQ(refusal({good.view(), good.First(2)}),
-            "the array of normalizers has 2 elements; the array of values has 3");
-  EXPECT_EQ(with_mask({flags, 4, device}),
-            "the validity mask has 4 elements; the array of values has 3");
-  EXPECT_EQ(with_mask({nullptr, 3, device}), "the validity mask has 3 elements at a null address");
+            "`normalizers` is float16; it must be float32 or float64");
+  EXPECT_EQ(refusal({good.view(), good.First(2)}), "`normalizers` has 2 elements; expected 3");
+  EXPECT_EQ(with_mask({flags, 4, device}), "`valid` has 4 elements; expected 3");
+  EXPECT_EQ(with_mask({nullptr, 3, device}), "`valid` has a null pointer");
   const Device elsewhere{device.type == DeviceType::kCpu ? DeviceType::kCuda : DeviceType::kCpu};
-  EXPECT_TRUE(with_mask({flags, 3, elsewhere}).starts_with("the validity mask is on "));
+  EXPECT_TRUE(with_mask({flags, 3, elsewhere}).starts_with("`valid` is on "));
 }
 
 }  // namespace

@@ -179,9 +179,9 @@ TEST_P(BackendTest, ScaleWithABadTaskIsRefusedBeforeAnythingIsWritten) {
     return error.message;
   };
   EXPECT_EQ(refusal({source.view(), source.First(2)}),
-            "the target of tensor 1 has 2 elements; its source has 3");
+            "the target of tensor 1 has 2 elements; expected 3");
   EXPECT_EQ(refusal({source.view(), narrow.view()}),
-            "the target of tensor 1 is a separate float16 buffer; it must be float32 or float64");
+            "the target of tensor 1 is float16; it must be float32 or float64");
   TensorView shifted = source.First(2);
   shifted.data = static_cast<float*>(shifted.data) + 1;
   EXPECT_EQ(refusal({source.First(2), shifted}),

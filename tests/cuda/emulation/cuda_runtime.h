@@ -119,10 +119,6 @@ inline void __stwb(uint4* vector, uint4 value) {
   *vector = value;
 }
 
-inline double __longlong_as_double(long long bits) { return std::bit_cast<double>(bits); }
-inline long long __double_as_longlong(double value) { return std::bit_cast<long long>(value); }
-inline float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
-inline unsigned __float_as_uint(float value) { return std::bit_cast<unsigned>(value); }
 inline double __fma_rn(double a, double b, double c) { return std::fma(a, b, c); }
 
 const char* cudaGetErrorString(cudaError_t code);

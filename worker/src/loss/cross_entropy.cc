@@ -47,18 +47,11 @@ Problem CheckHead(const Head<Real>& head, size_t positions, const HeadGradients<
     return "weight has " + FormatCount(std::ssize(head.weight), "element") +
            ", which is not 1 to 2^31 - 1 rows of " + to_string(head.width);
   }
-  Problem problem = worker::CheckLength("hidden", head.hidden.size(), positions * head.width);
-  if (!problem) problem = worker::CheckOptional("bias", head.bias.size(), classes);
-  if (!problem)
-    problem =
-        worker::CheckOptional("hidden's gradient", gradients.hidden.size(), head.hidden.size());
-  if (!problem)
-    problem =
-        worker::CheckOptional("weight's gradient", gradients.weight.size(), head.weight.size());
-  if (!problem) {
-    problem = worker::CheckOptional("bias's gradient", gradients.bias.size(), head.bias.size());
-  }
-  return problem;
+  return worker::CheckLengths({{"hidden", head.hidden.size(), positions * head.width, false},
+                               {"bias", head.bias.size(), classes},
+                               {"hidden's gradient", gradients.hidden.size(), head.hidden.size()},
+                               {"weight's gradient", gradients.weight.size(), head.weight.size()},
+                               {"bias's gradient", gradients.bias.size(), head.bias.size()}});
 }
 
 }  // namespace

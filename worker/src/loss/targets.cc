@@ -40,9 +40,10 @@ Problem CheckSequences(const Targets& targets) {
 
 Problem CheckTargets(const Targets& targets, int64_t classes) {
   const size_t positions = targets.labels.size();
-  Problem problem = CheckOptional("valid", targets.valid.size(), positions);
-  if (!problem) problem = CheckOptional("sample_weights", targets.sample_weights.size(), positions);
-  if (!problem) problem = CheckOptional("class_weights", targets.class_weights.size(), classes);
+  Problem problem =
+      CheckLengths({{"valid", targets.valid.size(), positions},
+                    {"sample_weights", targets.sample_weights.size(), positions},
+                    {"class_weights", targets.class_weights.size(), static_cast<size_t>(classes)}});
   for (size_t i = 0; !problem && i < targets.class_weights.size(); ++i) {
     problem = CheckWeight("class_weights", targets.class_weights, i);
   }
@@ -84,10 +85,13 @@ Problem FindTargets(const Targets& targets, int64_t classes, std::vector<int64_t
   return problem;
 }
 
-Problem CheckLength(const char* name, size_t size, size_t expected) {
-  if (size == expected) return std::nullopt;
-  return name + (" has " + FormatCount(static_cast<int64_t>(size), "element")) + "; expected " +
-         to_string(expected);
+Problem CheckLengths(std::initializer_list<Length> arrays) {
+  for (const auto& [name, size, expected, optional] : arrays) {
+    if (size == expected || (optional && size == 0)) continue;
+    return name + (" has " + FormatCount(static_cast<int64_t>(size), "element")) + "; expected " +
+           to_string(expected);
+  }
+  return std::nullopt;
 }
 
 }  // namespace gradcoord::worker

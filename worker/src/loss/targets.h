@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <initializer_list>
 #include <optional>
 #include <string>
 #include <vector>
@@ -13,10 +14,14 @@ namespace gradcoord::worker {
 std::optional<std::string> FindTargets(const Targets& targets, int64_t classes,
                                        std::vector<int64_t>& positions);
 
-// These say so if `name`, of `size` elements, does not have `expected`. The second accepts none.
-std::optional<std::string> CheckLength(const char* name, size_t size, size_t expected);
-inline std::optional<std::string> CheckOptional(const char* name, size_t size, size_t expected) {
-  return size == 0 ? std::nullopt : CheckLength(name, size, expected);
-}
+struct Length {
+  const char* name;
+  size_t size;
+  size_t expected;
+  bool optional = true;  // Whether it may be empty instead.
+};
+
+// Says which of the arrays is the first with the wrong number of elements.
+std::optional<std::string> CheckLengths(std::initializer_list<Length> arrays);
 
 }  // namespace gradcoord::worker

@@ -1,17 +1,31 @@
 #pragma once
 
 #include <cstdint>
-#include <memory>
 #include <optional>
 #include <span>
+#include <string>
+#include <vector>
 
 #include "gradcoord/core/error.h"
 #include "gradcoord/core/exact_sum.h"
 #include "gradcoord/core/factor.h"
 #include "gradcoord/core/float_sum.h"
+#include "gradcoord/kernels/extents.h"
 #include "gradcoord/kernels/tensor_view.h"
 
 namespace gradcoord::kernels {
+
+inline bool IsOnGpu(const TensorView& view) { return view.device.type == DeviceType::kCuda; }
+
+// The elements from `begin` to `end`, which exist.
+inline TensorView Part(TensorView view, int64_t begin, int64_t end) {
+  view.data = static_cast<std::byte*>(view.data) + begin * ElementBytes(view.dtype);
+  view.size = end - begin;
+  return view;
+}
+
+// Why `view` is not `size` elements of float32 or float64 on `device`, as words to follow its name.
+std::optional<std::string> CheckFloats(const TensorView& view, Device device, int64_t size);
 
 // What the read pass finds in one tensor.
 struct TensorStats {
@@ -44,36 +58,66 @@ struct TermsView {
 // The totals over the valid positions. The others add nothing, whatever they hold.
 struct TermStats {
   FloatSum values;
-  ExactSum normalizers;  // Without any that are not finite.
+  ExactSum normalizers;              // Without any that are not finite,
+  double nonfinite_normalizers = 0;  // which total this.
   int64_t count = 0;
   bool bad_normalizer = false;  // One is below zero or not finite.
 };
 
-// The passes over the tensors of one device. Results have the same bits on every back end, for any
-// thread count and whatever floating-point mode the caller has set. One call at a time.
+// The totals over the valid positions of one of the arrays.
+struct TermTotals {
+  FloatSum sum;
+  int64_t count = 0;
+  bool negative = false;  // Whether any is below zero.
+};
+
+// The passes over tensors. This class checks their arguments, and a back end derives from it to do
+// the work. Results have the same bits on every back end, for any thread count and whatever
+// floating-point mode the caller has set. Its owner makes one call at a time.
 class Backend {
  public:
   virtual ~Backend() = default;
 
   // The read pass. Overwrites stats[i] with what tensors[i] holds.
-  [[nodiscard]] virtual std::optional<Error> Measure(std::span<const TensorView> tensors,
-                                                     std::span<TensorStats> stats) = 0;
+  [[nodiscard]] std::optional<Error> Measure(std::span<const TensorView> tensors,
+                                             std::span<TensorStats> stats);
 
   // The write pass, over finite values: target = source * factor, within 2 ulp. In place, a factor
   // of one writes only the padding. No two tasks overlap.
-  [[nodiscard]] virtual std::optional<Error> Scale(std::span<const ScaleTask> tasks,
-                                                   Factor factor) = 0;
+  [[nodiscard]] std::optional<Error> Scale(std::span<const ScaleTask> tasks, Factor factor);
 
   // The add pass: target += source, added in float64 and then rounded to the target. NaN and
   // infinity carry through, though a NaN's bits may differ between back ends. Sources may overlap
   // each other; a target that overlaps anything is refused.
-  [[nodiscard]] virtual std::optional<Error> Add(std::span<const AddTask> tasks) = 0;
+  [[nodiscard]] std::optional<Error> Add(std::span<const AddTask> tasks);
 
   // Overwrites `stats` with the exact totals of `terms`.
-  [[nodiscard]] virtual std::optional<Error> SumTerms(const TermsView& terms, TermStats& stats) = 0;
-};
+  [[nodiscard]] std::optional<Error> SumTerms(const TermsView& terms, TermStats& stats);
 
-// The CPU back end, on at most `threads` threads, the caller's included.
-std::unique_ptr<Backend> MakeCpuBackend(int threads);
+ protected:
+  // Tensors on any other type of device than `only` are refused.
+  explicit Backend(std::optional<DeviceType> only) : only_(only) {}
+
+ private:
+  friend class Backends;
+
+  // The work, on checked arguments and in the default floating-point mode. Read and Write pass over
+  // the tensors of another type of device, and leave their results alone.
+  virtual std::optional<Error> Read(std::span<const TensorView> tensors,
+                                    std::span<TensorStats> stats) = 0;
+  // The add pass if the factor is one, else the write pass, whose tasks all overwrite. A target's
+  // elements past its source's become zero.
+  virtual std::optional<Error> Write(std::span<const AddTask> tasks, Factor factor) = 0;
+  // Fills totals[i], which is empty, from arrays[i]. `valid` is null if all positions are.
+  virtual std::optional<Error> Sum(std::span<const TensorView> arrays, const uint8_t* valid,
+                                   std::span<TermTotals> totals) = 0;
+
+  std::optional<std::string> CheckSource(const TensorView& view) const;
+
+  const std::optional<DeviceType> only_;
+  // Kept between calls, so that they do not allocate.
+  std::vector<AddTask> writes_;
+  Extents targets_;
+};
 
 }  // namespace gradcoord::kernels

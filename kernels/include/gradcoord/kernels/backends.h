@@ -10,29 +10,25 @@
 namespace gradcoord::kernels {
 
 // Hands each tensor to the back end of its device, so that one call may mix the CPU and GPUs. CUDA
-// is not touched until a tensor is on a GPU.
+// is not touched until a tensor is on a GPU. Its owner makes one call at a time.
 class Backends final : public Backend {
  public:
   // `threads` is the CPU back end's.
   explicit Backends(int threads);
-  ~Backends() override;
-
-  std::optional<Error> Measure(std::span<const TensorView> tensors,
-                               std::span<TensorStats> stats) override;
-  std::optional<Error> Scale(std::span<const ScaleTask> tasks, Factor factor) override;
-  std::optional<Error> Add(std::span<const AddTask> tasks) override;
-  std::optional<Error> SumTerms(const TermsView& terms, TermStats& stats) override;
 
   // Says why no GPU can be used. Once it has said nothing, gpu() may be called.
   [[nodiscard]] std::optional<Error> OpenGpu();
   CudaBackend& gpu() { return *gpu_; }
 
  private:
-  struct Lists;
+  std::optional<Error> Read(std::span<const TensorView> tensors,
+                            std::span<TensorStats> stats) override;
+  std::optional<Error> Write(std::span<const AddTask> tasks, Factor factor) override;
+  std::optional<Error> Sum(std::span<const TensorView> arrays, const uint8_t* valid,
+                           std::span<TermTotals> totals) override;
 
   std::unique_ptr<Backend> cpu_;
   std::unique_ptr<CudaBackend> gpu_;
-  std::unique_ptr<Lists> lists_;
 };
 
 }  // namespace gradcoord::kernels

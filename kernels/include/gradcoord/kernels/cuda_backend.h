@@ -26,9 +26,8 @@ class CudaBackend : public Backend {
   [[nodiscard]] virtual std::optional<Error> CopyFromHost(const void* host,
                                                           const TensorView& view) = 0;
 
-  // Copies a few small tensors of one device and stream to `host`, end to end, in one transfer.
-  [[nodiscard]] virtual std::optional<Error> Gather(std::span<const TensorView> views,
-                                                    void* host) = 0;
+ protected:
+  CudaBackend() : Backend(DeviceType::kCuda) {}
 };
 
 // Choices that change the CUDA back end's speed and never its results.
