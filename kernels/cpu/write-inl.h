@@ -16,14 +16,14 @@
 HWY_BEFORE_NAMESPACE();
 namespace gradcoord::kernels::cpu::HWY_NAMESPACE {
 
-template <typename Source, typename Target>
-size_t AddVectors(const std::byte* source, std::byte* target, size_t count, bool adds) {
+template <typename Source, typename Target, bool kAdds>
+size_t AddVectors(const std::byte* source, std::byte* target, size_t count) {
   const hn::ScalableTag<std::common_type_t<typename Source::Real, typename Target::Real>> d;
   const size_t whole = count - count % hn::Lanes(d);
 #pragma GCC unroll 4
   for (size_t i = 0; i < whole; i += hn::Lanes(d)) {
     auto sum = LoadReals<Source>(d, source, i);
-    if (adds) sum = hn::Add(sum, LoadReals<Target>(d, target, i));
+    if (kAdds) sum = hn::Add(sum, LoadReals<Target>(d, target, i));
     StoreReals<Target>(sum, target, i);
   }
   return whole;
@@ -75,10 +75,11 @@ size_t WriteVectors(const AddTask& task, Factor factor) {
   if (!scaler.fits() || (std::is_same_v<Source, Float16> && !kConvertsFloat16)) return 0;
   if constexpr (std::is_same_v<Target, BFloat16>) {
     return ScaleBFloat16(source, target, count, scaler.multiplier());
+  } else if (!factor.is_one()) {
+    return ScaleVectors<Source, Target>(source, target, count, scaler.multiplier());
   } else {
-    return factor.is_one()
-               ? AddVectors<Source, Target>(source, target, count, !task.overwrite)
-               : ScaleVectors<Source, Target>(source, target, count, scaler.multiplier());
+    return task.overwrite ? AddVectors<Source, Target, false>(source, target, count)
+                          : AddVectors<Source, Target, true>(source, target, count);
   }
 }
 
