@@ -1,11 +1,12 @@
 # The state machine. It does not link gRPC, so it cannot do I/O by accident.
 gradcoord_room(session
-  SOURCES src/link.cc src/memory.cc src/pending_call.cc src/round_order.cc src/route.cc src/session.cc
-  PUBLIC gradcoord::proto)
+  SOURCES src/link.cc src/memory.cc src/pending_call.cc src/round_order.cc src/session.cc src/status.cc
+  PUBLIC gradcoord::proto absl::statusor
+  PRIVATE absl::cord)
 
 gradcoord_room(client
   SOURCES
     grpc/channel.cc grpc/fetch_status.cc grpc/grpc_client.cc grpc/handshake.cc grpc/search.cc
-    src/connection.cc src/identity.cc src/options.cc src/secrets.cc src/status.cc
-  PUBLIC gradcoord::session absl::statusor
-  PRIVATE gradcoord::credentials gradcoord::service absl::cleanup absl::cord Threads::Threads)
+    src/connection.cc src/identity.cc src/options.cc src/secrets.cc
+  PUBLIC gradcoord::session
+  PRIVATE gradcoord::credentials gradcoord::service absl::cleanup Threads::Threads)

@@ -20,7 +20,6 @@ gradcoord_room(coordinator
     src/operations/signature.cc
     src/operations/step_operation.cc
     src/operations/totals_operation.cc
-    src/rounds/answers.cc
     src/rounds/epoch.cc
     src/rounds/group.cc
     src/rounds/history.cc

@@ -32,13 +32,12 @@ bool PendingCall::IsFor(const v1::RoundId& round) const {
   return message_ && proto::SameRound(round, message_->contribution().round());
 }
 
-bool PendingCall::IsFor(const v1::KeyReply& reply) const {
-  return message_ && message_->has_key_request() && reply.id() == message_->key_request().id();
-}
-
-bool PendingCall::IsFor(const v1::KeyValue& entry) const {
+bool PendingCall::IsFor(const v1::CoordinatorMessage& reply) const {
+  if (reply.has_result()) return IsFor(reply.result().round());
   if (!message_ || !message_->has_key_request()) return false;
   const v1::KeyRequest& request = message_->key_request();
+  if (reply.has_key_reply()) return reply.key_reply().id() == request.id();
+  const v1::KeyValue& entry = reply.key_value();
   return !request.has_value() && entry.epoch() == request.epoch() && entry.key() == request.key();
 }
 

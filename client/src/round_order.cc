@@ -1,14 +1,8 @@
 #include "gradcoord/client/round_order.h"
 
 #include <algorithm>
-#include <utility>
 
 namespace gradcoord::client {
-
-void RoundOrder::StartEpoch() {
-  groups_.clear();
-  epoch_failed_ = false;
-}
 
 void RoundOrder::Enter(v1::Contribution& contribution) {
   v1::RoundId& round = *contribution.mutable_round();
@@ -23,17 +17,12 @@ void RoundOrder::Enter(v1::Contribution& contribution) {
   contribution.set_boundary(level == boundary_level_);
 }
 
-bool RoundOrder::OnAlarm(const v1::Alarm& alarm) {
-  if (epoch_failed_) return false;
-  Group& group = groups_[alarm.round().group()];
-  if (alarm.scope() == v1::Alarm::SCOPE_GROUP) return !std::exchange(group.failed, true);
-  if (alarm.scope() != v1::Alarm::SCOPE_ROUND) return FailEpoch();
+bool RoundOrder::OnAlarm(const v1::RoundId& round) {
+  Group& group = groups_[round.group()];
   // A rank that has entered the round is not busy elsewhere, and its call gets the error.
-  if (alarm.round().sequence() <= std::max(group.entered, group.alarmed)) return false;
-  group.alarmed = alarm.round().sequence();
+  if (round.sequence() <= std::max(group.entered, group.alarmed)) return false;
+  group.alarmed = round.sequence();
   return true;
 }
-
-bool RoundOrder::FailEpoch() { return !std::exchange(epoch_failed_, true); }
 
 }  // namespace gradcoord::client

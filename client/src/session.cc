@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "gradcoord/client/status.h"
 #include "gradcoord/core/limits.h"
 #include "gradcoord/core/text.h"
 #include "gradcoord/proto/convert.h"
@@ -31,14 +32,12 @@ Session::Session(v1::Join identity, std::string address, Time timeout, std::opti
       address_(std::move(address)),
       timeout_(timeout),
       host_rank_(host_rank),
-      patient_(patient),
-      link_(address_, identity_.incarnation(), output_.actions),
-      standing_error_{ErrorKind::kUnavailable, "this rank has not joined"} {
+      patient_(patient) {
   identity_.set_replays(true);
 }
 
 void Session::Join(Time now, std::optional<uint64_t> progress) {
-  if (phase_ == Phase::kLeaving || phase_ == Phase::kClosed) return Finish({standing_error_});
+  if (phase_ == Phase::kLeaving || phase_ == Phase::kClosed) return Fail(standing_error_);
   phase_ = Phase::kJoining;
   deadline_ = now + timeout_;
   link_.ForgetLoss();
@@ -51,14 +50,14 @@ void Session::Join(Time now, std::optional<uint64_t> progress) {
 }
 
 void Session::Contribute(v1::Contribution contribution, ShardSumSource shard_sums, Time now) {
-  if (phase_ != Phase::kMember) return Finish({standing_error_});
+  if (phase_ != Phase::kMember) return Fail(standing_error_);
   v1::RoundId& round = *contribution.mutable_round();
   if (round.epoch() != 0 && round.epoch() != joined_.epoch()) {
-    return Finish({Error{ErrorKind::kMembershipChanged,
-                         "this group or layout ended with epoch " + to_string(round.epoch()) +
-                             ", and the job is in epoch " + to_string(joined_.epoch()) +
-                             ". Make it again after each rejoin.",
-                         {joined_.rank()}}});
+    return Fail({ErrorKind::kMembershipChanged,
+                 "this group or layout ended with epoch " + to_string(round.epoch()) +
+                     ", and the job is in epoch " + to_string(joined_.epoch()) +
+                     ". Make it again after each rejoin.",
+                 {joined_.rank()}});
   }
   round.set_epoch(joined_.epoch());
   order_.Enter(contribution);
@@ -67,32 +66,30 @@ void Session::Contribute(v1::Contribution contribution, ShardSumSource shard_sum
   link_.Send(call_.message(), now);
 }
 
-void Session::SetKey(std::string key, std::string value, Time now) {
+void Session::RequestKey(std::string key, std::optional<std::string> value, Time timeout,
+                         Time now) {
+  if (phase_ != Phase::kMember) return Fail(standing_error_);
   v1::KeyRequest request;
+  request.set_epoch(joined_.epoch());
   request.set_key(std::move(key));
-  request.set_value(std::move(value));
-  StartKeyCall(std::move(request), now);
-}
-
-void Session::GetKey(std::string key, Time timeout, Time now) {
-  v1::KeyRequest request;
-  request.set_key(std::move(key));
+  if (value) request.set_value(*std::move(value));
   key_deadline_ = now + timeout;
-  StartKeyCall(std::move(request), now);
+  call_.StartKeyRequest(std::move(request));
+  link_.Send(call_.message(), now);
 }
 
 void Session::Interrupt() {
   if (!call_.message() && phase_ != Phase::kJoining) return;
-  order_.FailEpoch();  // The caller knows, so no callback is due.
   DropOut({ErrorKind::kUnavailable,
            "a call on job " + Quote(identity_.job()) +
-               " was interrupted, so this rank dropped out of its epoch. Rejoin to go on."});
+               " was interrupted, so this rank dropped out of its epoch. Rejoin to go on."},
+          /*caller_knows=*/true);
 }
 
 void Session::Leave(Time now) {
   if (phase_ == Phase::kLeaving || phase_ == Phase::kClosed) return;
   standing_error_ = {ErrorKind::kUnavailable, "job " + Quote(identity_.job()) + " is closed"};
-  if (call_.message() || phase_ == Phase::kJoining) Finish({standing_error_});
+  if (call_.message() || phase_ == Phase::kJoining) Fail(standing_error_);
   const bool was_member = phase_ == Phase::kMember;
   const bool holds_rank = was_member || (phase_ == Phase::kJoining && link_.open());
   phase_ = holds_rank ? Phase::kLeaving : Phase::kClosed;
@@ -110,15 +107,12 @@ void Session::OnMessage(v1::CoordinatorMessage message, Time now) {
     case v1::CoordinatorMessage::kPulse:
       return OnPulse(message.pulse(), now);
     case v1::CoordinatorMessage::kResult:
-      return OnResult(std::move(*message.mutable_result()));
+    case v1::CoordinatorMessage::kKeyReply:
+    case v1::CoordinatorMessage::kKeyValue:
+      return OnReply(std::move(message));
     case v1::CoordinatorMessage::kInquiry:
       if (call_.IsFor(message.inquiry().round())) link_.Send(call_.ShardSums(), now);
       return;
-    case v1::CoordinatorMessage::kKeyReply:
-      return OnKeyReply(message.key_reply());
-    case v1::CoordinatorMessage::kKeyValue:
-      if (!call_.IsFor(message.key_value())) return;
-      return Finish({.value = std::move(*message.mutable_key_value()->mutable_value())});
     case v1::CoordinatorMessage::kAlarm:
       return OnAlarm(message.alarm());
     case v1::CoordinatorMessage::kWarning:
@@ -153,9 +147,8 @@ void Session::OnTick(Time now) {
   if (phase_ == Phase::kOut || phase_ == Phase::kClosed) return;
   if (deadline_ && now >= *deadline_) {
     if (phase_ != Phase::kMember) return DropOut(Timeout());
-    Finish({Error{ErrorKind::kUnavailable,
-                  "no rank of job " + Quote(identity_.job()) + " set the key " +
-                      Quote(call_.message()->key_request().key()) + " in time"}});
+    Fail({ErrorKind::kUnavailable, "no rank of job " + Quote(identity_.job()) + " set the key " +
+                                       Quote(call_.message()->key_request().key()) + " in time"});
   }
   link_.LoseIfSilent(identity_.has_leadership(), now);
   if (reconnecting() && now - *link_.lost_since() >= timeout_) return DropOut(Timeout());
@@ -164,17 +157,12 @@ void Session::OnTick(Time now) {
   link_.SendHeartbeatIfDue(now);
 }
 
-void Session::StartKeyCall(v1::KeyRequest request, Time now) {
-  if (phase_ != Phase::kMember) return Finish({standing_error_});
-  request.set_epoch(joined_.epoch());
-  call_.StartKeyRequest(std::move(request));
-  link_.Send(call_.message(), now);
-}
-
 void Session::Finish(Answer answer) {
   call_.Finish(std::move(answer));
   if (phase_ != Phase::kLeaving) deadline_.reset();
 }
+
+void Session::Fail(const Error& error) { Finish(ToStatus(error)); }
 
 void Session::OpenStream(Time now) {
   link_.Open(now);
@@ -204,14 +192,16 @@ void Session::RepeatCall(Time now) {
   if (phase_ == Phase::kLeaving) SendLeave(now);
 }
 
-void Session::DropOut(const Error& error) {
+void Session::DropOut(const Error& error, bool caller_knows) {
   link_.Close();
   if (phase_ == Phase::kLeaving) {
     phase_ = Phase::kClosed;
     return;
   }
-  if (phase_ == Phase::kMember && order_.FailEpoch()) output_.failures.push_back(error);
-  if (call_.message() || phase_ == Phase::kJoining) Finish({error});
+  if (phase_ == Phase::kMember && !caller_knows && !memory_.failed()) {
+    output_.failures.push_back(error);
+  }
+  if (call_.message() || phase_ == Phase::kJoining) Fail(error);
   phase_ = Phase::kOut;
   standing_error_ = error;
 }
@@ -259,7 +249,7 @@ void Session::OnJoined(const v1::Joined& joined, Time now) {
     order_.StartEpoch();
     memory_ = {};
     newcomers_ = 0;  // The last Pulse counted those who have just been admitted.
-    Finish({});
+    Finish(v1::CoordinatorMessage());
   }
   link_.ForgetLoss();
 }
@@ -282,7 +272,7 @@ void Session::OnPulse(const v1::Pulse& pulse, Time now) {
 
 void Session::OnRecall(Time now) {
   recalled_ = true;
-  const std::string bytes = memory_.Recall(call_.message()).SerializeAsString();
+  const std::string bytes = memory_.Recall(call_.message().get()).SerializeAsString();
   for (size_t sent = 0; sent == 0 || sent < bytes.size(); sent += limits::kReplayPartBytes) {
     auto message = NewMessage();
     message->mutable_replay()->set_part(bytes.substr(sent, limits::kReplayPartBytes));
@@ -291,30 +281,26 @@ void Session::OnRecall(Time now) {
   }
 }
 
-void Session::OnResult(v1::Result result) {
-  if (!call_.IsFor(result.round())) return;
-  memory_.AddResult(call_.message(), result);
-  if (result.has_error()) return Finish({proto::Decode(result.error())});
-  Finish({.result = std::move(result)});
-}
-
-void Session::OnKeyReply(const v1::KeyReply& reply) {
+void Session::OnReply(v1::CoordinatorMessage reply) {
   if (!call_.IsFor(reply)) return;
-  if (reply.waiting()) {
+  if (reply.key_reply().waiting()) {
     deadline_ = key_deadline_;  // Only now, so that a key which is set is never reported missing.
     return;
   }
-  if (reply.has_error()) return Finish({proto::Decode(reply.error())});
-  memory_.AddKey(call_.message());
-  Finish({});
+  if (reply.has_result()) memory_.AddResult(call_.message()->contribution(), reply.result());
+  if (reply.result().has_error()) return Fail(proto::Decode(reply.result().error()));
+  if (reply.key_reply().has_error()) return Fail(proto::Decode(reply.key_reply().error()));
+  if (reply.has_key_reply()) memory_.AddKey(call_.message()->key_request());
+  Finish(std::move(reply));
 }
 
+// Nothing is news after the epoch has failed.
 void Session::OnAlarm(const v1::Alarm& alarm) {
   if (alarm.round().epoch() != joined_.epoch()) return;
-  memory_.AddAlarm(alarm);
-  if (phase_ == Phase::kMember && order_.OnAlarm(alarm)) {
-    output_.failures.push_back(proto::Decode(alarm.error()));
-  }
+  const bool news = alarm.scope() == v1::Alarm::SCOPE_ROUND
+                        ? !memory_.failed() && order_.OnAlarm(alarm.round())
+                        : memory_.AddFailure(alarm);
+  if (news && phase_ == Phase::kMember) output_.failures.push_back(proto::Decode(alarm.error()));
 }
 
 void Session::OnWarning(const v1::Warning& warning) {

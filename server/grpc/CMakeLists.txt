@@ -2,7 +2,6 @@ gradcoord_room(server
   SOURCES
     advertise.cc
     grpc_server.cc
-    helper_threads.cc
     host.cc
     listen.cc
     log.cc

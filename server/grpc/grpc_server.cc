@@ -2,15 +2,19 @@
 // thread serves them, and helpers join it when there are many. Others only accept connections and
 // wait for the store.
 
+#include <grpcpp/alarm.h>
 #include <grpcpp/security/server_credentials.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
 
 #include <algorithm>
 #include <climits>
-#include <future>
+#include <condition_variable>
+#include <stop_token>
+#include <system_error>
 #include <thread>
 #include <utility>
+#include <vector>
 
 #include "advertise.h"
 #include "gradcoord/access/grpc.h"
@@ -20,11 +24,9 @@
 #include "gradcoord/proto/grpc_fork.h"
 #include "gradcoord/proto/grpc_log.h"
 #include "gradcoord/server/server.h"
-#include "helper_threads.h"
 #include "listen.h"
 #include "status_calls.h"
 #include "stream_calls.h"
-#include "task_queue.h"
 
 namespace gradcoord::server {
 namespace {
@@ -40,17 +42,21 @@ constexpr Time kGoodbyeWait = std::chrono::milliseconds(400);
 
 class GrpcServer final : public Server {
  public:
-  explicit GrpcServer(std::unique_ptr<Listener> listener)
-      : address_(listener->address().ToString()), listener_(std::move(listener)) {}
+  GrpcServer(std::unique_ptr<Listener> listener, const Config& config, ServerOptions options)
+      : config_(config),
+        options_(std::move(options)),
+        address_(listener->address().ToString()),
+        listener_(std::move(listener)) {}
 
   ~GrpcServer() override {
     listener_.reset();
-    if (thread_.joinable()) {
-      tasks_->Post([this] { BeginStop(); });
+    if (thread_.request_stop()) {
+      Wake();
       thread_.join();
     }
-    tasks_->Close();
+    helpers_.clear();
     if (server_) server_->Shutdown(gpr_now(GPR_CLOCK_MONOTONIC));
+    host_.reset();  // Its threads call Wake, which needs the queue.
     queue_->Shutdown();
     void* tag = nullptr;
     bool ok = false;
@@ -58,21 +64,20 @@ class GrpcServer final : public Server {
     }
   }
 
-  absl::Status Serve(const Config& config, const ServerOptions& options) {
-    gate_ = options.gate;
-    threads_ = options.threads;
-    longest_postponement_ = config.silence_timeout / 8;
-    workers_per_thread_ = options.workers_per_thread;
-    if (!Build(config.silence_timeout)) {
+  absl::Status Serve() {
+    if (!Build(config_.silence_timeout)) {
       return absl::UnavailableError("cannot listen on " + address_ + ": gRPC did not start");
     }
-    host_.emplace(config, options, [this] { tasks_->Post([this] { Refresh(); }); });
-    const Serving serving = {service_, *queue_, *gate_, *host_, now_};
+    ServerLock lock(mutex_);
+    host_.emplace(config_, options_, [this] { Wake(); });
+    const Serving serving = {service_, *queue_, *options_.gate, *host_, now_};
     streams_.emplace(serving);
     status_calls_.emplace(serving);
-    std::future<absl::Status> started = starting_->get_future();
-    thread_ = std::thread([this] { Run(); });
-    if (absl::Status status = started.get(); !status.ok()) return status;
+    standard_services_->Start(*queue_);
+    while (!host_->started()) Turn(lock);
+    if (!host_->started()->ok()) return *host_->started();
+    standard_services_->OnTick(now_, host_->leading());
+    thread_ = std::jthread([this](const std::stop_token& stop) { Run(stop); });
     // Only now, so that workers who wait for a restart are not turned away during the takeover.
     listener_->Start([this](int listening, int connected) {
       Acceptor::NewConnectionParameters connection{listening, connected};
@@ -88,10 +93,8 @@ class GrpcServer final : public Server {
   std::optional<Error> last_error() const override { return host_->last_error(); }
 
   absl::StatusOr<v1::StatusReply> Status(const v1::StatusRequest& request) override {
-    const auto promise = std::make_shared<std::promise<v1::StatusReply>>();
-    std::future<v1::StatusReply> reply = promise->get_future();
-    tasks_->Post([this, promise, request] { promise->set_value(host_->Status(request, now_)); });
-    if (reply.wait_for(kStatusTimeout) == std::future_status::ready) return reply.get();
+    const ServerLock lock(mutex_, std::chrono::system_clock::now() + kStatusTimeout);
+    if (lock) return host_->Status(request, clock_.Now());
     return absl::UnavailableError("the coordinator has not answered for " +
                                   FormatDuration(kStatusTimeout));
   }
@@ -102,7 +105,7 @@ class GrpcServer final : public Server {
     grpc::ServerBuilder builder;
     acceptor_ = builder.experimental().AddExternalConnectionAcceptor(
         grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD,
-        access::Credentials(gate_));
+        access::Credentials(options_.gate));
     const int idle_ms = static_cast<int>(std::clamp<int64_t>(idle.count() / 1000, 1, INT_MAX));
     builder.AddChannelArgument(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, idle_ms);
     builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_IDLE_MS, idle_ms);
@@ -115,25 +118,48 @@ class GrpcServer final : public Server {
     builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);
     builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);
     builder.RegisterService(&service_);
-    standard_services_.emplace(builder, gate_);
+    standard_services_.emplace(builder, options_.gate);
     queue_ = builder.AddCompletionQueue();
-    tasks_.emplace(*queue_);
     server_ = builder.BuildAndStart();
     return server_ != nullptr;
   }
 
-  void Run() {
-    HelperThreads helpers(mutex_, [this](ServerLock& lock) { Turn(lock); });
+  // Has Refresh called soon. Thread-safe.
+  void Wake() { grpc::Alarm().Set(queue_.get(), gpr_inf_past(GPR_CLOCK_MONOTONIC), &on_wake_); }
+
+  void Run(const std::stop_token& stop) {
     ServerLock lock(mutex_);
-    streams_->Start();
-    status_calls_->Start();
-    standard_services_->Start(*queue_);
-    next_tick_ = now_ = clock_.Now();
-    Refresh();
-    while (!IsDone()) {
-      helpers.Want(std::min(threads_ - 1, streams_->workers() / workers_per_thread_));
+    while (!stop.stop_requested()) {
+      WantHelpers(std::min(options_.threads - 1, workers() / options_.workers_per_thread));
       Turn(lock);
     }
+    if (options_.store) {
+      const Time end = now_ + kSuccessorWait + kGoodbyeWait;
+      host_->HandOver(kSuccessorWait, now_);
+      while (now_ < end && workers() > 0) Turn(lock);
+    }
+    WantHelpers(0);
+  }
+
+  // If the system has no more threads, those at hand do the work.
+  void WantHelpers(size_t helpers) {
+    if (std::exchange(wanted_helpers_, helpers) >= helpers) return;
+    more_helpers_wanted_.notify_all();
+    try {
+      while (helpers_.size() < helpers) {
+        helpers_.emplace_back(std::bind_front(&GrpcServer::Help, this), helpers_.size());
+      }
+    } catch (const std::system_error&) {
+      wanted_helpers_ = helpers_.size();  // The next call tries again.
+    }
+  }
+
+  // A thread that waits in the completion queue slows a small job's rounds, so a helper that is not
+  // wanted sleeps outside it.
+  void Help(const std::stop_token& stop, size_t index) {
+    ServerLock lock(mutex_);
+    const auto wanted = [&] { return index < wanted_helpers_; };
+    while (more_helpers_wanted_.wait(lock, stop, wanted)) Turn(lock);
   }
 
   // Waits for one event, or until there is other work, and does what follows from it.
@@ -165,7 +191,7 @@ class GrpcServer final : public Server {
   // Large messages get the idle time, and at least half of a busy server's. Their senders'
   // heartbeats wait behind them, so overdue ones take all that they need.
   void OfferPostponed(bool idle) {
-    const bool overdue = now_ - streams_->postponed_since() >= longest_postponement_;
+    const bool overdue = now_ - streams_->postponed_since() >= config_.silence_timeout / 8;
     if (!idle && !overdue && now_ < next_postponed_) return;
     const Time start = clock_.Now();
     streams_->HandlePostponed();
@@ -176,10 +202,6 @@ class GrpcServer final : public Server {
   void Refresh() {
     if (const Message goodbye = host_->Refresh(now_)) streams_->DismissAll(goodbye);
     streams_->Flush();
-    if (starting_ && host_->started()) {
-      standard_services_->OnTick(now_, host_->leading());
-      std::exchange(starting_, std::nullopt)->set_value(*host_->started());
-    }
   }
 
   void Tick() {
@@ -190,32 +212,18 @@ class GrpcServer final : public Server {
     standard_services_->OnTick(now_, host_->leading());
   }
 
-  void BeginStop() {
-    stop_at_ = now_;
-    if (!host_->has_store()) return;
-    stop_at_ = now_ + kSuccessorWait + kGoodbyeWait;
-    host_->HandOver(kSuccessorWait, now_);
-    streams_->Flush();
-  }
-
-  bool IsDone() const { return stop_at_ && (now_ >= *stop_at_ || streams_->workers() == 0); }
-
   const proto::GrpcUse use_;
+  const Config config_;
+  const ServerOptions options_;
   const std::string address_;
   std::unique_ptr<Listener> listener_;
-  std::shared_ptr<access::Gate> gate_;
   std::unique_ptr<Acceptor> acceptor_;
-  Time longest_postponement_{};
-  int threads_ = 1;
-  int workers_per_thread_ = 1;
 
-  // Calls are destroyed before the server, and the server before its queue and service. The host's
-  // threads post to the mailbox until it is destroyed.
+  // Calls are destroyed before the server, and the server before its queue and service.
   Service service_;
   std::unique_ptr<grpc::ServerCompletionQueue> queue_;
   std::unique_ptr<grpc::Server> server_;
   std::optional<access::StandardServices> standard_services_;
-  std::optional<TaskQueue> tasks_;
   std::optional<Host> host_;
   std::optional<StreamCalls> streams_;
   std::optional<StatusCalls> status_calls_;
@@ -225,9 +233,11 @@ class GrpcServer final : public Server {
   Time now_{};
   Time next_tick_{};
   Time next_postponed_{};
-  std::optional<std::promise<absl::Status>> starting_{std::in_place};
-  std::optional<Time> stop_at_;
-  std::thread thread_;
+  Tag on_wake_ = [this](bool /*ok*/) { Refresh(); };
+  size_t wanted_helpers_ = 0;
+  std::condition_variable_any more_helpers_wanted_;
+  std::vector<std::jthread> helpers_;
+  std::jthread thread_;
 };
 
 // Checks the options, and fills in the gate.
@@ -275,8 +285,8 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(const std::string& listen,
     complete.advertise = *advertised;
   }
   proto::QuietGrpcLog();
-  auto server = std::make_unique<GrpcServer>(*std::move(listener));
-  if (absl::Status status = server->Serve(config, complete); !status.ok()) return status;
+  auto server = std::make_unique<GrpcServer>(*std::move(listener), config, complete);
+  if (absl::Status status = server->Serve(); !status.ok()) return status;
   return server;
 }
 

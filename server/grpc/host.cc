@@ -23,11 +23,8 @@ std::string MessageOf(const absl::Status& status) {
 
 }  // namespace
 
-Host::Host(const Config& config, ServerOptions options, std::function<void()> wake)
-    : config_(config),
-      options_(std::move(options)),
-      coordinator_(std::make_unique<Coordinator>(config)),
-      leading_(options_.store == nullptr) {
+Host::Host(const Config& config, const ServerOptions& options, std::function<void()> wake)
+    : config_(config), options_(options) {
   if (options_.store) {
     store_threads_ = std::make_unique<StoreThreads>(options_.store, options_.advertise,
                                                     options_.lease_duration, std::move(wake));
@@ -67,7 +64,8 @@ Message Host::Refresh(Time now) {
   if (ended) {
     if (!handing_over_until_)
       Say(true, "deposed: term " + to_string(leadership_.term()) + " is over");
-    StandBy();
+    coordinator_ = std::make_unique<Coordinator>(config_);
+    leading_ = false;
   }
   Follow(report);
   const bool began = report.leading && !leading_ && !failed_;
@@ -76,9 +74,9 @@ Message Host::Refresh(Time now) {
     SetLease(report.has_lease, now, MessageOf(report.lease_failure));
     for (const StoreThreads::Written& write : report.written) {
       if (options_.observer) options_.observer->OnStoreWrite(write.status.ok(), write.duration);
-      coordinator_->OnStored(
-          write.job, write.status.ok() ? std::nullopt : std::optional(MessageOf(write.status)),
-          now);
+      const Error failure = {ErrorKind::kUnavailable, MessageOf(write.status)};
+      coordinator_->OnStored(write.job, write.status.ok() ? std::nullopt : std::optional(failure),
+                             now);
     }
   }
   if ((report.known || now >= kStartPatience) && !started_) started_ = absl::OkStatus();
@@ -108,11 +106,10 @@ void Host::Lead(const StoreThreads::Report& report, Time now) {
   for (const StoredJob& job : report.jobs) {
     v1::JobRecord record;
     const bool parsed = record.ParseFromString(job.record) && record.job() == job.job;
-    const std::optional<std::string> problem =
-        parsed ? coordinator->Restore(record, now) : "its record is corrupt";
-    if (problem) {
+    const Error corrupt = {ErrorKind::kArgument, "its record is corrupt"};
+    if (const std::optional<Error> error = parsed ? coordinator->Restore(record, now) : corrupt) {
       return Fail(absl::DataLossError("cannot take over job " + Quote(job.job) + " from " +
-                                      options_.store->Name() + ": " + *problem +
+                                      options_.store->Name() + ": " + error->message +
                                       ". The record is kept."));
     }
   }
@@ -121,11 +118,6 @@ void Host::Lead(const StoreThreads::Report& report, Time now) {
   Say(false, "leading term " + to_string(report.term) + " of " + options_.store->Name() + " as " +
                  options_.advertise + ", with " +
                  FormatCount(static_cast<int64_t>(report.jobs.size()), "job") + " taken over");
-}
-
-void Host::StandBy() {
-  coordinator_ = std::make_unique<Coordinator>(config_);
-  leading_ = false;
 }
 
 void Host::SetLease(bool held, Time now, const std::string& why) {
@@ -165,7 +157,8 @@ void Host::TellRole() {
   options_.observer->OnRole(role, leadership_.term());
 }
 
-void Host::Redirect(StreamId stream, Time now) {
+void Host::OnMessage(StreamId stream, const v1::WorkerMessage& message, Time now) {
+  if (leading_) return coordinator_->OnMessage(stream, message, now);
   coordinator_->OnClose(stream, now);
   coordinator_->output().sends.push_back({stream, MakeGoodbye()});
 }

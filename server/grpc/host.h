@@ -19,15 +19,14 @@ namespace gradcoord::server {
 // at zero.
 class Host {
  public:
-  // `options.advertise` is resolved. `wake` asks, from any thread, for a call of Refresh.
-  Host(const Config& config, ServerOptions options, std::function<void()> wake);
+  // The first two outlive it, and `options.advertise` is resolved. `wake` asks, from any thread,
+  // for a call of Refresh.
+  Host(const Config& config, const ServerOptions& options, std::function<void()> wake);
 
   // For every event but a message. Refresh may replace it.
   Coordinator& coordinator() { return *coordinator_; }
 
-  void OnMessage(StreamId stream, const v1::WorkerMessage& message, Time now) {
-    leading_ ? coordinator_->OnMessage(stream, message, now) : Redirect(stream, now);
-  }
+  void OnMessage(StreamId stream, const v1::WorkerMessage& message, Time now);
 
   // Acts on all of the coordinator's output but its sends.
   void Drain();
@@ -45,7 +44,6 @@ class Host {
                          const JobFilter& may_see = {}) const;
 
   bool leading() const { return leading_; }
-  bool has_store() const { return store_threads_ != nullptr; }
 
   // Set once its first role is known; an error if it never can lead.
   const std::optional<absl::Status>& started() const { return started_; }
@@ -53,21 +51,19 @@ class Host {
   std::optional<Error> last_error() const;  // Thread-safe.
 
  private:
-  void Redirect(StreamId stream, Time now);
   Message MakeGoodbye() const;
   void Lead(const StoreThreads::Report& report, Time now);
-  void StandBy();
   void Follow(const StoreThreads::Report& report);
   void SetLease(bool held, Time now, const std::string& why = "");
   void Fail(const absl::Status& status);
   void TellRole();
   void Say(bool warning, const std::string& text) const;
 
-  const Config config_;
-  const ServerOptions options_;
-  std::unique_ptr<Coordinator> coordinator_;
+  const Config& config_;
+  const ServerOptions& options_;
+  std::unique_ptr<Coordinator> coordinator_ = std::make_unique<Coordinator>(config_);
 
-  bool leading_;
+  bool leading_ = options_.store == nullptr;
   bool has_lease_ = true;
   bool failed_ = false;
   v1::Leadership leadership_;  // While it leads, its own.

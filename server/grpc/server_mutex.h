@@ -19,6 +19,12 @@ class ServerMutex {
     if (!locked) mutex_.lock();
     --waiting_;
   }
+  bool try_lock_until(std::chrono::system_clock::time_point time) {
+    ++waiting_;
+    const bool locked = mutex_.try_lock_until(time);
+    --waiting_;
+    return locked;
+  }
   void unlock() { mutex_.unlock(); }
 
   // Mutexes are not fair, so work that can wait must look for itself.
@@ -27,7 +33,7 @@ class ServerMutex {
  private:
   static constexpr std::chrono::microseconds kSpin{20};
 
-  std::mutex mutex_;
+  std::timed_mutex mutex_;
   std::atomic<int> waiting_ = 0;
 };
 

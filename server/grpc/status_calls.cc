@@ -1,24 +1,12 @@
 #include "status_calls.h"
 
 #include <functional>
-#include <optional>
 
 #include "gradcoord/access/grpc.h"
 
 namespace gradcoord::server {
 
-struct StatusCalls::Call {
-  grpc::ServerContext context;
-  v1::StatusRequest request;
-  grpc::ServerAsyncResponseWriter<v1::StatusReply> responder{&context};
-  Tag accepted, finished;
-  std::optional<Time> replying_since;
-};
-
-StatusCalls::StatusCalls(const Serving& serving) : serving_(serving) {}
-StatusCalls::~StatusCalls() = default;
-
-void StatusCalls::Start() {
+StatusCalls::StatusCalls(const Serving& serving) : serving_(serving) {
   for (std::unique_ptr<Call>& slot : calls_) Accept(slot);
 }
 

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <memory>
+#include <optional>
 
 #include "calls.h"
 
@@ -12,13 +13,17 @@ namespace gradcoord::server {
 class StatusCalls {
  public:
   explicit StatusCalls(const Serving& serving);
-  ~StatusCalls();
 
-  void Start();
   void Tick();
 
  private:
-  struct Call;
+  struct Call {
+    grpc::ServerContext context;
+    v1::StatusRequest request;
+    grpc::ServerAsyncResponseWriter<v1::StatusReply> responder{&context};
+    Tag accepted, finished;
+    std::optional<Time> replying_since;
+  };
 
   void Accept(std::unique_ptr<Call>& slot);
   void Answer(Call& call) const;

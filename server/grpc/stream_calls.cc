@@ -23,10 +23,6 @@ constexpr size_t kPostponedBytes = size_t{64} << 20;
 
 size_t CostOf(const grpc::Slice& bytes) { return bytes.size() + kMessageOverheadBytes; }
 
-grpc::Slice Serialise(const v1::CoordinatorMessage& message) {
-  return {message.SerializeAsString()};
-}
-
 }  // namespace
 
 struct StreamCalls::Stream {
@@ -51,13 +47,11 @@ struct StreamCalls::Stream {
 };
 
 StreamCalls::StreamCalls(const Serving& serving)
-    : serving_(serving), generation_(serving.gate.generation()) {}
-
-StreamCalls::~StreamCalls() = default;
-
-void StreamCalls::Start() {
+    : serving_(serving), generation_(serving.gate.generation()) {
   for (int i = 0; i < kAcceptsPosted; ++i) Accept();
 }
+
+StreamCalls::~StreamCalls() = default;
 
 void StreamCalls::Tick() {
   if (const uint64_t now = serving_.gate.generation(); std::exchange(generation_, now) != now) {
@@ -140,29 +134,25 @@ void StreamCalls::HandleRead(Stream& stream, bool ok) {
     serving_.host.coordinator().OnClose(stream.id, serving_.now);
     stream.closing_since = serving_.now;
   } else {
-    Parse(stream);
+    Deliver(stream);
   }
   Settle(stream);
 }
 
-void StreamCalls::Parse(Stream& stream) {
+void StreamCalls::Deliver(Stream& stream) {
   alignas(std::max_align_t) char first_block[kArenaBytes];
   google::protobuf::Arena arena(first_block, sizeof first_block);
   v1::WorkerMessage* message = v1::WorkerMessage::default_instance().New(&arena);
-  if (grpc::SerializationTraits<v1::WorkerMessage>::Deserialize(&stream.incoming, message).ok()) {
-    OnMessage(stream, *message);
-  } else {
-    serving_.host.coordinator().OnUnparsable(stream.id, serving_.now);
+  if (!grpc::SerializationTraits<v1::WorkerMessage>::Deserialize(&stream.incoming, message).ok()) {
+    const Error error = {ErrorKind::kArgument, "a message is not a valid WorkerMessage"};
+    return serving_.host.coordinator().Dismiss(stream.id, error, serving_.now);
   }
-}
-
-void StreamCalls::OnMessage(Stream& stream, const v1::WorkerMessage& message) {
-  if (message.has_join()) {
-    const absl::Status status = stream.pass->Check(message.join().job());
+  if (message->has_join()) {
+    const absl::Status status = stream.pass->Check(message->join().job());
     if (!status.ok()) return Refuse(stream, status);
-    stream.job = message.join().job();
+    stream.job = message->join().job();
   }
-  serving_.host.OnMessage(stream.id, message, serving_.now);
+  serving_.host.OnMessage(stream.id, *message, serving_.now);
 }
 
 void StreamCalls::Refuse(Stream& stream, const absl::Status& reason) {
@@ -246,7 +236,7 @@ void StreamCalls::Flush() {
   for (const Output::Send& send : sends) {
     if (send.message.get() != serialised) {
       serialised = send.message.get();
-      bytes = Serialise(*serialised);
+      bytes = grpc::Slice(serialised->SerializeAsString());
     }
     Queue(*streams_.at(send.stream), bytes, send.message->has_goodbye());
   }
@@ -255,7 +245,7 @@ void StreamCalls::Flush() {
 }
 
 void StreamCalls::DismissAll(const Message& goodbye) {
-  const grpc::Slice bytes = Serialise(*goodbye);
+  const grpc::Slice bytes(goodbye->SerializeAsString());
   for (const auto& [id, stream] : streams_) {
     if (stream->is_open()) Queue(*stream, bytes, /*last=*/true);
   }

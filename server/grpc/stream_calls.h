@@ -17,7 +17,6 @@ class StreamCalls {
   explicit StreamCalls(const Serving& serving);
   ~StreamCalls();
 
-  void Start();
   void Tick();
 
   // Acts on the coordinator's output. Call it after any event that did not come from a stream.
@@ -44,8 +43,7 @@ class StreamCalls {
   void OnAccepted(Stream& stream, bool ok);
   void OnRead(Stream& stream, bool ok);
   void HandleRead(Stream& stream, bool ok);
-  void Parse(Stream& stream);
-  void OnMessage(Stream& stream, const v1::WorkerMessage& message);
+  void Deliver(Stream& stream);
   void OnWritten(Stream& stream, bool ok);
   void RenewPasses();
   void Refuse(Stream& stream, const absl::Status& reason);

@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 #include <unordered_map>
+#include <utility>
 
 #include "gradcoord/core/error.h"
 #include "gradcoord/server/coordinator.h"
@@ -20,19 +21,23 @@ class Job;
 class Streams {
  public:
   struct Binding {
-    Job* job;
-    uint64_t worker;
+    Job* job = nullptr;  // Null while it is unbound.
+    uint64_t worker = 0;
   };
 
-  void Open(StreamId stream, Time now) { unbound_.emplace(stream, now); }
+  void Open(StreamId stream, Time now);
   void Bind(StreamId stream, Binding binding);
   void Forget(StreamId stream);
 
   // Streams that have not joined yet, and when each opened.
   const std::map<StreamId, Time>& unbound() const { return unbound_; }
-  const Binding* Find(StreamId stream) const;
+  const Binding* Find(StreamId stream) const;  // Null unless it is open.
 
-  void Send(StreamId stream, Message message);
+  void Send(StreamId stream, Message message) {
+    output_.sends.push_back({stream, std::move(message)});
+  }
+  // Sends an empty message, which the caller fills in before the event ends.
+  v1::CoordinatorMessage& SendNew(StreamId stream);
   // Sends a Goodbye and forgets the stream.
   void Dismiss(StreamId stream, const std::optional<Error>& error);
 
@@ -48,7 +53,7 @@ class Streams {
 
  private:
   std::map<StreamId, Time> unbound_;
-  std::unordered_map<StreamId, Binding> bound_;
+  std::unordered_map<StreamId, Binding> open_;
   Output output_;
   bool watched_ = false;
 };
@@ -58,6 +63,5 @@ inline std::shared_ptr<v1::CoordinatorMessage> NewMessage() {
 }
 
 Message ErrorResult(const v1::RoundId& round, const Error& error);
-Message AlarmMessage(v1::Alarm::Scope scope, const v1::RoundId& round, const v1::Error& error);
 
 }  // namespace gradcoord::server

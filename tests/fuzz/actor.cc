@@ -87,7 +87,7 @@ v1::WorkerMessage Actor::ReadShardSums(Input& input) {
 
 v1::WorkerMessage Actor::ReadReplay(Input& input) {
   recalled = false;
-  v1::Memory known = memory.Recall(last);
+  v1::Memory known = memory.Recall(last.get());
   while (input.OneIn(6)) {
     const int index = input.Below(known.groups_size() + 1);
     Spoil(input, index < known.groups_size() ? *known.mutable_groups(index) : *known.add_groups());
@@ -105,7 +105,9 @@ void Actor::Receive(const v1::CoordinatorMessage& message) {
   if (message.has_inquiry()) inquiry = message.inquiry().round();
   if (message.has_receipt()) receipt = message.receipt().id();
   if (message.has_recall()) recalled = true;
-  if (message.has_alarm()) memory.AddAlarm(message.alarm());
+  if (message.has_alarm() && message.alarm().scope() != v1::Alarm::SCOPE_ROUND) {
+    memory.AddFailure(message.alarm());
+  }
   if (message.has_joined() && message.joined().epoch() != epoch) {
     epoch = message.joined().epoch();
     run = message.joined().run();
@@ -116,11 +118,13 @@ void Actor::Receive(const v1::CoordinatorMessage& message) {
     memory = {};
     last = nullptr;
   }
-  if (message.has_key_reply() && last && last->key_request().has_value()) memory.AddKey(last);
+  if (message.has_key_reply() && last && last->key_request().has_value()) {
+    memory.AddKey(last->key_request());
+  }
   if (!message.has_result()) return;
   const v1::Result& result = message.result();
   if (last && proto::SameRound(result.round(), last->contribution().round())) {
-    memory.AddResult(last, result);
+    memory.AddResult(last->contribution(), result);
   }
   if (result.has_declared()) layouts[result.round().group()] = result.declared();
   if (!result.values().values().empty()) sum = result.values().values(0);

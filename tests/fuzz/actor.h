@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 
@@ -25,7 +26,7 @@ struct Actor {
   std::map<std::string, uint64_t> entered;  // By group.
   std::map<std::string, v1::Declared> layouts;
   client::Memory memory;
-  client::Memory::Call last;  // Its last contribution or key request.
+  std::shared_ptr<const v1::WorkerMessage> last;  // Its last contribution or key request.
   std::optional<double> sum;
 
   // What it has been asked, and has yet to answer.

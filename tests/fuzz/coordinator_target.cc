@@ -167,7 +167,9 @@ class Stage {
         records_.erase(write.key());
         if (write.mapped()) records_[write.key()] = *write.mapped();
       }
-      coordinator_->OnStored(write.key(), fail ? std::optional("it is\nfull") : std::nullopt, now_);
+      coordinator_->OnStored(
+          write.key(),
+          fail ? std::optional(Error{ErrorKind::kUnavailable, "it is\nfull"}) : std::nullopt, now_);
       Drain();
     }
   }
@@ -218,7 +220,7 @@ class Stage {
     v1::WorkerMessage sent;
     const google::protobuf::LogSilencer quiet;
     if (!sent.ParseFromString(message.SerializeAsString() + patch)) {
-      coordinator_->OnUnparsable(*actor.stream, now_);
+      coordinator_->Dismiss(*actor.stream, {ErrorKind::kArgument, "it cannot be parsed"}, now_);
     } else if (patch.empty() || sent.join().job() != kBystander) {
       coordinator_->OnMessage(*actor.stream, sent, now_);
       if (sent.has_contribution() || sent.has_key_request()) {

@@ -78,12 +78,12 @@ void Worker::Step(const std::vector<std::vector<double>>& gradients, const StepS
 }
 
 void Worker::SetKey(const std::string& key, const std::string& value) {
-  session.SetKey(key, value, cluster_.now_);
+  session.RequestKey(key, value, {}, cluster_.now_);
   Begin();
 }
 
 void Worker::GetKey(const std::string& key, Time timeout) {
-  session.GetKey(key, timeout, cluster_.now_);
+  session.RequestKey(key, std::nullopt, timeout, cluster_.now_);
   Begin();
 }
 
@@ -165,7 +165,7 @@ bool Worker::Pump() {
   }
   failures.insert(failures.end(), output.failures.begin(), output.failures.end());
   warnings.insert(warnings.end(), output.warnings.begin(), output.warnings.end());
-  if (auto taken = session.TakeAnswer()) answer = std::move(taken);
+  if (auto taken = session.TakeAnswer()) answer.emplace(*taken);
   if (answer && answer->result.has_declared()) layout_ = answer->result.declared();
   return !inbox_.empty();
 }
@@ -178,12 +178,8 @@ Cluster::Cluster(const server::Config& config, bool stored, std::optional<size_t
 
 void Cluster::Boot() {
   std::destroy_at(&coordinator);
-  if (leadership_) {
-    leadership_->set_term(leadership_->term() + 1);
-    std::construct_at(&coordinator, config_, *leadership_, max_record_bytes_);
-  } else {
-    std::construct_at(&coordinator, config_);
-  }
+  if (leadership_) leadership_->set_term(leadership_->term() + 1);
+  std::construct_at(&coordinator, config_, leadership_, max_record_bytes_);
   coordinator.Watch();
   for (const auto& [name, record] : store)
     EXPECT_EQ(coordinator.Restore(record, now_), std::nullopt);

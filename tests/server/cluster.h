@@ -13,6 +13,7 @@
 #include "gradcoord/core/shard.h"
 #include "gradcoord/core/step.h"
 #include "gradcoord/server/coordinator.h"
+#include "server/answer.h"
 
 // A real coordinator and real sessions on virtual time. Messages arrive at once.
 namespace gradcoord::test {
@@ -55,7 +56,7 @@ class Worker {
 
   const int rank;
   client::Session session;
-  std::optional<client::Answer> answer;
+  std::optional<Answer> answer;
   std::vector<Error> failures;  // As on_failure would get them.
   std::vector<StallWarning> warnings;
   v1::WorkerMessage last_call;
@@ -108,7 +109,7 @@ class Cluster {
 
   server::Coordinator coordinator;
   std::map<std::string, v1::JobRecord> store;
-  std::optional<std::string> store_failure;  // What every write gets.
+  std::optional<Error> store_failure;  // What every write gets.
   int writes = 0;
   std::vector<server::Event> events;
 

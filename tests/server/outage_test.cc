@@ -46,7 +46,7 @@ TEST_F(OutageTest, LeaverWaitsForALeaderThatCanStoreItsDeparture) {
   job[1].Leave();
   cluster_.Wait(seconds(12));
   SetLease(true);
-  cluster_.store_failure = "it is full";
+  cluster_.store_failure = Error{ErrorKind::kUnavailable, "it is full"};
   cluster_.Wait(seconds(1));
   EXPECT_FALSE(job[1].session.closed());
   cluster_.store_failure.reset();
@@ -119,7 +119,7 @@ TEST_F(OutageTest, EvictionInATakeoverIsStoredBeforeTheSurvivorsHearOfIt) {
   Job& job = cluster_.Start(2);
   job[1].unreachable = true;
   cluster_.Restart();
-  cluster_.store_failure = "it is full";
+  cluster_.store_failure = Error{ErrorKind::kUnavailable, "it is full"};
   cluster_.Wait(seconds(15));
   EXPECT_THAT(job[0].failures, IsEmpty());
   cluster_.store_failure.reset();

@@ -168,7 +168,7 @@ TEST_F(TakeoverTest, JobThatNobodyComesBackToIsRemoved) {
 }
 
 TEST_F(TakeoverTest, EpochIsNotAnnouncedUntilItIsStored) {
-  cluster_.store_failure = "the disk is full";
+  cluster_.store_failure = Error{ErrorKind::kUnavailable, "the disk is full"};
   for (Worker& worker : job_) worker.Join();
   cluster_.Wait(seconds(30));
   EXPECT_TRUE(job_[0].waiting());
@@ -206,7 +206,8 @@ TEST_F(TakeoverTest, MalformedRecordIsRefused) {
   v1::JobRecord record = cluster_.store.at("run1");
   record.set_job("other");
   record.mutable_members(1)->set_place(9);
-  EXPECT_EQ(cluster_.coordinator.Restore(record, cluster_.now()), "a member is malformed");
+  EXPECT_EQ(cluster_.coordinator.Restore(record, cluster_.now()),
+            (Error{ErrorKind::kArgument, "a member is malformed"}));
   EXPECT_EQ(cluster_.Status("other").name(), "");
 }
 

@@ -31,13 +31,13 @@ std::string Describe(const Error& error) {
          "]: " + error.message;
 }
 
-std::string Shared(const client::Answer& answer) {
+std::string Shared(const test::Answer& answer) {
   if (answer.error) return Describe(*answer.error);
   if (answer.result.has_declared()) return std::to_string(answer.result.declared().layout());
   return answer.result.SerializeAsString();
 }
 
-bool IsRight(const Plan& plan, int formation, int index, int rank, const client::Answer& answer) {
+bool IsRight(const Plan& plan, int formation, int index, int rank, const test::Answer& answer) {
   const v1::Result& result = answer.result;
   std::vector<double> inputs;
   double sum = 0;

@@ -66,10 +66,11 @@ void MakeCall(const Plan& plan, int formation, int index, int rank, Trouble mist
   const Op op = mistake == Trouble::kWrongOperation ? Op::kMax : plan.program[index].op;
   switch (op) {
     case Op::kSetKey:
-      return session.SetKey(std::to_string(rank), std::to_string(Input(plan, formation, 0, rank)),
-                            now);
+      return session.RequestKey(std::to_string(rank),
+                                std::to_string(Input(plan, formation, 0, rank)), {}, now);
     case Op::kGetKey:
-      return session.GetKey(std::to_string((rank + 1) % plan.world_size), kKeyTimeout, now);
+      return session.RequestKey(std::to_string((rank + 1) % plan.world_size), std::nullopt,
+                                kKeyTimeout, now);
     case Op::kOpen:
       if (mistake == Trouble::kWrongMembers) members.erase(members.begin() + (members[0] == rank));
       contribution.mutable_open_group()->mutable_ranks()->Assign(members.begin(), members.end());

@@ -130,8 +130,8 @@ void Host::Lead(uint64_t term, const Store::Jobs& jobs) {
   lease_held_ = true;
   for (const auto& [name, entry] : jobs) {
     schedule_.Count("outcome: job taken over");
-    if (auto problem = coordinator_->Restore(entry.record, now())) {
-      schedule_.Violate("the record of " + name + " was refused: " + *problem);
+    if (auto error = coordinator_->Restore(entry.record, now())) {
+      schedule_.Violate("the record of " + name + " was refused: " + error->message);
     }
   }
 }
@@ -143,7 +143,7 @@ void Host::StandDown() {
   for (const StreamId stream : std::exchange(served_, {})) Redirect(stream);
 }
 
-void Host::OnStored(const std::string& job, const std::optional<std::string>& failure) {
+void Host::OnStored(const std::string& job, const std::optional<Error>& failure) {
   Trace((failure ? "failed to store " : "has stored ") + job);
   coordinator_->OnStored(job, failure, now());
 }

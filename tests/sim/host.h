@@ -55,7 +55,7 @@ class Host final : public Listener, private StoreClient::Owner {
   Time lease_clock() const override { return schedule_.now() - paused_; }
   void Lead(uint64_t term, const Store::Jobs& jobs) override;
   void StandDown() override;
-  void OnStored(const std::string& job, const std::optional<std::string>& failure) override;
+  void OnStored(const std::string& job, const std::optional<Error>& failure) override;
 
   // It stands still while the process is frozen, as RunningClock does.
   Time now() const { return schedule_.now() + clock_offset_; }

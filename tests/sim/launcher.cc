@@ -68,7 +68,7 @@ class Launcher::Worker final : public Process {
     }
   }
 
-  void OnJoined(const client::Answer& answer) {
+  void OnJoined(const test::Answer& answer) {
     const bool intruder = this == launcher_.intruder_;
     if (answer.error) {
       model().CheckJoinError(rank(), *answer.error, intruder);
@@ -93,7 +93,7 @@ class Launcher::Worker final : public Process {
     Continue();
   }
 
-  void OnAnswer(const client::Answer& answer) override {
+  void OnAnswer(const test::Answer& answer) override {
     if (std::exchange(joining_, false)) return OnJoined(answer);
     const int index = calls_.back();
     calls_.pop_back();

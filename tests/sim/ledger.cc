@@ -66,7 +66,7 @@ void Ledger::OnCall(const Account& account, int index, bool leaving) {
   }
 }
 
-void Ledger::OnResult(Account& account, int index, const client::Answer& answer, uint64_t term) {
+void Ledger::OnResult(Account& account, int index, const test::Answer& answer, uint64_t term) {
   Epoch& epoch = epochs_.at(account.formation);
   const auto violate = [&](const std::string& what) {
     Violate(account,

@@ -8,6 +8,7 @@
 
 #include "gradcoord/client/session.h"
 #include "plan.h"
+#include "server/answer.h"
 #include "site.h"
 
 namespace gradcoord::sim {
@@ -63,7 +64,7 @@ class Ledger {
   void OnJoined(Account& account, const Roster& roster, int rank);
   void OnCall(const Account& account, int index, bool leaving);
   // Applies it to the account's state.
-  void OnResult(Account& account, int index, const client::Answer& answer, uint64_t term);
+  void OnResult(Account& account, int index, const test::Answer& answer, uint64_t term);
   void OnError(const Account& account, const Error& error);
   void Save(const Account& account) { checkpoint_ = *account.state; }
 

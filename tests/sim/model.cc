@@ -20,7 +20,7 @@ void Model::OnUnconfirmedLeave(int rank) {
   harmed_.insert(rank);
 }
 
-void Model::CheckAnswer(int formation, int index, int rank, const client::Answer& answer,
+void Model::CheckAnswer(int formation, int index, int rank, const test::Answer& answer,
                         bool from_result, uint64_t term) {
   const auto violate = [&](const std::string& what) {
     Violate(rank, "call " + std::to_string(index) + " " + what);

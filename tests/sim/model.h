@@ -9,6 +9,7 @@
 
 #include "gradcoord/client/session.h"
 #include "plan.h"
+#include "server/answer.h"
 #include "site.h"
 
 namespace gradcoord::sim {
@@ -36,8 +37,8 @@ class Model {
   void OnFinish(int rank) { finished_.insert(rank); }
 
   // What the ranks were told. `from_result` is false if the session gave up by itself.
-  void CheckAnswer(int formation, int index, int rank, const client::Answer& answer,
-                   bool from_result, uint64_t term);
+  void CheckAnswer(int formation, int index, int rank, const test::Answer& answer, bool from_result,
+                   uint64_t term);
   void CheckError(int formation, int rank, const Error& error);
   void CheckJoinError(int rank, const Error& error, bool intruder);
   void CheckEnd();

@@ -131,7 +131,7 @@ void Process::Pump() {
   if (!std::exchange(output.waits, {}).empty()) schedule_.Count("outcome: told why it waits");
   if (const std::optional<client::Answer> answer = session_.TakeAnswer()) {
     if (!std::exchange(waiting_, false)) return schedule_.Violate(Name() + " was answered twice");
-    OnAnswer(*answer);
+    OnAnswer(test::Answer(*answer));
   }
   if (!session_.closed()) return;
   OnClosed(dismissed() && handling_->goodbye().error().kind() != v1::ERROR_KIND_UNAVAILABLE);

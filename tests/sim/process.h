@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "gradcoord/client/session.h"
+#include "server/answer.h"
 #include "site.h"
 
 namespace gradcoord::sim {
@@ -43,7 +44,7 @@ class Process : public Endpoint {
   void Kill(bool closes_stream);
 
  protected:
-  virtual void OnAnswer(const client::Answer& answer) = 0;
+  virtual void OnAnswer(const test::Answer& answer) = 0;
   virtual void OnFailure(const Error& error) = 0;
   // `confirmed` is false if it gave up waiting for the coordinator's Goodbye.
   virtual void OnClosed(bool confirmed) = 0;

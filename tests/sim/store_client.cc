@@ -112,7 +112,7 @@ void StoreClient::Swap(const server::Output::Write& write) {
         writing_.erase(write.job);
         if (swapped) return owner_.OnStored(write.job, std::nullopt);
         schedule_.Count("store: failed write");
-        owner_.OnStored(write.job, "the store is out of reach");
+        owner_.OnStored(write.job, Error{ErrorKind::kUnavailable, "the store is out of reach"});
       });
 }
 

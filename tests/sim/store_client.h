@@ -23,7 +23,7 @@ class StoreClient {
 
     virtual void Lead(uint64_t term, const Store::Jobs& jobs) = 0;
     virtual void StandDown() = 0;
-    virtual void OnStored(const std::string& job, const std::optional<std::string>& failure) = 0;
+    virtual void OnStored(const std::string& job, const std::optional<Error>& failure) = 0;
   };
 
   StoreClient(int host, int boot, Owner& owner, Store& store, Schedule& schedule)

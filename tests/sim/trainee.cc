@@ -49,7 +49,7 @@ void Trainee::Harm(std::optional<Time> duration) {
                                 duration ? schedule().now() + *duration : Time::max());
 }
 
-void Trainee::OnAnswer(const client::Answer& answer) {
+void Trainee::OnAnswer(const test::Answer& answer) {
   if (leaving_) return;
   if (joining_) return OnJoined(answer);
   if (in_result()) account_.term = term();
@@ -98,7 +98,7 @@ void Trainee::Join() {
   supervisor_.OnCall(*this);
 }
 
-void Trainee::OnJoined(const client::Answer& answer) {
+void Trainee::OnJoined(const test::Answer& answer) {
   if (!answer.error) {
     joining_ = failed_ = false;
     index_ = 0;

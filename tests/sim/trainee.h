@@ -39,12 +39,12 @@ class Trainee final : public Process {
   void Harm(std::optional<Time> duration);
 
  private:
-  void OnAnswer(const client::Answer& answer) override;
+  void OnAnswer(const test::Answer& answer) override;
   void OnFailure(const Error& error) override;
   void OnClosed(bool confirmed) override;
 
   void Join();
-  void OnJoined(const client::Answer& answer);
+  void OnJoined(const test::Answer& answer);
   // Does `next` when the work is done, unless Work is called again before then.
   void Work(Time duration, void (Trainee::*next)());
   void Call();

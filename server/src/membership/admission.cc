@@ -1,9 +1,9 @@
 #include "membership/admission.h"
 
+#include <algorithm>
 #include <utility>
 #include <vector>
 
-#include "gradcoord/core/arguments.h"
 #include "gradcoord/core/limits.h"
 #include "gradcoord/core/text.h"
 #include "gradcoord/proto/hosts.h"
@@ -19,11 +19,11 @@ constexpr size_t kSpares = 64;
 
 // In an elastic job a Join has no rank.
 std::vector<int> RanksOf(const v1::Join& join) {
-  return SizeOf(join).elastic ? std::vector<int>() : std::vector{join.rank()};
+  return JobSize(join).elastic ? std::vector<int>() : std::vector{join.rank()};
 }
 
 std::string Claimant(const v1::Join& join) {
-  return (SizeOf(join).elastic ? "a worker" : "rank " + to_string(join.rank())) + " (" +
+  return (JobSize(join).elastic ? "a worker" : "rank " + to_string(join.rank())) + " (" +
          Process{join.host(), join.pid()}.ToString() + ")";
 }
 
@@ -34,9 +34,9 @@ std::optional<Error> CheckRoom(const Job& job, const v1::Join& join) {
                                        to_string(joined) + " workers have joined it"};
   }
   // An epoch that cannot be stored would never start, so the worker is refused before it waits.
-  const size_t bytes =
-      job.workers().record_size().With({join.host(), join.machine()}, job.size().min);
-  const std::optional<size_t>& limit = job.store().max_record_bytes;
+  const size_t workers = std::max<size_t>(joined + 1, job.size().min);
+  const size_t bytes = job.workers().record_size().With({join.host(), join.machine()}, workers);
+  const std::optional<size_t>& limit = job.context().max_record_bytes;
   if (!limit || bytes <= *limit) return std::nullopt;
   return Error{ErrorKind::kJoin,
                "job " + Quote(job.name()) + " is too large for the coordinator's store: with " +
@@ -48,7 +48,7 @@ std::optional<Error> CheckRoom(const Job& job, const v1::Join& join) {
 }
 
 Error WrongSize(const Job& job, const v1::Join& join) {
-  std::string message = Claimant(join) + " gave " + SizeOf(join).ToString() + ", but job " +
+  std::string message = Claimant(join) + " gave " + JobSize(join).ToString() + ", but job " +
                         Quote(job.name()) + " has " + job.size().ToString();
   // Its members may all have died while there was no coordinator.
   if (job.epoch().recovery() || job.workers().all().empty()) {
@@ -63,19 +63,11 @@ Error WrongSize(const Job& job, const v1::Join& join) {
 
 }  // namespace
 
-JobSize SizeOf(const v1::Join& join) {
-  return JobSize::Of(join.world_size(), join.min_workers(), join.max_workers());
-}
-
-std::optional<Error> CheckJoin(const v1::Join& join) {
+std::optional<Error> CheckJoin(const v1::Join& join, const Streams::Binding& bound) {
   const auto refuse = [](const std::string& problem) {
     return Error{ErrorKind::kJoin, "cannot join: " + problem};
   };
-  const JobSize size = SizeOf(join);
-  if (auto problem = size.elastic ? CheckPool(join.job(), size.min, size.max)
-                                  : CheckMember(join.job(), join.rank(), size.max)) {
-    return refuse(*problem);
-  }
+  if (auto error = JobSize(join).Check(join.job(), join.rank())) return refuse(error->message);
   if (auto problem = CheckName("the host name", join.host(), limits::kNameBytes)) {
     return refuse(*problem);
   }
@@ -85,17 +77,35 @@ std::optional<Error> CheckJoin(const v1::Join& join) {
   }
   if (join.incarnation() == 0) return refuse("the incarnation is 0");
   if (join.epoch() > kMaxEpoch) return refuse("the epoch is above 2^53");
+  if (bound.job != nullptr &&
+      (bound.job->name() != join.job() || bound.worker != bound.job->workers().IdOf(join))) {
+    return refuse("a stream speaks for one rank of one job");
+  }
   return std::nullopt;
+}
+
+std::optional<Error> CheckLimits(const v1::Join& join, const Config& config, size_t jobs,
+                                 size_t ranks) {
+  if (jobs < config.max_jobs && ranks + JobSize(join).max <= config.max_ranks) return std::nullopt;
+  const std::string limit =
+      jobs >= config.max_jobs
+          ? FormatCount(static_cast<int64_t>(config.max_jobs), "job") + " (--max-jobs)"
+          : to_string(config.max_ranks) + " ranks (--max-ranks), and " + to_string(ranks) +
+                " are taken";
+  return Error{ErrorKind::kJoin,
+               "job " + Quote(join.job()) + " cannot start: the coordinator's limit is " + limit +
+                   ". Raise it, or wait for another job to end.",
+               RanksOf(join)};
 }
 
 std::optional<Error> CheckClaim(const Job& job, const v1::Join& join) {
   const WorkerMap& workers = job.workers().all();
-  const bool same_size = SizeOf(join) == job.size();
+  const bool same_size = JobSize(join) == job.size();
   const auto found = same_size ? workers.find(job.workers().IdOf(join)) : workers.end();
   const Worker* holder = found == workers.end() ? nullptr : &found->second;
   const bool own = holder != nullptr && holder->incarnation == join.incarnation();
   const bool leaving = holder != nullptr && holder->state == Worker::State::kLeaving;
-  if (own && join.attempt() < holder->attempt) {
+  if (own && join.attempt() < holder->join.attempt()) {
     return Error{ErrorKind::kUnavailable, "a newer stream took over"};
   }
   if (own && leaving && join.resume()) return std::nullopt;

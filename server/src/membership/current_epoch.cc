@@ -5,24 +5,16 @@
 #include <utility>
 
 #include "gradcoord/core/text.h"
-#include "membership/record.h"
+#include "gradcoord/proto/hosts.h"
 
 namespace gradcoord::server {
 
 using std::to_string;
 using State = Worker::State;
 
-CurrentEpoch::CurrentEpoch(Workers& workers, const StoredRecord& record, const Config& config,
-                           Streams& streams, Budget& whole_budget)
-    : workers_(workers),
-      record_(record),
-      config_(config),
-      streams_(streams),
-      budget_(config.max_job_bytes, "--max-job-bytes", &whole_budget) {}
-
 void CurrentEpoch::Form() {
   workers_.ChooseMembers(epoch_ ? epoch_->rounds() : 0);
-  hosts_ = HostsOf(workers_.all());
+  SampleHosts();
   MakeEpoch();
   formed_version_ = record_.version();
   announced_ = false;
@@ -34,19 +26,20 @@ void CurrentEpoch::AnnounceIfStored() {
   for (auto& [id, worker] : workers_.all()) {
     if (worker.state == State::kMember && worker.stream) Attach(worker);
   }
-  streams_.Info("job " + Quote(record_.job()) + " formed epoch " + to_string(number()) +
-                " with world_size=" + to_string(epoch_->roster().size()));
-  streams_.Report({Event::Kind::kEpochFormed, record_.job(), number()});
+  context_.streams.Info("job " + Quote(record_.job()) + " formed epoch " + to_string(number()) +
+                        " with world_size=" + to_string(epoch_->roster().size()));
+  context_.streams.Report({Event::Kind::kEpochFormed, record_.job(), number()});
 }
 
 void CurrentEpoch::Restore(Time now) {
   workers_.Restore(now);
   MakeEpoch();
-  const std::vector<int> present = workers_.MemberRanks();
+  const std::vector<int> present = epoch_->roster().Ranks(Peer::State::kPresent);
   if (present.empty()) return;
   recovery_ = std::make_unique<Recovery>(epoch_->roster().size(),
                                          std::set(present.begin(), present.end()), budget_);
-  streams_.Info("job " + Quote(record_.job()) + " was taken over in epoch " + to_string(number()));
+  context_.streams.Info("job " + Quote(record_.job()) + " was taken over in epoch " +
+                        to_string(number()));
 }
 
 // Evictions must be stored first. Otherwise a later leader could take from an evicted member the
@@ -55,56 +48,48 @@ void CurrentEpoch::FinishRecoveryIfDue(Time now) {
   if (!recovery_ || !recovery_->owing().empty() || !record_.stored()) return;
   const std::unique_ptr<Recovery> recovery = std::move(recovery_);
   const Roster& roster = epoch_->roster();
-  std::vector<int> lost;
-  for (int rank = 0; rank < roster.size(); ++rank) {
-    if (roster[rank].state == Peer::State::kLost) lost.push_back(rank);
-  }
-  if (!lost.empty()) {
-    recovery->Fail({ErrorKind::kMembershipChanged,
-                    IsOver() + roster.Name(lost) + " was lost. Call rejoin.", lost});
-  }
-  if (!epoch_->Restore(*recovery, now)) {
-    recovery->Fail({ErrorKind::kMembershipChanged,
-                    IsOver() + "a new coordinator could not rebuild it. Call rejoin."});
+  const std::vector<int> lost = roster.Ranks(Peer::State::kLost);
+  if (!lost.empty()) recovery->Fail(roster.EpochOver(lost, "was lost. Call rejoin."));
+  if (auto error = epoch_->Restore(*recovery, now)) {
+    const std::string why = "a new coordinator could not rebuild it (" + error->message + ")";
+    recovery->Fail(roster.EpochOver({}, why + ". Call rejoin."));
   }
   if (recovery->failure()) epoch_->Fail(*recovery->failure(), now);
-  hosts_ = HostsOf(workers_.all());
+  SampleHosts();
   for (auto& [id, worker] : workers_.all()) {
     if (worker.state == State::kMember) RejoinIfAsked(worker, now);
     if (worker.state == State::kMember && worker.stream) Attach(worker);
   }
   if (epoch_->failure() == nullptr) {
-    streams_.Info("job " + Quote(record_.job()) + " goes on in epoch " + to_string(number()));
+    context_.streams.Info("job " + Quote(record_.job()) + " goes on in epoch " +
+                          to_string(number()));
   }
 }
 
 void CurrentEpoch::RejoinIfAsked(Worker& member, Time now) {
-  if (recovery_ || member.resumes || member.known_epoch < number()) return;
+  if (recovery_ || member.join.resume() || member.join.epoch() < number()) return;
   TakeOut(member, Peer::State::kRejoining, State::kWaiting);
   // After a boundary the others may still be finishing their step, and an alarm would abort it.
-  if (epoch_->roster().turnover().ending) return epoch_->Leave(*member.rank, now);
-  FailFor(*member.rank, "called rejoin. Call rejoin too.", now);
+  if (epoch_->roster().turnover.ending) return epoch_->Leave(*member.rank, now);
+  epoch_->Fail(epoch_->roster().EpochOver({*member.rank}, "called rejoin. Call rejoin too."), now);
 }
 
 void CurrentEpoch::Resume(Worker& member) {
   if (!recovery_) {
     if (announced_) Attach(member);
-  } else if (member.known_epoch != number()) {
+  } else if (member.join.epoch() != number()) {
     recovery_->Excuse(*member.rank);  // It never heard of the epoch, so has nothing to replay.
   } else {
     recovery_->Restart(*member.rank);
-    auto message = NewMessage();
-    message->mutable_recall();
-    streams_.Send(*member.stream, std::move(message));
+    context_.streams.SendNew(*member.stream).mutable_recall();
   }
 }
 
 void CurrentEpoch::OnReplay(WorkerId member, const v1::Replay& replay, Time now) {
   if (auto error = recovery_->Add(*workers_[member].rank, replay)) {
-    Evict({{member},
-           "could not replay what it knew to a new coordinator (" + error->message + ")",
-           "It can rejoin"},
-          now);
+    const std::string what =
+        "could not replay what it knew to a new coordinator (" + error->message + ")";
+    Evict({.what = what, .remedy = "It can rejoin", .ids = {member}}, now);
   }
 }
 
@@ -113,10 +98,11 @@ void CurrentEpoch::OnCall(WorkerId id, const Worker& worker, const v1::WorkerMes
   if (message.has_contribution()) {
     const v1::RoundId& round = message.contribution().round();
     if (!Has(worker, round.epoch())) {
-      return streams_.Send(*worker.stream, ErrorResult(round, StaleEpoch(id, round.epoch())));
+      return context_.streams.Send(*worker.stream,
+                                   ErrorResult(round, StaleEpoch(id, round.epoch())));
     }
     // An epoch is not ended for newcomers while the next could not form.
-    epoch_->roster().turnover().newcomers = record_.writable() ? workers_.Newcomers() : 0;
+    epoch_->roster().turnover.newcomers = record_.writable() ? workers_.Newcomers() : 0;
     epoch_->Contribute(*worker.rank, message.contribution(), now);
   } else if (message.has_shard_sums()) {
     if (!Has(worker, message.shard_sums().round().epoch())) return;
@@ -124,44 +110,46 @@ void CurrentEpoch::OnCall(WorkerId id, const Worker& worker, const v1::WorkerMes
   } else if (message.has_key_request()) {
     const v1::KeyRequest& request = message.key_request();
     if (Has(worker, request.epoch())) return epoch_->HandleKey(*worker.rank, request);
-    streams_.Send(*worker.stream, KeyError(request.id(), StaleEpoch(id, request.epoch())));
+    context_.streams.Send(*worker.stream, KeyReply(request.id(), StaleEpoch(id, request.epoch())));
   }
 }
 
 void CurrentEpoch::Leave(Worker& member, Time now) {
   TakeOut(member, Peer::State::kLeft, State::kLeaving);
-  if (workers_.size().elastic && !member.finished && !epoch_->roster().turnover().ending) {
-    return FailFor(*member.rank, "left. Call rejoin to go on without it.", now);
+  if (workers_.size().elastic && !member.finished && !epoch_->roster().turnover.ending) {
+    return epoch_->Fail(
+        epoch_->roster().EpochOver({*member.rank}, "left. Call rejoin to go on without it."), now);
   }
   epoch_->Leave(*member.rank, now);
 }
 
 void CurrentEpoch::Evict(const Eviction& eviction, Time now) {
+  if (eviction.ids.empty()) return;
+  const std::string what =
+      std::string(eviction.what) + (eviction.limit ? " " + FormatDuration(*eviction.limit) : "");
   std::vector<int> ranks;
   for (const WorkerId id : eviction.ids) {
     if (workers_[id].state == State::kMember) ranks.push_back(*workers_[id].rank);
   }
-  std::sort(ranks.begin(), ranks.end());
-  Error error{ErrorKind::kMembershipChanged, "", ranks};
+  std::ranges::sort(ranks);
+  Error error;
   if (!ranks.empty()) {
-    const Roster& roster = epoch_->roster();
-    error.message = IsOver() + roster.Name(ranks) + " " + eviction.what + ". " +
-                    (recovery_ ? "" : roster.LastSeen(ranks[0]) + " ") + eviction.remedy +
-                    (workers_.size().elastic ? "; the others can rejoin without it."
-                                             : "; once it is restarted, the others can rejoin.") +
-                    roster.EarlierFailure(ranks[0]);
+    const std::string seen = recovery_ ? "" : epoch_->roster().LastSeen(ranks[0]) + " ";
+    const char* others = workers_.size().elastic ? "; the others can rejoin without it."
+                                                 : "; once it is restarted, the others can rejoin.";
+    error = epoch_->roster().EpochOver(ranks,
+                                       what + ". " + seen + std::string(eviction.remedy) + others);
   }
   for (const WorkerId id : eviction.ids) {
     Worker& worker = workers_[id];
     const bool member = worker.state == State::kMember;
     if (member) TakeOut(worker, Peer::State::kLost, State::kWaiting);
     if (member && recovery_) recovery_->Excuse(*worker.rank);
-    workers_.Remove(id,
-                    member ? error : Error{ErrorKind::kUnavailable, "this rank " + eviction.what});
+    workers_.Remove(id, member ? error : Error{ErrorKind::kUnavailable, "this rank " + what});
   }
   if (ranks.empty()) return;
   if (recovery_) return recovery_->Fail(std::move(error));
-  if (epoch_->failure() != nullptr) streams_.Warn(error.message);
+  if (epoch_->failure() != nullptr) context_.streams.Warn(error.message);
   epoch_->Fail(std::move(error), now);
 }
 
@@ -170,18 +158,30 @@ void CurrentEpoch::Tick(Time now) {
 }
 
 void CurrentEpoch::MakeEpoch() {
-  epoch_ = std::make_unique<Epoch>(
-      Roster(record_.job(), number(), PeersOf(record_.get()), workers_.size().elastic, streams_),
-      config_, budget_);
+  const v1::JobRecord& record = record_.get();
+  epoch_ = std::make_unique<Epoch>(Roster(record, context_.streams), context_.config, budget_);
+  ranks_at_place_.clear();
+  ranks_on_machine_.clear();
+  for (const v1::JobRecord::Member& member : record.members()) {
+    ++ranks_at_place_[member.place()];
+    ++ranks_on_machine_[record.places(static_cast<int>(member.place())).machine()];
+  }
+}
+
+void CurrentEpoch::SampleHosts() {
+  std::vector<std::string> networks;
+  for (const auto& [id, worker] : workers_.all()) {
+    if (worker.rank) networks.push_back(worker.join.network());
+  }
+  hosts_ = proto::SampleHosts(networks);
 }
 
 void CurrentEpoch::Attach(Worker& member) {
   const v1::JobRecord& record = record_.get();
-  auto message = NewMessage();
-  v1::Joined& joined = *message->mutable_joined();
+  v1::Joined& joined = *context_.streams.SendNew(*member.stream).mutable_joined();
   joined.set_epoch(number());
-  joined.set_ranks_on_machine(member.ranks_on_machine);
-  joined.set_ranks_on_host(member.ranks_on_host);
+  joined.set_ranks_on_machine(ranks_on_machine_[member.machine]);
+  joined.set_ranks_on_host(ranks_at_place_[record.members(*member.rank).place()]);
   joined.set_rank(*member.rank);
   joined.set_world_size(record.members_size());
   joined.set_run(record.run());
@@ -189,9 +189,8 @@ void CurrentEpoch::Attach(Worker& member) {
   joined.set_progress(record.progress());
   joined.set_committed_rounds(record.committed_rounds());
   if (!hosts_.hosts().empty()) *joined.mutable_hosts() = hosts_;
-  streams_.Send(*member.stream, std::move(message));
   member.receipt_asked.reset();
-  member.caught_up = !member.resumes;
+  member.caught_up = !member.join.resume();
   epoch_->Attach(*member.rank, *member.stream);
 }
 
@@ -199,18 +198,6 @@ void CurrentEpoch::TakeOut(Worker& member, Peer::State peer, State state) {
   workers_.SetState(member, state);
   epoch_->roster()[*member.rank].state = peer;
   epoch_->roster()[*member.rank].stream.reset();
-}
-
-void CurrentEpoch::FailFor(int rank, const std::string& what, Time now) {
-  const Roster& roster = epoch_->roster();
-  epoch_->Fail({ErrorKind::kMembershipChanged,
-                IsOver() + roster.Name(rank) + " " + what + roster.EarlierFailure(rank),
-                {rank}},
-               now);
-}
-
-std::string CurrentEpoch::IsOver() const {
-  return "epoch " + to_string(number()) + " of job " + Quote(record_.job()) + " is over: ";
 }
 
 Error CurrentEpoch::StaleEpoch(WorkerId id, uint64_t number) const {

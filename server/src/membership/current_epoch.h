@@ -1,12 +1,14 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
+#include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
-#include "budget.h"
-#include "gradcoord/server/config.h"
+#include "context.h"
 #include "membership/workers.h"
 #include "rounds/epoch.h"
 #include "takeover/recovery.h"
@@ -15,9 +17,10 @@ namespace gradcoord::server {
 
 // Workers that are to be evicted for one reason.
 struct Eviction {
+  std::string_view what;      // Follows their names: "sent nothing for",
+  std::optional<Time> limit;  // and this follows that.
+  std::string_view remedy = "Its own log should say why";
   std::vector<WorkerId> ids;
-  std::string what;  // Follows their names: "died or lost the connection".
-  std::string remedy;
 };
 
 // A job's latest Epoch, and the members' way into and out of it. Its Job owns it. Not thread-safe.
@@ -29,8 +32,8 @@ struct Eviction {
 // The epoch has a rank's stream only from the Joined on that stream until the rank is no member.
 class CurrentEpoch {
  public:
-  CurrentEpoch(Workers& workers, const StoredRecord& record, const Config& config, Streams& streams,
-               Budget& whole_budget);
+  CurrentEpoch(Workers& workers, const StoredRecord& record, CoordinatorContext& context)
+      : workers_(workers), record_(record), context_(context) {}
 
   const Epoch* get() const { return epoch_.get(); }  // Null before the first.
   uint64_t number() const { return record_.get().epoch(); }
@@ -65,21 +68,22 @@ class CurrentEpoch {
 
  private:
   void MakeEpoch();
+  void SampleHosts();
   void Attach(Worker& member);
   void TakeOut(Worker& member, Peer::State peer, Worker::State state);
-  void FailFor(int rank, const std::string& what, Time now);
-  std::string IsOver() const;
   Error StaleEpoch(WorkerId id, uint64_t number) const;
 
   Workers& workers_;
   const StoredRecord& record_;
-  const Config& config_;
-  Streams& streams_;
-  Budget budget_;  // The job's. It outlives what draws on it.
+  CoordinatorContext& context_;
+  // The job's. It outlives what draws on it.
+  Budget budget_{context_.config.max_job_bytes, "--max-job-bytes", &context_.budget};
 
   std::unique_ptr<Epoch> epoch_;
   std::unique_ptr<Recovery> recovery_;
   v1::Hosts hosts_;  // They are not stored, since each Join brings its own.
+  std::map<uint32_t, int> ranks_at_place_;
+  std::map<std::string, int> ranks_on_machine_;
   bool announced_ = true;
   uint64_t formed_version_ = 0;  // Of the record.
 };

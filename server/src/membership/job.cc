@@ -1,7 +1,6 @@
 #include "membership/job.h"
 
 #include <algorithm>
-#include <utility>
 
 #include "gradcoord/core/text.h"
 #include "membership/admission.h"
@@ -10,6 +9,7 @@
 namespace gradcoord::server {
 namespace {
 
+using Member = v1::JobRecord::Member;
 using State = Worker::State;
 
 // So that one whose Goodbye is lost does not start the job again.
@@ -17,20 +17,8 @@ constexpr size_t kRememberedSpares = 1024;
 
 }  // namespace
 
-Job::Job(const std::string& name, JobSize size, const Config& config, const StoreState& store,
-         Streams& streams, Budget& budget)
-    : config_(config),
-      store_(store),
-      streams_(streams),
-      record_(name, store, streams),
-      workers_(size, record_, streams),
-      epoch_(workers_, record_, config, streams, budget),
-      quorum_(workers_, config.gather),
-      liveness_(workers_, epoch_, config),
-      leavers_(workers_, epoch_, record_, liveness_, store, streams) {}
-
-void Job::Restore(v1::JobRecord record, Time now) {
-  record_.Load(std::move(record));
+void Job::Restore(const v1::JobRecord& record, Time now) {
+  record_.Load(record);
   epoch_.Restore(now);
   liveness_.OnTakeover(now);
 }
@@ -44,9 +32,9 @@ void Job::AbandonIfEmpty(Time now) {
 std::optional<Error> Job::Join(StreamId stream, const v1::Join& join, Time now) {
   liveness_.OnContact(now);
   if (auto error = CheckClaim(*this, join)) return error;
-  Worker& worker = workers_.OnJoin(stream, join, store_.leadership.has_value(), now);
+  Worker& worker = workers_.OnJoin(stream, join, now);
   liveness_.OnAdmitted(now);
-  streams_.Bind(stream, {this, workers_.IdOf(join)});
+  context_.streams.Bind(stream, {this, workers_.IdOf(join)});
   if (worker.state == State::kMember) epoch_.RejoinIfAsked(worker, now);
   SendPulse(worker);
   if (worker.state == State::kMember) epoch_.Resume(worker);
@@ -83,7 +71,7 @@ void Job::OnStreamGone(WorkerId id, Time now) {
   if (worker.state == State::kMember) epoch_.OnStreamGone(worker);
 }
 
-void Job::OnStored(const std::optional<std::string>& failure, Time now) {
+void Job::OnStored(const std::optional<Error>& failure, Time now) {
   if (!record_.OnStored(failure, now)) return;
   leavers_.Release(now);
   Advance(now);
@@ -92,7 +80,7 @@ void Job::OnStored(const std::optional<std::string>& failure, Time now) {
 void Job::Tick(Time now) {
   waiting_for_.clear();
   liveness_.OnTick(now);
-  if (!store_.has_lease) {
+  if (!context_.has_lease) {
     if (liveness_.SearchIsDue(now)) SendWorkersSearching(now);
   } else if (liveness_.Abandoned(now) && !over_) {
     Abandon();
@@ -112,7 +100,7 @@ void Job::Advance(Time now) {
     EndIfDone();
   }
   quorum_.Update(now);
-  if (!epoch_.recovery() && store_.has_lease && quorum_.Ready(now)) {
+  if (!epoch_.recovery() && context_.has_lease && quorum_.Ready(now)) {
     epoch_.Form();
     quorum_.Update(now);
     liveness_.OnEpochFormed();
@@ -123,10 +111,8 @@ void Job::Advance(Time now) {
 
 void Job::EndIfDone() {
   if (over_ || workers_.ranked() > 0) return;
-  const auto& members = record_.get().members();
-  finished_ = size().elastic && std::any_of(members.begin(), members.end(), [](auto& member) {
-                return member.state() == v1::JobRecord::Member::STATE_FINISHED;
-              });
+  const auto has_finished = [](auto& member) { return member.state() == Member::STATE_FINISHED; };
+  finished_ = size().elastic && std::ranges::any_of(record_.get().members(), has_finished);
   for (auto next = workers_.all().begin(); finished_ && next != workers_.all().end();) {
     const auto& [id, worker] = *next++;
     if (worker.state != State::kWaiting) continue;
@@ -144,8 +130,8 @@ void Job::EndIfDone() {
 
 void Job::Abandon() {
   while (!workers_.all().empty()) workers_.Remove(workers_.all().begin()->first, std::nullopt);
-  streams_.Warn("job " + Quote(name()) + " is abandoned: nobody has come for " +
-                FormatDuration(config_.abandon_timeout));
+  context_.streams.Warn("job " + Quote(name()) + " is abandoned: nobody has come for " +
+                        FormatDuration(context_.config.abandon_timeout));
   epoch_.CancelRecovery();
   abandoned_ = true;
 }
@@ -153,27 +139,26 @@ void Job::Abandon() {
 void Job::SendWorkersSearching(Time now) {
   for (auto& [id, worker] : workers_.all()) {
     if (!worker.stream) continue;
-    streams_.Dismiss(*worker.stream, Error{ErrorKind::kUnavailable, "it has lost its lease"});
+    context_.streams.Dismiss(*worker.stream,
+                             Error{ErrorKind::kUnavailable, "it has lost its lease"});
     OnStreamGone(id, now);
   }
 }
 
 void Job::SendPulse(const Worker& worker) {
-  auto message = NewMessage();
-  v1::Pulse& pulse = *message->mutable_pulse();
+  v1::Pulse& pulse = *context_.streams.SendNew(*worker.stream).mutable_pulse();
   pulse.set_heartbeat_interval_us(
-      std::min<Time>(config_.silence_timeout / 5, std::chrono::seconds(1)).count());
-  pulse.set_silence_timeout_us(config_.silence_timeout.count());
-  if (store_.leadership) *pulse.mutable_leadership() = *store_.leadership;
+      std::min<Time>(context_.config.silence_timeout / 5, std::chrono::seconds(1)).count());
+  pulse.set_silence_timeout_us(context_.config.silence_timeout.count());
+  if (context_.leadership) *pulse.mutable_leadership() = *context_.leadership;
   pulse.set_newcomers(workers_.Newcomers());
   if (worker.state == State::kWaiting || !epoch_.announced() ||
-      (epoch_.recovery() && !worker.resumes)) {
+      (epoch_.recovery() && !worker.join.resume())) {
     // Every heartbeat asks, so a large job looks only once a tick.
     constexpr int kAlwaysSearched = 256;
     if (size().max <= kAlwaysSearched || waiting_for_.empty()) waiting_for_ = WaitingFor(*this);
     pulse.set_waiting_for(waiting_for_);
   }
-  streams_.Send(*worker.stream, std::move(message));
 }
 
 }  // namespace gradcoord::server

@@ -5,14 +5,12 @@
 #include <string>
 #include <vector>
 
-#include "budget.h"
-#include "gradcoord/server/config.h"
+#include "context.h"
 #include "membership/current_epoch.h"
 #include "membership/leavers.h"
 #include "membership/liveness.h"
 #include "membership/quorum.h"
 #include "membership/workers.h"
-#include "streams.h"
 #include "takeover/stored_record.h"
 
 namespace gradcoord::server {
@@ -24,13 +22,13 @@ namespace gradcoord::server {
 // when its last leaver is gone and the store has forgotten it.
 class Job {
  public:
-  Job(const std::string& name, JobSize size, const Config& config, const StoreState& store,
-      Streams& streams, Budget& budget);
+  Job(const std::string& name, JobSize size, CoordinatorContext& context)
+      : context_(context), record_(name, context), workers_(size, record_, context) {}
   Job(const Job&) = delete;
   Job& operator=(const Job&) = delete;
 
   // Continues a record that has passed CheckRecord.
-  void Restore(v1::JobRecord record, Time now);
+  void Restore(const v1::JobRecord& record, Time now);
 
   const std::string& name() const { return record_.job(); }
   const JobSize& size() const { return workers_.size(); }
@@ -40,7 +38,7 @@ class Job {
   bool over() const { return over_; }
   bool ended() const { return over_ && workers_.all().empty() && record_.stored(); }
 
-  const StoreState& store() const { return store_; }
+  const CoordinatorContext& context() const { return context_; }
   const StoredRecord& record() const { return record_; }
   const Workers& workers() const { return workers_; }
   const CurrentEpoch& epoch() const { return epoch_; }
@@ -55,7 +53,7 @@ class Job {
   void OnMessage(WorkerId id, const v1::WorkerMessage& message, Time now);
   void OnStreamGone(WorkerId id, Time now);
 
-  void OnStored(const std::optional<std::string>& failure, Time now);
+  void OnStored(const std::optional<Error>& failure, Time now);
   void OnLeaseRegained(Time now) { liveness_.OnLeaseRegained(now); }
   void Tick(Time now);
 
@@ -66,17 +64,15 @@ class Job {
   void SendWorkersSearching(Time now);
   void SendPulse(const Worker& worker);
 
-  const Config& config_;
-  const StoreState& store_;
-  Streams& streams_;
+  CoordinatorContext& context_;
 
   // Each refers only to those before it.
   StoredRecord record_;
   Workers workers_;
-  CurrentEpoch epoch_;
-  Quorum quorum_;
-  Liveness liveness_;
-  Leavers leavers_;
+  CurrentEpoch epoch_{workers_, record_, context_};
+  Quorum quorum_{workers_, context_.config.gather};
+  Liveness liveness_{workers_, epoch_, context_.config};
+  Leavers leavers_{workers_, epoch_, record_, liveness_, context_};
 
   std::string waiting_for_;  // As last worked out in this tick.
   bool finished_ = false;

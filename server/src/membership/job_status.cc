@@ -55,11 +55,11 @@ std::vector<int> RanksNotWaiting(const Workers& workers) {
 }  // namespace
 
 std::string WaitingFor(const Job& job) {
-  if (!job.store().has_lease) {
-    const std::string& why = job.store().lease_trouble;
+  if (!job.context().has_lease) {
+    const std::string& why = job.context().lease_trouble;
     return "its coordinator to renew its lease" + (why.empty() ? "" : ": " + why);
   }
-  if (job.record().failure()) return "its coordinator's store: " + *job.record().failure();
+  if (job.record().failure()) return "its coordinator's store: " + job.record().failure()->message;
   const Recovery* recovery = job.epoch().recovery();
   if (recovery && !recovery->owing().empty()) {
     const std::vector<int> owing(recovery->owing().begin(), recovery->owing().end());
@@ -78,8 +78,9 @@ std::string WaitingFor(const Job& job) {
            ", and min_workers=" + to_string(size.min);
   }
   if (workers.Count(State::kMember) == 0) return "any more workers that are starting";
-  if (job.epoch().get()->over()) {
-    return "its members to rejoin (" + FormatRanks(workers.MemberRanks()) + ")";
+  if (const Epoch& epoch = *job.epoch().get(); epoch.over()) {
+    return "its members to rejoin (" + FormatRanks(epoch.roster().Ranks(Peer::State::kPresent)) +
+           ")";
   }
   if (workers.ranked() < size.max) return "its members to finish a step";
   return "a member to go: it has max_workers=" + to_string(size.max) + ", and the rest are spares";

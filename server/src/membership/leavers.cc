@@ -26,12 +26,12 @@ void Leavers::OnLeave(WorkerId id, bool unfinished, Time now) {
   worker.finished = member && !unfinished && epoch_.announced();
   worker.leaving_since = now;
   if (member) epoch_.Leave(worker, now);
-  if (!member || !store_.leadership) {
+  if (!member || !context_.leadership) {
     workers_.Unrank(worker, FateOf(worker));
     return workers_.Remove(id, std::nullopt);
   }
   // One receipt serves all who leave between two rounds.
-  const std::pair rounds(epoch_.number(), epoch_.get()->roster().rounds_ended());
+  const std::pair rounds(epoch_.number(), epoch_.get()->roster().rounds_ended);
   if (std::exchange(receipt_rounds_, rounds) != rounds) {
     ++receipt_;
     for (auto& [other_id, other] : workers_.all()) AskReceipt(other);
@@ -63,7 +63,7 @@ void Leavers::Release(Time now) {
       workers_.Unrank(worker, FateOf(worker));
       worker.version_needed = record_.version();
     }
-    const bool in_vain = store_.has_lease && !liveness_.lenient(now) && lingered >= kStoreLinger;
+    const bool in_vain = context_.has_lease && !liveness_.lenient(now) && lingered >= kStoreLinger;
     if (record_.Stored(worker.version_needed) || in_vain) workers_.Remove(id, std::nullopt);
   }
 }
@@ -75,9 +75,7 @@ void Leavers::AskReceipt(Worker& worker) {
   const uint64_t id = worker.caught_up ? receipt_ : 0;
   if (worker.receipt >= receipt_ || worker.receipt_asked == id) return;
   worker.receipt_asked = id;
-  auto message = NewMessage();
-  message->mutable_receipt()->set_id(id);
-  streams_.Send(*worker.stream, std::move(message));
+  context_.streams.SendNew(*worker.stream).mutable_receipt()->set_id(id);
 }
 
 }  // namespace gradcoord::server

@@ -17,13 +17,8 @@ namespace gradcoord::server {
 class Leavers {
  public:
   Leavers(Workers& workers, CurrentEpoch& epoch, const StoredRecord& record,
-          const Liveness& liveness, const StoreState& store, Streams& streams)
-      : workers_(workers),
-        epoch_(epoch),
-        record_(record),
-        liveness_(liveness),
-        store_(store),
-        streams_(streams) {}
+          const Liveness& liveness, CoordinatorContext& context)
+      : workers_(workers), epoch_(epoch), record_(record), liveness_(liveness), context_(context) {}
 
   void OnLeave(WorkerId id, bool unfinished, Time now);  // Of one that is not leaving already.
   void OnReceipt(Worker& worker, uint64_t id);
@@ -38,8 +33,7 @@ class Leavers {
   CurrentEpoch& epoch_;
   const StoredRecord& record_;
   const Liveness& liveness_;
-  const StoreState& store_;
-  Streams& streams_;
+  CoordinatorContext& context_;
 
   uint64_t receipt_ = 0;                          // The newest,
   std::pair<uint64_t, uint64_t> receipt_rounds_;  // and the epoch and its rounds when it was new.

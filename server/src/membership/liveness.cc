@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "gradcoord/core/text.h"
-
 namespace gradcoord::server {
 namespace {
 
@@ -43,7 +41,7 @@ void Liveness::OnTick(Time now) {
   if (contacted_ && !workers_.all().empty()) last_attended_ = now;
 }
 
-std::vector<Eviction> Liveness::FindOverdue(Time now) {
+std::array<Eviction, 4> Liveness::FindOverdue(Time now) {
   if (!contacted_) return {};
   const Epoch* epoch = epoch_.get();
   const Recovery* recovery = epoch_.recovery();
@@ -53,41 +51,28 @@ std::vector<Eviction> Liveness::FindOverdue(Time now) {
       (epoch->failure() != nullptr || workers_.ranked() > workers_.Count(State::kMember));
   change_since_ = awaited ? change_since_.value_or(now) : std::optional<Time>();
   const bool late = change_since_ && now - *change_since_ >= config_.stall_timeout;
-  std::vector<WorkerId> absent;
-  std::vector<WorkerId> closed;
-  std::vector<WorkerId> silent;
-  std::vector<WorkerId> stuck;
+  Eviction absent{"did not reconnect after a change of coordinator"};
+  Eviction closed{"died or lost the connection"};
+  Eviction silent{"sent nothing for", config_.silence_timeout,
+                  "Check whether its process is stopped or its machine cut off"};
+  Eviction stuck{"did not rejoin within", config_.stall_timeout,
+                 "Take a stack trace of its training thread"};
   for (const auto& [id, worker] : workers_.all()) {
     if (worker.state == State::kLeaving) continue;
     const Time quiet = now - worker.heard;
     if (recovery && worker.rank && recovery->owing().contains(*worker.rank)) {
-      if (quiet >= config_.silence_timeout) absent.push_back(id);
+      if (quiet >= config_.silence_timeout) absent.ids.push_back(id);
     } else if (!worker.stream) {
       const Time grace =
           worker.searching ? std::max(config_.grace, config_.silence_timeout) : config_.grace;
-      if (quiet >= grace && !lenient(now)) closed.push_back(id);
+      if (quiet >= grace && !lenient(now)) closed.ids.push_back(id);
     } else if (quiet >= config_.silence_timeout) {
-      silent.push_back(id);
+      silent.ids.push_back(id);
     } else if (late && worker.state == State::kMember) {
-      stuck.push_back(id);
+      stuck.ids.push_back(id);
     }
   }
-
-  constexpr char kSeeLog[] = "Its own log should say why";
-  std::vector<Eviction> overdue;
-  if (!absent.empty()) {
-    overdue.push_back({absent, "did not reconnect after a change of coordinator", kSeeLog});
-  }
-  if (!closed.empty()) overdue.push_back({closed, "died or lost the connection", kSeeLog});
-  if (!silent.empty()) {
-    overdue.push_back({silent, "sent nothing for " + FormatDuration(config_.silence_timeout),
-                       "Check whether its process is stopped or its machine cut off"});
-  }
-  if (!stuck.empty()) {
-    overdue.push_back({stuck, "did not rejoin within " + FormatDuration(config_.stall_timeout),
-                       "Take a stack trace of its training thread"});
-  }
-  return overdue;
+  return {absent, closed, silent, stuck};
 }
 
 // Another coordinator may lead by now, and will evict the members that do not come to it. So they

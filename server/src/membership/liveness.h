@@ -1,7 +1,7 @@
 #pragma once
 
+#include <array>
 #include <optional>
-#include <vector>
 
 #include "gradcoord/server/config.h"
 #include "membership/current_epoch.h"
@@ -32,7 +32,7 @@ class Liveness {
 
   // While the coordinator has its lease.
   bool Abandoned(Time now) const { return now - last_attended_ >= config_.abandon_timeout; }
-  std::vector<Eviction> FindOverdue(Time now);
+  std::array<Eviction, 4> FindOverdue(Time now);  // One for each reason. Most name nobody.
 
   // While it has none: whether to send the workers to look for another leader now.
   bool SearchIsDue(Time now);

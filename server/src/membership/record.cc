@@ -7,8 +7,6 @@
 #include <utility>
 
 #include "errors.h"
-#include "gradcoord/core/arguments.h"
-#include "gradcoord/proto/hosts.h"
 
 namespace gradcoord::server {
 namespace {
@@ -18,17 +16,15 @@ using Member = v1::JobRecord::Member;
 // With no record, this coordinator is new to a job that may be old: the run of its newest epoch.
 uint64_t ChooseRun(const v1::JobRecord& last, const std::vector<Worker*>& workers) {
   if (last.epoch() > 0) return last.run();
-  const Worker& newest = **std::max_element(workers.begin(), workers.end(), [](auto* a, auto* b) {
-    return a->known_epoch < b->known_epoch;
-  });
-  return newest.run != 0 ? newest.run : newest.incarnation;
+  const Worker* newest = std::ranges::max(workers, {}, [](auto* w) { return w->join.epoch(); });
+  return newest->join.run() != 0 ? newest->join.run() : newest->incarnation;
 }
 
 std::set<const Worker*> ChooseHolders(const v1::JobRecord& last, uint64_t run,
                                       const std::vector<Worker*>& workers) {
   uint64_t latest = last.epoch();
   for (const Worker* worker : workers) {
-    if (worker->run == run) latest = std::max(latest, worker->known_epoch);
+    if (worker->join.run() == run) latest = std::max(latest, worker->join.epoch());
   }
   // The last epoch did nothing without a holder that was evicted before it heard of that epoch.
   std::set<uint64_t> held_before;
@@ -40,10 +36,11 @@ std::set<const Worker*> ChooseHolders(const v1::JobRecord& last, uint64_t run,
   std::set<const Worker*> holders;
   std::pair<bool, uint64_t> best;
   for (const Worker* worker : workers) {
-    const bool current = worker->known_epoch == latest || held_before.contains(worker->incarnation);
-    if (!worker->progress || worker->run != run || !current) continue;
+    const bool current =
+        worker->join.epoch() == latest || held_before.contains(worker->incarnation);
+    if (!worker->join.has_progress() || worker->join.run() != run || !current) continue;
     // One that was evicted may hold a round that the survivors were told had failed.
-    const std::pair claim(worker->rank.has_value(), *worker->progress);
+    const std::pair claim(worker->rank.has_value(), worker->join.progress());
     if (claim > best) holders.clear();
     if (claim >= best) holders.insert(worker);
     best = std::max(best, claim);
@@ -75,7 +72,7 @@ v1::JobRecord NextRecord(const v1::JobRecord& last, const JobSize& size, WorkerM
     const auto order = [&](const Worker* worker) {
       return std::tuple(!holders.contains(worker), worker->rank.value_or(INT_MAX), worker->arrival);
     };
-    std::sort(chosen.begin(), chosen.end(), [&](auto* a, auto* b) { return order(a) < order(b); });
+    std::ranges::sort(chosen, {}, order);
     chosen.resize(std::min<size_t>(chosen.size(), size.max));
   }
   for (auto& [id, worker] : workers) worker.rank.reset();
@@ -84,11 +81,11 @@ v1::JobRecord NextRecord(const v1::JobRecord& last, const JobSize& size, WorkerM
   uint64_t epoch = last.epoch();
   std::map<std::pair<std::string, std::string>, int> places;
   for (Worker* worker : chosen) {
-    epoch = std::max(epoch, worker->known_epoch);
+    epoch = std::max(epoch, worker->join.epoch());
     worker->rank = record.members_size();
     if (holders.contains(worker)) {
       AddHolder(record.members_size(), record);
-      record.set_progress(worker->progress.value_or(0));
+      record.set_progress(worker->join.progress());
     }
     const auto [place, added] =
         places.try_emplace({worker->process.host, worker->machine}, record.places_size());
@@ -106,13 +103,11 @@ v1::JobRecord NextRecord(const v1::JobRecord& last, const JobSize& size, WorkerM
 }
 
 std::optional<Error> CheckRecord(const v1::JobRecord& record) {
-  const JobSize size = SizeOf(record);
-  if (auto problem = size.elastic ? CheckPool(record.job(), size.min, size.max)
-                                  : CheckMember(record.job(), 0, size.max)) {
-    return ArgumentError(*problem);
-  }
-  if (record.epoch() == 0 || record.epoch() > 2 * kMaxEpoch)
+  const JobSize size(record);
+  if (auto error = size.Check(record.job(), 0)) return error;
+  if (record.epoch() == 0 || record.epoch() > 2 * kMaxEpoch) {
     return ArgumentError("its epoch is out of range");
+  }
   if (record.members_size() < size.min || record.members_size() > size.max) {
     return ArgumentError("its members do not fit its size");
   }
@@ -133,44 +128,6 @@ std::optional<Error> CheckRecord(const v1::JobRecord& record) {
     next = range.last() + 1;
   }
   return std::nullopt;
-}
-
-JobSize SizeOf(const v1::JobRecord& record) {
-  return JobSize::Of(record.members_size(), record.min_workers(), record.max_workers());
-}
-
-std::vector<Peer> PeersOf(const v1::JobRecord& record) {
-  std::vector<Peer> peers;
-  for (const Member& member : record.members()) {
-    peers.push_back(
-        {.process = {record.places(static_cast<int>(member.place())).host(), member.pid()},
-         .state = member.state() == Member::STATE_PRESENT ? Peer::State::kPresent
-                  : member.state() == Member::STATE_LOST  ? Peer::State::kLost
-                                                          : Peer::State::kLeft});
-  }
-  return peers;
-}
-
-void CountNeighbours(const v1::JobRecord& record, WorkerMap& workers) {
-  std::vector<int> on_host(record.places_size());
-  std::map<std::string, int> on_machine;
-  for (const Member& member : record.members()) {
-    ++on_host[member.place()];
-    ++on_machine[record.places(static_cast<int>(member.place())).machine()];
-  }
-  for (auto& [id, worker] : workers) {
-    if (!worker.rank) continue;
-    worker.ranks_on_host = on_host[record.members(*worker.rank).place()];
-    worker.ranks_on_machine = on_machine[worker.machine];
-  }
-}
-
-v1::Hosts HostsOf(const WorkerMap& workers) {
-  std::vector<std::string> networks;
-  for (const auto& [id, worker] : workers) {
-    if (worker.rank) networks.push_back(worker.network);
-  }
-  return proto::SampleHosts(networks);
 }
 
 }  // namespace gradcoord::server

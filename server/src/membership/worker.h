@@ -5,27 +5,38 @@
 #include <optional>
 #include <string>
 
+#include "errors.h"
+#include "gradcoord/core/arguments.h"
 #include "rounds/roster.h"
 
 namespace gradcoord::server {
 
 // How many workers a job has. One of fixed size has exactly `max`, which choose their own ranks.
 struct JobSize {
-  int min = 0;
-  int max = 0;
-  bool elastic = false;
-
-  static JobSize Of(int world_size, int min_workers, int max_workers) {
-    if (min_workers == 0 && max_workers == 0) return {world_size, world_size, false};
-    return {min_workers, max_workers, true};
-  }
+  explicit JobSize(const v1::Join& join)
+      : JobSize(join.world_size(), join.min_workers(), join.max_workers()) {}
+  explicit JobSize(const v1::JobRecord& record)
+      : JobSize(record.members_size(), record.min_workers(), record.max_workers()) {}
+  JobSize(int world_size, int min_workers, int max_workers)
+      : elastic(min_workers != 0 || max_workers != 0),
+        min(elastic ? min_workers : world_size),
+        max(elastic ? max_workers : world_size) {}
 
   std::string ToString() const {
     if (!elastic) return "world_size=" + std::to_string(max);
     return "min_workers=" + std::to_string(min) + ", max_workers=" + std::to_string(max);
   }
 
+  // Why no job can have this size and name, with a worker that claims `rank`; or nothing.
+  std::optional<Error> Check(const std::string& job, int rank) const {
+    return AsError(elastic ? CheckPool(job, min, max) : CheckMember(job, rank, max));
+  }
+
   bool operator==(const JobSize&) const = default;
+
+  bool elastic;
+  int min;
+  int max;
 };
 
 // One process of a job. Workers owns it.
@@ -48,14 +59,7 @@ struct Worker {
   // In the last epoch. A member keeps it while it waits for the next, so it marks a survivor.
   std::optional<int> rank;
 
-  // From its last Join.
-  uint64_t attempt = 0;
-  uint64_t known_epoch = 0;
-  uint64_t run = 0;
-  std::optional<uint64_t> progress;
-  bool resumes = false;
-  std::string network;
-
+  v1::Join join;  // Its last. Empty from a takeover until it reconnects.
   std::optional<StreamId> stream;
 
   // For Liveness.
@@ -63,10 +67,6 @@ struct Worker {
   // When it came on a new stream, until it shows that it has read a reply there.
   std::optional<Time> reconnected_at;
   bool searching = false;  // It had hung up on that stream unanswered, to try another address.
-
-  // Of its epoch, for Joined.
-  int ranks_on_machine = 1;
-  int ranks_on_host = 1;
 
   // For Leavers. Of a member: the last receipt asked for on this stream, and the last that came.
   std::optional<uint64_t> receipt_asked;

@@ -17,16 +17,7 @@ int Workers::Newcomers() const {
   return std::max(std::min(Count(State::kWaiting) - survivors, size_.max - ranked_), 0);
 }
 
-std::vector<int> Workers::MemberRanks() const {
-  std::vector<int> ranks;
-  for (const auto& [id, worker] : all_) {
-    if (worker.state == State::kMember) ranks.push_back(*worker.rank);
-  }
-  std::sort(ranks.begin(), ranks.end());
-  return ranks;
-}
-
-Worker& Workers::OnJoin(StreamId stream, const v1::Join& join, bool has_store, Time now) {
+Worker& Workers::OnJoin(StreamId stream, const v1::Join& join, Time now) {
   const WorkerId id = IdOf(join);
   if (!all_.contains(id)) {
     Add(id, {.incarnation = join.incarnation(),
@@ -37,17 +28,15 @@ Worker& Workers::OnJoin(StreamId stream, const v1::Join& join, bool has_store, T
   }
   Worker& worker = all_.at(id);
   if (worker.stream && *worker.stream != stream) {
-    streams_.Dismiss(*worker.stream, Error{ErrorKind::kUnavailable, "a newer stream took over"});
+    context_.streams.Dismiss(*worker.stream,
+                             Error{ErrorKind::kUnavailable, "a newer stream took over"});
   }
   if (worker.stream != stream) {
-    worker.reconnected_at = has_store && join.attempt() > 1 ? std::optional(now) : std::nullopt;
+    worker.reconnected_at =
+        context_.leadership && join.attempt() > 1 ? std::optional(now) : std::nullopt;
   }
-  worker.attempt = join.attempt();
-  worker.known_epoch = join.epoch();
-  worker.run = join.run();
-  worker.progress = join.has_progress() ? std::optional(join.progress()) : std::nullopt;
-  worker.resumes = join.resume();
-  worker.network = join.network();
+  worker.join = join;
+  worker.join.DiscardUnknownFields();  // No limit has counted them.
   worker.stream = stream;
   worker.heard = now;
   return worker;
@@ -68,18 +57,16 @@ void Workers::Restore(Time now) {
              .heard = now});
   }
   ranked_ = Count(State::kMember);
-  CountNeighbours(record, all_);
 }
 
 void Workers::ChooseMembers(uint64_t committed_rounds) {
-  v1::JobRecord record = NextRecord(record_.get(), size_, all_);
+  v1::JobRecord& record = record_.Change();
+  record = NextRecord(record, size_, all_);
   record.set_committed_rounds(committed_rounds);
-  CountNeighbours(record, all_);
   for (auto& [id, worker] : all_) {
     if (worker.rank) SetState(worker, State::kMember);
   }
   ranked_ = record.members_size();
-  record_.Replace(std::move(record));
 }
 
 void Workers::SetState(Worker& worker, State state) {
@@ -90,7 +77,7 @@ void Workers::SetState(Worker& worker, State state) {
 
 void Workers::Unrank(Worker& worker, v1::JobRecord::Member::State fate) {
   if (!worker.rank) return;
-  record_.SetState(*worker.rank, fate);
+  record_.Change().mutable_members(*worker.rank)->set_state(fate);
   worker.rank.reset();
   --ranked_;
 }
@@ -98,7 +85,7 @@ void Workers::Unrank(Worker& worker, v1::JobRecord::Member::State fate) {
 void Workers::Remove(WorkerId id, const std::optional<Error>& error) {
   Worker& worker = all_.at(id);
   Unrank(worker, v1::JobRecord::Member::STATE_LOST);
-  if (worker.stream) streams_.Dismiss(*worker.stream, error);
+  if (worker.stream) context_.streams.Dismiss(*worker.stream, error);
   --counts_[static_cast<int>(worker.state)];
   record_size_.Remove({worker.process.host, worker.machine});
   all_.erase(id);

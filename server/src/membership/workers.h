@@ -2,10 +2,9 @@
 
 #include <cstdint>
 #include <optional>
-#include <vector>
 
+#include "context.h"
 #include "membership/worker.h"
-#include "streams.h"
 #include "takeover/record_size.h"
 #include "takeover/stored_record.h"
 
@@ -19,8 +18,8 @@ class Workers {
  public:
   using State = Worker::State;
 
-  Workers(JobSize size, StoredRecord& record, Streams& streams)
-      : size_(size), record_(record), streams_(streams), record_size_(record.job()) {}
+  Workers(JobSize size, StoredRecord& record, CoordinatorContext& context)
+      : size_(size), record_(record), context_(context), record_size_(record.job()) {}
 
   const JobSize& size() const { return size_; }
   WorkerMap& all() { return all_; }
@@ -31,12 +30,11 @@ class Workers {
   int Count(State state) const { return counts_[static_cast<int>(state)]; }
   int ranked() const { return ranked_; }
   int Newcomers() const;  // Those that an elastic job would admit at its next boundary.
-  std::vector<int> MemberRanks() const;
   Time last_arrival() const { return last_arrival_; }
   const RecordSize& record_size() const { return record_size_; }
 
   // Adds the worker, as waiting, if it is new, and gives it `stream` in place of its last.
-  Worker& OnJoin(StreamId stream, const v1::Join& join, bool has_store, Time now);
+  Worker& OnJoin(StreamId stream, const v1::Join& join, Time now);
 
   // Makes members of those that the record lists as present. They have no streams yet.
   void Restore(Time now);
@@ -54,7 +52,7 @@ class Workers {
 
   JobSize size_;
   StoredRecord& record_;
-  Streams& streams_;
+  CoordinatorContext& context_;
   WorkerMap all_;
   RecordSize record_size_;
   int counts_[3] = {};  // By state.

@@ -46,14 +46,11 @@ class Declare final : public Operation {
     std::vector<DeclaredPartition*> sorted;
     sorted.reserve(partitions_.size());
     for (auto& [name, partition] : partitions_) sorted.push_back(&partition);
-    std::sort(sorted.begin(), sorted.end(),
-              [](auto* a, auto* b) { return a->first.name < b->first.name; });
-    for (DeclaredPartition* partition : sorted) {
-      std::sort(partition->holders.begin(), partition->holders.end(), [](auto& a, auto& b) {
-        return std::tie(a.shard_world, a.shard_rank, a.member) <
-               std::tie(b.shard_world, b.shard_rank, b.member);
-      });
-    }
+    std::ranges::sort(sorted, {}, [](auto* partition) { return std::tie(partition->first.name); });
+    const auto order = [](const Holder& h) {
+      return std::tie(h.shard_world, h.shard_rank, h.member);
+    };
+    for (DeclaredPartition* partition : sorted) std::ranges::sort(partition->holders, {}, order);
     if (auto error = Check(sorted)) {
       error->message = "layout of " + group_.title + " is wrong: " + error->message;
       return {.error = std::move(error)};
@@ -92,7 +89,7 @@ class Declare final : public Operation {
     std::vector<int> ranks;
     size_t wrong = 0;
     for (const DeclaredPartition* partition : sorted) {
-      std::optional<Error> error = CheckPartition(*partition, group_.ranks, group_.roster);
+      std::optional<Error> error = CheckPartition(*partition, group_);
       if (!error) continue;
       ranks.insert(ranks.end(), error->ranks.begin(), error->ranks.end());
       if (!first) {

@@ -23,8 +23,8 @@ std::string Times(size_t count) {
 
 class Rules {
  public:
-  Rules(const DeclaredPartition& partition, std::span<const int> group_ranks, const Roster& roster)
-      : partition_(partition), group_ranks_(group_ranks), roster_(roster) {}
+  Rules(const DeclaredPartition& partition, const GroupContext& group)
+      : partition_(partition), group_(group) {}
 
   std::optional<Error> Check() const {
     if (!partition_.dissenters.empty()) return Disagreement();
@@ -39,16 +39,18 @@ class Rules {
   }
 
  private:
-  static Error Wrong(std::string message, std::vector<int> ranks) {
-    return {ErrorKind::kLayout, std::move(message), std::move(ranks)};
+  // The error of `holders`, whose names go between the two parts of its message.
+  Error Blame(const std::string& opening, Holders holders, const std::string& ending) const {
+    const std::vector<int> ranks = RanksOf(holders, group_.ranks);
+    return {ErrorKind::kLayout, opening + group_.roster.Name(ranks) + ending, ranks};
   }
 
   Error Disputed(const RanksByClaim& claims, const std::string& opening, const char* remedy) const {
     const std::vector<RanksByClaim::Entry> sorted = claims.Sorted();
     const std::string story = RanksByClaim::Tell(sorted, [&](const RanksByClaim::Entry& entry) {
-      return roster_.Name(entry.ranks) + " gave " + entry.claim;
+      return group_.roster.Name(entry.ranks) + " gave " + entry.claim;
     });
-    return Wrong(opening + story + ". " + remedy, RanksByClaim::AtFault(sorted));
+    return {ErrorKind::kLayout, opening + story + ". " + remedy, RanksByClaim::AtFault(sorted)};
   }
 
   Error Disagreement() const {
@@ -70,9 +72,9 @@ class Rules {
     };
     RanksByClaim claims;
     const std::string first_claim = claim(first);
-    for (const Holder& h : partition_.holders) claims.Add(first_claim, group_ranks_[h.member]);
+    for (const Holder& h : partition_.holders) claims.Add(first_claim, group_.ranks[h.member]);
     for (const auto& [member, shard] : partition_.dissenters) {
-      claims.Add(claim(shard), group_ranks_[member]);
+      claims.Add(claim(shard), group_.ranks[member]);
     }
     return Disputed(claims, "is declared in different ways: ",
                     "Its holders must agree on replicas, frozen and the shape, which is that of "
@@ -91,7 +93,7 @@ class Rules {
     if (commonest.size() == all.size() || all.size() != needed) return std::nullopt;
     RanksByClaim claims;
     for (const Holder& h : all) {
-      claims.Add("shard_world=" + to_string(h.shard_world), group_ranks_[h.member]);
+      claims.Add("shard_world=" + to_string(h.shard_world), group_.ranks[h.member]);
     }
     return Disputed(
         claims, "has an incomplete copy: ", "The shards of one copy must agree on shard_world.");
@@ -108,9 +110,8 @@ class Rules {
     // Take the declared count as the right one if it fits at all, and else the commonest.
     size_t usual = partition_.first.replicas;
     if (!indices_held.contains(usual) && world.size() != usual * shard_world) {
-      usual = std::max_element(indices_held.begin(), indices_held.end(), [](auto& a, auto& b) {
-                return a.second < b.second;
-              })->first;
+      usual =
+          std::ranges::max_element(indices_held, {}, [](auto& held) { return held.second; })->first;
     }
     std::vector<int> doubled;
     std::vector<Holder> doubled_holders;
@@ -139,11 +140,9 @@ class Rules {
       return Shortfall(opening + lack + "; the partition is declared by ",
                        usual * shard_world - world.size(), rule);
     }
-    std::vector<int> ranks = RanksOf(doubled_holders, group_ranks_);
-    std::string message = opening + Shards(doubled) + (doubled.size() == 1 ? " is" : " are") +
-                          " declared more than " + Times(usual) + ", by " + roster_.Name(ranks) +
-                          (scarce.empty() ? "" : ", and " + lack);
-    return Wrong(message + rule, std::move(ranks));
+    return Blame(opening + Shards(doubled) + (doubled.size() == 1 ? " is" : " are") +
+                     " declared more than " + Times(usual) + ", by ",
+                 doubled_holders, (scarce.empty() ? "" : ", and " + lack) + rule);
   }
 
   // Holders of one index own equally many elements, and the indices total the shape.
@@ -153,10 +152,10 @@ class Rules {
     ForEachRun(world, &Holder::shard_rank, [&](Holders same) {
       total += same[0].elements;
       const auto differs = [&](const Holder& h) { return h.elements != same[0].elements; };
-      if (error || std::none_of(same.begin(), same.end(), differs)) return;
+      if (error || std::ranges::none_of(same, differs)) return;
       RanksByClaim claims;
       for (const Holder& h : same) {
-        claims.Add("elements=" + to_string(h.elements), group_ranks_[h.member]);
+        claims.Add("elements=" + to_string(h.elements), group_.ranks[h.member]);
       }
       error = Disputed(claims,
                        "has copies of shard " + to_string(same[0].shard_rank) + " of " +
@@ -165,13 +164,12 @@ class Rules {
     });
     const int64_t expected = TotalElements(partition_.first);
     if (error || total == expected) return error;
-    std::vector<int> ranks = RanksOf(world, group_ranks_);
-    std::string message = "has the shape " + FormatShape(partition_.first.shape) + ", which is " +
-                          to_string(expected) +
-                          " elements, but with shard_world=" + to_string(world[0].shard_world) +
-                          " one copy on " + roster_.Name(ranks) + " has " + to_string(total) +
-                          ". Give as `elements` what each shard owns, without padding.";
-    return Wrong(std::move(message), std::move(ranks));
+    return Blame(
+        "has the shape " + FormatShape(partition_.first.shape) + ", which is " +
+            to_string(expected) +
+            " elements, but with shard_world=" + to_string(world[0].shard_world) + " one copy on ",
+        world,
+        " has " + to_string(total) + ". Give as `elements` what each shard owns, without padding.");
   }
 
   std::optional<Error> CheckCopies(size_t copies) const {
@@ -185,41 +183,36 @@ class Rules {
                        ". Declare it on every rank that holds it, or declare replicas=" +
                            to_string(copies) + ".");
     }
-    std::vector<int> ranks = RanksOf(partition_.holders, group_ranks_);
-    std::string message = opening + roster_.Name(ranks) +
-                          ". If they are copies, declare replicas=" + to_string(copies) +
-                          "; if they are different slices, give them different names.";
-    return Wrong(std::move(message), std::move(ranks));
+    return Blame(opening, partition_.holders,
+                 ". If they are copies, declare replicas=" + to_string(copies) +
+                     "; if they are different slices, give them different names.");
   }
 
   // `lacking` more holders are needed. If just so many members hold nothing, they are suspects too.
   Error Shortfall(const std::string& opening, size_t lacking, const std::string& remedy) const {
-    std::vector<int> ranks = RanksOf(partition_.holders, group_ranks_);
-    std::string message = opening + roster_.Name(ranks);
-    if (ranks.size() + lacking == group_ranks_.size()) {
+    std::vector<int> ranks = RanksOf(partition_.holders, group_.ranks);
+    std::string message = opening + group_.roster.Name(ranks);
+    if (ranks.size() + lacking == group_.ranks.size()) {
       std::vector<int> absent;
-      std::set_difference(group_ranks_.begin(), group_ranks_.end(), ranks.begin(), ranks.end(),
-                          std::back_inserter(absent));
-      message += ", and not by " + roster_.Name(absent);
+      std::ranges::set_difference(group_.ranks, ranks, std::back_inserter(absent));
+      message += ", and not by " + group_.roster.Name(absent);
       if (absent.size() == ranks.size()) {
-        ranks.assign(group_ranks_.begin(), group_ranks_.end());
+        ranks = group_.ranks;
       } else if (absent.size() < ranks.size()) {
         ranks = std::move(absent);
       }
     }
-    return Wrong(message + remedy, std::move(ranks));
+    return {ErrorKind::kLayout, message + remedy, std::move(ranks)};
   }
 
   const DeclaredPartition& partition_;
-  std::span<const int> group_ranks_;
-  const Roster& roster_;
+  const GroupContext& group_;
 };
 
 }  // namespace
 
-std::optional<Error> CheckPartition(const DeclaredPartition& partition,
-                                    std::span<const int> group_ranks, const Roster& roster) {
-  return Rules(partition, group_ranks, roster).Check();
+std::optional<Error> CheckPartition(const DeclaredPartition& partition, const GroupContext& group) {
+  return Rules(partition, group).Check();
 }
 
 }  // namespace gradcoord::server

@@ -1,15 +1,12 @@
 #pragma once
 
 #include <optional>
-#include <span>
-#include <string>
 #include <utility>
 #include <vector>
 
 #include "gradcoord/core/error.h"
 #include "gradcoord/core/shard.h"
-#include "operations/partition.h"
-#include "rounds/roster.h"
+#include "operations/operation.h"
 
 // The rules that each partition of a layout must obey.
 namespace gradcoord::server {
@@ -23,7 +20,6 @@ struct DeclaredPartition {
 
 // The rule of a layout that the partition breaks, or nothing. Its holders are sorted as in
 // ComparedPartition. The message goes on from "partition NAME ".
-std::optional<Error> CheckPartition(const DeclaredPartition& partition,
-                                    std::span<const int> group_ranks, const Roster& roster);
+std::optional<Error> CheckPartition(const DeclaredPartition& partition, const GroupContext& group);
 
 }  // namespace gradcoord::server

@@ -2,8 +2,9 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <map>
+#include <list>
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "budget.h"
@@ -32,38 +33,30 @@ class Layouts {
   // Keeps at most kKept, and besides the new one no more than fit in `bytes`.
   uint64_t Add(std::shared_ptr<Layout> layout, size_t bytes) {
     size_t held = 0;
-    for (const auto& [id, entry] : entries_) held += entry.layout->memory.bytes();
+    for (const auto& [id, kept] : entries_) held += kept->memory.bytes();
     while (entries_.size() >= kKept || held > bytes) {
-      const auto oldest = std::min_element(entries_.begin(), entries_.end(), [](auto& a, auto& b) {
-        return a.second.used < b.second.used;
-      });
-      held -= oldest->second.layout->memory.bytes();
-      entries_.erase(oldest);
+      held -= entries_.back().second->memory.bytes();
+      entries_.pop_back();
     }
-    entries_[++last_id_] = {std::move(layout), ++uses_};
-    return last_id_;
+    return entries_.emplace_front(++last_id_, std::move(layout)).first;
   }
 
   // Null if there is none.
   std::shared_ptr<Layout> Use(uint64_t id) {
-    const auto found = entries_.find(id);
+    const auto found = std::ranges::find(entries_, id, &Entry::first);
     if (found == entries_.end()) return nullptr;
-    found->second.used = ++uses_;
-    return found->second.layout;
+    entries_.splice(entries_.begin(), entries_, found);
+    return found->second;
   }
 
   void ContinueAfter(uint64_t id) { last_id_ = id; }
   void Clear() { entries_.clear(); }
 
  private:
-  struct Entry {
-    std::shared_ptr<Layout> layout;
-    uint64_t used = 0;
-  };
+  using Entry = std::pair<uint64_t, std::shared_ptr<Layout>>;
 
-  std::map<uint64_t, Entry> entries_;
+  std::list<Entry> entries_;  // With their ids, most recently used first.
   uint64_t last_id_ = 0;
-  uint64_t uses_ = 0;
 };
 
 }  // namespace gradcoord::server

@@ -2,7 +2,6 @@
 
 #include <memory>
 #include <optional>
-#include <span>
 #include <string>
 #include <vector>
 
@@ -34,14 +33,18 @@ struct Outcome {
 //
 // An error from Add or AddShardSums says why that member's part cannot be used. The round fails in
 // the member's name, and the operation is never finished.
+//
+// As it stands it is a barrier.
 class Operation {
  public:
   virtual ~Operation() = default;
 
-  virtual std::optional<Error> Add(int member, const v1::Contribution& contribution) = 0;
+  virtual std::optional<Error> Add(int /*member*/, const v1::Contribution& /*contribution*/) {
+    return std::nullopt;
+  }
 
   // Called when every member has been added, and again when all have answered an inquiry.
-  virtual Outcome Finish() = 0;
+  virtual Outcome Finish() { return {.results = std::vector<v1::Result>(1)}; }
 
   // Whether the members so far disagree on something that the signature does not cover, and how.
   // The round then fails as for a mismatch, and is never finished.
@@ -53,7 +56,6 @@ class Operation {
   }
 };
 
-std::unique_ptr<Operation> MakeBarrier();
 std::unique_ptr<Operation> MakeAllReduce(const Signature& signature, GroupContext& group);
 std::unique_ptr<Operation> MakeAllGather(const Signature& signature, GroupContext& group);
 std::unique_ptr<Operation> MakeDeclare(GroupContext& group);

@@ -1,4 +1,4 @@
-// Barrier, all_reduce and all_gather.
+// all_reduce and all_gather.
 
 #include <algorithm>
 
@@ -15,14 +15,6 @@ Outcome ValuesOutcome(const std::vector<double>& values) {
                                                                             values.end());
   return outcome;
 }
-
-class Barrier final : public Operation {
- public:
-  std::optional<Error> Add(int /*member*/, const v1::Contribution& /*contribution*/) override {
-    return std::nullopt;
-  }
-  Outcome Finish() override { return {.results = std::vector<v1::Result>(1)}; }
-};
 
 class AllReduce final : public Operation {
  public:
@@ -94,8 +86,6 @@ class AllGather final : public Operation {
 };
 
 }  // namespace
-
-std::unique_ptr<Operation> MakeBarrier() { return std::make_unique<Barrier>(); }
 
 std::unique_ptr<Operation> MakeAllReduce(const Signature& signature, GroupContext& group) {
   return std::make_unique<AllReduce>(signature, group.budget);

@@ -2,7 +2,8 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <deque>
+#include <map>
+#include <utility>
 #include <vector>
 
 #include "budget.h"
@@ -26,11 +27,19 @@ class Answers {
 
   uint64_t next() const { return next_; }  // The first round that has no answer.
   size_t kept() const { return kept_.size(); }
-  const Message& For(int member, uint64_t sequence) const;  // Of a round that is kept.
+  // Of a round that is kept.
+  const Message& For(int member, uint64_t sequence) const {
+    return Of(kept_.at(sequence).messages, member);
+  }
 
   void StartAt(uint64_t sequence) { next_ = sequence; }  // Before the first Add.
-  void Add(Messages messages);
-  void DropBefore(uint64_t sequence);
+  void DropBefore(uint64_t sequence) { kept_.erase(kept_.begin(), kept_.lower_bound(sequence)); }
+
+  void Add(Messages messages) {
+    Reservation memory(budget_);
+    for (const Message& message : messages) memory.Force(message->ByteSizeLong());
+    kept_.emplace(next_++, Answer{std::move(messages), std::move(memory)});
+  }
 
  private:
   struct Answer {
@@ -40,7 +49,7 @@ class Answers {
 
   Budget& budget_;
   uint64_t next_ = 1;
-  std::deque<Answer> kept_;
+  std::map<uint64_t, Answer> kept_;  // By sequence.
 };
 
 }  // namespace gradcoord::server

@@ -14,65 +14,53 @@ Epoch::Epoch(Roster roster, const Config& config, Budget& budget)
     : roster_(std::move(roster)), config_(config), budget_(budget), keys_(roster_, budget) {
   std::vector<int> ranks(roster_.size());
   std::iota(ranks.begin(), ranks.end(), 0);
-  groups_[""] = std::make_unique<Group>("", std::move(ranks), roster_, budget_, config_.settle);
+  groups_.try_emplace("", "", std::move(ranks), roster_, budget_, config_.settle);
 }
 
-bool Epoch::Restore(const Recovery& recovery, Time now) {
-  roster_.turnover().ending = recovery.ending();
-  bool whole = true;
+std::optional<Error> Epoch::Restore(const Recovery& recovery, Time now) {
+  roster_.turnover.ending = recovery.ending();
+  std::optional<Error> unusable;
   for (const auto& [name, recalled] : recovery.groups()) {
     if (!name.empty()) {
       if (recalled.ranks.empty()) continue;
-      if (groups_.size() > kMaxGroups ||
-          budget_.CheckRoom(Group::BytesFor(recalled.ranks.size()))) {
-        whole = false;
+      if (auto error = AddGroup(name, {recalled.ranks.begin(), recalled.ranks.end()})) {
+        unusable = error;
         continue;
       }
-      groups_[name] =
-          std::make_unique<Group>(name, std::vector(recalled.ranks.begin(), recalled.ranks.end()),
-                                  roster_, budget_, config_.settle);
     }
-    Group& group = *groups_[name];
-    whole = group.Restore(recalled) && whole;
+    Group& group = groups_.at(name);
+    if (auto error = group.Restore(recalled)) unusable = error;
     if (recalled.failure) group.Fail(std::make_shared<const Error>(*recalled.failure), now);
   }
   for (const auto& [key, entry] : recovery.keys()) {
-    whole = !keys_.Set(entry.rank, key, entry.value) && whole;
+    if (auto error = keys_.Set(entry.rank, key, entry.value)) unusable = error;
   }
-  return whole;
+  return unusable;
 }
 
 void Epoch::Contribute(int rank, const v1::Contribution& contribution, Time now) {
-  Group* group = nullptr;
-  if (auto error = Resolve(rank, contribution, group)) {
+  if (auto error = Admit(rank, contribution)) {
     return roster_.Send(rank, ErrorResult(contribution.round(), *error));
   }
-  if (roster_.turnover().ending && contribution.boundary() && group == &world() &&
-      contribution.round().sequence() == group->sequence()) {
+  Group& group = groups_.at(contribution.round().group());
+  if (roster_.turnover.ending && contribution.boundary() && &group == &world() &&
+      contribution.round().sequence() == group.sequence()) {
     Fail(PastTheBoundary(), now);
   }
-  group->Contribute(rank, contribution, now);
+  group.Contribute(rank, contribution, now);
   FollowUp(now);
 }
 
 void Epoch::AddShardSums(int rank, const v1::ShardSums& sums, Time now) {
   const auto found = groups_.find(sums.round().group());
-  if (found == groups_.end() || !found->second->Has(rank)) return;
-  found->second->AddShardSums(rank, sums, now);
+  if (found == groups_.end() || !found->second.Has(rank)) return;
+  found->second.AddShardSums(rank, sums, now);
   FollowUp(now);
-}
-
-void Epoch::HandleKey(int rank, const v1::KeyRequest& request) {
-  if (const Error* error = world().failure()) {
-    return roster_.Send(rank, KeyError(request.id(), *error));
-  }
-  keys_.Handle(rank, request);
-  if (auto error = world().NextError(rank)) keys_.FailWait(rank, *error);
 }
 
 void Epoch::Leave(int rank, Time now) {
   for (auto& [name, group] : groups_) {
-    if (group->Has(rank)) group->OnLeave(rank, now);
+    if (group.Has(rank)) group.OnLeave(rank, now);
   }
   FollowUp(now);
 }
@@ -80,18 +68,18 @@ void Epoch::Leave(int rank, Time now) {
 void Epoch::Attach(int rank, StreamId stream) {
   roster_[rank].stream = stream;
   for (auto& [name, group] : groups_) {
-    if (!group->Has(rank)) continue;
-    group->RepeatAlarms(rank);
-    if (group->failure() != nullptr && group->failure() != failure()) {
-      roster_.Send(rank, Alarm(v1::Alarm::SCOPE_GROUP, name, *group->failure()));
+    if (!group.Has(rank)) continue;
+    group.RepeatAlarms(rank);
+    if (group.failure() != nullptr && group.failure() != failure()) {
+      roster_.Send(rank, group.Alarm(v1::Alarm::SCOPE_GROUP, 0, *group.failure()));
     }
   }
-  if (failure_) roster_.Send(rank, Alarm(v1::Alarm::SCOPE_EPOCH, "", *failure_));
+  if (failure_) roster_.Send(rank, world().Alarm(v1::Alarm::SCOPE_EPOCH, 0, *failure_));
 }
 
 void Epoch::Tick(Time now) {
   if (failure_) return;
-  for (auto& [name, group] : groups_) group->Tick(now);
+  for (auto& [name, group] : groups_) group.Tick(now);
   WatchWaits(now);
   ReleaseKeyWaiters();
 }
@@ -100,9 +88,9 @@ void Epoch::Fail(Error error, Time now) {
   if (failure_) return;
   roster_.ReportFailure(error);
   failure_ = std::make_shared<const Error>(std::move(error));
-  const Message alarm = Alarm(v1::Alarm::SCOPE_EPOCH, "", *failure_);
+  const Message alarm = world().Alarm(v1::Alarm::SCOPE_EPOCH, 0, *failure_);
   for (int rank = 0; rank < roster_.size(); ++rank) roster_.Send(rank, alarm);
-  for (auto& [name, group] : groups_) group->Fail(failure_, now);
+  for (auto& [name, group] : groups_) group.Fail(failure_, now);
   ReleaseKeyWaiters();
 }
 
@@ -110,15 +98,15 @@ void Epoch::ReportGroups(Time now, size_t& room, v1::JobStatus& status) const {
   for (const auto& [name, group] : groups_) {
     if (room == 0) return status.set_truncated(true);
     v1::GroupStatus& report = *status.add_groups();
-    group->Report(now, report);
+    group.Report(now, report);
     room -= std::min(room, report.ByteSizeLong());
   }
 }
 
-std::optional<Error> Epoch::Resolve(int rank, const v1::Contribution& contribution, Group*& group) {
+std::optional<Error> Epoch::Admit(int rank, const v1::Contribution& contribution) {
   const std::string& name = contribution.round().group();
   const auto found = groups_.find(name);
-  group = found == groups_.end() ? nullptr : found->second.get();
+  Group* group = found == groups_.end() ? nullptr : &found->second;
   const auto refuse = [&](ErrorKind kind, const std::string& problem) {
     return Error{kind,
                  roster_.Name(rank) + " cannot use group " + Quote(name) + " of job " +
@@ -148,37 +136,30 @@ std::optional<Error> Epoch::Resolve(int rank, const v1::Contribution& contributi
                                          FormatRanks(group->ranks()) +
                                          " already have that name. Give each group its own");
   }
-  if (!member || ranks.size() != group->ranks().size()) {
-    if (auto error = budget_.CheckRoom(Group::BytesFor(ranks.size()))) {
-      return refuse(ErrorKind::kArgument, error->message);
-    }
+  std::optional<Error> error;
+  if (group == nullptr) {
+    error = AddGroup(name, {ranks.begin(), ranks.end()});
+  } else if (!member || ranks.size() != group->ranks().size()) {
+    error = budget_.CheckRoom(Group::BytesFor(ranks.size()));
   }
-  if (group != nullptr) {
-    group->Admit(ranks);
-  } else if (groups_.size() > kMaxGroups) {
-    return refuse(ErrorKind::kArgument,
-                  "the limit is " + std::to_string(kMaxGroups) + " groups in an epoch");
-  } else {
-    groups_[name] = std::make_unique<Group>(name, std::vector<int>(ranks.begin(), ranks.end()),
-                                            roster_, budget_, config_.settle);
-    group = groups_[name].get();
-  }
+  if (error) return refuse(ErrorKind::kArgument, error->message);
+  if (group != nullptr) group->Admit(ranks);
   return std::nullopt;
 }
 
-Message Epoch::Alarm(v1::Alarm::Scope scope, const std::string& group, const Error& error) const {
-  v1::RoundId round;
-  round.set_epoch(number());
-  round.set_group(group);
-  v1::Error encoded;
-  proto::Encode(error, encoded);
-  return AlarmMessage(scope, round, encoded);
+std::optional<Error> Epoch::AddGroup(const std::string& name, std::vector<int> ranks) {
+  if (auto error = budget_.CheckRoom(Group::BytesFor(ranks.size()))) return error;
+  if (groups_.size() > kMaxGroups) {
+    return ArgumentError("the limit is " + std::to_string(kMaxGroups) + " groups in an epoch");
+  }
+  groups_.try_emplace(name, name, std::move(ranks), roster_, budget_, config_.settle);
+  return std::nullopt;
 }
 
 void Epoch::WatchWaits(Time now) {
   std::vector<Group*> blocked;
   for (auto& [name, group] : groups_) {
-    if (group->blocked()) blocked.push_back(group.get());
+    if (group.blocked()) blocked.push_back(&group);
   }
   if (auto deadlock = FindDeadlock(blocked, roster_)) return Fail(*std::move(deadlock), now);
   for (Group* group : blocked) {
@@ -197,9 +178,9 @@ void Epoch::WatchWaits(Time now) {
 }
 
 Error Epoch::PastTheBoundary() const {
-  const std::vector<int>& leaving = roster_.turnover().leaving;
+  const std::vector<int>& leaving = roster_.turnover.leaving;
   return {ErrorKind::kMembershipChanged,
-          "epoch " + std::to_string(number()) + " of job " + Quote(roster_.job()) +
+          "epoch " + std::to_string(roster_.epoch()) + " of job " + Quote(roster_.job()) +
               " ended with its last step: " +
               (leaving.empty() ? "its members change" : roster_.Name(leaving) + " asked to leave") +
               ". Call rejoin.",
@@ -207,7 +188,7 @@ Error Epoch::PastTheBoundary() const {
 }
 
 void Epoch::FollowUp(Time now) {
-  if (auto error = std::exchange(roster_.turnover().failure, std::nullopt)) {
+  if (auto error = std::exchange(roster_.turnover.failure, std::nullopt)) {
     Fail(*std::move(error), now);
   }
   ReleaseKeyWaiters();
@@ -216,10 +197,7 @@ void Epoch::FollowUp(Time now) {
 // The keys belong to the group of all ranks. After a failure there, one may never be set.
 void Epoch::ReleaseKeyWaiters() {
   const bool round_ended = std::exchange(world_sequence_, world().sequence()) != world().sequence();
-  if (!round_ended && world().failure() == nullptr) return;
-  for (const int rank : keys_.WaitingRanks()) {
-    if (auto error = world().NextError(rank)) keys_.FailWait(rank, *error);
-  }
+  if (round_ended || world().failure() != nullptr) keys_.FailWaits(world());
 }
 
 }  // namespace gradcoord::server

@@ -30,19 +30,19 @@ class Epoch {
 
   Roster& roster() { return roster_; }
   const Roster& roster() const { return roster_; }
-  uint64_t number() const { return roster_.epoch(); }
   const Error* failure() const { return failure_.get(); }
 
-  bool over() const { return failure_ != nullptr || roster_.turnover().ending; }
-  uint64_t rounds() const { return groups_.begin()->second->sequence() - 1; }  // Of all ranks.
+  bool over() const { return failure_ != nullptr || roster_.turnover.ending; }
+  uint64_t rounds() const { return groups_.begin()->second.sequence() - 1; }  // Of all ranks.
 
-  // Continues a new epoch from what its members replayed. Returns whether all of it could be used.
-  bool Restore(const Recovery& recovery, Time now);
+  // Continues a new epoch from what its members replayed. What cannot be used is left out, and the
+  // error tells of some of it.
+  std::optional<Error> Restore(const Recovery& recovery, Time now);
 
   // These take a rank that is present, and a message that names this epoch.
   void Contribute(int rank, const v1::Contribution& contribution, Time now);
   void AddShardSums(int rank, const v1::ShardSums& sums, Time now);
-  void HandleKey(int rank, const v1::KeyRequest& request);
+  void HandleKey(int rank, const v1::KeyRequest& request) { keys_.Handle(rank, request, world()); }
   void Leave(int rank, Time now);
 
   // Gives the rank a new stream, and repeats the alarms that the old one may have lost.
@@ -57,10 +57,10 @@ class Epoch {
   void ReportGroups(Time now, size_t& room, v1::JobStatus& status) const;
 
  private:
-  Group& world() { return *groups_.begin()->second; }
-  // Finds or makes the group that the contribution is for, or says why the caller has none.
-  std::optional<Error> Resolve(int rank, const v1::Contribution& contribution, Group*& group);
-  Message Alarm(v1::Alarm::Scope scope, const std::string& group, const Error& error) const;
+  Group& world() { return groups_.begin()->second; }
+  // Sees to it that the contribution's group exists and has the rank, or says why it cannot.
+  std::optional<Error> Admit(int rank, const v1::Contribution& contribution);
+  std::optional<Error> AddGroup(const std::string& name, std::vector<int> ranks);
   void WatchWaits(Time now);
   Error PastTheBoundary() const;
   void FollowUp(Time now);
@@ -69,7 +69,7 @@ class Epoch {
   Roster roster_;
   const Config& config_;
   Budget& budget_;
-  std::map<std::string, std::unique_ptr<Group>> groups_;  // The empty name comes first.
+  std::map<std::string, Group> groups_;  // The empty name comes first.
   KeyStore keys_;
   uint64_t world_sequence_ = 0;  // When the waits for keys were last looked at.
   std::shared_ptr<const Error> failure_;

@@ -3,6 +3,7 @@
 #include <functional>
 #include <utility>
 
+#include "gradcoord/core/limits.h"
 #include "gradcoord/core/ranks_by_claim.h"
 #include "gradcoord/core/text.h"
 #include "gradcoord/proto/convert.h"
@@ -24,10 +25,7 @@ Group::Group(std::string name, std::vector<int> ranks, Roster& roster, Budget& b
     : name_(std::move(name)),
       settle_(settle),
       memory_(budget),
-      context_{roster, budget, Title(name_, roster.job()), std::move(ranks), {}},
-      members_(context_),
-      answers_(budget),
-      history_(roster, name_.empty()) {
+      context_{roster, budget, Title(name_, roster.job()), std::move(ranks), {}} {
   memory_.Force(BytesFor(members_.size()));
 }
 
@@ -35,37 +33,50 @@ void Group::Admit(std::span<const int> ascending) {
   if (members_.Admit(ascending)) memory_.Force(BytesFor(members_.size()) - memory_.bytes());
 }
 
-bool Group::Restore(const RecalledGroup& recalled) {
+std::optional<Error> Group::Restore(const RecalledGroup& recalled) {
   RebuiltRounds rounds = Rebuild(recalled, context_);
   answers_.StartAt(rounds.first);
   for (auto& results : rounds.results) answers_.Add(ToMessages(std::move(results)));
   history_.Resume(sequence() - 1);
 
-  bool consistent = true;
+  std::optional<Error> error;
   for (int member = 0; member < members_.size(); ++member) {
     const auto found = recalled.members.find(ranks()[member]);
     const uint64_t answered = found == recalled.members.end() ? 0 : found->second.answered;
     const bool present = context_.roster[ranks()[member]].state == Peer::State::kPresent;
     const bool served = answered + 1 >= rounds.first;
-    consistent = consistent && (served || !present);
-    members_.Enter(member, served && present ? answered : sequence() - 1, 0);
+    if (present && !served) error = ArgumentError("a rank lacks a result that nobody has kept");
+    members_[member].entered = served && present ? answered : sequence() - 1;
   }
   DropFetchedAnswers();
-  return consistent;
+  return error;
 }
 
 void Group::Contribute(int rank, const v1::Contribution& contribution, Time now) {
   const int member = members_.IndexOf(rank);
+  const Members::Member& sender = members_[member];
   const v1::RoundId& round = contribution.round();
-  const uint64_t expected = members_[member].entered + 1;
+  const uint64_t expected = sender.entered + 1;
+  if (round.sequence() < sender.entered || round.sequence() == 0) {
+    const std::string stale = NameRound(round.sequence()) + " is over: rank " + to_string(rank) +
+                              "'s next round there is " + to_string(expected) + ".";
+    return context_.roster.Send(rank, ErrorResult(round, {ErrorKind::kOrder, stale, {rank}}));
+  }
+  const bool retry = round.sequence() == sender.entered;
   const size_t fingerprint = std::hash<std::string>()(contribution.SerializeAsString());
-  if (round.sequence() < expected) return Retry(member, contribution, fingerprint, now);
-  // The round failed without this member, or before a takeover its result reached only others.
-  if (round.sequence() == expected && expected < sequence()) {
-    Enter(member, contribution, fingerprint);
-    return context_.roster.Send(rank, answers_.For(member, expected));
+  if (retry && fingerprint != sender.fingerprint) {
+    return Reject(rank, round, "sent two different contributions to it", now);
+  }
+  if (round.sequence() <= expected && round.sequence() < sequence()) {
+    // The round failed without this member, or before a takeover its result reached only others.
+    if (!retry) Enter(member, contribution, fingerprint);
+    return context_.roster.Send(rank, answers_.For(member, round.sequence()));
   }
   if (failure_) return context_.roster.Send(rank, ErrorResult(round, *failure_));
+  if (retry) {
+    if (OwesSums(member)) context_.roster.Send(rank, Inquiry());
+    return;
+  }
   if (context_.roster[rank].waiting) {
     return Reject(rank, round, "entered it while still waiting in another", now);
   }
@@ -75,9 +86,10 @@ void Group::Contribute(int rank, const v1::Contribution& contribution, Time now)
 
   if (!open_) {
     open_ = std::make_unique<Round>(context_, now);
-    members_.Open(sequence());
+    members_.AwaitAll();
   }
   Enter(member, contribution, fingerprint);
+  members_.OnArrival(member);
   context_.roster[rank].waiting = true;
   open_->Add(member, contribution, now);
   Advance(now);
@@ -85,14 +97,16 @@ void Group::Contribute(int rank, const v1::Contribution& contribution, Time now)
 
 void Group::AddShardSums(int rank, const v1::ShardSums& sums, Time now) {
   const int member = members_.IndexOf(rank);
-  if (!members_[member].owes_sums || sums.round().sequence() != sequence()) return;
-  members_.OnSums(member);
+  if (!OwesSums(member) || sums.round().sequence() != sequence()) return;
+  members_.OnArrival(member);
   open_->AddShardSums(member, sums);
   Advance(now);
 }
 
 void Group::OnLeave(int rank, Time now) {
-  if (members_.OnLeave(members_.IndexOf(rank))) Advance(now);
+  if (!open_ || !members_[members_.IndexOf(rank)].missing) return;
+  members_.OnMissingMemberLeft();
+  Advance(now);
 }
 
 void Group::RepeatAlarms(int rank) {
@@ -100,7 +114,8 @@ void Group::RepeatAlarms(int rank) {
   for (uint64_t missed = members_[member].entered + 1; missed < sequence(); ++missed) {
     const v1::Result& result = answers_.For(member, missed)->result();
     if (!result.has_error()) continue;
-    context_.roster.Send(rank, AlarmMessage(v1::Alarm::SCOPE_ROUND, Id(missed), result.error()));
+    context_.roster.Send(rank,
+                         Alarm(v1::Alarm::SCOPE_ROUND, missed, proto::Decode(result.error())));
   }
 }
 
@@ -115,14 +130,15 @@ std::optional<Error> Group::NextError(int rank) const {
 }
 
 void Group::Tick(Time now) {
-  if (open_ && open_->doomed_since() && now - *open_->doomed_since() >= settle_)
+  if (open_ && open_->doomed_since() && now - *open_->doomed_since() >= settle_) {
     FailDoomedRound(now);
+  }
 }
 
 void Group::Fail(const std::shared_ptr<const Error>& error, Time now) {
   if (failure_) return;
   failure_ = error;
-  if (open_) Release({ErrorResult(Id(sequence()), *error)}, error->kind, now);
+  if (open_) Release({ErrorResult(Id(sequence()), *error)}, now);
   context_.layouts.Clear();
 }
 
@@ -136,11 +152,20 @@ std::string Group::NameRound(uint64_t sequence) const {
   return "round " + to_string(sequence) + " of " + context_.title;
 }
 
+Message Group::Alarm(v1::Alarm::Scope scope, uint64_t sequence, const Error& error) const {
+  auto message = NewMessage();
+  v1::Alarm& alarm = *message->mutable_alarm();
+  alarm.set_scope(scope);
+  *alarm.mutable_round() = Id(sequence);
+  proto::Encode(error, *alarm.mutable_error());
+  return message;
+}
+
 void Group::Report(Time now, v1::GroupStatus& status) const {
+  status = history_.status();
   status.set_name(name_);
   status.mutable_ranks()->Assign(ranks().begin(), ranks().end());
   if (failure_) proto::Encode(*failure_, *status.mutable_failure());
-  history_.Report(status);
   if (!open_) return;
   v1::GroupStatus::OpenRound& round = *status.mutable_open_round();
   round.set_sequence(sequence());
@@ -176,31 +201,13 @@ Answers::Messages Group::ToMessages(std::vector<v1::Result> results) const {
   return messages;
 }
 
-void Group::Retry(int member, const v1::Contribution& contribution, size_t fingerprint, Time now) {
-  const Members::Member& sender = members_[member];
-  const int rank = ranks()[member];
-  const v1::RoundId& round = contribution.round();
-  if (round.sequence() < sender.entered || round.sequence() == 0) {
-    const Error stale{ErrorKind::kOrder,
-                      NameRound(round.sequence()) + " is over: rank " + to_string(rank) +
-                          "'s next round there is " + to_string(sender.entered + 1) + ".",
-                      {rank}};
-    return context_.roster.Send(rank, ErrorResult(round, stale));
-  }
-  if (fingerprint != sender.fingerprint) {
-    return Reject(rank, round, "sent two different contributions to it", now);
-  }
-  if (round.sequence() < sequence()) {
-    context_.roster.Send(rank, answers_.For(member, round.sequence()));
-  } else if (failure_) {
-    context_.roster.Send(rank, ErrorResult(round, *failure_));
-  } else if (sender.owes_sums) {
-    context_.roster.Send(rank, Inquiry());
-  }
+bool Group::OwesSums(int member) const {
+  return open_ && members_[member].entered == sequence() && members_[member].missing;
 }
 
 void Group::Enter(int member, const v1::Contribution& contribution, size_t fingerprint) {
-  members_.Enter(member, contribution.round().sequence(), fingerprint);
+  members_[member].entered = contribution.round().sequence();
+  members_[member].fingerprint = fingerprint;
   Peer& peer = context_.roster[ranks()[member]];
   if (peer.waiting) return;  // Keep the round that it waits in.
   peer.last_group = this;
@@ -222,9 +229,10 @@ void Group::Reject(int rank, const v1::RoundId& round, const std::string& deed, 
 }
 
 void Group::Advance(Time now) {
-  Turnover& turnover = context_.roster.turnover();
+  Turnover& turnover = context_.roster.turnover;
   if (members_.gone() > 0 && (turnover.elastic || turnover.ending)) {
-    turnover.failure = ExplainEpochOver(*this, context_.roster);
+    turnover.failure = context_.roster.EpochOver(
+        members_.GoneRanks(), "left it before " + NameOpenRound() + ". Call rejoin.");
   } else if (!open_->has_mismatch() && !open_->has_fault() && members_.gone() == 0) {
     if (members_.missing() == 0) Complete(now);
   } else if (members_.missing() == members_.gone()) {
@@ -239,17 +247,17 @@ void Group::Complete(Time now) {
   if (outcome.error) return FailRound(*outcome.error, now);
   if (outcome.results.empty()) {
     const Message inquiry = Inquiry();
-    members_.AskForSums();
+    members_.AwaitAll();
     for (const int rank : ranks()) context_.roster.Send(rank, inquiry);
     return Advance(now);
   }
-  Turnover& turnover = context_.roster.turnover();
+  Turnover& turnover = context_.roster.turnover;
   if (name_.empty() && open_->boundary() && (turnover.newcomers > 0 || !open_->leaving().empty())) {
     turnover.ending = true;
     turnover.leaving = Ascending(open_->leaving());
   }
   for (v1::Result& result : outcome.results) result.set_ending(turnover.ending);
-  End(ToMessages(std::move(outcome.results)), std::nullopt, now);
+  End(ToMessages(std::move(outcome.results)), now);
 }
 
 void Group::FailDoomedRound(Time now) {
@@ -264,26 +272,23 @@ void Group::FailDoomedRound(Time now) {
 // A round that ends early leaves its error behind for the absent. BytesFor covers the first.
 bool Group::CanEndEarly() const {
   if (answers_.kept() <= 1) return true;
-  return answers_.kept() < kRetainedRounds && !context_.budget.CheckRoom(BytesFor(members_.size()));
+  return answers_.kept() < limits::kRetainedRounds &&
+         !context_.budget.CheckRoom(BytesFor(members_.size()));
 }
 
 void Group::FailRound(const Error& error, Time now) {
   context_.roster.ReportFailure(error);
-  const Message result = ErrorResult(Id(sequence()), error);
-  const Message alarm =
-      AlarmMessage(v1::Alarm::SCOPE_ROUND, Id(sequence()), result->result().error());
+  const Message alarm = Alarm(v1::Alarm::SCOPE_ROUND, sequence(), error);
   for (int member = 0; member < members_.size(); ++member) {
     if (members_[member].entered < sequence()) context_.roster.Send(ranks()[member], alarm);
   }
-  End({result}, error.kind, now);
+  End({ErrorResult(Id(sequence()), error)}, now);
 }
 
 void Group::FailAndAlarm(Error error, Time now) {
   if (failure_) return;
   context_.roster.ReportFailure(error);
-  v1::Error encoded;
-  proto::Encode(error, encoded);
-  const Message alarm = AlarmMessage(v1::Alarm::SCOPE_GROUP, Id(sequence()), encoded);
+  const Message alarm = Alarm(v1::Alarm::SCOPE_GROUP, sequence(), error);
   const auto shared = std::make_shared<const Error>(std::move(error));
   for (const int rank : ranks()) {
     context_.roster.Send(rank, alarm);
@@ -292,22 +297,21 @@ void Group::FailAndAlarm(Error error, Time now) {
   Fail(shared, now);
 }
 
-void Group::End(Answers::Messages messages, std::optional<ErrorKind> error, Time now) {
-  Release(messages, error, now);
+void Group::End(Answers::Messages messages, Time now) {
+  Release(messages, now);
   answers_.Add(std::move(messages));
   DropFetchedAnswers();
 }
 
 // Answers those that wait in the open round, and closes it.
-void Group::Release(const Answers::Messages& messages, std::optional<ErrorKind> error, Time now) {
+void Group::Release(const Answers::Messages& messages, Time now) {
   for (int member = 0; member < members_.size(); ++member) {
     if (members_[member].entered != sequence()) continue;
     context_.roster[ranks()[member]].waiting = false;
     context_.roster.Send(ranks()[member], Answers::Of(messages, member));
   }
-  context_.roster.CountRound();
-  history_.Add(sequence(), *open_, messages[0], error, now);
-  members_.Close();
+  ++context_.roster.rounds_ended;
+  history_.Add(context_.roster, *open_, messages[0], now);
   open_.reset();
 }
 

@@ -7,7 +7,6 @@
 #include <string>
 #include <vector>
 
-#include "gradcoord/core/limits.h"
 #include "operations/operation.h"
 #include "rounds/answers.h"
 #include "rounds/history.h"
@@ -28,9 +27,6 @@ struct RecalledGroup;
 // - After the group has failed, no round opens.
 class Group {
  public:
-  // Rounds that may fail, and be left behind, before a slow member has entered them.
-  static constexpr size_t kRetainedRounds = limits::kRetainedRounds;
-
   // What a group of `members` ranks costs the budget.
   static size_t BytesFor(size_t members) { return 8192 + 96 * members; }
 
@@ -51,8 +47,8 @@ class Group {
   // While opening, adds the ranks of a list that differs, so that all take part in the dispute.
   void Admit(std::span<const int> ascending);
 
-  // Continues a new group from what its members replayed. Returns whether that fits together.
-  bool Restore(const RecalledGroup& recalled);
+  // Continues a new group from what its members replayed. Says so if that does not fit together.
+  std::optional<Error> Restore(const RecalledGroup& recalled);
 
   // These take a rank of the group.
   void Contribute(int rank, const v1::Contribution& contribution, Time now);
@@ -79,6 +75,8 @@ class Group {
   // `round 3 of group "data0" of job "run1"`.
   std::string NameRound(uint64_t sequence) const;
 
+  Message Alarm(v1::Alarm::Scope scope, uint64_t sequence, const Error& error) const;
+
   void Report(Time now, v1::GroupStatus& status) const;
 
  private:
@@ -86,7 +84,7 @@ class Group {
   Message Inquiry() const;
   Answers::Messages ToMessages(std::vector<v1::Result> results) const;
 
-  void Retry(int member, const v1::Contribution& contribution, size_t fingerprint, Time now);
+  bool OwesSums(int member) const;
   void Enter(int member, const v1::Contribution& contribution, size_t fingerprint);
   void Reject(int rank, const v1::RoundId& round, const std::string& deed, Time now);
   void Advance(Time now);
@@ -95,17 +93,17 @@ class Group {
   bool CanEndEarly() const;
   void FailRound(const Error& error, Time now);
   void FailAndAlarm(Error error, Time now);
-  void End(Answers::Messages messages, std::optional<ErrorKind> error, Time now);
-  void Release(const Answers::Messages& messages, std::optional<ErrorKind> error, Time now);
+  void End(Answers::Messages messages, Time now);
+  void Release(const Answers::Messages& messages, Time now);
   void DropFetchedAnswers() { answers_.DropBefore(members_.OldestWanted(sequence())); }
 
   std::string name_;
   Time settle_;
   Reservation memory_;
   GroupContext context_;
-  Members members_;
+  Members members_{context_};
   std::unique_ptr<Round> open_;
-  Answers answers_;
+  Answers answers_{context_.budget};
   History history_;
   std::shared_ptr<const Error> failure_;
 };

@@ -5,51 +5,46 @@
 
 namespace gradcoord::server {
 
-void History::Add(uint64_t sequence, const Round& round, const Message& answer,
-                  std::optional<ErrorKind> error, Time now) {
+void History::Add(Roster& roster, const Round& round, const Message& answer, Time now) {
   const Signature& signature = round.signature();
+  const v1::Result& result = answer->result();
   const Time duration = now - round.since();
-  ++rounds_;
-  if (!error) ++times_last_[round.last_rank()];
-  if (recent_.size() == kRecent) recent_.pop_front();
-  recent_.push_back({sequence, signature.call, signature.tag, duration, round.last_rank(), error});
+  const int rank = round.last_rank();
+  status_.set_rounds(status_.rounds() + 1);
+  if (status_.recent_rounds_size() == kRecent)
+    status_.mutable_recent_rounds()->DeleteSubrange(0, 1);
+  v1::GroupStatus::PastRound& past = *status_.add_recent_rounds();
+  past.set_sequence(result.round().sequence());
+  past.set_call(signature.call);
+  past.set_tag(signature.tag);
+  past.set_duration_us(duration.count());
+  past.set_last_rank(rank);
+  past.set_error(result.error().kind());
+  if (!result.has_error()) {
+    const uint64_t times = ++times_last_[rank];
+    const uint64_t most = status_.usually_last_rounds();
+    if (times > most || (times == most && rank < status_.usually_last_rank())) {
+      status_.set_usually_last_rank(rank);
+      status_.set_usually_last_rounds(times);
+    }
+  }
 
-  if (!roster_.streams().watched()) return;
+  if (!roster.streams().watched()) return;
   Event event{.kind = Event::Kind::kRoundEnded,
-              .job = roster_.job(),
-              .epoch = roster_.epoch(),
+              .job = roster.job(),
+              .epoch = roster.epoch(),
               .call = signature.call,
-              .whole_job = whole_job_,
+              .whole_job = result.round().group().empty(),
               .duration = duration,
               .wait = round.last_entry() - round.since(),
-              .last_rank = round.last_rank()};
-  if (error) event.error = Error{*error};
-  if (answer->result().has_step()) {
-    event.step = {answer, &answer->result().step()};
+              .last_rank = rank};
+  if (result.has_error()) event.error = Error{static_cast<ErrorKind>(result.error().kind())};
+  if (result.has_step()) {
+    event.step = {answer, &result.step()};
     event.step_number = signature.settings.step;
     event.has_loss = signature.call == std::string_view("finish_step");
   }
-  roster_.streams().Report(std::move(event));
-}
-
-void History::Report(v1::GroupStatus& status) const {
-  status.set_rounds(rounds_);
-  for (const Entry& entry : recent_) {
-    v1::GroupStatus::PastRound& round = *status.add_recent_rounds();
-    round.set_sequence(entry.sequence);
-    round.set_call(entry.call);
-    round.set_tag(entry.tag);
-    round.set_duration_us(entry.duration.count());
-    round.set_last_rank(entry.last_rank);
-    if (entry.error) round.set_error(static_cast<v1::ErrorKind>(*entry.error));
-  }
-  for (const auto& [rank, times] : times_last_) {
-    const uint64_t most = status.usually_last_rounds();
-    if (times > most || (times == most && rank < status.usually_last_rank())) {
-      status.set_usually_last_rank(rank);
-      status.set_usually_last_rounds(times);
-    }
-  }
+  roster.streams().Report(std::move(event));
 }
 
 }  // namespace gradcoord::server

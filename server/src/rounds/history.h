@@ -1,13 +1,8 @@
 #pragma once
 
 #include <cstdint>
-#include <deque>
-#include <optional>
-#include <string>
 #include <unordered_map>
 
-#include "gradcoord/core/error.h"
-#include "gradcoord/core/time.h"
 #include "gradcoord/v1/status.pb.h"
 #include "rounds/round.h"
 
@@ -17,29 +12,18 @@ namespace gradcoord::server {
 // result depends on it. Its Group owns it. Not thread-safe.
 class History {
  public:
-  History(Roster& roster, bool whole_job) : roster_(roster), whole_job_(whole_job) {}
+  void Add(Roster& roster, const Round& round, const Message& answer, Time now);
+  void Resume(uint64_t rounds) {
+    status_.set_rounds(rounds);
+  }  // After those of another coordinator.
 
-  void Add(uint64_t sequence, const Round& round, const Message& answer,
-           std::optional<ErrorKind> error, Time now);
-  void Resume(uint64_t rounds) { rounds_ = rounds; }  // After those of another coordinator.
-  void Report(v1::GroupStatus& status) const;
+  // Only the fields that tell of past rounds.
+  const v1::GroupStatus& status() const { return status_; }
 
  private:
-  static constexpr size_t kRecent = 8;
+  static constexpr int kRecent = 8;
 
-  struct Entry {
-    uint64_t sequence;
-    const char* call;
-    std::string tag;
-    Time duration;
-    int last_rank;
-    std::optional<ErrorKind> error;
-  };
-
-  Roster& roster_;
-  bool whole_job_;
-  uint64_t rounds_ = 0;
-  std::deque<Entry> recent_;
+  v1::GroupStatus status_;
   std::unordered_map<int, uint64_t> times_last_;  // By rank.
 };
 

@@ -6,35 +6,32 @@
 
 namespace gradcoord::server {
 
-void KeyStore::Handle(int rank, const v1::KeyRequest& request) {
+void KeyStore::Handle(int rank, const v1::KeyRequest& request, const Group& world) {
+  if (world.failure() != nullptr)
+    return roster_.Send(rank, KeyReply(request.id(), *world.failure()));
   StopWaiting(rank);
   const std::string& key = request.key();
   std::optional<Error> error = AsError(CheckKey(key, request.value()));
   if (!error && request.has_value()) error = Set(rank, key, request.value());
-  if (error) {
-    error->ranks = {rank};
-    return roster_.Send(rank, KeyError(request.id(), *error));
-  }
-  if (request.has_value()) return Reply(rank, request.id(), /*waiting=*/false);
+  if (error) error->ranks = {rank};
+  if (error || request.has_value()) return roster_.Send(rank, KeyReply(request.id(), error));
   if (const auto found = entries_.find(key); found != entries_.end()) {
     return roster_.Send(rank, found->second.message);
   }
+  roster_.Send(rank, KeyReply(request.id(), std::nullopt, /*waiting=*/true));
+  if (auto doom = world.NextError(rank)) return roster_.Send(rank, KeyReply(request.id(), doom));
   waits_[rank] = {key, request.id()};
   waiters_.emplace(key, rank);
-  Reply(rank, request.id(), /*waiting=*/true);
 }
 
-std::vector<int> KeyStore::WaitingRanks() const {
-  std::vector<int> ranks;
-  ranks.reserve(waits_.size());
-  for (const auto& [rank, wait] : waits_) ranks.push_back(rank);
-  return ranks;
-}
-
-void KeyStore::FailWait(int rank, const Error& error) {
-  const auto found = waits_.find(rank);
-  if (found != waits_.end()) roster_.Send(rank, KeyError(found->second.id, error));
-  StopWaiting(rank);
+void KeyStore::FailWaits(const Group& world) {
+  for (auto next = waits_.begin(); next != waits_.end();) {
+    const auto& [rank, wait] = *next++;
+    const std::optional<Error> error = world.NextError(rank);
+    if (!error) continue;
+    roster_.Send(rank, KeyReply(wait.id, error));
+    StopWaiting(rank);
+  }
 }
 
 std::optional<Error> KeyStore::Set(int rank, const std::string& key, const std::string& value) {
@@ -59,13 +56,6 @@ std::optional<Error> KeyStore::Set(int rank, const std::string& key, const std::
   return std::nullopt;
 }
 
-void KeyStore::Reply(int rank, uint64_t id, bool waiting) {
-  auto message = NewMessage();
-  message->mutable_key_reply()->set_id(id);
-  message->mutable_key_reply()->set_waiting(waiting);
-  roster_.Send(rank, std::move(message));
-}
-
 void KeyStore::StopWaiting(int rank) {
   const auto found = waits_.find(rank);
   if (found == waits_.end()) return;
@@ -73,10 +63,11 @@ void KeyStore::StopWaiting(int rank) {
   waits_.erase(found);
 }
 
-Message KeyError(uint64_t id, const Error& error) {
+Message KeyReply(uint64_t id, const std::optional<Error>& error, bool waiting) {
   auto message = NewMessage();
   message->mutable_key_reply()->set_id(id);
-  proto::Encode(error, *message->mutable_key_reply()->mutable_error());
+  message->mutable_key_reply()->set_waiting(waiting);
+  if (error) proto::Encode(*error, *message->mutable_key_reply()->mutable_error());
   return message;
 }
 

@@ -6,11 +6,10 @@
 #include <string>
 #include <unordered_map>
 #include <utility>
-#include <vector>
 
 #include "budget.h"
 #include "gradcoord/core/error.h"
-#include "rounds/roster.h"
+#include "rounds/group.h"
 
 namespace gradcoord::server {
 
@@ -22,13 +21,13 @@ class KeyStore {
  public:
   KeyStore(Roster& roster, Budget& budget) : roster_(roster), memory_(budget) {}
 
-  void Handle(int rank, const v1::KeyRequest& request);
+  void Handle(int rank, const v1::KeyRequest& request, const Group& world);
 
   // Says why it cannot, or nothing.
   std::optional<Error> Set(int rank, const std::string& key, const std::string& value);
 
-  std::vector<int> WaitingRanks() const;
-  void FailWait(int rank, const Error& error);  // If the rank waits.
+  // Ends each wait whose rank is sure to fail in `world`, the group of all ranks.
+  void FailWaits(const Group& world);
 
  private:
   static constexpr size_t kEntryBytes = 320;  // Besides its key and value.
@@ -42,7 +41,6 @@ class KeyStore {
     uint64_t id;
   };
 
-  void Reply(int rank, uint64_t id, bool waiting);
   void StopWaiting(int rank);
 
   Roster& roster_;
@@ -52,6 +50,6 @@ class KeyStore {
   std::set<std::pair<std::string, int>> waiters_;  // and by key.
 };
 
-Message KeyError(uint64_t id, const Error& error);
+Message KeyReply(uint64_t id, const std::optional<Error>& error, bool waiting = false);
 
 }  // namespace gradcoord::server

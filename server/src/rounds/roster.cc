@@ -9,6 +9,8 @@
 namespace gradcoord::server {
 namespace {
 
+using Member = v1::JobRecord::Member;
+
 constexpr size_t kHostBytes = 64;
 
 }  // namespace
@@ -17,13 +19,26 @@ std::string Process::ToString() const {
   return Printable(host, kHostBytes) + ", pid " + std::to_string(pid);
 }
 
-Roster::Roster(std::string job, uint64_t epoch, std::vector<Peer> peers, bool elastic,
-               Streams& streams)
-    : job_(std::move(job)),
-      epoch_(epoch),
-      peers_(std::move(peers)),
-      streams_(streams),
-      turnover_{elastic} {}
+Roster::Roster(const v1::JobRecord& record, Streams& streams)
+    : turnover{.elastic = record.max_workers() != 0},
+      job_(record.job()),
+      epoch_(record.epoch()),
+      streams_(streams) {
+  for (const Member& member : record.members()) {
+    Peer& peer = peers_.emplace_back();
+    peer.process = {record.places(static_cast<int>(member.place())).host(), member.pid()};
+    if (member.state() == Member::STATE_PRESENT) continue;
+    peer.state = member.state() == Member::STATE_LOST ? Peer::State::kLost : Peer::State::kLeft;
+  }
+}
+
+std::vector<int> Roster::Ranks(Peer::State state) const {
+  std::vector<int> ranks;
+  for (int rank = 0; rank < size(); ++rank) {
+    if (peers_[rank].state == state) ranks.push_back(rank);
+  }
+  return ranks;
+}
 
 void Roster::ReportWarning(const Error& warning) {
   streams_.Warn(warning.message);
@@ -56,6 +71,13 @@ std::string Roster::EarlierFailure(int rank) const {
   if (failure == nullptr) return "";
   return std::string(" Before that it met ") + ErrorKindName(failure->kind) + ": " +
          Printable(failure->message, limits::kReasonBytes);
+}
+
+Error Roster::EpochOver(const std::vector<int>& ranks, const std::string& what) const {
+  return {ErrorKind::kMembershipChanged,
+          "epoch " + std::to_string(epoch_) + " of job " + Quote(job_) + " is over: " +
+              (ranks.empty() ? what : Name(ranks) + " " + what + EarlierFailure(ranks[0])),
+          ranks};
 }
 
 }  // namespace gradcoord::server

@@ -55,7 +55,7 @@ struct Turnover {
 // A rank waits in at most one round, over all groups. One that is no longer present never is again.
 class Roster {
  public:
-  Roster(std::string job, uint64_t epoch, std::vector<Peer> peers, bool elastic, Streams& streams);
+  Roster(const v1::JobRecord& record, Streams& streams);  // No rank has a stream yet.
 
   const std::string& job() const { return job_; }
   uint64_t epoch() const { return epoch_; }
@@ -63,11 +63,7 @@ class Roster {
   Peer& operator[](int rank) { return peers_[rank]; }
   const Peer& operator[](int rank) const { return peers_[rank]; }
   Streams& streams() { return streams_; }
-  Turnover& turnover() { return turnover_; }
-  const Turnover& turnover() const { return turnover_; }
-
-  uint64_t rounds_ended() const { return rounds_ended_; }  // In all groups.
-  void CountRound() { ++rounds_ended_; }
+  std::vector<int> Ranks(Peer::State state) const;
 
   // These log, and tell those who watch.
   void ReportFailure(const Error& error) { streams_.Warn(job_, epoch_, error); }
@@ -86,13 +82,17 @@ class Roster {
   // A sentence on the failure that `rank` had met before it went away; empty if none.
   std::string EarlierFailure(int rank) const;
 
+  // The error that ends the epoch. `what` follows the names of `ranks`, if there are any.
+  Error EpochOver(const std::vector<int>& ranks, const std::string& what) const;
+
+  Turnover turnover;
+  uint64_t rounds_ended = 0;  // In all groups.
+
  private:
   std::string job_;
   uint64_t epoch_;
   std::vector<Peer> peers_;
   Streams& streams_;
-  Turnover turnover_;
-  uint64_t rounds_ended_ = 0;
 };
 
 }  // namespace gradcoord::server

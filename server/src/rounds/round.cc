@@ -17,7 +17,7 @@ std::unique_ptr<Operation> MakeOperation(const v1::Contribution& contribution,
   if (contribution.has_step()) return MakeStep(signature, group);
   if (contribution.has_complete_loss()) return MakeCompleteLoss(group);
   if (contribution.has_agree_scope()) return MakeAgreeScope(group);
-  return MakeBarrier();
+  return std::make_unique<Operation>();
 }
 
 }  // namespace

@@ -53,12 +53,9 @@ std::optional<Error> FindDeadlock(std::span<Group* const> blocked, const Roster&
   if (blocked.size() < 2) return std::nullopt;
   std::unordered_map<const Group*, bool> on_path;  // Every group seen so far.
   std::vector<Link> path;
-  const auto visit = [&](const Group* group) {
-    if (on_path.emplace(group, true).second)
-      path.push_back({group, group->members().MissingRanks()});
-  };
   for (const Group* start : blocked) {
-    visit(start);
+    if (on_path.emplace(start, true).second)
+      path.push_back({start, start->members().MissingRanks()});
     while (!path.empty()) {
       Link& link = path.back();
       if (link.missing.empty()) {
@@ -67,13 +64,10 @@ std::optional<Error> FindDeadlock(std::span<Group* const> blocked, const Roster&
         continue;
       }
       const Group* next = WaitsIn(link.missing.back(), *link.group, roster);
-      const auto seen = on_path.find(next);
-      if (next != nullptr && seen == on_path.end()) {
-        visit(next);
-      } else if (next != nullptr && seen->second) {
-        const auto first =
-            std::find_if(path.begin(), path.end(), [&](const Link& l) { return l.group == next; });
-        return TellCycle({first, path.end()}, roster);
+      if (next != nullptr && on_path.emplace(next, true).second) {
+        path.push_back({next, next->members().MissingRanks()});
+      } else if (next != nullptr && on_path[next]) {
+        return TellCycle({std::ranges::find(path, next, &Link::group), path.end()}, roster);
       } else {
         link.missing.pop_back();
       }
@@ -95,8 +89,7 @@ Error ExplainStall(const Group& group, const Roster& roster, Time now) {
     }
   }
   stuck = Ascending(stuck.empty() ? group.members().MissingRanks() : std::move(stuck));
-  const auto idle =
-      std::find_if(stuck.begin(), stuck.end(), [&](int rank) { return !roster[rank].waiting; });
+  const auto idle = std::ranges::find_if(stuck, [&](int rank) { return !roster[rank].waiting; });
   std::string message = group.NameOpenRound() + " has waited " + FormatDuration(group.age(now)) +
                         " for " + roster.Name(stuck) +
                         (queue.size() > 1 ? ", through ranks that wait in other groups" : "") +
@@ -115,15 +108,6 @@ Error ExplainLeftEarly(const Group& group, const Roster& roster) {
                         "ends sooner there, or for an error in its own log." +
                         roster.EarlierFailure(left[0]);
   return {ErrorKind::kOrder, std::move(message), std::move(left)};
-}
-
-Error ExplainEpochOver(const Group& group, const Roster& roster) {
-  std::vector<int> gone = group.members().GoneRanks();
-  std::string message = "epoch " + std::to_string(roster.epoch()) + " of job " +
-                        Quote(roster.job()) + " is over: " + roster.Name(gone) +
-                        " left it before " + group.NameOpenRound() + ". Call rejoin." +
-                        roster.EarlierFailure(gone[0]);
-  return {ErrorKind::kMembershipChanged, std::move(message), std::move(gone)};
 }
 
 }  // namespace gradcoord::server

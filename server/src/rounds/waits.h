@@ -16,9 +16,7 @@ std::optional<Error> FindDeadlock(std::span<Group* const> blocked, const Roster&
 // Names the ranks that hold up a blocked group, looking past those that are held up themselves.
 Error ExplainStall(const Group& group, const Roster& roster, Time now);
 
-// For an open round that lacks members which have gone: the error of its group, if they should have
-// stayed, and the error of its epoch, if they were free to go.
+// For an open round that lacks members which have gone, and should have stayed.
 Error ExplainLeftEarly(const Group& group, const Roster& roster);
-Error ExplainEpochOver(const Group& group, const Roster& roster);
 
 }  // namespace gradcoord::server

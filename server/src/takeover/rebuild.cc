@@ -61,14 +61,14 @@ RebuiltRounds Rebuild(const RecalledGroup& recalled, GroupContext& group) {
     const uint64_t id = result.declared().layout();
     if (id == 0) continue;
     declared[id] = {};
-    if (std::find(ids.begin(), ids.end(), id) == ids.end()) ids.push_back(id);
+    if (std::ranges::find(ids, id) == ids.end()) ids.push_back(id);
   }
   for (const uint64_t id : ids) {
     std::vector<v1::Result> results = Redeclare(recalled, id, group);
     if (!declared.contains(id)) continue;
     declared[id] = results.empty() ? Placeholders(recalled, id, group.ranks) : std::move(results);
   }
-  group.layouts.ContinueAfter(ids.empty() ? 0 : *std::max_element(ids.begin(), ids.end()));
+  group.layouts.ContinueAfter(ids.empty() ? 0 : std::ranges::max(ids));
 
   const uint64_t next = recalled.results.empty() ? 1 : recalled.results.rbegin()->first + 1;
   RebuiltRounds rounds{.first = next};

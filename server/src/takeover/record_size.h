@@ -17,21 +17,18 @@ class RecordSize {
   explicit RecordSize(const std::string& job) : bytes_(kHeadBytes + 2 * job.size()) {}
 
   void Add(const Place& place) {
-    ++workers_;
     if (places_[place]++ == 0) bytes_ += BytesOf(place);
   }
 
   void Remove(const Place& place) {
-    --workers_;
     if (--places_[place] > 0) return;
     places_.erase(place);
     bytes_ -= BytesOf(place);
   }
 
-  // With one more worker at `place`, and as many others there as would make `least` workers.
-  size_t With(const Place& place, size_t least) const {
-    return bytes_ + (places_.contains(place) ? 0 : BytesOf(place)) +
-           kMemberBytes * (workers_ < least ? least : workers_ + 1);
+  // Of so many `workers`, at `place` and the places so far.
+  size_t With(const Place& place, size_t workers) const {
+    return bytes_ + (places_.contains(place) ? 0 : BytesOf(place)) + kMemberBytes * workers;
   }
 
  private:
@@ -44,8 +41,7 @@ class RecordSize {
     return kPlaceBytes + place.first.size() + place.second.size();
   }
 
-  size_t bytes_;  // Of all but the members.
-  size_t workers_ = 0;
+  size_t bytes_;                 // Of all but the members.
   std::map<Place, int> places_;  // How many workers each has.
 };
 

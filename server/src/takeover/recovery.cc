@@ -69,12 +69,10 @@ void Recovery::Fail(Error error) {
 
 std::optional<Error> Recovery::Check(int rank, const v1::Memory& memory) const {
   const auto counts = [](uint64_t number) { return number > 0 && number < kMaxCount; };
-  constexpr char kBadError[] = "an error is malformed";
-  if (memory.has_failure() && !IsWellFormed(memory.failure(), world_size_))
-    return ArgumentError(kBadError);
+  const Error bad_error = ArgumentError("an error is malformed");
+  if (memory.has_failure() && !IsWellFormed(memory.failure(), world_size_)) return bad_error;
   for (const v1::Memory::Group& group : memory.groups()) {
-    if (group.has_failure() && !IsWellFormed(group.failure(), world_size_))
-      return ArgumentError(kBadError);
+    if (group.has_failure() && !IsWellFormed(group.failure(), world_size_)) return bad_error;
     const std::vector<int> alone = {rank};
     const std::span<const int> ranks(group.ranks().data(), group.ranks().size());
     if (!group.name().empty()) {
@@ -85,8 +83,7 @@ std::optional<Error> Recovery::Check(int rank, const v1::Memory& memory) const {
       if (ranks.empty() && !group.has_failure()) return ArgumentError("a group has no ranks");
     }
     for (const v1::Result& result : group.results()) {
-      if (result.has_error() && !IsWellFormed(result.error(), world_size_))
-        return ArgumentError(kBadError);
+      if (result.has_error() && !IsWellFormed(result.error(), world_size_)) return bad_error;
       if (!counts(result.round().sequence()) || !counts(result.declared().layout() + 1)) {
         return ArgumentError("a round's number is out of range");
       }

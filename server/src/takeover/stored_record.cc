@@ -11,41 +11,35 @@ constexpr Time kWriteRetry = std::chrono::milliseconds(500);
 
 }  // namespace
 
-StoredRecord::StoredRecord(const std::string& job, const StoreState& store, Streams& streams)
-    : store_(store), streams_(streams) {
+StoredRecord::StoredRecord(const std::string& job, CoordinatorContext& context)
+    : context_(context) {
   record_.set_job(job);
 }
 
-void StoredRecord::Load(v1::JobRecord record) { record_ = std::move(record); }
-
-void StoredRecord::Replace(v1::JobRecord record) {
-  record_ = std::move(record);
-  CountChange();
-}
-
-void StoredRecord::SetState(int rank, v1::JobRecord::Member::State state) {
-  record_.mutable_members(rank)->set_state(state);
-  CountChange();
+v1::JobRecord& StoredRecord::Change() {
+  ++version_;
+  return record_;
 }
 
 void StoredRecord::Remove() {
+  ++version_;
   removed_ = true;
-  CountChange();
 }
 
 void StoredRecord::WriteIfDue(Time now) {
-  if (stored() || writing_version_ || !store_.has_lease || now < next_write_) return;
+  if (stored() || writing_version_ || !context_.has_lease || now < next_write_) return;
   writing_version_ = version_;
-  streams_.output().writes.push_back({job(), removed_ ? std::nullopt : std::optional(record_)});
+  context_.streams.output().writes.push_back(
+      {job(), removed_ ? std::nullopt : std::optional(record_)});
 }
 
-bool StoredRecord::OnStored(const std::optional<std::string>& failure, Time now) {
+bool StoredRecord::OnStored(const std::optional<Error>& failure, Time now) {
   const std::optional<uint64_t> version = std::exchange(writing_version_, std::nullopt);
   if (!version) return false;
   if (failure && failure != failure_) {
-    streams_.Warn(job(), record_.epoch(),
-                  {ErrorKind::kUnavailable, "job " + Quote(job()) + " cannot be stored, so no " +
-                                                "epoch forms until it can: " + *failure});
+    const std::string held_up = " cannot be stored, so no epoch forms until it can: ";
+    context_.streams.Warn(job(), record_.epoch(),
+                          {failure->kind, "job " + Quote(job()) + held_up + failure->message});
   }
   failure_ = failure;
   if (failure) {
@@ -54,11 +48,6 @@ bool StoredRecord::OnStored(const std::optional<std::string>& failure, Time now)
     stored_version_ = *version;
   }
   return true;
-}
-
-void StoredRecord::CountChange() {
-  ++version_;
-  if (!store_.leadership) stored_version_ = version_;
 }
 
 }  // namespace gradcoord::server

@@ -4,9 +4,8 @@
 #include <optional>
 #include <string>
 
+#include "context.h"
 #include "gradcoord/v1/record.pb.h"
-#include "streams.h"
-#include "takeover/store_state.h"
 
 namespace gradcoord::server {
 
@@ -16,39 +15,37 @@ namespace gradcoord::server {
 // version, so versions are stored in order. With no store, each counts as stored at once.
 class StoredRecord {
  public:
-  StoredRecord(const std::string& job, const StoreState& store, Streams& streams);
+  StoredRecord(const std::string& job, CoordinatorContext& context);
 
   // Of the last epoch to form. Before the first it has only the job's name.
   const v1::JobRecord& get() const { return record_; }
   const std::string& job() const { return record_.job(); }
 
-  void Load(v1::JobRecord record);  // It is what the store has, so it is no change.
-  void Replace(v1::JobRecord record);
-  void SetState(int rank, v1::JobRecord::Member::State state);
+  // It is what the store has, so it is no change.
+  void Load(const v1::JobRecord& record) { record_ = record; }
+  // Starts a new version, for the caller to edit at once.
+  v1::JobRecord& Change();
   void Remove();  // From the store, for good.
 
   uint64_t version() const { return version_; }
-  bool Stored(uint64_t version) const { return stored_version_ >= version; }
+  bool Stored(uint64_t version) const { return !context_.leadership || stored_version_ >= version; }
   bool stored() const { return Stored(version_); }
 
-  const std::optional<std::string>& failure() const { return failure_; }  // Of the last write.
-  bool writable() const { return store_.has_lease && !failure_; }
+  const std::optional<Error>& failure() const { return failure_; }  // Of the last write.
+  bool writable() const { return context_.has_lease && !failure_; }
 
   void WriteIfDue(Time now);
   // Returns whether a write was outstanding.
-  bool OnStored(const std::optional<std::string>& failure, Time now);
+  bool OnStored(const std::optional<Error>& failure, Time now);
 
  private:
-  void CountChange();
-
-  const StoreState& store_;
-  Streams& streams_;
+  CoordinatorContext& context_;
   v1::JobRecord record_;
   bool removed_ = false;
   uint64_t version_ = 0;
   uint64_t stored_version_ = 0;
   std::optional<uint64_t> writing_version_;
-  std::optional<std::string> failure_;
+  std::optional<Error> failure_;
   Time next_write_{};
 };
 

@@ -1,15 +1,26 @@
 #pragma once
 
+#include <unistd.h>
+
+#include <atomic>
+#include <condition_variable>
+#include <functional>
 #include <memory>
+#include <mutex>
+#include <new>
 #include <optional>
 #include <string>
+#include <thread>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "gradcoord/client/options.h"
 #include "gradcoord/client/session.h"
 #include "gradcoord/core/network.h"
 
 namespace gradcoord::client {
+
+class Transport;
 
 // A Session on a gRPC stream, with blocking calls. A Job shares it with its groups and layouts.
 // Thread-safe: calls take turns. Each fails with a status that carries an Error.
@@ -21,14 +32,16 @@ class Connection {
   // Checks the options, and returns when the first epoch has formed.
   static absl::StatusOr<std::unique_ptr<Connection>> Open(JobOptions options);
 
-  // Closes. In a forked child it touches nothing, and every call is refused.
+  // Deleting it closes it. In a forked child that touches nothing, not even its members'
+  // destructors, because the threads and sockets are the parent's. There every call is refused.
+  void operator delete(Connection* connection, std::destroying_delete_t /*tag*/);
   ~Connection();
 
-  const JobOptions& options() const;
-  v1::Joined joined() const;
-  bool ending() const;
-  bool leave_requested() const;
-  int newcomers() const;
+  const JobOptions& options() const { return options_; }
+  v1::Joined joined() const { return Read(&Session::joined); }
+  bool ending() const { return Read(&Session::ending); }
+  int newcomers() const { return Read(&Session::newcomers); }
+  bool leave_requested() const { return session_.leave_requested(); }
 
   // See Job.
   absl::StatusOr<Endpoint> FindEndpoint(const std::string& preferred) const;
@@ -37,16 +50,48 @@ class Connection {
   absl::StatusOr<v1::Result> Round(v1::Contribution contribution, ShardSumSource shard_sums = {});
   absl::Status SetKey(std::string key, std::string value);
   absl::StatusOr<std::string> GetKey(std::string key, std::chrono::milliseconds timeout);
-  absl::Status Rejoin();
-  absl::Status Rejoin(std::optional<uint64_t> progress);
-  void RequestLeave();  // Safe in a signal handler.
+  absl::Status Rejoin(std::optional<uint64_t> progress = std::nullopt);
+  void RequestLeave() { session_.RequestLeave(); }  // Safe in a signal handler.
   void Close();
 
  private:
-  class Impl;
-  explicit Connection(std::unique_ptr<Impl> impl);
+  using Lock = std::unique_lock<std::mutex>;
 
-  std::unique_ptr<Impl> impl_;
+  Connection(JobOptions options, std::string addresses);
+
+  // Returns a copy of what `read` gives of the session.
+  template <typename Reader>
+  std::decay_t<std::invoke_result_t<Reader, const Session&>> Read(const Reader& read) const {
+    // A callback holds the lock already, and in a child its holder may be gone.
+    const Lock lock = CheckThread().ok() ? Lock(mutex_) : Lock();
+    return std::invoke(read, session_);
+  }
+
+  Answer Call(absl::FunctionRef<void(Time now)> start);
+  absl::Status CheckThread() const;
+  absl::Status TakeTurn(Lock& lock);
+  bool Interrupted(Lock& lock) const noexcept;
+  void PumpUntil(Lock& lock, absl::FunctionRef<bool()> done);
+  bool Pump(Lock& lock, Time timeout);
+  void Flush();
+  void KeepAlive();
+
+  const JobOptions options_;
+  const pid_t pid_ = getpid();
+  std::atomic<std::thread::id> callback_thread_;
+  mutable std::atomic<bool> was_reachable_ = false;
+
+  mutable std::mutex mutex_;  // Guards all below.
+  std::thread::id caller_;    // Whose turn it is.
+  std::condition_variable turn_ended_;
+  std::condition_variable pumped_;
+  std::condition_variable idle_;
+  RunningClock clock_;
+  Session session_;
+  std::unique_ptr<Transport> transport_;
+  bool pumping_ = false;  // A thread is in Transport::Wait.
+  int callers_ = 0;
+  std::thread background_;
 };
 
 }  // namespace gradcoord::client

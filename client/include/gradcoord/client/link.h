@@ -32,7 +32,7 @@ class Link {
   Link(std::string_view addresses, uint64_t incarnation, std::vector<Action>& actions)
       : route_(addresses), incarnation_(incarnation), actions_(actions) {}
 
-  const Route::Target& target() const { return route_.target(); }  // Of the last kOpen.
+  Route::Target target() const { return route_.target(); }  // Of the last kOpen.
   bool open() const { return open_; }
   const std::optional<Time>& lost_since() const { return lost_since_; }  // While none works.
   // Why the last stream ended; empty once one is answered.

@@ -1,12 +1,8 @@
 #pragma once
 
-#include <deque>
-#include <list>
 #include <map>
-#include <memory>
 #include <optional>
 #include <string>
-#include <vector>
 
 #include "gradcoord/v1/stream.pb.h"
 
@@ -18,34 +14,22 @@ namespace gradcoord::client {
 // It has every result that a peer may still lack: each group's last success, and the errors since.
 class Memory {
  public:
-  using Call = std::shared_ptr<const v1::WorkerMessage>;
-
   // Each takes the call that was answered.
-  void AddResult(const Call& call, const v1::Result& result);
-  void AddKey(const Call& call);
+  void AddResult(const v1::Contribution& contribution, const v1::Result& result);
+  void AddKey(const v1::KeyRequest& request) { keys_.emplace(request.key(), request.value()); }
 
-  void AddAlarm(const v1::Alarm& alarm);
+  // Of a group or of the epoch. Returns whether it is news: neither had failed before.
+  bool AddFailure(const v1::Alarm& alarm);
 
+  bool failed() const { return failure_.has_value(); }
   bool ending() const { return ending_; }
 
   // `pending` may be null.
-  v1::Memory Recall(const Call& pending) const;
+  v1::Memory Recall(const v1::WorkerMessage* pending) const;
 
  private:
-  struct Layout {
-    uint64_t id;
-    Call declare;
-  };
-
-  struct Group {
-    Call opening;  // Null for the group of all ranks.
-    std::deque<v1::Result> results;
-    std::list<Layout> layouts;  // Least recently used first.
-    std::optional<v1::Error> failure;
-  };
-
-  std::map<std::string, Group> groups_;
-  std::map<std::string, Call> keys_;
+  std::map<std::string, v1::Memory::Group> groups_;
+  std::map<std::string, std::string> keys_;
   std::optional<v1::Error> failure_;
   bool ending_ = false;
 };

@@ -4,9 +4,8 @@
 #include <functional>
 #include <memory>
 #include <optional>
-#include <string>
 
-#include "gradcoord/core/error.h"
+#include "absl/status/statusor.h"
 #include "gradcoord/v1/stream.pb.h"
 
 namespace gradcoord::client {
@@ -14,12 +13,9 @@ namespace gradcoord::client {
 // Fills in a step's shard sums, if the coordinator asks for them before the step's call ends.
 using ShardSumSource = std::function<void(v1::ShardSums&)>;
 
-// How a call ended.
-struct Answer {
-  std::optional<Error> error;
-  v1::Result result;  // Of a round.
-  std::string value;  // Of a key.
-};
+// How a call ended: with the coordinator's reply, which for a join is empty, or with a status that
+// carries an Error.
+using Answer = absl::StatusOr<v1::CoordinatorMessage>;
 
 // The one call that a worker waits in, which replies belong to it, and then its answer. Its Session
 // owns it. Not thread-safe.
@@ -35,8 +31,7 @@ class PendingCall {
   void StartKeyRequest(v1::KeyRequest request);  // It gives the id.
 
   bool IsFor(const v1::RoundId& round) const;
-  bool IsFor(const v1::KeyReply& reply) const;
-  bool IsFor(const v1::KeyValue& entry) const;
+  bool IsFor(const v1::CoordinatorMessage& reply) const;  // A Result, a KeyReply or a KeyValue.
 
   // The reply to an inquiry about its round.
   std::shared_ptr<const v1::WorkerMessage> ShardSums() const;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -17,8 +18,8 @@
 namespace gradcoord::client {
 
 // A worker's side of the protocol: whether it is in an epoch, and what that means for each call and
-// each reply. It does no I/O, reads no clock, and fails with an Error. Its Connection owns it, and
-// holds a lock around every call.
+// each reply. It does no I/O and reads no clock. Its Connection owns it, and holds a lock around
+// every call, unless one says otherwise.
 //
 //   kOut, kMember     -> kJoining  Join
 //   kJoining          -> kMember   a Joined of a later epoch
@@ -42,8 +43,6 @@ class Session {
   // are those of JobOptions.
   Session(v1::Join identity, std::string address, Time timeout, std::optional<int> host_rank = {},
           bool patient = false);
-  Session(const Session&) = delete;
-  Session& operator=(const Session&) = delete;
 
   // Calls. Start one only after TakeAnswer has returned the last one's answer.
 
@@ -51,15 +50,16 @@ class Session {
   void Join(Time now, std::optional<uint64_t> progress = {});
   // The round has its group, and its epoch if it must be in a certain one. The rest is filled in.
   void Contribute(v1::Contribution contribution, ShardSumSource shard_sums, Time now);
-  void SetKey(std::string key, std::string value, Time now);
-  void GetKey(std::string key, Time timeout, Time now);
+  // Sets the key, or with no value waits for it, for `timeout` at most.
+  void RequestKey(std::string key, std::optional<std::string> value, Time timeout, Time now);
   std::optional<Answer> TakeAnswer() { return call_.TakeAnswer(); }
 
   // Gives up the call in progress. Its outcome is unknown, so the rank drops out until it joins.
   void Interrupt();
 
-  // At any time. See Job::RequestLeave.
+  // At any time, with no lock, and even in a signal handler. See Job::RequestLeave.
   void RequestLeave() { leave_requested_ = true; }
+  bool leave_requested() const { return leave_requested_; }
 
   // At any time. It fails a call in progress, and is done when closed().
   void Leave(Time now);
@@ -71,8 +71,8 @@ class Session {
   // What the events so far have asked for. The caller acts on it and clears it.
   Output& output() { return output_; }
 
-  const v1::Joined& joined() const { return joined_; }            // Epoch 0 before the first.
-  const Route::Target& target() const { return link_.target(); }  // Of the last kOpen.
+  const v1::Joined& joined() const { return joined_; }     // Epoch 0 before the first.
+  Route::Target target() const { return link_.target(); }  // Of the last kOpen.
   bool ending() const { return memory_.ending(); }
   int newcomers() const { return newcomers_; }
   bool reconnecting() const { return phase_ == Phase::kMember && link_.lost_since().has_value(); }
@@ -81,21 +81,20 @@ class Session {
  private:
   enum class Phase { kOut, kJoining, kMember, kLeaving, kClosed };
 
-  void StartKeyCall(v1::KeyRequest request, Time now);
   void Finish(Answer answer);
+  void Fail(const Error& error);
   void OpenStream(Time now);
   void SendJoin(Time now);
   void SendLeave(Time now);
   void RepeatCall(Time now);
-  void DropOut(const Error& error);
+  void DropOut(const Error& error, bool caller_knows = false);
   void ReportWait(Time now);
   Error Timeout() const;
 
   void OnJoined(const v1::Joined& joined, Time now);
   void OnPulse(const v1::Pulse& pulse, Time now);
   void OnRecall(Time now);
-  void OnResult(v1::Result result);
-  void OnKeyReply(const v1::KeyReply& reply);
+  void OnReply(v1::CoordinatorMessage reply);
   void OnAlarm(const v1::Alarm& alarm);
   void OnWarning(const v1::Warning& warning);
   void OnGoodbye(const v1::Goodbye& goodbye, Time now);
@@ -107,16 +106,17 @@ class Session {
   bool patient_;
   Output output_;
 
-  Link link_;
+  Link link_{address_, identity_.incarnation(), output_.actions};
   PendingCall call_;
   RoundOrder order_;
   Memory memory_;
 
   Phase phase_ = Phase::kOut;
-  Error standing_error_;  // What calls get while the phase is not kMember.
+  // What calls get while the phase is not kMember.
+  Error standing_error_{ErrorKind::kUnavailable, "this rank has not joined"};
   v1::Joined joined_;
   int newcomers_ = 0;
-  bool leave_requested_ = false;
+  std::atomic<bool> leave_requested_ = false;
   bool recalled_ = false;         // The stream's coordinator drops calls until it sends Joined.
   std::optional<Time> deadline_;  // Of a join, a leave or a wait for a key.
   Time key_deadline_{};

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -16,6 +18,10 @@
 #include "gradcoord/v1/stream.pb.h"
 
 namespace gradcoord::server {
+
+class Job;
+struct CoordinatorContext;
+struct JobSize;
 
 // Names one stream. The caller never reuses one.
 using StreamId = uint64_t;
@@ -54,24 +60,26 @@ struct Output {
 // All of the coordinator's logic. It does no I/O and reads no clock: events and the time go in, and
 // Output comes out, the same for the same events. It accepts any message. A Server owns one for
 // each term, and holds its lock around every call. Not thread-safe.
+//
+// This class routes each stream to its Job, and keeps the jobs and ranks within the limits.
 class Coordinator {
  public:
   // How often OnTick should be called. Timers and deadlocks are noticed no sooner.
   static constexpr Time kTick = std::chrono::milliseconds(50);
 
-  // With no store: it asks for no writes, and its jobs end with it.
-  explicit Coordinator(const Config& config);
-  // For one term of a store. It starts with the lease, and refuses a worker with which a job's name
-  // and record could pass `max_record_bytes`.
-  Coordinator(const Config& config, const v1::Leadership& leadership,
-              std::optional<size_t> max_record_bytes = std::nullopt);
+  // With `leadership` it serves one term of a store. It starts with the lease, and refuses a worker
+  // with which a job's name and record could pass `max_record_bytes`. With none it asks for no
+  // writes, and its jobs end with it.
+  explicit Coordinator(const Config& config,
+                       const std::optional<v1::Leadership>& leadership = std::nullopt,
+                       std::optional<size_t> max_record_bytes = std::nullopt);
   ~Coordinator();
 
   // Takes over a stored job, before any stream opens. Says what is wrong with a bad record.
-  std::optional<std::string> Restore(const v1::JobRecord& record, Time now);
+  std::optional<Error> Restore(const v1::JobRecord& record, Time now);
 
   // Answers a Write. After a failure the coordinator says why it waits, and writes again later.
-  void OnStored(const std::string& job, const std::optional<std::string>& failure, Time now);
+  void OnStored(const std::string& job, const std::optional<Error>& failure, Time now);
 
   // Without its lease it still completes rounds, but evicts nobody, and forms and stores nothing.
   // Workers that wait for it are told `why`.
@@ -82,7 +90,6 @@ class Coordinator {
 
   void OnOpen(StreamId stream, Time now);
   void OnMessage(StreamId stream, const v1::WorkerMessage& message, Time now);
-  void OnUnparsable(StreamId stream, Time now);
   void OnClose(StreamId stream, Time now);
   void OnTick(Time now);
 
@@ -100,8 +107,23 @@ class Coordinator {
   size_t bytes_held() const;
 
  private:
-  class Impl;
-  std::unique_ptr<Impl> impl_;
+  struct Finished {
+    std::string name;
+    uint64_t run;
+    std::vector<uint64_t> spares;
+  };
+
+  std::optional<Error> Join(StreamId stream, const v1::Join& join, Time now);
+  bool MissedTheEnd(const v1::Join& join) const;
+  int TermsAhead(const v1::Join& join) const;
+  Job& Add(const std::string& name, const JobSize& size);
+  bool RemoveIfEnded(Job& job);
+
+  const std::unique_ptr<CoordinatorContext> context_;
+  std::map<std::string, std::unique_ptr<Job>> jobs_;
+  size_t ranks_ = 0;  // The jobs' largest sizes, in all.
+  // So that a worker which was cut off meanwhile does not start its job again.
+  std::deque<Finished> finished_;
 };
 
 }  // namespace gradcoord::server

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <string>
+
+#include "budget.h"
+#include "streams.h"
+
+namespace gradcoord::server {
+
+// What a coordinator's jobs share. The Coordinator owns it, and alone changes what it says of the
+// store. Not thread-safe.
+struct CoordinatorContext {
+  const Config config;
+  const std::optional<v1::Leadership> leadership;  // Absent if there is no store.
+  const std::optional<size_t> max_record_bytes;
+  bool has_lease = true;
+  std::string lease_trouble;  // Why it has none, if that is known.
+  Budget budget{config.max_bytes, "--max-bytes"};
+  Streams streams;
+};
+
+}  // namespace gradcoord::server
