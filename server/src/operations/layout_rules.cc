@@ -113,22 +113,14 @@ class Rules {
       usual =
           std::ranges::max_element(indices_held, {}, [](auto& held) { return held.second; })->first;
     }
+    std::vector<size_t> times_held(shard_world);
+    for (const Holder& h : world) ++times_held[h.shard_rank];
     std::vector<int> doubled;
-    std::vector<Holder> doubled_holders;
     std::vector<int> scarce;
-    int next = 0;
-    const auto missing_until = [&](int end) {
-      for (; next < end; ++next) scarce.push_back(next);
-      ++next;
-    };
-    ForEachRun(world, &Holder::shard_rank, [&](Holders same) {
-      missing_until(same[0].shard_rank);
-      if (same.size() < usual) scarce.push_back(same[0].shard_rank);
-      if (same.size() <= usual) return;
-      doubled.push_back(same[0].shard_rank);
-      doubled_holders.insert(doubled_holders.end(), same.begin(), same.end());
-    });
-    missing_until(shard_world);
+    for (int index = 0; index < shard_world; ++index) {
+      if (times_held[index] > usual) doubled.push_back(index);
+      if (times_held[index] < usual) scarce.push_back(index);
+    }
 
     const std::string opening = "has shard_world=" + to_string(shard_world) + ", but ";
     const std::string lack =
@@ -140,6 +132,8 @@ class Rules {
       return Shortfall(opening + lack + "; the partition is declared by ",
                        usual * shard_world - world.size(), rule);
     }
+    std::vector<Holder> doubled_holders(world.begin(), world.end());
+    std::erase_if(doubled_holders, [&](auto& h) { return times_held[h.shard_rank] <= usual; });
     return Blame(opening + Shards(doubled) + (doubled.size() == 1 ? " is" : " are") +
                      " declared more than " + Times(usual) + ", by ",
                  doubled_holders, (scarce.empty() ? "" : ", and " + lack) + rule);
