@@ -59,14 +59,13 @@ struct Finding {
   bool majority = false;
 };
 
-class Comparison {
- public:
-  Comparison(std::span<const std::vector<WideFloat>> squares, WideFloat global_squares,
-             double tolerance, std::span<const int> group_ranks)
-      : squares_(squares),
-        global_squares_(global_squares),
-        tolerance_(tolerance),
-        group_ranks_(group_ranks) {}
+// The arguments of CompareCopies, and its steps.
+struct Comparison {
+  std::span<const std::vector<WideFloat>> squares;
+  WideFloat global_squares;
+  double tolerance;
+  std::span<const int> group_ranks;
+  std::vector<Copy> shards;  // Kept from one check to the next, to spare allocations.
 
   // The first difference in the partition, or nothing.
   std::optional<Finding> Check(const ComparedPartition& partition) {
@@ -75,14 +74,14 @@ class Comparison {
     ForEachRun(partition.holders, &Holder::shard_world, [&](Holders world) {
       double total = 0;
       ForEachRun(world, &Holder::shard_rank, [&](Holders same) {
-        copies_.clear();
+        shards.clear();
         for (const Holder& holder : same) {
-          const double share = (squares_[holder.member][holder.slot] / global_squares_).ToDouble();
+          const double share = (squares[holder.member][holder.slot] / global_squares).ToDouble();
           total += share / static_cast<double>(same.size());
           // An honest share is at most the replica count; the cap keeps the rest finite.
-          copies_.push_back({std::sqrt(std::min(share, 1e300)), 1, {&holder, 1}});
+          shards.push_back({std::sqrt(std::min(share, 1e300)), 1, {&holder, 1}});
         }
-        if (finding || !(finding = FindOdd(copies_)) || same[0].shard_world == 1) return;
+        if (finding || !(finding = FindOdd(shards)) || same[0].shard_world == 1) return;
         finding->subject = "shard " + std::to_string(same[0].shard_rank) + " of ";
       });
       worlds.push_back(
@@ -98,12 +97,12 @@ class Comparison {
     const auto norm = [&](const Copy& copy) {
       char text[32];
       std::snprintf(text, sizeof text, "%.*g", digits,
-                    (WideFloat(copy.norm) * global_squares_.Sqrt()).ToDouble());
+                    (WideFloat(copy.norm) * global_squares.Sqrt()).ToDouble());
       return std::string(text);
     };
     while (digits < 17 && norm(finding.odd) == norm(finding.usual)) ++digits;
     const auto side = [&](const Copy& copy) {
-      return norm(copy) + " on " + roster.Name(RanksOf(copy.holders, group_ranks_));
+      return norm(copy) + " on " + roster.Name(RanksOf(copy.holders, group_ranks));
     };
     std::string text = "copies of " + finding.subject + " differ: the norm is " +
                        side(finding.odd) + ", but " + side(finding.usual) +
@@ -121,9 +120,8 @@ class Comparison {
            "different slices, give them different names.";
   }
 
- private:
   bool Differ(double a, double b) const {
-    return std::abs(a - b) > std::max(tolerance_ * std::max(a, b), kNegligible);
+    return std::abs(a - b) > std::max(tolerance * std::max(a, b), kNegligible);
   }
 
   std::optional<Finding> FindOdd(std::vector<Copy>& copies) const {
@@ -153,15 +151,9 @@ class Comparison {
     } else {
       for (const Copy& c : copies) odd.insert(odd.end(), c.holders.begin(), c.holders.end());
     }
-    finding.ranks = RanksOf(odd, group_ranks_);
+    finding.ranks = RanksOf(odd, group_ranks);
     return finding;
   }
-
-  std::span<const std::vector<WideFloat>> squares_;
-  WideFloat global_squares_;
-  double tolerance_;
-  std::span<const int> group_ranks_;
-  std::vector<Copy> copies_;
 };
 
 }  // namespace
@@ -196,7 +188,7 @@ std::optional<Error> CompareCopies(const Layout& layout,
                                    WideFloat global_squares, double tolerance,
                                    std::span<const int> group_ranks, const Roster& roster) {
   if (global_squares.is_zero()) return std::nullopt;
-  Comparison comparison(squares, global_squares, tolerance, group_ranks);
+  Comparison comparison{squares, global_squares, tolerance, group_ranks};
   std::optional<Finding> worst;
   std::vector<int> ranks;
   size_t partitions = 0;
