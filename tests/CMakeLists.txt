@@ -5,6 +5,9 @@ set(GRADCOORD_TEST_PYTHON /usr/bin/python3 CACHE FILEPATH "A Python that has pyt
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/tests/bin")
 # Test code is mostly assertions, which take far longer to optimise than to run.
 add_compile_options(-O0)
+if(GRADCOORD_UNITY_TESTS)
+  set(CMAKE_UNITY_BUILD ON)
+endif()
 
 add_library(gradcoord_test_support INTERFACE)
 target_include_directories(gradcoord_test_support INTERFACE "${CMAKE_CURRENT_SOURCE_DIR}")

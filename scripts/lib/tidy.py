@@ -35,13 +35,25 @@ class Unit:
     inputs: list[Path] = field(default_factory=list)
 
 
+def sources_in(file: str) -> list[str]:
+    """Takes a file of a unity build apart, so that each source must stand on its own includes."""
+    if Path(file).parent.name != "Unity":
+        return [file]
+    return re.findall(r'^#include "(.*)"$', Path(file).read_text(), re.MULTILINE)
+
+
 def read_units(build: Path) -> dict[Path, Unit]:
     units: dict[Path, Unit] = {}
     for entry in json.loads((build / "compile_commands.json").read_text()):
         # Warnings are the compiler's job, and Clang does not know all of GCC's.
         words = [word for word in shlex.split(entry["command"]) if not re.match("-W(?!p,)", word)]
-        source = Path(entry["file"]).resolve()
-        units.setdefault(source, Unit(source, entry["directory"], [*words, "-w"]))
+        # Without the name of the object, a pass counts with or without a unity build.
+        output = words.index("-o")
+        del words[output : output + 2]
+        for name in sources_in(entry["file"]):
+            source = Path(name).resolve()
+            arguments = [name if word == entry["file"] else word for word in words]
+            units.setdefault(source, Unit(source, entry["directory"], [*arguments, "-w"]))
     return units
 
 
