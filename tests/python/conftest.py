@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import importlib.metadata
 import itertools
 import os
@@ -18,6 +19,22 @@ if release := os.environ.get("GRADCOORD_TEST_TORCH"):  # By scripts/torch-releas
 for name in list(os.environ):
     if re.fullmatch(r"GRADCOORD_(?!BUILD_DIR).*|(LOCAL_)?(RANK|WORLD_SIZE)|(OMPI|SLURM)_.*", name):
         del os.environ[name]
+
+
+def pytest_collectstart():
+    """Finding the tests imports torch, which is a third quicker without the garbage collector."""
+    gc.disable()
+
+
+def pytest_collection_finish():
+    """Later collections then walk only what the tests have made."""
+    gc.freeze()
+    gc.enable()
+
+
+def pytest_sessionfinish():
+    """Or nanobind would report all that is frozen as leaked."""
+    gc.unfreeze()
 
 
 @pytest.fixture

@@ -12,12 +12,20 @@ import traceback
 
 # Importing these takes seconds, so each rank is forked from a server that has done it once.
 PRELOAD = [
+    "fork_server",
     "torch",
     "torch._dynamo",
     "torch.distributed.fsdp",
     "torch.distributed.pipelining",
     "torch.distributed.tensor.parallel",
+    "gradcoord.torch",
+    "pytest",
 ]
+
+# The server does not inherit sys.path.
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [os.environ.get("PYTHONPATH"), os.path.dirname(__file__)])
+)
 
 context = multiprocessing.get_context("forkserver")
 context.set_forkserver_preload(PRELOAD)
