@@ -72,6 +72,13 @@ install_missing() {
     fail "could not install ${missing[*]}"
 }
 
+# Versions of Clang's two tools disagree, so they are fixed. clang-tidy 22 skips library headers,
+# which halves its time, but not every distribution has it.
+install_linters() {
+  install_missing git clang-format-14 shellcheck
+  (install_missing clang-tidy-22 libclang-rt-22-dev) || install_missing clang-tidy-14
+}
+
 # conda_environment FOLDER PACKAGE... installs those from conda-forge, unless FOLDER has just those.
 conda_environment() {
   local folder=$1
