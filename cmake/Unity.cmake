@@ -22,9 +22,13 @@ function(gradcoord_keep_sources_apart folder)
     trainer/src/report/step_log.cc)
   list(TRANSFORM sources PREPEND "${PROJECT_SOURCE_DIR}/")
   # protoc gives the tables of every file the same names.
-  get_target_property(generated gradcoord_proto SOURCES)
-  list(FILTER generated INCLUDE REGEX "[.]pb[.]cc$")
-  set_source_files_properties(${sources} ${generated}
+  get_directory_property(targets DIRECTORY "${folder}" BUILDSYSTEM_TARGETS)
+  foreach(target IN LISTS targets)
+    get_target_property(generated ${target} SOURCES)
+    list(FILTER generated INCLUDE REGEX "[.]pb[.]cc$")
+    list(APPEND sources ${generated})
+  endforeach()
+  set_source_files_properties(${sources}
     DIRECTORY "${folder}" PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
   get_directory_property(subfolders DIRECTORY "${folder}" SUBDIRECTORIES)
