@@ -23,6 +23,21 @@ TEST(Page, OfTheOnlyJobShowsItsStepPlotsAndMembers) {
   EXPECT_EQ(CountOf(page, "<figure"), 2);
 }
 
+TEST(Page, OfAJobThatEndsMeanwhileLacksOnlyItsPlots) {
+  Scene scene;
+  scene.Start("other", 1);
+  scene.Start("run", 2);
+  scene.Step("run", 12345, 2.71828, 0.5);
+  const View view(scene.monitor, scene.status, {});
+  EXPECT_EQ(CountOf(RenderPage(view, {}).body, "class='spark'"), 1);
+  scene.Send({Kind::kJobEnded, "run"});
+
+  EXPECT_EQ(CountOf(RenderPage(view, {}).body, "class='spark'"), 0);
+  const std::string page = RenderPage(view, {{"job", "run"}}).body;
+  EXPECT_HAS(page, "<dd>12,345</dd>");
+  EXPECT_EQ(CountOf(page, "<figure"), 0);
+}
+
 TEST(Page, SaysWhatIsWrongWithAJob) {
   Scene scene;
   v1::JobStatus& job = scene.Start("run", 4);

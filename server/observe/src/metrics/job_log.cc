@@ -38,7 +38,7 @@ std::string NonfiniteMessage(const v1::StepResult& step, std::optional<int64_t> 
   return message + ". No gradient was written.";
 }
 
-void RecordStep(const server::Event& event, WallTime now, JobLog& log) {
+void RecordStep(const server::Event& event, WallTime now, JobLog& log, History& history) {
   const v1::StepResult& step = *event.step;
   if (!step.vetoed_by().empty()) return;  // It measured nothing, and nothing is wrong.
   const std::optional<double> loss = event.has_loss ? std::optional(step.loss()) : std::nullopt;
@@ -52,7 +52,7 @@ void RecordStep(const server::Event& event, WallTime now, JobLog& log) {
     const int64_t last = log.step ? log.step->number : 0;
     if (!number) number = last + (last < std::numeric_limits<int64_t>::max() ? 1 : 0);
     log.step = LastStep{*number, step.norm(), step.coefficient(), loss, step.weight(), finite};
-    log.history.Add(*number, event.epoch, loss, step.norm());
+    history.Add(*number, event.epoch, loss, step.norm());
   }
 
   if (finite) return;
@@ -96,7 +96,7 @@ void Remember(Incident incident, size_t capacity, std::vector<Incident>& inciden
 JobLog::JobLog(WallTime now)
     : started(now), last_round(now), durations(RoundHistogram()), waits(RoundHistogram()) {}
 
-void JobLog::Record(const server::Event& event, WallTime now) {
+void JobLog::Record(const server::Event& event, WallTime now, History& history) {
   if (event.kind == Kind::kRoundEnded) {
     const std::string call = event.call;
     ++rounds[call];
@@ -104,7 +104,7 @@ void JobLog::Record(const server::Event& event, WallTime now) {
     durations->Observe(Seconds(event.duration));
     waits->Observe(Seconds(event.wait));
     // A script may measure any gradients at any time, so that is not a step of its training.
-    if (event.step != nullptr && call != "measure") RecordStep(event, now, *this);
+    if (event.step != nullptr && call != "measure") RecordStep(event, now, *this, history);
   } else if (event.kind == Kind::kEpochFormed) {
     ++epochs;
     last_round = now;

@@ -18,17 +18,17 @@ void Monitor::OnEvents(std::span<const server::Event> events) {
     if (refusal) ++log_.refusals[event.error->kind];
     const auto found = jobs_.find(event.job);
     if (event.kind == Kind::kJobStarted) {
-      jobs_.insert_or_assign(event.job, JobLog{now});
+      jobs_.insert_or_assign(event.job, Job{JobLog{now}});
     } else if (found == jobs_.end()) {
       if (refusal) Remember(IncidentOf(event, now), CoordinatorLog::kIncidents, log_.of_no_job);
     } else if (event.kind == Kind::kJobEnded) {
       // The error that ended a job is what its owner comes to read.
-      for (Incident& incident : found->second.incidents) {
+      for (Incident& incident : found->second.log.incidents) {
         Remember(std::move(incident), CoordinatorLog::kIncidents, log_.of_ended_jobs);
       }
       jobs_.erase(found);
     } else {
-      found->second.Record(event, now);
+      found->second.log.Record(event, now, found->second.history);
     }
   }
 }
@@ -58,7 +58,13 @@ CoordinatorLog Monitor::coordinator() const {
 std::optional<JobLog> Monitor::job(const std::string& name) const {
   const std::lock_guard lock(mutex_);
   const auto found = jobs_.find(name);
-  return found == jobs_.end() ? std::nullopt : std::optional(found->second);
+  return found == jobs_.end() ? std::nullopt : std::optional(found->second.log);
+}
+
+History Monitor::history(const std::string& job) const {
+  const std::lock_guard lock(mutex_);
+  const auto found = jobs_.find(job);
+  return found == jobs_.end() ? History() : found->second.history;
 }
 
 }  // namespace gradcoord::observe

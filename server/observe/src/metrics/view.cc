@@ -13,7 +13,7 @@ View::View(const Monitor& monitor, const v1::StatusReply& snapshot, const JobFil
   for (const v1::JobStatus& job : status.jobs()) {
     if (hidden(job.name())) continue;
     // One that has ended since the snapshot has no log.
-    if (auto job_log = monitor.job(job.name())) jobs.push_back({job, *std::move(job_log)});
+    if (auto job_log = monitor.job(job.name())) jobs.push_back({monitor, job, *std::move(job_log)});
   }
 }
 

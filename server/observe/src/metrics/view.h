@@ -14,6 +14,7 @@ namespace gradcoord::observe {
 using JobFilter = std::function<bool(std::string_view job)>;
 
 struct JobView {
+  const Monitor& monitor;  // For the history.
   const v1::JobStatus& status;
   JobLog log;
   std::set<int> awaited = AwaitedRanks(status);
@@ -21,7 +22,7 @@ struct JobView {
   Time wait = std::chrono::milliseconds(oldest != nullptr ? oldest->age_ms() : 0);
 };
 
-// All that one caller may see, at one moment. It points into the snapshot that it was made from.
+// All that one caller may see, at one moment. It points into what it was made from.
 // The Site makes one for each request, and only that request's thread uses it.
 struct View {
   View(const Monitor& monitor, const v1::StatusReply& snapshot, const JobFilter& filter);

@@ -52,7 +52,7 @@ Html Figures(const JobLog& log) {
 }
 
 Html Plots(const JobView& job) {
-  const History& history = job.log.history;
+  const History history = job.monitor.history(job.status.name());
   if (history.ranges().empty()) return {};
   // A job that only clips has no loss to show.
   const bool has_loss =

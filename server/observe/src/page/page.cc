@@ -83,7 +83,7 @@ Html JobRow(const JobView& job, const Health& health) {
       "<td class='wide'>{}</td><td class='number wide'>{}</td></tr>",
       Link({job.status.name()}), job.status.name(), detail, Badge(health),
       Grouped(job.status.world_size()), job.status.epoch(), step ? Grouped(step->number) : "",
-      has_loss ? Rounded(*step->loss) : "", Sparkline(job.log.history),
+      has_loss ? Rounded(*step->loss) : "", Sparkline(job.monitor.history(job.status.name())),
       step ? Rounded(step->norm) : "");
 }
 

@@ -30,7 +30,7 @@ struct StepRange {
 
 // A whole run's loss and norm in bounded memory: when it is full, neighbours merge, and extremes
 // survive. Steps stay in the order in which they ran, so those that an epoch repeats appear twice.
-// It is a plain value, and part of a JobLog.
+// It is a plain value, of which the Monitor keeps one for each job.
 class History {
  public:
   static constexpr size_t kRanges = 256;

@@ -51,7 +51,8 @@ struct LastStep {
 struct JobLog {
   explicit JobLog(WallTime now);
 
-  void Record(const server::Event& event, WallTime now);
+  // A step of the whole job is added to `history` too.
+  void Record(const server::Event& event, WallTime now, History& history);
 
   WallTime started;
   WallTime last_round;  // Or the start of the job or epoch, if that was later.
@@ -63,7 +64,6 @@ struct JobLog {
   uint64_t drift = 0;  // Times that replicas differed, whether refused or warned of.
   std::map<ErrorKind, uint64_t> refusals;
   std::optional<LastStep> step;
-  History history;
   std::vector<Incident> incidents;
   // Copies share the histograms, which are thread-safe.
   std::shared_ptr<prometheus::Histogram> durations;

@@ -49,11 +49,19 @@ class Monitor final : public server::Observer {
   CoordinatorLog coordinator() const;
   std::optional<JobLog> job(const std::string& name) const;
 
+  // Empty if there is no such job. It is far larger than the log, and only a plot needs it.
+  History history(const std::string& job) const;
+
  private:
+  struct Job {
+    JobLog log;
+    History history;
+  };
+
   const std::function<WallTime()> clock_;
   mutable std::mutex mutex_;  // Guards the rest.
   CoordinatorLog log_;
-  std::map<std::string, JobLog> jobs_;
+  std::map<std::string, Job> jobs_;
 };
 
 }  // namespace gradcoord::observe
