@@ -1,12 +1,11 @@
 #include "gradcoord/credentials/file.h"
 
-#include <array>
-#include <cerrno>
-#include <cstdio>
-#include <filesystem>
-#include <memory>
-#include <system_error>
+#include <fcntl.h>
 
+#include <array>
+#include <filesystem>
+
+#include "gradcoord/core/files.h"
 #include "gradcoord/core/text.h"
 
 namespace gradcoord::credentials {
@@ -22,15 +21,16 @@ absl::StatusOr<File> ReadFile(std::string_view what, const std::string& path, Pi
   if (!file.regular && pipes == Pipes::kRefused) {
     return file.Error("must be a regular file: each new connection reads it");
   }
-  const std::unique_ptr<FILE, int (*)(FILE*)> source(std::fopen(path.c_str(), "re"), std::fclose);
+  // InputFile cannot read a pipe.
+  const Descriptor source(open(path.c_str(), O_RDONLY | O_CLOEXEC));
   std::array<char, 8192> block;
-  while (source && std::feof(source.get()) == 0 && std::ferror(source.get()) == 0) {
-    file.text.append(block.data(), std::fread(block.data(), 1, block.size(), source.get()));
-    if (file.text.size() > kFileBytes) return file.Error("is over the limit of 1 MiB");
+  ssize_t count = -1;
+  while (source.is_open() && file.text.size() <= kFileBytes &&
+         (count = TEMP_FAILURE_RETRY(read(source.get(), block.data(), block.size()))) > 0) {
+    file.text.append(block.data(), count);
   }
-  if (!source || std::ferror(source.get()) != 0) {
-    return file.Error("cannot be read: " + std::generic_category().message(errno));
-  }
+  if (count < 0) return file.Error("cannot be read: " + LastError().message());
+  if (file.text.size() > kFileBytes) return file.Error("is over the limit of 1 MiB");
   if (file.text.find('\0') != std::string::npos) {
     return file.Error("is binary or UTF-16; it must be plain UTF-8 text");
   }

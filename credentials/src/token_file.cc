@@ -15,7 +15,7 @@ namespace gradcoord::credentials {
 namespace {
 
 // Takes a name off the front of `rest`. This and the next say what is wrong, or nothing.
-std::optional<std::string> TakeName(std::string_view& rest, JobScope::Name& name) {
+std::optional<std::string> TakeName(std::string_view& rest, JobName& name) {
   // Bare words are refused, or a stray sentence would make its first word a token.
   if (rest[0] != '"') {
     return "a token has no spaces inside it, and job names after it go in double quotes, as in "
@@ -53,15 +53,15 @@ std::optional<std::string> ParseLine(std::string_view rest, ScopedToken& entry) 
   }
   rest.remove_prefix(entry.token.size());
   while (!(rest = Trim(rest)).empty() && rest[0] != '#') {
-    if (auto problem = TakeName(rest, entry.jobs.names.emplace_back())) return problem;
+    if (auto problem = TakeName(rest, entry.jobs.emplace_back())) return problem;
   }
   return std::nullopt;
 }
 
 }  // namespace
 
-bool JobScope::Has(std::string_view job) const {
-  return names.empty() || std::any_of(names.begin(), names.end(), [&](const Name& name) {
+bool ScopedToken::Allows(std::string_view job) const {
+  return jobs.empty() || std::ranges::any_of(jobs, [&](const JobName& name) {
            return name.prefix ? job.starts_with(name.text) : job == name.text;
          });
 }

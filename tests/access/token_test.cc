@@ -17,19 +17,19 @@ TEST(TokenFile, OneTokenWithAnyLineEndsSpacesOrCommentsIsForEveryJob) {
     ASSERT_TRUE(tokens.ok()) << text << tokens.status();
     ASSERT_EQ(tokens->size(), 1) << text;
     EXPECT_EQ((*tokens)[0].token, "s3cret");
-    EXPECT_TRUE((*tokens)[0].jobs.Has("any job"));
+    EXPECT_TRUE((*tokens)[0].Allows("any job"));
   }
 }
 
 TEST(TokenFile, NamesMatchWholeAndPrefixesMatchTheStart) {
   const auto tokens = Parse(R"(t "run 1"  "équipe/"* "a\"#\\b" "x*y" # "not this")");
   ASSERT_TRUE(tokens.ok()) << tokens.status();
-  const credentials::JobScope& jobs = (*tokens)[0].jobs;
+  const credentials::ScopedToken& token = (*tokens)[0];
   for (const char* job : {"run 1", "équipe/", "équipe/a b", "a\"#\\b", "x*y"}) {
-    EXPECT_TRUE(jobs.Has(job)) << job;
+    EXPECT_TRUE(token.Allows(job)) << job;
   }
   for (const char* job : {"", "run", "run 10", "Run 1", " run 1", "équipe", "xay", "not this"}) {
-    EXPECT_FALSE(jobs.Has(job)) << job;
+    EXPECT_FALSE(token.Allows(job)) << job;
   }
 }
 

@@ -18,15 +18,9 @@
 #include "watcher.h"
 
 namespace gradcoord::access {
-
-struct TokenRule {
-  std::string digest;
-  credentials::JobScope jobs;
-};
-
 namespace {
 
-using credentials::CheckDates, credentials::File;
+using credentials::CheckDates, credentials::File, credentials::ScopedToken;
 
 // Tokens are found by their digests. No caller knows the salt, so the time that a search takes says
 // nothing of any token.
@@ -52,9 +46,9 @@ absl::Status CheckClient(credentials::Chain chain, const credentials::Certificat
 
 }  // namespace
 
-bool Pass::all_jobs() const { return !rule_ || rule_->jobs.names.empty(); }
+bool Pass::all_jobs() const { return !rule_ || rule_->jobs.empty(); }
 
-bool Pass::Allows(std::string_view job) const { return !rule_ || rule_->jobs.Has(job); }
+bool Pass::Allows(std::string_view job) const { return !rule_ || rule_->Allows(job); }
 
 absl::Status Pass::Check(std::string_view job) const {
   if (Allows(job)) return absl::OkStatus();
@@ -107,17 +101,17 @@ absl::Status Gate::Start(const Log& log) {
 
 // `file` is null if there is none.
 absl::Status Gate::LoadTokens(const File* file) {
-  auto tokens = file ? credentials::ParseTokens(*file) : std::vector<credentials::ScopedToken>();
+  auto tokens = file ? credentials::ParseTokens(*file) : std::vector<ScopedToken>();
   if (!tokens.ok()) return tokens.status();
   // Last, so that it is good for every job even if the file lists it too.
   if (!options_.token.empty()) tokens->push_back({options_.token});
-  decltype(rules_) rules;
-  for (auto& [token, jobs] : *tokens) {
-    const std::string digest = Digest(token);
-    rules[digest] = std::make_shared<TokenRule>(TokenRule{digest, std::move(jobs)});
+  std::map<std::string, Pass> passes;
+  for (ScopedToken& rule : *tokens) {
+    rule.token = Digest(rule.token);
+    passes[rule.token].rule_ = std::make_shared<ScopedToken>(rule);
   }
   const std::lock_guard lock(mutex_);
-  rules_.swap(rules);
+  passes_.swap(passes);
   ++generation_;
   return absl::OkStatus();
 }
@@ -138,7 +132,7 @@ absl::Status Gate::LoadClientCa(const File& file) {
   std::optional<std::string> problem = CheckDates((*ca)[0]);
   for (int i = 1; problem && i < ca->size(); ++i) problem = CheckDates((*ca)[i]);
   if (problem) return file.Error(*problem);
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(passed_mutex_, mutex_);
   tls_files_.client_ca = std::make_shared<credentials::Certificates>(*std::move(ca));
   passed_.clear();
   return absl::OkStatus();
@@ -146,11 +140,9 @@ absl::Status Gate::LoadClientCa(const File& file) {
 
 absl::StatusOr<Pass> Gate::Find(const std::string& digest, const char* refusal) const {
   const std::lock_guard lock(mutex_);
-  const auto found = rules_.find(digest);
-  if (found == rules_.end()) return absl::UnauthenticatedError(refusal);
-  Pass pass;
-  pass.rule_ = found->second;
-  return pass;
+  const auto found = passes_.find(digest);
+  if (found == passes_.end()) return absl::UnauthenticatedError(refusal);
+  return found->second;
 }
 
 absl::StatusOr<Pass> Gate::Admit(std::string_view authorization) const {
@@ -166,20 +158,20 @@ absl::StatusOr<Pass> Gate::Admit(std::string_view authorization) const {
 
 absl::StatusOr<Pass> Gate::Renew(const Pass& pass) const {
   if (!wants_token()) return Pass();
-  return Find(pass.rule_ ? pass.rule_->digest : "", "its token has been revoked");
+  return Find(pass.rule_ ? pass.rule_->token : "", "its token has been revoked");
 }
 
 absl::Status Gate::CheckCertificate(const std::string& chain) const {
   const std::string digest = Digest(chain);
-  const std::lock_guard lock(mutex_);
+  const std::lock_guard lock(passed_mutex_);
   if (const std::time_t now = std::time(nullptr); std::exchange(second_, now) != now) {
     passed_.clear();
   }
   if (passed_.contains(digest)) return absl::OkStatus();
-  if (chain.empty()) return CheckClient({}, *tls_files_.client_ca);
+  if (chain.empty()) return CheckClient({}, *tls_files().client_ca);
   const auto shown = credentials::ParseCertificates({"its client certificate", chain});
   if (!shown.ok()) return absl::UnauthenticatedError(shown.status().message());
-  absl::Status status = CheckClient({&(*shown)[0], shown->all.get()}, *tls_files_.client_ca);
+  absl::Status status = CheckClient({&(*shown)[0], shown->all.get()}, *tls_files().client_ca);
   if (status.ok()) passed_.insert(digest);
   return status;
 }

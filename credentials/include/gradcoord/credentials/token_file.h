@@ -13,20 +13,16 @@ namespace gradcoord::credentials {
 
 inline constexpr size_t kTokensPerFile = 4096;
 
-// Some jobs, or with no names all of them.
-struct JobScope {
-  struct Name {
-    std::string text;
-    bool prefix = false;
-  };
-  std::vector<Name> names;
-
-  bool Has(std::string_view job) const;
+struct JobName {
+  std::string text;
+  bool prefix = false;
 };
 
 struct ScopedToken {
   std::string token;
-  JobScope jobs;
+  std::vector<JobName> jobs;  // With none, it is for all.
+
+  bool Allows(std::string_view job) const;
 };
 
 // At least one token. An error gives a line's number and never its text.

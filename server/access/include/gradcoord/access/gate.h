@@ -21,11 +21,11 @@ namespace gradcoord::credentials {
 struct Certificates;
 struct File;
 struct KeyPair;
+struct ScopedToken;
 }  // namespace gradcoord::credentials
 
 namespace gradcoord::access {
 
-struct TokenRule;
 class Watcher;
 
 // What an admitted caller may do. Cheap to copy. A default one allows every job.
@@ -39,7 +39,7 @@ class Pass {
 
  private:
   friend class Gate;
-  std::shared_ptr<const TokenRule> rule_;
+  std::shared_ptr<const credentials::ScopedToken> rule_;  // With the digest as its token.
 };
 
 // The newest good ones. Each is null if the options name no such file.
@@ -103,13 +103,16 @@ class Gate {
   Options options_;
   std::atomic<uint64_t> generation_ = 0;
 
-  mutable std::mutex mutex_;                                       // For the next four.
-  std::map<std::string, std::shared_ptr<const TokenRule>> rules_;  // By digest.
-  TlsFiles tls_files_;
+  // For the next two. It is held through a check, and taken before `mutex_`, which handshakes need.
+  mutable std::mutex passed_mutex_;
   // The digests of the chains that have passed in this second. A job's ranks tend to show one
   // certificate at one time, and checking it takes a millisecond.
   mutable std::set<std::string> passed_;
   mutable std::time_t second_ = 0;
+
+  mutable std::mutex mutex_;            // For the next two.
+  std::map<std::string, Pass> passes_;  // By digest.
+  TlsFiles tls_files_;
 
   std::unique_ptr<Watcher> watcher_;  // Last, so that its thread stops first.
 };
