@@ -118,7 +118,7 @@ class GrpcServer final : public Server {
     builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);
     builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);
     builder.RegisterService(&service_);
-    standard_services_.emplace(builder, options_.gate);
+    standard_services_ = access::StandardServices::Register(builder, options_.gate);
     queue_ = builder.AddCompletionQueue();
     server_ = builder.BuildAndStart();
     return server_ != nullptr;
@@ -223,7 +223,7 @@ class GrpcServer final : public Server {
   Service service_;
   std::unique_ptr<grpc::ServerCompletionQueue> queue_;
   std::unique_ptr<grpc::Server> server_;
-  std::optional<access::StandardServices> standard_services_;
+  std::unique_ptr<access::StandardServices> standard_services_;
   std::optional<Host> host_;
   std::optional<StreamCalls> streams_;
   std::optional<StatusCalls> status_calls_;

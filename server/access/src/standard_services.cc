@@ -46,20 +46,19 @@ bool Parse(const grpc::ByteBuffer& buffer, google::protobuf::Message& message) {
          message.ParseFromArray(slice.begin(), static_cast<int>(slice.size()));
 }
 
-}  // namespace
-
-class StandardServices::Impl {
+class Services final : public StandardServices {
  public:
-  Impl(grpc::ServerBuilder& builder, std::shared_ptr<const Gate> gate) : gate_(std::move(gate)) {
+  Services(grpc::ServerBuilder& builder, std::shared_ptr<const Gate> gate)
+      : gate_(std::move(gate)) {
     builder.RegisterAsyncGenericService(&service_);
   }
 
-  void Start(grpc::ServerCompletionQueue& queue) {
+  void Start(grpc::ServerCompletionQueue& queue) override {
     queue_ = &queue;
     Accept();
   }
 
-  void OnTick(Time now, bool leading) {
+  void OnTick(Time now, bool leading) override {
     now_ = now;
     leading_ = leading;
     for (Call& call : calls_) {
@@ -74,7 +73,7 @@ class StandardServices::Impl {
 
  private:
   struct Call;
-  using Step = void (Impl::*)(Call&, bool ok);
+  using Step = void (Services::*)(Call&, bool ok);
 
   // It has at most one operation under way, and between two a Watch has none.
   struct Call {
@@ -114,7 +113,7 @@ class StandardServices::Impl {
     };
     call->context.AsyncNotifyWhenDone(&call->ended);
     service_.RequestCall(&call->context, &call->stream, queue_, queue_,
-                         Then(*call, &Impl::OnAccepted));
+                         Then(*call, &Services::OnAccepted));
   }
 
   void OnAccepted(Call& call, bool ok) {
@@ -137,7 +136,7 @@ class StandardServices::Impl {
 
   void Read(Call& call, bool ok) {
     if (!ok) return call.context.TryCancel();
-    call.stream.Read(&call.incoming, Then(call, &Impl::OnRead));
+    call.stream.Read(&call.incoming, Then(call, &Services::OnRead));
   }
 
   void OnRead(Call& call, bool ok) {
@@ -150,7 +149,8 @@ class StandardServices::Impl {
       return Finish(call, {grpc::StatusCode::INVALID_ARGUMENT,
                            "the request is missing, malformed or over 4,096 bytes"});
     }
-    if (reflects) return call.stream.Write(ToBuffer(Reflect(question)), Then(call, &Impl::Read));
+    if (reflects)
+      return call.stream.Write(ToBuffer(Reflect(question)), Then(call, &Services::Read));
     Tell(call);
   }
 
@@ -161,13 +161,14 @@ class StandardServices::Impl {
     if (health == call.told.value()) return;
     call.told.set_value(health);
     if (call.method == Method::kWatch) {
-      return call.stream.Write(ToBuffer(call.told), Then(call, &Impl::Rest));
+      return call.stream.Write(ToBuffer(call.told), Then(call, &Services::Rest));
     }
     if (health == kUnknownService) {
       return Finish(call, {grpc::StatusCode::NOT_FOUND, "there is no such service"});
     }
     call.finishing = true;
-    call.stream.WriteAndFinish(ToBuffer(call.told), {}, grpc::Status::OK, Then(call, &Impl::Rest));
+    call.stream.WriteAndFinish(ToBuffer(call.told), {}, grpc::Status::OK,
+                               Then(call, &Services::Rest));
   }
 
   Health HealthOf(const std::string& service) const {
@@ -177,7 +178,7 @@ class StandardServices::Impl {
 
   void Finish(Call& call, const grpc::Status& status) {
     call.finishing = true;
-    call.stream.Finish(status, Then(call, &Impl::Rest));
+    call.stream.Finish(status, Then(call, &Services::Rest));
   }
 
   void Rest(Call& /*call*/, bool /*ok*/) {}
@@ -190,13 +191,11 @@ class StandardServices::Impl {
   bool leading_ = false;
 };
 
-StandardServices::StandardServices(grpc::ServerBuilder& builder, std::shared_ptr<const Gate> gate)
-    : impl_(std::make_unique<Impl>(builder, std::move(gate))) {}
+}  // namespace
 
-StandardServices::~StandardServices() = default;
-
-void StandardServices::Start(grpc::ServerCompletionQueue& queue) { impl_->Start(queue); }
-
-void StandardServices::OnTick(Time now, bool leading) { impl_->OnTick(now, leading); }
+std::unique_ptr<StandardServices> StandardServices::Register(grpc::ServerBuilder& builder,
+                                                             std::shared_ptr<const Gate> gate) {
+  return std::make_unique<Services>(builder, std::move(gate));
+}
 
 }  // namespace gradcoord::access

@@ -38,18 +38,15 @@ class StandardServices {
 
   // Before the server is built. Destroy it once the queue is shut down and drained, and before the
   // server.
-  StandardServices(grpc::ServerBuilder& builder, std::shared_ptr<const Gate> gate);
-  ~StandardServices();
+  static std::unique_ptr<StandardServices> Register(grpc::ServerBuilder& builder,
+                                                    std::shared_ptr<const Gate> gate);
+  virtual ~StandardServices() = default;
 
   // Once, after the server has started.
-  void Start(grpc::ServerCompletionQueue& queue);
+  virtual void Start(grpc::ServerCompletionQueue& queue) = 0;
 
   // Several times a second. The health of "gradcoord.v1.Coordinator" follows `leading`.
-  void OnTick(Time now, bool leading);
-
- private:
-  class Impl;
-  std::unique_ptr<Impl> impl_;
+  virtual void OnTick(Time now, bool leading) = 0;
 };
 
 }  // namespace gradcoord::access
