@@ -18,6 +18,7 @@
 #include "gradcoord/core/network.h"
 #include "gradcoord/core/socket_address.h"
 #include "gradcoord/server/directory_store.h"
+#include "gradcoord/server/log.h"
 #include "logging.h"
 #include "messages.h"
 
@@ -115,7 +116,7 @@ absl::StatusOr<std::unique_ptr<Coordinator>> Coordinator::Start(const Coordinato
   std::signal(SIGPIPE, SIG_IGN);  // Jobs carry on when the log's reader goes away,
   std::signal(SIGXFSZ, SIG_IGN);  // and when a file reaches its limit.
   if (absl::Status status = CheckExposure(options); !status.ok()) return status;
-  const auto gate = access::Gate::Open(options.access, Log);
+  const auto gate = access::Gate::Open(options.access, server::Log);
   if (!gate.ok()) return gate.status();
   auto store = OpenStore(options);
   if (!store.ok()) return store.status();

@@ -1,18 +1,18 @@
 #include "logging.h"
 
+#include <fcntl.h>
 #include <spdlog/async.h>
 #include <spdlog/details/null_mutex.h>
 #include <spdlog/sinks/base_sink.h>
 #include <spdlog/spdlog.h>
-#include <unistd.h>
 
 #include <array>
 #include <chrono>
 #include <memory>
-#include <string_view>
 #include <thread>
 #include <utility>
 
+#include "gradcoord/core/files.h"
 #include "gradcoord/core/text.h"
 #include "messages.h"
 
@@ -21,6 +21,7 @@ namespace {
 
 constexpr size_t kQueuedLines = 4096;
 constexpr size_t kBriefBytes = 160;
+constexpr auto kMark = spdlog::level::off;  // Of a line that is queued and never written.
 
 // In the order of LogLevel.
 constexpr std::array kLevels = {spdlog::level::info, spdlog::level::warn, spdlog::level::off};
@@ -32,15 +33,6 @@ const std::shared_ptr<spdlog::details::thread_pool>& Queue() {
   return queue;
 }
 
-// Not through stdio, whose lock a blocked writer would hold against the process's exit.
-void WriteAll(std::string_view text) {
-  while (!text.empty()) {
-    const ssize_t written = TEMP_FAILURE_RETRY(write(STDERR_FILENO, text.data(), text.size()));
-    if (written < 0) return;
-    text.remove_prefix(written);
-  }
-}
-
 // Only the queue's thread calls it.
 class Sink : public spdlog::sinks::base_sink<spdlog::details::null_mutex> {
  public:
@@ -50,12 +42,15 @@ class Sink : public spdlog::sinks::base_sink<spdlog::details::null_mutex> {
   void sink_it_(const spdlog::details::log_msg& message) override {
     const size_t known = std::exchange(dropped_, Queue()->overrun_counter());
     if (const auto count = static_cast<int64_t>(dropped_ - known); count > 0) {
-      WriteAll(MessageLine("warning", "dropped " + FormatCount(count, "line") +
-                                          " of a log that was read too slowly"));
+      Write(MessageLine("warning", "dropped " + FormatCount(count, "line") +
+                                       " of a log that was read too slowly"));
     }
-    WriteAll(Line(message));
+    if (message.level != kMark) Write(Line(message));
   }
   void flush_() override {}
+
+  // Not through stdio, whose lock a blocked writer would hold against the process's exit.
+  void Write(const std::string& line) const { WriteAll(output_, std::as_bytes(std::span(line))); }
 
   std::string Line(const spdlog::details::log_msg& message) {
     const std::string text(message.payload.data(), message.payload.size());
@@ -72,6 +67,7 @@ class Sink : public spdlog::sinks::base_sink<spdlog::details::null_mutex> {
     return {line.data(), line.size()};
   }
 
+  const Descriptor output_{fcntl(STDERR_FILENO, F_DUPFD_CLOEXEC, 0)};
   const bool brief_;
   const LogFormat format_;
   size_t dropped_ = 0;
@@ -89,14 +85,10 @@ void SetUpLogging(LogLevel level, LogFormat format) {
   spdlog::set_default_logger(std::move(logger));
 }
 
-void Log(bool warning, const std::string& text) {
-  spdlog::default_logger_raw()->log(warning ? spdlog::level::warn : spdlog::level::info,
-                                    spdlog::string_view_t(text));
-}
-
 void DrainLog() {
-  // This queues a mark, which the thread takes only once it has written all the lines before it.
-  spdlog::default_logger_raw()->flush();
+  // The thread takes the mark only once it has written all the lines before it. A flush would do,
+  // but in spdlog 1.14 it waits for the thread, and so for the reader.
+  spdlog::default_logger_raw()->log(kMark, spdlog::string_view_t(""));
   for (int waited_ms = 0; Queue()->queue_size() > 0 && waited_ms < 1000; ++waited_ms) {
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }

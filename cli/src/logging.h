@@ -1,7 +1,5 @@
 #pragma once
 
-#include <string>
-
 #include "options.h"
 
 // The coordinator's log. The main thread sets it up once, and then any thread may add to it without
@@ -11,8 +9,6 @@ namespace gradcoord::cli {
 // Sends spdlog's default logger to standard error. If the reader falls too far behind, the oldest
 // lines are dropped, and a count takes their place.
 void SetUpLogging(LogLevel level, LogFormat format);
-
-void Log(bool warning, const std::string& text);
 
 // Waits until the log is written, or for a second if nothing reads it.
 void DrainLog();

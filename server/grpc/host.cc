@@ -5,7 +5,7 @@
 #include "gradcoord/core/limits.h"
 #include "gradcoord/core/text.h"
 #include "gradcoord/proto/convert.h"
-#include "log.h"
+#include "gradcoord/server/log.h"
 
 namespace gradcoord::server {
 namespace {

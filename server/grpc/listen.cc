@@ -17,7 +17,7 @@
 #include <utility>
 
 #include "gradcoord/core/socket_address.h"
-#include "log.h"
+#include "gradcoord/server/log.h"
 
 namespace gradcoord::server {
 namespace {

@@ -1,4 +1,4 @@
-#include "log.h"
+#include "gradcoord/server/log.h"
 
 #include <spdlog/spdlog.h>
 
