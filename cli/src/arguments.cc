@@ -1,19 +1,17 @@
 #include "arguments.h"
 
 #include <array>
-#include <cstdlib>
 #include <string_view>
 
 #include <CLI/CLI.hpp>
 
+#include "commands.h"
+#include "gradcoord/client/environment.h"
 #include "gradcoord/core/address.h"
 #include "gradcoord/core/text.h"
 #include "gradcoord/core/version.h"
 #include "gradcoord/flags/values.h"
 #include "messages.h"
-#include "run/run.h"
-#include "serve.h"
-#include "status/status.h"
 
 namespace gradcoord::cli {
 namespace {
@@ -159,8 +157,8 @@ CLI::App& AddStatus(CLI::App& app, StatusOptions& options) {
                  "It presents GRADCOORD_TOKEN or GRADCOORD_TOKEN_FILE, and reads GRADCOORD_TLS_CA, "
                  "_CERT,\n_KEY and _SERVER_NAME, as workers do.\n\n"
                  "Example:\n  gradcoord status --address 127.0.0.1:7411 --job run1 --json");
-  const char* const inherited = std::getenv("GRADCOORD_ADDRESS");
-  if (inherited != nullptr && !Trim(inherited).empty()) options.address = Trim(inherited);
+  const std::string inherited = Variable("GRADCOORD_ADDRESS");
+  if (!inherited.empty()) options.address = inherited;
   const auto read = [&options](const std::string& text) {
     options.address = Trim(text);
     return !CheckAddresses(text).has_value();

@@ -130,7 +130,7 @@ absl::StatusOr<std::unique_ptr<Coordinator>> Coordinator::Start(const Coordinato
                                        .on_fatal = std::move(on_fatal),
                                        .observer = monitor,
                                        .gate = *gate,
-                                       .threads = static_cast<int>(options.threads)});
+                                       .threads = options.threads});
   if (!server.ok()) return server.status();
   coordinator->server_ = *std::move(server);
   if (monitor == nullptr) return coordinator;

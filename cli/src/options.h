@@ -26,16 +26,14 @@ enum class LogFormat {
   kBesideWorkers,  // For `run`: cut short unless more was asked for, since workers get them whole.
 };
 
-// The cores that this process may use, up to the number that the server's lock leaves work for.
-inline size_t DefaultThreads() { return std::min(kernels::ThreadShare(1, 1), 8); }
-
 struct CoordinatorOptions {
   std::string listen = kDefaultAddress;
   LogLevel log_level = LogLevel::kInfo;
   LogFormat log_format = LogFormat::kText;
   server::Config config;
   std::string http;  // Empty for none.
-  size_t threads = DefaultThreads();
+  // The cores that this process may use, up to the number that the server's lock leaves work for.
+  int threads = std::min(kernels::ThreadShare(1, 1), 8);
 
   std::string state_dir;  // At most one of these two stores.
   server::KubernetesStoreOptions kubernetes;

@@ -1,11 +1,9 @@
-#include "serve.h"
-
 #include <unistd.h>
 
 #include <array>
-#include <atomic>
 #include <cstdio>
 
+#include "commands.h"
 #include "coordinator.h"
 #include "gradcoord/core/version.h"
 #include "messages.h"
@@ -14,13 +12,11 @@
 namespace gradcoord::cli {
 
 int Serve(const CoordinatorOptions& options) {
-  const auto signals = SignalReader::Open(std::array{SIGINT, SIGTERM});
+  const auto signals = OpenSignals(std::array{SIGINT, SIGTERM});
   if (!signals.ok()) return Fail(signals.status());
-  absl::Status failure;
-  std::atomic<bool> failed = false;
+  absl::Status failure;  // Read only once the server's threads have ended.
   const auto on_fatal = [&](const absl::Status& status) {
     failure = status;
-    failed = true;
     kill(getpid(), SIGTERM);
   };
   auto coordinator = Coordinator::Start(options, on_fatal);
@@ -33,11 +29,12 @@ int Serve(const CoordinatorOptions& options) {
     std::printf("http on %s\n", http.c_str());
   }
   std::fflush(stdout);
-  const int number = static_cast<int>(signals->Read().ssi_signo);
-  if (!failed) std::printf("stopping on %s\n", SignalName(number).c_str());
+  const signalfd_siginfo stop = ReadSignal(*signals);
+  const bool own = static_cast<pid_t>(stop.ssi_pid) == getpid();  // From on_fatal.
+  if (!own) std::printf("stopping on %s\n", SignalName(static_cast<int>(stop.ssi_signo)).c_str());
   std::fflush(stdout);
   coordinator->reset();
-  return failed ? Fail(failure) : 0;
+  return failure.ok() ? 0 : Fail(failure);
 }
 
 }  // namespace gradcoord::cli

@@ -9,7 +9,7 @@
 
 namespace gradcoord::cli {
 
-absl::StatusOr<SignalReader> SignalReader::Open(std::span<const int> numbers) {
+absl::StatusOr<Descriptor> OpenSignals(std::span<const int> numbers) {
   sigset_t set;
   sigemptyset(&set);
   for (const int number : numbers) {
@@ -23,12 +23,12 @@ absl::StatusOr<SignalReader> SignalReader::Open(std::span<const int> numbers) {
   }
   Descriptor fd(signalfd(-1, &set, SFD_CLOEXEC));
   if (fd.get() < 0) return absl::InternalError("cannot watch for signals: " + SystemError(errno));
-  return SignalReader(std::move(fd));
+  return fd;
 }
 
-signalfd_siginfo SignalReader::Read() const {
+signalfd_siginfo ReadSignal(const Descriptor& signals) {
   signalfd_siginfo info = {};
-  TEMP_FAILURE_RETRY(read(fd_.get(), &info, sizeof(info)));
+  TEMP_FAILURE_RETRY(read(signals.get(), &info, sizeof(info)));
   return info;
 }
 

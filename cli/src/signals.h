@@ -11,24 +11,13 @@
 
 namespace gradcoord::cli {
 
-// Receives signals as input, with no handler. Open it before any thread starts: the signals are
-// blocked from then on, and threads inherit that. The thread that opened it owns it, and is the
-// only one to read.
-class SignalReader {
- public:
-  // SIGHUP is left out if it is ignored, as under nohup.
-  static absl::StatusOr<SignalReader> Open(std::span<const int> numbers);
+// Receives signals as input, with no handler. Call it before any thread starts: the signals are
+// blocked from then on, and threads inherit that. SIGHUP is left out if it is ignored, as under
+// nohup.
+absl::StatusOr<Descriptor> OpenSignals(std::span<const int> numbers);
 
-  int fd() const { return fd_.get(); }
-
-  // Waits for the next signal.
-  signalfd_siginfo Read() const;
-
- private:
-  explicit SignalReader(Descriptor fd) : fd_(std::move(fd)) {}
-
-  Descriptor fd_;
-};
+// Waits for the next of them. Only the thread that opened them may.
+signalfd_siginfo ReadSignal(const Descriptor& signals);
 
 // Lets a blocked signal do to this process what it does by default.
 void RaiseWithDefaultAction(int number);

@@ -14,6 +14,7 @@
 #include <thread>
 #include <vector>
 
+#include "gradcoord/core/files.h"
 #include "gradcoord/core/text.h"
 
 namespace gradcoord::cli {
@@ -36,11 +37,8 @@ pid_t ParentOf(const std::filesystem::path& process) {
 // This process, and all that descend from it.
 std::vector<pid_t> Family() {
   std::multimap<pid_t, pid_t> children;
-  std::error_code error;
-  for (std::filesystem::directory_iterator entry("/proc", error), end; entry != end;
-       entry.increment(error)) {
-    const std::optional<int> pid = ParseInt(entry->path().filename().string());
-    if (pid) children.emplace(ParentOf(entry->path()), *pid);
+  for (const std::filesystem::path& process : ListFolder("/proc", "[0-9]*")) {
+    children.emplace(ParentOf(process), ParseInt(process.filename().string()).value_or(0));
   }
   std::vector<pid_t> found = {getpid()};
   for (size_t next = 0; next < found.size(); ++next) {
@@ -57,7 +55,7 @@ ProcessTree::ProcessTree() {
 }
 
 // Signalling a group also reaches a child that was forked while /proc was being read.
-std::set<pid_t> ProcessTree::Groups() const {
+bool ProcessTree::Signal(int number) const {
   std::set<pid_t> groups;
   for (const pid_t pid : Family()) {
     // The session comes first: once a process has left a spared one, its group is its own too.
@@ -66,21 +64,16 @@ std::set<pid_t> ProcessTree::Groups() const {
     // A process that has gone gives -1 or 0, which kill() would take to mean other processes.
     if (session > 0 && group > 1 && !spared_sessions_.contains(session)) groups.insert(group);
   }
-  return groups;
-}
-
-void ProcessTree::Signal(int number) const {
-  for (const pid_t group : Groups()) killpg(group, number);
+  for (const pid_t group : groups) killpg(group, number);
+  return !groups.empty();
 }
 
 void ProcessTree::Kill() const {
   const auto deadline = std::chrono::steady_clock::now() + kKillPatience;
   // One reading of /proc can miss a process whose parent exits meanwhile, so it takes two.
   for (int empty = 0; empty < 2 && std::chrono::steady_clock::now() < deadline;) {
-    const std::set<pid_t> groups = Groups();
-    empty = groups.empty() ? empty + 1 : 0;
-    for (const pid_t group : groups) killpg(group, SIGKILL);
-    if (!groups.empty()) std::this_thread::sleep_for(kKillInterval);
+    empty = Signal(SIGKILL) ? 0 : empty + 1;
+    if (empty == 0) std::this_thread::sleep_for(kKillInterval);
     while (waitpid(-1, nullptr, WNOHANG) > 0) {
     }
   }

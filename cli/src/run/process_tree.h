@@ -16,16 +16,14 @@ class ProcessTree {
 
   void Spare(pid_t session) { spared_sessions_.insert(session); }
 
-  // Sends a signal once to each process.
-  void Signal(int number) const;
+  // Sends a signal once to each process, and returns whether there was any.
+  bool Signal(int number) const;
 
   // Kills and reaps until nothing is left. After some seconds it gives up, on processes that are
   // another user's or are stuck in the kernel.
   void Kill() const;
 
  private:
-  std::set<pid_t> Groups() const;
-
   std::set<pid_t> spared_sessions_;
 };
 

@@ -1,7 +1,6 @@
-#include "run/run.h"
-
 #include <cerrno>
 
+#include "commands.h"
 #include "coordinator.h"
 #include "messages.h"
 #include "run/master_port.h"
@@ -30,7 +29,7 @@ int Run(const RunOptions& options) {
   if (program.empty()) return FailToStart(options, program, ENOENT);
 
   std::signal(SIGCHLD, SIG_DFL);  // If it were ignored, exit codes would be thrown away.
-  const auto signals = SignalReader::Open(kSupervisedSignals);
+  const auto signals = OpenSignals(kSupervisedSignals);
   if (!signals.ok()) return Fail(signals.status());
   const absl::StatusOr<MasterPort> port = ClaimMasterPort();
   if (!port.ok()) return Fail(port.status());

@@ -11,16 +11,12 @@
 #include <utility>
 #include <vector>
 
+#include "gradcoord/client/environment.h"
 #include "gradcoord/core/descriptor.h"
 #include "gradcoord/kernels/threads.h"
 
 namespace gradcoord::cli {
 namespace {
-
-bool IsSet(const char* name) {
-  const char* const value = std::getenv(name);
-  return value != nullptr && *value != '\0';
-}
 
 // Any value that is there already is an outer launcher's, and describes another job.
 void SetEnvironment(const RunOptions& options, const std::string& address, int master_port,
@@ -58,10 +54,10 @@ void SetEnvironment(const RunOptions& options, const std::string& address, int m
     unsetenv(name);
   }
   // OpenBLAS follows OMP_NUM_THREADS unless it has its own variable, which would overrule the user.
-  if (IsSet("OMP_NUM_THREADS")) return;
+  if (!Variable("OMP_NUM_THREADS").empty()) return;
   const std::string share = std::to_string(kernels::ThreadShare(options.workers, options.workers));
   setenv("OMP_NUM_THREADS", share.c_str(), 1);
-  if (!IsSet("OPENBLAS_NUM_THREADS")) setenv("OPENBLAS_NUM_THREADS", share.c_str(), 1);
+  if (Variable("OPENBLAS_NUM_THREADS").empty()) setenv("OPENBLAS_NUM_THREADS", share.c_str(), 1);
 }
 
 // Returns only on failure, with the errno.

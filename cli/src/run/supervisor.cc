@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "messages.h"
+#include "signals.h"
 
 namespace gradcoord::cli {
 namespace {
@@ -22,7 +23,7 @@ class Supervisor {
   Supervisor(const RunOptions& options, WorkerParent& parent)
       : options_(options), parent_(parent) {}
 
-  Outcome Run(const SignalReader& signals) {
+  Outcome Run(const Descriptor& signals) {
     // Signals wait meanwhile, so that each reaches every worker.
     while (std::ssize(running_) < options_.workers) {
       const std::optional<WorkerStatus> start = parent_.Read();
@@ -31,7 +32,7 @@ class Supervisor {
       running_[start->rank] = start->pid;
     }
     while (!done_) {
-      std::array<pollfd, 2> inputs = {{{parent_.fd(), POLLIN, 0}, {signals.fd(), POLLIN, 0}}};
+      std::array<pollfd, 2> inputs = {{{parent_.fd(), POLLIN, 0}, {signals.get(), POLLIN, 0}}};
       poll(inputs.data(), inputs.size(), MillisecondsToWait());
       if (inputs[0].revents != 0) {
         const std::optional<WorkerStatus> end = parent_.Read();
@@ -39,7 +40,7 @@ class Supervisor {
         if (!end) break;
         OnExit(*end);
       } else if (inputs[1].revents != 0) {
-        OnSignal(signals.Read());
+        OnSignal(ReadSignal(signals));
       } else if (Clock::now() >= deadline_) {
         stopping_ ? GiveUp() : Stop(SIGTERM);
       }
@@ -49,7 +50,6 @@ class Supervisor {
 
  private:
   int MillisecondsToWait() const {
-    if (deadline_ == Clock::time_point::max()) return -1;
     const auto left = std::chrono::ceil<std::chrono::milliseconds>(deadline_ - Clock::now());
     return static_cast<int>(std::clamp<int64_t>(left.count(), 0, 60'000));
   }
@@ -128,7 +128,7 @@ class Supervisor {
 
 }  // namespace
 
-Outcome Supervise(const RunOptions& options, const SignalReader& signals, WorkerParent& parent) {
+Outcome Supervise(const RunOptions& options, const Descriptor& signals, WorkerParent& parent) {
   return Supervisor(options, parent).Run(signals);
 }
 

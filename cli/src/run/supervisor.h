@@ -6,7 +6,6 @@
 #include "options.h"
 #include "run/outcome.h"
 #include "run/worker_parent.h"
-#include "signals.h"
 
 namespace gradcoord::cli {
 
@@ -15,6 +14,6 @@ inline constexpr std::array kSupervisedSignals = {SIGINT,  SIGTERM, SIGHUP, SIGQ
 
 // Watches started workers, passes signals on, and decides when they must stop. Returns when no
 // process is left, or when it is time to kill the rest by destroying `parent`.
-Outcome Supervise(const RunOptions& options, const SignalReader& signals, WorkerParent& parent);
+Outcome Supervise(const RunOptions& options, const Descriptor& signals, WorkerParent& parent);
 
 }  // namespace gradcoord::cli

@@ -35,7 +35,7 @@ size_t Receive(int socket, void* data, size_t size) {
 // The parent's own work. It returns when the launcher has gone, or when no child is left.
 void StartAndReap(int socket, const RunOptions& options, const std::string& program,
                   int master_port) {
-  const auto exits = SignalReader::Open(std::array{SIGCHLD});
+  const auto exits = OpenSignals(std::array{SIGCHLD});
   std::string address(kAddressBytes, '\0');
   address.resize(Receive(socket, address.data(), address.size()));
   if (!exits.ok() || address.empty()) return;
@@ -56,11 +56,11 @@ void StartAndReap(int socket, const RunOptions& options, const std::string& prog
     return end.pid;
   };
   // The launcher sends nothing more, so the socket is readable only once it is closed.
-  std::array<pollfd, 2> inputs = {{{socket, POLLIN, 0}, {exits->fd(), POLLIN, 0}}};
+  std::array<pollfd, 2> inputs = {{{socket, POLLIN, 0}, {exits->get(), POLLIN, 0}}};
   while (TEMP_FAILURE_RETRY(poll(inputs.data(), inputs.size(), -1)) > 0 && inputs[0].revents == 0) {
     // Exits that pile up share one SIGCHLD, which names the earliest; waitpid alone would give them
     // in the order that they started.
-    reap(static_cast<pid_t>(exits->Read().ssi_pid));
+    reap(static_cast<pid_t>(ReadSignal(*exits).ssi_pid));
     while (const pid_t reaped = reap(-1)) {
       if (reaped < 0) return;
     }

@@ -1,8 +1,7 @@
-#include "status/status.h"
-
 #include <cerrno>
 #include <cstdio>
 
+#include "commands.h"
 #include "gradcoord/client/environment.h"
 #include "gradcoord/client/fetch_status.h"
 #include "gradcoord/core/text.h"
