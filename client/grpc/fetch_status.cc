@@ -132,11 +132,4 @@ absl::StatusOr<v1::StatusReply> FetchStatus(const JobOptions& options) {
   return StatusQuery(addresses, *std::move(secrets), options.job).Run(timeout);
 }
 
-absl::StatusOr<v1::StatusReply> FetchStatus(const std::string& address, const std::string& job,
-                                            std::chrono::milliseconds timeout,
-                                            std::string_view token) {
-  return FetchStatus(
-      {.address = address, .job = job, .timeout = timeout, .token = std::string{token}});
-}
-
 }  // namespace gradcoord::client

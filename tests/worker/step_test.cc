@@ -110,8 +110,7 @@ TEST(FinishStep, IsOneRound) {
     Floats w = {1};
     const Gradient gradient{"w", ViewOf(w)};
     for (int step = 0; step < 5; ++step) Must(layout.FinishStep({&gradient, 1}, {1, 1, 1}));
-    const v1::StatusReply status =
-        Must(client::FetchStatus(cluster.address(), options.job, std::chrono::seconds(60)));
+    const v1::StatusReply status = Must(client::FetchStatus(options));
     EXPECT_EQ(status.jobs(0).groups(0).rounds(), 1U + 5U);
     EXPECT_TRUE(IsOk(job.Barrier()));
   });
@@ -169,8 +168,7 @@ TEST(ShareLoss, CountsEachSetOnceAndChecksOnlyTheFirstStepsThatHaveWeight) {
           Must(layout.FinishStep({}, job.rank() == 2 ? LocalLoss{6, 3, 2} : LocalLoss{4, 1, 1}));
       EXPECT_EQ(std::tuple(result.loss, result.weight, result.count), std::tuple(2.5, 4, 3));
     }
-    const v1::StatusReply status =
-        Must(client::FetchStatus(cluster.address(), options.job, std::chrono::seconds(60)));
+    const v1::StatusReply status = Must(client::FetchStatus(options));
     EXPECT_EQ(status.jobs(0).groups(0).rounds(), 1U + 6U + 4U);
     EXPECT_TRUE(IsOk(job.Barrier()));
   });
