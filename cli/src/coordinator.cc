@@ -103,13 +103,13 @@ absl::StatusOr<std::unique_ptr<server::Store>> OpenStore(const CoordinatorOption
 }  // namespace
 
 Coordinator::~Coordinator() {
-  http_.reset();
-  server_.reset();
+  http.reset();
+  server.reset();
   DrainLog();
 }
 
-absl::StatusOr<std::unique_ptr<Coordinator>> Coordinator::Start(const CoordinatorOptions& given,
-                                                                OnFatal on_fatal) {
+absl::StatusOr<std::unique_ptr<Coordinator>> Coordinator::Start(
+    const CoordinatorOptions& given, std::function<void(const absl::Status&)> on_fatal) {
   SetUpLogging(given.log_level, given.log_format);
   const CoordinatorOptions options = WidenOwnName(given);
   RaiseDescriptorLimit();
@@ -123,24 +123,23 @@ absl::StatusOr<std::unique_ptr<Coordinator>> Coordinator::Start(const Coordinato
   const auto monitor = options.http.empty() ? nullptr : std::make_shared<observe::Monitor>();
 
   auto coordinator = std::make_unique<Coordinator>();
-  auto server = server::Server::Start(options.listen, options.config,
-                                      {.store = *std::move(store),
-                                       .advertise = options.advertise,
-                                       .lease_duration = options.lease_duration,
-                                       .on_fatal = std::move(on_fatal),
-                                       .observer = monitor,
-                                       .gate = *gate,
-                                       .threads = options.threads});
-  if (!server.ok()) return server.status();
-  coordinator->server_ = *std::move(server);
+  auto started = server::Server::Start(options.listen, options.config,
+                                       {.store = *std::move(store),
+                                        .advertise = options.advertise,
+                                        .lease_duration = options.lease_duration,
+                                        .on_fatal = std::move(on_fatal),
+                                        .observer = monitor,
+                                        .gate = *gate,
+                                        .threads = options.threads});
+  if (!started.ok()) return started.status();
+  coordinator->server = *std::move(started);
   if (monitor == nullptr) return coordinator;
 
-  const auto status = [&server = *coordinator->server_](const v1::StatusRequest& request) {
-    return server.Status(request);
-  };
-  auto http = observe::HttpServer::Start(options.http, *monitor, {.status = status, .gate = *gate});
-  if (!http.ok()) return http.status();
-  coordinator->http_ = *std::move(http);
+  const auto status = std::bind_front(&server::Server::Status, coordinator->server.get());
+  auto serving =
+      observe::HttpServer::Start(options.http, *monitor, {.status = status, .gate = *gate});
+  if (!serving.ok()) return serving.status();
+  coordinator->http = *std::move(serving);
   return coordinator;
 }
 

@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include <cstdio>
-#include <system_error>
 
 #include <nlohmann/json.hpp>
 
@@ -37,11 +36,9 @@ void Warn(const std::string& message) {
   std::fputs(MessageLine("warning", (json_lines ? "" : "warning: ") + message).c_str(), stderr);
 }
 
-int Fail(const absl::Status& status) {
-  Say(std::string{status.message()});
+int Fail(const std::string& message) {
+  Say(message);
   return kExitFailure;
 }
-
-std::string SystemError(int number) { return std::generic_category().message(number); }
 
 }  // namespace gradcoord::cli

@@ -30,9 +30,7 @@ void Say(const std::string& message);
 void Warn(const std::string& message);
 
 // Says what is wrong, and returns kExitFailure.
-int Fail(const absl::Status& status);
-
-// The system's words for an errno value.
-std::string SystemError(int number);
+int Fail(const std::string& message);
+inline int Fail(const absl::Status& status) { return Fail(std::string{status.message()}); }
 
 }  // namespace gradcoord::cli

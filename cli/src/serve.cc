@@ -24,10 +24,8 @@ int Serve(const CoordinatorOptions& options) {
 
   // Scripts read the ports from these lines, so they are printed at every log level.
   std::printf("gradcoord %s listening on %s\n", Version(),
-              (*coordinator)->server().address().c_str());
-  if (const std::string http = (*coordinator)->http_address(); !http.empty()) {
-    std::printf("http on %s\n", http.c_str());
-  }
+              (*coordinator)->server->address().c_str());
+  if ((*coordinator)->http) std::printf("http on %s\n", (*coordinator)->http->address().c_str());
   std::fflush(stdout);
   const signalfd_siginfo stop = ReadSignal(*signals);
   const bool own = static_cast<pid_t>(stop.ssi_pid) == getpid();  // From on_fatal.

@@ -2,10 +2,9 @@
 
 #include <pthread.h>
 
-#include <cerrno>
 #include <cstring>
 
-#include "messages.h"
+#include "gradcoord/core/files.h"
 
 namespace gradcoord::cli {
 
@@ -22,7 +21,8 @@ absl::StatusOr<Descriptor> OpenSignals(std::span<const int> numbers) {
     std::signal(number, SIG_DFL);
   }
   Descriptor fd(signalfd(-1, &set, SFD_CLOEXEC));
-  if (fd.get() < 0) return absl::InternalError("cannot watch for signals: " + SystemError(errno));
+  if (fd.get() < 0)
+    return absl::InternalError("cannot watch for signals: " + LastError().message());
   return fd;
 }
 

@@ -8,7 +8,7 @@
 #include <random>
 #include <string>
 
-#include "messages.h"
+#include "gradcoord/core/files.h"
 
 namespace gradcoord::cli {
 namespace {
@@ -50,7 +50,7 @@ absl::StatusOr<MasterPort> ClaimMasterPort() {
     Descriptor claim = Bind(AF_UNIX, name);
     if (claim.is_open() && IsFree(port)) return MasterPort{port, std::move(claim)};
   }
-  return absl::UnavailableError("cannot find a port for MASTER_PORT: " + SystemError(errno));
+  return absl::UnavailableError("cannot find a port for MASTER_PORT: " + LastError().message());
 }
 
 }  // namespace gradcoord::cli

@@ -9,7 +9,6 @@
 
 #include "absl/strings/str_split.h"
 #include "gradcoord/core/text.h"
-#include "messages.h"
 
 namespace gradcoord::cli {
 namespace {
@@ -28,7 +27,7 @@ std::string Cause(const std::string& name, const std::string& path, int error) {
   if (error == ENOENT && fs::exists(path, ignored)) {
     return "its interpreter does not exist; check its #! line, and that line's ending";
   }
-  return SystemError(error);
+  return std::generic_category().message(error);
 }
 
 }  // namespace

@@ -37,14 +37,13 @@ int Run(const RunOptions& options) {
   if (!parent.ok()) return Fail(parent.status());
   auto coordinator = Coordinator::Start(options.coordinator);
   if (!coordinator.ok()) return Fail(coordinator.status());
-  if (const std::string http = (*coordinator)->http_address(); !http.empty())
-    Say("http on " + http);
+  if ((*coordinator)->http) Say("http on " + (*coordinator)->http->address());
 
-  (*parent)->StartWorkers((*coordinator)->server().address());
+  (*parent)->StartWorkers((*coordinator)->server->address());
   Outcome outcome = Supervise(options, *signals, **parent);
   // With every other writer gone, the summary is the last line.
   parent->reset();
-  outcome.last_error = (*coordinator)->server().last_error();
+  outcome.last_error = (*coordinator)->server->last_error();
   coordinator->reset();
 
   if (outcome.start_error != 0) return FailToStart(options, program, outcome.start_error);

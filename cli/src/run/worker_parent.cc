@@ -9,7 +9,7 @@
 #include <cerrno>
 #include <map>
 
-#include "messages.h"
+#include "gradcoord/core/files.h"
 #include "run/spawn.h"
 #include "signals.h"
 
@@ -82,7 +82,7 @@ absl::StatusOr<std::unique_ptr<WorkerParent>> WorkerParent::Fork(const RunOption
                                                                  const std::string& program,
                                                                  int master_port) {
   const auto failure = [] {
-    return absl::InternalError("cannot start workers: " + SystemError(errno));
+    return absl::InternalError("cannot start workers: " + LastError().message());
   };
   std::array<int, 2> ends = {};
   if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends.data()) != 0) return failure();

@@ -1,9 +1,9 @@
-#include <cerrno>
 #include <cstdio>
 
 #include "commands.h"
 #include "gradcoord/client/environment.h"
 #include "gradcoord/client/fetch_status.h"
+#include "gradcoord/core/files.h"
 #include "gradcoord/core/text.h"
 #include "messages.h"
 #include "status/json.h"
@@ -20,18 +20,15 @@ int ShowStatus(const StatusOptions& options) {
   const auto reply = client::FetchStatus(call);
   if (!reply.ok()) return Fail(reply.status());
   if (!options.job.empty() && reply->jobs().empty() && !reply->standby()) {
-    Say("the coordinator at " + options.address + " has no job " + Quote(options.job));
-    return kExitFailure;
+    return Fail("the coordinator at " + options.address + " has no job " + Quote(options.job));
   }
   const std::string text =
       options.json ? StatusJson(options.address, *reply) : StatusReport(options.address, *reply);
   if (std::fputs(text.c_str(), stdout) < 0 || std::fflush(stdout) != 0) {
-    Say("cannot write the status: " + SystemError(errno));
-    return kExitFailure;
+    return Fail("cannot write the status: " + LastError().message());
   }
   if (!reply->standby()) return 0;
-  Say("only a standby answered, and it knows nothing of the jobs");
-  return kExitFailure;
+  return Fail("only a standby answered, and it knows nothing of the jobs");
 }
 
 }  // namespace gradcoord::cli

@@ -30,14 +30,11 @@ class ThreadedServer final : public HttpServer {
  public:
   ThreadedServer(std::unique_ptr<server::Listener> listener, TlsContext tls, const Monitor& monitor,
                  HttpOptions options)
-      : address_(listener->address().ToString()),
-        site_(monitor, std::move(options)),
-        tls_(std::move(tls)),
-        listener_(std::move(listener)) {
+      : site_(monitor, std::move(options)), tls_(std::move(tls)), listener_(std::move(listener)) {
     listener_->Start([this](int /*listening*/, int connected) { Accept(Descriptor{connected}); });
   }
 
-  const std::string& address() const override { return address_; }
+  std::string address() const override { return listener_->address().ToString(); }
 
  private:
   // When there is no room, the oldest caller at the first of these is dropped, so that idle or slow
@@ -82,7 +79,6 @@ class ThreadedServer final : public HttpServer {
     caller.stage = Stage::kDone;
   }
 
-  const std::string address_;
   Site site_;
   const TlsContext tls_;       // It refers to the gate, which the site keeps.
   std::list<Caller> callers_;  // Oldest first. Only the listener's thread changes it.

@@ -35,7 +35,7 @@ class HttpServer {
   virtual ~HttpServer() = default;
 
   // HOST:PORT, with the port that was bound.
-  virtual const std::string& address() const = 0;
+  virtual std::string address() const = 0;
 };
 
 }  // namespace gradcoord::observe
