@@ -18,6 +18,7 @@
 #include "gradcoord/core/network.h"
 #include "gradcoord/core/socket_address.h"
 #include "gradcoord/server/directory_store.h"
+#include "gradcoord/server/log.h"
 #include "logging.h"
 #include "messages.h"
 
@@ -102,44 +103,43 @@ absl::StatusOr<std::unique_ptr<server::Store>> OpenStore(const CoordinatorOption
 }  // namespace
 
 Coordinator::~Coordinator() {
-  http_.reset();
-  server_.reset();
+  http.reset();
+  server.reset();
   DrainLog();
 }
 
-absl::StatusOr<std::unique_ptr<Coordinator>> Coordinator::Start(const CoordinatorOptions& given,
-                                                                OnFatal on_fatal) {
+absl::StatusOr<std::unique_ptr<Coordinator>> Coordinator::Start(
+    const CoordinatorOptions& given, std::function<void(const absl::Status&)> on_fatal) {
   SetUpLogging(given.log_level, given.log_format);
   const CoordinatorOptions options = WidenOwnName(given);
   RaiseDescriptorLimit();
   std::signal(SIGPIPE, SIG_IGN);  // Jobs carry on when the log's reader goes away,
   std::signal(SIGXFSZ, SIG_IGN);  // and when a file reaches its limit.
   if (absl::Status status = CheckExposure(options); !status.ok()) return status;
-  const auto gate = access::Gate::Open(options.access, Log);
+  const auto gate = access::Gate::Open(options.access, server::Log);
   if (!gate.ok()) return gate.status();
   auto store = OpenStore(options);
   if (!store.ok()) return store.status();
   const auto monitor = options.http.empty() ? nullptr : std::make_shared<observe::Monitor>();
 
   auto coordinator = std::make_unique<Coordinator>();
-  auto server = server::Server::Start(options.listen, options.config,
-                                      {.store = *std::move(store),
-                                       .advertise = options.advertise,
-                                       .lease_duration = options.lease_duration,
-                                       .on_fatal = std::move(on_fatal),
-                                       .observer = monitor,
-                                       .gate = *gate,
-                                       .threads = static_cast<int>(options.threads)});
-  if (!server.ok()) return server.status();
-  coordinator->server_ = *std::move(server);
+  auto started = server::Server::Start(options.listen, options.config,
+                                       {.store = *std::move(store),
+                                        .advertise = options.advertise,
+                                        .lease_duration = options.lease_duration,
+                                        .on_fatal = std::move(on_fatal),
+                                        .observer = monitor,
+                                        .gate = *gate,
+                                        .threads = options.threads});
+  if (!started.ok()) return started.status();
+  coordinator->server = *std::move(started);
   if (monitor == nullptr) return coordinator;
 
-  const auto status = [&server = *coordinator->server_](const v1::StatusRequest& request) {
-    return server.Status(request);
-  };
-  auto http = observe::HttpServer::Start(options.http, *monitor, {.status = status, .gate = *gate});
-  if (!http.ok()) return http.status();
-  coordinator->http_ = *std::move(http);
+  const auto status = std::bind_front(&server::Server::Status, coordinator->server.get());
+  auto serving =
+      observe::HttpServer::Start(options.http, *monitor, {.status = status, .gate = *gate});
+  if (!serving.ok()) return serving.status();
+  coordinator->http = *std::move(serving);
   return coordinator;
 }
 
