@@ -43,7 +43,11 @@ def causal_cross_entropy(
     loss = ClassLoss(hidden, labels, len(weight), (weight, bias), predicted, **options)
     if shift:
         loss.shift()
-    return loss.label_terms(_ChunkedHead.apply(hidden.flatten(0, -2), weight, bias, loss, rows))
+    # This waits for the device, and saves running the head on padding and prompts. Inside
+    # _ChunkedHead it would keep torch.compile from tracing the Function.
+    positions = loss.valid.reshape(-1).nonzero().view(-1)
+    values = _ChunkedHead.apply(hidden.flatten(0, -2), weight, bias, positions, loss, rows)
+    return loss.label_terms(values)
 
 
 def _parameters(
@@ -96,12 +100,11 @@ class _ChunkedHead(torch.autograd.Function):
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
+        positions: Tensor,
         loss: ClassLoss,
         chunk_rows: int,
     ) -> Tensor:
         dtype, labels = _product_dtype(hidden, weight), loss.labels.reshape(-1)
-        # This waits for the device, and saves running the head on padding and prompts.
-        positions = loss.valid.reshape(-1).nonzero().view(-1)
         ctx.save_for_backward(hidden, weight, bias, labels, positions)
         ctx.settings = loss, chunk_rows, dtype
         values = hidden.new_zeros(len(hidden), dtype=loss.dtype)
@@ -147,4 +150,4 @@ class _ChunkedHead(torch.autograd.Function):
                     weight_gradient += slopes.T @ rows
                 if bias_gradient is not None:
                     bias_gradient += slopes.sum(0, dtype=wide)
-        return hidden_gradient, weight_gradient, bias_gradient, None, None
+        return hidden_gradient, weight_gradient, bias_gradient, None, None, None
