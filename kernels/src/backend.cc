@@ -23,17 +23,31 @@ Error Refuse(const std::string& what, const std::string& problem) {
 std::string Tensor(size_t index) { return "tensor " + to_string(index); }
 std::string TargetOf(size_t index) { return "the target of " + Tensor(index); }
 
+// All of the CPU's memory is one device, whatever index a view has.
+bool IsSame(Device a, Device b) {
+  return a.type == b.type && (a.type == DeviceType::kCpu || a.index == b.index);
+}
+
 template <typename View>
-Problem CheckView(const View& view, Device device, int64_t size) {
-  if (view.device != device) {
+std::string ProblemOf(const View& view, Device device, int64_t size) {
+  if (!IsSame(view.device, device)) {
     return "is on " + DeviceName(view.device) + "; expected " + DeviceName(device);
   }
   if (view.size < 0) return "has a negative size, " + to_string(view.size);
-  if (view.size != size) {
-    return "has " + FormatCount(view.size, "element") + "; expected " + to_string(size);
-  }
-  if (size > 0 && view.data == nullptr) return "has a null pointer";
-  return std::nullopt;
+  if (view.size == size) return "has a null pointer";
+  return "has " + FormatCount(view.size, "element") + "; expected " + to_string(size);
+}
+
+// The wording is kept out of it, so that it is inlined: a call checks thousands of views.
+template <typename View>
+inline Problem CheckView(const View& view, Device device, int64_t size) {
+  const bool has_elements = view.size == size && (size == 0 || (size > 0 && view.data != nullptr));
+  if (has_elements && IsSame(view.device, device)) return std::nullopt;
+  return ProblemOf(view, device, size);
+}
+
+inline Problem CheckSource(const TensorView& view, std::optional<DeviceType> only) {
+  return CheckView(view, {only.value_or(view.device.type), view.device.index}, view.size);
 }
 
 Problem CheckScaleTarget(const TensorView& source, const TensorView& target) {
@@ -67,10 +81,6 @@ Problem CheckFloats(const TensorView& view, Device device, int64_t size) {
   return std::string("is ") + DTypeName(view.dtype) + "; it must be float32 or float64";
 }
 
-Problem Backend::CheckSource(const TensorView& view) const {
-  return CheckView(view, {only_.value_or(view.device.type), view.device.index}, view.size);
-}
-
 std::optional<Error> Backend::Measure(std::span<const TensorView> tensors,
                                       std::span<TensorStats> stats) {
   const DefaultFloatMode mode;
@@ -79,7 +89,7 @@ std::optional<Error> Backend::Measure(std::span<const TensorView> tensors,
                   "came with room for " + to_string(stats.size()) + " results");
   }
   for (size_t i = 0; i < tensors.size(); ++i) {
-    if (Problem problem = CheckSource(tensors[i])) return Refuse(Tensor(i), *problem);
+    if (Problem problem = CheckSource(tensors[i], only_)) return Refuse(Tensor(i), *problem);
   }
   return Read(tensors, stats);
 }
@@ -87,13 +97,15 @@ std::optional<Error> Backend::Measure(std::span<const TensorView> tensors,
 std::optional<Error> Backend::Scale(std::span<const ScaleTask> tasks, Factor factor) {
   const DefaultFloatMode mode;
   if (auto error = CheckFactor(factor)) return error;
-  writes_.resize(tasks.size());
+  writes_.clear();
+  writes_.reserve(tasks.size());
   for (size_t i = 0; i < tasks.size(); ++i) {
     const auto& [source, target] = tasks[i];
-    if (Problem problem = CheckSource(source)) return Refuse(Tensor(i), *problem);
+    if (Problem problem = CheckSource(source, only_)) return Refuse(Tensor(i), *problem);
     if (Problem problem = CheckScaleTarget(source, target)) return Refuse(TargetOf(i), *problem);
-    AddTask& write = writes_[i] = {source, target, true};
     const bool unchanged = factor.is_one() && target.data == source.data;
+    if (unchanged && target.size == source.size) continue;
+    AddTask& write = writes_.emplace_back() = {source, target, true};
     if (unchanged) write.target = Part(target, source.size, target.size);
     if (unchanged || factor.mantissa == 0) write.source.size = 0;  // All that is left is padding.
   }
@@ -105,7 +117,7 @@ std::optional<Error> Backend::Add(std::span<const AddTask> tasks) {
   targets_.Clear();
   for (size_t i = 0; i < tasks.size(); ++i) {
     const TensorView& source = tasks[i].source;
-    if (Problem problem = CheckSource(source)) return Refuse(Tensor(i), *problem);
+    if (Problem problem = CheckSource(source, only_)) return Refuse(Tensor(i), *problem);
     if (Problem problem = CheckFloats(tasks[i].target, source.device, source.size)) {
       return Refuse(TargetOf(i), *problem);
     }
@@ -128,7 +140,7 @@ std::optional<Error> Backend::SumTerms(const TermsView& terms, TermStats& stats)
   const Device device = terms.values.device;
   const int64_t size = terms.values.size;
   const TensorView arrays[] = {terms.values, terms.normalizers.value_or(terms.values)};
-  if (Problem problem = CheckSource(arrays[0])) return Refuse("`values`", *problem);
+  if (Problem problem = CheckSource(arrays[0], only_)) return Refuse("`values`", *problem);
   if (Problem problem = CheckFloats(arrays[0], device, size)) return Refuse("`values`", *problem);
   if (Problem problem = CheckFloats(arrays[1], device, size)) {
     return Refuse("`normalizers`", *problem);

@@ -108,6 +108,15 @@ TEST(CpuBackend, PassesBesideUnreadablePagesDoNotFault) {
   munmap(mapping, 3 * page);
 }
 
+TEST(CpuBackend, ViewsWithDifferentIndicesAreOnOneDevice) {
+  std::vector<float> values{1, 2};
+  std::vector<float> sums{10, 20};
+  kernels::AddTask task{ViewOf(values), ViewOf(sums)};
+  task.source.device.index = 1;
+  ASSERT_FALSE(MakeCpuBackend({})->Add({&task, 1}));
+  EXPECT_EQ(sums, (std::vector<float>{11, 22}));
+}
+
 TEST(CpuBackend, ThreadsStartOnceForLargeInputsAndSleepWhenIdle) {
   std::thread([] {}).join();  // ThreadSanitizer starts a thread of its own beside the first.
   std::vector<float> values(1 << 20, 2);

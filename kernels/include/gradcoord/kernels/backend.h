@@ -112,8 +112,6 @@ class Backend {
   virtual std::optional<Error> Sum(std::span<const TensorView> arrays, const uint8_t* valid,
                                    std::span<TermTotals> totals) = 0;
 
-  std::optional<std::string> CheckSource(const TensorView& view) const;
-
   const std::optional<DeviceType> only_;
   // Kept between calls, so that they do not allocate.
   std::vector<AddTask> writes_;
