@@ -30,11 +30,6 @@ void FloatSum::Add(const FloatSum& other) {
   nonfinite += other.nonfinite;
 }
 
-void FloatSum::Clear() {
-  finite.Clear();
-  nonfinite = 0;
-}
-
 double FloatSum::ToDouble() const {
   if (std::isnan(nonfinite)) return kNan;
   return std::isinf(nonfinite) ? nonfinite : finite.ToDouble();

@@ -107,13 +107,6 @@ void LossTotals::Add(const LossTotals& other) {
   microbatches += other.microbatches;
 }
 
-void LossTotals::Clear() {
-  sum.Clear();
-  weight.Clear();
-  count = 0;
-  microbatches = 0;
-}
-
 std::optional<std::string> CheckLoss(const LossTotals& totals) {
   if (totals.weight.IsNegative()) return Must("weight", totals.weight.ToDouble(), "not negative");
   if (totals.count < 0 || totals.microbatches < 0) return "count must not be negative";

@@ -29,10 +29,8 @@ TEST(FloatSum, AddOfNonFiniteTermsEndsAsIeeeAdditionDoes) {
   EXPECT_EQ(merged(kLargest, -kInfinity).ToDouble(), -kInfinity);
   EXPECT_EQ(merged(kInfinity, kInfinity).ToDouble(), kInfinity);
   EXPECT_EQ(std::bit_cast<uint64_t>(merged(kInfinity, -kInfinity).ToDouble()), 0x7ff8000000000000U);
-  FloatSum sum = merged(2, -std::nan("7"));
+  const FloatSum sum = merged(2, -std::nan("7"));
   EXPECT_EQ(std::bit_cast<uint64_t>(sum.ToDouble()), 0x7ff8000000000000U);
-  sum.Clear();
-  EXPECT_EQ(sum.ToDouble(), 0);
 }
 
 TEST(FloatSum, MaximumAndMinimumInEitherOrderRankZerosAndLetNanWin) {

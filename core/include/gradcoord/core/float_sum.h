@@ -11,7 +11,6 @@ struct FloatSum {
 
   void Add(double value);
   void Add(const FloatSum& other);
-  void Clear();
   double ToDouble() const;
 };
 

@@ -45,7 +45,7 @@ struct LossTotals {
   // `added_weight` and `added_count` have passed CheckLoss.
   void Add(double loss_sum, double added_weight, int64_t added_count);
   void Add(const LossTotals& other);
-  void Clear();
+  void Clear() { *this = {}; }
 };
 
 // Why one rank cannot report these totals, or nothing.
