@@ -4,11 +4,8 @@ gradcoord_room(core SOURCES
   src/error.cc
   src/exact_sum.cc
   src/files.cc
-  src/float_sum.cc
   src/network.cc
-  src/quotient.cc
   src/ranks_by_claim.cc
-  src/scope.cc
   src/shard.cc
   src/sketch.cc
   src/socket_address.cc

@@ -16,6 +16,19 @@ std::optional<std::string> CheckRank(int rank, int world_size) {
          ", as world_size=" + to_string(world_size) + " requires";
 }
 
+std::optional<std::string> CheckRecord(const ScopeRecord& record, int index) {
+  if (auto problem = CheckName("its kind", record.kind, limits::kNameBytes)) return problem;
+  if (!record.group.empty()) {
+    if (auto problem = CheckName("its group", record.group, limits::kNameBytes)) return problem;
+  }
+  for (const int input : record.inputs) {
+    if (input < 0 || input >= index) {
+      return "its input " + to_string(input) + " is not an earlier record";
+    }
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
 std::optional<std::string> CheckMember(std::string_view job, int rank, int world_size) {
@@ -65,6 +78,19 @@ std::optional<std::string> CheckScalars(std::string_view tag, size_t values) {
            to_string(limits::kValuesPerRank) + ". Tensors belong on the tensor engine";
   }
   return tag.empty() ? std::nullopt : CheckName("the tag", tag, limits::kNameBytes);
+}
+
+std::optional<std::string> CheckScope(std::span<const ScopeRecord> records) {
+  if (records.size() > limits::kScopeRecords) {
+    return "the scope has more than " + to_string(limits::kScopeRecords) +
+           " records, which is the limit";
+  }
+  for (int i = 0; i < static_cast<int>(records.size()); ++i) {
+    if (auto problem = CheckRecord(records[i], i)) {
+      return "record " + to_string(i) + " of the scope is wrong: " + *problem;
+    }
+  }
+  return std::nullopt;
 }
 
 }  // namespace gradcoord

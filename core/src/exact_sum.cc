@@ -1,11 +1,69 @@
 #include "gradcoord/core/exact_sum.h"
 
 #include <algorithm>
+#include <bit>
+#include <cmath>
+#include <limits>
+#include <vector>
 
 #include "gradcoord/core/check.h"
-#include "limbs.h"
 
 namespace gradcoord {
+namespace {
+
+constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
+
+// Orders values by their bits, because a caller's flush-to-zero mode makes subnormals equal.
+int64_t Rank(double value) {
+  const auto bits = std::bit_cast<int64_t>(value);
+  return bits < 0 ? bits ^ std::numeric_limits<int64_t>::max() : bits;
+}
+
+// Rounds (limbs + a fraction, if `inexact`) * 2^exponent. Limbs are least significant first; an
+// inexact value is at least 2^64.
+WideFloat RoundLimbs(std::span<const uint64_t> limbs, int exponent, bool inexact) {
+  while (!limbs.empty() && limbs.back() == 0) limbs = limbs.first(limbs.size() - 1);
+  if (limbs.empty()) return {};
+  if (limbs.size() == 1) return WideFloat::FromInteger(limbs[0], exponent);
+  const auto below = limbs.first(limbs.size() - 2);
+  inexact = inexact || std::any_of(below.begin(), below.end(), [](uint64_t l) { return l != 0; });
+  return WideFloat::FromInteger(Uint128{limbs.back()} << 64 | limbs[below.size()],
+                                exponent + 64 * static_cast<int>(below.size()), inexact);
+}
+
+// A natural number, least significant limb first, long enough that nothing carries out of it.
+using Limbs = std::vector<uint64_t>;
+
+void MultiplyBy(Limbs& number, uint32_t factor) {
+  Uint128 carry = 0;
+  for (uint64_t& limb : number) {
+    carry += Uint128{limb} * factor;
+    limb = static_cast<uint64_t>(carry);
+    carry >>= 64;
+  }
+}
+
+void AddTo(Limbs& number, const Limbs& addend) {
+  Uint128 carry = 0;
+  for (size_t i = 0; i < number.size(); ++i) {
+    carry += Uint128{number[i]} + addend[i];
+    number[i] = static_cast<uint64_t>(carry);
+    carry >>= 64;
+  }
+}
+
+// Returns whether there was a remainder.
+bool DivideBy(Limbs& number, uint32_t divisor) {
+  Uint128 rest = 0;
+  for (auto limb = number.rbegin(); limb != number.rend(); ++limb) {
+    rest = rest << 64 | *limb;
+    *limb = static_cast<uint64_t>(rest / divisor);
+    rest %= divisor;
+  }
+  return rest != 0;
+}
+
+}  // namespace
 
 void ExactSum::Add(double value) {
   const DoubleParts parts = Decompose(value);
@@ -97,6 +155,60 @@ bool operator==(const ExactSum& a, const ExactSum& b) {
 void ExactSum::Touch(int begin, int end) {
   begin_ = std::min(begin_, begin);
   end_ = std::max(end_, end);
+}
+
+void FloatSum::Add(double value) {
+  if (std::isfinite(value)) {
+    finite.Add(value);
+  } else {
+    nonfinite += value;
+  }
+}
+
+void FloatSum::Add(const FloatSum& other) {
+  finite.Add(other.finite);
+  nonfinite += other.nonfinite;
+}
+
+double FloatSum::ToDouble() const {
+  if (std::isnan(nonfinite)) return kNan;
+  return std::isinf(nonfinite) ? nonfinite : finite.ToDouble();
+}
+
+double Maximum(double a, double b) {
+  if (std::isnan(a) || std::isnan(b)) return kNan;
+  return Rank(a) < Rank(b) ? b : a;
+}
+
+double Minimum(double a, double b) {
+  if (std::isnan(a) || std::isnan(b)) return kNan;
+  return Rank(b) < Rank(a) ? b : a;
+}
+
+WideFloat SumOfQuotients(std::span<const CopiedSum> terms) {
+  if (terms.size() == 1 && terms[0].copies == 1) return terms[0].sum.Magnitude();
+
+  // A total is at least 2^-32 of limb 0, so two more limbs below that one leave it 96 bits.
+  constexpr int kBelow = 2;
+  const size_t length = kBelow + ExactSum::kLimbs + terms.size() / 2 + 1;
+
+  // Everything goes over the product of the divisors.
+  Limbs numerator(length);
+  Limbs scaled;
+  for (const CopiedSum& term : terms) {
+    GRADCOORD_CHECK(term.copies != 0);
+    const ExactSum::Digits digits = term.sum.ToDigits();
+    scaled.assign(length, 0);
+    std::copy(digits.limbs().begin(), digits.limbs().end(),
+              scaled.begin() + kBelow + digits.first_limb());
+    for (const CopiedSum& other : terms) {
+      if (&other != &term) MultiplyBy(scaled, other.copies);
+    }
+    AddTo(numerator, scaled);
+  }
+  bool inexact = false;
+  for (const CopiedSum& term : terms) inexact = DivideBy(numerator, term.copies) || inexact;
+  return RoundLimbs(numerator, ExactSum::kLowestExponent - 64 * kBelow, inexact);
 }
 
 }  // namespace gradcoord

@@ -7,7 +7,7 @@
 #include "cpu/passes.h"
 #include "cpu/thread_pool.h"
 #include "cpu/work_list.h"
-#include "gradcoord/core/float_sum.h"
+#include "gradcoord/core/exact_sum.h"
 #include "gradcoord/kernels/backend.h"
 #include "gradcoord/kernels/cpu_options.h"
 #include "src/float_mode.h"

@@ -14,7 +14,7 @@
 #include "cpu/passes.h"
 #include "cpu/slices-inl.h"
 #include "cpu/vectors-inl.h"
-#include "gradcoord/core/float_sum.h"
+#include "gradcoord/core/exact_sum.h"
 #include "src/formats.h"
 
 #if HWY_TARGET != HWY_SCALAR && HWY_TARGET != HWY_EMU128

@@ -1,4 +1,4 @@
-#include "gradcoord/core/float_sum.h"
+#include "gradcoord/core/exact_sum.h"
 
 #include <gtest/gtest.h>
 

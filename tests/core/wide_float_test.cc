@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "core/random.h"
-#include "gradcoord/core/quotient.h"
+#include "gradcoord/core/exact_sum.h"
 #include "support/rational.h"
 
 namespace gradcoord::test {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "gradcoord/core/float_sum.h"
+#include "gradcoord/core/exact_sum.h"
 #include "gradcoord/core/limits.h"
 #include "operations/operation.h"
 

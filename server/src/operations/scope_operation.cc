@@ -3,9 +3,9 @@
 #include <map>
 #include <utility>
 
+#include "gradcoord/core/arguments.h"
 #include "gradcoord/core/limits.h"
 #include "gradcoord/core/ranks_by_claim.h"
-#include "gradcoord/core/scope.h"
 #include "gradcoord/core/text.h"
 #include "gradcoord/proto/convert.h"
 #include "operations/operation.h"

@@ -6,6 +6,8 @@
 
 #include "gradcoord/core/wide_float.h"
 
+// Sums, quotients and extremes that do not depend on the order of their terms. The types are
+// values.
 namespace gradcoord {
 
 // A signed fixed-point integer that holds any sum of float64 values, or of their squares, without
@@ -63,5 +65,29 @@ class ExactSum {
   // Carries wait in each lane's upper half, which takes 2^63 additions to fill.
   std::array<Int128, kInputLimbs> lanes_{};
 };
+
+// An exact sum that also takes NaN and infinities, with the outcome that IEEE addition gives them.
+struct FloatSum {
+  ExactSum finite;
+  double nonfinite = 0;  // The sum of the terms that were not finite; 0 if there were none.
+
+  void Add(double value);
+  void Add(const FloatSum& other);
+  double ToDouble() const;
+};
+
+// The larger or smaller value. NaN wins, and -0 is below +0, so order never matters.
+double Maximum(double a, double b);
+double Minimum(double a, double b);
+
+// A sum in which each term was counted `copies` times.
+struct CopiedSum {
+  uint32_t copies = 1;  // At least 1.
+  ExactSum sum;
+};
+
+// The total of |sum| / copies, added as one fraction and rounded once. The result depends on that
+// fraction's value alone, however it was split into terms.
+WideFloat SumOfQuotients(std::span<const CopiedSum> terms);
 
 }  // namespace gradcoord

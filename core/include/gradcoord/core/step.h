@@ -7,8 +7,6 @@
 
 #include "gradcoord/core/exact_sum.h"
 #include "gradcoord/core/factor.h"
-#include "gradcoord/core/float_sum.h"
-#include "gradcoord/core/quotient.h"
 
 namespace gradcoord {
 

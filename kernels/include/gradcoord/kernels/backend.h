@@ -9,7 +9,6 @@
 #include "gradcoord/core/error.h"
 #include "gradcoord/core/exact_sum.h"
 #include "gradcoord/core/factor.h"
-#include "gradcoord/core/float_sum.h"
 #include "gradcoord/kernels/extents.h"
 #include "gradcoord/kernels/tensor_view.h"
 

@@ -3,9 +3,9 @@
 #include <optional>
 #include <string>
 
+#include "gradcoord/core/arguments.h"
 #include "gradcoord/core/error.h"
 #include "gradcoord/core/exact_sum.h"
-#include "gradcoord/core/scope.h"
 #include "gradcoord/core/shard.h"
 #include "gradcoord/core/step.h"
 #include "gradcoord/v1/round.pb.h"

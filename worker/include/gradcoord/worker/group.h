@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "gradcoord/core/scope.h"
+#include "gradcoord/core/arguments.h"
 #include "gradcoord/core/shard.h"
 #include "gradcoord/worker/channel.h"
 #include "gradcoord/worker/layout.h"
