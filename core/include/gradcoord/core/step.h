@@ -7,8 +7,6 @@
 
 #include "gradcoord/core/exact_sum.h"
 #include "gradcoord/core/factor.h"
-#include "gradcoord/core/float_sum.h"
-#include "gradcoord/core/quotient.h"
 
 namespace gradcoord {
 
@@ -45,7 +43,7 @@ struct LossTotals {
   // `added_weight` and `added_count` have passed CheckLoss.
   void Add(double loss_sum, double added_weight, int64_t added_count);
   void Add(const LossTotals& other);
-  void Clear();
+  void Clear() { *this = {}; }
 };
 
 // Why one rank cannot report these totals, or nothing.

@@ -9,7 +9,6 @@
 #include "gradcoord/core/error.h"
 #include "gradcoord/core/exact_sum.h"
 #include "gradcoord/core/factor.h"
-#include "gradcoord/core/float_sum.h"
 #include "gradcoord/kernels/extents.h"
 #include "gradcoord/kernels/tensor_view.h"
 
@@ -111,8 +110,6 @@ class Backend {
   // Fills totals[i], which is empty, from arrays[i]. `valid` is null if all positions are.
   virtual std::optional<Error> Sum(std::span<const TensorView> arrays, const uint8_t* valid,
                                    std::span<TermTotals> totals) = 0;
-
-  std::optional<std::string> CheckSource(const TensorView& view) const;
 
   const std::optional<DeviceType> only_;
   // Kept between calls, so that they do not allocate.
