@@ -26,6 +26,6 @@ target_include_directories(gradcoord_proto SYSTEM PUBLIC "$<BUILD_INTERFACE:${ge
 
 # Apart from the messages, so that the state machines build and link without gRPC.
 gradcoord_room(service
-  SOURCES src/abseil_log.cc src/grpc_fork.cc src/grpc_locks.cc src/grpc_log.cc "${service}.cc"
+  SOURCES src/abseil_log.cc src/grpc_fork.cc src/grpc_locks.cc "${service}.cc"
   PUBLIC gradcoord::proto gRPC::grpc++
   PRIVATE absl::synchronization)

@@ -13,13 +13,11 @@ gradcoord_room(coordinator
     src/membership/workers.cc
     src/operations/declare_operation.cc
     src/operations/layout_rules.cc
-    src/operations/partition.cc
     src/operations/replicas.cc
     src/operations/scalar_operations.cc
     src/operations/scope_operation.cc
     src/operations/signature.cc
     src/operations/step_operation.cc
-    src/operations/totals_operation.cc
     src/rounds/epoch.cc
     src/rounds/group.cc
     src/rounds/history.cc

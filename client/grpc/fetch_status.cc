@@ -9,7 +9,6 @@
 #include "gradcoord/core/arguments.h"
 #include "gradcoord/core/limits.h"
 #include "gradcoord/proto/grpc_fork.h"
-#include "gradcoord/proto/grpc_log.h"
 
 namespace gradcoord::client {
 namespace {
@@ -126,17 +125,9 @@ absl::StatusOr<v1::StatusReply> FetchStatus(const JobOptions& options) {
   if (!secrets.ok()) return ToStatus({ErrorKind::kAuth, std::string{secrets.status().message()}});
   if ((problem = proto::CheckGrpcAfterFork())) return ToStatus({ErrorKind::kUnavailable, *problem});
   const proto::GrpcUse use;
-  proto::QuietGrpcLog();
   const Time timeout =
       std::clamp<std::chrono::milliseconds>(options.timeout, {}, std::chrono::hours(24 * 365));
   return StatusQuery(addresses, *std::move(secrets), options.job).Run(timeout);
-}
-
-absl::StatusOr<v1::StatusReply> FetchStatus(const std::string& address, const std::string& job,
-                                            std::chrono::milliseconds timeout,
-                                            std::string_view token) {
-  return FetchStatus(
-      {.address = address, .job = job, .timeout = timeout, .token = std::string{token}});
 }
 
 }  // namespace gradcoord::client

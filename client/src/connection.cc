@@ -3,15 +3,12 @@
 #include <algorithm>
 #include <utility>
 
+#include "../grpc/transport.h"
 #include "absl/cleanup/cleanup.h"
 #include "gradcoord/client/status.h"
 #include "gradcoord/proto/grpc_fork.h"
 #include "gradcoord/proto/hosts.h"
 #include "identity.h"
-#include "transport.h"
-
-// GCC takes a destroying delete for one that does not match the global new.
-#pragma GCC diagnostic ignored "-Wmismatched-new-delete"
 
 namespace gradcoord::client {
 namespace {
@@ -36,7 +33,7 @@ void Notify(const Callback& callback, std::vector<News>& all) noexcept {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Connection>> Connection::Open(JobOptions options) {
+absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(JobOptions options) {
   std::vector<Address> addresses;
   if (auto problem = ParseAddresses(options.address, addresses)) {
     return ToStatus({ErrorKind::kJoin, "cannot join: " + *problem});
@@ -49,7 +46,11 @@ absl::StatusOr<std::unique_ptr<Connection>> Connection::Open(JobOptions options)
   for (const Address& address : addresses) {
     listed += (listed.empty() ? "" : ",") + address.ToString();
   }
-  std::unique_ptr<Connection> connection(new Connection(std::move(options), std::move(listed)));
+  // In a forked child no destructor may run, because the threads and sockets are the parent's.
+  const auto destroy = [](Connection* own) {
+    if (getpid() == own->pid_) delete own;
+  };
+  std::shared_ptr<Connection> connection(new Connection(std::move(options), listed), destroy);
   if (absl::Status status = connection->Rejoin(); !status.ok()) return status;
   return connection;
 }
@@ -58,14 +59,10 @@ Connection::Connection(JobOptions options, std::string addresses)
     : options_(std::move(options)),
       session_(MakeIdentity(options_), std::move(addresses), Bounded(options_.timeout),
                options_.host_rank, options_.patient),
-      transport_(MakeGrpcTransport(options_)),
+      transport_(std::make_unique<Transport>(options_)),
       background_([this] { KeepAlive(); }) {}
 
 Connection::~Connection() { Close(); }
-
-void Connection::operator delete(Connection* connection, std::destroying_delete_t /*tag*/) {
-  if (getpid() == connection->pid_) ::delete connection;
-}
 
 absl::StatusOr<Endpoint> Connection::FindEndpoint(const std::string& preferred) const {
   auto [joined, ip] = Read([this](const Session& session) {
@@ -96,14 +93,12 @@ absl::StatusOr<v1::Result> Connection::Round(v1::Contribution contribution,
   return std::move(*answer->mutable_result());
 }
 
-absl::Status Connection::SetKey(std::string key, std::string value) {
-  return Call([&](Time now) { session_.RequestKey(std::move(key), std::move(value), {}, now); })
-      .status();
-}
-
-absl::StatusOr<std::string> Connection::GetKey(std::string key, std::chrono::milliseconds timeout) {
-  Answer answer = Call(
-      [&](Time now) { session_.RequestKey(std::move(key), std::nullopt, Bounded(timeout), now); });
+absl::StatusOr<std::string> Connection::RequestKey(std::string key,
+                                                   std::optional<std::string> value,
+                                                   std::chrono::milliseconds timeout) {
+  Answer answer = Call([&](Time now) {
+    session_.RequestKey(std::move(key), std::move(value), Bounded(timeout), now);
+  });
   if (!answer.ok()) return answer.status();
   return std::move(*answer->mutable_key_value()->mutable_value());
 }

@@ -143,6 +143,10 @@ void Session::OnStreamClosed(const std::string& reason, Time now) {
   link_.Lose(reason, now);
 }
 
+void Session::OnRefused(const std::string& why) {
+  DropOut({ErrorKind::kAuth, Printable(why, limits::kErrorBytes)});
+}
+
 void Session::OnTick(Time now) {
   if (phase_ == Phase::kOut || phase_ == Phase::kClosed) return;
   if (deadline_ && now >= *deadline_) {

@@ -1,13 +1,17 @@
 #include "gradcoord/proto/grpc_fork.h"
 
 #include <grpc/grpc.h>
+#include <grpc/support/log.h>
+#include <grpcpp/version_info.h>
 #include <pthread.h>
 #include <unistd.h>
 
 #include <atomic>
 #include <chrono>
+#include <cstdlib>
 #include <filesystem>
 #include <fstream>
+#include <mutex>
 #include <thread>
 
 namespace gradcoord::proto {
@@ -43,7 +47,14 @@ void AwaitShutdown() {
 }  // namespace
 
 GrpcUse::GrpcUse() {
-  [[maybe_unused]] static const int registered = pthread_atfork(AwaitShutdown, nullptr, nullptr);
+  static std::once_flag once;
+  std::call_once(once, [] {
+    pthread_atfork(AwaitShutdown, nullptr, nullptr);
+    // Later releases log through Abseil, whose settings belong to the application.
+#if GRPC_CPP_VERSION_MAJOR == 1 && GRPC_CPP_VERSION_MINOR < 65
+    if (std::getenv("GRPC_VERBOSITY") == nullptr) gpr_set_log_function([](gpr_log_func_args*) {});
+#endif
+  });
   ++uses;
 }
 

@@ -4,7 +4,6 @@ gradcoord_room(server
     grpc_server.cc
     host.cc
     listen.cc
-    log.cc
     status_calls.cc
     stream_calls.cc
   PUBLIC gradcoord::coordinator absl::statusor

@@ -22,7 +22,6 @@
 #include "gradcoord/core/text.h"
 #include "gradcoord/core/token.h"
 #include "gradcoord/proto/grpc_fork.h"
-#include "gradcoord/proto/grpc_log.h"
 #include "gradcoord/server/server.h"
 #include "listen.h"
 #include "status_calls.h"
@@ -90,7 +89,10 @@ class GrpcServer final : public Server {
 
   int workers() const override { return streams_->workers(); }
 
-  std::optional<Error> last_error() const override { return host_->last_error(); }
+  std::optional<Error> last_error() const override {
+    const ServerLock lock(mutex_);
+    return host_->last_error();
+  }
 
   absl::StatusOr<v1::StatusReply> Status(const v1::StatusRequest& request) override {
     const ServerLock lock(mutex_, std::chrono::system_clock::now() + kStatusTimeout);
@@ -124,7 +126,7 @@ class GrpcServer final : public Server {
     return server_ != nullptr;
   }
 
-  // Has Refresh called soon. Thread-safe.
+  // Has Refresh called soon. Thread-safe. An alarm's tag comes even if it is destroyed first.
   void Wake() { grpc::Alarm().Set(queue_.get(), gpr_inf_past(GPR_CLOCK_MONOTONIC), &on_wake_); }
 
   void Run(const std::stop_token& stop) {
@@ -228,7 +230,7 @@ class GrpcServer final : public Server {
   std::optional<StreamCalls> streams_;
   std::optional<StatusCalls> status_calls_;
 
-  ServerMutex mutex_;
+  mutable ServerMutex mutex_;
   RunningClock clock_;
   Time now_{};
   Time next_tick_{};
@@ -284,7 +286,6 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(const std::string& listen,
     if (!advertised.ok()) return advertised.status();
     complete.advertise = *advertised;
   }
-  proto::QuietGrpcLog();
   auto server = std::make_unique<GrpcServer>(*std::move(listener), config, complete);
   if (absl::Status status = server->Serve(); !status.ok()) return status;
   return server;

@@ -1,11 +1,12 @@
 #include "host.h"
 
+#include <spdlog/spdlog.h>
+
 #include <utility>
 
 #include "gradcoord/core/limits.h"
 #include "gradcoord/core/text.h"
 #include "gradcoord/proto/convert.h"
-#include "log.h"
 
 namespace gradcoord::server {
 namespace {
@@ -28,24 +29,21 @@ Host::Host(const Config& config, const ServerOptions& options, std::function<voi
   if (options_.store) {
     store_threads_ = std::make_unique<StoreThreads>(options_.store, options_.advertise,
                                                     options_.lease_duration, std::move(wake));
-  } else if (options_.observer) {
-    coordinator_->Watch();
   }
 }
 
 void Host::Drain() {
   Output& output = coordinator_->output();
-  for (Output::Notice& notice : output.notices) {
-    if (options_.log) Log(notice.warning, notice.text);
-    const std::lock_guard lock(last_error_mutex_);
-    if (notice.error) last_error_ = std::move(notice.error);
+  for (const Output::Notice& notice : output.notices) Say(notice.warning, notice.text);
+  for (const Event& event : output.events) {
+    if (event.kind == Event::Kind::kRefusal) last_error_ = event.error;
   }
   for (Output::Write& write : output.writes) {
     std::optional<std::string> record;
     if (write.record) record = write.record->SerializeAsString();
     store_threads_->Write(leadership_.term(), std::move(write.job), std::move(record));
   }
-  if (!output.events.empty()) options_.observer->OnEvents(output.events);
+  if (options_.observer && !output.events.empty()) options_.observer->OnEvents(output.events);
   output.notices.clear();
   output.writes.clear();
   output.events.clear();
@@ -102,7 +100,6 @@ void Host::Follow(const StoreThreads::Report& report) {
 void Host::Lead(const StoreThreads::Report& report, Time now) {
   auto coordinator =
       std::make_unique<Coordinator>(config_, leadership_, options_.store->MaxRecordBytes());
-  if (options_.observer) coordinator->Watch();
   for (const StoredJob& job : report.jobs) {
     v1::JobRecord record;
     const bool parsed = record.ParseFromString(job.record) && record.job() == job.job;
@@ -208,13 +205,10 @@ v1::StatusReply Host::Status(const v1::StatusRequest& request, Time now,
   return reply;
 }
 
-std::optional<Error> Host::last_error() const {
-  const std::lock_guard lock(last_error_mutex_);
-  return last_error_;
-}
-
 void Host::Say(bool warning, const std::string& text) const {
-  if (options_.log) Log(warning, Printable(text, limits::kErrorBytes));
+  if (!options_.log) return;
+  spdlog::log(warning ? spdlog::level::warn : spdlog::level::info,
+              Printable(text, limits::kErrorBytes));
 }
 
 }  // namespace gradcoord::server

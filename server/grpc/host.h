@@ -2,7 +2,6 @@
 
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
 
@@ -15,8 +14,7 @@ namespace gradcoord::server {
 
 // Keeps a Coordinator for each term that this server leads, and joins it to the store, the log and
 // the observer. A standby has one too, which only times idle streams. It knows nothing of gRPC. The
-// server owns it. Unless it says otherwise, every method needs the server's lock. The clock starts
-// at zero.
+// server owns it. Every method needs the server's lock. The clock starts at zero.
 class Host {
  public:
   // The first two outlive it, and `options.advertise` is resolved. `wake` asks, from any thread,
@@ -48,7 +46,7 @@ class Host {
   // Set once its first role is known; an error if it never can lead.
   const std::optional<absl::Status>& started() const { return started_; }
 
-  std::optional<Error> last_error() const;  // Thread-safe.
+  const std::optional<Error>& last_error() const { return last_error_; }
 
  private:
   Message MakeGoodbye() const;
@@ -76,7 +74,6 @@ class Host {
   Time next_refusal_line_{};
   int64_t unlogged_refusals_ = 0;
 
-  mutable std::mutex last_error_mutex_;
   std::optional<Error> last_error_;
 
   std::unique_ptr<StoreThreads> store_threads_;

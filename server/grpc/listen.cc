@@ -4,6 +4,7 @@
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <poll.h>
+#include <spdlog/spdlog.h>
 #include <sys/eventfd.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
@@ -17,7 +18,6 @@
 #include <utility>
 
 #include "gradcoord/core/socket_address.h"
-#include "log.h"
 
 namespace gradcoord::server {
 namespace {
@@ -86,13 +86,10 @@ absl::StatusOr<std::unique_ptr<Listener>> Listener::Bind(Address address) {
 Listener::Listener(Address address)
     : address_(std::move(address)), stop_(eventfd(0, EFD_CLOEXEC)) {}
 
-Listener::~Listener() {
-  eventfd_write(stop_.get(), 1);
-  if (thread_.joinable()) thread_.join();
-}
+Listener::~Listener() { eventfd_write(stop_.get(), 1); }
 
-void Listener::Start(Handler handler) {
-  thread_ = std::thread([this, handler = std::move(handler)] { Run(handler); });
+void Listener::Start(const Handler& handler) {
+  thread_ = std::jthread(&Listener::Run, this, handler);
 }
 
 void Listener::Run(const Handler& handler) {
@@ -101,8 +98,8 @@ void Listener::Run(const Handler& handler) {
     const auto now = std::chrono::steady_clock::now();
     if (now < next_warning) return;
     next_warning = now + kWarningInterval;
-    Log(true, "cannot accept connections: " + std::generic_category().message(error) +
-                  (error == EMFILE ? ". Each rank needs one; raise `ulimit -n`." : "."));
+    spdlog::warn("cannot accept connections: " + std::generic_category().message(error) +
+                 (error == EMFILE ? ". Each rank needs one; raise `ulimit -n`." : "."));
   };
 
   std::vector<pollfd> watched = {{stop_.get(), POLLIN}};

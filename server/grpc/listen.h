@@ -29,7 +29,7 @@ class Listener {
   const Address& address() const { return address_; }
 
   // Calls `handler` on the listener's thread, for each connection. Call it once.
-  void Start(Handler handler);
+  void Start(const Handler& handler);
 
  private:
   explicit Listener(Address address);
@@ -39,7 +39,7 @@ class Listener {
   Address address_;
   const Descriptor stop_;  // An eventfd.
   std::vector<Descriptor> sockets_;
-  std::thread thread_;
+  std::jthread thread_;  // Last, so that it is joined before the sockets close.
 };
 
 }  // namespace gradcoord::server

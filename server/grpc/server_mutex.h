@@ -19,6 +19,7 @@ class ServerMutex {
     if (!locked) mutex_.lock();
     --waiting_;
   }
+  // Not by the steady clock: older thread sanitizers miss a lock that is taken that way.
   bool try_lock_until(std::chrono::system_clock::time_point time) {
     ++waiting_;
     const bool locked = mutex_.try_lock_until(time);

@@ -47,8 +47,6 @@ void Coordinator::SetLease(bool held, Time now, const std::string& why) {
   for (auto& [name, job] : jobs_) job->OnLeaseRegained(now);
 }
 
-void Coordinator::Watch() { context_->streams.Watch(); }
-
 void Coordinator::OnOpen(StreamId stream, Time now) {
   context_->streams.Open(stream, now);
   if (context_->streams.unbound().size() > context_->config.max_ranks) {

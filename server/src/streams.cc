@@ -48,12 +48,7 @@ void Streams::Warn(const std::string& text) {
 
 void Streams::Warn(const std::string& job, uint64_t epoch, const Error& error) {
   Warn(std::string(ErrorKindName(error.kind)) + ": " + error.message);
-  output_.notices.back().error = error;
   Report({Event::Kind::kRefusal, job, epoch, error});
-}
-
-void Streams::Report(Event event) {
-  if (watched_) output_.events.push_back(std::move(event));
 }
 
 Message ErrorResult(const v1::RoundId& round, const Error& error) {

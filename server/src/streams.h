@@ -44,10 +44,7 @@ class Streams {
   void Info(const std::string& text);
   void Warn(const std::string& text);
   void Warn(const std::string& job, uint64_t epoch, const Error& error);  // Also a kRefusal.
-
-  void Watch() { watched_ = true; }
-  bool watched() const { return watched_; }
-  void Report(Event event);
+  void Report(Event event) { output_.events.push_back(std::move(event)); }
 
   Output& output() { return output_; }
 
@@ -55,7 +52,6 @@ class Streams {
   std::map<StreamId, Time> unbound_;
   std::unordered_map<StreamId, Binding> open_;
   Output output_;
-  bool watched_ = false;
 };
 
 inline std::shared_ptr<v1::CoordinatorMessage> NewMessage() {

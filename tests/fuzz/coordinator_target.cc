@@ -75,7 +75,6 @@ class Stage {
     leadership.set_term(++term_);
     coordinator_ = stored_ ? std::make_unique<server::Coordinator>(kConfig, leadership)
                            : std::make_unique<server::Coordinator>(kConfig);
-    coordinator_->Watch();
     has_lease_ = true;
     started_.clear();
     writes_.clear();

@@ -180,7 +180,6 @@ void Cluster::Boot() {
   std::destroy_at(&coordinator);
   if (leadership_) leadership_->set_term(leadership_->term() + 1);
   std::construct_at(&coordinator, config_, leadership_, max_record_bytes_);
-  coordinator.Watch();
   for (const auto& [name, record] : store)
     EXPECT_EQ(coordinator.Restore(record, now_), std::nullopt);
 }

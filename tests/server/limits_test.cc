@@ -1,5 +1,7 @@
 #include "gradcoord/core/limits.h"
 
+#include <malloc.h>
+
 #include "server/cluster.h"
 
 namespace gradcoord::test {
@@ -46,6 +48,18 @@ TEST_F(LimitsTest, StreamThatDoesNotBeginWithJoinIsDismissed) {
   message.mutable_heartbeat();
   EXPECT_TRUE(Is(cluster.SendOnNewStream(message).at(0).goodbye().error(),
                  {ErrorKind::kArgument, {}, {"Join"}}));
+}
+
+TEST_F(LimitsTest, UnknownFieldsOfAJoinTakeNoLastingMemory) {
+  const auto in_use = [] { return mallinfo2().uordblks + mallinfo2().hblkhd; };
+  v1::WorkerMessage message;
+  *message.mutable_join() = cluster.Identity(0, 2, "new");
+  std::string fields;
+  for (int i = 0; i < 100000; ++i) fields += "\xf8\x01\x01";  // Field 31 is 1.
+  ASSERT_TRUE(message.mutable_join()->MergeFromString(fields));
+  const size_t before = in_use();
+  EXPECT_TRUE(cluster.SendOnNewStream(message).at(0).has_pulse());
+  EXPECT_LT(in_use(), before + fields.size());
 }
 
 TEST_F(LimitsTest, ValuesAndTagsPassAtTheLimitAndFailTheRoundPastIt) {

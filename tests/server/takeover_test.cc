@@ -230,6 +230,9 @@ TEST(EventsTest, JobsLifeIsReportedInOrder) {
   cluster.Wait(seconds(2));
   job[0].Call(Barrier());
   for (Worker& worker : job) worker.Call(Abort("no data"));
+  const v1::GroupStatus world = cluster.coordinator.Status({}, cluster.now()).jobs(0).groups(0);
+  EXPECT_EQ(world.recent_rounds(0).last_rank(), 0);
+  EXPECT_EQ(world.recent_rounds(1).last_rank(), 1);
   for (Worker& worker : job) worker.Leave();
   std::vector<Kind> kinds;
   kinds.reserve(cluster.events.size());
@@ -237,7 +240,6 @@ TEST(EventsTest, JobsLifeIsReportedInOrder) {
   ASSERT_THAT(kinds, ElementsAre(Kind::kJobStarted, Kind::kEpochFormed, Kind::kRoundEnded,
                                  Kind::kRefusal, Kind::kRoundEnded, Kind::kJobEnded));
   EXPECT_EQ(cluster.events[2].wait, seconds(2));
-  EXPECT_EQ(cluster.events[2].last_rank, 0);
 }
 
 }  // namespace

@@ -16,8 +16,8 @@ constexpr std::array kOmens = {Reply::BODY_NOT_SET, Reply::kJoined,  Reply::kRes
                                Reply::kGoodbye,     Reply::kKeyReply};
 
 bool FailsARound(const server::Output& output) {
-  return std::any_of(output.notices.begin(), output.notices.end(), [](const auto& notice) {
-    return notice.error && notice.error->kind <= ErrorKind::kReplica;
+  return std::any_of(output.events.begin(), output.events.end(), [](const server::Event& event) {
+    return event.kind == server::Event::Kind::kRefusal && event.error->kind <= ErrorKind::kReplica;
   });
 }
 

@@ -19,7 +19,8 @@ TEST(Token, RightOneWithSpaceAroundItJoinsAndReadsTheStatus) {
   Job job = Must(Connect({.address = server->address(), .token = " s3cret\r\n"}));
   EXPECT_TRUE(IsOk(job.Barrier()));
   EXPECT_EQ(server->workers(), 1);
-  EXPECT_EQ(Must(client::FetchStatus(server->address(), "", 60s, "s3cret")).jobs_size(), 1);
+  const JobOptions asker = {.address = server->address(), .job = "", .token = "s3cret"};
+  EXPECT_EQ(Must(client::FetchStatus(asker)).jobs_size(), 1);
 }
 
 TEST(Token, MissingOrWrongOneIsRefusedOnEveryCallAndNeverQuoted) {
@@ -28,7 +29,9 @@ TEST(Token, MissingOrWrongOneIsRefusedOnEveryCallAndNeverQuoted) {
   for (const auto& [token, fact] : {std::pair{"", "no token"}, {"s3cre", "token is wrong"}}) {
     for (const absl::Status& status :
          {Connect({.address = server->address(), .timeout = 1h, .token = token}).status(),
-          client::FetchStatus(server->address(), "", 1h, token).status()}) {
+          client::FetchStatus(
+              {.address = server->address(), .job = "", .timeout = 1h, .token = token})
+              .status()}) {
       EXPECT_TRUE(Fails(status, ErrorKind::kAuth, {fact, "GRADCOORD_TOKEN"}));
       EXPECT_EQ(Describe(status).find("s3cre"), std::string::npos);
     }

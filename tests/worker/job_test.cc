@@ -181,7 +181,7 @@ TEST(Close, FromAnotherThreadEndsACallThatWaits) {
   Cluster::Run(options, [&](Job& job) {
     if (job.rank() == 1) return closed.get_future().wait();
     auto barrier = std::async(std::launch::async, [&] { return job.Barrier(); });
-    while (!Must(client::FetchStatus(cluster.address(), options.job, 60s))
+    while (!Must(client::FetchStatus({.address = cluster.address(), .job = options.job}))
                 .jobs(0)
                 .groups(0)
                 .has_open_round()) {

@@ -111,7 +111,7 @@ TEST(FinishStep, IsOneRound) {
     const Gradient gradient{"w", ViewOf(w)};
     for (int step = 0; step < 5; ++step) Must(layout.FinishStep({&gradient, 1}, {1, 1, 1}));
     const v1::StatusReply status =
-        Must(client::FetchStatus(cluster.address(), options.job, std::chrono::seconds(60)));
+        Must(client::FetchStatus({.address = cluster.address(), .job = options.job}));
     EXPECT_EQ(status.jobs(0).groups(0).rounds(), 1U + 5U);
     EXPECT_TRUE(IsOk(job.Barrier()));
   });
@@ -170,7 +170,7 @@ TEST(ShareLoss, CountsEachSetOnceAndChecksOnlyTheFirstStepsThatHaveWeight) {
       EXPECT_EQ(std::tuple(result.loss, result.weight, result.count), std::tuple(2.5, 4, 3));
     }
     const v1::StatusReply status =
-        Must(client::FetchStatus(cluster.address(), options.job, std::chrono::seconds(60)));
+        Must(client::FetchStatus({.address = cluster.address(), .job = options.job}));
     EXPECT_EQ(status.jobs(0).groups(0).rounds(), 1U + 6U + 4U);
     EXPECT_TRUE(IsOk(job.Barrier()));
   });

@@ -18,7 +18,7 @@ namespace gradcoord::worker {
 // its own, and `groups_mutex` guards `groups`.
 struct Context {
   std::atomic<std::shared_ptr<void>> kept;  // Until the job is closed. It outlives the connection.
-  std::unique_ptr<client::Connection> connection;
+  std::shared_ptr<client::Connection> connection;
   std::optional<int> threads_override;
 
   std::mutex groups_mutex;

@@ -94,12 +94,12 @@ absl::Status Job::SetKey(std::string_view key, std::string_view value) {
   if (auto problem = CheckKey(key, value)) {
     return ToStatus({ErrorKind::kArgument, *problem, {rank()}});
   }
-  return channel_.context->connection->SetKey(std::string(key), std::string(value));
+  return channel_.context->connection->RequestKey(std::string(key), std::string(value)).status();
 }
 
 absl::StatusOr<std::string> Job::GetKey(std::string_view key, std::chrono::milliseconds timeout) {
   if (auto problem = CheckKey(key, "")) return ToStatus({ErrorKind::kArgument, *problem, {rank()}});
-  return channel_.context->connection->GetKey(std::string(key), timeout);
+  return channel_.context->connection->RequestKey(std::string(key), std::nullopt, timeout);
 }
 
 absl::Status Job::Rejoin(std::optional<uint64_t> progress) {

@@ -35,8 +35,10 @@ Worker& Workers::OnJoin(StreamId stream, const v1::Join& join, Time now) {
     worker.reconnected_at =
         context_.leadership && join.attempt() > 1 ? std::optional(now) : std::nullopt;
   }
-  worker.join = join;
-  worker.join.DiscardUnknownFields();  // No limit has counted them.
+  // No limit has counted unknown fields, and a message keeps their room after it discards them.
+  v1::Join known = join;
+  known.DiscardUnknownFields();
+  worker.join = known;
   worker.stream = stream;
   worker.heard = now;
   return worker;

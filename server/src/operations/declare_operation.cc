@@ -25,7 +25,7 @@ size_t BytesOf(const Shard& shard) {
 class Declare final : public Operation {
  public:
   explicit Declare(GroupContext& group)
-      : group_(group), compared_counts_(group.ranks.size()), memory_(group.budget) {}
+      : Operation(group, Use::kLasting), compared_counts_(group.ranks.size()) {}
 
   std::optional<Error> Add(int member, const v1::Contribution& contribution) override {
     std::vector<Shard> shards;
@@ -137,11 +137,9 @@ class Declare final : public Operation {
     return outcome;
   }
 
-  GroupContext& group_;
   std::unordered_map<std::string, DeclaredPartition> partitions_;
   std::vector<int> compared_counts_;
   std::set<uint32_t> replica_counts_;
-  Reservation memory_;
 };
 
 }  // namespace

@@ -41,7 +41,7 @@ class Rules {
  private:
   // The error of `holders`, whose names go between the two parts of its message.
   Error Blame(const std::string& opening, Holders holders, const std::string& ending) const {
-    const std::vector<int> ranks = RanksOf(holders, group_.ranks);
+    const std::vector<int> ranks = group_.RanksOf(holders);
     return {ErrorKind::kLayout, opening + group_.roster.Name(ranks) + ending, ranks};
   }
 
@@ -184,7 +184,7 @@ class Rules {
 
   // `lacking` more holders are needed. If just so many members hold nothing, they are suspects too.
   Error Shortfall(const std::string& opening, size_t lacking, const std::string& remedy) const {
-    std::vector<int> ranks = RanksOf(partition_.holders, group_.ranks);
+    std::vector<int> ranks = group_.RanksOf(partition_.holders);
     std::string message = opening + group_.roster.Name(ranks);
     if (ranks.size() + lacking == group_.ranks.size()) {
       std::vector<int> absent;

@@ -28,13 +28,11 @@ struct Layout {
 // Group owns it. Not thread-safe.
 class Layouts {
  public:
-  static constexpr size_t kKept = limits::kLayouts;
-
-  // Keeps at most kKept, and besides the new one no more than fit in `bytes`.
+  // Keeps at most limits::kLayouts, and besides the new one no more than fit in `bytes`.
   uint64_t Add(std::shared_ptr<Layout> layout, size_t bytes) {
     size_t held = 0;
     for (const auto& [id, kept] : entries_) held += kept->memory.bytes();
-    while (entries_.size() >= kKept || held > bytes) {
+    while (entries_.size() >= limits::kLayouts || held > bytes) {
       held -= entries_.back().second->memory.bytes();
       entries_.pop_back();
     }

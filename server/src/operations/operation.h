@@ -2,11 +2,14 @@
 
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "budget.h"
 #include "gradcoord/core/error.h"
+#include "gradcoord/core/ranks_by_claim.h"
 #include "operations/layouts.h"
 #include "operations/signature.h"
 #include "rounds/roster.h"
@@ -20,6 +23,13 @@ struct GroupContext {
   std::string title;       // `job "run1"`, or `group "data0" of job "run1"`.
   std::vector<int> ranks;  // Ascending. A member is an index into them.
   Layouts layouts;
+
+  // Their ranks in the job, ascending.
+  std::vector<int> RanksOf(std::span<const Holder> holders) const {
+    std::vector<int> held_by;
+    for (const Holder& holder : holders) held_by.push_back(ranks[holder.member]);
+    return Ascending(std::move(held_by));
+  }
 };
 
 struct Outcome {
@@ -37,6 +47,8 @@ struct Outcome {
 // As it stands it is a barrier.
 class Operation {
  public:
+  explicit Operation(GroupContext& group, Use use = Use::kRound)
+      : group_(group), memory_(group.budget, use) {}
   virtual ~Operation() = default;
 
   virtual std::optional<Error> Add(int /*member*/, const v1::Contribution& /*contribution*/) {
@@ -54,13 +66,16 @@ class Operation {
   virtual std::optional<Error> AddShardSums(int /*member*/, const v1::ShardSums& /*sums*/) {
     return std::nullopt;
   }
+
+ protected:
+  GroupContext& group_;
+  Reservation memory_;  // For what it holds until its round ends.
 };
 
-std::unique_ptr<Operation> MakeAllReduce(const Signature& signature, GroupContext& group);
-std::unique_ptr<Operation> MakeAllGather(const Signature& signature, GroupContext& group);
 std::unique_ptr<Operation> MakeDeclare(GroupContext& group);
 std::unique_ptr<Operation> MakeStep(const Signature& signature, GroupContext& group);
-std::unique_ptr<Operation> MakeCompleteLoss(GroupContext& group);
 std::unique_ptr<Operation> MakeAgreeScope(GroupContext& group);
+// For every other call. One that carries no numbers is a barrier.
+std::unique_ptr<Operation> MakeScalarOperation(const v1::Contribution& call, GroupContext& group);
 
 }  // namespace gradcoord::server

@@ -28,9 +28,6 @@ void ForEachRun(std::span<const Holder> holders, int32_t Holder::*field, const V
   }
 }
 
-// The holders' ranks in the job, ascending, given the group's.
-std::vector<int> RanksOf(std::span<const Holder> holders, std::span<const int> group_ranks);
-
 // A partition with more than one copy, in a layout that holds.
 struct ComparedPartition {
   std::string name;

@@ -64,7 +64,7 @@ struct Comparison {
   std::span<const std::vector<WideFloat>> squares;
   WideFloat global_squares;
   double tolerance;
-  std::span<const int> group_ranks;
+  const GroupContext& group;
   std::vector<Copy> shards;  // Kept from one check to the next, to spare allocations.
 
   // The first difference in the partition, or nothing.
@@ -92,7 +92,7 @@ struct Comparison {
     return finding;
   }
 
-  std::string Tell(const Finding& finding, const Roster& roster) const {
+  std::string Tell(const Finding& finding) const {
     int digits = 6;  // Or as many as it takes to show the difference.
     const auto norm = [&](const Copy& copy) {
       char text[32];
@@ -102,7 +102,7 @@ struct Comparison {
     };
     while (digits < 17 && norm(finding.odd) == norm(finding.usual)) ++digits;
     const auto side = [&](const Copy& copy) {
-      return norm(copy) + " on " + roster.Name(RanksOf(copy.holders, group_ranks));
+      return norm(copy) + " on " + group.roster.Name(group.RanksOf(copy.holders));
     };
     std::string text = "copies of " + finding.subject + " differ: the norm is " +
                        side(finding.odd) + ", but " + side(finding.usual) +
@@ -151,7 +151,7 @@ struct Comparison {
     } else {
       for (const Copy& c : copies) odd.insert(odd.end(), c.holders.begin(), c.holders.end());
     }
-    finding.ranks = RanksOf(odd, group_ranks);
+    finding.ranks = group.RanksOf(odd);
     return finding;
   }
 };
@@ -186,9 +186,9 @@ std::vector<std::vector<uint64_t>> SketchWeights(const Layout& layout, uint64_t 
 std::optional<Error> CompareCopies(const Layout& layout,
                                    std::span<const std::vector<WideFloat>> squares,
                                    WideFloat global_squares, double tolerance,
-                                   std::span<const int> group_ranks, const Roster& roster) {
+                                   const GroupContext& group) {
   if (global_squares.is_zero()) return std::nullopt;
-  Comparison comparison{squares, global_squares, tolerance, group_ranks};
+  Comparison comparison{squares, global_squares, tolerance, group};
   std::optional<Finding> worst;
   std::vector<int> ranks;
   size_t partitions = 0;
@@ -201,7 +201,7 @@ std::optional<Error> CompareCopies(const Layout& layout,
   }
   if (!worst) return std::nullopt;
 
-  Error error{ErrorKind::kReplica, comparison.Tell(*worst, roster), Ascending(std::move(ranks))};
+  Error error{ErrorKind::kReplica, comparison.Tell(*worst), Ascending(std::move(ranks))};
   if (partitions > 1) {
     error.message += " In all, " + std::to_string(partitions) + " partitions differ, on " +
                      FormatRanks(error.ranks) + ".";

@@ -7,8 +7,7 @@
 
 #include "gradcoord/core/error.h"
 #include "gradcoord/core/wide_float.h"
-#include "operations/layouts.h"
-#include "rounds/roster.h"
+#include "operations/operation.h"
 
 // Telling whether the copies of a layout's partitions are equal.
 namespace gradcoord::server {
@@ -22,6 +21,6 @@ std::vector<std::vector<uint64_t>> SketchWeights(const Layout& layout, uint64_t 
 std::optional<Error> CompareCopies(const Layout& layout,
                                    std::span<const std::vector<WideFloat>> squares,
                                    WideFloat global_squares, double tolerance,
-                                   std::span<const int> group_ranks, const Roster& roster);
+                                   const GroupContext& group);
 
 }  // namespace gradcoord::server

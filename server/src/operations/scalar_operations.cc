@@ -1,9 +1,10 @@
-// all_reduce and all_gather.
+// The calls that combine a few numbers from each member: all_reduce, all_gather and complete_loss.
 
 #include <algorithm>
 
 #include "gradcoord/core/float_sum.h"
 #include "gradcoord/core/limits.h"
+#include "gradcoord/proto/convert.h"
 #include "operations/operation.h"
 
 namespace gradcoord::server {
@@ -18,21 +19,20 @@ Outcome ValuesOutcome(const std::vector<double>& values) {
 
 class AllReduce final : public Operation {
  public:
-  AllReduce(const Signature& signature, Budget& budget)
-      : reduction_(signature.reduction), length_(signature.length), memory_(budget, Use::kRound) {}
+  using Operation::Operation;
 
   std::optional<Error> Add(int /*member*/, const v1::Contribution& contribution) override {
     const auto& values = contribution.all_reduce().values();
-    const bool sum = reduction_ == v1::REDUCTION_SUM;
+    const v1::Reduction reduction = contribution.all_reduce().reduction();
+    const bool sum = reduction == v1::REDUCTION_SUM;
     if (values_.empty()) {
-      if (auto fault = memory_.Grow(length_ * (sum ? sizeof(FloatSum) : sizeof(double)))) {
-        return fault;
-      }
+      const size_t bytes = values.size() * (sum ? sizeof(FloatSum) : sizeof(double));
+      if (auto fault = memory_.Grow(bytes)) return fault;
       values_.assign(values.begin(), values.end());
-      sums_.resize(sum ? length_ : 0);
+      sums_.resize(sum ? values.size() : 0);
     }
-    const auto pick = reduction_ == v1::REDUCTION_MAX ? Maximum : Minimum;
-    for (int i = 0; i < length_; ++i) {
+    const auto pick = reduction == v1::REDUCTION_MAX ? Maximum : Minimum;
+    for (int i = 0; i < values.size(); ++i) {
       if (sum) {
         sums_[i].Add(values[i]);
       } else {
@@ -48,51 +48,73 @@ class AllReduce final : public Operation {
   }
 
  private:
-  v1::Reduction reduction_;
-  int length_;
-  Reservation memory_;
   std::vector<double> values_;
   std::vector<FloatSum> sums_;
 };
 
 class AllGather final : public Operation {
  public:
-  AllGather(const Signature& signature, GroupContext& group)
-      : length_(signature.length),
-        total_(length_ * group.ranks.size()),
-        memory_(group.budget, Use::kRound) {}
+  using Operation::Operation;
 
   std::optional<Error> Add(int member, const v1::Contribution& contribution) override {
-    if (total_ > limits::kGatheredValues) {
-      return ArgumentError("all_gather would return " + std::to_string(total_) +
+    const auto& values = contribution.all_gather().values();
+    const size_t total = values.size() * group_.ranks.size();
+    if (total > limits::kGatheredValues) {
+      return ArgumentError("all_gather would return " + std::to_string(total) +
                            " values; the limit is " + std::to_string(limits::kGatheredValues));
     }
     if (values_.empty()) {
-      if (auto fault = memory_.Grow(total_ * sizeof(double))) return fault;
-      values_.resize(total_);
+      if (auto fault = memory_.Grow(total * sizeof(double))) return fault;
+      values_.resize(total);
     }
-    const auto& values = contribution.all_gather().values();
-    std::copy(values.begin(), values.end(), values_.begin() + member * length_);
+    std::copy(values.begin(), values.end(), values_.begin() + member * values.size());
     return std::nullopt;
   }
 
   Outcome Finish() override { return ValuesOutcome(values_); }
 
  private:
-  size_t length_;
-  size_t total_;
-  Reservation memory_;
   std::vector<double> values_;
+};
+
+class CompleteLoss final : public Operation {
+ public:
+  using Operation::Operation;
+
+  std::optional<Error> Add(int /*member*/, const v1::Contribution& contribution) override {
+    if (auto problem = proto::AddTo(contribution.complete_loss().loss(), totals_)) {
+      return ArgumentError("its loss is malformed: " + *problem);
+    }
+    return std::nullopt;
+  }
+
+  Outcome Finish() override {
+    if (auto problem = CheckTotals(totals_, 1)) {
+      return {.error = Error{ErrorKind::kArgument,
+                             "the loss of " + group_.title + " failed: " + *problem + ".",
+                             group_.ranks}};
+    }
+    const StepResult resolved = ResolveStep({}, &totals_, {});
+    Outcome outcome;
+    v1::GlobalLoss& loss = *outcome.results.emplace_back().mutable_loss();
+    loss.set_sum(resolved.loss_sum);
+    loss.set_weight(resolved.weight);
+    loss.set_count(resolved.count);
+    loss.set_mean(totals_.weight.IsZero() ? 0 : resolved.loss);
+    return outcome;
+  }
+
+ private:
+  LossTotals totals_;
 };
 
 }  // namespace
 
-std::unique_ptr<Operation> MakeAllReduce(const Signature& signature, GroupContext& group) {
-  return std::make_unique<AllReduce>(signature, group.budget);
-}
-
-std::unique_ptr<Operation> MakeAllGather(const Signature& signature, GroupContext& group) {
-  return std::make_unique<AllGather>(signature, group);
+std::unique_ptr<Operation> MakeScalarOperation(const v1::Contribution& call, GroupContext& group) {
+  if (call.has_all_reduce()) return std::make_unique<AllReduce>(group);
+  if (call.has_all_gather()) return std::make_unique<AllGather>(group);
+  if (call.has_complete_loss()) return std::make_unique<CompleteLoss>(group);
+  return std::make_unique<Operation>(group);
 }
 
 }  // namespace gradcoord::server

@@ -26,7 +26,7 @@ std::string Claim(const std::vector<ScopeRecord>& records, size_t index) {
 // followed here, in one round.
 class AgreeScope final : public Operation {
  public:
-  explicit AgreeScope(GroupContext& group) : group_(group), memory_(group.budget, Use::kRound) {}
+  using Operation::Operation;
 
   std::optional<Error> Add(int member, const v1::Contribution& contribution) override {
     std::vector<ScopeRecord> records;
@@ -35,19 +35,17 @@ class AgreeScope final : public Operation {
       if (records.size() > limits::kScopeRecords) break;
     }
     if (auto problem = CheckScope(records)) return ArgumentError(*problem);
-    if (!first_) {
+    if (members_.empty()) {
       constexpr size_t kRecordBytes =
           sizeof(RecordSet) + sizeof(ScopeRecord) + 2 * limits::kNameBytes;
       if (auto fault = memory_.Grow(records.size() * kRecordBytes)) return fault;
-      first_.emplace();
-      for (const ScopeRecord& record : records) first_->push_back({record.kind, record.group});
+      for (const ScopeRecord& record : records) first_.push_back({record.kind, record.group});
       inputs_.resize(records.size());
     }
     members_.push_back(member);
     const auto same = [](auto& a, auto& b) { return a.kind == b.kind && a.group == b.group; };
-    const auto [own, theirs] =
-        std::mismatch(records.begin(), records.end(), first_->begin(), first_->end(), same);
-    if (own != records.end() || theirs != first_->end()) {
+    const auto [own, theirs] = std::ranges::mismatch(records, first_, same);
+    if (own != records.end() || theirs != first_.end()) {
       Dissent(member, records, own - records.begin());
       return std::nullopt;
     }
@@ -72,7 +70,7 @@ class AgreeScope final : public Operation {
 
   Error DisputeError() const override {
     RanksByClaim claims;
-    const std::string usual = Claim(*first_, difference_);
+    const std::string usual = Claim(first_, difference_);
     for (const int member : members_) {
       const auto found = dissenters_.find(member);
       claims.Add(found == dissenters_.end() ? usual : found->second, group_.ranks[member]);
@@ -99,10 +97,8 @@ class AgreeScope final : public Operation {
     if (index == difference_) dissenters_[member] = Claim(records, index);
   }
 
-  GroupContext& group_;
-  Reservation memory_;
-  std::optional<std::vector<ScopeRecord>> first_;  // Kinds and groups only.
-  std::vector<int> members_;                       // Those that have been added.
+  std::vector<ScopeRecord> first_;  // Kinds and groups only.
+  std::vector<int> members_;        // Those that have been added.
   RecordSet needed_;
   std::vector<RecordSet> inputs_;
   size_t difference_ = 0;

@@ -15,7 +15,6 @@ namespace gradcoord::server {
 namespace {
 
 using std::to_string;
-using Call = v1::Contribution::CallCase;
 
 // One "name=value" for every field, in a fixed order.
 std::vector<std::string> Fields(const Signature& signature) {
@@ -66,31 +65,17 @@ std::string Show(const Signature& signature, const std::vector<const Signature*>
 }  // namespace
 
 const char* CallName(const v1::Contribution& contribution) {
-  switch (contribution.call_case()) {
-    case Call::kFailure:
-      return "abort";
-    case Call::kBarrier:
-      return "barrier";
-    case Call::kAllReduce:
-      return "all_reduce";
-    case Call::kAllGather:
-      return "all_gather";
-    case Call::kDeclare:
-      return "declare";
-    case Call::kOpenGroup:
-      return "group";
-    case Call::kCompleteLoss:
-      return "complete_loss";
-    case Call::kAgreeScope:
-      return "agree_scope";
-    case Call::kStep:
-      if (contribution.step().mode() == v1::STEP_MODE_MEASURE) return "measure";
-      if (contribution.step().mode() == v1::STEP_MODE_CLIP) return "clip";
-      if (contribution.step().mode() == v1::STEP_MODE_FINISH) return "finish_step";
-      break;
-    case Call::CALL_NOT_SET:
-      break;
-  }
+  if (contribution.has_failure()) return "abort";
+  if (contribution.has_barrier()) return "barrier";
+  if (contribution.has_all_reduce()) return "all_reduce";
+  if (contribution.has_all_gather()) return "all_gather";
+  if (contribution.has_declare()) return "declare";
+  if (contribution.has_open_group()) return "group";
+  if (contribution.has_complete_loss()) return "complete_loss";
+  if (contribution.has_agree_scope()) return "agree_scope";
+  if (contribution.step().mode() == v1::STEP_MODE_MEASURE) return "measure";
+  if (contribution.step().mode() == v1::STEP_MODE_CLIP) return "clip";
+  if (contribution.step().mode() == v1::STEP_MODE_FINISH) return "finish_step";
   return "unknown";
 }
 
@@ -105,29 +90,22 @@ std::optional<Error> ReadSignature(const v1::Contribution& contribution, Signatu
   if (auto problem = CheckScalars(contribution.tag(), signature.length))
     return ArgumentError(*problem);
   signature.tag = contribution.tag();
-  switch (contribution.call_case()) {
-    case Call::kAllReduce: {
-      const v1::Reduction reduction = contribution.all_reduce().reduction();
-      if (reduction < v1::REDUCTION_SUM || reduction > v1::REDUCTION_MIN) {
-        return ArgumentError("the reduction must be sum, max or min");
-      }
-      signature.reduction = reduction;
-      return std::nullopt;
+  if (contribution.has_all_reduce()) {
+    signature.reduction = contribution.all_reduce().reduction();
+    if (signature.reduction < v1::REDUCTION_SUM || signature.reduction > v1::REDUCTION_MIN) {
+      return ArgumentError("the reduction must be sum, max or min");
     }
-    case Call::kStep:
-      signature.layout = contribution.step().layout();
-      signature.settings = proto::Decode(contribution.step().settings());
-      return AsError(CheckSettings(signature.settings));
-    case Call::kOpenGroup: {
-      const auto& ranks = contribution.open_group().ranks();
-      signature.ranks = FormatRuns({ranks.data(), static_cast<size_t>(ranks.size())});
-      signature.ranks_hash = std::hash<std::string_view>()(
-          {reinterpret_cast<const char*>(ranks.data()), ranks.size() * sizeof(int32_t)});
-      return std::nullopt;
-    }
-    default:
-      return std::nullopt;
+  } else if (contribution.has_step()) {
+    signature.layout = contribution.step().layout();
+    signature.settings = proto::Decode(contribution.step().settings());
+    return AsError(CheckSettings(signature.settings));
+  } else if (contribution.has_open_group()) {
+    const auto& ranks = contribution.open_group().ranks();
+    signature.ranks = FormatRuns({ranks.data(), static_cast<size_t>(ranks.size())});
+    signature.ranks_hash = std::hash<std::string_view>()(
+        {reinterpret_cast<const char*>(ranks.data()), ranks.size() * sizeof(int32_t)});
   }
+  return std::nullopt;
 }
 
 Error ExplainMismatch(const std::string& round, const Roster& roster, const Signature& first,

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <set>
 #include <utility>
 
 #include "gradcoord/core/limits.h"
@@ -24,20 +25,18 @@ Error Malformed(const std::string& why) { return ArgumentError("its step is malf
 class Step final : public Operation {
  public:
   Step(const Signature& signature, GroupContext& group)
-      : group_(group),
+      : Operation(group),
         settings_(signature.settings),
-        layout_id_(signature.layout),
-        layout_(group.layouts.Use(layout_id_)),
-        memory_(group.budget, Use::kRound) {}
+        layout_(group.layouts.Use(signature.layout)) {}
 
   std::optional<Error> Add(int member, const v1::Contribution& contribution) override {
+    const v1::Step& step = contribution.step();
     if (layout_ == nullptr) {
-      return Error{ErrorKind::kLayout, "layout " + std::to_string(layout_id_) +
+      return Error{ErrorKind::kLayout, "layout " + std::to_string(step.layout()) +
                                            " is unknown. A group keeps at most the " +
-                                           std::to_string(Layouts::kKept) +
+                                           std::to_string(limits::kLayouts) +
                                            " most recently used; declare it again"};
     }
-    const v1::Step& step = contribution.step();
     if (auto error = AddGradients(group_.ranks[member], step)) return error;
     if (step.mode() != v1::STEP_MODE_FINISH) return std::nullopt;
     if (static_cast<size_t>(settings_.loss_replicas) > group_.ranks.size()) {
@@ -76,7 +75,7 @@ class Step final : public Operation {
       return {};
     }
     StepResult result = ResolveStep(gradients_, weighted_ ? &loss_ : nullptr, settings_);
-    result.nonfinite_ranks = Ascending(std::move(nonfinite_ranks_));
+    result.nonfinite_ranks.assign(nonfinite_ranks_.begin(), nonfinite_ranks_.end());
     result.nonfinite_partition = std::move(nonfinite_partition_);
     result.vetoed_by = Ascending(std::move(vetoed_by_));
     if (auto error = Compare()) {
@@ -118,11 +117,8 @@ class Step final : public Operation {
                                  limits::kPartitionNameBytes)) {
       return Malformed(*problem);
     }
-    if (nonfinite_ranks_.empty() || rank < first_nonfinite_rank_) {
-      first_nonfinite_rank_ = rank;
-      nonfinite_partition_ = step.nonfinite_partition();
-    }
-    nonfinite_ranks_.push_back(rank);
+    nonfinite_ranks_.insert(rank);
+    if (rank == *nonfinite_ranks_.begin()) nonfinite_partition_ = step.nonfinite_partition();
     return std::nullopt;
   }
 
@@ -142,7 +138,7 @@ class Step final : public Operation {
     if (shard_squares_.empty()) return std::nullopt;
     std::optional<Error> error =
         CompareCopies(*layout_, shard_squares_, SumOfQuotients(gradients_.squares),
-                      settings_.replica_tolerance, group_.ranks, group_.roster);
+                      settings_.replica_tolerance, group_);
     if (error) {
       const std::string step =
           settings_.step ? "step " + std::to_string(*settings_.step) : "a step";
@@ -151,9 +147,7 @@ class Step final : public Operation {
     return error;
   }
 
-  GroupContext& group_;
   StepSettings settings_;
-  uint64_t layout_id_;
   std::shared_ptr<Layout> layout_;
 
   GradientTotals gradients_;
@@ -161,12 +155,10 @@ class Step final : public Operation {
   LossTotals loss_;
   uint64_t sketch_ = 0;
   std::vector<int> vetoed_by_;
-  std::vector<int> nonfinite_ranks_;
-  int first_nonfinite_rank_ = 0;
-  std::string nonfinite_partition_;
+  std::set<int> nonfinite_ranks_;
+  std::string nonfinite_partition_;  // Of the lowest of them.
 
   std::vector<std::vector<WideFloat>> shard_squares_;  // Empty until an inquiry.
-  Reservation memory_;
 };
 
 }  // namespace

@@ -35,8 +35,9 @@ void Group::Admit(std::span<const int> ascending) {
 
 std::optional<Error> Group::Restore(const RecalledGroup& recalled) {
   RebuiltRounds rounds = Rebuild(recalled, context_);
-  answers_.StartAt(rounds.first);
-  for (auto& results : rounds.results) answers_.Add(ToMessages(std::move(results)));
+  const uint64_t first = rounds.empty() ? 1 : rounds.begin()->first;
+  answers_.StartAt(first);
+  for (auto& [number, results] : rounds) answers_.Add(ToMessages(std::move(results)));
   history_.Resume(sequence() - 1);
 
   std::optional<Error> error;
@@ -44,7 +45,7 @@ std::optional<Error> Group::Restore(const RecalledGroup& recalled) {
     const auto found = recalled.members.find(ranks()[member]);
     const uint64_t answered = found == recalled.members.end() ? 0 : found->second.answered;
     const bool present = context_.roster[ranks()[member]].state == Peer::State::kPresent;
-    const bool served = answered + 1 >= rounds.first;
+    const bool served = answered + 1 >= first;
     if (present && !served) error = ArgumentError("a rank lacks a result that nobody has kept");
     members_[member].entered = served && present ? answered : sequence() - 1;
   }

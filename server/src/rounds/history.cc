@@ -11,8 +11,9 @@ void History::Add(Roster& roster, const Round& round, const Message& answer, Tim
   const Time duration = now - round.since();
   const int rank = round.last_rank();
   status_.set_rounds(status_.rounds() + 1);
-  if (status_.recent_rounds_size() == kRecent)
+  if (status_.recent_rounds_size() == kRecent) {
     status_.mutable_recent_rounds()->DeleteSubrange(0, 1);
+  }
   v1::GroupStatus::PastRound& past = *status_.add_recent_rounds();
   past.set_sequence(result.round().sequence());
   past.set_call(signature.call);
@@ -29,15 +30,13 @@ void History::Add(Roster& roster, const Round& round, const Message& answer, Tim
     }
   }
 
-  if (!roster.streams().watched()) return;
   Event event{.kind = Event::Kind::kRoundEnded,
               .job = roster.job(),
               .epoch = roster.epoch(),
               .call = signature.call,
               .whole_job = result.round().group().empty(),
               .duration = duration,
-              .wait = round.last_entry() - round.since(),
-              .last_rank = rank};
+              .wait = round.last_entry() - round.since()};
   if (result.has_error()) event.error = Error{static_cast<ErrorKind>(result.error().kind())};
   if (result.has_step()) {
     event.step = {answer, &result.step()};

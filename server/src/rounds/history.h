@@ -13,9 +13,8 @@ namespace gradcoord::server {
 class History {
  public:
   void Add(Roster& roster, const Round& round, const Message& answer, Time now);
-  void Resume(uint64_t rounds) {
-    status_.set_rounds(rounds);
-  }  // After those of another coordinator.
+  // Counts on from the rounds of another coordinator.
+  void Resume(uint64_t rounds) { status_.set_rounds(rounds); }
 
   // Only the fields that tell of past rounds.
   const v1::GroupStatus& status() const { return status_; }

@@ -7,8 +7,9 @@
 namespace gradcoord::server {
 
 void KeyStore::Handle(int rank, const v1::KeyRequest& request, const Group& world) {
-  if (world.failure() != nullptr)
-    return roster_.Send(rank, KeyReply(request.id(), *world.failure()));
+  if (const Error* failure = world.failure()) {
+    return roster_.Send(rank, KeyReply(request.id(), *failure));
+  }
   StopWaiting(rank);
   const std::string& key = request.key();
   std::optional<Error> error = AsError(CheckKey(key, request.value()));

@@ -11,13 +11,10 @@ constexpr size_t kQuotedFaults = 2;
 
 std::unique_ptr<Operation> MakeOperation(const v1::Contribution& contribution,
                                          const Signature& signature, GroupContext& group) {
-  if (contribution.has_all_reduce()) return MakeAllReduce(signature, group);
-  if (contribution.has_all_gather()) return MakeAllGather(signature, group);
   if (contribution.has_declare()) return MakeDeclare(group);
   if (contribution.has_step()) return MakeStep(signature, group);
-  if (contribution.has_complete_loss()) return MakeCompleteLoss(group);
   if (contribution.has_agree_scope()) return MakeAgreeScope(group);
-  return std::make_unique<Operation>();
+  return MakeScalarOperation(contribution, group);
 }
 
 }  // namespace

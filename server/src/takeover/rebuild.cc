@@ -70,14 +70,12 @@ RebuiltRounds Rebuild(const RecalledGroup& recalled, GroupContext& group) {
   }
   group.layouts.ContinueAfter(ids.empty() ? 0 : std::ranges::max(ids));
 
-  const uint64_t next = recalled.results.empty() ? 1 : recalled.results.rbegin()->first + 1;
-  RebuiltRounds rounds{.first = next};
-  while (recalled.results.contains(rounds.first - 1)) --rounds.first;
-  for (uint64_t sequence = rounds.first; sequence < next; ++sequence) {
-    const v1::Result& known = recalled.results.at(sequence);
+  RebuiltRounds rounds;
+  for (const auto& [sequence, known] : recalled.results) {
+    if (!rounds.contains(sequence - 1)) rounds.clear();
     const uint64_t id = known.declared().layout();
-    rounds.results.push_back(id == 0 ? std::vector{known} : declared[id]);
-    for (v1::Result& result : rounds.results.back()) result.set_ending(known.ending());
+    rounds[sequence] = id == 0 ? std::vector{known} : declared[id];
+    for (v1::Result& result : rounds[sequence]) result.set_ending(known.ending());
   }
   return rounds;
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <vector>
 
 #include "operations/operation.h"
@@ -10,11 +11,9 @@
 // had.
 namespace gradcoord::server {
 
-// The unbroken run of rounds that ends with the last that any member knows.
-struct RebuiltRounds {
-  uint64_t first = 1;
-  std::vector<std::vector<v1::Result>> results;  // Of each: one for all members, or one for each.
-};
+// The unbroken run of rounds that ends with the last that any member knows, by sequence. Each has
+// one result for all members, or one for each.
+using RebuiltRounds = std::map<uint64_t, std::vector<v1::Result>>;
 
 // Also declares the group's layouts again, under their old ids.
 RebuiltRounds Rebuild(const RecalledGroup& recalled, GroupContext& group);

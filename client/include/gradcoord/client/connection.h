@@ -7,7 +7,6 @@
 #include <functional>
 #include <memory>
 #include <mutex>
-#include <new>
 #include <optional>
 #include <string>
 #include <thread>
@@ -29,13 +28,9 @@ class Transport;
 // calls a thread of the connection's sends heartbeats and listens for alarms.
 class Connection {
  public:
-  // Checks the options, and returns when the first epoch has formed.
-  static absl::StatusOr<std::unique_ptr<Connection>> Open(JobOptions options);
-
-  // Deleting it closes it. In a forked child that touches nothing, not even its members'
-  // destructors, because the threads and sockets are the parent's. There every call is refused.
-  void operator delete(Connection* connection, std::destroying_delete_t /*tag*/);
-  ~Connection();
+  // Checks the options, and returns when the first epoch has formed. Dropping the last pointer
+  // closes it. In a forked child that does nothing, and every call is refused.
+  static absl::StatusOr<std::shared_ptr<Connection>> Open(JobOptions options);
 
   const JobOptions& options() const { return options_; }
   v1::Joined joined() const { return Read(&Session::joined); }
@@ -48,8 +43,8 @@ class Connection {
 
   // See Session.
   absl::StatusOr<v1::Result> Round(v1::Contribution contribution, ShardSumSource shard_sums = {});
-  absl::Status SetKey(std::string key, std::string value);
-  absl::StatusOr<std::string> GetKey(std::string key, std::chrono::milliseconds timeout);
+  absl::StatusOr<std::string> RequestKey(std::string key, std::optional<std::string> value,
+                                         std::chrono::milliseconds timeout = {});
   absl::Status Rejoin(std::optional<uint64_t> progress = std::nullopt);
   void RequestLeave() { session_.RequestLeave(); }  // Safe in a signal handler.
   void Close();
@@ -58,6 +53,7 @@ class Connection {
   using Lock = std::unique_lock<std::mutex>;
 
   Connection(JobOptions options, std::string addresses);
+  ~Connection();
 
   // Returns a copy of what `read` gives of the session.
   template <typename Reader>

@@ -23,7 +23,7 @@ namespace gradcoord::client {
 //
 //   kOut, kMember     -> kJoining  Join
 //   kJoining          -> kMember   a Joined of a later epoch
-//   kJoining, kMember -> kOut      a timeout, an Interrupt, or a Goodbye that is final
+//   kJoining, kMember -> kOut      a timeout, an Interrupt, a refusal, or a Goodbye that is final
 //   any               -> kClosed   Leave; through kLeaving if it may hold a rank
 //
 // Every call gets exactly one answer. A lost stream changes no phase: the next one carries the Join
@@ -66,6 +66,7 @@ class Session {
 
   void OnMessage(v1::CoordinatorMessage message, Time now);
   void OnStreamClosed(const std::string& reason, Time now);
+  void OnRefused(const std::string& why);  // For its credentials, as another try would be.
   void OnTick(Time now);
 
   // What the events so far have asked for. The caller acts on it and clears it.

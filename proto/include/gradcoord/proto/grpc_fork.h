@@ -9,8 +9,11 @@ namespace gradcoord::proto {
 // each new client or server.
 std::optional<std::string> CheckGrpcAfterFork();
 
-// Held by whatever uses gRPC, and destroyed after its gRPC objects, on any thread. gRPC's threads
+// Made before its holder's gRPC objects and destroyed after them, on any thread. gRPC's threads
 // outlive its last user by some milliseconds, so a fork in that time first waits for them to end.
+//
+// The first also stops gRPC from printing failures that gradcoord reports in its own words, unless
+// GRPC_VERBOSITY asks for them.
 class GrpcUse {
  public:
   GrpcUse();

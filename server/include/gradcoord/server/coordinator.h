@@ -42,7 +42,6 @@ struct Output {
   struct Notice {
     bool warning;
     std::string text;
-    std::optional<Error> error;  // If the text tells of one.
   };
 
   // To be answered with OnStored. A job has at most one outstanding.
@@ -54,7 +53,7 @@ struct Output {
   std::vector<Send> sends;
   std::vector<Notice> notices;
   std::vector<Write> writes;
-  std::vector<Event> events;  // Only after Coordinator::Watch.
+  std::vector<Event> events;
 };
 
 // All of the coordinator's logic. It does no I/O and reads no clock: events and the time go in, and
@@ -84,9 +83,6 @@ class Coordinator {
   // Without its lease it still completes rounds, but evicts nobody, and forms and stores nothing.
   // Workers that wait for it are told `why`.
   void SetLease(bool held, Time now, const std::string& why = "");
-
-  // Has it report events from now on.
-  void Watch();
 
   void OnOpen(StreamId stream, Time now);
   void OnMessage(StreamId stream, const v1::WorkerMessage& message, Time now);

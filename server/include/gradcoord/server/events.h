@@ -38,8 +38,7 @@ struct Event {
   const char* call = "";                       // One of a fixed few, such as "finish_step".
   bool whole_job = false;                      // The round was of the group of all ranks.
   Time duration{};                             // From the first contribution to the answer,
-  Time wait{};                                 // and to the last contribution,
-  int last_rank = 0;                           // which was this rank's.
+  Time wait{};                                 // and to the last contribution.
   std::shared_ptr<const v1::StepResult> step;  // If it was a step that succeeded,
   std::optional<int64_t> step_number;          // and the workers numbered it.
   bool has_loss = false;

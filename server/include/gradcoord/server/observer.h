@@ -7,7 +7,8 @@
 namespace gradcoord::server {
 
 // Told what a Server does, one call at a time. Every stream waits for it, so it must not block. The
-// calls come on any of the server's threads. ServerOptions shares it with whoever made it.
+// first calls come on the thread that is in Server::Start, and later ones on any of the server's.
+// It must not call the Server. ServerOptions shares it with whoever made it.
 class Observer {
  public:
   enum class Role { kStandby, kLeader, kLeaderWithoutLease };

@@ -1,4 +1,4 @@
-// A session's streams, over gRPC.
+#pragma once
 
 #include <grpcpp/alarm.h>
 
@@ -7,23 +7,24 @@
 #include <map>
 #include <utility>
 
-#include "../src/transport.h"
 #include "channel.h"
+#include "gradcoord/client/session.h"
 #include "gradcoord/proto/convert.h"
 #include "gradcoord/proto/grpc_fork.h"
-#include "gradcoord/proto/grpc_log.h"
 #include "gradcoord/proto/hosts.h"
 
 namespace gradcoord::client {
-namespace {
 
+// Carries a Session's streams over gRPC. Its Connection owns it. One thread at a time may be in
+// Wait while another, holding the session's lock, calls the rest.
+//
 // A stream is opened to each address that the search hands out. The first to connect is the
 // session's, and the rest are cancelled before they have said anything.
-class GrpcTransport final : public Transport {
+class Transport {
  public:
-  explicit GrpcTransport(JobOptions options) : options_(std::move(options)) {}
+  explicit Transport(JobOptions options) : options_(std::move(options)) {}
 
-  ~GrpcTransport() override {
+  ~Transport() {
     Abandon();
     if (alarm_set_) alarm_.Cancel();
     queue_.Shutdown();
@@ -31,7 +32,7 @@ class GrpcTransport final : public Transport {
     }
   }
 
-  void Perform(const Session::Action& action, const Route::Target& target) override {
+  void Perform(const Session::Action& action, const Route::Target& target) {
     if (action.kind == Session::Action::Kind::kOpen) {
       Abandon();
       address_ = target.address;
@@ -47,14 +48,15 @@ class GrpcTransport final : public Transport {
     }
   }
 
-  bool Wait(Time timeout) override {
+  // Returns whether an event came. If one did, Dispatch it before the next Wait.
+  bool Wait(Time timeout) {
     // Starting a read sends a window update, which would hold up the answer that came before it.
     if (Call* call = std::exchange(unread_, nullptr))
       call->stream->Read(&call->incoming, &call->read);
     return queue_.AsyncNext(&tag_, &ok_, After(timeout)) == grpc::CompletionQueue::GOT_EVENT;
   }
 
-  void Dispatch(Session& session, Time now) override {
+  void Dispatch(Session& session, Time now) {
     if (tag_ == &alarm_) {
       alarm_set_ = false;
     } else {
@@ -63,14 +65,14 @@ class GrpcTransport final : public Transport {
     if (!opening_) return;
     Advance();
     if (!secrets_.ok()) {
-      Fail({ErrorKind::kAuth, "cannot join: " + std::string{secrets_.status().message()}}, session,
-           now);
+      session.OnRefused("cannot join: " + std::string{secrets_.status().message()});
     } else if (search_->failed()) {
       OnUnreachable(Trouble{search_->trouble()}, session, now);
     }
   }
 
-  const std::string& coordinator_ip() const override { return coordinator_ip_; }
+  // Where the last stream to connect went.
+  const std::string& coordinator_ip() const { return coordinator_ip_; }
 
  private:
   struct Call;
@@ -174,7 +176,8 @@ class GrpcTransport final : public Transport {
 
   void OnRefused(const Error& error, Session& session, Time now) {
     if (Refresh()) return Retry("it refused credentials that have since changed", session, now);
-    Fail(error, session, now);
+    Abandon();
+    session.OnRefused(error.message);
   }
 
   // Once a worker has been let in, a certificate that it cannot trust is more likely a rotation
@@ -187,14 +190,6 @@ class GrpcTransport final : public Transport {
   void Retry(const std::string& cause, Session& session, Time now) {
     Abandon();
     session.OnStreamClosed(cause, now);
-  }
-
-  // As a goodbye, because another try would be refused too.
-  void Fail(const Error& error, Session& session, Time now) {
-    Abandon();
-    v1::CoordinatorMessage message;
-    proto::Encode(error, *message.mutable_goodbye()->mutable_error());
-    session.OnMessage(std::move(message), now);
   }
 
   void Write() {
@@ -232,12 +227,5 @@ class GrpcTransport final : public Transport {
   Call* current_ = nullptr;
   std::deque<std::shared_ptr<const v1::WorkerMessage>> outgoing_;
 };
-
-}  // namespace
-
-std::unique_ptr<Transport> MakeGrpcTransport(const JobOptions& options) {
-  proto::QuietGrpcLog();
-  return std::make_unique<GrpcTransport>(options);
-}
 
 }  // namespace gradcoord::client
