@@ -1,6 +1,7 @@
 #include "coordinator.h"
 
 #include <netdb.h>
+#include <spdlog/spdlog.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -18,7 +19,6 @@
 #include "gradcoord/core/network.h"
 #include "gradcoord/core/socket_address.h"
 #include "gradcoord/server/directory_store.h"
-#include "gradcoord/server/log.h"
 #include "logging.h"
 #include "messages.h"
 
@@ -116,7 +116,9 @@ absl::StatusOr<std::unique_ptr<Coordinator>> Coordinator::Start(
   std::signal(SIGPIPE, SIG_IGN);  // Jobs carry on when the log's reader goes away,
   std::signal(SIGXFSZ, SIG_IGN);  // and when a file reaches its limit.
   if (absl::Status status = CheckExposure(options); !status.ok()) return status;
-  const auto gate = access::Gate::Open(options.access, server::Log);
+  const auto gate = access::Gate::Open(options.access, [](bool warning, const std::string& text) {
+    spdlog::log(warning ? spdlog::level::warn : spdlog::level::info, text);
+  });
   if (!gate.ok()) return gate.status();
   auto store = OpenStore(options);
   if (!store.ok()) return store.status();

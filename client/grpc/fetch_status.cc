@@ -9,7 +9,6 @@
 #include "gradcoord/core/arguments.h"
 #include "gradcoord/core/limits.h"
 #include "gradcoord/proto/grpc_fork.h"
-#include "gradcoord/proto/grpc_log.h"
 
 namespace gradcoord::client {
 namespace {
@@ -126,7 +125,6 @@ absl::StatusOr<v1::StatusReply> FetchStatus(const JobOptions& options) {
   if (!secrets.ok()) return ToStatus({ErrorKind::kAuth, std::string{secrets.status().message()}});
   if ((problem = proto::CheckGrpcAfterFork())) return ToStatus({ErrorKind::kUnavailable, *problem});
   const proto::GrpcUse use;
-  proto::QuietGrpcLog();
   const Time timeout =
       std::clamp<std::chrono::milliseconds>(options.timeout, {}, std::chrono::hours(24 * 365));
   return StatusQuery(addresses, *std::move(secrets), options.job).Run(timeout);
