@@ -17,10 +17,10 @@ gradcoord_room(worker
     src/step/lone_step.cc
     src/threads.cc
     src/window/accumulation.cc
+    src/window/accumulation_file.cc
     src/window/accumulation_places.cc
     src/window/accumulator.cc
     src/window/tensor_set.cc
-    src/window/window.cc
     src/window/window_totals.cc
   PUBLIC gradcoord::client gradcoord::kernels absl::function_ref
   PRIVATE absl::cleanup absl::str_format absl::strings ZLIB::ZLIB

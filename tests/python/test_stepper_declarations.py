@@ -78,13 +78,16 @@ def close_experts_beside_fsdp(rank):
     step(Stepper(model), close_loss(model, rank))
 
 
-def beside_replicated(rank, gap):
+def beside_replicated(rank, gap, vetoes=False):
     """A mesh's copies differ by 0.1%, which is allowed, and the experts by `gap`."""
     model = layers()
     model["shared"] = nn.ParameterList([DTensor.from_local(torch.ones(2), line())])
     loss_sum = model["shared"][0].to_local().sum() * (1 + rank / 1000)
     loss_sum = loss_sum + model["experts"](torch.full([2], 1 + rank * gap)).sum()
-    return step(Stepper(model, loss_replicas=1), loss_sum)
+    stepper = Stepper(model, loss_replicas=1)
+    if vetoes:
+        stepper.layout.veto_next_step()
+    return step(stepper, loss_sum)
 
 
 @case("ReplicaError", r'"experts\.weight" differ.*`distinct`')
@@ -229,6 +232,8 @@ def test_every_rank_gets_the_same_error(failures, name):
 
 def what_is_allowed(rank, folder):
     assert beside_replicated(rank, 0.0).finite
+    # The round that compares the copies does not use up a veto.
+    assert beside_replicated(rank, 0.0, vetoes=rank == 1).vetoed_by == [1]
     for options in ({"replica_tolerance": 1e-2}, {"replica_check": "off"}, {"loss_replicas": 2}):
         model = layers()
         loss_sum = close_loss(model, rank)

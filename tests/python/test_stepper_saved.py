@@ -1,5 +1,7 @@
-"""Saving and restoring a lone Stepper's window. test_stepper_windows.py has several ranks."""
+"""The file of a Stepper's window. test_stepper_windows.py saves and restores under each engine."""
 
+import dataclasses
+import json
 import struct
 import zlib
 from fractions import Fraction
@@ -8,10 +10,14 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 import gradcoord
 from gradcoord import ArgumentError
 from gradcoord.torch import Stepper
+
+from ranks import run_ranks
 
 VERSION_1 = Path(__file__).parents[1] / "data" / "torch-window-v1"
 VERSION_2 = VERSION_1.with_name("torch-window-v2")
@@ -68,6 +74,78 @@ def test_the_mean_norm_is_exact_also_across_a_save(tmp_path):
 
 def resealed(data):
     return data[:-4] + struct.pack("<I", zlib.crc32(data[:-4]))
+
+
+def varied():
+    """Sharded with an empty shard, tied, frozen, sparse, bfloat16, distinct, and not ASCII."""
+    torch.manual_seed(0)
+    model = nn.ModuleDict({name: nn.Linear(2, 1) for name in ("größe😀", "in", "out", "expert")})
+    model["narrow"] = nn.Linear(2, 1, dtype=torch.bfloat16)
+    model["table"] = nn.Embedding(3, 2, sparse=True)
+    model["in"].bias.requires_grad_(False)
+    fully_shard(model["größe😀"], mesh=init_device_mesh("cpu", (2,)))
+    options = {"distinct": ["expert.*", "table.*"], "tied": [("in.weight", "out.weight")]}
+    return model, Stepper(
+        model, None, summed=["narrow.*", "in.*", "out.*"], loss_replicas=1, **options
+    )
+
+
+def add_varied(stepper, model, index):
+    row = model["table"](torch.tensor([index]))
+    layers = [layer for name, layer in model.items() if name != "table"]
+    stepper.backward(sum(layer(row.to(layer.weight.dtype)).sum() for layer in layers), 1.5, 2)
+
+
+def write_version_1(stepper, path):
+    """What its writer made of a Stepper that has just saved."""
+    window, group = stepper._window, stepper.layout.group
+    owner = {"the rank": group.rank, "the number of ranks": group.world_size, "normalize": "weight"}
+    for shard in stepper.layout.shards:
+        owner[f'parameter "{shard.name}"'] = (
+            f"shard {shard.shard_rank} of {shard.shard_world} of {list(shard.shape)}"
+        )
+    held, totals = window.gradients.held, gradcoord.LossTotals()
+    totals.add(window.totals.loss.loss_sum, window.totals.loss.weight, window.totals.loss.count)
+    header = {
+        "owner": owner,
+        "moment": 2**47,
+        "window": {"scale": 1.0, "microbatches": stepper.microbatches} if window.is_open else None,
+        "statistics": dataclasses.asdict(stepper.stats) | {"finite": stepper.stats.updates},
+        "gradients": [
+            [window.gradients.names[p], str(g.dtype), g.sparse_dim() if g.is_sparse else 0]
+            for p, g in reversed(held.items())
+        ],
+    }
+    sections = [json.dumps(header).encode(), totals.to_bytes()]
+    sections += [total.to_dense().numpy().tobytes() for total in reversed(held.values())]
+    lengths = [len(section) for section in sections]
+    size = 44 + 8 * len(sections) + sum(lengths)
+    table = struct.pack(f"<IQ{len(sections)}Q", len(sections), size, *lengths)
+    path.write_bytes(resealed(VERSION_1.read_bytes()[:28] + table + b"".join(sections) + bytes(4)))
+
+
+def restore_varied(rank, folder):
+    path = folder / str(rank)
+    model, stepper = varied()
+    add_varied(stepper, model, rank)
+    stepper.save(path)
+    write_version_1(stepper, path)
+    add_varied(stepper, model, 2)
+    expected = stepper.finish()
+
+    model, restored = varied()
+    restored.restore(path)
+    add_varied(restored, model, 2)
+    assert restored.finish() == expected and expected.finite
+
+    write_version_1(stepper, path)  # Between two windows.
+    restored = varied()[1]
+    restored.restore(path)
+    assert restored.stats == stepper.stats and restored.microbatches == 0
+
+
+def test_version_1_stays_readable_with_several_ranks_and_every_kind_of_parameter(tmp_path):
+    run_ranks(restore_varied, 2, tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -133,6 +133,23 @@ TEST(BoundAccumulator, OneRanksRefusedMicrobatchFailsAllAndNoWindowIsLost) {
   });
 }
 
+TEST(BoundAccumulator, AVetoEndsTheWindowAsAGradientThatIsNotFiniteDoes) {
+  Cluster().Run(2, [](Job& job) {
+    Layout layout = Must(job.Declare({{"w", {2}, job.rank(), 2}}));
+    Accumulator accumulator = Must(Accumulator::Create(layout, Unclipped(1)));
+    if (job.rank() == 1) layout.VetoNextStep();
+    const WindowResult vetoed = Finished(Feed(accumulator, {100}));
+    EXPECT_FALSE(vetoed.finite);
+    EXPECT_EQ(vetoed.vetoed_by, std::vector{1});
+    EXPECT_EQ(Elements(vetoed), Floats{100});
+
+    EXPECT_EQ(Elements(Finished(Feed(accumulator, {6.0F + 2 * job.rank()}))),
+              Floats{3.0F + job.rank()});
+    EXPECT_EQ(accumulator.stats().updates, 2);
+    EXPECT_EQ(accumulator.stats().mean_norm, 5);
+  });
+}
+
 TEST(BoundAccumulator, AFailedReductionReachesEveryRankAndCanBeRepeated) {
   Cluster().Run(2, [](Job& job) {
     bool broken = job.rank() == 1;

@@ -1,9 +1,11 @@
 #include "gradcoord/worker/group.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "context.h"
 #include "gradcoord/core/arguments.h"
+#include "gradcoord/proto/convert.h"
 #include "step/layout_step.h"
 
 namespace gradcoord {
@@ -63,9 +65,20 @@ absl::Status Group::Barrier(std::string_view tag) {
 }
 
 absl::StatusOr<Layout> Group::Declare(std::vector<Shard> shards) {
-  auto layout_step = worker::LayoutStep::Declare(channel_, std::move(shards));
-  if (!layout_step.ok()) return layout_step.status();
-  return Layout(*std::move(layout_step));
+  if (auto problem = CheckShards(shards)) return RefuseLayout(*problem);
+  v1::Contribution contribution;
+  v1::Declare& declare = *contribution.mutable_declare();
+  for (const Shard& shard : shards) proto::Encode(shard, *declare.add_shards());
+  const absl::StatusOr<v1::Result> result = worker::RunRound(channel_, std::move(contribution));
+  if (!result.ok()) return result.status();
+  const auto compared = std::ranges::count_if(shards, IsCompared);
+  if (!result->has_declared() || result->declared().sketch_weights_size() != compared) {
+    return worker::MalformedReply("declare");
+  }
+  worker::Channel channel = channel_;
+  channel.epoch = result->round().epoch();
+  return Layout(
+      std::make_shared<worker::LayoutStep>(channel, std::move(shards), result->declared()));
 }
 
 absl::Status Group::Abort(std::string_view reason) {

@@ -1,13 +1,12 @@
 // Version 1 of a Stepper's window: JSON, a Loss message, and then only the gradients that it has.
 
-#include <cmath>
-#include <limits>
 #include <map>
 #include <nlohmann/json.hpp>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
+#include "gradcoord/core/wide_float.h"
 #include "gradcoord/proto/convert.h"
 #include "saved/saved_message.h"
 
@@ -41,12 +40,10 @@ void ReadStatistics(const json& statistics, v1::SavedWindow& saved) {
   saved.set_finite_norms(statistics.at("finite"));
   saved.set_max_norm(statistics.at("max_norm"));
   // It has only the mean.
-  constexpr int kDigits = std::numeric_limits<double>::digits;
-  int exponent = 0;
-  const double fraction = std::frexp(statistics.at("mean_norm").get<double>(), &exponent);
+  const DoubleParts mean = Decompose(statistics.at("mean_norm"));
   ExactSum sum;
-  sum.AddScaled(Int128{std::llround(std::ldexp(fraction, kDigits))} * saved.finite_norms(),
-                exponent - kDigits);
+  sum.AddScaled((mean.negative ? -1 : 1) * Int128{mean.integer} * saved.finite_norms(),
+                mean.exponent);
   proto::Encode(sum, *saved.mutable_norm_sum());
 }
 

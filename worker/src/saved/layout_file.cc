@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "absl/strings/str_format.h"
 #include "gradcoord/proto/convert.h"
 #include "gradcoord/worker/group.h"
 #include "saved/saved_message.h"
@@ -38,11 +39,9 @@ v1::SavedLayout worker::DescribeLayout(int rank, int world_size, std::span<const
 
 std::optional<std::string> worker::CheckPlace(const v1::SavedLayout& saved, int rank,
                                               int world_size) {
-  using std::to_string;
   if (saved.rank() == rank && saved.world_size() == world_size) return std::nullopt;
-  return "it was saved by rank " + to_string(saved.rank()) + " of " +
-         to_string(saved.world_size()) + ", and this is rank " + to_string(rank) + " of " +
-         to_string(world_size);
+  return absl::StrFormat("it was saved by rank %d of %d, and this is rank %d of %d", saved.rank(),
+                         saved.world_size(), rank, world_size);
 }
 
 absl::Status Layout::Save(const std::filesystem::path& path) const {

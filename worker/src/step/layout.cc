@@ -7,11 +7,6 @@
 
 namespace gradcoord {
 
-Layout::Layout(std::unique_ptr<worker::LayoutStep> layout_step) : step_(std::move(layout_step)) {}
-Layout::Layout(Layout&&) noexcept = default;
-Layout& Layout::operator=(Layout&&) noexcept = default;
-Layout::~Layout() = default;
-
 const std::vector<Shard>& Layout::shards() const { return step_->shards(); }
 
 // Settings that a call does not use are reset, so that ranks need not agree on them.

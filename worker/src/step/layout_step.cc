@@ -1,6 +1,5 @@
 #include "step/layout_step.h"
 
-#include <algorithm>
 #include <cmath>
 #include <utility>
 
@@ -11,21 +10,9 @@
 
 namespace gradcoord::worker {
 
-absl::StatusOr<std::unique_ptr<LayoutStep>> LayoutStep::Declare(Channel channel,
-                                                                std::vector<Shard> shards) {
-  if (auto problem = CheckShards(shards)) return FailRound(channel, ErrorKind::kLayout, *problem);
-  v1::Contribution contribution;
-  v1::Declare& declare = *contribution.mutable_declare();
-  for (const Shard& shard : shards) proto::Encode(shard, *declare.add_shards());
-  const absl::StatusOr<v1::Result> result = RunRound(channel, std::move(contribution));
-  if (!result.ok()) return result.status();
-  const auto compared = std::count_if(shards.begin(), shards.end(), IsCompared);
-  if (!result->has_declared() || result->declared().sketch_weights_size() != compared) {
-    return MalformedReply("declare");
-  }
-  channel.epoch = result->round().epoch();
-  return std::make_unique<LayoutStep>(std::move(channel), std::move(shards), result->declared());
-}
+// The partition that a veto names. A coordinator that has no `Step.veto` takes the step for one
+// that is not finite, and passes this name on.
+constexpr char kVeto[] = "<veto>";
 
 LayoutStep::LayoutStep(Channel channel, std::vector<Shard> shards, const v1::Declared& declared)
     : channel_(std::move(channel)),
@@ -69,7 +56,10 @@ absl::StatusOr<StepResult> LayoutStep::Run(v1::StepMode mode, std::span<const Gr
   }
   Summarise(settings.replica_check != ReplicaCheck::kOff, step);
   step.set_veto(vetoes);
-  if (vetoes) step.set_maximum(std::nan(""));
+  if (vetoes) {
+    step.set_maximum(std::nan(""));
+    step.set_nonfinite_partition(kVeto);
+  }
   const absl::StatusOr<v1::Result> reply = RunRound(
       channel_, std::move(contribution), [this](v1::ShardSums& sums) { ReportShardSums(sums); });
   if (!reply.ok()) return reply.status();
@@ -77,6 +67,7 @@ absl::StatusOr<StepResult> LayoutStep::Run(v1::StepMode mode, std::span<const Gr
   std::optional<StepResult> result =
       reply->has_step() ? proto::Decode(reply->step()) : std::nullopt;
   if (!result) return MalformedReply("a step");
+  if (result->nonfinite_partition == kVeto) result->vetoed_by = result->nonfinite_ranks;
   if (shared_loss_ && result->warning.empty()) result->warning = shared_loss_->TakeWarning();
   if (writes && result->finite) {
     if (auto error = backend_.Scale(binding_.tasks(), result->factor)) return ToStatus(*error);

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <memory>
 #include <optional>
 #include <span>
 #include <utility>
@@ -21,9 +20,6 @@ namespace gradcoord::worker {
 // with any Accumulator that is bound to that layout. It takes one call at a time, from any thread.
 class LayoutStep {
  public:
-  static absl::StatusOr<std::unique_ptr<LayoutStep>> Declare(Channel channel,
-                                                             std::vector<Shard> shards);
-
   // `declared` has one weight for each compared shard.
   LayoutStep(Channel channel, std::vector<Shard> shards, const v1::Declared& declared);
 

@@ -1,6 +1,5 @@
 #include "gradcoord/worker/lone_step.h"
 
-#include <algorithm>
 #include <cmath>
 #include <string>
 
@@ -77,18 +76,17 @@ absl::StatusOr<StepResult> LoneStep::Run(std::span<const Gradient> gradients,
   ExactSum& squares = totals_.SquaresFor(1);
   squares.Clear();
   totals_.maximum = 0;
-  for (const kernels::TensorStats& tensor : stats) {
-    totals_.maximum = Maximum(totals_.maximum, tensor.maximum);
-    squares.Add(tensor.squares);
+  std::string_view nonfinite;  // The first that is, if any is.
+  for (size_t i = 0; i < stats.size(); ++i) {
+    if (std::isfinite(totals_.maximum)) nonfinite = gradients[i].name;
+    totals_.maximum = Maximum(totals_.maximum, stats[i].maximum);
+    squares.Add(stats[i].squares);
   }
 
   StepResult result = ResolveStep(totals_, loss, settings);
   if (!result.finite) {
-    const auto bad = std::find_if(stats.begin(), stats.end(), [](const auto& tensor) {
-      return !std::isfinite(tensor.maximum);
-    });
     result.nonfinite_ranks = {0};
-    result.nonfinite_partition = gradients[bad - stats.begin()].name;
+    result.nonfinite_partition = nonfinite;
   } else if (auto error = backend_->Scale(tasks_, result.factor)) {
     return ToStatus(*error);
   }

@@ -1,7 +1,6 @@
 #include "window/accumulation.h"
 
 #include <algorithm>
-#include <array>
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
@@ -13,8 +12,6 @@ namespace gradcoord::worker {
 namespace {
 
 using Problem = std::optional<std::string>;
-
-constexpr char kBusy[] = "a backward_sum is still in progress";
 
 Problem CheckParts(const Accumulation::Parts& parts) {
   const AccumulatorOptions& options = parts.options;
@@ -33,17 +30,21 @@ Problem CheckParts(const Accumulation::Parts& parts) {
   return CheckShards(parts.inputs);
 }
 
+kernels::ScaleTask Zeroing(const TensorView& target) {
+  return {kernels::Part(target, 0, 0), target};  // With no source, all of it is padding.
+}
+
 }  // namespace
 
-absl::StatusOr<std::shared_ptr<Accumulation>> Accumulation::Create(Parts parts) {
+absl::StatusOr<Accumulator> Accumulation::Create(Parts parts) {
   std::shared_ptr<Accumulation> accumulation;
   Problem problem = CheckParts(parts);
   if (!problem) {
     accumulation = std::make_shared<Accumulation>(std::move(parts));
-    problem = accumulation->Allocate();
+    problem = accumulation->PlaceSets(accumulation->options_.place);
   }
   if (problem) return ToStatus({ErrorKind::kArgument, "cannot make an accumulator: " + *problem});
-  return accumulation;
+  return Accumulator(std::move(accumulation));
 }
 
 Accumulation::Accumulation(Parts parts)
@@ -51,26 +52,17 @@ Accumulation::Accumulation(Parts parts)
       step_(std::move(parts.layout_step)),
       reduction_(std::move(parts.reduction)),
       alone_(std::move(parts.alone)),
-      binding_(std::move(parts.inputs)) {}
-
-Problem Accumulation::Allocate() {
-  const std::vector<Shard>& inputs = binding_.shards();
-  Problem problem = PlaceSets(options_.place);
-  window_.Clear();
-
+      binding_(std::move(parts.inputs)) {
   int index = 0;
-  for (const Shard& input : inputs) input_index_.push_back(input.frozen ? -1 : index++);
-  const size_t most = std::max(inputs.size(), reduced_.size());
-  skipped_.reserve(most);
-  staged_present_.resize(staged_.size());
-  settled_.resize(input_sums().size());
+  for (const Shard& input : binding_.shards()) input_index_.push_back(input.frozen ? -1 : index++);
+  settled_.resize(index);
+  const size_t most = std::max(input_index_.size(), step_ ? step_->shards().size() : 0);
   gradients_.reserve(most);
   absent_.reserve(most);
   add_tasks_.reserve(most);
   scale_tasks_.reserve(most);
   results_.reserve(most);
   if (alone_) alone_->Reserve(most);
-  return problem;
 }
 
 Accumulation::Finished Accumulation::Step(std::span<const NamedTensor> gradients,
@@ -79,11 +71,9 @@ Accumulation::Finished Accumulation::Step(std::span<const NamedTensor> gradients
   if (!problem) problem = Bind(gradients);
   if (problem) return Refuse(*problem);
   // When bound, other ranks' tokens reach this rank's tensors whatever its own weight.
-  if (step_ || !loss.weight.IsZero()) {
-    if (absl::Status status = AddMicrobatch(); !status.ok()) return status;
-  } else if (auto error = ZeroNamed()) {
-    return Refuse(error->message);
-  }
+  const bool counts = step_ || !loss.weight.IsZero();
+  const absl::Status status = staging() ? AddReduced() : counts ? AddInto(sums_) : ZeroNamed();
+  if (!status.ok()) return status;
   return Count(loss);
 }
 
@@ -114,60 +104,21 @@ absl::StatusOr<BackwardResult> Accumulation::BackwardSum(
 
 Accumulation::Finished Accumulation::Flush() {
   if (busy) return Refuse(kBusy);
-  if (!step_ && window_.totals.loss.microbatches == 0) return std::nullopt;
+  if (!step_ && totals_.loss.microbatches == 0) return std::nullopt;
   return Finish();
 }
 
-absl::Status Accumulation::Restore(const std::filesystem::path& path) {
-  if (busy) return Refuse(kBusy);
-  absl::StatusOr<LoadedWindow> loaded = LoadWindow(path, kAccumulatorWindow, Form());
-  const int64_t microbatches = loaded.ok() ? loaded->saved.loss().microbatches() : 0;
-  if (microbatches > options_.steps) {
-    loaded = loaded->file.Refuse("it holds " + std::to_string(microbatches) +
-                                 " microbatches, and this accumulator's window takes " +
-                                 std::to_string(options_.steps));
-  }
-  if (!loaded.ok()) {
-    return step_ ? Refuse(std::string{loaded.status().message()}) : loaded.status();
-  }
-  if (step_) {
-    // Sums that are already reduced hold every rank's microbatches, so their number must agree too.
-    std::string moment = "restore after update " + std::to_string(loaded->totals.updates);
-    if (!unreduced()) moment += " and microbatch " + std::to_string(microbatches);
-    v1::Contribution barrier;
-    barrier.mutable_barrier();
-    absl::Status agreed = RunTagged(step_->channel(), std::move(barrier), moment).status();
-    if (!agreed.ok()) return agreed;
-  }
-  const std::optional<Error> error = window_.Restore(*loaded);
-  return error ? Refuse(error->message) : absl::OkStatus();
-}
-
-v1::SavedWindow Accumulation::Form() const {
-  constexpr std::array kNormalizeNames = {"weight", "steps", "none"};
-  v1::SavedWindow form;
-  if (step_) {
-    const Channel& channel = step_->channel();
-    *form.mutable_layout() = DescribeLayout(channel.rank, channel.world_size, step_->shards());
-  }
-  form.set_dtype(DTypeName(options_.dtype));
-  form.set_normalize(kNormalizeNames.at(static_cast<size_t>(options_.normalize)));
-  form.set_loss_scale(options_.settings.loss_scale);
-  form.set_unreduced(unreduced());
-  for (size_t i = 0; i < window_.sums.size(); ++i) {
-    v1::SavedWindow::Tensor& tensor = *form.add_tensors();
-    tensor.set_name(window_.sums.name(i));
-    tensor.set_elements(window_.sums.owned()[i].size);
-  }
-  return form;
+void Accumulation::Reset() {
+  sums_.Clear();
+  totals_.loss.Clear();
 }
 
 Problem Accumulation::CheckRoom(const LossTotals& loss) const {
   if (busy) return kBusy;
-  if (window_.totals.loss.microbatches == options_.steps) {
+  if (totals_.loss.microbatches == options_.steps) {
     return "the window is full, because finishing it failed; flush it again, or reset it";
   }
-  return window_.totals.CheckRoom(loss);
+  return totals_.CheckRoom(loss);
 }
 
 absl::Status Accumulation::Refuse(const std::string& problem) const {
@@ -185,8 +136,7 @@ Problem Accumulation::Bind(std::span<const NamedTensor> gradients) {
   for (const auto& [name, values] : gradients) {
     if (!values) {
       absent_.push_back(name);
-    } else if (window_.sums.Overlaps(*values) || reduced_.Overlaps(*values) ||
-               spare_.Overlaps(*values)) {
+    } else if (values->size > 0 && Hold(*values)) {
       return "the gradient of " + Quote(name) +
              " is in the accumulator's own memory; copy it first";
     } else {
@@ -200,67 +150,63 @@ Problem Accumulation::Bind(std::span<const NamedTensor> gradients) {
   return MatchDevices();
 }
 
-// Adds the tensors that Bind accepted.
-absl::Status Accumulation::AddMicrobatch() {
-  std::optional<Error> error;
-  if (!staging()) {
-    error = AddInto(window_.sums, window_.present);
-    return error ? Refuse(error->message) : absl::OkStatus();
-  }
-  staged_present_.assign(staged_.size(), false);
-  if ((error = AddInto(staged_, staged_present_))) return Refuse(error->message);
-  if (absl::Status status = Reduce(staged_, staged_present_, reduced_); !status.ok()) return status;
-  add_tasks_.clear();
-  for (size_t i = 0; i < reduced_.size(); ++i) {
-    add_tasks_.push_back({reduced_.owned()[i], window_.sums.owned()[i], !window_.present[i]});
-  }
-  if ((error = backend().Add(add_tasks_))) return Refuse(error->message);
-  window_.present.assign(window_.present.size(), true);
-  return absl::OkStatus();
-}
-
-// A tensor's first gradient is copied in, which saves a pass that would only write zeros.
-std::optional<Error> Accumulation::AddInto(const TensorSet& set, std::vector<bool>& present) {
+// Adds the tensors that Bind accepted. A tensor's first gradient is copied in, which saves a pass
+// that would only write zeros.
+absl::Status Accumulation::AddInto(TensorSet& set) {
   add_tasks_.clear();
   for (size_t i = 0; i < binding_.owned().size(); ++i) {
     const int index = input_index_[binding_.shard_indices()[i]];
-    add_tasks_.push_back({binding_.owned()[i], set.owned()[index], !present[index]});
+    add_tasks_.push_back({binding_.owned()[i], set.owned()[index], !set.present[index]});
   }
-  if (auto error = backend().Add(add_tasks_)) return error;
-  for (const int shard : binding_.shard_indices()) present[input_index_[shard]] = true;
-  return std::nullopt;
+  if (auto error = backend().Add(add_tasks_)) return Refuse(error->message);
+  for (const int shard : binding_.shard_indices()) set.present[input_index_[shard]] = true;
+  return absl::OkStatus();
 }
 
-std::optional<Error> Accumulation::ZeroAbsent(const TensorSet& set,
-                                              const std::vector<bool>& present) {
-  scale_tasks_.clear();
-  for (size_t i = 0; i < set.size(); ++i) {
-    TensorView nothing = set.owned()[i];
-    nothing.size = 0;  // So the whole target is padding.
-    if (!present[i]) scale_tasks_.push_back({nothing, set.owned()[i]});
+// The same, but sums them across ranks first.
+absl::Status Accumulation::AddReduced() {
+  staged_.Clear();
+  if (absl::Status status = AddInto(staged_); !status.ok()) return status;
+  if (absl::Status status = Reduce(staged_, reduced_); !status.ok()) return status;
+  add_tasks_.clear();
+  for (size_t i = 0; i < reduced_.size(); ++i) {
+    add_tasks_.push_back({reduced_.owned()[i], sums_.owned()[i], !sums_.present[i]});
   }
-  return backend().Scale(scale_tasks_, {});
+  if (auto error = backend().Add(add_tasks_)) return Refuse(error->message);
+  sums_.present = reduced_.present;
+  return absl::OkStatus();
 }
 
 // A weightless microbatch adds nothing, but the tensors that it gives do have a gradient.
-std::optional<Error> Accumulation::ZeroNamed() {
-  skipped_.assign(window_.sums.size(), true);
-  for (const int index : binding_.shard_indices()) skipped_[index] = window_.present[index];
-  if (auto error = ZeroAbsent(window_.sums, skipped_)) return error;
-  for (const int index : binding_.shard_indices()) window_.present[index] = true;
-  return std::nullopt;
+absl::Status Accumulation::ZeroNamed() {
+  scale_tasks_.clear();
+  for (const int index : binding_.shard_indices()) {
+    if (!sums_.present[index]) scale_tasks_.push_back(Zeroing(sums_.owned()[index]));
+  }
+  if (auto error = backend().Scale(scale_tasks_, {})) return Refuse(error->message);
+  for (const int index : binding_.shard_indices()) sums_.present[index] = true;
+  return absl::OkStatus();
 }
 
-absl::Status Accumulation::Reduce(const TensorSet& local, const std::vector<bool>& present,
-                                  const TensorSet& shards) {
-  if (auto error = ZeroAbsent(local, present)) return Refuse(error->message);
+absl::Status Accumulation::ZeroAbsent(const TensorSet& set) {
+  scale_tasks_.clear();
+  for (size_t i = 0; i < set.size(); ++i) {
+    if (!set.present[i]) scale_tasks_.push_back(Zeroing(set.owned()[i]));
+  }
+  const std::optional<Error> error = backend().Scale(scale_tasks_, {});
+  return error ? Refuse(error->message) : absl::OkStatus();
+}
+
+absl::Status Accumulation::Reduce(const TensorSet& local, TensorSet& shards) {
+  if (absl::Status status = ZeroAbsent(local); !status.ok()) return status;
+  shards.present.assign(shards.size(), true);
   const absl::Status status =
       Guard("the reduction", [&] { return reduction_->reduce(local.padded(), shards.padded()); });
   return status.ok() ? status : PassOn("the reduction", status);
 }
 
 Accumulation::Finished Accumulation::Count(const LossTotals& loss) {
-  LossTotals& total = window_.totals.loss;
+  LossTotals& total = totals_.loss;
   // A weightless microbatch's sum counts where its gradient does, unless it is 0/0.
   if (!loss.weight.IsZero()) {
     total.sum.Add(loss.sum);
@@ -269,22 +215,21 @@ Accumulation::Finished Accumulation::Count(const LossTotals& loss) {
   }
   total.weight.Add(loss.weight);
   total.count += loss.count;
-  window_.totals.AddMicrobatches(1);
+  totals_.AddMicrobatches(1);
   if (total.microbatches < options_.steps) return std::nullopt;
   return Finish();
 }
 
 Accumulation::Finished Accumulation::Finish() {
   StepSettings settings = options_.settings;
-  const bool is_empty = window_.totals.loss.microbatches == 0;
+  const bool is_empty = totals_.loss.microbatches == 0;
   // An empty window has no number of steps, so that it cannot pass for another rank's one.
   if (!is_empty || options_.normalize != Normalize::kSteps) {
-    settings.divisor = window_.totals.Divisor(options_.normalize);
+    settings.divisor = totals_.Divisor(options_.normalize);
   }
   // Always numbered, so that ranks cannot mix different windows.
   int64_t step = settings.step.value_or(1);
-  if (window_.totals.updates == INT64_MAX ||
-      __builtin_add_overflow(step, window_.totals.updates, &step)) {
+  if (totals_.updates == INT64_MAX || __builtin_add_overflow(step, totals_.updates, &step)) {
     return Refuse("the step number would pass 2^63 - 1");
   }
   settings.step = step;
@@ -298,35 +243,32 @@ Accumulation::Finished Accumulation::Finish() {
     }
     spare_ = std::move(spare);
   }
-  const TensorSet& set = use_spare ? spare_ : unreduced() ? reduced_ : window_.sums;
-  const bool never_ran =
-      !step_ && window_.totals.loss.weight.IsZero() &&
-      std::find(window_.present.begin(), window_.present.end(), true) == window_.present.end();
+  TensorSet& set = use_spare ? spare_ : unreduced() ? reduced_ : sums_;
   if (unreduced()) {
-    if (absl::Status status = Reduce(window_.sums, window_.present, set); !status.ok()) {
-      return status;
-    }
-  } else if (never_ran) {
-    if (auto error = ZeroAbsent(set, window_.present)) return Refuse(error->message);
+    if (absl::Status status = Reduce(sums_, set); !status.ok()) return status;
+  } else if (!step_ && totals_.loss.weight.IsZero() && std::ranges::count(set.present, true) == 0) {
+    // A window in which backward never ran has zeros.
+    if (absl::Status status = ZeroAbsent(set); !status.ok()) return status;
+    set.present.assign(set.size(), true);
   }
-  const auto present = [&](size_t i) { return unreduced() || never_ran || window_.present[i]; };
   gradients_.clear();
   for (size_t i = 0; i < set.size(); ++i) {
-    if (present(i)) gradients_.push_back({set.name(i), set.owned()[i]});
+    if (set.present[i]) gradients_.push_back({set.name(i), set.owned()[i]});
   }
 
   absl::StatusOr<StepResult> result =
-      step_ ? step_->Run(v1::STEP_MODE_FINISH, gradients_, &window_.totals.loss, settings)
-            : alone_->Run(gradients_, &window_.totals.loss, settings);
+      step_ ? step_->Run(v1::STEP_MODE_FINISH, gradients_, &totals_.loss, settings)
+            : alone_->Run(gradients_, &totals_.loss, settings);
   if (!result.ok()) return result.status();
   if (result->microbatches == 0) return std::nullopt;
   results_.clear();
   for (size_t i = 0; i < set.size(); ++i) {
-    results_.push_back({set.name(i), present(i) ? std::optional(set.owned()[i]) : std::nullopt});
+    results_.push_back(
+        {set.name(i), set.present[i] ? std::optional(set.owned()[i]) : std::nullopt});
   }
   if (use_spare) std::swap(reduced_, spare_);
-  window_.totals.AddUpdate(result->norm, result->clipped);
-  window_.Clear();
+  totals_.AddUpdate(result->norm, result->clipped);
+  Reset();
   return WindowResult{*std::move(result), results_};
 }
 

@@ -7,11 +7,12 @@
 #include <string>
 #include <vector>
 
+#include "gradcoord/v1/saved.pb.h"
 #include "gradcoord/worker/accumulator.h"
 #include "gradcoord/worker/lone_step.h"
 #include "step/binding.h"
 #include "step/layout_step.h"
-#include "window/window.h"
+#include "window/tensor_set.h"
 
 namespace gradcoord::worker {
 
@@ -31,17 +32,20 @@ class Accumulation {
     std::optional<LoneStep> alone;
   };
 
-  static absl::StatusOr<std::shared_ptr<Accumulation>> Create(Parts parts);
+  static absl::StatusOr<Accumulator> Create(Parts parts);
   explicit Accumulation(Parts parts);
 
   Finished Step(std::span<const NamedTensor> gradients, const LossTotals& loss);
   absl::StatusOr<BackwardResult> BackwardSum(const LocalLoss& loss,
                                              absl::FunctionRef<BackwardSignature> backward);
   Finished Flush();
-  absl::Status Save(const std::filesystem::path& path) const { return window_.Save(path, Form()); }
+  void Reset();
+
+  // In accumulation_file.cc.
+  absl::Status Save(const std::filesystem::path& path) const;
   absl::Status Restore(const std::filesystem::path& path);
 
-  Window& window() { return window_; }
+  const WindowTotals& totals() const { return totals_; }
   std::span<const Place> gpu_places() const { return gpu_places_; }
   std::shared_ptr<void> Hold(const TensorView& view) const;
 
@@ -57,6 +61,8 @@ class Accumulation {
   absl::Status PassOn(const char* what, const absl::Status& status) const;
 
  private:
+  static constexpr char kBusy[] = "a backward_sum is still in progress";
+
   // Runs the caller's function. If it throws, the other ranks are told before the exception goes
   // on.
   template <typename Function>
@@ -70,25 +76,23 @@ class Accumulation {
   }
 
   kernels::Backend& backend() { return step_ ? step_->backend() : *alone_->backend_; }
-  std::optional<std::string> Allocate();
   bool staging() const { return reduction_ && !reduction_->sync_on_last; }
   bool unreduced() const { return reduction_ && reduction_->sync_on_last; }
   v1::SavedWindow Form() const;
   std::optional<std::string> Bind(std::span<const NamedTensor> gradients);
-  absl::Status AddMicrobatch();
 
   // In accumulation_places.cc.
   using Placer = std::function<Place(std::string_view)>;
   std::optional<std::string> PlaceSets(const Placer& place);
   std::optional<std::string> MatchDevices();
   Placer FollowingPlacer() const;
-  const TensorSet& input_sums() const { return staging() ? staged_ : window_.sums; }
+  const TensorSet& input_sums() const { return staging() ? staged_ : sums_; }
 
-  std::optional<Error> AddInto(const TensorSet& set, std::vector<bool>& present);
-  std::optional<Error> ZeroAbsent(const TensorSet& set, const std::vector<bool>& present);
-  std::optional<Error> ZeroNamed();
-  absl::Status Reduce(const TensorSet& local, const std::vector<bool>& present,
-                      const TensorSet& shards);
+  absl::Status AddInto(TensorSet& set);
+  absl::Status AddReduced();
+  absl::Status ZeroNamed();
+  absl::Status ZeroAbsent(const TensorSet& set);
+  absl::Status Reduce(const TensorSet& local, TensorSet& shards);
   Finished Count(const LossTotals& loss);
   Finished Finish();
 
@@ -99,9 +103,11 @@ class Accumulation {
 
   Binding binding_;               // Of a microbatch's tensors.
   std::vector<int> input_index_;  // From the binding's shards to those that are not frozen.
-  Window window_;
-  TensorSet staged_;  // A microbatch in the accumulator's type, when each is reduced.
-  std::vector<bool> staged_present_;
+  // The window, and so all that is saved.
+  TensorSet sums_;
+  WindowTotals totals_;
+
+  TensorSet staged_;   // A microbatch in the accumulator's type, when each is reduced.
   TensorSet reduced_;  // What the reduction writes, so that a failure spoils no sum.
   TensorSet spare_;  // Its stand-in for an empty window. Kept, as a caller's views may outlive it.
   std::vector<bool> settled_;  // The inputs that have had a gradient, and so move no more.
@@ -109,7 +115,6 @@ class Accumulation {
 
   std::vector<Gradient> gradients_;
   std::vector<std::string_view> absent_;
-  std::vector<bool> skipped_;
   std::vector<kernels::AddTask> add_tasks_;
   std::vector<kernels::ScaleTask> scale_tasks_;
   std::vector<NamedTensor> results_;

@@ -46,20 +46,20 @@ Problem Accumulation::PlaceSets(const Placer& place) {
   if (problem) return problem;
 
   std::vector<std::byte> copy;
-  for (size_t i = 0; i < window_.present.size(); ++i) {
-    if (!window_.present[i]) continue;
+  for (size_t i = 0; i < sums_.size(); ++i) {
+    if (!sums_.present[i]) continue;
     std::span<const std::byte> bytes;
-    std::optional<Error> error = window_.sums.Read(i, copy, bytes);
-    if (!error && !bytes.empty()) error = sums.Write(i, bytes.data());
+    std::optional<Error> error = sums_.Read(i, copy, bytes);
+    if (!error) error = sums.Write(i, bytes);
     if (error) return error->message;
   }
-  window_.sums = std::move(sums);
+  sums_ = std::move(sums);
   staged_ = std::move(staged);
   reduced_ = std::move(reduced);
   spare_ = {};
   options_.place = place;
   gpu_places_.clear();
-  for (const TensorSet* set : {&window_.sums, &staged_, &reduced_}) AddGpuPlaces(*set, gpu_places_);
+  for (const TensorSet* set : {&sums_, &staged_, &reduced_}) AddGpuPlaces(*set, gpu_places_);
   return std::nullopt;
 }
 
@@ -102,7 +102,7 @@ Accumulation::Placer Accumulation::FollowingPlacer() const {
 }
 
 std::shared_ptr<void> Accumulation::Hold(const TensorView& view) const {
-  for (const TensorSet* set : {&window_.sums, &staged_, &reduced_, &spare_}) {
+  for (const TensorSet* set : {&sums_, &staged_, &reduced_, &spare_}) {
     if (std::shared_ptr<void> memory = set->MemoryOf(view)) return memory;
   }
   return nullptr;

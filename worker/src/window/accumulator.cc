@@ -50,16 +50,11 @@ absl::StatusOr<BackwardResult> PendingBackward::Finish() {
   return accumulation->BackwardSum(*loss, backward_);
 }
 
-Accumulator::Accumulator(std::shared_ptr<Accumulation> accumulation)
-    : accumulation_(std::move(accumulation)) {}
-
 absl::StatusOr<Accumulator> Accumulator::Create(std::vector<TensorSpec> tensors,
                                                 const AccumulatorOptions& options, int threads) {
   if (threads < 0) return BadArgument("cannot make an accumulator: threads is negative");
-  auto accumulation = Accumulation::Create(
+  return Accumulation::Create(
       {.options = options, .inputs = WholeShards(std::move(tensors)), .alone = LoneStep(threads)});
-  if (!accumulation.ok()) return accumulation.status();
-  return Accumulator(*std::move(accumulation));
 }
 
 absl::StatusOr<Accumulator> Accumulator::Create(const Layout& layout,
@@ -68,10 +63,7 @@ absl::StatusOr<Accumulator> Accumulator::Create(const Layout& layout,
   std::vector<Shard> inputs = reduction && !reduction->inputs.empty()
                                   ? WholeShards(std::move(reduction->inputs))
                                   : layout.shards();
-  auto accumulation =
-      Accumulation::Create({options, std::move(inputs), layout.step_, std::move(reduction)});
-  if (!accumulation.ok()) return accumulation.status();
-  return Accumulator(*std::move(accumulation));
+  return Accumulation::Create({options, std::move(inputs), layout.step_, std::move(reduction)});
 }
 
 absl::StatusOr<std::optional<WindowResult>> Accumulator::Step(
@@ -106,13 +98,13 @@ absl::StatusOr<PendingBackward> Accumulator::BackwardSumAsync(
 
 absl::StatusOr<std::optional<WindowResult>> Accumulator::Flush() { return accumulation_->Flush(); }
 
-void Accumulator::Reset() { accumulation_->window().Clear(); }
+void Accumulator::Reset() { accumulation_->Reset(); }
 
 int64_t Accumulator::microbatches() const {
-  return static_cast<int64_t>(accumulation_->window().totals.loss.microbatches);
+  return static_cast<int64_t>(accumulation_->totals().loss.microbatches);
 }
 
-AccumulatorStats Accumulator::stats() const { return accumulation_->window().totals.Stats(); }
+AccumulatorStats Accumulator::stats() const { return accumulation_->totals().Stats(); }
 
 std::span<const Place> Accumulator::gpu_places() const { return accumulation_->gpu_places(); }
 

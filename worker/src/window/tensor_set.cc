@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cstdint>
 #include <cstdlib>
-#include <cstring>
 
 namespace gradcoord::worker {
 namespace {
@@ -24,6 +23,7 @@ std::optional<std::string> TensorSet::Allocate(
     owned_.push_back({nullptr, OwnedElements(shard), dtype, device, stream});
     padded_.push_back({nullptr, Slots(shard), dtype, device, stream});
   }
+  Clear();
   for (const TensorView& view : padded_) {
     if (view.data != nullptr) continue;
     if (auto problem = AllocateOn(view.device)) return problem;
@@ -61,18 +61,11 @@ std::optional<std::string> TensorSet::AllocateOn(Device device) {
 }
 
 // A process's devices share one space of addresses.
-bool TensorSet::Overlaps(const TensorView& view) const {
-  const auto start = reinterpret_cast<uintptr_t>(view.data);
-  return view.size > 0 && std::any_of(blocks_.begin(), blocks_.end(), [&](const Block& block) {
-           const auto begin = reinterpret_cast<uintptr_t>(block.memory.get());
-           return start < begin + block.bytes && begin < start + view.bytes();
-         });
-}
-
 std::shared_ptr<void> TensorSet::MemoryOf(const TensorView& view) const {
   const auto start = reinterpret_cast<uintptr_t>(view.data);
   for (const Block& block : blocks_) {
-    if (start - reinterpret_cast<uintptr_t>(block.memory.get()) < block.bytes) return block.memory;
+    const auto begin = reinterpret_cast<uintptr_t>(block.memory.get());
+    if (start < begin + block.bytes && begin < start + view.bytes()) return block.memory;
   }
   return nullptr;
 }
@@ -89,10 +82,13 @@ std::optional<Error> TensorSet::Read(size_t i, std::vector<std::byte>& copy,
   return gpu_->CopyToHost(view, copy.data());
 }
 
-std::optional<Error> TensorSet::Write(size_t i, const std::byte* bytes) {
+std::optional<Error> TensorSet::Write(size_t i, std::span<const std::byte> bytes) {
+  present[i] = true;
   const TensorView& view = owned_[i];
-  if (view.device.type == DeviceType::kCuda) return gpu_->CopyFromHost(bytes, view);
-  std::memcpy(view.data, bytes, view.bytes());
+  if (view.device.type == DeviceType::kCuda && !bytes.empty()) {
+    return gpu_->CopyFromHost(bytes.data(), view);
+  }
+  std::ranges::copy(bytes, static_cast<std::byte*>(view.data));
   return std::nullopt;
 }
 

@@ -28,15 +28,18 @@ class TensorSet {
   std::span<const TensorView> owned() const { return owned_; }
   std::span<const TensorView> padded() const { return padded_; }
 
-  bool Overlaps(const TensorView& view) const;
-  // The allocation in which `view` starts, or null.
+  // Whether each tensor has a gradient. One that has none holds stale values.
+  std::vector<bool> present;
+  void Clear() { present.assign(size(), false); }
+
+  // The allocation that `view` overlaps, or null.
   std::shared_ptr<void> MemoryOf(const TensorView& view) const;
 
   // Points `bytes` at a tensor's owned elements, or at their `copy` if they are on a GPU.
   std::optional<Error> Read(size_t i, std::vector<std::byte>& copy,
                             std::span<const std::byte>& bytes) const;
-  // Replaces a tensor's owned elements.
-  std::optional<Error> Write(size_t i, const std::byte* bytes);
+  // Replaces a tensor's owned elements, which makes it present.
+  std::optional<Error> Write(size_t i, std::span<const std::byte> bytes);
 
  private:
   struct Block {

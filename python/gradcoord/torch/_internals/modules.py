@@ -23,6 +23,7 @@ def check() -> None:
         "_forward_pre_hooks",
     )
     require(torch, "_disable_dynamo")
+    require(GradScaler("cpu"), "_per_optimizer_states")
 
 
 def own_members(
@@ -49,19 +50,15 @@ def not_compiled(function: _Function) -> _Function:
     return wrapped
 
 
-class Scaler:
-    """What a GradScaler remembers of an optimizer between its `unscale_` and its `update`."""
+def has_unscaled(scaler: GradScaler, optimizer: Optimizer) -> bool:
+    """Whether the scaler has seen the optimizer since its last `update`."""
+    return id(optimizer) in scaler._per_optimizer_states
 
-    def __init__(self, scaler: GradScaler) -> None:
-        require(scaler, "_per_optimizer_states")
-        self.scaler = scaler
 
-    def has_seen(self, optimizer: Optimizer) -> bool:
-        return id(optimizer) in self.scaler._per_optimizer_states
-
-    def set_unscaled(self, optimizer: Optimizer, found_inf: Tensor) -> None:
-        self.scaler.scale(found_inf)  # The scaler makes its state on first use.
-        self.scaler._per_optimizer_states[id(optimizer)] = {
-            "stage": OptState.UNSCALED,
-            "found_inf_per_device": {found_inf.device: found_inf},
-        }
+def set_unscaled(scaler: GradScaler, optimizer: Optimizer, found_inf: Tensor) -> None:
+    """Leaves the scaler as its `unscale_` would."""
+    scaler.scale(found_inf)  # The scaler makes its state on first use.
+    scaler._per_optimizer_states[id(optimizer)] = {
+        "stage": OptState.UNSCALED,
+        "found_inf_per_device": {found_inf.device: found_inf},
+    }

@@ -33,33 +33,25 @@ def averaged_stages(schedule: Any) -> list[nn.Module]:  # noqa: ANN401
     if not vars(schedule).keys() & {"_stage", "_stages"}:
         return []
     parts = Schedule(schedule)
-    return list(parts.modules().values()) if schedule.scale_grads and parts.microbatches > 1 else []
+    return list(parts.modules.values()) if schedule.scale_grads and parts.microbatches > 1 else []
 
 
 class Schedule:
-    def __init__(self, schedule: object) -> None:
-        require(schedule, "_compute_loss _has_backward _loss_fn _n_microbatches scale_grads")
-        self._schedule: Any = schedule
+    """A schedule's private parts. `modules` are this rank's, by the index of their stage."""
 
-    def modules(self) -> dict[int, nn.Module]:
-        """This rank's, by the index of their stage."""
-        schedule = self._schedule
+    def __init__(self, schedule: Any) -> None:  # noqa: ANN401
+        require(schedule, "_compute_loss _has_backward _loss_fn _n_microbatches scale_grads")
         is_single = hasattr(schedule, "_stage")
         require(schedule, "_stage" if is_single else "_stages")
         stages = [schedule._stage] if is_single else schedule._stages
-        return {stage.stage_index: stage.submod for stage in stages}
-
-    @property
-    def microbatches(self) -> int:
-        return int(self._schedule._n_microbatches)
+        self.modules: dict[int, nn.Module] = {stage.stage_index: stage.submod for stage in stages}
+        self.microbatches: int = schedule._n_microbatches
+        self.loss_fn = schedule._loss_fn
+        self._schedule = schedule
 
     @property
     def is_training(self) -> bool:
         return bool(self._schedule._has_backward)
-
-    @property
-    def loss_fn(self) -> Any:  # noqa: ANN401
-        return self._schedule._loss_fn
 
     def set_loss(self, loss_fn: Callable[..., object], then: Callable[[object], object]) -> None:
         """`then` maps each microbatch's loss. The schedule also calls `loss_fn` to learn shapes."""

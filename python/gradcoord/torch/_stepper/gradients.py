@@ -49,7 +49,7 @@ class Gradients:
         with failing_together(group):
             self.watch = Watch()
             self.engine = Engine(roots, self.watch)
-            self._tree = Tree(roots, self.engine.stand_ins())
+            self._tree = Tree(roots, self.engine.fsdp.stand_ins())
             derivation = Derivation(group, self._tree, self.engine, rules, loss_replicas)
         derivation.exchange()
         with failing_together(group):
@@ -87,7 +87,7 @@ class Gradients:
         """Takes up parameters that were replaced by others of the same names and placements."""
         if self._tree.is_current():
             return
-        tree = Tree(self._roots, self.engine.stand_ins())
+        tree = Tree(self._roots, self.engine.fsdp.stand_ins())
         old = self._tree.named
         for name in [*tree.named, *old]:
             if name not in old or name not in tree.named:
@@ -112,11 +112,7 @@ class Gradients:
     def present_parameters(self) -> set[Tensor]:
         """Also those that have replaced others, and those that FSDP gathers."""
         present = (parameter for _, root in self._roots for parameter in root.parameters())
-        return {*present, *self.engine.stand_ins()}
-
-    def any(self) -> bool:
-        held = bool(self.held) or self.engine.holds_gradients
-        return held or any(parameter.grad is not None for parameter in self.names)
+        return {*present, *self.engine.fsdp.stand_ins()}
 
     def widen(self) -> None:
         """Before a backward: lets bfloat16 and float16 gradients add up in float32."""
@@ -124,11 +120,10 @@ class Gradients:
 
     def show(self) -> None:
         """Puts in `.grad` the whole of each gradient that the caller may sum across ranks."""
-        self.held.show(self._by_hand)
+        self.held.release(self._by_hand, keep_rest=True)
 
     def gather(self) -> None:
         """Has the engine sum what it has not, and moves every gradient to `held`."""
-        self.engine.sync()
         self.engine.hand_over(self.held)
         self.held.take(self.names)
 
@@ -140,7 +135,6 @@ class Gradients:
         held = self.held
         for parameter in self._by_hand:
             held.pop(parameter, None)  # Only what `show` rounded away, which differs by rank.
-        self.engine.sync()
         self.engine.hand_over(held)
         for partition in self._tied_here:
             for end in partition.ends[1:]:

@@ -22,10 +22,11 @@ def wide_dtype(parameter: Tensor) -> torch.dtype:
     return torch.promote_types(gradient_dtype(parameter), torch.float32)
 
 
-def set_gradient(parameter: Tensor, local: Tensor) -> None:
-    """Makes this rank's elements the parameter's gradient."""
+def set_gradient(parameter: Tensor, local: Tensor) -> Tensor:
+    """Makes this rank's elements the parameter's gradient, and returns them in its type."""
     local = local.to(gradient_dtype(parameter))
     parameter.grad = placed_like(parameter, local) if is_dtensor(parameter) else local
+    return local
 
 
 class Held(dict[Tensor, Tensor]):
@@ -52,21 +53,16 @@ class Held(dict[Tensor, Tensor]):
         while other:
             self.add(*other.popitem())
 
-    def release(self, parameters: Iterable[Tensor]) -> None:
-        """Moves gradients back to `.grad`, which rounds them once."""
-        for parameter in list(parameters):
-            if parameter in self:
-                self.take([parameter])
-                set_gradient(parameter, self.pop(parameter))
+    def release(self, parameters: Iterable[Tensor], *, keep_rest: bool = False) -> None:
+        """Moves gradients back to `.grad`, which rounds them once.
 
-    def show(self, parameters: Iterable[Tensor]) -> None:
-        """As `release`, but keeps what the rounding took away."""
-        for parameter in parameters:
-            if parameter in self:
-                self.take([parameter])
-                set_gradient(parameter, total := self.pop(parameter))
-                if parameter.grad is not None and parameter.grad.dtype != total.dtype:
-                    self[parameter] = total - local_tensor(parameter.grad).to(total.dtype)
+        With `keep_rest`, what the rounding took away stays here.
+        """
+        for parameter in [each for each in parameters if each in self]:
+            self.take([parameter])
+            rounded = set_gradient(parameter, total := self.pop(parameter))
+            if keep_rest and rounded.dtype != total.dtype:
+                self[parameter] = total - rounded.to(total.dtype)
 
     def sum_over(self, group: dist.ProcessGroup, parameters: Sequence[Tensor]) -> None:
         """Sums the members' gradients. One that no member has stays missing."""

@@ -61,8 +61,7 @@ class Derivation:
         self._group = group
         self._distinct, self._ties, self._summed = self._rules = rules
         self._rank = dist.get_rank() if dist.is_initialized() else group.job.rank
-        self._ddp, self._fsdp = engine.ddp_ranks(), engine.fsdp_ranks()
-        self._derives_copies = loss_replicas is None
+        self._ddp, self._fsdp = engine.ddp_ranks(), engine.fsdp.ranks()
         self.copies = [self._rank]
         self._copies_example: str | None = None
         self._loss_replicas = loss_replicas
@@ -157,7 +156,7 @@ class Derivation:
     def share_loss(self, layout: Layout, unsummed: bool) -> None:
         """Placements cannot show whether a loss was gathered or left in parts, so it is checked."""
         has_copies = any(row[_LEADER] != row[_RANK] for row in self._rows)
-        if not (self._derives_copies and (has_copies or unsummed)):
+        if self._loss_replicas is not None or not (has_copies or unsummed):
             return
         advice = (
             f'They share the mesh of parameter "{self._copies_example}". Give tensor-parallel '
@@ -176,7 +175,7 @@ class Derivation:
         try:
             found = model_parallel_ranks(tree.named.values(), self._rank, data)
         except LayoutError:
-            if self._derives_copies:
+            if self._loss_replicas is None:
                 raise
         else:
             self.copies, self._copies_example = found

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import collections
+import itertools
 import weakref
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -12,6 +12,8 @@ from gradcoord.torch._ranks.agreement import require_agreement
 from gradcoord.torch._stepper.window import Window
 
 Batch = TypeVar("Batch")
+
+_END: Any = object()  # Follows the last batch.
 
 
 class Loop:
@@ -75,7 +77,8 @@ class Loop:
                 lockstep = self._lockstep = (
                     _Lockstep(window.group, batches) if window.lockstep else None
                 )
-                for batch, self._is_last in _look_ahead(batches):
+                for batch, following in itertools.pairwise(itertools.chain(batches, [_END])):
+                    self._is_last = following is _END
                     if lockstep is not None:
                         lockstep.enter(last=self._is_last)
                     self._number, self._microbatches = number, window.totals.microbatches
@@ -98,17 +101,6 @@ class Loop:
                 "a microbatch of the window had no backward() or record(), and other ranks may be "
                 "waiting in its collectives. Run it with the weight 0"
             )
-
-
-def _look_ahead(batches: Iterable[Batch]) -> Iterator[tuple[Batch, bool]]:
-    """Each batch, and whether it is the last."""
-    ahead: collections.deque[Batch] = collections.deque()
-    for batch in batches:
-        ahead.append(batch)
-        if len(ahead) == 2:
-            yield ahead.popleft(), False
-    if ahead:
-        yield ahead.popleft(), True
 
 
 class _Lockstep:

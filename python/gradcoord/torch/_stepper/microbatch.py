@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable
 
 import torch
@@ -16,29 +15,24 @@ from gradcoord.torch._stepper.loss_graph import keep_zeros
 from gradcoord.torch._stepper.reading import Loss, Reading
 
 
-@dataclasses.dataclass
 class Microbatch:
     """Making one starts the transfer of its numbers, and raises nothing."""
 
-    loss_sum: object
-    reading: Reading | None = None
-    problem: str | None = None
-    totals: LossTotals = dataclasses.field(default_factory=LossTotals)
-
-    @classmethod
-    def of(cls, loss: Loss, loss_ranks: list[int] | None) -> Microbatch:
+    def __init__(self, loss: Loss, loss_ranks: list[int] | None) -> None:
         """`loss_ranks` report one loss, if the Stepper has derived that."""
-        microbatch = cls(loss.loss_sum)
+        self.loss_sum = loss.loss_sum
+        self.reading: Reading | None = None
+        self.problem: str | None = None
+        self.totals = LossTotals()
         try:
             # A DTensor stands for its whole value, of which a rank may hold only a part.
             whole = Loss(*(v.full_tensor() if is_dtensor(v) else v for v in loss))
-            microbatch.loss_sum = whole.loss_sum
+            self.loss_sum = whole.loss_sum
             if loss_ranks is not None and is_dtensor(loss.loss_sum):
                 _check_mesh(sorted(mesh_ranks(loss.loss_sum)), loss_ranks)
-            microbatch.reading = Reading(whole)
+            self.reading = Reading(whole)
         except Exception as error:
-            microbatch.problem = describe(error)
-        return microbatch
+            self.problem = describe(error)
 
     @property
     def has_graph(self) -> bool:

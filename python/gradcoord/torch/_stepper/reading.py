@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import struct
 from typing import NamedTuple
 
 import torch
@@ -30,19 +29,15 @@ class Reading:
     """The three numbers. Those in tensors travel together, without blocking the host."""
 
     def __init__(self, loss: Loss) -> None:
-        self._values = [_check(name, value) for name, value in zip(_NAMES, loss, strict=True)]
-        self._places = [i for i, value in enumerate(self._values) if isinstance(value, Tensor)]
-        self._packed: Tensor | None = None
+        self._values = {name: _check(name, value) for name, value in zip(_TYPES, loss, strict=True)}
+        self._tensors = {name: v for name, v in self._values.items() if isinstance(v, Tensor)}
         self._arrival: torch.Event | None = None
-        tensors = [value for value in self._values if isinstance(value, Tensor)]
-        if not tensors:
+        if not self._tensors:
             return
-        device = next((tensor.device for tensor in tensors if not tensor.is_cpu), tensors[0].device)
-        words = [tensor.to(device, torch.float64, non_blocking=True) for tensor in tensors]
-        if self._places[-1] == _COUNT:
-            # Its bits, since a float64 would round a count above 2^53.
-            words[-1] = tensors[-1].to(device, torch.int64, non_blocking=True).view(torch.float64)
-        self._packed, self._arrival = _send_to_host(torch.stack(words))
+        device = next((t.device for t in self._tensors.values() if not t.is_cpu), "cpu")
+        words = [t.to(device, _TYPES[name], non_blocking=True) for name, t in self._tensors.items()]
+        packed = torch.stack([word.view(torch.int64) for word in words])
+        self._packed, self._arrival = _send_to_host(packed)
 
     @property
     def in_transit(self) -> bool:
@@ -54,27 +49,23 @@ class Reading:
 
     def has_weight(self) -> bool | Tensor:
         """Answers without waiting, so perhaps on the device."""
-        return self._values[_WEIGHT] > 0
+        return self._values["weight"] > 0
 
     def read(self) -> LossTotals:
         """Waits for the numbers and checks them. At weight 0 the loss sum is left out."""
-        values: list[float] = [0 if isinstance(v, Tensor) else v for v in self._values]
         if self._arrival is not None:
             self._arrival.synchronize()
-        if self._packed is not None:
-            for place, word in zip(
-                self._places, self._packed.view(torch.int64).tolist(), strict=True
-            ):
-                is_count = place == _COUNT
-                values[place] = word if is_count else struct.unpack("d", struct.pack("q", word))[0]
-        loss_sum, weight, count = values
+        values = dict(self._values)
+        for place, name in enumerate(self._tensors):
+            values[name] = self._packed.view(_TYPES[name]).tolist()[place]
+        loss_sum, weight, count = values.values()
         totals = LossTotals()
-        totals.add(loss_sum if weight != 0 else 0.0, weight, int(count))
+        totals.add(loss_sum if weight != 0 else 0.0, weight, count)
         return totals
 
 
-_NAMES = ("loss_sum", "weight", "count")
-_WEIGHT, _COUNT = 1, 2
+# They travel as the bits of these types, since a float64 would round a count above 2^53.
+_TYPES = {"loss_sum": torch.float64, "weight": torch.float64, "count": torch.int64}
 
 
 def _send_to_host(packed: Tensor) -> tuple[Tensor, torch.Event | None]:

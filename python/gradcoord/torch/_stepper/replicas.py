@@ -42,3 +42,5 @@ class Replicas:
             unsummed = {name: buffers[name] for name in self.names if name in buffers}
             result = layout.measure(unsummed, replica_tolerance=_CLOSE_TOLERANCE)
             self._checks_left -= result.finite and result.norm > 0
+            if layout.group.job.rank in result.vetoed_by:  # It was meant for the step.
+                layout.veto_next_step()

@@ -12,9 +12,10 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from gradcoord import ArgumentError, StepResult
-from gradcoord.torch._internals.modules import Scaler
+from gradcoord.torch._internals.modules import has_unscaled, set_unscaled
 from gradcoord.torch._internals.tensors import local_tensor
 
+_CPU = torch.device("cpu")
 _FLOAT32 = torch.finfo(torch.float32)
 
 
@@ -27,17 +28,19 @@ class Scaling:
     ) -> None:
         self.fused = fused
         self._optimizers = _optimizers_of(optimizer)
-        self._scaler: Scaler | None = None
+        self._scaler: GradScaler | None = None
         self._fixed = 1.0
         if isinstance(loss_scale, GradScaler):
-            self._scaler = Scaler(loss_scale) if loss_scale.is_enabled() else None
+            self._scaler = loss_scale if loss_scale.is_enabled() else None
         elif isinstance(loss_scale, numbers.Real) and 0 < loss_scale < math.inf:
             self._fixed = float(loss_scale)
         else:
             raise ArgumentError(
                 f"`loss_scale` is {loss_scale!r}; it must be finite and positive, or a GradScaler"
             )
-        if (fused or self._scaler is not None) and not self._optimizers:
+        if not fused and self._scaler is None:
+            self._optimizers = []  # They need to be told nothing.
+        elif not self._optimizers:
             feature = "`fused`" if fused else "a GradScaler"
             raise ArgumentError(f"{feature} needs `optimizer`, to tell it what the step has done")
         for each in self._optimizers if fused else ():
@@ -45,17 +48,16 @@ class Scaling:
                 raise ArgumentError(
                     f"`fused` is set, but the {type(each).__name__} was not made with fused=True"
                 )
-        for each in self._optimizers if fused else ():
             each.register_step_post_hook(_forget_factor)
 
     def scale(self) -> float:
-        return self._fixed if self._scaler is None else self._scaler.scaler.get_scale()
+        return self._fixed if self._scaler is None else self._scaler.get_scale()
 
     def check(self, names: Mapping[Tensor, str], scale: float) -> None:
         """Raises unless each gradient that an optimizer will see is unscaled exactly once."""
-        if self._scaler is None and not self.fused:
+        if not self._optimizers:
             return
-        stepped = {p for each in self._optimizers for g in each.param_groups for p in g["params"]}
+        stepped = {p for each in self._optimizers for p in _parameters(each)}
         for parameter in stepped - names.keys():
             if parameter.grad is not None:
                 raise ArgumentError(
@@ -68,9 +70,8 @@ class Scaling:
                     f'parameter "{names[parameter]}" is in no fused optimizer, so nothing would '
                     "apply the step's factor to its gradient"
                 )
-        if self._scaler is None:
-            return
-        if any(map(self._scaler.has_seen, self._optimizers)) or self.scale() != scale:
+        is_stale = self._scaler and any(has_unscaled(self._scaler, o) for o in self._optimizers)
+        if is_stale or self.scale() != scale:
             raise ArgumentError(
                 "the GradScaler is out of step. Call scaler.step(optimizer) and scaler.update() "
                 "once after each finish(), and never scaler.unscale_(): finish() unscales"
@@ -79,14 +80,17 @@ class Scaling:
     def deliver(self, result: StepResult, buffers: Iterable[Tensor]) -> None:
         """Passes on a result that all ranks share, so that they all update or all skip."""
         divisor = _divisor(result, buffers) if self.fused else 1.0
-        for optimizer in self._optimizers if self.fused or self._scaler is not None else ():
-            parameters = (p for group in optimizer.param_groups for p in group["params"])
-            device = next((local_tensor(p).device for p in parameters), torch.device("cpu"))
-            skip = torch.full((), float(not result.finite), dtype=torch.float32, device=device)
-            if self.fused:
-                _hand_over(optimizer, divisor, not result.finite, device)
+        for optimizer in self._optimizers:
+            parameters = _parameters(optimizer)
+            device = local_tensor(parameters[0]).device if parameters else _CPU
             if self._scaler is not None:
-                self._scaler.set_unscaled(optimizer, skip)
+                set_unscaled(self._scaler, optimizer, _scalar(not result.finite, device))
+            if self.fused:
+                # torch copies both to each parameter's device without waiting, which is unsafe
+                # towards the CPU.
+                device = _CPU if any(local_tensor(p).is_cpu for p in parameters) else device
+                found_inf = _scalar(not result.finite, device)
+                vars(optimizer).update(grad_scale=_scalar(divisor, device), found_inf=found_inf)
 
 
 def _optimizers_of(optimizer: Optimizer | Iterable[Optimizer] | None) -> list[Optimizer]:
@@ -110,13 +114,12 @@ def _divisor(result: StepResult, buffers: Iterable[Tensor]) -> float:
     return 1.0
 
 
-def _hand_over(optimizer: Optimizer, divisor: float, skip: bool, device: torch.device) -> None:
-    # torch copies both to each parameter's device without waiting, which is unsafe towards the CPU.
-    parameters = (p for group in optimizer.param_groups for p in group["params"])
-    if any(local_tensor(p).is_cpu for p in parameters):
-        device = torch.device("cpu")
-    for name, value in (("grad_scale", divisor), ("found_inf", float(skip))):
-        setattr(optimizer, name, torch.full((), value, dtype=torch.float32, device=device))
+def _parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _scalar(value: float, device: torch.device) -> Tensor:
+    return torch.full((), float(value), dtype=torch.float32, device=device)
 
 
 def _forget_factor(optimizer: Optimizer, *_: object) -> None:

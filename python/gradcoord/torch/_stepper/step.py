@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import warnings
-from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
@@ -33,15 +31,13 @@ def finish(window: Window, normalize: str, settings: dict[str, Any]) -> StepResu
             window.fail_later(error)
         buffers = gradients.reduce(keep_wide=not scaling.fused)
     try:
-        with failing_together(window.group), _after_the_sums():
-            window.settle()
-            gradients.check(buffers, unscaling=window.scale != 1 and not scaling.fused)
-            scaling.check(gradients.names, window.scale)
+        with failing_together(window.group):
+            _check(window, buffers)
         result = _run_round(window, buffers, normalize, settings)
         with failing_together(window.group):
             # A failure of this group fails the round. One of another group does not.
             waits.refuse_cut_short()
-        if buffers:  # The read pass has waited for the stream.
+        if buffers and not result.vetoed_by:  # The read pass has waited for the stream.
             breaking.note_confirmed()
         scaling.deliver(result, buffers.values())
     except Exception:
@@ -63,6 +59,16 @@ def finish(window: Window, normalize: str, settings: dict[str, Any]) -> StepResu
     return result
 
 
+def _check(window: Window, buffers: dict[str, Tensor]) -> None:
+    try:
+        window.settle()
+        window.gradients.check(buffers, unscaling=window.scale != 1 and not window.scaling.fused)
+        window.scaling.check(window.gradients.names, window.scale)
+    except Exception:
+        breaking.wait_for_stream()  # Or a sum that is still queued would be taken for stuck.
+        raise
+
+
 def _run_round(
     window: Window, buffers: dict[str, Tensor], normalize: str, settings: dict[str, Any]
 ) -> StepResult:
@@ -81,14 +87,4 @@ def _run_round(
         )
     except ReplicaError as error:
         error.args = (f"{error}{_REPLICA_HINT}",)
-        raise
-
-
-@contextlib.contextmanager
-def _after_the_sums() -> Iterator[None]:
-    """Holds an exception back until the queued sums are over, so that none is taken for stuck."""
-    try:
-        yield
-    except Exception:
-        breaking.wait_for_stream()
         raise

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from torch import Tensor
 
@@ -35,7 +35,7 @@ class Window:
         self.totals = _native.WindowTotals()
         self.number = 0  # Of times that it was closed.
         self._watch: contextlib.ExitStack | None = None
-        self._pending: weakref.ref[PendingBackward] | None = None
+        self._pending: Callable[[], PendingBackward | None] = lambda: None  # A weak reference.
         self.close()
 
     def open(self, *, by_caller: bool) -> None:
@@ -53,7 +53,6 @@ class Window:
         self._unread: list[Reading] = []
         # Why this rank will fail the step's round. Until then it keeps its peers' engine going.
         self._problem: Error | None = None
-        self._has_gradients = False
         watch, self._watch = self._watch, None
         if watch is not None:
             watch.close()
@@ -64,7 +63,7 @@ class Window:
 
     def discard(self) -> None:
         self.close()
-        if self._pending is not None and (pending := self._pending()) is not None:
+        if (pending := self._pending()) is not None:
             pending._microbatch = None
         self.gradients.clear()
 
@@ -75,7 +74,7 @@ class Window:
 
     def begin(self, loss: Loss) -> Microbatch:
         self.refuse_pending()
-        return Microbatch.of(loss, self.gradients.loss_ranks)
+        return Microbatch(loss, self.gradients.loss_ranks)
 
     def put_off(self, microbatch: Microbatch) -> PendingBackward:
         pending = PendingBackward(microbatch, self.run)
@@ -83,8 +82,7 @@ class Window:
         return pending
 
     def refuse_pending(self) -> None:
-        pending = None if self._pending is None else self._pending()
-        if pending is not None and pending._microbatch is not None:
+        if (pending := self._pending()) is not None and pending._microbatch is not None:
             raise ArgumentError("a backward_sum_async is pending. Call its finish(), or drop it")
 
     def run(self, microbatch: Microbatch, *, wait: bool = True) -> BackwardResult:
@@ -133,13 +131,11 @@ class Window:
         """After the Stepper has changed a window's gradients, before the caller sees them."""
         if self.is_open:
             self.gradients.show()
-            self._has_gradients = self.gradients.any()
             has_loss = self.totals.loss.loss_sum != 0 or bool(self._unread)
             self.gradients.watch.start(self.gradients.names, has_loss=has_loss)
 
     def check_cleared(self) -> None:
-        is_gone = self._has_gradients and not self.gradients.any()
-        if is_gone or self.gradients.watch.was_cleared():
+        if self.gradients.watch.was_cleared():
             self.fail_later(
                 ArgumentError(
                     "the gradients were cleared inside a window whose weight still counts. Call "

@@ -9,6 +9,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
@@ -163,7 +164,9 @@ class Accumulator {
   absl::Status Restore(const std::filesystem::path& path);
 
  private:
-  explicit Accumulator(std::shared_ptr<worker::Accumulation> accumulation);
+  friend class worker::Accumulation;
+  explicit Accumulator(std::shared_ptr<worker::Accumulation> accumulation)
+      : accumulation_(std::move(accumulation)) {}
 
   std::shared_ptr<worker::Accumulation> accumulation_;
 };

@@ -17,16 +17,15 @@
 
 namespace gradcoord {
 
-namespace worker {
-class SharedLoss;
-}  // namespace worker
-
 enum class Reduction { kSum, kMax, kMin };
 
 // Ranks that make the same calls in the same order. Each call is one round, and gives every member
 // the same answer or the same error (docs/errors.md). A `tag` is any label that must match too.
 class Group {
  public:
+  // For the library's own use. Job::OpenGroup makes one for a caller.
+  explicit Group(worker::Channel channel) : channel_(std::move(channel)) {}
+
   // The caller's place among the members, and their number. For a job, its rank and world size.
   int rank() const { return channel_.rank; }
   int world_size() const { return channel_.world_size; }
@@ -65,8 +64,6 @@ class Group {
 
  private:
   friend class Job;
-  friend class worker::SharedLoss;
-  explicit Group(worker::Channel channel) : channel_(std::move(channel)) {}
 
   worker::Channel channel_;
 };

@@ -7,6 +7,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -44,9 +45,8 @@ struct LossSharing {
 // anything. One call at a time.
 class Layout {
  public:
-  Layout(Layout&&) noexcept;
-  Layout& operator=(Layout&&) noexcept;
-  ~Layout();
+  Layout(Layout&&) = default;
+  Layout& operator=(Layout&&) = default;
 
   const std::vector<Shard>& shards() const;
 
@@ -82,7 +82,7 @@ class Layout {
  private:
   friend class Accumulator;
   friend class Group;
-  explicit Layout(std::unique_ptr<worker::LayoutStep> layout_step);
+  explicit Layout(std::shared_ptr<worker::LayoutStep> step) : step_(std::move(step)) {}
 
   std::shared_ptr<worker::LayoutStep> step_;
 };

@@ -5,7 +5,7 @@ DDP compares a hook's annotations with the types themselves, so they are not pos
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, Self
 
 import torch
@@ -20,7 +20,6 @@ from gradcoord.torch._internals.tensors import version
 from gradcoord.torch._stepper.clearing import Watch
 from gradcoord.torch._stepper.held import Held, gradient_dtype
 
-_Hook = Callable[[Any, GradBucket], torch.futures.Future[Tensor]]
 _State = tuple[weakref.ref[Tensor], int] | None
 _COMPRESSING = (default_hooks.fp16_compress_hook, default_hooks.bf16_compress_hook)
 
@@ -44,13 +43,10 @@ class Ddp:
         self._reducer = Reducer(module)
         _refuse_unsupported(module, self._reducer, name)
         self._module: Any = module
-        self._compress: tuple[_Hook, object] | None = None
-        for hook, state in hooks(module):
-            if hook in _COMPRESSING:
-                self._compress = (hook, state)
+        self._compress = next((pair for pair in hooks(module) if pair[0] in _COMPRESSING), None)
         self.ranks = dist.get_process_group_ranks(module.process_group)
         # These need the same backward on every rank, and it must sum.
-        self.rigid = module.static_graph or module.skip_all_reduce_unused_params
+        self.rigid = bool(module.static_graph or module.skip_all_reduce_unused_params)
         self.managed: list[Tensor] = []
         self.parameters: list[Tensor] = []  # Those of them that are trained.
         self.summed = Held()
@@ -69,10 +65,6 @@ class Ddp:
         self._build_reducer()
         self.set_sync(True)
         self._module.require_forward_param_sync = True
-
-    @property
-    def holds_gradients(self) -> bool:
-        return bool(self.summed or self._unsummed)
 
     def set_sync(self, sync: bool) -> None:
         self._module.require_backward_grad_sync = sync or self.rigid
@@ -147,14 +139,14 @@ class Ddp:
         named = module.module.named_parameters()
         self.managed = [p for name, p in named if name not in module.parameters_to_ignore]
         managed = set(self.managed)
-        pairs = self._reducer.trained().items()
-        is_sparse = {parameter: sparse for parameter, sparse in pairs if parameter in managed}
-        self.parameters = list(is_sparse)
-        self._sparse = {parameter for parameter, sparse in is_sparse.items() if sparse}
+        self._is_sparse = {
+            p: sparse for p, sparse in self._reducer.trained().items() if p in managed
+        }
+        self.parameters = list(self._is_sparse)
         self._narrow = [p for p in self.parameters if gradient_dtype(p).itemsize < 4]
         self._requires_grad = [p.requires_grad for p in self.managed]
         with _keeping_gradients(self.parameters):
-            self._reducer.replace(is_sparse, Ddp._sum_bucket, self)
+            self._reducer.replace(self._is_sparse, Ddp._sum_bucket, self)
         self._expects_backward = False
 
     def _follow_requires_grad(self) -> None:
@@ -181,14 +173,15 @@ class Ddp:
             self._has_run_forward = self._is_aligned = self._expects_backward = False
         if self._compress is not None:
             hook, state = self._compress
-            return hook(state, bucket).then(lambda mean: mean.value().mul_(len(self.ranks)))
+            mean: torch.futures.Future[Tensor] = hook(state, bucket)
+            return mean.then(lambda done: done.value().mul_(len(self.ranks)))
         work = dist.all_reduce(bucket.buffer(), group=self._module.process_group, async_op=True)
         future: torch.futures.Future[list[Tensor]] = work.get_future()
         return future.then(lambda total: total.value()[0])
 
     def _connected_zero(self, parameters: list[Tensor]) -> Tensor:
         # The reducer takes a missing dense gradient as zeros, but not a missing sparse one.
-        gradients = [_sparse_zeros(p) if p in self._sparse else None for p in parameters]
+        gradients = [_sparse_zeros(p) if self._is_sparse[p] else None for p in parameters]
         with torch.enable_grad():
             zero: Tensor = _Reach.apply(gradients, *parameters)
         return zero

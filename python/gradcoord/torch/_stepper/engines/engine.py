@@ -32,21 +32,26 @@ class Engine:
         self._ddp: list[Ddp] = []
         self._sharded: list[nn.Module] = []
         self._sync = True
-        self._syncs_batch_norm = False
+        # Whether every forward or backward holds a collective, also with sync off.
+        self.is_rigid = False
         for prefix, root in roots:
             for path, module in root.named_modules():
                 self._add(module, f"{prefix}{path}." if path else prefix)
         for ddp in self._ddp:
             ddp.watch = watch
-        self._fsdp = Fsdp(self._sharded)
-        if self._fsdp.has_unsummed:  # What an earlier backward left with sync off must not count.
-            self._fsdp.reset()
+            self.is_rigid |= ddp.rigid
+        # FSDP keeps parameters gathered from a forward until its backward, even on one rank.
+        self.has_fsdp = bool(self._sharded)
+        self.fsdp = Fsdp(self._sharded)
+        self.is_rigid |= any(len(ranks) > 1 for ranks in self.fsdp.ranks().values())
+        if self.fsdp.has_unsummed:  # What an earlier backward left with sync off must not count.
+            self.fsdp.reset()
 
     def _add(self, module: nn.Module, prefix: str) -> None:
         def first_name() -> str:
             return next(iter(Tree([(prefix, module)], {}).named), prefix)
 
-        self._syncs_batch_norm |= isinstance(module, nn.SyncBatchNorm)
+        self.is_rigid |= isinstance(module, nn.SyncBatchNorm)
         if isinstance(module, DistributedDataParallel):
             from gradcoord.torch._stepper.engines.ddp import Ddp
 
@@ -64,32 +69,9 @@ class Engine:
                 "DistributedDataParallel or fully_shard"
             )
 
-    @property
-    def is_rigid(self) -> bool:
-        """Whether every forward or backward holds a collective, also with sync off."""
-        sharded = any(len(ranks) > 1 for ranks in self._fsdp.ranks().values())
-        return sharded or self._syncs_batch_norm or any(ddp.rigid for ddp in self._ddp)
-
-    @property
-    def has_fsdp(self) -> bool:
-        """FSDP keeps parameters gathered from a forward until its backward, even on one rank."""
-        return bool(self._sharded)
-
-    @property
-    def holds_gradients(self) -> bool:
-        return any(ddp.holds_gradients for ddp in self._ddp)
-
-    def stand_ins(self) -> dict[Tensor, nn.Parameter]:
-        """The gathered tensors that FSDP shows in a module, each with its sharded parameter."""
-        return self._fsdp.stand_ins()
-
     def ddp_ranks(self) -> dict[Tensor, list[int]]:
         """For each parameter that DDP broadcasts and sums, the ranks over which it does."""
         return {parameter: ddp.ranks for ddp in self._ddp for parameter in ddp.managed}
-
-    def fsdp_ranks(self) -> dict[Tensor, list[int]]:
-        """For each parameter that FSDP sums, the ranks over which it does."""
-        return self._fsdp.ranks()
 
     def set_sync(self, sync: bool) -> None:
         """Whether the next forward and backward sum across ranks."""
@@ -97,7 +79,7 @@ class Engine:
             ddp.set_sync(sync)
         if sync != self._sync:
             self._sync = sync
-            self._fsdp.set_sync(sync)
+            self.fsdp.set_sync(sync)
 
     def enter_window(self) -> None:
         """Makes another sum due, on this rank too if it has no further microbatch."""
@@ -127,12 +109,13 @@ class Engine:
             ddp.align()
         for ddp in reversed(self._ddp):
             ddp.sync()
-        if self._fsdp.has_unsummed:
-            self._fsdp.sum()
-            self._fsdp.set_sync(self._sync)
+        if self.fsdp.has_unsummed:
+            self.fsdp.sum()
+            self.fsdp.set_sync(self._sync)
 
     def hand_over(self, held: Held) -> None:
-        """After `sync`: gives up the sums that were kept apart from `.grad`."""
+        """Completes the sums, and gives up those that were kept apart from `.grad`."""
+        self.sync()
         for ddp in self._ddp:
             held.absorb(ddp.summed)
             ddp.end_window()
@@ -141,7 +124,7 @@ class Engine:
         """Forgets the window, and any forward or backward that an exception cut short."""
         self.set_sync(True)
         self.reset_ddp()
-        self._fsdp.reset()
+        self.fsdp.reset()
 
     def reset_ddp(self) -> None:
         """Leaves `.grad` alone. New reducers agree on their buckets, so all ranks call it."""

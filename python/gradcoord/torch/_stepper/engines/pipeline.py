@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from torch import Tensor, nn
@@ -18,7 +18,7 @@ def stage_roots(schedule: object) -> list[tuple[str, nn.Module]]:
     parts = Schedule(schedule)
     if parts.loss_fn is None:
         raise ArgumentError("the schedule has no `loss_fn`, so it runs no backward")
-    return [(f"stage{index}.", module) for index, module in parts.modules().items()]
+    return [(f"stage{index}.", module) for index, module in parts.modules.items()]
 
 
 def attach(
@@ -31,19 +31,16 @@ def attach(
     original = getattr(parts.loss_fn, "_gradcoord_original", parts.loss_fn)
     latest: Loss | None = None
 
-    def compute(*arguments: object, **keywords: object) -> Loss:
+    # The schedule also calls this once to learn shapes, so it must not record.
+    def loss_fn(*arguments: object, **keywords: object) -> object:
+        nonlocal latest
         result = original(*arguments, **keywords)
         if isinstance(result, Tensor):
             raise ArgumentError(
                 "the schedule's `loss_fn` returned one tensor. Under a Stepper it returns "
                 "(loss_sum, weight), (loss_sum, weight, count) or Terms"
             )
-        return loss_of(*result) if isinstance(result, tuple) else loss_of(result)
-
-    # The schedule also calls this once to learn shapes, so it must not record.
-    def loss_fn(*arguments: object, **keywords: object) -> object:
-        nonlocal latest
-        latest = compute(*arguments, **keywords)
+        latest = loss_of(*result) if isinstance(result, tuple) else loss_of(result)
         return latest.loss_sum
 
     def record_latest(loss_sum: object) -> object:
@@ -52,9 +49,7 @@ def attach(
         return record(loss) if loss is not None and parts.is_training else loss_sum
 
     def step(*arguments: object, **keywords: object) -> object:
-        if not parts.is_training:
-            return type(schedule).step(schedule, *arguments, **keywords)
-        with running(parts.microbatches):
+        with running(parts.microbatches) if parts.is_training else nullcontext():
             return type(schedule).step(schedule, *arguments, **keywords)
 
     loss_fn._gradcoord_original = original  # type: ignore[attr-defined]
