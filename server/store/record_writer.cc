@@ -13,39 +13,34 @@ constexpr int kConflicts = 4;
 }  // namespace
 
 absl::StatusOr<std::vector<StoredJob>> RecordWriter::TakeOver() {
-  absl::StatusOr<std::vector<StoredJob>> listed = store_.ListJobs();
-  if (!listed.ok()) return listed.status();
-  std::vector<StoredJob> jobs;
-  for (StoredJob& job : *listed) {
-    absl::StatusOr<StoredJob> fenced = Fence(std::move(job));
-    if (!fenced.ok()) return fenced.status();
-    if (fenced->version.empty()) continue;
-    versions_[fenced->job] = fenced->version;
-    jobs.push_back(*std::move(fenced));
+  absl::StatusOr<std::vector<StoredJob>> jobs = store_.ListJobs();
+  if (!jobs.ok()) return jobs;
+  for (StoredJob& job : *jobs) {
+    if (absl::Status status = Fence(job); !status.ok()) return status;
   }
+  std::erase_if(*jobs, [](const StoredJob& job) { return job.version.empty(); });
   return jobs;
 }
 
-absl::StatusOr<StoredJob> RecordWriter::Fence(StoredJob job) {
+// Leaves `job` as it is then stored: with no version if it has been removed meanwhile.
+absl::Status RecordWriter::Fence(StoredJob& job) {
   for (int conflicts = 0; !job.version.empty(); ++conflicts) {
     if (absl::Status status = CheckTerm(job); !status.ok()) return status;
-    if (const auto known = versions_.find(job.job);
-        known != versions_.end() && known->second == job.version) {
-      break;
-    }
+    if (versions_.contains(job.job) && versions_[job.job] == job.version) break;
     if (absl::Status status = CheckLease(); !status.ok()) return status;
     job.term = term_;
     const absl::StatusOr<StoreVersion> version = store_.SwapJob(job);
     if (version.ok()) {
       job.version = *version;
+      versions_[job.job] = *version;
       break;
     }
     if (!absl::IsAborted(version.status()) || conflicts == kConflicts) return version.status();
     absl::StatusOr<StoredJob> newer = store_.ReadJob(job.job);
-    if (!newer.ok()) return newer;
+    if (!newer.ok()) return newer.status();
     job = *std::move(newer);
   }
-  return job;
+  return absl::OkStatus();
 }
 
 absl::Status RecordWriter::Write(const std::string& job, const std::optional<std::string>& record) {

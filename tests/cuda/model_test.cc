@@ -18,6 +18,8 @@ namespace {
 // No two extents are equal, so a matrix that is read the wrong way round cannot pass.
 constexpr ModelShape kTiny = {.context = 3, .width = 2, .hidden = 5};
 
+using Batch = std::vector<std::string>;
+
 struct Result {
   LossTotals loss;
   std::vector<float> gradient;
@@ -39,20 +41,21 @@ absl::StatusOr<Result> Backpropagate(absl::StatusOr<std::shared_ptr<Processor<fl
   const Buffer<float> placed = processor.Allocate(values.size());
   const Buffer<float> gradient = processor.Allocate(values.size());
   processor.Write(values, placed.elements);
-  const LossTotals loss = model.Backpropagate(batch, placed.elements, gradient.elements);
+  const std::vector<std::string_view> documents(batch.begin(), batch.end());
+  const LossTotals loss = model.Backpropagate(documents, placed.elements, gradient.elements);
   const absl::StatusOr<std::span<const float>> read = processor.Read(gradient.elements);
   if (!read.ok()) return read.status();
   return Result{loss, {read->begin(), read->end()}};
 }
 
-// Three blocks, of which the second is the longest and holds two documents.
+// Two blocks, of which the first ends inside a document.
 Batch LongBatch() {
-  std::string text = "a\n";
+  std::string text;
   for (int i = 0; i < 456; ++i) text += static_cast<char>(128 + i * i % 127);
-  return PackDocuments(Corpus(text), std::vector<size_t>{0, 1, 1, 2, 2});
+  return {"a", text.substr(0, 256), text.substr(0, 256), text.substr(256), text.substr(256)};
 }
 
-Batch ShortBatch() { return PackDocuments(Corpus("banana"), std::vector<size_t>{0}); }
+Batch ShortBatch() { return {"banana"}; }
 
 void ExpectTheCpusResult(ModelShape shape, double bound, const Batch& batch) {
   const std::vector<float> values = RandomValues(shape, bound);
@@ -62,13 +65,15 @@ void ExpectTheCpusResult(ModelShape shape, double bound, const Batch& batch) {
   EXPECT_EQ(gpu.loss.weight.ToDouble(), cpu.loss.weight.ToDouble());
   EXPECT_TRUE(gpu.loss.count == cpu.loss.count);
   const Model<float> model(shape);
-  for (const Parameter& parameter : model.parameters()) {
-    const int64_t end = parameter.offset + parameter.size;
+  int64_t end = 0;
+  for (const Shard& parameter : model.parameters()) {
+    const int64_t begin = end;
+    end += TotalElements(parameter);
     float largest = 0;
-    for (int64_t i = parameter.offset; i < end; ++i) {
+    for (int64_t i = begin; i < end; ++i) {
       largest = std::max(largest, std::abs(cpu.gradient[i]));
     }
-    for (int64_t i = parameter.offset; i < end; ++i) {
+    for (int64_t i = begin; i < end; ++i) {
       ASSERT_NEAR(gpu.gradient[i], cpu.gradient[i], 1e-5 * largest) << parameter.name << " " << i;
     }
   }
@@ -106,7 +111,7 @@ TEST(GpuModel, FailureOfAnyCallIsReported) {
     const auto gradient = (*gpu)->Allocate(values.size());
     Model<float> model(kTiny, *gpu);
     (*gpu)->Write(values, kept.elements);
-    model.Backpropagate(ShortBatch(), kept.elements, gradient.elements);
+    model.Backpropagate(std::vector<std::string_view>{"banana"}, kept.elements, gradient.elements);
     absl::Status status = (*gpu)->Read(gradient.elements).status();
     calls = emulation::TakeCounts().calls;
     return status;

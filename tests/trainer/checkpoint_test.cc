@@ -1,4 +1,5 @@
 #include <gtest/gtest.h>
+#include <unistd.h>
 
 #include <filesystem>
 #include <fstream>
@@ -15,7 +16,7 @@ namespace gradcoord::trainer {
 namespace {
 
 // The first is too small to give every rank an element.
-const std::vector<Parameter> kParameters = {{"small", {2}, 0, 2}, {"large", {7, 3}, 2, 21}};
+const std::vector<Shard> kParameters = {{"small", {2}}, {"large", {7, 3}}};
 
 class CheckpointTest : public testing::Test {
  protected:
@@ -66,7 +67,7 @@ class CheckpointTest : public testing::Test {
     ASSERT_EQ(Publish(*owner, shards, step, attempt), absl::OkStatus());
   }
 
-  absl::StatusOr<Checkpoint> Load(const std::vector<Parameter>& parameters = kParameters) {
+  absl::StatusOr<Checkpoint> Load(const std::vector<Shard>& parameters = kParameters) {
     return LoadCheckpoint(path(), parameters, MakeRecipe({}, 9));
   }
 
@@ -194,9 +195,24 @@ TEST_F(CheckpointTest, ClaimRemovesADeadJobsAndNoOtherFolder) {
   EXPECT_TRUE(Names().contains("claim-7-7-7.tmp"));
 }
 
+TEST_F(CheckpointTest, FenceFailsIfAJobsClaimCannotBeEmptied) {
+  namespace fs = std::filesystem;
+  const fs::path claim = scratch().Path(CheckpointFolder::ClaimName({1, 1, 1}));
+  fs::create_directories(claim / "kept");
+  fs::permissions(claim, fs::perms::owner_write, fs::perm_options::remove);
+  fs::permissions(path(), fs::perms::all);
+  const uid_t user = geteuid();
+  if (user == 0 && seteuid(65534) != 0) GTEST_SKIP() << "root can remove anything";
+  CheckpointFolder folder(path());
+  EXPECT_EQ(folder.BeginFence({1, 1, 2}), absl::OkStatus());
+  ExpectError(folder.CompleteFence(), "which cannot be removed: Permission denied");
+  ASSERT_EQ(seteuid(user), 0);
+  for (const std::string& name : Names()) fs::permissions(scratch().Path(name), fs::perms::all);
+}
+
 TEST_F(CheckpointTest, LoadForAnotherModelOfTheSameSizeIsRefused) {
   Save(1, 5, 1);
-  ExpectError(Load({kParameters[0], {"large", {3, 7}, 2, 21}}).status(),
+  ExpectError(Load({kParameters[0], {"large", {3, 7}}}).status(),
               R"(holds the model "small [2]; large [7, 3]", not "small [2]; large [3, 7]")");
 }
 

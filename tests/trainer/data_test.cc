@@ -1,7 +1,6 @@
 #include <gtest/gtest.h>
 #include <sys/stat.h>
 
-#include <numeric>
 #include <set>
 #include <string>
 #include <vector>
@@ -99,34 +98,51 @@ TEST(Random, MixGivesSplitMix64sFirstOutputForASeedOfZero) {
   EXPECT_EQ(Random::Mix(0x9e3779b97f4a7c15), 0xe220a8397b1dcdaf);
 }
 
+using Texts = std::vector<std::string_view>;
+
+// Each document is its own number.
+Corpus Numbers(int count) {
+  std::string text;
+  for (int i = 0; i < count; ++i) text += std::to_string(i) + "\n";
+  return Corpus(text);
+}
+
+Texts All(const Corpus& corpus) {
+  Texts texts(corpus.size());
+  for (size_t i = 0; i < texts.size(); ++i) texts[i] = corpus[i];
+  return texts;
+}
+
 TEST(DrawDocuments, ChangesWithTheSeedAndTheStepAndNothingElse) {
-  const std::vector<size_t> drawn = DrawDocuments(1000, 32, 1, 2);
-  EXPECT_NE(DrawDocuments(1000, 32, 2, 1), drawn);
-  EXPECT_NE(DrawDocuments(1000, 32, 2, 2), drawn);
-  EXPECT_NE(DrawDocuments(1000, 32, 1, 3), drawn);
-  EXPECT_EQ(DrawDocuments(1000, 32, 1, 2), drawn);
+  const Corpus corpus = Numbers(1000);
+  const Texts drawn = DrawDocuments(corpus, 32, 1, 2);
+  EXPECT_NE(DrawDocuments(corpus, 32, 2, 1), drawn);
+  EXPECT_NE(DrawDocuments(corpus, 32, 2, 2), drawn);
+  EXPECT_NE(DrawDocuments(corpus, 32, 1, 3), drawn);
+  EXPECT_EQ(DrawDocuments(corpus, 32, 1, 2), drawn);
 }
 
 TEST(DrawDocuments, OverManyStepsCoversEverySizeAndDocument) {
   std::set<size_t> sizes;
-  std::set<size_t> documents;
+  const Corpus corpus = Numbers(3);
+  std::set<std::string_view> documents;
   for (int step = 1; step <= 200; ++step) {
-    const std::vector<size_t> drawn = DrawDocuments(3, 4, 0, step);
+    const Texts drawn = DrawDocuments(corpus, 4, 0, step);
     sizes.insert(drawn.size());
     documents.insert(drawn.begin(), drawn.end());
-    EXPECT_EQ(DrawDocuments(3, 1, 0, step).size(), 1);
+    EXPECT_EQ(DrawDocuments(corpus, 1, 0, step).size(), 1);
   }
   EXPECT_EQ(sizes, (std::set<size_t>{2, 3, 4, 5, 6}));
-  EXPECT_EQ(documents, (std::set<size_t>{0, 1, 2}));
+  EXPECT_EQ(documents, (std::set<std::string_view>{"0", "1", "2"}));
 }
 
 TEST(Deal, GivesEachDocumentToOneRankAndSometimesLeavesARankNone) {
-  std::vector<size_t> documents(32);
-  std::iota(documents.begin(), documents.end(), 0);
+  const Corpus corpus = Numbers(32);
+  const Texts documents = All(corpus);
   for (const int world_size : {1, 2, 3, 4, 40}) {
     int empty_hands = 0;
     for (int step = 1; step <= 50; ++step) {
-      std::vector<size_t> dealt;
+      Texts dealt;
       for (int rank = 0; rank < world_size; ++rank) {
         const auto hand = Deal(documents, rank, world_size, 7, step);
         dealt.insert(dealt.end(), hand.begin(), hand.end());
@@ -139,13 +155,13 @@ TEST(Deal, GivesEachDocumentToOneRankAndSometimesLeavesARankNone) {
 }
 
 TEST(SplitMicrobatches, KeepsEachDocumentOnceInUnevenRunsOfWhichSomeAreEmpty) {
-  std::vector<size_t> share(20);
-  std::iota(share.begin(), share.end(), 0);
+  const Corpus corpus = Numbers(20);
+  const Texts share = All(corpus);
   std::set<size_t> sizes;
   for (int step = 1; step <= 20; ++step) {
     const auto microbatches = SplitMicrobatches(share, 5, 2, 7, step);
     ASSERT_EQ(microbatches.size(), 5);
-    std::vector<size_t> joined;
+    Texts joined;
     for (const auto microbatch : microbatches) {
       joined.insert(joined.end(), microbatch.begin(), microbatch.end());
       sizes.insert(microbatch.size());
@@ -155,13 +171,6 @@ TEST(SplitMicrobatches, KeepsEachDocumentOnceInUnevenRunsOfWhichSomeAreEmpty) {
   EXPECT_EQ(*sizes.begin(), 0);
   EXPECT_GT(*sizes.rbegin(), 8);
   EXPECT_EQ(SplitMicrobatches({}, 3, 0, 7, 1).size(), 3);
-}
-
-TEST(PackDocuments, PutsABoundaryAtEachEndOfEachDocument) {
-  const Batch batch = PackDocuments(Corpus("ab\n\xff"), std::vector<size_t>{1, 0});
-  EXPECT_EQ(batch.tokens,
-            (std::vector<Token>{kBoundary, 255, kBoundary, kBoundary, 'a', 'b', kBoundary}));
-  EXPECT_EQ(batch.document_lengths, (std::vector<int64_t>{3, 4}));
 }
 
 }  // namespace

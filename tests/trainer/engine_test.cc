@@ -20,7 +20,7 @@ namespace {
 using Floats = std::vector<float>;
 
 // The first is too small to give every rank an element.
-const std::vector<Parameter> kParameters = {{"small", {2}, 0, 2}, {"large", {7, 10007}, 2, 70049}};
+const std::vector<Shard> kParameters = {{"small", {2}}, {"large", {7, 10007}}};
 constexpr int kSize = 70051;
 
 Floats OwnSlice(const Sharding& sharding, const Floats& whole) {
@@ -30,7 +30,7 @@ Floats OwnSlice(const Sharding& sharding, const Floats& whole) {
 }
 
 TEST(Sharding, TakePadsEachShardAndPutIgnoresThePadding) {
-  const std::vector<Parameter> parameters = {{"a", {5}, 0, 5}, {"b", {2}, 5, 2}};
+  const std::vector<Shard> parameters = {{"a", {5}}, {"b", {2}}};
   const Sharding sharding(parameters, {.rank = 5, .world_size = 6, .replicas = 2});
   const Floats whole = {1, 2, 3, 4, 5, 6, 7};
   Floats slices(9, -1);
@@ -38,7 +38,7 @@ TEST(Sharding, TakePadsEachShardAndPutIgnoresThePadding) {
   EXPECT_EQ(slices, (Floats{1, 2, 6, 3, 4, 7, 5, 0, 0}));
   EXPECT_EQ(OwnSlice(sharding, whole), (Floats{5, 0, 0}));
   EXPECT_EQ(sharding.shards()[1], (Shard{"b", {2}, 2, 3, 2}));
-  EXPECT_EQ(sharding.ShardOf(slices, 1).data(), &slices[2]);
+  EXPECT_EQ(sharding.ShardOf(std::span(slices), 1).data(), &slices[2]);
 
   slices[7] = slices[8] = 99;
   Floats joined(7);

@@ -15,9 +15,7 @@ namespace {
 
 constexpr ModelShape kTiny = {.context = 3, .width = 2, .hidden = 5};
 
-Batch Pack(const std::string& text, const std::vector<size_t>& documents) {
-  return PackDocuments(Corpus(text), documents);
-}
+using Batch = std::vector<std::string_view>;
 
 // Unlike the starting values, these have biases and reach the curved part of tanh.
 std::vector<double> RandomValues(int64_t size) {
@@ -29,7 +27,7 @@ std::vector<double> RandomValues(int64_t size) {
 
 TEST(Model, GradientMatchesFiniteDifferencesInEveryElement) {
   Model<double> model(kTiny);
-  const Batch batch = Pack("banana\n\xff", {0, 1});
+  const Batch batch = {"banana", "\xff"};
   std::vector<double> values = RandomValues(model.size());
   std::vector<double> gradient(model.size());
   model.Backpropagate(batch, values, gradient);
@@ -40,14 +38,16 @@ TEST(Model, GradientMatchesFiniteDifferencesInEveryElement) {
     shifted[index] += shift;
     return model.Backpropagate(batch, shifted, unused).sum.ToDouble();
   };
-  for (const Parameter& parameter : model.parameters()) {
+  int64_t offset = 0;
+  for (const Shard& parameter : model.parameters()) {
     double largest = 0;
-    for (int64_t i = parameter.offset; i < parameter.offset + parameter.size; ++i) {
+    for (int64_t i = offset; i < offset + TotalElements(parameter); ++i) {
       const double slope = (loss_at(i, 1e-5) - loss_at(i, -1e-5)) / 2e-5;
-      ASSERT_NEAR(gradient[i], slope, 1e-7) << parameter.name << " " << i - parameter.offset;
+      ASSERT_NEAR(gradient[i], slope, 1e-7) << parameter.name << " " << i - offset;
       largest = std::max(largest, std::abs(slope));
     }
     EXPECT_GT(largest, 0.01) << parameter.name;
+    offset += TotalElements(parameter);
   }
 }
 
@@ -55,15 +55,17 @@ TEST(Model, BatchOfSeveralBlocksIsTheSumOfItsDocuments) {
   Model<double> model(kTiny);
   std::string text;
   for (int i = 0; i < 1100; ++i) text += static_cast<char>('a' + i * i % 23);
-  const std::vector<size_t> documents = {0, 4, 1, 2, 3};
+  const std::string_view all = text;
+  const Batch documents = {all.substr(0, 256), all.substr(1024), all.substr(256, 256),
+                           all.substr(512, 256), all.substr(768, 256)};
   const std::vector<double> values = RandomValues(model.size());
 
   std::vector<double> together(model.size());
-  const double loss = model.Backpropagate(Pack(text, documents), values, together).sum.ToDouble();
+  const double loss = model.Backpropagate(documents, values, together).sum.ToDouble();
   std::vector<double> apart(model.size());
   double loss_apart = model.Backpropagate({}, values, apart).sum.ToDouble();
-  for (const size_t document : documents) {
-    loss_apart += model.Backpropagate(Pack(text, {document}), values, apart).sum.ToDouble();
+  for (const std::string_view document : documents) {
+    loss_apart += model.Backpropagate(Batch{document}, values, apart).sum.ToDouble();
   }
   EXPECT_NEAR(loss, loss_apart, 1e-9);
   for (size_t i = 0; i < apart.size(); ++i) ASSERT_NEAR(together[i], apart[i], 1e-9) << i;
@@ -72,7 +74,7 @@ TEST(Model, BatchOfSeveralBlocksIsTheSumOfItsDocuments) {
 TEST(Model, InFloat32FollowsFloat64) {
   Model<float> narrow;
   Model<double> wide;
-  const Batch batch = Pack("the quick brown fox", {0});
+  const Batch batch = {"the quick brown fox"};
   std::vector<float> narrow_gradient(narrow.size());
   std::vector<double> wide_gradient(wide.size());
   EXPECT_NEAR(narrow.Backpropagate(batch, narrow.InitialValues(5), narrow_gradient).sum.ToDouble(),
@@ -86,17 +88,17 @@ TEST(Model, WithZeroParametersLosesTheLogOfTheVocabularyOnEachTarget) {
   Model<double> model(kTiny);
   const std::vector<double> zeros(model.size());
   std::vector<double> gradient(model.size());
-  EXPECT_NEAR(model.Backpropagate(Pack("abc", {0}), zeros, gradient).sum.ToDouble(),
-              4 * std::log(257), 1e-12);
+  EXPECT_NEAR(model.Backpropagate(Batch{"abc"}, zeros, gradient).sum.ToDouble(), 4 * std::log(257),
+              1e-12);
 }
 
 TEST(Model, WithOnlyABiasScoresEachByteAndEachEndButNoStart) {
   Model<double> model(kTiny);
   std::vector<double> values(model.size());
-  const int64_t bias = model.parameters().back().offset;
+  const int64_t bias = model.size() - kVocabulary;
   values[bias + kBoundary] = std::log(256);  // An end has probability 1/2, and a byte 1/512.
   std::vector<double> gradient(model.size());
-  const LossTotals loss = model.Backpropagate(Pack("abc\nd", {0, 1}), values, gradient);
+  const LossTotals loss = model.Backpropagate(Batch{"abc", "d"}, values, gradient);
   EXPECT_EQ(loss.weight.ToDouble(), 6);
   EXPECT_TRUE(loss.count == 6);
   const double spread = (256 * std::log(512) + std::log(2)) / 257;
@@ -105,17 +107,18 @@ TEST(Model, WithOnlyABiasScoresEachByteAndEachEndButNoStart) {
 }
 
 TEST(AdamW, TwoUpdatesMatchTheFormula) {
-  const AdamWSettings settings = {.beta1 = 0.5, .beta2 = 0.75, .epsilon = 1, .weight_decay = 0.5};
   TrainingState state = {.arrays = {{{2, 4}, {0, 0}, {0, 0}}}};
   const std::vector<float>& values = state.values();
-  AdamWUpdate(state, std::vector<float>{3, 0}, 0.1, settings);
-  EXPECT_FLOAT_EQ(values[0], 2 - 0.1 * (3.0 / (3 + 1) + 0.5 * 2));
-  EXPECT_FLOAT_EQ(values[1], 4 * 0.95);
+  AdamWUpdate(state, std::vector<float>{0.003, 0}, 0.5);
+  const double first = 2 - 0.5 * (0.003 / (0.003 + 5e-4) + 0.01 * 2);
+  EXPECT_FLOAT_EQ(values[0], first);
+  EXPECT_FLOAT_EQ(values[1], 4 * 0.995);
 
-  // The moments are now -1/4 and 43/16, and their corrections 3/4 and 7/16.
-  AdamWUpdate(state, std::vector<float>{-2, 0}, 0.1, settings);
-  EXPECT_FLOAT_EQ(values[0], 1.825 * 0.95 + 0.1 / 3 / (std::sqrt(43.0 / 7) + 1));
-  EXPECT_FLOAT_EQ(values[1], 4 * 0.95 * 0.95);
+  // The moments are now 7e-5 and 1.291e-7, and their corrections 0.19 and 0.0199.
+  AdamWUpdate(state, std::vector<float>{-0.002, 0}, 0.5);
+  EXPECT_FLOAT_EQ(values[0],
+                  first * 0.995 - 0.5 * 7e-5 / 0.19 / (std::sqrt(1.291e-7 / 0.0199) + 5e-4));
+  EXPECT_FLOAT_EQ(values[1], 4 * 0.995 * 0.995);
 }
 
 TEST(ScheduledRate, RisesForTenStepsThenFalls) {

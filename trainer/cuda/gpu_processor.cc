@@ -29,8 +29,6 @@ class Gpu final : public Processor<float> {
     // Plain float32, even if the environment asks for TF32.
     Call("cublasSetMathMode", cublas_.set_math_mode, handle_, CUBLAS_PEDANTIC_MATH);
   }
-  Gpu(const Gpu&) = delete;
-  Gpu& operator=(const Gpu&) = delete;
 
   // A failure here has nobody to go to.
   ~Gpu() override {
@@ -60,12 +58,11 @@ class Gpu final : public Processor<float> {
   }
 
   // cuBLAS is column-major, and so sees each matrix transposed. It is asked for out^T = b^T a^T.
-  void Multiply(In a, In b, Out out, Output output) override {
+  void AddProduct(In a, In b, Out out) override {
     const auto operation = [](In matrix) { return matrix.transposed ? CUBLAS_OP_T : CUBLAS_OP_N; };
     const float one = 1;
-    const float keep = output == Output::kAdd ? 1 : 0;
     Call("cublasSgemm", cublas_.sgemm, handle_, operation(b), operation(a), out.columns, out.rows,
-         InnerSize(a, b, out), &one, b.data, b.columns, a.data, a.columns, &keep, out.data,
+         InnerSize(a, b, out), &one, b.data, b.columns, a.data, a.columns, &one, out.data,
          out.columns);
   }
 
@@ -94,24 +91,21 @@ class Gpu final : public Processor<float> {
     const Out logits{Room(logits_, labels.size() * classes), rows, classes};
     const std::vector<int> zeros(rows);
     GatherRows({head.bias.data(), 1, classes}, zeros, logits);
-    Multiply(hidden, weight.Transposed(), logits, Output::kAdd);
+    AddProduct(hidden, weight.Transposed(), logits);
 
     const Scoring scoring = {.logits = logits.data,
                              .rows = rows,
                              .classes = classes,
                              .labels = Upload(labels, labels_),
                              .smoothing = smoothing,
-                             .terms = Room(terms_, rows),
-                             .valid = Room(valid_, rows)};
+                             .terms = Room(terms_, rows)};
     Call("the ScoreRows kernel", ScoreRows, scoring);
     const In at_logits = logits.Const();
     ScatterAddRows(at_logits, zeros, {gradients.bias.data(), 1, classes});
-    Multiply(at_logits.Transposed(), hidden, {gradients.weight.data(), classes, width},
-             Output::kAdd);
-    Multiply(at_logits, weight, {gradients.hidden.data(), rows, width}, Output::kAdd);
+    AddProduct(at_logits.Transposed(), hidden, {gradients.weight.data(), classes, width});
+    AddProduct(at_logits, weight, {gradients.hidden.data(), rows, width});
 
-    const kernels::TermsView terms = {.values = {scoring.terms, rows, DType::kFloat64, device_},
-                                      .valid = MaskView{scoring.valid, rows, device_}};
+    const kernels::TermsView terms = {{scoring.terms, rows, DType::kFloat64, device_}};
     kernels::TermStats stats;
     if (status_.ok()) Note(backend_->SumTerms(terms, stats));
     return {stats.values, stats.normalizers, stats.count};
@@ -154,7 +148,8 @@ class Gpu final : public Processor<float> {
     return buffer.elements.data();
   }
 
-  // The host's memory is not pinned, and so has been read by the time that this returns.
+  // The host's memory is not pinned, so a source there has been read by the time that this returns.
+  // A target there is filled only once the stream has been waited for.
   template <typename Element>
   void Copy(std::span<const Element> from, Element* to, cudaMemcpyKind kind) {
     if (from.empty()) return;
@@ -183,7 +178,6 @@ class Gpu final : public Processor<float> {
   Buffer<int64_t> labels_;
   Buffer<float> logits_;
   Buffer<double> terms_;
-  Buffer<uint8_t> valid_;
 };
 
 }  // namespace

@@ -73,11 +73,6 @@ __global__ void ScoreKernel(Scoring work) {
   if (row >= work.rows) return;
   float* const logits = work.logits + row * work.classes;
   const int64_t label = work.labels[row];
-  if (lane == 0) work.valid[row] = label < 0 ? 0 : 1;
-  if (label < 0) {
-    for (int c = lane; c < work.classes; c += kLanes) logits[c] = 0;
-    return;
-  }
 
   float top = -INFINITY;
   for (int c = lane; c < work.classes; c += kLanes) top = fmaxf(top, logits[c]);

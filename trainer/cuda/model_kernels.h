@@ -22,8 +22,7 @@ cudaError_t ScatterAddRows(const Work& work);
 cudaError_t Tanh(const Work& work);
 cudaError_t TanhBackward(const Work& work);
 
-// Sets each row's loss term, and replaces its logits with that term's gradient. A row with a
-// negative label is not valid, and its gradient is zero.
+// Sets each row's loss term, and replaces its logits with that term's gradient.
 struct Scoring {
   float* logits = nullptr;
   int rows = 0;
@@ -31,7 +30,6 @@ struct Scoring {
   const int64_t* labels = nullptr;
   double smoothing = 0;
   double* terms = nullptr;
-  uint8_t* valid = nullptr;
 };
 cudaError_t ScoreRows(const Scoring& scoring);
 

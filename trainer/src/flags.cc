@@ -45,7 +45,10 @@ bool ReadPositive(const std::string& text, double& target) {
   return absl::SimpleAtod(text, &target) && std::isfinite(target) && target > 0;
 }
 
-void AddSettings(CLI::App& app, Settings& settings) {
+void AddFlags(CLI::App& app, Flags& flags) {
+  Settings& settings = flags.settings;
+  AddText(app, "--data", "FILE", flags.data,
+          "The text to train on; each line is a document (required)", "a file's name");
   AddCount(app, "--steps", settings.steps, kMaxSteps, "The step to reach");
   AddCount(app, "--seed", settings.seed, std::numeric_limits<uint64_t>::max(),
            "Chooses the starting parameters and the batches", 0);
@@ -64,22 +67,16 @@ void AddSettings(CLI::App& app, Settings& settings) {
       ->default_str(FormatNumber(*settings.max_norm));
   AddCount(app, "--replicas", settings.replicas, limits::kWorldSize,
            "Copies of the sharded model; divides a fixed world size");
-}
-
-void AddFlags(CLI::App& app, Flags& flags) {
-  AddText(app, "--data", "FILE", flags.data,
-          "The text to train on; each line is a document (required)", "a file's name");
-  AddSettings(app, flags.settings);
   AddChoice(app, "--device", "cpu|cuda", flags.device, kDevices)->description("Where to compute");
   AddText(app, "--log", "FILE", flags.log, "Rank 0 appends a JSON line to it for each step",
           "a file's name");
   AddText(app, "--checkpoint", "DIR", flags.checkpoint,
           "A directory that all ranks share, to save to and resume from", "a directory's name");
-  AddCount(app, "--checkpoint-every", flags.settings.checkpoint_every.emplace(kCheckpointEvery),
+  AddCount(app, "--checkpoint-every", settings.checkpoint_every.emplace(kCheckpointEvery),
            kMaxSteps, "Steps between checkpoints");
-  AddCount(app, "--min-workers", flags.min_workers = 1, limits::kWorldSize,
+  AddCount(app, "--min-workers", flags.min_workers, limits::kWorldSize,
            "Makes the job elastic; it waits while it has fewer");
-  AddCount(app, "--max-workers", flags.max_workers = limits::kWorldSize, limits::kWorldSize,
+  AddCount(app, "--max-workers", flags.max_workers, limits::kWorldSize,
            "Makes the job elastic; any more wait as spares");
   AddText(app, "--address", "HOST:PORT", flags.address,
           "The coordinator (default $GRADCOORD_ADDRESS)", "HOST:PORT");
@@ -137,9 +134,7 @@ absl::StatusOr<std::optional<Flags>> ParseFlags(int argc, const char* const* arg
     return UsageError(absl::StrCat("--min-workers ", flags.min_workers,
                                    " is more than --max-workers ", flags.max_workers));
   }
-  if (app.count("--min-workers") + app.count("--max-workers") == 0) {
-    flags.min_workers = flags.max_workers = 0;
-  }
+  flags.elastic = app.count("--min-workers") + app.count("--max-workers") > 0;
   if (!flags.checkpoint) {
     if (app.count("--checkpoint-every") > 0) {
       return UsageError("--checkpoint-every needs --checkpoint DIR");

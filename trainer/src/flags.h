@@ -5,6 +5,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "gradcoord/core/limits.h"
 #include "gradcoord/kernels/tensor_view.h"
 #include "settings.h"
 
@@ -19,10 +20,9 @@ struct Flags {
   std::chrono::milliseconds timeout = std::chrono::seconds(20);
   DeviceType device = DeviceType::kCpu;
   Settings settings;
-  int min_workers = 0;  // Both 0 in a fixed-size job.
-  int max_workers = 0;
-
-  bool elastic() const { return max_workers > 0; }
+  bool elastic = false;
+  int min_workers = 1;
+  int max_workers = limits::kWorldSize;
 };
 
 // Nothing if the command line asked for the help or the version, which has then been printed.

@@ -36,7 +36,7 @@ constexpr int kSignalBase = 128;
 absl::StatusOr<JobOptions> FindJob(const Flags& flags) {
   absl::StatusOr<JobOptions> options = OptionsFromEnvironment();
   if (!options.ok()) return options;
-  if (flags.elastic()) {
+  if (flags.elastic) {
     options->min_workers = flags.min_workers;
     options->max_workers = flags.max_workers;
     options->patient = true;
@@ -83,7 +83,7 @@ absl::Status CheckLogPath(const std::string& path, const Flags& flags) {
 
 // Checks all that it can before it makes anyone wait. Returns the exit code.
 absl::StatusOr<int> Run(const Flags& flags) {
-  if (flags.elastic()) CatchStopSignals();
+  if (flags.elastic) CatchStopSignals();
   absl::StatusOr<JobOptions> job_options = FindJob(flags);
   if (!job_options.ok()) return job_options.status();
   if (absl::Status status = CheckUsersInterface(); !status.ok()) return status;
@@ -96,7 +96,7 @@ absl::StatusOr<int> Run(const Flags& flags) {
         "no coordinator address. Start workers with `gradcoord run -n N -- gradcoord-worker ...`, "
         "or run `gradcoord serve` and put its HOST:PORT in GRADCOORD_ADDRESS or --address");
   }
-  const bool logs = flags.log && (flags.elastic() || job_options->rank == 0);
+  const bool logs = flags.log && (flags.elastic || job_options->rank == 0);
   if (logs) {
     if (absl::Status status = CheckLogPath(*flags.log, flags); !status.ok()) return status;
   }
@@ -105,23 +105,22 @@ absl::StatusOr<int> Run(const Flags& flags) {
     if (absl::Status made = CheckpointFolder(*flags.checkpoint).Make(); !made.ok()) return made;
   }
 
-  std::optional<StepLog> log;
+  Model<float> model({}, *processor);
+  Progress progress(stdout, flags.settings.steps);
+  Worker worker = {flags, *corpus, model, progress};
+  worker.recipe = MakeRecipe(flags.settings, corpus->Fingerprint());
+  worker.job_hash = std::hash<std::string>()(job_options->job + "\n" + job_options->address);
   if (logs) {
     absl::StatusOr<StepLog> opened = StepLog::Open(*flags.log);
     if (!opened.ok()) return opened.status();
-    log = *std::move(opened);
+    worker.log = *std::move(opened);
   }
 
-  Model<float> model({}, *processor);
-  Progress progress(stdout, flags.settings.steps);
-  const uint64_t job_hash =
-      std::hash<std::string>()(job_options->job + "\n" + job_options->address);
-  const Recipe recipe = MakeRecipe(flags.settings, corpus->Fingerprint());
-  Worker worker = {flags, *corpus, model, progress, std::move(log), recipe, job_hash};
   const absl::StatusOr<Ending> ending = JoinAndTrain(*std::move(job_options), worker);
   if (!ending.ok()) return ending.status();
   // Not 0, which would tell a scheduler that the job is done.
-  return *ending == Ending::kStopped ? kSignalBase + CaughtSignal().value_or(SIGTERM) : 0;
+  const int signal = CaughtSignal() != 0 ? CaughtSignal() : SIGTERM;
+  return *ending == Ending::kStopped ? kSignalBase + signal : 0;
 }
 
 int Report(const absl::Status& status, int exit_code) {

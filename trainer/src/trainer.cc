@@ -3,26 +3,18 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <cstdlib>
 #include <functional>
 #include <string>
 #include <utility>
 
 #include "failure.h"
-#include "model/batch.h"
+#include "gradcoord/client/environment.h"
 
 namespace gradcoord::trainer {
 namespace {
 
 // The accumulator sums the whole model's gradient as one tensor, and the engine cuts it up.
 constexpr char kWholeModel[] = "model";
-
-// The model's products are too small to gain from threads, and OpenBLAS's spin while they wait,
-// which on a busy machine costs several times the work.
-int MatrixThreads(const Job& job) {
-  const char* asked = std::getenv("GRADCOORD_THREADS");
-  return asked != nullptr && *asked != '\0' ? job.threads() : 1;
-}
 
 std::span<float> FloatsOf(const TensorView& view) {
   return {static_cast<float*>(view.data), static_cast<size_t>(view.size)};
@@ -43,7 +35,9 @@ Trainer::Trainer(Job& job, const Worker& worker, const Sharding& sharding)
       whole_gradient_(processor_.Allocate(sharding.whole_size())) {}
 
 absl::Status Trainer::Connect(const std::stop_token& failure, int64_t next_step) {
-  SetMatrixThreads(MatrixThreads(job_));
+  // The model's products are too small to gain from threads, and OpenBLAS's spin while they wait,
+  // which on a busy machine costs several times the work.
+  SetMatrixThreads(Variable("GRADCOORD_THREADS").empty() ? 1 : job_.threads());
   const absl::StatusOr<Endpoint> endpoint = job_.FindEndpoint();
   if (!endpoint.ok()) {
     // Final even if the epoch has ended meanwhile, since the next would go the same way.
@@ -100,10 +94,10 @@ void Trainer::Start(const TrainingState& whole) {
 absl::StatusOr<WindowResult> Trainer::Measure(bool wants_stop) {
   if (absl::Status status = GatherValues(); !status.ok()) return status;
   stopping_ = wants_stop;
-  const std::vector<size_t> share = NextShare();
+  const std::vector<std::string_view> share = NextShare();
   absl::StatusOr<std::optional<WindowResult>> window;
-  for (const std::span<const size_t> microbatch : SplitMicrobatches(
-           share, settings_.microbatches, job_.rank(), settings_.seed, state_.step + 1)) {
+  for (const Documents microbatch : SplitMicrobatches(share, settings_.microbatches, job_.rank(),
+                                                      settings_.seed, state_.step + 1)) {
     NamedTensor gradient = {kWholeModel};
     LossTotals loss;
     if (!microbatch.empty()) {
@@ -123,7 +117,7 @@ absl::Status Trainer::Advance(const WindowResult& window) {
     for (size_t i = 0; i < window.gradients.size(); ++i) {
       const auto mean = processor_.Read(FloatsOf(*window.gradients[i].values));
       if (!mean.ok()) return AbortJob(job_, mean.status());
-      std::copy(mean->begin(), mean->end(), sharding_.ShardOf(gradient_, i).begin());
+      std::copy(mean->begin(), mean->end(), sharding_.ShardOf(std::span(gradient_), i).begin());
     }
     AdamWUpdate(state_, gradient_, ScheduledRate(settings_.learning_rate, state_.step + 1));
   }
@@ -153,20 +147,18 @@ absl::Status Trainer::GatherValues() {
   return absl::OkStatus();
 }
 
-std::vector<size_t> Trainer::NextShare() const {
-  const std::vector<size_t> documents =
-      DrawDocuments(worker_.corpus.size(), settings_.batch, settings_.seed, state_.step + 1);
+std::vector<std::string_view> Trainer::NextShare() const {
+  const std::vector<std::string_view> documents =
+      DrawDocuments(worker_.corpus, settings_.batch, settings_.seed, state_.step + 1);
   const auto share =
       Deal(documents, job_.rank(), job_.world_size(), settings_.seed, state_.step + 1);
   return {share.begin(), share.end()};
 }
 
 // Leaves the gradient of the documents' summed loss in whole_gradient_.
-LossTotals Trainer::Backpropagate(std::span<const size_t> documents) {
+LossTotals Trainer::Backpropagate(Documents documents) {
   processor_.Zero(whole_gradient_.elements);
-  if (documents.empty()) return {};
-  return worker_.model.Backpropagate(PackDocuments(worker_.corpus, documents),
-                                     placed_values_.elements, whole_gradient_.elements);
+  return worker_.model.Backpropagate(documents, placed_values_.elements, whole_gradient_.elements);
 }
 
 absl::Status Trainer::Reduce(std::span<const TensorView> local,
@@ -177,7 +169,7 @@ absl::Status Trainer::Reduce(std::span<const TensorView> local,
   if (!stop.ok()) return stop.status();
   stopping_ = *stop;
   for (size_t i = 0; i < shards.size(); ++i) {
-    processor_.Write(sharding_.ShardOf(gradient_, i), FloatsOf(shards[i]));
+    processor_.Write(sharding_.ShardOf(std::span(gradient_), i), FloatsOf(shards[i]));
   }
   return processor_.status();
 }

@@ -11,6 +11,7 @@
 #include "engine/sharding.h"
 #include "gradcoord/worker/accumulator.h"
 #include "gradcoord/worker/job.h"
+#include "model/batch.h"
 #include "worker.h"
 
 namespace gradcoord::trainer {
@@ -47,8 +48,8 @@ class Trainer {
 
  private:
   absl::Status GatherValues();
-  std::vector<size_t> NextShare() const;
-  LossTotals Backpropagate(std::span<const size_t> documents);
+  std::vector<std::string_view> NextShare() const;
+  LossTotals Backpropagate(Documents documents);
   absl::Status Reduce(std::span<const TensorView> local, std::span<const TensorView> shards);
 
   Job& job_;

@@ -52,8 +52,8 @@ bool IsCheckpointFile(const fs::path& directory, const fs::path& file) {
 }
 
 absl::StatusOr<Checkpoint> LoadCheckpoint(const fs::path& directory,
-                                          std::span<const Parameter> parameters,
-                                          const Recipe& recipe, int64_t held) {
+                                          std::span<const Shard> parameters, const Recipe& recipe,
+                                          int64_t held) {
   const absl::StatusOr<Manifest> manifest = ReadManifest(directory);
   if (!manifest.ok()) return manifest.status();
   const auto [id, shards, updates] = manifest->counters;

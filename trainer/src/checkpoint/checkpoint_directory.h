@@ -26,8 +26,8 @@ struct Checkpoint {
 // Checks the manifest. Only if it is of a step after `held`, checks every shard and gives the
 // state.
 absl::StatusOr<Checkpoint> LoadCheckpoint(const std::filesystem::path& directory,
-                                          std::span<const Parameter> parameters,
-                                          const Recipe& recipe, int64_t held = 0);
+                                          std::span<const Shard> parameters, const Recipe& recipe,
+                                          int64_t held = 0);
 
 // Gives a new directory a manifest of step 0, so shards without a manifest are never the trace of a
 // crash, and are refused.

@@ -8,6 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
+#include "gradcoord/core/files.h"
 #include "gradcoord/core/limits.h"
 #include "gradcoord/core/text.h"
 #include "gradcoord/worker/saved_file.h"
@@ -23,11 +24,6 @@ constexpr char kMisfit[] = "it is corrupt: its sections are not those of its ver
 
 // These are written as they lie in memory. SavedFile checks the byte order.
 static_assert(sizeof(Counters) == 32 && sizeof(ShardId) == 24 && sizeof(Recipe) == 40);
-
-template <typename Plain>
-Section BytesOf(const Plain& value) {
-  return std::as_bytes(std::span(&value, 1));
-}
 
 // False unless the section fills `values` exactly.
 template <typename Plain>
@@ -53,9 +49,9 @@ std::optional<ShardId> ParseShardName(const std::string& name) {
   return ShardName(id) == name ? std::optional(id) : std::nullopt;
 }
 
-std::string DescribeModel(std::span<const Parameter> parameters) {
+std::string DescribeModel(std::span<const Shard> parameters) {
   std::string text;
-  for (const Parameter& parameter : parameters) {
+  for (const Shard& parameter : parameters) {
     absl::StrAppend(&text, text.empty() ? "" : "; ", parameter.name, " ",
                     FormatShape(parameter.shape));
   }

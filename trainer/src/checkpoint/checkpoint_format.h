@@ -7,8 +7,8 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "gradcoord/core/shard.h"
 #include "model/adamw.h"
-#include "model/parameter.h"
 #include "settings.h"
 
 // The two kinds of file in a checkpoint (docs/reference-worker.md). Errors name the file.
@@ -51,7 +51,7 @@ struct Manifest {
 };
 
 // The parameters' names and shapes.
-std::string DescribeModel(std::span<const Parameter> parameters);
+std::string DescribeModel(std::span<const Shard> parameters);
 
 absl::Status WriteManifest(const std::filesystem::path& directory, const Manifest& manifest);
 absl::StatusOr<Manifest> ReadManifest(const std::filesystem::path& directory);

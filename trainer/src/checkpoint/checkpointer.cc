@@ -14,14 +14,14 @@
 
 namespace gradcoord::trainer {
 
-absl::StatusOr<std::optional<TrainingState>> Checkpointer::Resume(int64_t held) {
+absl::StatusOr<TrainingState> Checkpointer::Resume(int64_t held) {
   if (absl::Status status = StartAttempt(); !status.ok()) return status;
   absl::StatusOr<Checkpoint> loaded = Load(held);
   if (!loaded.ok()) return FailJob(job_, loaded.status());
   if (absl::Status status = CheckSame(loaded->id); !status.ok()) return status;
   if (job_.rank() == 0) SweepShards(folder_);
   step_ = loaded->id.step;
-  return step_ > held ? std::optional(std::move(loaded->state)) : std::nullopt;
+  return std::move(loaded->state);
 }
 
 absl::Status Checkpointer::Save(const TrainingState& slice, const Placement& placement) {

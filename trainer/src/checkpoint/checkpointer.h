@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
 
 #include "absl/status/statusor.h"
 #include "checkpoint/checkpoint_directory.h"
@@ -19,9 +18,10 @@ class Checkpointer {
   Checkpointer(Job& job, const Worker& worker)
       : job_(job), worker_(worker), folder_(*worker.flags.checkpoint) {}
 
-  // Takes the directory from any earlier epoch. Returns the checkpoint's whole state, if it is of a
-  // step after `held`. Call it first. A checkpoint that is refused stays as it was.
-  absl::StatusOr<std::optional<TrainingState>> Resume(int64_t held);
+  // Takes the directory from any earlier epoch. Returns the checkpoint's whole state if it is of a
+  // step after `held`, and otherwise an empty one of step 0. Call it first. A checkpoint that is
+  // refused stays as it was.
+  absl::StatusOr<TrainingState> Resume(int64_t held);
 
   // One round. Until it ends, on any rank and for any reason, the last checkpoint stands.
   absl::Status Save(const TrainingState& slice, const Placement& placement);

@@ -41,7 +41,8 @@ class Epoch {
     if (absl::Status status = Restore(); !status.ok()) return status;
     // Until here a signal ends a process of a fixed-size job, which has nothing to lose.
     if (checkpointer_) CatchStopSignals();
-    if (job_.rank() == 0) SayEpochBegins(worker_, job_, sharding_.placement().replicas, origin_);
+    const Origin origin = {step(), recovery_.has_value(), reached_};
+    if (job_.rank() == 0) SayEpochBegins(worker_, job_, sharding_.placement().replicas, origin);
     worker_.progress.Start();
 
     absl::StatusOr<Ending> ending = Train();
@@ -65,7 +66,7 @@ class Epoch {
     recovery_ = PlanRecovery(*offers, job_.holders());
     if (recovery_) {
       summary_ = recovery_->summary;
-      origin_.reached = step();
+      reached_ = step();
       // That step's rank 0 may have died before it wrote the line.
       if (!summary_.logged && Logs() && !worker_.log->Has(summary_.record)) {
         if (absl::Status status = Log(); !status.ok()) return FailJob(job_, status);
@@ -74,21 +75,13 @@ class Epoch {
       const bool needed = step() < settings_.steps || flags_.checkpoint;
       if (recovery_->givers.empty() && needed) ForgetRecovery();
     }
-    if (flags_.checkpoint) {
-      if (absl::Status status = OpenCheckpoint(); !status.ok()) return status;
-    }
-    origin_.step = step();
-    origin_.handed_over = recovery_.has_value();
-    return absl::OkStatus();
-  }
+    if (!flags_.checkpoint) return absl::OkStatus();
 
-  absl::Status OpenCheckpoint() {
-    checkpointer_.emplace(job_, worker_);
-    absl::StatusOr<std::optional<TrainingState>> newer = checkpointer_->Resume(step());
-    if (!newer.ok() || !newer->has_value()) return newer.status();
+    absl::StatusOr<TrainingState> newer = checkpointer_.emplace(job_, worker_).Resume(step());
+    if (!newer.ok() || newer->step == 0) return newer.status();
     ForgetRecovery();
     loaded_ = *std::move(newer);
-    summary_.record.step = loaded_->step;
+    summary_.record.step = loaded_.step;
     return absl::OkStatus();
   }
 
@@ -100,16 +93,15 @@ class Epoch {
   absl::Status Restore() {
     if (!recovery_) {
       worker_.held = {};
-      if (!loaded_) {
+      if (loaded_.step == 0) {
         const std::vector<float> zeros(worker_.model.size());
-        loaded_ = {.arrays = {worker_.model.InitialValues(settings_.seed), zeros, zeros}};
+        loaded_.arrays = {worker_.model.InitialValues(settings_.seed), zeros, zeros};
       }
-      trainer_.Start(*std::exchange(loaded_, std::nullopt));
+      trainer_.Start(std::exchange(loaded_, {}));
       return absl::OkStatus();
     }
     summary_.logged = true;  // Rank 0 has made a round since it saw to that.
-    const std::vector<int>& givers = recovery_->givers;
-    const bool gives = std::find(givers.begin(), givers.end(), job_.rank()) != givers.end();
+    const bool gives = std::ranges::count(recovery_->givers, job_.rank()) > 0;
     if (absl::Status status = HoldWhole(gives); !status.ok()) return status;
     // The whole is kept until a step commits, so a death before then loses nothing.
     trainer_.Start(worker_.held.state);
@@ -153,10 +145,10 @@ class Epoch {
   }
 
   absl::Status Step() {
-    const bool signalled = CaughtSignal().has_value();
+    const bool signalled = CaughtSignal() != 0;
     // After the last step the job is done, and a request to leave would tell spares otherwise.
-    if (flags_.elastic() && signalled && step() + 1 < settings_.steps) job_.RequestLeave();
-    const absl::StatusOr<WindowResult> window = trainer_.Measure(signalled && !flags_.elastic());
+    if (flags_.elastic && signalled && step() + 1 < settings_.steps) job_.RequestLeave();
+    const absl::StatusOr<WindowResult> window = trainer_.Measure(signalled && !flags_.elastic);
     if (!window.ok()) return window.status();
     summary_.logged = true;  // Rank 0 logs a step before it enters the next.
 
@@ -204,7 +196,7 @@ class Epoch {
       return status;
     }
     // The round also keeps each rank's connections open until the others have their copies.
-    const bool leaves = CaughtSignal().has_value();
+    const bool leaves = CaughtSignal() != 0;
     const auto counts =
         job_.AllReduce(std::array{leaves ? 0.0 : 1.0, worker_.stayed_after_signal ? 1.0 : 0.0},
                        Reduction::kSum, "stay");
@@ -234,7 +226,7 @@ class Epoch {
     }
     if (step() < settings_.steps) return Stop();
     if (job_.rank() != 0) return Ending::kFinished;
-    if (!worker_.progress.started() && !origin_.handed_over) SayNothingToTrain(worker_, step());
+    if (!worker_.progress.started() && !recovery_) SayNothingToTrain(worker_, step());
     worker_.progress.Summarize();
     return Ending::kFinished;
   }
@@ -250,9 +242,9 @@ class Epoch {
   const Settings& settings_;
   const Sharding sharding_;
 
-  Origin origin_;
-  std::optional<Recovery> recovery_;     // If the state is to come from the members,
-  std::optional<TrainingState> loaded_;  // or from the checkpoint.
+  int64_t reached_ = 0;               // The last step that a member knew of.
+  std::optional<Recovery> recovery_;  // If the state is to come from the members,
+  TrainingState loaded_;              // or from the checkpoint.
   StateSummary summary_;
   bool sharded_ = false;  // The trainer's slice is newer than the worker's held state.
 

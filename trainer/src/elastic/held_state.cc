@@ -33,10 +33,9 @@ bool HoldsPartOf(const Offer& offer, const StepRecord& record) {
 
 }  // namespace
 
-std::vector<double> EncodeOffer(const Offer& offer) {
+std::vector<double> EncodeOffer(Offer offer) {
   std::vector<double> numbers;
-  Offer copy = offer;
-  VisitNumbers(copy, [&](auto number) { numbers.push_back(static_cast<double>(number)); });
+  VisitNumbers(offer, [&](auto number) { numbers.push_back(static_cast<double>(number)); });
   return numbers;
 }
 

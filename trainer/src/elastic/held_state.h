@@ -35,7 +35,7 @@ struct HeldState {
 };
 
 // As numbers for the ranks to gather.
-std::vector<double> EncodeOffer(const Offer& offer);
+std::vector<double> EncodeOffer(Offer offer);
 
 struct Recovery {
   StateSummary summary;     // The holders'.

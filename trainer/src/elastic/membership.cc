@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
-#include <cstdlib>
 #include <mutex>
 #include <optional>
 #include <stop_token>
@@ -14,7 +13,7 @@
 #include "checkpoint/checkpoint_directory.h"
 #include "elastic/signals.h"
 #include "failure.h"
-#include "gradcoord/core/text.h"
+#include "gradcoord/client/environment.h"
 #include "report/messages.h"
 
 namespace gradcoord::trainer {
@@ -34,16 +33,16 @@ constexpr std::chrono::milliseconds kLookInterval{500};
 constexpr int kFruitlessEpochs = 3;
 
 bool LauncherRestartsRanks() {
-  const char* text = std::getenv("GRADCOORD_NO_RESTART");
-  return text == nullptr || Trim(text).empty() || Trim(text) == "0";
+  const std::string text = Variable("GRADCOORD_NO_RESTART");
+  return text.empty() || text == "0";
 }
 
 class Membership {
  public:
-  explicit Membership(Worker& worker) : worker_(worker), elastic_(worker.flags.elastic()) {}
+  explicit Membership(Worker& worker) : worker_(worker), elastic_(worker.flags.elastic) {}
 
   absl::StatusOr<Ending> Run(JobOptions options) {
-    if (elastic_ && ReportIfOver()) return Ending::kFinished;
+    if (elastic_ && IsOver()) return NothingToTrain();
     SetCallbacks(options);
     StartWaiting();
     absl::StatusOr<Job> job = Connect(std::move(options));
@@ -71,7 +70,7 @@ class Membership {
     options.interrupted = [this] {
       if (!waiting_since_) return false;
       const Clock::time_point now = Clock::now();
-      if (CaughtSignal()) {
+      if (CaughtSignal() != 0) {
         const bool gives = elastic_ && worker_.held.newest;
         return !gives || now - *waiting_since_ >= kHandOverPatience;
       }
@@ -89,17 +88,17 @@ class Membership {
   bool IsOver() {
     const Flags& flags = worker_.flags;
     // A second look could fail, if a longer run is replacing the files.
-    if (final_step_ || !flags.checkpoint) return final_step_.has_value();
-    const auto loaded = LoadCheckpoint(*flags.checkpoint, worker_.model.parameters(),
-                                       worker_.recipe, /*held=*/flags.settings.steps - 1);
-    if (loaded.ok() && loaded->id.step >= flags.settings.steps) final_step_ = loaded->id.step;
-    return final_step_.has_value();
+    if (flags.checkpoint && saved_step_ < flags.settings.steps) {
+      const auto loaded = LoadCheckpoint(*flags.checkpoint, worker_.model.parameters(),
+                                         worker_.recipe, /*held=*/flags.settings.steps - 1);
+      if (loaded.ok()) saved_step_ = loaded->id.step;
+    }
+    return saved_step_ >= flags.settings.steps;
   }
 
-  bool ReportIfOver() {
-    if (!IsOver()) return false;
-    SayNothingToTrain(worker_, final_step_.value_or(0));
-    return true;
+  Ending NothingToTrain() {
+    SayNothingToTrain(worker_, saved_step_);
+    return Ending::kFinished;
   }
 
   // An alarm that came just before this is not lost: the epoch's first round returns it.
@@ -160,8 +159,8 @@ class Membership {
       return Ending::kFinished;
     }
     if (!IsKind(status, ErrorKind::kUnavailable)) return status;
-    if (ReportIfOver()) return Ending::kFinished;
-    if (!elastic_ || !CaughtSignal()) return status;
+    if (IsOver()) return NothingToTrain();
+    if (!elastic_ || CaughtSignal() == 0) return status;
     std::string words = "left on a signal, while waiting for an epoch";
     if (worker_.held.newest && !worker_.flags.checkpoint) {
       words += "; with no --checkpoint, step " + std::to_string(worker_.held.state.step) +
@@ -175,7 +174,7 @@ class Membership {
   const bool elastic_;
   std::optional<Clock::time_point> waiting_since_;  // For an epoch.
   Clock::time_point looked_at_;                     // At the checkpoint.
-  std::optional<int64_t> final_step_;
+  int64_t saved_step_ = 0;                          // What it last showed.
   int fruitless_epochs_ = 0;
 
   std::atomic<int> rank_ = -1;  // For the callbacks.

@@ -35,12 +35,9 @@ bool CatchStopSignals() {
 void ReleaseStopSignals() {
   catching = false;
   for (const int number : {SIGTERM, SIGHUP, SIGINT}) Handle(number, SIG_DFL);
-  if (const std::optional<int> number = CaughtSignal()) std::raise(*number);
+  if (caught != 0) std::raise(caught);
 }
 
-std::optional<int> CaughtSignal() {
-  const int number = caught;
-  return number == 0 ? std::nullopt : std::optional(number);
-}
+int CaughtSignal() { return caught; }
 
 }  // namespace gradcoord::trainer

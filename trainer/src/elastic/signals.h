@@ -1,7 +1,5 @@
 #pragma once
 
-#include <optional>
-
 // Signals as a request to stop after a step. The main thread catches and releases them, and any
 // thread may ask what came.
 namespace gradcoord::trainer {
@@ -14,7 +12,7 @@ bool CatchStopSignals();
 // Undoes it. A signal that was noted then ends the process.
 void ReleaseStopSignals();
 
-// The latest signal noted.
-std::optional<int> CaughtSignal();
+// The latest signal noted, or 0.
+int CaughtSignal();
 
 }  // namespace gradcoord::trainer

@@ -12,22 +12,17 @@ int FitReplicas(int wanted, int world_size) {
   return replicas;
 }
 
-Sharding::Sharding(std::span<const Parameter> parameters, Placement placement)
-    : placement_(placement) {
+Sharding::Sharding(std::span<const Shard> parameters, Placement placement) : placement_(placement) {
   GRADCOORD_CHECK(placement.world_size % placement.replicas == 0);
-  for (const Parameter& parameter : parameters) {
+  for (const Shard& parameter : parameters) {
     shards_.push_back({.name = parameter.name,
                        .shape = parameter.shape,
                        .shard_rank = placement.shard_rank(),
                        .shard_world = placement.shard_world(),
                        .replicas = placement.replicas});
-    in_whole_.push_back(in_whole_.back() + parameter.size);
+    in_whole_.push_back(in_whole_.back() + TotalElements(parameter));
     in_slice_.push_back(in_slice_.back() + Slots(shards_.back()));
   }
-}
-
-std::span<float> Sharding::ShardOf(std::span<float> slice, size_t index) const {
-  return slice.subspan(in_slice_[index], in_slice_[index + 1] - in_slice_[index]);
 }
 
 int64_t Sharding::Start(size_t index, int shard_rank) const {

@@ -5,7 +5,6 @@
 #include <vector>
 
 #include "gradcoord/core/shard.h"
-#include "model/parameter.h"
 
 namespace gradcoord::trainer {
 
@@ -24,11 +23,12 @@ struct Placement {
 int FitReplicas(int wanted, int world_size);
 
 // Splits each parameter under the flat rule. A slice is what one rank holds: its shard of each
-// parameter in turn, padded, so that all slices have one size and travel in one collective. An
-// epoch makes one and lends it out. It never changes, so any thread may read it.
+// parameter in turn, padded, so that all slices have one size and travel in one collective. The
+// model and each epoch have one. It never changes, so any thread may read it.
 class Sharding {
  public:
-  Sharding(std::span<const Parameter> parameters, Placement placement);
+  // Each of `parameters` is whole. With the default placement, so is the one slice.
+  Sharding(std::span<const Shard> parameters, Placement placement);
 
   const Placement& placement() const { return placement_; }
 
@@ -39,7 +39,10 @@ class Sharding {
   int64_t slice_size() const { return in_slice_.back(); }
 
   // The part of a slice that belongs to shards()[index], with its padding.
-  std::span<float> ShardOf(std::span<float> slice, size_t index) const;
+  template <typename Element>
+  std::span<Element> ShardOf(std::span<Element> slice, size_t index) const {
+    return slice.subspan(in_slice_[index], in_slice_[index + 1] - in_slice_[index]);
+  }
 
   // Fills `slice` with that of `shard_rank`, padded with zeros.
   void Take(std::span<const float> whole, int shard_rank, std::span<float> slice) const;

@@ -7,21 +7,25 @@
 
 namespace gradcoord::trainer {
 
-void AdamWUpdate(TrainingState& state, std::span<const float> gradient, double learning_rate,
-                 const AdamWSettings& settings) {
+void AdamWUpdate(TrainingState& state, std::span<const float> gradient, double learning_rate) {
+  constexpr double kBeta1 = 0.9;
+  constexpr double kBeta2 = 0.99;
+  // Far above the gradients' rounding error, which depends on the world size. With the usual 1e-8,
+  // a gradient that is only that error would become a whole step.
+  constexpr double kEpsilon = 5e-4;
+  constexpr double kWeightDecay = 0.01;
   auto& [values, mean, mean_square] = state.arrays;
   GRADCOORD_CHECK(gradient.size() == values.size());
-  const auto [beta1, beta2, epsilon, weight_decay] = settings;
   const int64_t updates = ++state.updates;
-  const double mean_scale = 1 / (1 - std::pow(beta1, updates));
-  const double square_scale = 1 / (1 - std::pow(beta2, updates));
+  const double mean_scale = 1 / (1 - std::pow(kBeta1, updates));
+  const double square_scale = 1 / (1 - std::pow(kBeta2, updates));
   for (size_t i = 0; i < values.size(); ++i) {
     const double slope = gradient[i];
-    mean[i] = beta1 * mean[i] + (1 - beta1) * slope;
-    mean_square[i] = beta2 * mean_square[i] + (1 - beta2) * slope * slope;
+    mean[i] = kBeta1 * mean[i] + (1 - kBeta1) * slope;
+    mean_square[i] = kBeta2 * mean_square[i] + (1 - kBeta2) * slope * slope;
     const double direction =
-        mean[i] * mean_scale / (std::sqrt(mean_square[i] * square_scale) + epsilon);
-    values[i] -= learning_rate * (direction + weight_decay * values[i]);
+        mean[i] * mean_scale / (std::sqrt(mean_square[i] * square_scale) + kEpsilon);
+    values[i] -= learning_rate * (direction + kWeightDecay * values[i]);
   }
 }
 

@@ -20,18 +20,8 @@ struct TrainingState {
   bool operator==(const TrainingState&) const = default;
 };
 
-struct AdamWSettings {
-  double beta1 = 0.9;
-  double beta2 = 0.99;
-  // Far above the gradients' rounding error, which depends on the world size. With the usual 1e-8,
-  // a gradient that is only that error would become a whole step.
-  double epsilon = 5e-4;
-  double weight_decay = 0.01;
-};
-
 // Adam with decoupled weight decay. Elements are independent, so it serves any slice.
-void AdamWUpdate(TrainingState& state, std::span<const float> gradient, double learning_rate,
-                 const AdamWSettings& settings = {});
+void AdamWUpdate(TrainingState& state, std::span<const float> gradient, double learning_rate);
 
 // The learning rate at `step`, from 1: a linear rise to `peak`, then a fall as 1 / sqrt(step). It
 // ignores the length of the run, so a short run is the start of a longer one.

@@ -36,12 +36,11 @@ class Cpu final : public Processor<Real> {
 
   void Zero(std::span<Real> elements) override { std::fill(elements.begin(), elements.end(), 0); }
 
-  void Multiply(In a, In b, Out out, Output output) override {
+  void AddProduct(In a, In b, Out out) override {
     const auto call = [&](auto gemm) {
       gemm(CblasRowMajor, a.transposed ? CblasTrans : CblasNoTrans,
            b.transposed ? CblasTrans : CblasNoTrans, out.rows, out.columns, InnerSize(a, b, out), 1,
-           a.data, a.columns, b.data, b.columns, output == Output::kAdd ? 1 : 0, out.data,
-           out.columns);
+           a.data, a.columns, b.data, b.columns, 1, out.data, out.columns);
     };
     if constexpr (std::is_same_v<Real, float>) {
       call(cblas_sgemm);

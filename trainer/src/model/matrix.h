@@ -13,7 +13,7 @@ struct Matrix {
   Element* data = nullptr;
   int rows = 0;
   int columns = 0;
-  bool transposed = false;  // Only Multiply takes a transposed matrix.
+  bool transposed = false;  // Only AddProduct takes a transposed matrix.
 
   Element* Row(int row) const { return data + static_cast<size_t>(row) * columns; }
   std::span<Element> Flat() const { return {data, Row(rows)}; }
@@ -24,9 +24,7 @@ struct Matrix {
 // How many threads the BLAS may use, in the whole process.
 void SetMatrixThreads(int threads);
 
-enum class Output { kReplace, kAdd };
-
-// The extent that out = a b sums over. The shapes must fit.
+// The extent that the product a b sums over. The shapes must fit.
 template <typename Real>
 int InnerSize(Matrix<const Real> a, Matrix<const Real> b, Matrix<Real> out) {
   const int inner = a.transposed ? a.rows : a.columns;

@@ -42,8 +42,8 @@ class Processor {
   virtual void Write(std::span<const Real> host, std::span<Real> elements) = 0;
   virtual void Zero(std::span<Real> elements) = 0;
 
-  // out = a b, or out += a b.
-  virtual void Multiply(In a, In b, Out out, Output output) = 0;
+  // out += a b.
+  virtual void AddProduct(In a, In b, Out out) = 0;
 
   // Fills `out`, in order, with the rows of `table` that `indices` name. With zeros for indices
   // it gives every row a bias.
@@ -56,7 +56,7 @@ class Processor {
   virtual void TanhBackward(In outputs, Out gradient) = 0;
 
   // Returns the cross-entropy of each row of the head against its label, summed, and adds the
-  // gradient of that sum to `gradients`. A label is a class or Targets::kIgnored. No span is empty.
+  // gradient of that sum to `gradients`. Each label is a class. No span is empty.
   virtual LossTotals CrossEntropy(const Head<Real>& head, std::span<const int64_t> labels,
                                   double smoothing, const HeadGradients<Real>& gradients) = 0;
 };

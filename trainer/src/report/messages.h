@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <string>
 
 #include "gradcoord/worker/job.h"
 #include "worker.h"

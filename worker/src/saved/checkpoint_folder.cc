@@ -22,6 +22,9 @@ namespace fs = std::filesystem;
 constexpr std::chrono::seconds kLockPatience{2};
 constexpr std::chrono::milliseconds kLockRetry{20};
 
+// A folder's owner may be adding a file while it is emptied.
+constexpr int kRemoveTries = 10;
+
 bool IsLockedOut(const Descriptor& file, int mode) {
   return file.is_open() && flock(file.get(), mode | LOCK_NB) != 0 && errno == EWOULDBLOCK;
 }
@@ -55,8 +58,9 @@ absl::Status CheckpointFolder::BeginFence(const Claimant& claimant) {
     others_ = ListFolder(path_, "claim-" + word + "-" + word + "-" + word + ".tmp", &error);
     if (error) return Refuse("cannot be read: " + error.message());
     std::erase(others_, claim_);
-    if (std::ranges::none_of(others_, [&](auto& other) { return KeepsOut(other, claimant); }))
+    if (std::ranges::none_of(others_, [&](auto& other) { return KeepsOut(other, claimant); })) {
       break;
+    }
     if (std::chrono::steady_clock::now() > deadline) return Refuse("is in use by another run");
     std::this_thread::sleep_for(kLockRetry);
   }
@@ -150,18 +154,23 @@ absl::Status CheckpointFolder::Written(std::error_code error) const {
   return error ? Refuse("cannot be written: " + error.message()) : absl::OkStatus();
 }
 
-// By another name, so that half of it is never published or taken for a checkpoint. The next fence
-// removes what is left.
+// By another name, so that half of it is never published or taken for a checkpoint.
 absl::Status CheckpointFolder::Remove(const fs::path& folder) const {
+  const std::string name = folder.filename();
   const fs::path waste = path_ / ClaimName({.attempt = NewAttempt()});
   std::error_code error;
   fs::rename(folder, waste, error);
-  if (error && error.value() != ENOENT) {
-    return Refuse("holds " + Quote(folder.filename().string()) +
-                  ", which cannot be removed: " + error.message());
+  if (error.value() == ENOENT) return absl::OkStatus();
+  const bool renamed = !error;
+  for (int tries = 0; renamed && tries < kRemoveTries; ++tries) {
+    fs::remove_all(waste, error);
+    if (!error) return absl::OkStatus();
   }
-  fs::remove_all(waste, error);
-  return absl::OkStatus();
+  // The next fence removes what is left. But a job's claim must go now: over NFS its owner may
+  // still reach it by its old name, and rename a file out of it.
+  if (renamed && !name.starts_with("claim-")) return absl::OkStatus();
+  return Refuse("holds " + Quote((renamed ? waste : folder).filename().string()) +
+                ", which cannot be removed: " + error.message());
 }
 
 }  // namespace gradcoord

@@ -41,11 +41,6 @@ struct Header {
 };
 static_assert(sizeof(Header) == 40);
 
-template <typename T>
-Section BytesOf(const T& value) {
-  return std::as_bytes(std::span(&value, 1));
-}
-
 uint32_t Checksum(uint32_t crc, Section bytes) {
   // Given a null pointer, zlib starts again.
   return bytes.empty() ? crc

@@ -20,6 +20,12 @@ namespace gradcoord {
 // That of errno.
 inline std::error_code LastError() { return {errno, std::generic_category()}; }
 
+// A value as it lies in memory.
+template <typename Plain>
+std::span<const std::byte> BytesOf(const Plain& value) {
+  return std::as_bytes(std::span(&value, 1));
+}
+
 // Takes open's flags. It does not wait for the other end of a pipe that was named by mistake.
 Descriptor OpenFile(const std::filesystem::path& path, int flags);
 

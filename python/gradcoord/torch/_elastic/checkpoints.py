@@ -58,7 +58,7 @@ class Checkpoints:
             self._write(attempt, state.view(step), alone=not state.is_sharded, index=job.rank == 0)
         job.barrier(f"wrote {step}")
         if job.rank == 0:
-            self._publish(step)
+            self._rules.publish_step(step, self._keep)
         job.barrier(f"published {step}")
 
     def save_alone(self, snapshot: Snapshot) -> None:
@@ -66,7 +66,7 @@ class Checkpoints:
         try:
             if max(self._rules.newest_step(), 0) < snapshot.step:
                 self._write(self._rules.claim(), snapshot, alone=True, index=True)
-                self._publish(snapshot.step)
+                self._rules.publish_step(snapshot.step, self._keep)
         except ArgumentError:
             if self._rules.newest_step() < snapshot.step:
                 raise
@@ -93,9 +93,6 @@ class Checkpoints:
                 entries = [tuple(entry) for entry in snapshot.entries()]
                 contents = {"version": _VERSION, "skeleton": snapshot.skeleton, "entries": entries}
                 (claim / _INDEX).write_bytes(pickle.dumps(contents))
-
-    def _publish(self, step: int) -> None:
-        self._rules.publish_step(step, self._keep)
 
 
 @contextlib.contextmanager

@@ -30,7 +30,7 @@ class RecordWriter {
   absl::Status Write(const std::string& job, const std::optional<std::string>& record);
 
  private:
-  absl::StatusOr<StoredJob> Fence(StoredJob job);
+  absl::Status Fence(StoredJob& job);
   absl::Status TryWrite(const std::string& job, const std::optional<std::string>& record);
   absl::Status CheckTerm(const StoredJob& job);
   absl::Status CheckLease() const;
