@@ -15,7 +15,7 @@ nanobind_add_module(_native NB_STATIC NB_SUPPRESS_WARNINGS STABLE_ABI NB_DOMAIN 
   src/bind_window.cc
   src/calls.cc
   src/module.cc)
-target_link_libraries(_native PRIVATE gradcoord::hosting)
+target_link_libraries(_native PRIVATE gradcoord::hosting absl::cleanup)
 target_link_options(_native PRIVATE "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
 get_directory_property(nanobind_library BUILDSYSTEM_TARGETS)
 list(FILTER nanobind_library INCLUDE REGEX "^nanobind")

@@ -65,20 +65,6 @@ std::optional<std::string> ReadInt(const char* name, const char* partner, int& o
   return std::nullopt;
 }
 
-void FillCredentials(JobOptions& options) {
-  const auto fill = [](std::string& field, const char* name) {
-    if (field.empty()) field = Variable(name);
-  };
-  if (options.token.empty() && options.token_file.empty()) {
-    fill(options.token, "GRADCOORD_TOKEN");
-    fill(options.token_file, "GRADCOORD_TOKEN_FILE");
-  }
-  fill(options.tls.ca_file, "GRADCOORD_TLS_CA");
-  fill(options.tls.cert_file, "GRADCOORD_TLS_CERT");
-  fill(options.tls.key_file, "GRADCOORD_TLS_KEY");
-  fill(options.tls.server_name, "GRADCOORD_TLS_SERVER_NAME");
-}
-
 }  // namespace
 
 std::string Variable(const char* name) {
@@ -100,17 +86,15 @@ absl::Status CheckOptions(const JobOptions& options) {
   return ToStatus({ErrorKind::kAuth, "cannot join: " + std::string{secrets.status().message()}});
 }
 
-absl::Status CredentialsFromEnvironment(JobOptions& options) {
-  FillCredentials(options);
-  const absl::StatusOr<client::Secrets> secrets = client::ReadSecrets(options);
-  if (secrets.ok()) return absl::OkStatus();
-  return ToStatus({ErrorKind::kAuth, std::string{secrets.status().message()}});
-}
-
 JobOptions DefaultOptions() {
-  JobOptions options{.address = Variable("GRADCOORD_ADDRESS")};
+  JobOptions options{.address = Variable("GRADCOORD_ADDRESS"),
+                     .token = Variable("GRADCOORD_TOKEN"),
+                     .tls = {.ca_file = Variable("GRADCOORD_TLS_CA"),
+                             .cert_file = Variable("GRADCOORD_TLS_CERT"),
+                             .key_file = Variable("GRADCOORD_TLS_KEY"),
+                             .server_name = Variable("GRADCOORD_TLS_SERVER_NAME")},
+                     .token_file = Variable("GRADCOORD_TOKEN_FILE")};
   if (IsSet("GRADCOORD_JOB")) options.job = Variable("GRADCOORD_JOB");
-  FillCredentials(options);
   return options;
 }
 

@@ -21,8 +21,7 @@ from gradcoord._errors import (
     StallError,
     Unavailable,
 )
-from gradcoord._job import Group, Job
-from gradcoord._layout import Layout
+from gradcoord._job import Group, Job, Layout
 from gradcoord._totals import LossTotals
 from gradcoord._values import (
     AccumulatorStats,

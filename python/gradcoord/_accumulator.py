@@ -9,7 +9,7 @@ from gradcoord import _arrays, _checks, _native
 from gradcoord._arrays import Named
 from gradcoord._checks import Number, Path
 from gradcoord._errors import ArgumentError, Error, describe
-from gradcoord._layout import Layout
+from gradcoord._job import Layout
 from gradcoord._rounds import Refusing
 from gradcoord._settings import ReplicaCheck, settings
 from gradcoord._sums import Forms, in_order
@@ -165,14 +165,14 @@ class Accumulator:
 
     def _pass_on(self, reason: str) -> None:
         if self._layout is not None:
-            self._layout._rounds.abort(reason)
+            self._layout.group.abort(reason)
 
     def _call(self, call: Callable[[*_Arguments], _Result], *arguments: *_Arguments) -> _Result:
         try:
             with in_order(self._native.gpu_streams):
                 if self._layout is None:
                     return call(*arguments)
-                return self._layout._rounds._round(call, *arguments)
+                return self._layout.group._round(call, *arguments)
         except Error as error:
             raised, self._raised = self._raised, None
             if raised is None:

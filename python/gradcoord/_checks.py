@@ -104,11 +104,7 @@ def milliseconds(name: str, seconds: object) -> int:
     return math.ceil(min(value * 1000, _LONGEST_WAIT_MS))
 
 
-def path(value: Path) -> bytes:
+def file_name(value: Path) -> str:
     if not isinstance(value, str | bytes | os.PathLike) or b"\0" in os.fsencode(value):
         raise wrong("the path", value, "a file's name")
-    return os.fsencode(value)
-
-
-def file_name(value: Path) -> str:
-    return os.fsdecode(path(value))
+    return os.fsdecode(value)

@@ -1,4 +1,4 @@
-"""One rank's membership of a job, and of its groups. Each of the two leads to the other."""
+"""One rank's job, groups and layouts. They are together because each leads to the others."""
 
 import contextlib
 import weakref
@@ -9,12 +9,22 @@ from gradcoord import _checks, _native
 from gradcoord._checks import Path
 from gradcoord._connect import shutdown
 from gradcoord._errors import Error
-from gradcoord._layout import Layout, native_shard
+from gradcoord._layout import LayoutSteps, native_shard
 from gradcoord._notices import Notices
 from gradcoord._rounds import Refusing, Rounds
 from gradcoord._values import Shard
 
 all_jobs: "weakref.WeakSet[Job]" = shutdown.jobs
+
+
+class Layout(LayoutSteps):
+    """The shards that `group` has declared.
+
+    Each step is one round of that group, on `{name: array}`. After an error, or if any value is
+    not finite, no rank has written anything. It takes one call at a time.
+    """
+
+    group: "Group"
 
 
 class Group(Rounds):

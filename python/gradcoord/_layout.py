@@ -15,17 +15,11 @@ from gradcoord._values import Shard, StepResult
 _log = logging.getLogger("gradcoord")
 
 
-class Layout:
-    """The shards that a group has declared.
-
-    Each step is one round of that group, on `{name: array}`. After an error, or if any value is
-    not finite, no rank has written anything. It takes one call at a time.
-    """
+class LayoutSteps:
+    """All of a Layout, but that it knows its group only as Rounds."""
 
     def __init__(self, group: Rounds, native: _native.Layout) -> None:
-        self.group: Any = group
-        """The Group that declared it."""
-        self._rounds = group
+        self.group = group
         self._native = native
 
     @functools.cached_property
@@ -43,10 +37,10 @@ class Layout:
         replica_tolerance: Number = 1e-2,
     ) -> StepResult:
         """The global norm. Writes nothing."""
-        with Refusing(self._rounds.abort):
+        with Refusing(self.group.abort):
             given = settings(None, 0.0, loss_scale, 1, step, replica_check, replica_tolerance)
             bound = self._bind(gradients, None, write=False)
-        return self._result(self._rounds._round(self._native.measure, bound, given))
+        return self._result(self.group._round(self._native.measure, bound, given))
 
     def clip(
         self,
@@ -65,12 +59,12 @@ class Layout:
 
         With `write=False` the caller applies the result's `factor`.
         """
-        with Refusing(self._rounds.abort):
+        with Refusing(self.group.abort):
             given = settings(
                 max_norm, epsilon, loss_scale, 1, step, replica_check, replica_tolerance
             )
             bound = self._bind(gradients, out, write)
-        return self._result(self._rounds._round(self._native.clip, bound, given))
+        return self._result(self.group._round(self._native.clip, bound, given))
 
     def finish_step(
         self,
@@ -96,7 +90,7 @@ class Layout:
         The gradients are sums over all ranks' losses. `loss_sum`, `weight` and `count`, or
         `totals` in their place, are this rank's own.
         """
-        with Refusing(self._rounds.abort):
+        with Refusing(self.group.abort):
             loss = given_loss(loss_sum, weight, count, totals)
             given = settings(
                 max_norm,
@@ -109,8 +103,8 @@ class Layout:
                 divisor,
             )
             bound = self._bind(gradients, out, write)
-        fields = self._rounds._round(self._native.finish, bound, loss, given)
-        self._rounds._steps += 1
+        fields = self.group._round(self._native.finish, bound, loss, given)
+        self.group._steps += 1
         return self._result(fields)
 
     def veto_next_step(self) -> None:
@@ -141,7 +135,7 @@ class Layout:
         return result
 
     def _report(self, result: StepResult) -> None:
-        if result.warning and self._rounds.rank == 0:
+        if result.warning and self.group.rank == 0:
             _log.warning("%s", result.warning)
 
 

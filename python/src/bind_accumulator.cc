@@ -12,14 +12,15 @@ using Specs = std::vector<TensorSpec>;
 // Runs a function of the package's, which returns a string in place of raising.
 template <typename Call>
 absl::Status CallBack(const Call& call) {
-  const WithGil held;
-  std::string problem;
-  try {
-    if (!nb::try_cast(call(), problem)) return absl::OkStatus();
-  } catch (const nb::python_error& error) {
-    problem = error.what();
-  }
-  return ToStatus({ErrorKind::kArgument, problem});
+  return WithGil([&] {
+    std::string problem;
+    try {
+      if (!nb::try_cast(call(), problem)) return absl::OkStatus();
+    } catch (const nb::python_error& error) {
+      problem = error.what();
+    }
+    return ToStatus({ErrorKind::kArgument, problem});
+  });
 }
 
 class BoundAccumulator {

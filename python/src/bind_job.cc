@@ -29,8 +29,9 @@ class Notices {
   using Notice = std::variant<Error, StallWarning, std::string>;
 
   Notices() {
-    if (ready_.get() < 0)
+    if (ready_.get() < 0) {
       Raise({ErrorKind::kUnavailable, "cannot join: no file descriptor is free"});
+    }
   }
 
   int descriptor() const { return ready_.get(); }
@@ -94,14 +95,17 @@ void BindOptions(nb::module_& module) {
 
 // What `exchange` raises passes through ConnectOrHost to the caller.
 Job Join(JobOptions options, const std::shared_ptr<Notices>& notices,
-         const std::function<std::string(const std::string&, const MakeAnswer&)>& exchange) {
+         const nb::callable& exchange) {
+  const auto ask = [&](const std::string& question, const MakeAnswer& answer) {
+    return WithGil([&] { return nb::cast<std::string>(exchange(question, answer)); });
+  };
   const auto add = [notices](Notices::Notice notice) { notices->Add(std::move(notice)); };
   options.on_failure = add;
   options.on_warning = add;
   options.on_waiting = add;
   options.interrupted = SignalHandlerRaised;
   return Blocking([&] {
-    absl::StatusOr<Job> job = ConnectOrHost(std::move(options), std::cref(exchange));
+    absl::StatusOr<Job> job = ConnectOrHost(std::move(options), ask);
     // The caller will never see this job, and dropping it must not tell spares that it is done.
     if (job.ok() && SignalHandlerRaised()) {
       job->RequestLeave();
@@ -150,7 +154,6 @@ void BindJob(nb::module_& module) {
 
   module.def("connect", &Join);
   module.def("finish_hosting", &FinishHosting, without_gil);
-  module.def("variable", &Variable);
   module.def("local_rank", [] { return Check(LocalRankFromEnvironment()); });
   module.def("launcher_place", [] {
     const JobOptions options = Check(OptionsFromEnvironment());

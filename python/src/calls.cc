@@ -1,9 +1,7 @@
 #include "calls.h"
 
-#include <cxxabi.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <vector>
@@ -13,37 +11,24 @@
 namespace gradcoord::python {
 namespace {
 
-thread_local WithoutGil* innermost = nullptr;
+// This thread's, from when it last released the GIL.
+thread_local PyThreadState* thread_state = nullptr;
 
 // The objects that a Turn holds. The GIL guards it.
 std::vector<const void*> in_use;
 
-// An interpreter that is shutting down ends a daemon thread that asks for the GIL. Unwinding that
-// thread through C++ would abort the process, so it sleeps until the process is gone.
-void TakeGil(PyThreadState* state) {
-  try {
-    PyEval_RestoreThread(state);
-  } catch (abi::__forced_unwind&) {
-    while (true) pause();
-  }
-}
-
 }  // namespace
 
-WithoutGil::WithoutGil() : outer_(std::exchange(innermost, this)), state_(PyEval_SaveThread()) {}
+WithoutGil::WithoutGil() { thread_state = PyEval_SaveThread(); }
 
-WithoutGil::~WithoutGil() {
-  innermost = outer_;
-  TakeGil(state_);
+WithoutGil::~WithoutGil() { TakeGil(); }
+
+void TakeGil() {
+  OutlastingExit([] { PyEval_RestoreThread(thread_state); });
 }
 
-WithGil::WithGil() { TakeGil(innermost->state_); }
-
-WithGil::~WithGil() { PyEval_SaveThread(); }
-
 bool SignalHandlerRaised() {
-  const WithGil held;
-  return PyErr_Occurred() != nullptr || PyErr_CheckSignals() != 0;
+  return WithGil([] { return PyErr_Occurred() != nullptr || PyErr_CheckSignals() != 0; });
 }
 
 nb::object ToException(const Error& error) {

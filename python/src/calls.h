@@ -1,11 +1,14 @@
 #pragma once
 
+#include <cxxabi.h>
 #include <nanobind/nanobind.h>
+#include <unistd.h>
 
 #include <optional>
 #include <string>
 #include <utility>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/status/statusor.h"
 #include "gradcoord/core/error.h"
 
@@ -15,6 +18,18 @@ namespace gradcoord::python {
 
 namespace nb = nanobind;
 
+// An interpreter that is shutting down ends a daemon thread that asks for the GIL, as any Python
+// code may. Unwinding that thread through C++ would abort the process, so if that happens inside
+// `call` the thread sleeps until the process is gone.
+template <typename Call>
+auto OutlastingExit(const Call& call) {
+  try {
+    return call();
+  } catch (abi::__forced_unwind&) {
+    while (true) pause();
+  }
+}
+
 // Releases the GIL while it lives. nanobind's own guards abort the process if a daemon thread is
 // inside one at exit.
 class WithoutGil {
@@ -23,21 +38,19 @@ class WithoutGil {
   WithoutGil(const WithoutGil&) = delete;
   WithoutGil& operator=(const WithoutGil&) = delete;
   ~WithoutGil();
-
- private:
-  friend class WithGil;
-  WithoutGil* outer_;
-  PyThreadState* state_;
 };
 
-// Takes the GIL back, on a thread that is inside a WithoutGil.
-class WithGil {
- public:
-  WithGil();
-  WithGil(const WithGil&) = delete;
-  WithGil& operator=(const WithGil&) = delete;
-  ~WithGil();
-};
+// On a thread that is inside a WithoutGil.
+void TakeGil();
+
+// Runs `call` with the GIL, on such a thread. For the same reason, call Python only through this,
+// and not through nanobind's std::function.
+template <typename Call>
+auto WithGil(const Call& call) {
+  TakeGil();
+  const absl::Cleanup release = [] { PyEval_SaveThread(); };
+  return OutlastingExit(call);
+}
 
 // For JobOptions::interrupted. Runs Python's signal handlers, and says whether one has raised.
 bool SignalHandlerRaised();

@@ -65,6 +65,15 @@ def test_chosen_token_lets_the_command_see_the_job(processes, bin_dir):
         assert refused.returncode == 1 and "no token" in refused.stderr
 
 
+def test_tls_that_is_asked_for_is_never_dropped_for_want_of_an_address(monkeypatch):
+    monkeypatch.setenv("GRADCOORD_TLS_CA", "ca.pem")
+    with gradcoord.connect() as job:
+        job.barrier()
+    for name in ("ca.pem", "other.pem"):
+        with pytest.raises(gradcoord.JoinError, match="TLS needs the address"):
+            gradcoord.connect(tls_ca=name)
+
+
 def share(rank):
     import torch.distributed as dist
 
@@ -151,7 +160,14 @@ def come_late(rank, address):
     import torch.distributed as dist
 
     os.environ["GRADCOORD_ADDRESS"] = address
-    gradcoord.torch._ranks.jobs.TIMEOUT_S = 2.0
+    defaults = gradcoord._native.Options
+
+    def impatient():
+        options = defaults()
+        options.timeout_ms = 2000
+        return options
+
+    gradcoord._native.Options = impatient
     dist.barrier()
     if rank == 0:
         time.sleep(2.5)  # The delay is the input.

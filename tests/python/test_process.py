@@ -108,6 +108,61 @@ def test_exit_without_close_is_a_leave_and_daemon_threads_do_not_spoil_it(serve,
             job.barrier()
 
 
+# A process group whose other rank never comes. `polled` is set once a rank waits for it.
+LONELY_GROUP = """
+        import sys, threading, time, gradcoord
+        polled = threading.Event()
+
+        class Lonely:
+            def rank(self): return 0
+            def size(self): return 2
+            def get_group_store(self): return self
+            def check(self, keys): polled.set()
+"""
+
+
+def test_ctrl_c_ends_the_wait_to_share_a_coordinator(python):
+    rank = python(
+        LONELY_GROUP
+        + """
+        threading.Thread(target=lambda: polled.wait() and print("waiting")).start()
+        gradcoord.connect(process_group=Lonely(), timeout=3600)
+        """
+    )
+    rank.wait_for_output("waiting")
+    rank.send_signal(signal.SIGINT)
+    assert rank.wait() == -signal.SIGINT
+    assert rank.stderr.endswith("KeyboardInterrupt\n")
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "gradcoord.connect(process_group=Lonely())",
+        "gradcoord.Accumulator({}).backward_sum(1, 1, backward)",
+    ],
+)
+def test_daemon_thread_that_is_called_back_does_not_spoil_the_exit(python, call):
+    script = python(
+        LONELY_GROUP
+        + f"""
+        def backward(seed):
+            while True:
+                polled.set()
+                time.sleep(0.001)
+
+        class SlowExit:
+            def __del__(self, sleep=time.sleep):
+                sleep(0.5)  # The thread asks for the GIL while the interpreter shuts down.
+
+        sys.modules["slow"] = SlowExit()
+        threading.Thread(target=lambda: {call}, daemon=True).start()
+        polled.wait()
+        """
+    )
+    assert (script.wait(), script.stderr) == (0, "")
+
+
 def test_forked_children_cannot_use_the_job_and_do_not_disturb_it(python):
     script = python(
         """

@@ -3,6 +3,7 @@
 #include <barrier>
 #include <cstdlib>
 #include <future>
+#include <regex>
 
 #include "gradcoord/client/environment.h"
 #include "gradcoord/client/fetch_status.h"
@@ -117,6 +118,19 @@ TEST_F(Hosting, BrokenExchangeIsReported) {
   for (const char* reply : {"", "[]", R"({"address": 1, "token": 2})", R"({"error": 3})"}) {
     EXPECT_TRUE(Fails(error(reply), ErrorKind::kUnavailable, {"malformed"}));
   }
+}
+
+// An earlier release asks with a hash of its machine, and reads the same answer.
+TEST_F(Hosting, AnswerIsTheJsonThatEarlierWorkersRead) {
+  setenv("GRADCOORD_HOST", "127.0.0.1", 1);
+  std::string answered;
+  const auto exchange = [&](const std::string& question, const MakeAnswer& answer) {
+    answered = answer({question, std::string(64, 'a')});
+    return absl::AbortedError("seen");
+  };
+  EXPECT_EQ(ConnectOrHost({.world_size = 2}, exchange).status(), absl::AbortedError("seen"));
+  const std::regex form(R"(\{"address":"127\.0\.0\.1:\d+","token":"[0-9a-f]{64}"\})");
+  EXPECT_TRUE(std::regex_match(answered, form)) << answered;
 }
 
 TEST_F(Hosting, WhatCannotBeHostedIsRefused) {

@@ -1,9 +1,5 @@
 #include "gradcoord/worker/hosting.h"
 
-#include <arpa/inet.h>
-#include <netdb.h>
-
-#include <charconv>
 #include <nlohmann/json.hpp>
 #include <random>
 #include <utility>
@@ -12,6 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "gradcoord/client/environment.h"
 #include "gradcoord/core/address.h"
+#include "gradcoord/core/socket_address.h"
 #include "gradcoord/core/text.h"
 #include "gradcoord/proto/hosts.h"
 #include "hosted_coordinator.h"
@@ -23,21 +20,10 @@ using Coordinator = std::shared_ptr<server::Server>;
 using Json = nlohmann::json;
 
 std::string RandomToken() {
-  std::random_device random;
+  std::random_device random("/dev/urandom");  // By default it trusts the processor alone.
   std::string token;
   while (token.size() < 64) absl::StrAppend(&token, absl::Hex(random(), absl::kZeroPad8));
   return token;
-}
-
-// Abseil has no one function for this in all the releases that we build with.
-std::string FromHex(std::string_view hex) {
-  std::string bytes;
-  for (; hex.size() >= 2; hex.remove_prefix(2)) {
-    unsigned char byte = 0;
-    std::from_chars(hex.data(), hex.data() + 2, byte, 16);
-    bytes.push_back(static_cast<char>(byte));
-  }
-  return bytes;
 }
 
 // A variable that names a host, without the brackets of an IPv6 address.
@@ -50,19 +36,13 @@ std::string HostVariable(const char* name) {
 // Where this rank reaches its launcher. Empty if that is not known.
 std::string MasterIp() {
   const std::string name = HostVariable("MASTER_ADDR");
-  addrinfo* found = nullptr;
-  if (name.empty() || getaddrinfo(name.c_str(), nullptr, nullptr, &found) != 0) return "";
-  char ip[NI_MAXHOST] = "";
-  getnameinfo(found->ai_addr, found->ai_addrlen, ip, sizeof ip, nullptr, 0, NI_NUMERICHOST);
-  freeaddrinfo(found);
-  return ip;
+  const HostLookup found = name.empty() ? HostLookup() : LookUpHost(name);
+  return found.ips.empty() ? "" : found.ips.front();
 }
 
 // A name can mean loopback here and another address elsewhere, so for one it listens on all.
 absl::StatusOr<Coordinator> ListenAs(const std::string& host, const std::string& token) {
-  if (in_addr ipv4; IsIpv6(host) || inet_pton(AF_INET, host.c_str(), &ipv4) == 1) {
-    return worker::HostCoordinator(host, token);
-  }
+  if (IsIpv6(host) || SocketAddress::Parse(host)) return worker::HostCoordinator(host, token);
   absl::StatusOr<Coordinator> on_both = worker::HostCoordinator("::", token);
   return on_both.ok() ? on_both : worker::HostCoordinator("0.0.0.0", token);
 }
@@ -73,9 +53,11 @@ Json Offer(const std::vector<std::string>& questions, const std::string& master_
            const std::string& token, Coordinator& coordinator) {
   std::string host = HostVariable("GRADCOORD_HOST");
   if (host.empty()) {
+    // A question that is no description leaves it unknown whether the ranks share a machine.
     std::vector<std::string> hosts;
-    hosts.reserve(questions.size());
-    for (const std::string& question : questions) hosts.push_back(FromHex(question));
+    for (const std::string& question : questions) {
+      absl::Base64Unescape(question, &hosts.emplace_back());
+    }
     const proto::EndpointChoice choice = proto::ChooseHostingEndpoint(hosts, master_ip);
     if (choice.problem) return {{"error", *choice.problem}};
     host = choice.endpoint.ip;
@@ -94,7 +76,7 @@ absl::StatusOr<Coordinator> Share(JobOptions& options, const Exchange& exchange)
   const std::string master_ip = MasterIp();
   Coordinator coordinator;
   const absl::StatusOr<std::string> answer =
-      exchange(absl::BytesToHexString(proto::DescribeHost(master_ip).SerializeAsString()),
+      exchange(absl::Base64Escape(proto::DescribeHost(master_ip).SerializeAsString()),
                [&](const std::vector<std::string>& questions) {
                  return Offer(questions, master_ip, options.token, coordinator).dump();
                });

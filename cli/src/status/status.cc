@@ -13,11 +13,10 @@
 namespace gradcoord::cli {
 
 int ShowStatus(const StatusOptions& options) {
-  JobOptions call = {.address = options.address,
-                     .job = options.job,
-                     .timeout = std::chrono::ceil<std::chrono::milliseconds>(options.timeout)};
-  if (const absl::Status status = CredentialsFromEnvironment(call); !status.ok())
-    return Fail(status);
+  JobOptions call = DefaultOptions();  // For its credentials.
+  call.address = options.address;
+  call.job = options.job;
+  call.timeout = std::chrono::ceil<std::chrono::milliseconds>(options.timeout);
   const auto reply = client::FetchStatus(call);
   if (!reply.ok()) return Fail(reply.status());
   if (!options.job.empty() && reply->jobs().empty() && !reply->standby()) {

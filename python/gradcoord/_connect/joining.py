@@ -15,8 +15,6 @@ from gradcoord._notices import Notices
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
-TIMEOUT_S = _native.Options().timeout_ms / 1000
-
 
 def connect(
     address: str | Iterable[str] | None = None,
@@ -69,11 +67,7 @@ def connect(
                 "an elastic job gives the ranks itself. Give min_workers and max_workers, or "
                 "rank and world_size, or process_group"
             )
-        for field, file in {"ca_file": tls_ca, "cert_file": tls_cert, "key_file": tls_key}.items():
-            if file is not None and (name := _checks.file_name(file)):
-                setattr(options.tls, field, _checks.text("a TLS file's name", name))
-        if tls_server_name is not None and _checks.text("tls_server_name", tls_server_name).strip():
-            options.tls.server_name = tls_server_name
+        _set_tls(options, tls_server_name, ca_file=tls_ca, cert_file=tls_cert, key_file=tls_key)
     except ArgumentError as error:
         raise JoinError(f"cannot join: {error}") from None
     if isinstance(token, str):
@@ -92,14 +86,6 @@ def join(options: _native.Options, mailbox: Callable[[], Mailbox]) -> Job:
         notices.stop()
         raise
     return Job(native, notices, options)
-
-
-def variable(name: str) -> str:
-    return _native.variable(f"GRADCOORD_{name}")
-
-
-def default_name() -> str:
-    return _native.Options().job
 
 
 def default_process_group() -> "ProcessGroup | None":
@@ -129,6 +115,18 @@ def _set_pool(options: _native.Options, min_workers: int | None, max_workers: in
     options.max_workers = _checks.whole("max_workers", max_workers, 32)
     if options.min_workers < 1:
         raise _checks.wrong("min_workers", min_workers, "at least 1")
+
+
+def _set_tls(options: _native.Options, server_name: str | None, **files: Path | None) -> None:
+    given = {field: _checks.file_name(file) for field, file in files.items() if file is not None}
+    if server_name is not None:
+        given["server_name"] = _checks.text("tls_server_name", server_name).strip()
+    # The worker library cannot tell these from the environment's, which a host ignores.
+    if given and not options.address:
+        raise ArgumentError("TLS needs the address of a `gradcoord serve`")
+    for field, value in given.items():
+        if value:
+            setattr(options.tls, field, _checks.text("a TLS file's name", value))
 
 
 def _place(

@@ -15,10 +15,6 @@ std::string Variable(const char* name);
 // As OptionsFromEnvironment, without a launcher's rank and world size.
 JobOptions DefaultOptions();
 
-// Fills in the credentials that are empty from GRADCOORD_TOKEN, GRADCOORD_TOKEN_FILE, and
-// GRADCOORD_TLS_CA, _CERT, _KEY and _SERVER_NAME. AuthError if they cannot then be used.
-absl::Status CredentialsFromEnvironment(JobOptions& options);
-
 // This process's place among the ranks of its host, if its launcher gives one.
 absl::StatusOr<std::optional<int>> LocalRankFromEnvironment();
 

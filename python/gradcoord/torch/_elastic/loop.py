@@ -76,7 +76,7 @@ def run_elastic(
     if checkpoint is not None:
         from gradcoord.torch._elastic.checkpoints import Checkpoints  # Slow to import.
 
-        folder = os.fsdecode(_checks.path(checkpoint))
+        folder = _checks.file_name(checkpoint)
         if not folder or "://" in folder:
             raise _checks.wrong("checkpoint", folder, "a folder on a shared file system")
         worker.checkpoints = Checkpoints(Path(folder).absolute(), every, keep)
@@ -174,10 +174,10 @@ class _Loop(Generic[_Result]):
         """A newcomer with another model makes DDP raise on all, which must not cost the state."""
         # The first failure counts: cleaning up may fail too, on ranks that did not cause it.
         named = [e for e in causes(error, implicit=True) if isinstance(e, Error) and e.ranks]
-        ranks, holders = named[-1].ranks if named else [], job.holders
-        if self._worker.held is None or len(holders) == job.world_size:
+        ranks = named[-1].ranks if named else []
+        if self._worker.held is None or len(job.holders) == job.world_size:
             return job.rank in ranks
-        if job.rank not in ranks or not set(holders).issuperset(ranks):
+        if job.rank not in ranks or not set(job.holders).issuperset(ranks):
             return False
         self._doubts += 1
         return self._doubts > _DOUBTS

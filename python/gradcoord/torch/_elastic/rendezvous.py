@@ -19,7 +19,7 @@ from torch.distributed.elastic.utils.distributed import get_free_port
 
 import gradcoord
 from gradcoord import ArgumentError, Error, Job, JobFinished, MembershipChanged, Unavailable
-from gradcoord._connect.joining import variable
+from gradcoord._native import Options
 from gradcoord.torch._elastic.agent_store import AgentStore, vote_on_restart
 from gradcoord.torch._ranks.network import reachable
 
@@ -32,15 +32,14 @@ class Rendezvous(RendezvousHandler):
 
     def __init__(self, parameters: RendezvousParameters) -> None:
         self._parameters = parameters
-        self._address = parameters.endpoint.strip() or variable("ADDRESS")
+        self._address = parameters.endpoint.strip() or Options().address
         if not self._address:
             raise ValueError(
                 "--rdzv-backend=gradcoord needs the address of a `gradcoord serve`. Give "
                 "--rdzv-endpoint=HOST:PORT, or set GRADCOORD_ADDRESS"
             )
         # "none" is what torchrun passes when it has no --rdzv-id.
-        named = parameters.run_id != "none"
-        self._name = parameters.run_id if named else variable("JOB") or "default"
+        self._name = Options().job if parameters.run_id == "none" else parameters.run_id
         self._join_timeout_s = parameters.get_as_int("join_timeout")
         self._timeout_s = parameters.get_as_int("timeout") or _DEFAULT_TIMEOUT_S
         for option in sorted(parameters.config.keys() - {"join_timeout", "timeout"}):

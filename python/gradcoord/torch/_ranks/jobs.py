@@ -12,13 +12,7 @@ from torch.distributed import ProcessGroup
 from torch.distributed.constants import default_pg_timeout
 
 from gradcoord import _native
-from gradcoord._connect.joining import (
-    TIMEOUT_S,
-    connect,
-    default_name,
-    join,
-    variable,
-)
+from gradcoord._connect.joining import connect, join
 from gradcoord._connect.mailbox import Mailbox
 from gradcoord._errors import JoinError
 from gradcoord._job import Job, all_jobs
@@ -91,7 +85,7 @@ def _place() -> tuple[int, int]:
 
 
 def _connect(group: ProcessGroup | None, ranks: tuple[int, ...] | None) -> Job:
-    name, (rank, world_size) = default_name(), _place()
+    rank, world_size = _place()
     if world_size == 1:
         return connect(world_size=1)
     if group is None:
@@ -99,16 +93,14 @@ def _connect(group: ProcessGroup | None, ranks: tuple[int, ...] | None) -> Job:
             f"the launcher started {world_size} ranks, but torch has no process group. Call "
             "init_process_group first. To train alone, pass job=gradcoord.connect(world_size=1)"
         )
+    options = _native.Options()
     if ranks is not None:
-        name += f".ranks-{ranks[0]}-{hashlib.sha256(repr(ranks).encode()).hexdigest()[:8]}"
+        options.job += f".ranks-{ranks[0]}-{hashlib.sha256(repr(ranks).encode()).hexdigest()[:8]}"
         rank, world_size = ranks.index(rank), len(ranks)
+    options.rank, options.world_size = rank, world_size
     # The caller chose no timeout, so ranks may come as far apart as torch would let them.
     patience_s = default_pg_timeout.total_seconds()
-    mailbox = Mailbox(group.get_group_store(), f"job/{name}", rank, world_size, patience_s)
-    options = _native.Options()
-    options.address, options.job = variable("ADDRESS"), name
-    options.rank, options.world_size = rank, world_size
-    options.timeout_ms = int(TIMEOUT_S * 1000)
+    mailbox = Mailbox(group.get_group_store(), f"job/{options.job}", rank, world_size, patience_s)
     if options.address:
         mailbox.exchange("here", lambda _: "")
     return join(options, lambda: mailbox)
@@ -116,9 +108,10 @@ def _connect(group: ProcessGroup | None, ranks: tuple[int, ...] | None) -> Job:
 
 def _joined_by_caller() -> Job | None:
     """The caller's own connection, whose rank the coordinator would not give twice."""
-    if not (address := variable("ADDRESS")):
+    defaults = _native.Options()
+    if not defaults.address:
         return None
-    wanted = (address, default_name(), *_place())
+    wanted = (defaults.address, defaults.job, *_place())
     for job in list(all_jobs):
         same = (job.address, job.name, job.rank, job.world_size) == wanted
         if same and not job.closed and job is not _jobs.by_ranks.get(None):
