@@ -156,16 +156,6 @@ TEST(Veto, StopsOneStepOnEveryRankAndNamesWhoCastIt) {
   });
 }
 
-// A coordinator that has no `Step.veto` sees only a NaN in this partition, as this one does here.
-TEST(Veto, IsRecognisedInTheAnswerOfACoordinatorThatKnowsNone) {
-  Cluster().Run(2, [](Job& job) {
-    Layout layout = Must(job.Declare({{.name = "<veto>", .shape = {1}, .replicas = 2}}));
-    Floats w = {job.rank() == 1 ? NAN : 8};
-    const Gradient gradient{"<veto>", ViewOf(w)};
-    EXPECT_EQ(Must(layout.Clip({&gradient, 1})).vetoed_by, std::vector{1});
-  });
-}
-
 TEST(ShareLoss, CountsEachSetOnceAndChecksOnlyTheFirstStepsThatHaveWeight) {
   Cluster cluster;
   const JobOptions options = cluster.NewJob(3);

@@ -10,10 +10,6 @@
 
 namespace gradcoord::worker {
 
-// The partition that a veto names. A coordinator that has no `Step.veto` takes the step for one
-// that is not finite, and passes this name on.
-constexpr char kVeto[] = "<veto>";
-
 LayoutStep::LayoutStep(Channel channel, std::vector<Shard> shards, const v1::Declared& declared)
     : channel_(std::move(channel)),
       layout_(declared.layout()),
@@ -56,10 +52,7 @@ absl::StatusOr<StepResult> LayoutStep::Run(v1::StepMode mode, std::span<const Gr
   }
   Summarise(settings.replica_check != ReplicaCheck::kOff, step);
   step.set_veto(vetoes);
-  if (vetoes) {
-    step.set_maximum(std::nan(""));
-    step.set_nonfinite_partition(kVeto);
-  }
+  if (vetoes) step.set_maximum(std::nan(""));
   const absl::StatusOr<v1::Result> reply = RunRound(
       channel_, std::move(contribution), [this](v1::ShardSums& sums) { ReportShardSums(sums); });
   if (!reply.ok()) return reply.status();
@@ -67,7 +60,6 @@ absl::StatusOr<StepResult> LayoutStep::Run(v1::StepMode mode, std::span<const Gr
   std::optional<StepResult> result =
       reply->has_step() ? proto::Decode(reply->step()) : std::nullopt;
   if (!result) return MalformedReply("a step");
-  if (result->nonfinite_partition == kVeto) result->vetoed_by = result->nonfinite_ranks;
   if (shared_loss_ && result->warning.empty()) result->warning = shared_loss_->TakeWarning();
   if (writes && result->finite) {
     if (auto error = backend_.Scale(binding_.tasks(), result->factor)) return ToStatus(*error);
