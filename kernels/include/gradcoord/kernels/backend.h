@@ -30,6 +30,9 @@ std::optional<std::string> CheckFloats(const TensorView& view, Device device, in
 struct TensorStats {
   double maximum = 0;  // The largest absolute value: NaN if any is NaN, else infinity if any is.
   ExactSum squares;    // Zero when `maximum` is not finite.
+  // Of the elements' bits and positions, if it was asked for and `maximum` is finite. Bits that are
+  // all zero add nothing, and the checksums of a tensor's parts add up to the whole's, modulo 2^64.
+  uint64_t checksum = 0;
 };
 
 // One tensor's part of the write pass.
@@ -77,9 +80,12 @@ class Backend {
  public:
   virtual ~Backend() = default;
 
-  // The read pass. Overwrites stats[i] with what tensors[i] holds.
+  // The read pass. Overwrites stats[i] with what tensors[i] holds. If `firsts` is given, it has the
+  // position of each tensor's first element, or kNoChecksum.
+  static constexpr int64_t kNoChecksum = -1;
   [[nodiscard]] std::optional<Error> Measure(std::span<const TensorView> tensors,
-                                             std::span<TensorStats> stats);
+                                             std::span<TensorStats> stats,
+                                             std::span<const int64_t> firsts = {});
 
   // The write pass, over finite values: target = source * factor, within 2 ulp. In place, a factor
   // of one writes only the padding. No two tasks overlap.
