@@ -1,9 +1,9 @@
 """Fixtures for tests that drive the built programs.
 
-CTest runs the test_*.py of e2e/ and python/. To run one by hand:
+CTest runs the test_*.py under e2e/ and python/. To run one by hand:
 
-    GRADCOORD_BUILD_DIR=build /usr/bin/python3 -m pytest tests/e2e/test_run.py
-    .cache/venv/bin/python -m pytest tests/python/test_rounds.py
+    GRADCOORD_BUILD_DIR=build /usr/bin/python3 -m pytest tests/e2e/commands/test_run.py
+    .cache/venv/bin/python -m pytest tests/python/package/test_rounds.py
 """
 
 import os

@@ -71,18 +71,21 @@ def packed_parts(options, folder):
 
     def ranks(name, **more):
         pattern = f"test_{name}_ and {'cpu' if options.rehearse else 'cuda'}"
-        return tests(f"nccl-{name}", "python/test_gpu_ranks.py", pattern=pattern, **more)
+        return tests(f"nccl-{name}", "python/gpu/test_gpu_ranks.py", pattern=pattern, **more)
 
     # The second trains on the CPU. It tells a worker that cannot start from one that has no card.
-    worker = ["e2e/test_gpu_worker.py", "e2e/test_training.py::test_max_norm_none_clips_nothing"]
+    worker = [
+        "e2e/trainer/test_gpu_worker.py",
+        "e2e/trainer/test_training.py::test_max_norm_none_clips_nothing",
+    ]
     timing = [
         sys.executable,
         ROOT / "tests/gpu/time_clip.py",
         "cpu" if options.rehearse else "cuda",
     ]
     return [
-        tests("python", "python/test_gpu.py"),
-        tests("training", "python/test_gpu_training.py"),
+        tests("python", "python/gpu/test_gpu.py"),
+        tests("training", "python/gpu/test_gpu_training.py"),
         tests("worker", *worker),
         ranks("ddp"),
         ranks("fsdp"),

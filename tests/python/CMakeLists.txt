@@ -1,5 +1,5 @@
 # Importing torch takes seconds, so each test is several files. The last takes all that are left.
-file(GLOB remaining CONFIGURE_DEPENDS "${CMAKE_CURRENT_SOURCE_DIR}/test_*.py")
+file(GLOB_RECURSE remaining CONFIGURE_DEPENDS "${CMAKE_CURRENT_SOURCE_DIR}/test_*.py")
 
 function(gradcoord_python_test name pattern)
   set(files ${remaining})

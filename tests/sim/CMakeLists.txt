@@ -1,6 +1,9 @@
 add_library(gradcoord_sim STATIC
-  answers.cc calls.cc host.cc launcher.cc ledger.cc model.cc network.cc plan.cc pool.cc process.cc
-  rosters.cc simulate.cc site.cc store.cc store_client.cc trainee.cc)
+  answers.cc calls.cc plan.cc process.cc simulate.cc
+  coordinator/host.cc coordinator/network.cc coordinator/rosters.cc coordinator/site.cc
+  coordinator/store.cc coordinator/store_client.cc
+  elastic/ledger.cc elastic/pool.cc elastic/trainee.cc
+  program/launcher.cc program/model.cc)
 target_link_libraries(gradcoord_sim PUBLIC gradcoord::coordinator gradcoord::session)
 target_include_directories(gradcoord_sim PUBLIC ..)
 # Unlike other test code, this runs for longer than it compiles.

@@ -7,7 +7,7 @@
 
 #include "gradcoord/client/session.h"
 #include "server/answer.h"
-#include "site.h"
+#include "sim/coordinator/site.h"
 
 namespace gradcoord::sim {
 

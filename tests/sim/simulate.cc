@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <deque>
 
-#include "launcher.h"
-#include "pool.h"
+#include "sim/elastic/pool.h"
+#include "sim/program/launcher.h"
 
 namespace gradcoord::sim {
 

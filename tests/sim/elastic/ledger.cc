@@ -4,7 +4,7 @@
 #include <bit>
 #include <numeric>
 
-#include "answers.h"
+#include "sim/answers.h"
 
 namespace gradcoord::sim {
 namespace {

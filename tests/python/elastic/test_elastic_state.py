@@ -31,7 +31,7 @@ from elastic_support import (
 )
 from processes import wait_for
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 # The state of `trainer` after three steps. It is never made again: later releases must load it.
 VERSION_1 = ROOT / "tests" / "data" / "torch-checkpoint-v1"
 

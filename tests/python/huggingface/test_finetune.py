@@ -20,7 +20,7 @@ from launcher import free_port, torchrun
 
 ranks.preload("gradcoord.torch", "transformers.models.gpt2.modeling_gpt2")
 
-SCRIPT = Path(__file__).parents[2] / "examples" / "finetune.py"
+SCRIPT = Path(__file__).parents[3] / "examples" / "finetune.py"
 MODEL = "distilbert/distilgpt2"
 FILES = ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
 LINES = [

@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "ledger.h"
-#include "process.h"
+#include "sim/process.h"
 
 namespace gradcoord::sim {
 

@@ -10,7 +10,7 @@ from puppets import Tensor, same_error, same_value
 
 pytest_plugins = ["puppet_fixtures"]
 
-CASES = json.loads((Path(__file__).parents[1] / "data" / "steps.json").read_text())
+CASES = json.loads((Path(__file__).parents[2] / "data" / "steps.json").read_text())
 
 # The cases give only an error's kind. These are the ranks at fault, and what the message must say.
 BLAME = {

@@ -95,7 +95,7 @@ def test_standby_that_finds_a_corrupt_record_on_taking_over_exits(stored, state_
 
 
 def test_version_1_store_is_taken_over(stored, state_dir):
-    shutil.copytree(Path(__file__).parents[1] / "data" / "store-v1", state_dir)
+    shutil.copytree(Path(__file__).parents[2] / "data" / "store-v1", state_dir)
     cluster = stored()
     fixed, pool = cluster.status("fixed"), cluster.status("team/pool")
     assert (fixed["state"], fixed["epoch"], fixed["world_size"]) == ("recovering", 2, 2)

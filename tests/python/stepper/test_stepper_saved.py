@@ -19,7 +19,7 @@ from gradcoord.torch import Stepper
 
 from ranks import run_ranks
 
-VERSION_1 = Path(__file__).parents[1] / "data" / "torch-window-v1"
+VERSION_1 = Path(__file__).parents[2] / "data" / "torch-window-v1"
 VERSION_2 = VERSION_1.with_name("torch-window-v2")
 
 

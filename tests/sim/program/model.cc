@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "answers.h"
 #include "gradcoord/core/limits.h"
+#include "sim/answers.h"
 
 namespace gradcoord::sim {
 

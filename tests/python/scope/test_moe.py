@@ -19,7 +19,7 @@ from moe_reference import reference
 from ranks import run_ranks
 from scope_support import caught
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "moe"
+EXAMPLE = Path(__file__).parents[3] / "examples" / "moe"
 sys.path.insert(0, str(EXAMPLE))
 
 import moe_data  # noqa: E402

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "model.h"
-#include "process.h"
+#include "sim/process.h"
 
 namespace gradcoord::sim {
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 ROWS = [
     [cell.strip() for cell in line.split("|")]
     for line in (ROOT / "cmake" / "packages.txt").read_text().splitlines()

@@ -4,7 +4,7 @@
 #include <map>
 #include <utility>
 
-#include "calls.h"
+#include "sim/calls.h"
 
 namespace gradcoord::sim {
 

@@ -160,6 +160,6 @@ def test_missing_address_and_missing_nodes_are_explained(agent, serve):
 
 
 def test_wheel_has_the_entry_point_of_the_build_tree():
-    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    project = tomllib.loads((Path(__file__).parents[3] / "pyproject.toml").read_text())["project"]
     found = entry_points(group="torchrun.handlers")["gradcoord"]
     assert project["entry-points"]["torchrun.handlers"] == {"gradcoord": found.value}

@@ -8,9 +8,9 @@
 #include <vector>
 
 #include "gradcoord/client/session.h"
-#include "plan.h"
 #include "server/answer.h"
-#include "site.h"
+#include "sim/coordinator/site.h"
+#include "sim/plan.h"
 
 namespace gradcoord::sim {
 

@@ -25,7 +25,7 @@ from training import (  # noqa: F401
 
 # Made by `gradcoord run -n 3 -- gradcoord-worker --steps 12 --batch 4 --checkpoint DIR` on the
 # sample text, at a learning rate of 0.01. It is never made again: later releases must load it.
-VERSION_1 = Path(__file__).parents[1] / "data" / "checkpoint-v1"
+VERSION_1 = Path(__file__).parents[2] / "data" / "checkpoint-v1"
 SMALL = ("--batch", 4, *QUICK)
 ENDLESS = ("--steps", 10**9)
 

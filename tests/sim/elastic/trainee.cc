@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "answers.h"
-#include "calls.h"
+#include "sim/answers.h"
+#include "sim/calls.h"
 
 namespace gradcoord::sim {
 

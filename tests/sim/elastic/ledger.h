@@ -7,9 +7,9 @@
 #include <utility>
 
 #include "gradcoord/client/session.h"
-#include "plan.h"
 #include "server/answer.h"
-#include "site.h"
+#include "sim/coordinator/site.h"
+#include "sim/plan.h"
 
 namespace gradcoord::sim {
 

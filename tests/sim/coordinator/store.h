@@ -9,7 +9,7 @@
 
 #include "gradcoord/v1/record.pb.h"
 #include "gradcoord/v1/stream.pb.h"
-#include "schedule.h"
+#include "sim/schedule.h"
 
 namespace gradcoord::sim {
 

@@ -13,7 +13,7 @@ import torch
 import gradcoord
 from gradcoord import Shard
 
-CASES = json.loads((Path(__file__).parents[1] / "data" / "steps.json").read_text())
+CASES = json.loads((Path(__file__).parents[2] / "data" / "steps.json").read_text())
 SETTINGS = ("max_norm", "epsilon", "loss_scale", "loss_replicas")
 
 

@@ -19,7 +19,7 @@ from gradcoord.torch._internals import _check_once, names
 from ranks import run_ranks
 from stepper_support import failure_of
 
-PACKAGE = Path(__file__).parents[2] / "python" / "gradcoord"
+PACKAGE = Path(__file__).parents[3] / "python" / "gradcoord"
 TREES = {path: ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
 INTERNALS = {path: tree for path, tree in TREES.items() if "_internals" in path.parts}
 RANGE = "gradcoord needs a release of torch from 2.11 to 2.16"

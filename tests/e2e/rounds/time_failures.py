@@ -1,6 +1,6 @@
 """Times how soon a failure reaches the other ranks, at default settings. CTest does not run it:
 
-GRADCOORD_BUILD_DIR=build /usr/bin/python3 -m pytest -s tests/e2e/time_failures.py
+GRADCOORD_BUILD_DIR=build /usr/bin/python3 -m pytest -s tests/e2e/rounds/time_failures.py
 """
 
 import signal
