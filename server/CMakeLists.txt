@@ -11,12 +11,14 @@ gradcoord_room(coordinator
     src/membership/quorum.cc
     src/membership/record.cc
     src/membership/workers.cc
+    src/operations/balances.cc
     src/operations/declare_operation.cc
     src/operations/layout_rules.cc
     src/operations/replicas.cc
     src/operations/scalar_operations.cc
     src/operations/scope_operation.cc
     src/operations/signature.cc
+    src/operations/sketch_weights.cc
     src/operations/step_operation.cc
     src/rounds/epoch.cc
     src/rounds/group.cc

@@ -11,7 +11,9 @@ gradcoord_room(worker
     src/saved/layout_file.cc
     src/saved/saved_file.cc
     src/saved/saved_window.cc
+    src/step/balance.cc
     src/step/binding.cc
+    src/step/compared_shards.cc
     src/step/layout.cc
     src/step/layout_step.cc
     src/step/lone_step.cc

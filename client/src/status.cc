@@ -14,6 +14,7 @@ absl::StatusCode CodeOf(ErrorKind kind) {
     case ErrorKind::kLayout:
       return absl::StatusCode::kInvalidArgument;
     case ErrorKind::kReplica:
+    case ErrorKind::kBalance:
       return absl::StatusCode::kDataLoss;
     case ErrorKind::kOrder:
     case ErrorKind::kJoin:

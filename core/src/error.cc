@@ -24,6 +24,8 @@ const char* ErrorKindName(ErrorKind kind) {
       return "Unavailable";
     case ErrorKind::kFinished:
       return "JobFinished";
+    case ErrorKind::kBalance:
+      return "BalanceError";
   }
   return "Error";
 }

@@ -91,4 +91,6 @@ int64_t OwnedElements(const Shard& shard) {
 
 int64_t Slots(const Shard& shard) { return std::max(EvenSlots(shard), OwnedElements(shard)); }
 
+int64_t FlatFirst(const Shard& shard) { return shard.shard_rank * EvenSlots(shard); }
+
 }  // namespace gradcoord

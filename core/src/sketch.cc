@@ -1,6 +1,8 @@
 #include "gradcoord/core/sketch.h"
 
 #include <array>
+#include <cmath>
+#include <numeric>
 
 namespace gradcoord::sketch {
 namespace {
@@ -37,5 +39,24 @@ uint64_t Residue(const ExactSum& sum) {
   }
   return digits.negative() ? Negate(residue) : residue;
 }
+
+uint64_t HashName(std::string_view name) {
+  uint64_t hash = name.size();
+  for (const unsigned char c : name) hash = Mix(hash + c);
+  return hash;
+}
+
+double Dot(const SignedSums& a, const SignedSums& b) {
+  return std::inner_product(a.begin(), a.end(), b.begin(), 0.0);
+}
+
+double Norm(const SignedSums& sums) { return std::sqrt(Dot(sums, sums)); }
+
+SignedSums Plus(SignedSums a, double factor, const SignedSums& b) {
+  for (int i = 0; i < kBuckets; ++i) a[i] += factor * b[i];
+  return a;
+}
+
+double RoundingAllowance(double terms, double variance) { return 4 * std::sqrt(terms * variance); }
 
 }  // namespace gradcoord::sketch

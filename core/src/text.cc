@@ -95,6 +95,11 @@ std::string FormatNumber(double value) {
   return {digits.data(), std::to_chars(digits.begin(), digits.end(), value).ptr};
 }
 
+std::string FormatDigits(double value, int digits) {
+  char text[32];
+  return {text, std::to_chars(text, std::end(text), value, std::chars_format::general, digits).ptr};
+}
+
 std::string FormatCount(int64_t count, std::string_view noun) {
   return std::to_string(count).append(" ").append(noun).append(count == 1 ? "" : "s");
 }

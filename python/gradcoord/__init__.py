@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING
 from gradcoord import _native
 from gradcoord._accumulator import Accumulator
 from gradcoord._alone import clip
+from gradcoord._balance import Balance
 from gradcoord._connect.joining import connect
 from gradcoord._errors import (
     ArgumentError,
     AuthError,
+    BalanceError,
     Error,
     JobFinished,
     JoinError,
@@ -41,6 +43,8 @@ __all__ = [
     "ArgumentError",
     "AuthError",
     "BackwardResult",
+    "Balance",
+    "BalanceError",
     "CompletedLoss",
     "Error",
     "Group",

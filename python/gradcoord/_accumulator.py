@@ -31,7 +31,7 @@ class Accumulator:
 
     With a layout, a microbatch holds its shards, already summed across ranks. Or give
     `reduce(local, shards)`, which reads one dict of flat arrays and sums them into the other; a
-    microbatch then holds `inputs`, by default the shards.
+    microbatch then holds `inputs`, by default the shards. `balance_check` checks those sums.
     """
 
     def __init__(
@@ -51,6 +51,7 @@ class Accumulator:
         reduce: Reduce | None = None,
         inputs: Mapping[str, int] | None = None,
         sync_on_last: bool = True,
+        balance_check: ReplicaCheck = "error",
     ) -> None:
         options = _native.AccumulatorOptions(
             _checks.whole("steps", steps),
@@ -75,7 +76,12 @@ class Accumulator:
             self._inputs = list(inputs or self._shards)
             run = functools.partial(Accumulator._run_reduce, weakref.proxy(self))
             self._native = _native.Accumulator(
-                tensors._native, options, None if reduce is None else run, sizes, bool(sync_on_last)
+                tensors._native,
+                options,
+                None if reduce is None else run,
+                sizes,
+                bool(sync_on_last),
+                _checks.choice("balance_check", balance_check, _native.ReplicaCheck),
             )
         elif reduce is not None:
             raise ArgumentError("`reduce` needs a layout")

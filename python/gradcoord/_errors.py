@@ -23,6 +23,10 @@ class ReplicaError(Error):
     """Copies of a partition that differ. The next call works."""
 
 
+class BalanceError(Error):
+    """Gradients that are not what backward produced. The next call works."""
+
+
 class OrderError(Error):
     """Calls that differ between ranks, a deadlock, or a rank that left early. Rejoin."""
 
@@ -49,6 +53,10 @@ class AuthError(Error):
 
 class Unavailable(Error):
     """No coordinator, epoch or key in time. A pending round's outcome is unknown."""
+
+
+# Those after which the job's next round works.
+PASSING = (ArgumentError, LayoutError, ReplicaError, BalanceError)
 
 
 def describe(error: BaseException) -> str:

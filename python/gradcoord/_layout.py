@@ -2,10 +2,12 @@
 
 import functools
 import logging
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, Literal
 
 from gradcoord import _arrays, _checks, _native
 from gradcoord._arrays import Named
+from gradcoord._balance import Balance
 from gradcoord._checks import Number, Path
 from gradcoord._rounds import Refusing, Rounds
 from gradcoord._settings import ReplicaCheck, settings
@@ -120,6 +122,27 @@ class LayoutSteps:
         this, or none. `advice` ends the LayoutError if their losses differ.
         """
         self._native.share_loss(_checks.whole("first", first, 32), advice, warning_if_equal)
+
+    def check_balance(
+        self,
+        check: ReplicaCheck = "error",
+        *,
+        period: int | None = None,
+        edited: Iterable[str] = (),
+        narrowest: Literal["float32", "bfloat16", "float16"] = "float32",
+    ) -> Balance:
+        """From now on `finish_step` checks its gradients against what the result was given.
+
+        Every member calls this, or nothing is checked. `edited` names the shards that the caller
+        changes on purpose. `narrowest` is the type in which the engine adds or sends gradients.
+        """
+        dtype = _checks.choice("narrowest", narrowest, _native.DType)
+        names = set(_checks.texts("a name in `edited`", list(_checks.items("`edited`", edited))))
+        paths = [
+            _native.GradientPath(name, edited=name in names, narrowest=dtype)
+            for name in names.union(shard.name for shard in self.shards)
+        ]
+        return Balance(self._native, check, period, paths)
 
     def save(self, path: Path) -> None:
         """Writes this rank's shards, for `restore_layout`. It is not a round."""

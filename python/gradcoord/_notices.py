@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterator
 
 from gradcoord import _native
-from gradcoord._errors import ArgumentError, Error, LayoutError, ReplicaError
+from gradcoord._errors import PASSING, Error
 
 _log = logging.getLogger("gradcoord")
 
@@ -43,7 +43,7 @@ class Notices:
     def round_failed(self, error: Error) -> None:
         """Delivers what is queued, so that no callback comes after the call that failed."""
         self.deliver()
-        if isinstance(error, ArgumentError | LayoutError | ReplicaError):
+        if isinstance(error, PASSING):
             self.alarm = None
 
     def deliver(self) -> None:

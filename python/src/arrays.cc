@@ -272,6 +272,20 @@ void CheckPadding(const Layout& layout,
   }
 }
 
+// Reading one element back waits for the default stream. A device that fails here has failed the
+// call already, or will fail its owner's next one.
+void Await(std::unordered_map<int, TensorView> by_device) {
+  if (by_device.empty()) return;
+  const WithoutGil released;
+  std::unique_ptr<kernels::CudaBackend> gpu;
+  if (kernels::MakeCudaBackend(gpu)) return;
+  for (auto& [device, view] : by_device) {
+    view.size = 1;
+    double element = 0;
+    std::ignore = gpu->CopyToHost(view, &element);
+  }
+}
+
 }  // namespace
 
 Gradients::Gradients(std::vector<std::string> names, const nb::list& arrays,
@@ -304,6 +318,9 @@ Gradients::Gradients(std::vector<std::string> names, const nb::list& arrays,
     if (!IsRowMajor(array)) {
       if (use == Use::kAdd || !IsDense(array)) RefuseOrder(label);
       permuted.emplace(names_[i], gradient.values.size);
+      for (const auto& [stride, length] : Axes(array)) {
+        gradient.order = static_cast<uint32_t>(sketch::Mix(gradient.order + stride)) | 1;
+      }
     }
     if (use == Use::kAdd) all_.push_back({names_[i], gradient.values});
     if (out.is_none()) continue;
@@ -318,17 +335,17 @@ Gradients::Gradients(std::vector<std::string> names, const nb::list& arrays,
   if (layout != nullptr && !permuted.empty()) CheckPadding(*layout, permuted);
 }
 
-// Reading one element back waits for the default stream. A device that fails here has failed the
-// call already, or will fail its owner's next one.
-Gradients::~Gradients() {
-  if (awaited_.empty()) return;
-  const WithoutGil released;
-  std::unique_ptr<kernels::CudaBackend> gpu;
-  if (kernels::MakeCudaBackend(gpu)) return;
-  for (auto& [device, view] : awaited_) {
-    view.size = 1;
-    double element = 0;
-    std::ignore = gpu->CopyToHost(view, &element);
+Gradients::~Gradients() { Await(std::move(awaited_)); }
+
+void AddToBalance(Balance& balance, const std::string& name, nb::handle array, int64_t first,
+                  double share) {
+  const Label label{"the gradient", &name};
+  const Imported imported = Import(array, false, label);
+  if (!IsRowMajor(imported.array)) RefuseOrder(label);
+  const TensorView view = Streams().Place(imported, label);
+  Blocking([&] { return balance.Add(name, view, first, share); });
+  if (kernels::IsOnGpu(view) && view.size > 0 && !imported.is_torchs) {
+    Await({{view.device.index, view}});
   }
 }
 

@@ -54,6 +54,10 @@ class Gradients {
   std::unordered_map<int, TensorView> awaited_;  // One such array of each device.
 };
 
+// Balance::Add, on a row-major array.
+void AddToBalance(Balance& balance, const std::string& name, nb::handle array, int64_t first,
+                  double share);
+
 // ReduceTerms, on row-major arrays of one shape. `normalizers` and `valid` may be None.
 LossTotals SumTerms(nb::handle values, nb::handle normalizers, nb::handle valid);
 

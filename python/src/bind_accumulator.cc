@@ -31,9 +31,9 @@ class BoundAccumulator {
   // The collector cannot see `reduce` here, so it must not refer to this object's owner strongly.
   BoundAccumulator(const Layout& layout, const AccumulatorOptions& options,
                    const std::optional<nb::callable>& reduce, const Specs& inputs,
-                   bool sync_on_last)
+                   bool sync_on_last, BalanceCheck check)
       : accumulator_(
-            Check(Accumulator::Create(layout, options, Reduction(reduce, inputs, sync_on_last)))),
+            Check(Accumulator::Create(layout, options, Reduction(reduce, inputs, sync_on_last, check)))),
         in_use_(&layout) {}
 
   std::optional<nb::tuple> Step(const Gradients& gradients, const LossTotals& loss) {
@@ -96,12 +96,12 @@ class BoundAccumulator {
   Turn Begin() const { return {in_use_, "accumulator, or its layout,"}; }
 
   std::optional<TensorReduction> Reduction(const std::optional<nb::callable>& reduce,
-                                           const Specs& inputs, bool sync_on_last) const {
+                                           const Specs& inputs, bool sync_on_last, BalanceCheck check) const {
     if (!reduce) return std::nullopt;
     const auto run = [this, call = *reduce](auto local, auto shards) {
       return CallBack([&] { return call(ToList(local), ToList(shards)); });
     };
-    return TensorReduction{inputs, run, sync_on_last};
+    return TensorReduction{inputs, run, sync_on_last, check};
   }
 
   nb::object View(const TensorView& view) const { return ToArray(view, accumulator_.Hold(view)); }
@@ -145,7 +145,7 @@ void BindAccumulator(nb::module_& module) {
   nb::class_<BoundAccumulator>(module, "Accumulator")
       .def(nb::init<const Specs&, const AccumulatorOptions&>())
       .def(nb::init<const Layout&, const AccumulatorOptions&, const std::optional<nb::callable>&,
-                    const Specs&, bool>(),
+                    const Specs&, bool, BalanceCheck>(),
            nb::keep_alive<1, 2>())
       .def("step", &BoundAccumulator::Step)
       .def("backward_sum", &BoundAccumulator::BackwardSum)

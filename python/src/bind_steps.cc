@@ -1,5 +1,7 @@
 // Settings, loss totals, gradients, and the steps that take them.
 
+#include <nanobind/stl/shared_ptr.h>
+
 #include <cmath>
 
 #include "bindings.h"
@@ -64,6 +66,23 @@ auto Step(Method Class::*step, const char* what = "layout") {
   };
 }
 
+void BindBalance(nb::module_& module) {
+  nb::enum_<DType>(module, "DType")
+      .value("float16", DType::kFloat16)
+      .value("bfloat16", DType::kBFloat16)
+      .value("float32", DType::kFloat32);
+  nb::class_<GradientPath>(module, "GradientPath")
+      .def(nb::init<std::string, bool, std::optional<int64_t>, DType, double, double>(), "name"_a,
+           "edited"_a = false, "first"_a = nb::none(), "narrowest"_a = DType::kFloat32,
+           "caller_sums"_a = 1.0, "caller_may_sum"_a = 1.0);
+  const nb::call_guard<WithoutGil> without_gil;
+  nb::class_<Balance>(module, "Balance")
+      .def("due", &Balance::Due)
+      .def("add", &AddToBalance)
+      .def("skip", &Balance::Skip)
+      .def("clear", &Balance::Clear, without_gil);
+}
+
 nb::list ShardsOf(const Layout& layout) {
   nb::list shards;
   for (const Shard& s : layout.shards()) {
@@ -96,6 +115,7 @@ void BindSteps(nb::module_& module) {
       .def(nb::init<std::optional<double>, double, double, int, std::optional<int64_t>,
                     ReplicaCheck, double, std::optional<int64_t>>());
   BindTotals(module);
+  BindBalance(module);
   nb::class_<Gradients>(module, "Gradients")
       .def(nb::init<std::vector<std::string>, const nb::list&, const std::optional<nb::list>&, Use,
                     const Layout*>(),
@@ -116,6 +136,15 @@ void BindSteps(nb::module_& module) {
              const Turn turn(&layout, "layout");
              layout.ShareLoss({first, advice, warning});
            })
+      .def("check_balance",
+           [](Layout& layout, BalanceCheck check, std::optional<int> period,
+              std::vector<GradientPath> paths) {
+             const Turn turn(&layout, "layout");
+             return Check(layout.CheckBalance({check, period, std::move(paths)}));
+           })
+      .def("expect_identical_copies", &Layout::ExpectIdenticalCopies)
+      .def("note_unused", &Layout::NoteUnused)
+      .def("unused", &Layout::unused)
       .def("save", BlockingAs<const std::filesystem::path&>(&Layout::Save))
       .def("shards", &ShardsOf);
   nb::class_<LoneStep>(module, "LoneStep")

@@ -13,6 +13,9 @@ namespace gradcoord::server {
 // running jobs can finish their rounds whatever other jobs have stored.
 enum class Use { kLasting, kRound };
 
+// What a node of a map takes besides a large value.
+inline constexpr size_t kMapEntryBytes = 64;
+
 // Bytes that workers may make the coordinator hold. A job's budget also draws on the whole one,
 // which the Coordinator owns. Each outlives its reservations. Not thread-safe.
 class Budget {

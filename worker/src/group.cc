@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "context.h"
+#include "gradcoord/client/status.h"
 #include "gradcoord/core/arguments.h"
 #include "gradcoord/proto/convert.h"
 #include "step/layout_step.h"
@@ -72,13 +73,20 @@ absl::StatusOr<Layout> Group::Declare(std::vector<Shard> shards) {
   const absl::StatusOr<v1::Result> result = worker::RunRound(channel_, std::move(contribution));
   if (!result.ok()) return result.status();
   const auto compared = std::ranges::count_if(shards, IsCompared);
-  if (!result->has_declared() || result->declared().sketch_weights_size() != compared) {
+  const v1::Declared& declared = result->declared();
+  if (result->has_declared() && !declared.checks_content()) {
+    return ToStatus({ErrorKind::kLayout,
+                     "the coordinator is older than this worker, and cannot make its checks. "
+                     "Upgrade the coordinator first"});
+  }
+  if (!result->has_declared() || declared.sketch_weights_size() != compared ||
+      declared.checksum_weights_size() != compared) {
     return worker::MalformedReply("declare");
   }
   worker::Channel channel = channel_;
   channel.epoch = result->round().epoch();
   return Layout(
-      std::make_shared<worker::LayoutStep>(channel, std::move(shards), result->declared()));
+      std::make_shared<worker::LayoutStep>(channel, std::move(shards), declared));
 }
 
 absl::Status Group::Abort(std::string_view reason) {

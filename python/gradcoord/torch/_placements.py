@@ -13,6 +13,8 @@ from gradcoord.torch._internals.tensors import is_dtensor, local_tensor, splitti
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
 
+Order = list[int] | None  # Of a tensor's dimensions in memory. None is row-major.
+
 
 def mesh_ranks(tensor: DTensor) -> list[int]:
     """The ranks of a DTensor's mesh, as the default process group numbers them."""
@@ -44,7 +46,7 @@ def shard_of(
 
     Raises a LayoutError on this rank alone: pass its text to `Group.refuse_layout`.
     """
-    shape = tuple(parameter.shape)
+    shape = (*parameter.shape, 2) if parameter.is_complex() else tuple(parameter.shape)
     if not is_dtensor(parameter):
         return gradcoord.Shard(name, shape, replicas=len(holders), frozen=frozen)
     mesh = parameter.device_mesh
@@ -69,7 +71,7 @@ def shard_of(
         shard_rank=shard_rank,
         shard_world=shard_world,
         replicas=len(holders) // shard_world,
-        elements=local_tensor(parameter).numel(),
+        elements=local_tensor(parameter).numel() * (1 + parameter.is_complex()),
         frozen=frozen,
     )
 
@@ -105,8 +107,8 @@ class Buffer(NamedTuple):
     write_back: Callable[[], object] | None = None
 
 
-def gradient_buffer(name: str, parameter: torch.Tensor) -> Buffer | None:
-    """The dense local elements of `parameter.grad`, as `shard_of(name, parameter)` counts them.
+def gradient_buffer(name: str, parameter: torch.Tensor, order: Order) -> Buffer | None:
+    """The local elements of `parameter.grad`, as `shard_of(name, parameter)` counts them.
 
     It settles the gradient first, so the ranks of a mesh must call it in the same order.
     """
@@ -115,15 +117,38 @@ def gradient_buffer(name: str, parameter: torch.Tensor) -> Buffer | None:
         return None
     local = local_tensor(gradient)
     if local.layout is not torch.strided:
-        return _sparse_buffer(name, parameter, local)
-    if not local.is_neg() and is_dense(local):
-        return Buffer(local)
-    copy = local.clone(memory_format=torch.contiguous_format)
-    if 0 not in local.stride():
-        return Buffer(copy, lambda: local.copy_(copy))
-    # Elements of an expanded tensor share memory, so it cannot be written.
-    parameter.grad = gradient.detach().clone(memory_format=torch.contiguous_format)
-    return Buffer(local_tensor(parameter.grad))
+        dense, write_back = _densified(name, parameter, local)
+        return Buffer(buffer_of(dense, None).values, write_back)
+    if not is_dense(local) and 0 in local.stride():
+        # Elements of an expanded tensor share memory, so it cannot be written.
+        parameter.grad = gradient.detach().clone(memory_format=torch.contiguous_format)
+        local = local_tensor(parameter.grad)
+    return buffer_of(local, order)
+
+
+def buffer_of(local: torch.Tensor, order: Order) -> Buffer:
+    view = local if order is None else local.permute(order)
+    values = row_major(view, None)
+    if values.data_ptr() == view.data_ptr():
+        return Buffer(values)
+    copy = torch.view_as_complex(values) if view.is_complex() else values
+    return Buffer(values, lambda: view.copy_(copy))
+
+
+def order_of(tensor: torch.Tensor) -> Order:
+    """The order of its dimensions in memory."""
+    if tensor.layout is not torch.strided or tensor.is_contiguous() or not is_dense(tensor):
+        return None
+    return sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+
+
+def row_major(values: torch.Tensor, order: Order) -> torch.Tensor:
+    """Contiguous real numbers, with the dimensions in that order. It copies only if it must."""
+    if order is not None:
+        values = values.permute(order)
+    if values.is_complex():
+        values = torch.view_as_real(values.resolve_conj().resolve_neg().contiguous())
+    return values.resolve_neg().contiguous()
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
@@ -138,7 +163,9 @@ def is_dense(tensor: torch.Tensor) -> bool:
     return True
 
 
-def _sparse_buffer(name: str, parameter: torch.Tensor, local: torch.Tensor) -> Buffer:
+def _densified(
+    name: str, parameter: torch.Tensor, local: torch.Tensor
+) -> tuple[torch.Tensor, Callable[[], object]]:
     if local.layout is not torch.sparse_coo or is_dtensor(parameter):
         raise gradcoord.ArgumentError(
             f'the gradient of "{name}" has the layout {local.layout}. It must be strided, or '
@@ -147,4 +174,4 @@ def _sparse_buffer(name: str, parameter: torch.Tensor, local: torch.Tensor) -> B
     # The gradient stays sparse, which optimizers such as SparseAdam need.
     sparse = parameter.grad = local.coalesce()
     dense = sparse.to_dense()
-    return Buffer(dense, lambda: sparse.values().copy_(dense[tuple(sparse.indices())]))
+    return dense, lambda: sparse.values().copy_(dense[tuple(sparse.indices())])

@@ -10,7 +10,7 @@
 #include "gradcoord/proto/convert.h"
 #include "operations/layout_rules.h"
 #include "operations/operation.h"
-#include "operations/replicas.h"
+#include "operations/sketch_weights.h"
 
 namespace gradcoord::server {
 namespace {
@@ -75,6 +75,7 @@ class Declare final : public Operation {
     // Twice, because a vector that grows can leave as much unused.
     if (auto fault = memory_.Grow(2 * (agrees ? sizeof(Holder) : BytesOf(shard)))) return fault;
     if (agrees) {
+      partition.flat = partition.flat && !shard.elements;
       const int slot = IsCompared(shard) ? compared_counts_[member]++ : 0;
       partition.holders.push_back(
           {shard.shard_world, shard.shard_rank, member, slot, OwnedElements(shard)});
@@ -123,16 +124,16 @@ class Declare final : public Operation {
       if (!IsCompared(partition->first)) continue;
       layout->memory.Force(sizeof(ComparedPartition) + partition->first.name.size() +
                            partition->holders.capacity() * sizeof(Holder));
-      layout->compared.push_back({partition->first.name, std::move(partition->holders)});
+      layout->compared.push_back({partition->first.name, std::move(partition->holders), partition->flat});
     }
-    const auto weights = SketchWeights(*layout, group_.roster.epoch());
+    std::vector<v1::Declared> weights = SketchWeights(*layout, group_.roster.epoch());
     const uint64_t id = group_.layouts.Add(std::move(layout), group_.budget.limit() / 4);
 
     Outcome outcome;
-    for (const std::vector<uint64_t>& own : weights) {
-      v1::Declared& declared = *outcome.results.emplace_back().mutable_declared();
+    for (v1::Declared& declared : weights) {
       declared.set_layout(id);
-      declared.mutable_sketch_weights()->Assign(own.begin(), own.end());
+      declared.set_checks_content(true);
+      *outcome.results.emplace_back().mutable_declared() = std::move(declared);
     }
     return outcome;
   }

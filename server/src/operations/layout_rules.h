@@ -16,6 +16,7 @@ struct DeclaredPartition {
   Shard first;                  // The first to arrive,
   std::vector<Holder> holders;  // those that agree with it on shape, replicas and frozen,
   std::vector<std::pair<int, Shard>> dissenters;  // and the other members, with their shards.
+  bool flat = true;
 };
 
 // The rule of a layout that the partition breaks, or nothing. Its holders are sorted as in

@@ -13,6 +13,22 @@
 
 namespace gradcoord::server {
 
+// Spaces out a warning that every step would give, and the second trip that it takes.
+class Reminder {
+ public:
+  // Once a step. Whether to warn now.
+  bool IsDue(bool has_cause) {
+    if (steps_left_ > 0) --steps_left_;
+    if (!has_cause || steps_left_ > 0) return false;
+    steps_left_ = kSteps;
+    return true;
+  }
+
+ private:
+  static constexpr int kSteps = 100;
+  int steps_left_ = 0;
+};
+
 // What the coordinator keeps of a layout that holds.
 struct Layout {
   explicit Layout(Budget& budget) : memory(budget) {}
@@ -20,7 +36,9 @@ struct Layout {
   std::vector<ComparedPartition> compared;
   std::vector<int> compared_counts;      // For each member, how many compared shards it has.
   std::vector<uint32_t> replica_counts;  // The distinct values of `replicas`.
-  int steps_until_inquiry = 0;           // Under ReplicaCheck::kWarn.
+  Reminder replica_warning;
+  Reminder bits_warning;
+  Reminder balance_warning;
   Reservation memory;
 };
 

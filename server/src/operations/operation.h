@@ -16,6 +16,9 @@
 
 namespace gradcoord::server {
 
+// Differences under this share of the global norm cannot matter to a step.
+inline constexpr double kNegligibleShare = 1e-6;
+
 // The group that a round belongs to, as its operation sees it. The Group owns it.
 struct GroupContext {
   Roster& roster;

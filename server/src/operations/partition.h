@@ -32,6 +32,7 @@ void ForEachRun(std::span<const Holder> holders, int32_t Holder::*field, const V
 struct ComparedPartition {
   std::string name;
   std::vector<Holder> holders;  // By shard_world, then shard_rank, then member.
+  bool flat;                    // All follow the flat rule, which says where each element lies.
 };
 
 }  // namespace gradcoord::server

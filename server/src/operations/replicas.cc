@@ -2,12 +2,11 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstdio>
+#include <span>
 #include <string>
 #include <utility>
 
 #include "gradcoord/core/ranks_by_claim.h"
-#include "gradcoord/core/sketch.h"
 #include "gradcoord/core/text.h"
 
 namespace gradcoord::server {
@@ -15,102 +14,96 @@ namespace {
 
 using Holders = std::span<const Holder>;
 
-// Differences under this share of the global norm cannot matter to a step.
-constexpr double kNegligible = 1e-6;
-
-// Weights for one partition, from SplitMix64 seeded with the epoch and the name.
-class WeightSource {
- public:
-  WeightSource(uint64_t epoch, const std::string& name) : state_(epoch) {
-    for (const char c : name) state_ = Mix() ^ static_cast<unsigned char>(c);
-  }
-
-  // The next of a set that must total zero; `total` is that of the earlier ones.
-  uint64_t Next(uint64_t& total, bool last) {
-    const uint64_t weight = last ? sketch::Negate(total) : 1 + Mix() % (sketch::kPrime - 1);
-    total = sketch::Add(total, weight);
-    return weight;
-  }
-
- private:
-  uint64_t Mix() {
-    uint64_t z = state_ += 0x9e3779b97f4a7c15;
-    z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9;
-    z = (z ^ z >> 27) * 0x94d049bb133111eb;
-    return z ^ z >> 31;
-  }
-
-  uint64_t state_;
-};
+// Wider than any sum of squares, and narrow enough that exponents never overflow.
+constexpr int kMaxSumExponent = 4096;
 
 // Something that should equal its peers: one holder's shard, or the copies of one shard_world.
 struct Copy {
-  double norm;  // As a share of the global norm, which keeps it inside float64.
-  size_t votes;
+  double norm = 0;  // As a share of the global norm, which keeps it inside float64.
+  size_t votes = 1;
   Holders holders;
+  // Directions compare only where elements lie in the same order.
+  std::optional<uint32_t> order;
+  sketch::SignedSums direction{};
 };
 
-struct Finding {
-  double gap = 0;  // Between the extreme norms.
+// Only the part that is due to their directions is an estimate.
+double Distance(const Copy& a, const Copy& b) {
+  const bool comparable = a.order && a.order == b.order;
+  const double turn = comparable ? sketch::Norm(sketch::Plus(a.direction, -1, b.direction)) : 0;
+  return std::hypot(a.norm - b.norm, std::sqrt(a.norm * b.norm) * turn);
+}
+
+const Copy& FarthestFrom(const Copy& from, const std::vector<Copy>& copies) {
+  return *std::ranges::max_element(copies, {}, [&](const Copy& c) { return Distance(from, c); });
+}
+
+struct Difference {
   std::string subject;
   Copy odd;
   Copy usual;
   std::vector<int> ranks;
   bool majority = false;
+
+  double distance() const { return Distance(odd, usual); }
 };
 
-// The arguments of CompareCopies, and its steps.
+// The arguments of Copies::Compare, and its steps.
 struct Comparison {
-  std::span<const std::vector<WideFloat>> squares;
+  std::span<const std::vector<Copies::Report>> reports;
   WideFloat global_squares;
   double tolerance;
   const GroupContext& group;
   std::vector<Copy> shards;  // Kept from one check to the next, to spare allocations.
 
   // The first difference in the partition, or nothing.
-  std::optional<Finding> Check(const ComparedPartition& partition) {
-    std::optional<Finding> finding;
+  std::optional<Difference> Check(const ComparedPartition& partition) {
+    std::optional<Difference> found;
     std::vector<Copy> worlds;
     ForEachRun(partition.holders, &Holder::shard_world, [&](Holders world) {
-      double total = 0;
+      Copy& whole = worlds.emplace_back(Copy{0, world.size() / world[0].shard_world, world});
+      if (partition.flat) whole.order = 0;
+      sketch::SignedSums sums{};
       ForEachRun(world, &Holder::shard_rank, [&](Holders same) {
         shards.clear();
         for (const Holder& holder : same) {
-          const double share = (squares[holder.member][holder.slot] / global_squares).ToDouble();
-          total += share / static_cast<double>(same.size());
-          // An honest share is at most the replica count; the cap keeps the rest finite.
-          shards.push_back({std::sqrt(std::min(share, 1e300)), 1, {&holder, 1}});
+          const Copy& shard = shards.emplace_back(CopyOf(holder));
+          const double share = shard.norm / static_cast<double>(same.size());
+          whole.norm += shard.norm * share;
+          sums = sketch::Plus(sums, share, shard.direction);
+          if (shard.order != 0U) whole.order.reset();
         }
-        if (finding || !(finding = FindOdd(shards)) || same[0].shard_world == 1) return;
-        finding->subject = "shard " + std::to_string(same[0].shard_rank) + " of ";
+        if (found || !(found = FindOdd(shards)) || same[0].shard_world == 1) return;
+        found->subject = "shard " + std::to_string(same[0].shard_rank) + " of ";
       });
-      worlds.push_back(
-          {std::sqrt(std::min(total, 1e300)), world.size() / world[0].shard_world, world});
+      whole.norm = std::sqrt(whole.norm);
+      if (whole.norm > 0) whole.direction = sketch::Plus({}, 1 / whole.norm, sums);
     });
-    if (!finding) finding = FindOdd(worlds);
-    if (finding) finding->subject += "partition " + Quote(partition.name);
-    return finding;
+    if (!found) found = FindOdd(worlds);
+    if (found) found->subject += "partition " + Quote(partition.name);
+    return found;
   }
 
-  std::string Tell(const Finding& finding) const {
+  std::string Tell(const Difference& found) const {
+    const auto& [subject, odd, usual, ranks, majority] = found;
+    const double larger = std::max(odd.norm, usual.norm);
+    const bool by_norm = IsFar(std::abs(odd.norm - usual.norm), larger);
     int digits = 6;  // Or as many as it takes to show the difference.
     const auto norm = [&](const Copy& copy) {
-      char text[32];
-      std::snprintf(text, sizeof text, "%.*g", digits,
-                    (WideFloat(copy.norm) * global_squares.Sqrt()).ToDouble());
-      return std::string(text);
+      return FormatDigits((WideFloat(copy.norm) * global_squares.Sqrt()).ToDouble(), digits);
     };
-    while (digits < 17 && norm(finding.odd) == norm(finding.usual)) ++digits;
+    while (by_norm && digits < 17 && norm(odd) == norm(usual)) ++digits;
     const auto side = [&](const Copy& copy) {
       return norm(copy) + " on " + group.roster.Name(group.RanksOf(copy.holders));
     };
-    std::string text = "copies of " + finding.subject + " differ: the norm is " +
-                       side(finding.odd) + ", but " + side(finding.usual) +
-                       (finding.majority ? ", as on most ranks. " : ". ");
-    if (std::min(finding.odd.norm, finding.usual.norm) == 0) {
+    std::string text = "copies of " + subject + " differ";
+    if (!by_norm) text += " by about " + FormatDigits(found.distance() / larger, 2) + " of a norm";
+    text += ": the norm is " + side(odd) + (by_norm ? ", but " : ", and ") + side(usual) +
+            (majority ? ", as on most ranks. " : ". ");
+    if (std::min(odd.norm, usual.norm) == 0) {
       return text + "A norm of 0 usually means that a copy has no gradient; every copy needs one.";
     }
-    if (finding.majority) {
+    if (majority) {
       return text +
              "Check that the odd copy takes part in the gradient's sum, and that nothing "
              "changes it afterwards.";
@@ -120,84 +113,104 @@ struct Comparison {
            "different slices, give them different names.";
   }
 
-  bool Differ(double a, double b) const {
-    return std::abs(a - b) > std::max(tolerance * std::max(a, b), kNegligible);
+  Copy CopyOf(const Holder& holder) const {
+    const auto& [squares, content] = reports[holder.member][holder.slot];
+    // An honest share is at most the replica count; the cap keeps the rest finite.
+    Copy copy{std::sqrt(std::min((squares / global_squares).ToDouble(), 1e100)), 1, {&holder, 1}};
+    if (content == nullptr) return copy;
+    copy.order = content->order;
+    std::ranges::copy(content->direction, copy.direction.begin());
+    return copy;
   }
 
-  std::optional<Finding> FindOdd(std::vector<Copy>& copies) const {
-    const auto lower = [](const Copy& a, const Copy& b) { return a.norm < b.norm; };
-    const auto [low, high] = std::minmax_element(copies.begin(), copies.end(), lower);
-    if (!Differ(low->norm, high->norm)) return std::nullopt;
-    std::stable_sort(copies.begin(), copies.end(), lower);
+  bool IsFar(double distance, double norm) const {
+    return distance > std::max(tolerance * norm, kNegligibleShare);
+  }
 
-    size_t votes = 0;
-    for (const Copy& copy : copies) votes += copy.votes;
-    // If most copies agree, the median is one of them.
-    const Copy* median = copies.data();
-    for (size_t below = median->votes; 2 * below <= votes; below += median->votes) ++median;
+  bool Differ(const Copy& a, const Copy& b) const {
+    return IsFar(Distance(a, b), std::max(a.norm, b.norm));
+  }
+
+  // If most copies agree, this is one of them: Boyer and Moore's vote.
+  const Copy& Usual(const std::vector<Copy>& copies) const {
+    const Copy* usual = copies.data();
+    int64_t lead = 0;
+    for (const Copy& copy : copies) {
+      lead += (Differ(copy, *usual) ? -1 : 1) * static_cast<int64_t>(copy.votes);
+      if (lead < 0) usual = &copy;
+      lead = std::abs(lead);
+    }
+    return *usual;
+  }
+
+  std::optional<Difference> FindOdd(const std::vector<Copy>& copies) const {
+    const Copy& usual = Usual(copies);
+    const Copy& far = FarthestFrom(usual, copies);
+    const Copy& opposite = FarthestFrom(far, copies);
+    if (!Differ(far, opposite) && !Differ(far, usual)) return std::nullopt;
+
     std::vector<Holder> odd;
+    size_t votes = 0;
     size_t odd_votes = 0;
     for (const Copy& copy : copies) {
-      if (!Differ(copy.norm, median->norm)) continue;
+      votes += copy.votes;
+      if (!Differ(copy, usual)) continue;
       odd.insert(odd.end(), copy.holders.begin(), copy.holders.end());
       odd_votes += copy.votes;
     }
-
-    Finding finding{copies.back().norm - copies.front().norm, "", copies.front(), copies.back()};
-    finding.majority = odd_votes > 0 && 2 * odd_votes < votes;
-    if (finding.majority) {
-      if (!Differ(finding.odd.norm, median->norm)) finding.odd = copies.back();
-      finding.usual = *median;
-    } else {
-      for (const Copy& c : copies) odd.insert(odd.end(), c.holders.begin(), c.holders.end());
+    if (Differ(far, usual) && 2 * odd_votes < votes) {
+      return Difference{"", far, usual, group.RanksOf(odd), true};
     }
-    finding.ranks = group.RanksOf(odd);
-    return finding;
+    for (const Copy& copy : copies) odd.insert(odd.end(), copy.holders.begin(), copy.holders.end());
+    const bool ascending = std::pair(far.norm, &far) < std::pair(opposite.norm, &opposite);
+    return Difference{"", ascending ? far : opposite, ascending ? opposite : far,
+                      group.RanksOf(odd)};
   }
 };
 
 }  // namespace
 
-std::vector<std::vector<uint64_t>> SketchWeights(const Layout& layout, uint64_t epoch) {
-  std::vector<std::vector<uint64_t>> weights;
-  weights.reserve(layout.compared_counts.size());
-  for (const int count : layout.compared_counts) weights.emplace_back(count);
-
-  // Holders of one shard cancel each other. The first holder of each shard also carries its
-  // shard_world's weight, so that whole copies which are sharded differently cancel too.
-  for (const ComparedPartition& partition : layout.compared) {
-    WeightSource source(epoch, partition.name);
-    uint64_t worlds_total = 0;
-    ForEachRun(partition.holders, &Holder::shard_world, [&](Holders world) {
-      const uint64_t extra = source.Next(worlds_total, &world.back() == &partition.holders.back());
-      ForEachRun(world, &Holder::shard_rank, [&](Holders same) {
-        uint64_t total = 0;
-        for (const Holder& holder : same) {
-          const uint64_t weight = source.Next(total, &holder == &same.back());
-          weights[holder.member][holder.slot] =
-              &holder == &same.front() ? sketch::Add(weight, extra) : weight;
-        }
-      });
-    });
+std::optional<Error> Copies::Add(int member, const v1::ShardSums& sums) {
+  const int count = layout_.compared_counts[member];
+  const int described = sums.checksums().empty() ? 0 : count;
+  const auto outside = [](int e) { return e < -kMaxSumExponent || e > kMaxSumExponent; };
+  if (sums.mantissas_size() != count || sums.exponents_size() != count ||
+      sums.checksums_size() != described || sums.orders_size() != described ||
+      sums.directions_size() != described * sketch::kBuckets ||
+      std::ranges::any_of(sums.exponents(), outside)) {
+    return ArgumentError("its shard sums are malformed");
   }
-  return weights;
+  identical_ = identical_ && sums.identical();
+  if (auto fault = memory_.Grow(count * sizeof(Report))) return fault;
+  std::vector<Report>& reports = reports_[member];
+  reports.reserve(count);
+  for (int i = 0; i < count; ++i) {
+    reports.push_back({WideFloat::FromInteger(sums.mantissas(i), sums.exponents(i)), nullptr});
+    if (described == 0) continue;
+    Content content{sums.orders(i), {}};
+    std::copy_n(sums.directions().begin() + i * ptrdiff_t{sketch::kBuckets}, sketch::kBuckets,
+                content.direction.begin());
+    if (!std::ranges::all_of(content.direction, [](float x) { return std::isfinite(x); })) continue;
+    const auto [entry, is_new] =
+        contents_.try_emplace({sums.checksums(i), sums.mantissas(i), content.order}, content);
+    if (auto fault = memory_.Grow(is_new ? kMapEntryBytes + sizeof(Content) : 0)) return fault;
+    reports.back().content = &entry->second;
+  }
+  return std::nullopt;
 }
 
-std::optional<Error> CompareCopies(const Layout& layout,
-                                   std::span<const std::vector<WideFloat>> squares,
-                                   WideFloat global_squares, double tolerance,
-                                   const GroupContext& group) {
+std::optional<Error> Copies::Compare(WideFloat global_squares, double tolerance) const {
   if (global_squares.is_zero()) return std::nullopt;
-  Comparison comparison{squares, global_squares, tolerance, group};
-  std::optional<Finding> worst;
+  Comparison comparison{reports_, global_squares, tolerance, group_};
+  std::optional<Difference> worst;
   std::vector<int> ranks;
   size_t partitions = 0;
-  for (const ComparedPartition& partition : layout.compared) {
-    std::optional<Finding> finding = comparison.Check(partition);
-    if (!finding) continue;
+  for (const ComparedPartition& partition : layout_.compared) {
+    std::optional<Difference> found = comparison.Check(partition);
+    if (!found) continue;
     ++partitions;
-    ranks.insert(ranks.end(), finding->ranks.begin(), finding->ranks.end());
-    if (!worst || finding->gap > worst->gap) worst = std::move(finding);
+    ranks.insert(ranks.end(), found->ranks.begin(), found->ranks.end());
+    if (!worst || found->distance() > worst->distance()) worst = std::move(found);
   }
   if (!worst) return std::nullopt;
 
@@ -207,6 +220,36 @@ std::optional<Error> CompareCopies(const Layout& layout,
                      FormatRanks(error.ranks) + ".";
   } else if (error.ranks.size() > 2 || (worst->majority && error.ranks.size() > 1)) {
     error.message += " It differs on " + FormatRanks(error.ranks) + ".";
+  }
+  return error;
+}
+
+std::optional<Error> Copies::CompareBits() const {
+  std::optional<Error> error;
+  const auto content = [&](const Holder& h) { return reports_[h.member][h.slot].content; };
+  for (const ComparedPartition& partition : layout_.compared) {
+    if (error || !identical_) break;
+    ForEachRun(partition.holders, &Holder::shard_world, [&](Holders world) {
+      ForEachRun(world, &Holder::shard_rank, [&](Holders same) {
+        const Content* first = content(same[0]);
+        const auto is_comparable = [&](const Content* c) { return c && c->order == first->order; };
+        const auto is_first = [&](const Content* c) { return c == first; };
+        if (error || !std::ranges::all_of(same, is_comparable, content)) return;
+        if (std::ranges::all_of(same, is_first, content)) return;
+        RanksByClaim claims;
+        for (const Holder& holder : same) {
+          claims.Add(std::to_string(reinterpret_cast<uintptr_t>(content(holder))),
+                     group_.ranks[holder.member]);
+        }
+        const std::vector<int> odd = RanksByClaim::AtFault(claims.Sorted());
+        error = {ErrorKind::kReplica,
+                 "copies of partition " + Quote(partition.name) +
+                     " should have the same bits, but differ slightly on " +
+                     group_.roster.Name(odd) +
+                     ". Unless your code changes them there, suspect the memory or the network.",
+                 odd};
+      });
+    });
   }
   return error;
 }

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <set>
 #include <utility>
 
@@ -8,17 +9,12 @@
 #include "gradcoord/core/sketch.h"
 #include "gradcoord/core/text.h"
 #include "gradcoord/proto/convert.h"
+#include "operations/balances.h"
 #include "operations/operation.h"
 #include "operations/replicas.h"
 
 namespace gradcoord::server {
 namespace {
-
-// Under ReplicaCheck::kWarn, copies that keep differing cost a second trip only this often.
-constexpr int kStepsPerWarning = 100;
-
-// Wider than any sum of squares, and narrow enough that exponents never overflow.
-constexpr int kMaxSumExponent = 4096;
 
 Error Malformed(const std::string& why) { return ArgumentError("its step is malformed: " + why); }
 
@@ -27,7 +23,8 @@ class Step final : public Operation {
   Step(const Signature& signature, GroupContext& group)
       : Operation(group),
         settings_(signature.settings),
-        layout_(group.layouts.Use(signature.layout)) {}
+        layout_(group.layouts.Use(signature.layout)),
+        balances_(group, memory_) {}
 
   std::optional<Error> Add(int member, const v1::Contribution& contribution) override {
     const v1::Step& step = contribution.step();
@@ -38,6 +35,8 @@ class Step final : public Operation {
                                            " most recently used; declare it again"};
     }
     if (auto error = AddGradients(group_.ranks[member], step)) return error;
+    if (auto problem = balances_.Add(step.balance())) return Malformed(*problem);
+    if (auto error = AddUnused(step)) return error;
     if (step.mode() != v1::STEP_MODE_FINISH) return std::nullopt;
     if (static_cast<size_t>(settings_.loss_replicas) > group_.ranks.size()) {
       return ArgumentError("loss_replicas is " + std::to_string(settings_.loss_replicas) +
@@ -49,19 +48,8 @@ class Step final : public Operation {
   }
 
   std::optional<Error> AddShardSums(int member, const v1::ShardSums& sums) override {
-    const int count = layout_->compared_counts[member];
-    const auto outside = [](int e) { return e < -kMaxSumExponent || e > kMaxSumExponent; };
-    if (sums.mantissas_size() != count || sums.exponents_size() != count ||
-        std::any_of(sums.exponents().begin(), sums.exponents().end(), outside)) {
-      return ArgumentError("its shard sums are malformed");
-    }
-    if (auto fault = memory_.Grow(count * sizeof(WideFloat))) return fault;
-    shard_squares_[member].reserve(count);
-    for (int i = 0; i < count; ++i) {
-      shard_squares_[member].push_back(
-          WideFloat::FromInteger(sums.mantissas(i), sums.exponents(i)));
-    }
-    return std::nullopt;
+    if (auto error = copies_ ? copies_->Add(member, sums) : std::nullopt) return error;
+    return unbalanced_ ? balances_.AddDetails(member, sums) : std::nullopt;
   }
 
   Outcome Finish() override {
@@ -70,25 +58,39 @@ class Step final : public Operation {
                   Error{ErrorKind::kArgument,
                         "a step of " + group_.title + " failed: " + *problem + ".", group_.ranks}};
     }
-    if (shard_squares_.empty() && NeedsInquiry()) {
-      shard_squares_.resize(group_.ranks.size());
-      return {};
-    }
+    if (!copies_ && !unbalanced_ && NeedsInquiry()) return {};
     StepResult result = ResolveStep(gradients_, weighted_ ? &loss_ : nullptr, settings_);
     result.nonfinite_ranks.assign(nonfinite_ranks_.begin(), nonfinite_ranks_.end());
     result.nonfinite_partition = std::move(nonfinite_partition_);
     result.vetoed_by = Ascending(std::move(vetoed_by_));
-    if (auto error = Compare()) {
-      if (settings_.replica_check == ReplicaCheck::kError) return {.error = std::move(error)};
-      group_.roster.ReportWarning(*error);
-      result.warning = std::move(error->message);
+    for (auto& [error, warns] : Findings()) {
+      const std::string step =
+          settings_.step ? "step " + std::to_string(*settings_.step) : "a step";
+      error.message = "in " + step + " of " + group_.title + ", " + error.message;
+      if (!warns) return {.error = std::move(error)};
+      group_.roster.ReportWarning(error);
+      if (result.warning.empty()) result.warning = std::move(error.message);
     }
     Outcome outcome;
-    proto::Encode(result, *outcome.results.emplace_back().mutable_step());
+    v1::StepResult& reply = *outcome.results.emplace_back().mutable_step();
+    proto::Encode(result, reply);
+    for (const auto& [name, count] : unused_) {
+      if (count.ranks == count.holders) reply.add_unused(name);
+    }
     return outcome;
   }
 
  private:
+  struct Finding {
+    Error error;
+    bool warns;
+  };
+
+  struct Unused {
+    int ranks = 0;
+    int holders = 0;
+  };
+
   std::optional<Error> AddGradients(int rank, const v1::Step& step) {
     if (step.veto()) {
       vetoed_by_.push_back(rank);
@@ -111,6 +113,7 @@ class Step final : public Operation {
     }
     gradients_.maximum = Maximum(gradients_.maximum, step.maximum());
     sketch_ = sketch::Add(sketch_, step.sketch());
+    checksum_ += step.checksum();
     if (std::isfinite(step.maximum())) return std::nullopt;
 
     if (auto problem = CheckName("the non-finite partition's name", step.nonfinite_partition(),
@@ -122,29 +125,48 @@ class Step final : public Operation {
     return std::nullopt;
   }
 
-  bool NeedsInquiry() {
-    const bool differ = sketch_ != 0 && std::isfinite(gradients_.maximum);
-    if (settings_.replica_check != ReplicaCheck::kWarn) {
-      return differ && settings_.replica_check == ReplicaCheck::kError;
+  std::optional<Error> AddUnused(const v1::Step& step) {
+    if (step.unused_size() != step.unused_holders_size()) return Malformed("its lists differ");
+    for (int i = 0; i < step.unused_size(); ++i) {
+      Unused& count = unused_[step.unused(i)];
+      count = {count.ranks + 1, std::max(count.holders, step.unused_holders(i))};
+      if (auto fault = memory_.Grow(count.ranks == 1 ? kMapEntryBytes : 0)) return fault;
     }
-    int& wait = layout_->steps_until_inquiry;
-    if (wait > 0) --wait;
-    if (!differ || wait > 0) return false;
-    wait = kStepsPerWarning;
-    return true;
+    return std::nullopt;
   }
 
-  std::optional<Error> Compare() const {
-    if (shard_squares_.empty()) return std::nullopt;
-    std::optional<Error> error =
-        CompareCopies(*layout_, shard_squares_, SumOfQuotients(gradients_.squares),
-                      settings_.replica_tolerance, group_);
-    if (error) {
-      const std::string step =
-          settings_.step ? "step " + std::to_string(*settings_.step) : "a step";
-      error->message = "in " + step + " of " + group_.title + ", " + error->message;
+  // Once a step.
+  bool NeedsInquiry() {
+    const bool finite = std::isfinite(gradients_.maximum);
+    bool differ = finite && (sketch_ != 0 || checksum_ != 0);
+    if (settings_.replica_check == ReplicaCheck::kOff) differ = false;
+    if (settings_.replica_check == ReplicaCheck::kWarn) {
+      differ = layout_->replica_warning.IsDue(differ);
     }
-    return error;
+    if (differ) copies_.emplace(*layout_, group_, memory_);
+    if (!differ) layout_->bits_warning.IsDue(false);
+
+    unbalanced_ = finite && balances_.Differ(gradients_);
+    if (balances_.warns()) unbalanced_ = layout_->balance_warning.IsDue(unbalanced_);
+    return copies_ || unbalanced_;
+  }
+
+  // Copies that differ also upset the balance, and say more about the cause.
+  std::vector<Finding> Findings() {
+    std::vector<Finding> findings;
+    std::optional<Error> error;
+    if (copies_) {
+      error = copies_->Compare(SumOfQuotients(gradients_.squares), settings_.replica_tolerance);
+      if (error) findings.push_back({*error, settings_.replica_check == ReplicaCheck::kWarn});
+    }
+    if (unbalanced_ && (error = balances_.Explain())) {
+      findings.push_back({*error, balances_.warns()});
+    }
+    error = copies_ && findings.empty() ? copies_->CompareBits() : std::nullopt;
+    if (copies_ && layout_->bits_warning.IsDue(error.has_value())) {
+      findings.push_back({*error, true});
+    }
+    return findings;
   }
 
   StepSettings settings_;
@@ -154,11 +176,16 @@ class Step final : public Operation {
   bool weighted_ = false;
   LossTotals loss_;
   uint64_t sketch_ = 0;
+  uint64_t checksum_ = 0;
+  Balances balances_;
+  std::map<uint64_t, Unused> unused_;  // By the hash of a name.
   std::vector<int> vetoed_by_;
   std::set<int> nonfinite_ranks_;
   std::string nonfinite_partition_;  // Of the lowest of them.
 
-  std::vector<std::vector<WideFloat>> shard_squares_;  // Empty until an inquiry.
+  // What an inquiry is about, if there is one.
+  std::optional<Copies> copies_;
+  bool unbalanced_ = false;
 };
 
 }  // namespace

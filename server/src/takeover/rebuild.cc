@@ -43,10 +43,13 @@ std::vector<v1::Result> Placeholders(const RecalledGroup& recalled, uint64_t id,
   for (size_t member = 0; member < ranks.size(); ++member) {
     v1::Declared& declared = *results[member].mutable_declared();
     declared.set_layout(id);
+    declared.set_checks_content(true);
     const v1::Declare* part = PartOf(recalled, ranks[member], id);
     if (part == nullptr) continue;
     for (const v1::Shard& shard : part->shards()) {
-      if (IsCompared(proto::Decode(shard))) declared.add_sketch_weights(1);
+      if (!IsCompared(proto::Decode(shard))) continue;
+      declared.add_sketch_weights(1);
+      declared.add_checksum_weights(1);
     }
   }
   return results;

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "context.h"
+#include "gradcoord/client/status.h"
 #include "step/layout_step.h"
 
 namespace gradcoord {
@@ -32,6 +33,7 @@ absl::StatusOr<StepResult> Layout::Clip(std::span<const Gradient> gradients,
 absl::StatusOr<StepResult> Layout::FinishStep(std::span<const Gradient> gradients,
                                               const LocalLoss& loss, const StepSettings& settings) {
   if (auto problem = CheckLoss(loss.weight, loss.count)) {
+    if (balance_) balance_->Clear();
     return worker::FailRound(step_->channel(), ErrorKind::kArgument, *problem);
   }
   LossTotals totals;
@@ -42,8 +44,24 @@ absl::StatusOr<StepResult> Layout::FinishStep(std::span<const Gradient> gradient
 absl::StatusOr<StepResult> Layout::FinishTotals(std::span<const Gradient> gradients,
                                                 const LossTotals& loss,
                                                 const StepSettings& settings) {
-  return step_->Run(v1::STEP_MODE_FINISH, gradients, &loss, settings);
+  auto result = step_->Run(v1::STEP_MODE_FINISH, gradients, &loss, settings, balance_.get());
+  if (balance_) balance_->Clear();
+  return result;
 }
+
+absl::StatusOr<std::shared_ptr<Balance>> Layout::CheckBalance(const BalanceOptions& options) {
+  if (auto problem = Balance::Check(shards(), options)) {
+    return ToStatus({ErrorKind::kArgument, *problem});
+  }
+  balance_ = std::make_shared<Balance>(shards(), options, step_->threads());
+  return balance_;
+}
+
+void Layout::ExpectIdenticalCopies() { step_->ExpectIdenticalCopies(); }
+
+void Layout::NoteUnused(std::vector<std::string> names) { step_->NoteUnused(std::move(names)); }
+
+const std::vector<std::string>& Layout::unused() const { return step_->unused(); }
 
 void Layout::VetoNextStep() { step_->VetoNextStep(); }
 

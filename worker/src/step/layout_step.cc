@@ -1,8 +1,12 @@
 #include "step/layout_step.h"
 
+#include <algorithm>
 #include <cmath>
+#include <string_view>
+#include <unordered_set>
 #include <utility>
 
+#include "absl/cleanup/cleanup.h"
 #include "context.h"
 #include "gradcoord/client/status.h"
 #include "gradcoord/core/sketch.h"
@@ -14,17 +18,16 @@ LayoutStep::LayoutStep(Channel channel, std::vector<Shard> shards, const v1::Dec
     : channel_(std::move(channel)),
       layout_(declared.layout()),
       binding_(std::move(shards)),
-      sketch_weights_(declared.sketch_weights().begin(), declared.sketch_weights().end()),
-      backend_(channel_.context->Threads()),
-      stats_(binding_.shards().size()) {
-  int compared = 0;
-  for (const Shard& shard : binding_.shards()) {
-    slots_.push_back(IsCompared(shard) ? compared++ : -1);
-  }
-}
+      compared_(binding_.shards(), declared),
+      backend_(threads()),
+      stats_(binding_.shards().size()) {}
+
+int LayoutStep::threads() const { return channel_.context->Threads(); }
 
 absl::StatusOr<StepResult> LayoutStep::Run(v1::StepMode mode, std::span<const Gradient> gradients,
-                                           const LossTotals* loss, const StepSettings& settings) {
+                                           const LossTotals* loss, const StepSettings& settings, Balance* balance) {
+  unused_ = std::exchange(noted_unused_, {});
+  absl::Cleanup unconfirmed = [&] { unused_.clear(); };
   const bool vetoes = std::exchange(vetoes_, false);
   if (vetoes) gradients = {};
   const bool writes = mode != v1::STEP_MODE_MEASURE;
@@ -36,7 +39,10 @@ absl::StatusOr<StepResult> LayoutStep::Run(v1::StepMode mode, std::span<const Gr
   if (!problem) problem = binding_.Bind(gradients, writes && settings.loss_scale != 1);
   if (!problem) problem = binding_.FindOverlap();
   if (problem) return FailRound(channel_, ErrorKind::kArgument, *problem);
-  if (auto error = backend_.Measure(binding_.owned(), std::span(stats_).first(gradients.size()))) {
+  const bool compares = settings.replica_check != ReplicaCheck::kOff;
+  const std::span stats = std::span(stats_).first(gradients.size());
+  const auto firsts = compares ? compared_.Firsts(binding_) : std::span<const int64_t>();
+  if (auto error = backend_.Measure(binding_.owned(), stats, firsts)) {
     return FailRound(channel_, ErrorKind::kArgument, error->message);
   }
 
@@ -50,27 +56,42 @@ absl::StatusOr<StepResult> LayoutStep::Run(v1::StepMode mode, std::span<const Gr
     if (!part.ok()) return part.status();
     proto::Encode(*part, *step.mutable_loss());
   }
-  Summarise(settings.replica_check != ReplicaCheck::kOff, step);
+  Summarise(step);
+  ListUnused(step);
+  if (compares) compared_.Summarise(binding_, stats, step);
   step.set_veto(vetoes);
   if (vetoes) step.set_maximum(std::nan(""));
-  const absl::StatusOr<v1::Result> reply = RunRound(
-      channel_, std::move(contribution), [this](v1::ShardSums& sums) { ReportShardSums(sums); });
+  if (auto error = balance == nullptr ? std::nullopt
+                                      : balance->Summarise(binding_.shard_indices(),
+                                                           binding_.owned(), *step.mutable_balance())) {
+    return FailRound(channel_, ErrorKind::kArgument, error->message);
+  }
+  const absl::StatusOr<v1::Result> reply =
+      RunRound(channel_, std::move(contribution), [&](v1::ShardSums& sums) {
+        sums.set_identical(identical_);
+        if (compares) compared_.Itemise(binding_, gradients, stats, backend_, sums);
+        if (balance != nullptr) balance->Itemise(sums);
+      });
   if (!reply.ok()) return reply.status();
 
   std::optional<StepResult> result =
       reply->has_step() ? proto::Decode(reply->step()) : std::nullopt;
   if (!result) return MalformedReply("a step");
   if (shared_loss_ && result->warning.empty()) result->warning = shared_loss_->TakeWarning();
+  std::move(unconfirmed).Cancel();
+  std::erase_if(unused_, [&](const std::string& name) {
+    return !std::ranges::binary_search(reply->step().unused(), sketch::HashName(name));
+  });
+  if (balance != nullptr && result->finite) balance->Advance();
   if (writes && result->finite) {
     if (auto error = backend_.Scale(binding_.tasks(), result->factor)) return ToStatus(*error);
   }
   return *std::move(result);
 }
 
-void LayoutStep::Summarise(bool sketch, v1::Step& step) {
+void LayoutStep::Summarise(v1::Step& step) {
   for (CopiedSum& term : totals_.squares) term.sum.Clear();
   double maximum = 0;
-  uint64_t word = 0;
   const std::span<const int> indices = binding_.shard_indices();
   for (size_t i = 0; i < indices.size(); ++i) {
     const Shard& shard = shards()[indices[i]];
@@ -80,13 +101,8 @@ void LayoutStep::Summarise(bool sketch, v1::Step& step) {
     }
     maximum = Maximum(maximum, stats.maximum);
     totals_.SquaresFor(shard.replicas).Add(stats.squares);
-    if (const int slot = slots_[indices[i]]; sketch && slot >= 0) {
-      word = sketch::Add(word,
-                         sketch::Multiply(sketch_weights_[slot], sketch::Residue(stats.squares)));
-    }
   }
   step.set_maximum(maximum);
-  step.set_sketch(word);
   for (const CopiedSum& term : totals_.squares) {
     v1::Step::Squares& squares = *step.add_squares();
     squares.set_replicas(term.copies);
@@ -94,19 +110,17 @@ void LayoutStep::Summarise(bool sketch, v1::Step& step) {
   }
 }
 
-void LayoutStep::ReportShardSums(v1::ShardSums& sums) const {
-  // A copy with no gradient keeps its zero.
-  for (size_t slot = 0; slot < sketch_weights_.size(); ++slot) {
-    sums.add_mantissas(0);
-    sums.add_exponents(0);
-  }
+void LayoutStep::ListUnused(v1::Step& step) {
+  if (unused_.empty()) return;
+  std::unordered_set<std::string_view> zero(unused_.begin(), unused_.end());
   const std::span<const int> indices = binding_.shard_indices();
   for (size_t i = 0; i < indices.size(); ++i) {
-    const int slot = slots_[indices[i]];
-    if (slot < 0) continue;
-    const WideFloat squares = stats_[i].squares.Magnitude();
-    sums.set_mantissas(slot, squares.mantissa());
-    sums.set_exponents(slot, squares.exponent());
+    if (stats_[i].maximum != 0) zero.erase(shards()[indices[i]].name);
+  }
+  for (const Shard& shard : shards()) {
+    if (!zero.contains(shard.name)) continue;
+    step.add_unused(sketch::HashName(shard.name));
+    step.add_unused_holders(shard.replicas * shard.shard_world);
   }
 }
 

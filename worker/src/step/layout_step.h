@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <optional>
 #include <span>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -13,6 +14,7 @@
 #include "gradcoord/worker/layout.h"
 #include "loss/shared_loss.h"
 #include "step/binding.h"
+#include "step/compared_shards.h"
 
 namespace gradcoord::worker {
 
@@ -20,35 +22,43 @@ namespace gradcoord::worker {
 // with any Accumulator that is bound to that layout. It takes one call at a time, from any thread.
 class LayoutStep {
  public:
-  // `declared` has one weight for each compared shard.
+  // `declared` has weights for each compared shard.
   LayoutStep(Channel channel, std::vector<Shard> shards, const v1::Declared& declared);
 
   const Channel& channel() const { return channel_; }
+  int threads() const;
+  bool shares_loss() const { return shared_loss_.has_value(); }
   kernels::Backend& backend() { return backend_; }
   const std::vector<Shard>& shards() const { return binding_.shards(); }
 
   void VetoNextStep() { vetoes_ = true; }
   void ShareLoss(LossSharing sharing) { shared_loss_.emplace(channel_, std::move(sharing)); }
 
-  // `loss` is given under STEP_MODE_FINISH.
+  void ExpectIdenticalCopies() { identical_ = true; }
+  void NoteUnused(std::vector<std::string> names) { noted_unused_ = std::move(names); }
+  const std::vector<std::string>& unused() const { return unused_; }
+
+  // `loss` is given under STEP_MODE_FINISH, and `balance` may be.
   absl::StatusOr<StepResult> Run(v1::StepMode mode, std::span<const Gradient> gradients,
-                                 const LossTotals* loss, const StepSettings& settings);
+                                 const LossTotals* loss, const StepSettings& settings, Balance* balance = nullptr);
 
  private:
-  // Adds what the read pass found to `step`.
-  void Summarise(bool sketch, v1::Step& step);
-  void ReportShardSums(v1::ShardSums& sums) const;
+  // These add what the read pass found to `step`.
+  void Summarise(v1::Step& step);
+  void ListUnused(v1::Step& step);
 
   Channel channel_;
   uint64_t layout_;
   Binding binding_;
-  std::vector<int> slots_;  // Each shard's index among the compared ones, or -1.
-  std::vector<uint64_t> sketch_weights_;
+  ComparedShards compared_;
   kernels::Backends backend_;
   std::vector<kernels::TensorStats> stats_;  // One for each gradient of the last call, and spares.
   GradientTotals totals_;
   std::optional<SharedLoss> shared_loss_;
   bool vetoes_ = false;
+  bool identical_ = false;
+  std::vector<std::string> noted_unused_;
+  std::vector<std::string> unused_;
 };
 
 }  // namespace gradcoord::worker

@@ -1,6 +1,7 @@
 #include "window/accumulation.h"
 
 #include <algorithm>
+#include <unordered_map>
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
@@ -52,6 +53,7 @@ Accumulation::Accumulation(Parts parts)
       step_(std::move(parts.layout_step)),
       reduction_(std::move(parts.reduction)),
       alone_(std::move(parts.alone)),
+      balance_(std::move(parts.balance)),
       binding_(std::move(parts.inputs)) {
   int index = 0;
   for (const Shard& input : binding_.shards()) input_index_.push_back(input.frozen ? -1 : index++);
@@ -63,6 +65,30 @@ Accumulation::Accumulation(Parts parts)
   scale_tasks_.reserve(most);
   results_.reserve(most);
   if (alone_) alone_->Reserve(most);
+  if (reduction_ && !balance_) MakeBalance();
+}
+
+// Only where it is known whose inputs are summed, and which of their elements each shard gets.
+void Accumulation::MakeBalance() {
+  if (options_.settings.loss_replicas != 1 || step_->shares_loss()) return;
+  std::unordered_map<std::string_view, int64_t> sizes;
+  for (const Shard& input : binding_.shards()) {
+    if (!input.frozen) sizes[input.name] = OwnedElements(input);
+  }
+  BalanceOptions options{.check = reduction_->balance_check};
+  for (const Shard& shard : step_->shards()) {
+    if (shard.frozen) continue;
+    const auto size = sizes.find(shard.name);
+    if (size == sizes.end()) return;
+    const bool is_whole = size->second == TotalElements(shard) && !shard.elements;
+    if (!is_whole && size->second != OwnedElements(shard)) return;
+    options.paths.push_back({.name = shard.name,
+                             .first = is_whole ? FlatFirst(shard) : 0,
+                             .narrowest = DType::kBFloat16});  // The engine may compress.
+  }
+  if (options.paths.size() != sizes.size()) return;
+  balance_ = std::make_shared<Balance>(step_->shards(), options, step_->threads());
+  adds_to_balance_ = true;
 }
 
 Accumulation::Finished Accumulation::Step(std::span<const NamedTensor> gradients,
@@ -111,6 +137,7 @@ Accumulation::Finished Accumulation::Flush() {
 void Accumulation::Reset() {
   sums_.Clear();
   totals_.loss.Clear();
+  if (balance_) balance_->Clear();
 }
 
 Problem Accumulation::CheckRoom(const LossTotals& loss) const {
@@ -202,7 +229,13 @@ absl::Status Accumulation::Reduce(const TensorSet& local, TensorSet& shards) {
   shards.present.assign(shards.size(), true);
   const absl::Status status =
       Guard("the reduction", [&] { return reduction_->reduce(local.padded(), shards.padded()); });
-  return status.ok() ? status : PassOn("the reduction", status);
+  if (!status.ok()) return PassOn("the reduction", status);
+  if (adds_to_balance_ && unreduced()) balance_->Clear();  // A window may be reduced again.
+  for (size_t i = 0; adds_to_balance_ && i < local.size(); ++i) {
+    const absl::Status added = balance_->Add(local.name(i), local.owned()[i]);
+    if (!added.ok()) return Refuse(std::string{added.message()});
+  }
+  return status;
 }
 
 Accumulation::Finished Accumulation::Count(const LossTotals& loss) {
@@ -257,7 +290,7 @@ Accumulation::Finished Accumulation::Finish() {
   }
 
   absl::StatusOr<StepResult> result =
-      step_ ? step_->Run(v1::STEP_MODE_FINISH, gradients_, &totals_.loss, settings)
+      step_ ? step_->Run(v1::STEP_MODE_FINISH, gradients_, &totals_.loss, settings, balance_.get())
             : alone_->Run(gradients_, &totals_.loss, settings);
   if (!result.ok()) return result.status();
   if (result->microbatches == 0) return std::nullopt;

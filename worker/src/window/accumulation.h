@@ -29,6 +29,7 @@ class Accumulation {
     std::vector<Shard> inputs;
     std::shared_ptr<LayoutStep> layout_step;
     std::optional<TensorReduction> reduction;
+    std::shared_ptr<Balance> balance;
     std::optional<LoneStep> alone;
   };
 
@@ -92,6 +93,7 @@ class Accumulation {
   absl::Status AddReduced();
   absl::Status ZeroNamed();
   absl::Status ZeroAbsent(const TensorSet& set);
+  void MakeBalance();
   absl::Status Reduce(const TensorSet& local, TensorSet& shards);
   Finished Count(const LossTotals& loss);
   Finished Finish();
@@ -100,6 +102,9 @@ class Accumulation {
   std::shared_ptr<LayoutStep> step_;
   std::optional<TensorReduction> reduction_;
   std::optional<LoneStep> alone_;
+
+  std::shared_ptr<Balance> balance_;  // The layout's, or one of its own for the reduction.
+  bool adds_to_balance_ = false;
 
   Binding binding_;               // Of a microbatch's tensors.
   std::vector<int> input_index_;  // From the binding's shards to those that are not frozen.

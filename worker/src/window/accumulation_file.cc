@@ -67,6 +67,8 @@ absl::Status Accumulation::Restore(const std::filesystem::path& path) {
     }
   }
   totals_ = loaded->totals;
+  if (balance_) balance_->Clear();
+  if (balance_ && microbatches > 0) balance_->Skip();
   return absl::OkStatus();
 }
 

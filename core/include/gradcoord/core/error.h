@@ -17,6 +17,7 @@ enum class ErrorKind {
   kAuth = 8,
   kUnavailable = 9,
   kFinished = 10,
+  kBalance = 11,
 };
 
 // "ArgumentError", "MembershipChanged" and so on.

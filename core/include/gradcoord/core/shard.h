@@ -33,5 +33,7 @@ int64_t TotalElements(const Shard& shard);
 int64_t OwnedElements(const Shard& shard);
 // The longest gradient buffer: the owned elements, then padding.
 int64_t Slots(const Shard& shard);
+// Where the flat rule puts its first element in the partition.
+int64_t FlatFirst(const Shard& shard);
 
 }  // namespace gradcoord

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <string_view>
 
 #include "gradcoord/core/exact_sum.h"
 
@@ -27,6 +28,9 @@ constexpr uint64_t Mix(uint64_t state) {
   return state ^ state >> 31;
 }
 
+// The same on every machine and in every release.
+uint64_t HashName(std::string_view name);
+
 // A tensor's elements, each with a pseudo-random sign that depends on its position, added up in a
 // few buckets. That is linear, so the sums of shards, or of microbatches, add up to the whole's.
 // And the sums' 2-norm estimates the tensor's, whatever its pattern, to about 18%: so the distance
@@ -34,9 +38,22 @@ constexpr uint64_t Mix(uint64_t state) {
 inline constexpr int kBuckets = 16;
 using SignedSums = std::array<double, kBuckets>;
 
+double Dot(const SignedSums& a, const SignedSums& b);
+double Norm(const SignedSums& sums);
+SignedSums Plus(SignedSums a, double factor, const SignedSums& b);  // a + factor * b
+
 struct Projection {
   SignedSums sums{};
   double squares = 0;  // Rounded, unlike the read pass's.
 };
+
+// The balance check totals the partitions in this many sets, one for each bit of a mask.
+inline constexpr int kBalanceSets = 32;
+inline int BalanceSetOf(std::string_view name) { return HashName(name) % kBalanceSets; }
+
+// How far rounding can take a sum of `terms` gradients from their exact sum, in the 2-norm. For
+// `variance`, square each term's norm and the sum's, each times its type's relative rounding error,
+// and add them. That is about ten times the usual error, which leaves room for the estimate's.
+double RoundingAllowance(double terms, double variance);
 
 }  // namespace gradcoord::sketch

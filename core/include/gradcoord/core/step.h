@@ -13,6 +13,9 @@ namespace gradcoord {
 // What a step does when copies of a partition differ.
 enum class ReplicaCheck { kError = 0, kWarn = 1, kOff = 2 };
 
+// And when gradients are not what backward produced.
+using BalanceCheck = ReplicaCheck;
+
 // A step's settings. They must be equal on all ranks.
 struct StepSettings {
   std::optional<double> max_norm = 1.0;  // None turns clipping off.
@@ -21,7 +24,7 @@ struct StepSettings {
   int loss_replicas = 1;        // How many ranks report the same loss.
   std::optional<int64_t> step;  // If given, ranks that disagree on it are caught.
   ReplicaCheck replica_check = ReplicaCheck::kError;
-  double replica_tolerance = 1e-2;  // A share of the larger norm.
+  double replica_tolerance = 1e-2;  // For the distance, as a share of the larger norm.
   std::optional<int64_t> divisor;   // If given, gradients are divided by it and not by the weight.
 
   bool operator==(const StepSettings&) const = default;
@@ -76,7 +79,7 @@ struct StepResult {
   int64_t count = 0;
   int64_t microbatches = 0;    // In an accumulator's window, over all ranks.
   Factor factor;               // coefficient / (weight * loss_scale)
-  std::string warning;         // Of copies under ReplicaCheck::kWarn, or of a shared loss.
+  std::string warning;         // Of a check that only warns.
   std::vector<int> vetoed_by;  // Ranks, ascending. If there are any, `finite` is false.
 };
 

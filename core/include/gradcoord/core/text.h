@@ -29,6 +29,9 @@ std::string Quote(std::string_view text);
 // The shortest digits that read back as `value`.
 std::string FormatNumber(double value);
 
+// Rounded to so many significant digits.
+std::string FormatDigits(double value, int digits);
+
 // "1 element", "3 elements".
 std::string FormatCount(int64_t count, std::string_view noun);
 

@@ -6,7 +6,7 @@ to use. It is never a default. Each module lists the names that it needs.
 
 import functools
 
-from gradcoord.torch._internals import groups, modules, names, recorder, tensors
+from gradcoord.torch._internals import autograd, groups, modules, names, recorder, tensors
 
 
 def check() -> None:
@@ -18,5 +18,5 @@ def check() -> None:
 def _check_once(_has_dtensors: bool) -> None:
     """And once more after DTensor's module is imported."""
     names.check_release()
-    for module in (groups, modules, recorder, tensors):
+    for module in (autograd, groups, modules, recorder, tensors):
         module.check()

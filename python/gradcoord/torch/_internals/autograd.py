@@ -12,6 +12,16 @@ from gradcoord.torch._internals.names import require
 _NONE, _MEAN = 0, 1  # ATen's numbers for a loss's reduction.
 
 
+def check() -> None:
+    require(torch, "_C._current_autograd_node")
+
+
+def current_node() -> Node | None:
+    """The one whose hooks are running. Compiled autograd has none."""
+    node: Node | None = torch._C._current_autograd_node()
+    return node
+
+
 def is_custom(node: Node) -> bool:
     """Such a node may hold a collective, or a backward of its own."""
     return isinstance(node, BackwardCFunction) or "CppNode" in node.name()
@@ -29,6 +39,37 @@ def made_scalar(node: Node, output: int) -> bool:
     """Whether that output of the node's forward had one element."""
     require(type(node), "_input_metadata")
     return torch.Size(node._input_metadata[output].shape).numel() == 1
+
+
+def is_mean_loss(node: Any) -> bool:  # noqa: ANN401
+    """Whether it is one of torch's losses, with reduction="mean"."""
+    return hasattr(type(node), "_saved_reduction") and node._saved_reduction == _MEAN
+
+
+def mean_input(node: Any) -> tuple[int, ...] | None:  # noqa: ANN401
+    """If it is a `mean`, the shape that it was given, unless that is already a sum over rows."""
+    if node.name() not in ("MeanBackward0", "MeanBackward1"):
+        return None
+    require(type(node), "_saved_self_sym_sizes")
+    source = node.next_functions[0][0]
+    if source.name() == "SumBackward1":
+        require(type(source), "_saved_dim")
+        if 0 in source._saved_dim:
+            return None
+    return tuple(node._saved_self_sym_sizes)
+
+
+def constant_of(node: Any) -> float | None:  # noqa: ANN401
+    """The number by which a product or a quotient multiplies, if reading it costs nothing."""
+    if node.name() not in ("MulBackward0", "DivBackward0") or node.next_functions[1][0] is not None:
+        return None
+    require(type(node), "_saved_other _raw_saved_other")
+    require(type(node._raw_saved_other), "unpack_hook")
+    # Under checkpointing, unpacking would run the forward again.
+    other = None if node._raw_saved_other.unpack_hook else node._saved_other
+    if type(other) is not Tensor or not other.is_cpu or other.numel() != 1 or other.is_complex():
+        return None
+    return float(other.double() if node.name() == "MulBackward0" else 1 / other.double())
 
 
 class CrossEntropy(NamedTuple):

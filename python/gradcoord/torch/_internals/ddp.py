@@ -15,11 +15,6 @@ from gradcoord.torch._internals.names import has, require
 REPLICATED = ("torch.distributed._composable.replicate", "DDP")
 
 
-def is_built(module: DistributedDataParallel) -> bool:
-    """A wrapper whose constructor raised may live on in the traceback."""
-    return "reducer" in vars(module) and "_comm_hooks" in vars(module)
-
-
 def hooks(module: DistributedDataParallel) -> list[tuple[Any, object]]:
     """Its communication hooks, each with its state."""
     require(module, "_comm_hooks")
@@ -39,7 +34,7 @@ class Reducer:
         require(
             module,
             "_build_params_for_reducer _ddp_init_helper _delay_all_reduce_params "
-            "_has_rebuilt_buckets _set_static_graph _sync_buffers _use_python_reducer "
+            "_has_rebuilt_buckets _join_config.enable _set_static_graph _sync_buffers _use_python_reducer "
             "mixed_precision parameters_to_ignore require_backward_grad_sync "
             "require_forward_param_sync skip_all_reduce_unused_params static_graph "
             "will_sync_module_buffers reducer._check_reducer_finalized reducer._rebuild_buckets "
@@ -63,6 +58,11 @@ class Reducer:
             "tensor parallelism": any("_st_info" in vars(p) for p in managed),
         }
         return next((feature for feature, used in features.items() if used), None)
+
+    @property
+    def has_joined(self) -> bool:
+        """Whether `join()` has been used on the wrapper, which never forgets that."""
+        return bool(self._module._join_config.enable)
 
     def trained(self) -> dict[Tensor, bool]:
         """The parameters that a new reducer would sum, and whether each gradient is sparse."""

@@ -3,9 +3,11 @@
 From 2.15 torch does all of this itself. The functions at the end do the same for earlier releases.
 """
 
+import dataclasses
 import functools
-from collections.abc import Iterator
-from typing import Any
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,26 +15,96 @@ from torch import Tensor, nn
 from gradcoord.torch._internals.names import has, require
 
 
+_Pairs = Iterable[tuple[Tensor, Tensor]]
+
+
+class Sharding(NamedTuple):
+    """How FSDP splits the tensor that it gathers, which may itself be a tensor-parallel slice."""
+
+    dim: int
+    pieces: int
+    first: int  # The real elements of the pieces before this rank's, if each were full.
+    has_other_dimensions: bool  # Whether the parameter's mesh is wider than FSDP's.
+
+
 class Fsdp:
-    """The modules of a model that `fully_shard` has wrapped. Making one sets them to sum."""
+    """The modules of a model that `fully_shard` has wrapped. They sum until all who ask `close`."""
 
     def __init__(self, modules: list[Any]) -> None:
         self._modules = modules
         self._groups = [group for module in modules for group in _checked_groups(module)]
         self._is_native = all(has(m, "finalize_backward", since="2.15") for m in modules)
-        for module in modules:
-            # Each of these reaches only the module's own parameters.
-            module.set_gradient_divide_factor(1.0)
-            module.set_force_sum_reduction_for_comms(True)
-            if self._is_native:
-                require(module, _NATIVE)
-                module.set_reduce_scatter_unused_params(True, recurse=False)
+        self._listener: Callable[[], Callable[[_Pairs], None] | None] = lambda: None
+        for module in modules if self._is_native else ():
+            require(module, _NATIVE)
         for group in self._groups:
-            if self._is_native:
-                require(group, "_post_backward_pending")
-            else:
-                _adopt(group)
+            self._adopt(group)
         self.set_sync(True)
+
+    def _adopt(self, group: Any) -> None:  # noqa: ANN401
+        summing: dict[str, object] = {
+            "gradient_divide_factor": 1.0,
+            "force_sum_reduction_for_comms": True,
+        }
+        if self._is_native:
+            require(group, "_post_backward_pending")
+            summing["reduce_scatter_unused_params"] = True
+        else:
+            _note_pending(group)
+            summing["post_backward"] = functools.partial(_post_backward, group)
+        require(group, " ".join(summing))
+        summing["wait_for_unshard"] = functools.partial(_wait_for_unshard, group)
+        own = {name: getattr(group, name) for name in summing}
+        vars(group).setdefault("_gradcoord", _Adoption(own)).users.add(self)
+        vars(group).update(summing)
+
+    def close(self) -> None:
+        for group in self._groups:
+            # The collector empties the set first, if it takes several users at once.
+            if (adoption := vars(group).get("_gradcoord")) is None:
+                continue
+            adoption.users.discard(self)
+            if not adoption.users:
+                vars(group).update(vars(group).pop("_gradcoord").own_settings)
+                group.reduce_grads = group.all_reduce_grads = True
+
+    def on_gather(self, listener: Callable[[_Pairs], None]) -> None:
+        """Calls a method, which it does not keep alive, as `gathered` would after each gather."""
+        self._listener = weakref.WeakMethod(listener)
+
+    def gathered(self) -> _Pairs:
+        """Each sharded parameter that has ever been gathered, with the whole that autograd sees."""
+        return [(each.sharded_param, whole) for g in self._groups for each, whole in _gathered(g)]
+
+    def unsummed(self) -> _Pairs:
+        """Each sharded parameter with a whole gradient that a backward with sync off has left."""
+        for group in self._groups:
+            for each, whole in _gathered(group) if group._post_backward_pending else ():
+                kept = None if self._is_native else each.unsharded_accumulated_grad
+                yield from ((each.sharded_param, g) for g in (whole.grad, kept) if g is not None)
+
+    def shardings(self) -> dict[Tensor, Sharding]:
+        shardings = {}
+        for group in self._groups:
+            info = group.mesh_info
+            is_split = info.shard_mesh_dim is not None
+            pieces, piece = (info.shard_mesh_size, info.shard_mesh_rank) if is_split else (1, 0)
+            for each in group.fsdp_params:
+                parameter = each.sharded_param
+                size = each.padded_sharded_param_size.numel() * (1 + parameter.is_complex())
+                is_wider = parameter.device_mesh.size() > info.mesh.size()
+                shardings[parameter] = Sharding(
+                    each.fsdp_placement.dim, pieces, piece * size, is_wider
+                )
+        return shardings
+
+    def sent_as(self) -> dict[Tensor, set[torch.dtype]]:
+        """The types in which each parameter's gradient may be added and sent, besides its own."""
+        return {
+            each.sharded_param: {group.mp_policy.param_dtype, group.mp_policy.reduce_dtype} - {None}
+            for group in self._groups
+            for each in group.fsdp_params
+        }
 
     def ranks(self) -> dict[Tensor, list[int]]:
         """For each parameter, the ranks over which it is summed."""
@@ -59,7 +131,12 @@ class Fsdp:
     @property
     def has_unsummed(self) -> bool:
         """Whether a backward with sync off has left gradients. It is the same on all ranks."""
-        return any(group._post_backward_pending for group in self._groups)
+        return self.has_partial_sums or any(group._post_backward_pending for group in self._groups)
+
+    @property
+    def has_partial_sums(self) -> bool:
+        """Whether HSDP has summed within each replica, and put off the sum across them."""
+        return any(group._partial_reduce_output is not None for group in self._groups)
 
     def sum(self) -> None:
         """Sums those. It leaves sync on."""
@@ -68,12 +145,16 @@ class Fsdp:
         for group in self._groups:
             group.reshard_after_backward = True
         for root in self._roots():
-            if self._is_native:
+            state = root._get_fsdp_state()
+            if self._is_native and not self.has_partial_sums:
                 root.set_manual_backward_finalization(True)
                 root.finalize_backward()
                 root.set_manual_backward_finalization(False)
-            else:
-                _finalize(root._get_fsdp_state())
+                continue
+            if self._is_native:  # torch's own way refuses partial sums.
+                require(state, "_state_ctx.manual_backward_finalization_active")
+                state._state_ctx.manual_backward_finalization_active = False
+            _finalize(state)
         for group, reshard in zip(self._groups, reshards, strict=True):
             group.reshard_after_backward = reshard
 
@@ -90,11 +171,24 @@ class Fsdp:
         return [module for module in self._modules if module._get_fsdp_state()._is_root]
 
 
-_NATIVE = "reset_iter_state set_manual_backward_finalization set_reduce_scatter_unused_params"
+_NATIVE = "reset_iter_state set_manual_backward_finalization"
+
+
+@dataclasses.dataclass
+class _Adoption:
+    own_settings: dict[str, object]
+    users: weakref.WeakSet[Fsdp] = dataclasses.field(default_factory=weakref.WeakSet)
+
+
+def _wait_for_unshard(group: Any) -> None:  # noqa: ANN401
+    type(group).wait_for_unshard(group)
+    for user in list(group._gradcoord.users):
+        if (listener := user._listener()) is not None:
+            listener((each.sharded_param, whole) for each, whole in _gathered(group))
 
 
 def _checked_groups(module: Any) -> list[Any]:  # noqa: ANN401
-    require(module, "_get_fsdp_state set_force_sum_reduction_for_comms set_gradient_divide_factor")
+    require(module, "_get_fsdp_state")
     state = module._get_fsdp_state()
     require(
         state,
@@ -106,11 +200,12 @@ def _checked_groups(module: Any) -> list[Any]:  # noqa: ANN401
     for group in groups:
         require(
             group,
-            "_partial_reduce_output _training_state finalize_backward "
-            "fsdp_params mesh_info.mesh post_backward reduce_grads reshard reshard_after_backward",
+            "_partial_reduce_output _training_state all_reduce_grads finalize_backward fsdp_params "
+            "mesh_info.mesh mesh_info.shard_mesh_dim mp_policy post_backward reduce_grads reshard "
+            "reshard_after_backward wait_for_unshard",
         )
         for parameter in group.fsdp_params[:1]:
-            require(parameter, "sharded_param")
+            require(parameter, "fsdp_placement padded_sharded_param_size sharded_param")
     return groups
 
 
@@ -128,11 +223,9 @@ def _gathered(group: Any) -> Iterator[tuple[Any, Tensor]]:  # noqa: ANN401
             yield each, whole
 
 
-def _adopt(group: Any) -> None:  # noqa: ANN401
-    """Has the group note a sum that it puts off, and sum zeros for what this rank did not use."""
+def _note_pending(group: Any) -> None:  # noqa: ANN401
     for parameter in group.fsdp_params[:1]:
         require(parameter, "to_accumulated_grad_if_needed unsharded_accumulated_grad")
-    group.post_backward = functools.partial(_post_backward, group)
     group._post_backward_pending = any(
         whole.grad is not None or each.unsharded_accumulated_grad is not None
         for each, whole in _gathered(group)
@@ -140,6 +233,7 @@ def _adopt(group: Any) -> None:  # noqa: ANN401
 
 
 def _post_backward(group: Any, *_: object) -> None:  # noqa: ANN401
+    """Notes a sum that it puts off, and sums zeros for what this rank did not use."""
     group._post_backward_pending = not group.reduce_grads
     if group.reduce_grads:
         # One sum takes gradients of one type, and those that were kept are in `reduce_dtype`.

@@ -23,7 +23,8 @@ def check() -> None:
     require(
         distributed_c10d,
         "_abort_process_group _get_object_coll_device _world.group_count _world.pg_map "
-        "ProcessGroup._device_types ProcessGroup._get_backend",
+        "ProcessGroup._device_types ProcessGroup._get_backend "
+        "ProcessGroup._get_sequence_number_for_group",
     )
     require(dist, "ProcessGroupGloo._Options._devices ProcessGroupGloo._Options._timeout")
     if torch.version.cuda is not None:
@@ -33,6 +34,14 @@ def check() -> None:
 def registered() -> list[dist.ProcessGroup]:
     """This rank's, with the default group first."""
     return list(distributed_c10d._world.pg_map) if dist.is_initialized() else []
+
+
+def collectives_entered(groups: list[dist.ProcessGroup]) -> int | None:
+    """A number that rises with each. None if a back end does not count them."""
+    try:
+        return sum(group._get_sequence_number_for_group() for group in groups)
+    except RuntimeError:
+        return None
 
 
 def backends(group: dist.ProcessGroup) -> dict[str, Any]:

@@ -50,6 +50,13 @@ def not_compiled(function: _Function) -> _Function:
     return wrapped
 
 
+def takes_grad_scale(optimizer: Optimizer) -> bool:
+    """Whether its own step reads `grad_scale` and `found_inf`. Only a fused one says anything."""
+    return bool(vars(optimizer).get("_step_supports_amp_scaling")) or hasattr(
+        type(optimizer), "_step_supports_amp_scaling"
+    )
+
+
 def has_unscaled(scaler: GradScaler, optimizer: Optimizer) -> bool:
     """Whether the scaler has seen the optimizer since its last `update`."""
     return id(optimizer) in scaler._per_optimizer_states

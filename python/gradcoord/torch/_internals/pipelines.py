@@ -14,26 +14,13 @@ if TYPE_CHECKING:
     AnySchedule = _PipelineSchedule
 
 
-def schedule_class() -> type | None:
-    """The base of them all. Before their module is imported, which is slow, none exists."""
+def is_schedule(value: object) -> bool:
+    # Before their module is imported, which is slow, none exists.
     module = sys.modules.get("torch.distributed.pipelining.schedules")
     if module is None:
-        return None
+        return False
     require(module, "_PipelineSchedule")
-    base: type = module._PipelineSchedule
-    return base
-
-
-def is_schedule(value: object) -> bool:
-    return (base := schedule_class()) is not None and isinstance(value, base)
-
-
-def averaged_stages(schedule: Any) -> list[nn.Module]:  # noqa: ANN401
-    """The modules whose gradients it divides. It has none if its constructor raised."""
-    if not vars(schedule).keys() & {"_stage", "_stages"}:
-        return []
-    parts = Schedule(schedule)
-    return list(parts.modules.values()) if schedule.scale_grads and parts.microbatches > 1 else []
+    return isinstance(value, module._PipelineSchedule)
 
 
 class Schedule:
@@ -61,3 +48,7 @@ class Schedule:
             return then(type(schedule)._compute_loss(schedule, *arguments, **keywords))
 
         schedule._loss_fn, schedule._compute_loss = loss_fn, compute_loss
+
+    def restore_loss(self, loss_fn: Callable[..., object]) -> None:
+        self._schedule._loss_fn = loss_fn
+        del self._schedule._compute_loss

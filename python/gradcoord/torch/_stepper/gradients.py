@@ -11,14 +11,18 @@ from torch import Tensor, nn
 
 from gradcoord import ArgumentError, Group, LayoutError
 from gradcoord._errors import describe
+from gradcoord._settings import ReplicaCheck
 from gradcoord.torch._internals.tensors import is_dtensor, local_tensor, version
-from gradcoord.torch._placements import gradient_buffer
+from gradcoord.torch._placements import buffer_of, gradient_buffer, row_major
 from gradcoord.torch._stepper.clearing import Watch
 from gradcoord.torch._stepper.engines.engine import Engine
-from gradcoord.torch._stepper.engines.not_given import refuse_unseen_averaging
 from gradcoord.torch._stepper.held import Held, gradient_dtype, set_gradient
 from gradcoord.torch._stepper.layout import Derivation, Rules
 from gradcoord.torch._stepper.parameters import Tree
+from gradcoord.torch._stepper.production import Production
+from gradcoord.torch._stepper.shared_sums import SharedSums
+
+_READABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 @contextlib.contextmanager
@@ -44,11 +48,12 @@ class Gradients:
         roots: list[tuple[str, nn.Module]],
         rules: Rules,
         loss_replicas: int | None,
+        undo: contextlib.ExitStack,
     ) -> None:
         self._roots = roots
         with failing_together(group):
             self.watch = Watch()
-            self.engine = Engine(roots, self.watch)
+            self.engine = Engine(roots, self.watch, undo)
             self._tree = Tree(roots, self.engine.fsdp.stand_ins())
             derivation = Derivation(group, self._tree, self.engine, rules, loss_replicas)
         derivation.exchange()
@@ -57,27 +62,55 @@ class Gradients:
         group.declare(shards)
         with failing_together(group):
             self._sums = derivation.connect()
+            shared = derivation.shared_sums()
+        self._shared_sums = None if shared is None else SharedSums(*shared)
         self.partitions = derivation.partitions
         # The ranks agree on what is frozen now. Later, one pipeline stage may thaw a parameter
         # while the others have no way to know, so the layout in use freezes nothing.
         self.layout = group.declare([partition.shard() for partition in self.partitions])
         self.replicas = derivation.replicas()
         derivation.share_loss(self.layout, self.replicas.any_unsummed)
+        replicas = self.replicas
+        if not (replicas.any_unsummed or replicas.any_computed_apart or self.engine.has_sparse):
+            self.layout._native.expect_identical_copies()
         self._unsummed = derivation.unsummed()
         self.loss_ranks = derivation.copies if loss_replicas is None else None
         self.is_rigid = derivation.is_rigid
         self.held = Held()
-        self._may_be_averaged = group.world_size > 1
+        self.in_window = False
         self._finished: list[tuple[Tensor, weakref.ref[Tensor], int]] = []
         self._write_backs: list[Callable[[], object]] = []
         self._index()
         self._note_finished()  # What a warm-up or an earlier Stepper left.
+
+    def watch_backward(
+        self, check: ReplicaCheck, period: int | None, *, has_schedule: bool
+    ) -> None:
+        """Before the first window."""
+        self.production = Production(
+            self.layout,
+            self.partitions,
+            self.engine,
+            check,
+            period,
+            self._before_backward,
+            has_schedule=has_schedule,
+        )
+
+    def _before_backward(self) -> None:
+        """The caller's own backward is about to add to a gradient."""
+        self.drop_finished(unless_changed=True)
+        # No sooner, since a zero_grad() may come between record() and the backward.
+        if self.in_window:
+            self.production.begin()
 
     def _index(self) -> None:
         self.names: dict[Tensor, str] = {n.parameter: n.name for n in self._tree.named.values()}
         self._measured = [(partition.parameter, partition) for partition in self.partitions]
         self._tied_here = [partition for partition in self.partitions if len(partition.ends) > 1]
         self._ddp = self.engine.ddp_ranks()
+        engines = self._ddp.keys() | self.engine.fsdp.ranks().keys()
+        self._filled = {each.name: each for each in self.partitions if each.parameter in engines}
         self._by_hand = [e.parameter for e in self._unsummed if e.parameter not in self._ddp]
         self._narrow = [
             p for p in self.names if gradient_dtype(p).itemsize < 4 and p not in self._ddp
@@ -108,6 +141,9 @@ class Gradients:
             partition.ends = [tree.named[end.name] for end in partition.ends]
         self._tree = tree
         self._index()
+        self.production.attach()
+        if self.production.has_begun:
+            self.production.skip()
 
     def present_parameters(self) -> set[Tensor]:
         """Also those that have replaced others, and those that FSDP gathers."""
@@ -124,6 +160,7 @@ class Gradients:
 
     def gather(self) -> None:
         """Has the engine sum what it has not, and moves every gradient to `held`."""
+        self.production.begin()
         self.engine.hand_over(self.held)
         self.held.take(self.names)
 
@@ -132,6 +169,7 @@ class Gradients:
 
         With `keep_wide`, what was held in float32 is scaled there, and so rounded only once.
         """
+        self.production.begin()
         held = self.held
         for parameter in self._by_hand:
             held.pop(parameter, None)  # Only what `show` rounded away, which differs by rank.
@@ -143,27 +181,62 @@ class Gradients:
                     held.add(partition.parameter, held.pop(end.parameter))
         for group, partitions in self._sums:
             held.sum_over(group, [partition.parameter for partition in partitions])
+        if self._shared_sums is not None:
+            self._shared_sums.sum(held)
         held.take(list(held))
         held.release(p for p, total in held.items() if total.is_sparse or not keep_wide)
         buffers = {}
         for parameter, partition in self._measured:
-            gradient = parameter.grad
-            plain = type(gradient) is Tensor and gradient.layout is torch.strided
-            if gradient is not None and plain and gradient.is_contiguous():
+            gradient, order = parameter.grad, partition.order
+            plain = type(gradient) is Tensor and gradient.layout is torch.strided and order is None
+            if (
+                gradient is not None
+                and plain
+                and gradient.is_contiguous()
+                and not gradient.is_complex()
+            ):
                 buffers[partition.name] = gradient
-            elif held and parameter in held:
-                buffers[partition.name] = held[parameter]
-            elif (buffer := gradient_buffer(partition.name, parameter)) is not None:
+                continue
+            is_held = held and parameter in held
+            buffer = (
+                buffer_of(held[parameter], order)
+                if is_held
+                else gradient_buffer(partition.name, parameter, order)
+            )
+            if buffer is not None:
                 buffers[partition.name] = buffer.values
                 if buffer.write_back is not None:
                     self._write_backs.append(buffer.write_back)
         return buffers
 
+    def unused(self) -> list[str]:
+        """Those that an engine fills with zeros, to which this rank's backward gave nothing."""
+        used = self.production.used
+        return [name for name in self._filled if name not in used]
+
+    def drop(self, names: list[str]) -> None:
+        """After `deliver`. One process would have left these with no gradient."""
+        for name in names:
+            for end in self._filled[name].ends:
+                end.parameter.grad = None
+
+    def copied_parameters(self) -> dict[str, Tensor]:
+        """Those that have copies, and that the kernels can read."""
+        values = {}
+        for partition, shard in zip(self.partitions, self.layout.shards, strict=True):
+            local = local_tensor(partition.parameter)
+            is_plain = type(local) in (Tensor, nn.Parameter) and local.layout is torch.strided
+            is_readable = local.dtype.to_real() in _READABLE and (local.is_cpu or local.is_cuda)
+            if shard.replicas > 1 and is_plain and is_readable:
+                values[partition.name] = row_major(local, partition.order)
+        return values
+
     def check(self, buffers: dict[str, Tensor], *, unscaling: bool) -> None:
         for parameter, partition in self._measured:
             if parameter.requires_grad or partition.name not in buffers:
                 continue
-            if not any(end.parameter.requires_grad for end in partition.ends):
+            is_filled = parameter in self._ddp and partition.name not in self.production.used
+            if not (is_filled or any(end.parameter.requires_grad for end in partition.ends)):
                 raise ArgumentError(
                     f'parameter "{partition.name}" is frozen, but has a gradient. Set its .grad to '
                     "None"
@@ -175,10 +248,6 @@ class Gradients:
                     "what the loss scale saved. Keep the parameter in float32 and use autocast, or "
                     "leave the factor to a fused optimizer"
                 )
-        if self._may_be_averaged:
-            plain = (p for p in self.names if p not in self._ddp and not is_dtensor(p))
-            refuse_unseen_averaging({p: self.names[p] for p in plain}, self.names)
-            self._may_be_averaged = False
 
     def deliver(self) -> None:
         """After the step, whatever came of it: leaves every gradient in `.grad`."""

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from gradcoord import Group, Layout, LayoutError, Shard
 from gradcoord.torch._internals.groups import registered
-from gradcoord.torch._internals.tensors import is_dtensor
-from gradcoord.torch._placements import mesh_ranks, shard_of, sharded_dimensions
+from gradcoord.torch._internals.tensors import is_dtensor, local_tensor
+from gradcoord.torch._placements import Order, mesh_ranks, order_of, shard_of, sharded_dimensions
 from gradcoord.torch._ranks.agreement import Kind, fingerprint, gather_kinds
 from gradcoord.torch._stepper.engines.engine import Engine
 from gradcoord.torch._stepper.held import wide_dtype
@@ -25,7 +25,7 @@ _POSITIONS = 8
 _RANK, _LEADER, _RIGID, _FIRST_POSITION = range(4)
 
 
-Rules = tuple[Patterns, Ties, Patterns]  # Distinct, tied and summed.
+Rules = tuple[Patterns, Ties, Patterns, Patterns]  # Distinct, tied, summed and edited.
 
 
 @dataclasses.dataclass(eq=False)
@@ -37,6 +37,13 @@ class Partition:
     holders: list[int] | None = None
     summed: bool = False
     sum_group: dist.ProcessGroup | None = None
+    is_listed: bool = False  # In `summed`, with no group.
+    edited: bool = False
+    # The sets of holders that neither an engine, a mesh nor the Stepper sums across,
+    loose: float = 1
+    # and how many of those the caller must, as they work on different batches.
+    by_hand: float = 1
+    order: Order = None  # In which all holders lay out its gradient for the checks.
 
     @property
     def parameter(self) -> Tensor:
@@ -59,7 +66,7 @@ class Derivation:
         loss_replicas: int | None,
     ) -> None:
         self._group = group
-        self._distinct, self._ties, self._summed = self._rules = rules
+        self._distinct, self._ties, self._summed, self._edited = self._rules = rules
         self._rank = dist.get_rank() if dist.is_initialized() else group.job.rank
         self._ddp, self._fsdp = engine.ddp_ranks(), engine.fsdp.ranks()
         self.copies = [self._rank]
@@ -137,7 +144,23 @@ class Derivation:
                     "A Stepper on part of the world cannot make their process group: make it first"
                 )
             sums.setdefault(ranks, (group, []))[1].append(partition)
+        summed_over = {each: len(ranks) for ranks in sums for each in sums[ranks][1]}
+        for partition in self.partitions:
+            self._count_copies(partition, summed_over.get(partition, 1))
         return [sums[ranks] for ranks in sorted(sums)]
+
+    def shared_sums(self) -> tuple[dist.ProcessGroup, list[Partition]] | None:
+        """The ranks that share this one's batch, and the listed partitions that each holds whole."""
+        ranks = tuple(self.copies)
+        partitions = [
+            each
+            for each in sorted(self.partitions, key=lambda each: each.name)
+            if each.is_listed
+            and set(ranks) <= set(each.holders or ())
+            and set(ranks).intersection(self._mesh(each.parameter)) == {self._rank}
+        ]
+        group = _process_group(ranks, may_make=False) if partitions and len(ranks) > 1 else None
+        return None if group is None else (group, partitions)
 
     def unsummed(self) -> list[Partition]:
         """Those with copies that neither an engine nor the Stepper sums."""
@@ -145,9 +168,7 @@ class Derivation:
 
     def replicas(self) -> Replicas:
         """One round."""
-        # Ranks that share a batch, though no mesh shows it, need no sum.
-        given = self._loss_replicas if isinstance(self._loss_replicas, int) else 1
-        unseen = max(given // len(self.copies), 1)
+        unseen = self._unseen_copies()
         names = [each.name for each in self.partitions if self._unsummed_copies(each) > unseen]
         apart = unseen * len(self.copies) > 1 or any(map(self._is_replicated, self.partitions))
         flags = self._group.all_reduce([float(bool(names)), float(apart)], "max", tag="stepper")
@@ -170,6 +191,21 @@ class Derivation:
         first = [row[_RANK] for row in self._rows].index(self.copies[0])
         layout.share_loss(first, advice=advice, warning_if_equal=warning if unsummed else "")
 
+    def _unseen_copies(self) -> int:
+        """Ranks that share a batch, though no mesh shows it. They need no sum."""
+        given = self._loss_replicas if isinstance(self._loss_replicas, int) else 1
+        return max(given // len(self.copies), 1)
+
+    def _count_copies(self, partition: Partition, summed_over: int) -> None:
+        parameter = partition.parameter
+        mesh, ddp, _ = self._spread(parameter)
+        partition.loose = max(len(partition.holders or ()) / len(mesh) / len(ddp) / summed_over, 1)
+        if parameter not in self._ddp and parameter not in self._fsdp and summed_over == 1:
+            partition.by_hand = max(self._unsummed_copies(partition) / self._unseen_copies(), 1)
+        # Only an engine sees to it that all holders have the same strides.
+        if partition.loose == 1 and summed_over == 1 and not is_dtensor(parameter):
+            partition.order = order_of(local_tensor(parameter))
+
     def _find_copies(self, tree: Tree) -> None:
         data = {self._rank}.union(*map(tuple, [*self._ddp.values(), *self._fsdp.values()]))
         try:
@@ -187,9 +223,11 @@ class Derivation:
         if is_dtensor(named.parameter):
             sharded_dimensions(named.name, named.parameter)
         partition = Partition(tie or named.name, [named], None, summed or bool(tie), sum_group)
+        partition.is_listed = summed and sum_group is None
         if distinct and tie is None:
             self._make_distinct(partition, within)
         known = self._partitions.setdefault(partition.name, partition)
+        known.edited |= self._edited.match(named)[0]
         if known is not partition:
             if self._form(known.parameter) != self._form(named.parameter):
                 raise LayoutError(

@@ -90,6 +90,7 @@ class Loop:
                 if lockstep is not None and self._number is None:
                     lockstep.compare(0)
                 self._number = None
+                window.gradients.production.begin()
                 with window.gradients.watch.moving():
                     engine.sync()
         finally:

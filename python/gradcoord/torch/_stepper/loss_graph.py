@@ -6,10 +6,13 @@ import collections
 from collections.abc import Callable, Container, Iterator
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from gradcoord.torch._internals.autograd import is_custom, leaf_of
+from gradcoord.torch._internals.autograd import is_custom, leaf_of, made_scalar
+from gradcoord.torch._internals.groups import collectives_entered, registered
+from gradcoord.torch._internals.tensors import is_dtensor, local_tensor, placed_like
 
 _Gradients = tuple[Tensor | None, ...]
 
@@ -29,40 +32,65 @@ def may_reach(
     return any(leaf in parameters or leaf in more for leaf in leaves)
 
 
-def keep_zeros(loss: Tensor) -> None:
+def keep_zeros(loss: Tensor, loss_ranks: list[int], *, only_scalars: bool) -> None:
     """Stops backward from turning a zero into NaN, as it does where the loss divides by zero.
 
     Every node and hook still runs, so each collective does, and what it delivers is passed on.
+    `loss_ranks` work on this batch too. `only_scalars` is for a loss that most likely has weight:
+    it keeps to the last operations, which cost nothing to watch.
     """
-    for node in _nodes(loss):
-        if node.next_functions and not is_custom(node):
-            node.register_hook(_zero_from_zero)
+    others = [g for g in registered() if not {*dist.get_process_group_ranks(g)} <= {*loss_ranks}]
+    for node in _nodes(loss, _takes_scalars if only_scalars else lambda _: True):
+        if node.next_functions:
+            zeros = _Zeros(node, others)
+            node.register_prehook(zeros.before)
+            node.register_hook(zeros.after)
 
 
-def _zero_from_zero(results: _Gradients, given: _Gradients) -> _Gradients | None:
-    # torch's own nodes are linear in what they are given. Those on DTensors hold collectives.
-    present = [each for each in given if each is not None]
-    if not present or not all(map(_is_plain, present)):
-        return None
-    is_zero = ~torch.stack([each.any().to(present[0].device) for each in present]).any()
-    return tuple(
-        torch.where(each.isnan() & is_zero.to(each.device), 0, each)
-        if each is not None and _is_plain(each)
-        else each
-        for each in results
-    )
+class _Zeros:
+    """A node is linear in what it is given, unless another batch's ranks give it more."""
+
+    def __init__(self, node: Node, groups: list[dist.ProcessGroup]) -> None:
+        self._is_custom, self._groups = is_custom(node), groups
+
+    def before(self, _: _Gradients) -> None:
+        self._collectives = collectives_entered(self._groups)
+
+    def after(self, results: _Gradients, given: _Gradients) -> _Gradients | None:
+        present = [local_tensor(each) for each in given if each is not None]
+        if not present or not all(map(_is_plain, present)):
+            return None
+        entered = collectives_entered(self._groups)
+        if entered != self._collectives or (entered is None and self._is_custom):
+            return None
+        is_zero = ~torch.stack([each.any().to(present[0].device) for each in present]).any()
+        return tuple(None if each is None else _without_nan(each, is_zero) for each in results)
+
+
+def _without_nan(gradient: Tensor, wanted: Tensor) -> Tensor:
+    if is_dtensor(gradient):
+        return placed_like(gradient, _without_nan(local_tensor(gradient), wanted))
+    if not _is_plain(gradient):
+        return gradient
+    return torch.where(gradient.isnan() & wanted.to(gradient.device), 0, gradient)
+
+
+def _takes_scalars(node: Node) -> bool:
+    return all(source is None or made_scalar(source, i) for source, i in node.next_functions)
 
 
 def _is_plain(tensor: Tensor) -> bool:
     return type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
 
 
-def _nodes(loss: Tensor) -> Iterator[Node]:
-    """The nearest first."""
+def _nodes(loss: Tensor, wanted: Callable[[Node], bool] = lambda _: True) -> Iterator[Node]:
+    """The nearest first, and none that lies behind one that is not `wanted`."""
     queue = collections.deque([] if loss.grad_fn is None else [loss.grad_fn])
     seen = set(queue)
     while queue:
-        yield (node := queue.popleft())
+        if not wanted(node := queue.popleft()):
+            continue
+        yield node
         for source, _ in node.next_functions:
             if source is not None and source not in seen:
                 seen.add(source)

@@ -12,15 +12,17 @@ from gradcoord._errors import describe
 from gradcoord.torch._internals.tensors import is_dtensor
 from gradcoord.torch._placements import mesh_ranks
 from gradcoord.torch._stepper.loss_graph import keep_zeros
+from gradcoord.torch._stepper.means import MeanCheck
 from gradcoord.torch._stepper.reading import Loss, Reading
 
 
 class Microbatch:
     """Making one starts the transfer of its numbers, and raises nothing."""
 
-    def __init__(self, loss: Loss, loss_ranks: list[int] | None) -> None:
+    def __init__(self, loss: Loss, loss_ranks: list[int] | None, means: MeanCheck | None) -> None:
         """`loss_ranks` report one loss, if the Stepper has derived that."""
         self.loss_sum = loss.loss_sum
+        self._loss_ranks = loss_ranks or []
         self.reading: Reading | None = None
         self.problem: str | None = None
         self.totals = LossTotals()
@@ -30,7 +32,7 @@ class Microbatch:
             self.loss_sum = whole.loss_sum
             if loss_ranks is not None and is_dtensor(loss.loss_sum):
                 _check_mesh(sorted(mesh_ranks(loss.loss_sum)), loss_ranks)
-            self.reading = Reading(whole)
+            self.reading = Reading(whole, None if means is None else means.of(loss.loss_sum))
         except Exception as error:
             self.problem = describe(error)
 
@@ -47,8 +49,8 @@ class Microbatch:
             loss = loss.sum()
         if has_weight is True and scale == 1:
             return loss
-        if has_weight is False:
-            keep_zeros(loss)
+        if has_weight is not True:
+            keep_zeros(loss, self._loss_ranks, only_scalars=has_weight is not False)
         loss = loss.to(torch.promote_types(loss.dtype, torch.float32))
         if isinstance(has_weight, Tensor):
             # A blocking copy to a GPU would wait for the forward pass.
@@ -60,6 +62,32 @@ class Microbatch:
     def result(self, *, ran: bool) -> BackwardResult:
         loss_sum, weight = self.totals.loss_sum, self.totals.weight
         return BackwardResult(loss_sum, weight, ran, loss_sum / weight if weight else None, None)
+
+
+class Recorded:
+    """Checks that the caller backpropagates what `record` returned, and no multiple of it."""
+
+    def __init__(self, scaled: Tensor, unscaled: object) -> None:
+        self._seeds: list[Tensor] = []
+        self._unscaled_seeds: list[Tensor] = []
+        for loss, seeds in ((scaled, self._seeds), (unscaled, self._unscaled_seeds)):
+            if isinstance(loss, Tensor) and loss.grad_fn is not None:
+                loss.register_hook(seeds.append)  # type: ignore[no-untyped-call]
+
+    def problem(self) -> str | None:
+        if self._unscaled_seeds and not self._seeds:
+            return (
+                "backward ran on a loss that lacks the loss scale. Backpropagate what record() "
+                "returns, not what it was given"
+            )
+        for seed in (each.item() for each in self._seeds if each is not None):
+            if seed != 1:
+                return (
+                    f"what record() returned was multiplied by {seed:.6g} before its backward, as "
+                    "accelerate and Lightning do when they accumulate. finish() divides by the "
+                    "window's weight: call backward() on it as it is, and put any factor inside"
+                )
+        return None
 
 
 class PendingBackward:

@@ -48,7 +48,7 @@ def roots_of(model: object) -> list[tuple[str, nn.Module]]:
 
 
 class Tree:
-    """The modules and floating parameters of a model, as they were when it was made.
+    """The modules and real or complex parameters of a model, as they were when it was made.
 
     `stand_ins` maps the tensors that FSDP puts in a parameter's place to the parameter.
     """
@@ -59,6 +59,7 @@ class Tree:
         self._stand_ins = stand_ins
         self._views: list[Iterable[object]] = []  # Live, of each module's own members.
         self._found: dict[torch.Tensor, Named] = {}
+        self._constants: list[torch.Tensor] = []
         self.named: dict[str, Named] = {}
         for prefix, root in roots:
             self._walk(root, prefix, prefix)
@@ -66,6 +67,8 @@ class Tree:
 
     def is_current(self) -> bool:
         """Whether no parameter or module has been added, removed or replaced since."""
+        if any(each.requires_grad for each in self._constants):
+            return False
         members = list(itertools.chain.from_iterable(self._views))
         return len(members) == len(self._members) and all(map(operator.is_, members, self._members))
 
@@ -87,9 +90,10 @@ class Tree:
             raise LayoutError(
                 f'parameter "{name}" is lazy, and has no shape yet. Run it once first'
             )
-        if parameter.is_complex() and parameter.requires_grad:
-            raise LayoutError(f'parameter "{name}" is {parameter.dtype}; it must be real')
-        if not parameter.is_floating_point():
+        if parameter.is_complex() and not parameter.requires_grad:
+            self._constants.append(parameter)  # As rotary tables are. No saved layout has one.
+            return
+        if not (parameter.is_floating_point() or parameter.is_complex()):
             return
         if parameter not in self._found:
             if name in self.named:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -28,7 +29,8 @@ def loss_of(loss_sum: object, weight: object = None, count: object = None) -> Lo
 class Reading:
     """The three numbers. Those in tensors travel together, without blocking the host."""
 
-    def __init__(self, loss: Loss) -> None:
+    def __init__(self, loss: Loss, check_weight: Callable[[float], None] | None) -> None:
+        self._check_weight = check_weight
         self._values = {name: _check(name, value) for name, value in zip(_TYPES, loss, strict=True)}
         self._tensors = {name: v for name, v in self._values.items() if isinstance(v, Tensor)}
         self._arrival: torch.Event | None = None
@@ -61,6 +63,8 @@ class Reading:
         loss_sum, weight, count = values.values()
         totals = LossTotals()
         totals.add(loss_sum if weight != 0 else 0.0, weight, count)
+        if self._check_weight is not None:
+            self._check_weight(totals.weight)
         return totals
 
 

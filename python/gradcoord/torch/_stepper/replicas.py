@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from torch import Tensor
 
-from gradcoord import Layout
+from gradcoord import Layout, ReplicaError, StepResult
+from gradcoord._settings import ReplicaCheck
 
 _USUAL_TOLERANCE = 1e-2
 _CLOSE_TOLERANCE = 1e-5
@@ -18,7 +19,7 @@ _CHECKED_STEPS = 3
 class Replicas:
     """Copies that only the caller can have summed are equal afterwards.
 
-    Experts that were not declared look like such copies, and large ones have nearly equal norms.
+    Unsummed ones can be close, as a bias's are on large batches, so the usual tolerance won't do.
     """
 
     names: list[str]  # This rank's.
@@ -26,6 +27,7 @@ class Replicas:
     # Whether ranks also compute some copies apart, which kernels may round differently.
     any_computed_apart: bool
     _checks_left: int = 0
+    _has_checked_parameters: bool = False
 
     def tolerance(self, given: float | None, check: str) -> float:
         """Settles the tolerance of each step."""
@@ -40,7 +42,36 @@ class Replicas:
         """A round in the first steps, if the step's own tolerance has to be wide."""
         if self._checks_left:
             unsummed = {name: buffers[name] for name in self.names if name in buffers}
-            result = layout.measure(unsummed, replica_tolerance=_CLOSE_TOLERANCE)
+            result = _measure(layout, unsummed, "error", _CLOSE_TOLERANCE)
             self._checks_left -= result.finite and result.norm > 0
-            if layout.group.job.rank in result.vetoed_by:  # It was meant for the step.
-                layout.veto_next_step()
+
+    def check_parameters(
+        self,
+        layout: Layout,
+        values: Callable[[], Mapping[str, Tensor]],
+        check: ReplicaCheck,
+        tolerance: float,
+    ) -> None:
+        """A round in the first step. Any sooner, the caller might still load or broadcast them."""
+        if self._has_checked_parameters or check == "off" or layout.group.world_size == 1:
+            return
+        try:
+            result = _measure(layout, values(), check, tolerance)
+        except ReplicaError as error:
+            found = str(error).partition(", copies of ")[2].partition(". ")[0]
+            error.args = (
+                f"the parameters differ between ranks before the first update: copies of {found}. "
+                "Give them the same values, by one seed, checkpoint or broadcast; or if each rank "
+                "has its own, as with experts, name it in `distinct`.",
+            )
+            raise
+        self._has_checked_parameters = not result.vetoed_by
+
+
+def _measure(
+    layout: Layout, values: Mapping[str, Tensor], check: ReplicaCheck, tolerance: float
+) -> StepResult:
+    result = layout.measure(values, replica_check=check, replica_tolerance=tolerance)
+    if layout.group.job.rank in result.vetoed_by:  # It was meant for the step.
+        layout.veto_next_step()
+    return result

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gradcoord import ArgumentError, _checks, _native
 from gradcoord.torch._internals.tensors import local_tensor
+from gradcoord.torch._placements import row_major
 from gradcoord.torch._ranks.agreement import require_agreement
 from gradcoord.torch._ranks.guards import complete_collectives
 from gradcoord.torch._stepper.gradients import failing_together
@@ -69,7 +70,11 @@ def load(
 def _file_of(window: Window, normalize: str) -> _native.WindowFile:
     group, gradients = window.group, window.gradients
     tensors = [
-        (name, local_tensor(parameter).numel(), str(wide_dtype(parameter)).removeprefix("torch."))
+        (
+            name,
+            local_tensor(parameter).numel() * (1 + parameter.is_complex()),
+            str(wide_dtype(parameter).to_real()).removeprefix("torch."),
+        )
         for parameter, name in gradients.names.items()
     ]
     layout = gradients.layout._native
@@ -79,7 +84,7 @@ def _file_of(window: Window, normalize: str) -> _native.WindowFile:
 def _on_host(total: Tensor | None) -> tuple[Tensor, int] | None:
     if total is None:
         return None
-    elements = total.detach().to_dense().cpu().contiguous().resolve_neg()
+    elements = row_major(total.detach().to_dense().cpu(), None)
     return elements, total.sparse_dim() if total.is_sparse else 0
 
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
+import weakref
 from collections.abc import Iterable, Mapping
 
 import torch
@@ -12,11 +14,19 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from gradcoord import ArgumentError, StepResult
-from gradcoord.torch._internals.modules import has_unscaled, set_unscaled
+from gradcoord.torch._internals.modules import has_unscaled, set_unscaled, takes_grad_scale
 from gradcoord.torch._internals.tensors import local_tensor
 
 _CPU = torch.device("cpu")
 _FLOAT32 = torch.finfo(torch.float32)
+_OUT_OF_STEP = (
+    "the GradScaler is out of step. Call scaler.step(optimizer) and scaler.update() once after each "
+    "finish(), and never scaler.unscale_(): finish() unscales"
+)
+
+_users: weakref.WeakKeyDictionary[GradScaler, weakref.WeakSet[Scaling]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 class Scaling:
@@ -43,12 +53,21 @@ class Scaling:
         elif not self._optimizers:
             feature = "`fused`" if fused else "a GradScaler"
             raise ArgumentError(f"{feature} needs `optimizer`, to tell it what the step has done")
-        for each in self._optimizers if fused else ():
-            if not all(group.get("fused") for group in each.param_groups):
+        self._fused = [inner for each in self._optimizers if fused for inner in _innermost(each)]
+        for each in self._fused:
+            if not (takes_grad_scale(each) and all(g.get("fused") for g in each.param_groups)):
                 raise ArgumentError(
                     f"`fused` is set, but the {type(each).__name__} was not made with fused=True"
                 )
             each.register_step_post_hook(_forget_factor)
+        # A scaler knows an optimizer by its identity, and may be given a wrapper or what it holds.
+        self._told = [inner for each in self._optimizers for inner in _nested(each)]
+        self._names: Mapping[Tensor, str] = {}
+        self._is_finite = True
+        if self._scaler is not None:
+            if self._scaler not in _users:
+                vars(self._scaler)["step"] = functools.partial(_step, self._scaler)
+            _users.setdefault(self._scaler, weakref.WeakSet()).add(self)
 
     def scale(self) -> float:
         return self._fixed if self._scaler is None else self._scaler.get_scale()
@@ -57,6 +76,7 @@ class Scaling:
         """Raises unless each gradient that an optimizer will see is unscaled exactly once."""
         if not self._optimizers:
             return
+        self._names = names
         stepped = {p for each in self._optimizers for p in _parameters(each)}
         for parameter in stepped - names.keys():
             if parameter.grad is not None:
@@ -70,27 +90,72 @@ class Scaling:
                     f'parameter "{names[parameter]}" is in no fused optimizer, so nothing would '
                     "apply the step's factor to its gradient"
                 )
-        is_stale = self._scaler and any(has_unscaled(self._scaler, o) for o in self._optimizers)
+        is_stale = self._scaler and any(has_unscaled(self._scaler, o) for o in self._told)
         if is_stale or self.scale() != scale:
-            raise ArgumentError(
-                "the GradScaler is out of step. Call scaler.step(optimizer) and scaler.update() "
-                "once after each finish(), and never scaler.unscale_(): finish() unscales"
-            )
+            raise ArgumentError(_OUT_OF_STEP)
 
     def deliver(self, result: StepResult, buffers: Iterable[Tensor]) -> None:
         """Passes on a result that all ranks share, so that they all update or all skip."""
         divisor = _divisor(result, buffers) if self.fused else 1.0
-        for optimizer in self._optimizers:
-            parameters = _parameters(optimizer)
-            device = local_tensor(parameters[0]).device if parameters else _CPU
-            if self._scaler is not None:
-                set_unscaled(self._scaler, optimizer, _scalar(not result.finite, device))
-            if self.fused:
-                # torch copies both to each parameter's device without waiting, which is unsafe
-                # towards the CPU.
-                device = _CPU if any(local_tensor(p).is_cpu for p in parameters) else device
-                found_inf = _scalar(not result.finite, device)
-                vars(optimizer).update(grad_scale=_scalar(divisor, device), found_inf=found_inf)
+        self._is_finite = result.finite
+        for optimizer in self._told:
+            self._tell_scaler(optimizer)
+        for optimizer in self._fused:
+            # torch copies both to each parameter's device without waiting, which is unsafe towards
+            # the CPU.
+            on_cpu = any(local_tensor(p).is_cpu for p in _parameters(optimizer))
+            device = _CPU if on_cpu else _device(optimizer)
+            found_inf = _scalar(not result.finite, device)
+            vars(optimizer).update(grad_scale=_scalar(divisor, device), found_inf=found_inf)
+
+    def before_step(self, optimizer: Optimizer) -> None:
+        """The scaler must not unscale the model's gradients again, for any optimizer."""
+        scaler = self._scaler
+        if scaler is None or optimizer in self._told or not has_unscaled(scaler, self._told[0]):
+            return
+        parameters = _parameters(optimizer)
+        if not any(p in self._names for p in parameters):
+            return
+        if any(p.grad is not None and p not in self._names for p in parameters):
+            raise ArgumentError(
+                f"this {type(optimizer).__name__} has gradients that finish() has unscaled, and "
+                "others that it has not. Give the Stepper all of its parameters"
+            )
+        if has_unscaled(scaler, optimizer):
+            raise ArgumentError(_OUT_OF_STEP)
+        self._tell_scaler(optimizer)
+
+    def _tell_scaler(self, optimizer: Optimizer) -> None:
+        if self._scaler is not None:
+            set_unscaled(self._scaler, optimizer, _scalar(not self._is_finite, _device(optimizer)))
+
+
+def _step(scaler: GradScaler, optimizer: Optimizer, *more: object, **keywords: object) -> object:
+    for scaling in list(_users.get(scaler, ())):
+        scaling.before_step(optimizer)
+    return type(scaler).step(scaler, optimizer, *more, **keywords)
+
+
+def _nested(optimizer: Optimizer) -> list[Optimizer]:
+    """It and those that it wraps, as accelerate's, Lightning's and ZeroRedundancyOptimizer do."""
+    found = [optimizer]
+    for each in found:
+        found += [inner for inner in _wrapped(each) if inner not in found]
+    return found
+
+
+def _wrapped(optimizer: Optimizer) -> list[Optimizer]:
+    values = [v if isinstance(v, list | tuple) else [v] for v in vars(optimizer).values()]
+    return [each for value in values for each in value if isinstance(each, Optimizer)]
+
+
+def _innermost(optimizer: Optimizer) -> list[Optimizer]:
+    return [each for each in _nested(optimizer) if not _wrapped(each)]
+
+
+def _device(optimizer: Optimizer) -> torch.device:
+    parameters = _parameters(optimizer)
+    return local_tensor(parameters[0]).device if parameters else _CPU
 
 
 def _optimizers_of(optimizer: Optimizer | Iterable[Optimizer] | None) -> list[Optimizer]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from gradcoord import LayoutError, LossTotals, ReplicaError, StepResult, _native
+from gradcoord import BalanceError, LossTotals, ReplicaError, StepResult, _native
 from gradcoord.torch._ranks import breaking, waits
 from gradcoord.torch._stepper.gradients import failing_together
 from gradcoord.torch._stepper.window import Window
@@ -17,6 +17,10 @@ _REPLICA_HINT = (
     "are copies that no engine sums, wrap the model in DDP or name it in `summed`. Unless "
     "`replica_tolerance` is given, copies that you sum yourself must be equal."
 )
+_BALANCE_HINT = (
+    ' With a Stepper that is `edited=["pattern"]`; and give it the DDP wrapper or the schedule, not '
+    "the module inside."
+)
 
 
 def finish(window: Window, normalize: str, settings: dict[str, Any]) -> StepResult:
@@ -25,10 +29,7 @@ def finish(window: Window, normalize: str, settings: dict[str, Any]) -> StepResu
     window.open(by_caller=True)
     with window.guarded():
         window.check_cleared()
-        try:
-            gradients.follow_model()
-        except LayoutError as error:
-            window.fail_later(error)
+        window.follow_model()
         buffers = gradients.reduce(keep_wide=not scaling.fused)
     try:
         with failing_together(window.group):
@@ -49,6 +50,7 @@ def finish(window: Window, normalize: str, settings: dict[str, Any]) -> StepResu
     finally:
         window.close()
         gradients.deliver()
+    gradients.drop(gradients.layout._native.unused())
     window.totals.add_update(result.norm, result.clipped)
     if result.weight == 0 and result.maximum > 0 and normalize == "weight":
         warnings.warn(
@@ -72,10 +74,17 @@ def _check(window: Window, buffers: dict[str, Tensor]) -> None:
 def _run_round(
     window: Window, buffers: dict[str, Tensor], normalize: str, settings: dict[str, Any]
 ) -> StepResult:
-    layout, totals = window.gradients.layout, LossTotals()
-    totals._native = window.totals.loss
+    gradients, totals = window.gradients, LossTotals()
+    layout, totals._native = gradients.layout, window.totals.loss
+    gradients.replicas.check_parameters(
+        layout,
+        gradients.copied_parameters,
+        settings["replica_check"],
+        settings["replica_tolerance"],
+    )
     try:
-        window.gradients.replicas.check(layout, buffers)
+        gradients.replicas.check(layout, buffers)
+        layout._native.note_unused(gradients.unused())
         return layout.finish_step(
             buffers,
             totals=totals,
@@ -87,4 +96,7 @@ def _run_round(
         )
     except ReplicaError as error:
         error.args = (f"{error}{_REPLICA_HINT}",)
+        raise
+    except BalanceError as error:
+        error.args = (f"{error}{_BALANCE_HINT}",)
         raise

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self, TypeAlias
 
 from torch import Tensor, nn
 
@@ -50,7 +51,8 @@ class Stepper:
             optimizer.step()
 
     Every rank makes one, after wrapping its model. It derives the layout, has it checked, and
-    from then on makes DDP, FSDP2 and a pipeline schedule sum gradients instead of averaging.
+    makes DDP, FSDP2 and a pipeline schedule sum gradients instead of averaging, until it is closed
+    or gone.
 
     Args:
         model: A module, a list of modules, a dictionary whose keys go before their names, or a
@@ -62,6 +64,8 @@ class Stepper:
             are summed and counted once.
         summed: Patterns of copies that no engine sums, for the Stepper to sum. In a dictionary,
             a pattern has the process group or mesh dimension over which to do so.
+        edited: Patterns of parameters whose gradients the caller changes between backward and
+            `finish`. The balance check leaves them out.
         loss_replicas: How many ranks report each loss. By default, those of a tensor-parallel mesh.
         normalize: Divide by the total weight, by a rank's number of microbatches, or by nothing.
         loss_scale: A number, or a GradScaler, which needs `optimizer`.
@@ -72,8 +76,13 @@ class Stepper:
             By default, whether the engine's do.
         replica_tolerance: By default 1e-2, but copies that only the caller can have summed must
             be equal.
+        balance_check: What to do if the gradients are not those that backward produced.
+        balance_period: After the first steps, each parameter's balance is checked in one step of
+            so many. By default from 1 for a small model on CPUs to 8.
         job, group: Either; the ranks that train the model. By default, `default_job()`.
     """
+
+    _undo: contextlib.ExitStack | None = None
 
     def __init__(
         self,
@@ -83,6 +92,7 @@ class Stepper:
         distinct: PatternList = (),
         tied: Iterable[Sequence[str]] = (),
         summed: PatternList = (),
+        edited: Iterable[str] = (),
         loss_replicas: int | None = None,
         epsilon: float = 1e-6,
         normalize: Literal["weight", "steps", "none"] = "weight",
@@ -93,6 +103,8 @@ class Stepper:
         lockstep: bool | None = None,
         replica_check: Literal["error", "warn", "off"] = "error",
         replica_tolerance: float | None = None,
+        balance_check: Literal["error", "warn", "off"] = "error",
+        balance_period: int | None = None,
         job: Job | None = None,
         group: Group | None = None,
     ) -> None:
@@ -108,26 +120,65 @@ class Stepper:
             if normalize not in ("weight", "steps", "none"):
                 raise wrong("normalize", normalize, '"weight", "steps" or "none"')
             roots = pipeline.stage_roots(model) if self._has_schedule else roots_of(model)
-            rules = (Patterns("distinct", distinct), Ties(tied), Patterns("summed", summed))
+            rules = (
+                Patterns("distinct", distinct),
+                Ties(tied),
+                Patterns("summed", summed),
+                Patterns("edited", edited),
+            )
             scaling = Scaling(loss_scale, optimizer, fused)
-        gradients = Gradients(group, roots, rules, loss_replicas)
-        if lockstep is None:
-            lockstep = gradients.is_rigid or not self._sync_on_last
-        settings: dict[str, Any] = {
-            "epsilon": epsilon,
-            "loss_replicas": 1 if loss_replicas is None else loss_replicas,
-            "replica_check": replica_check,
-            "replica_tolerance": gradients.replicas.tolerance(replica_tolerance, replica_check),
-        }
-        self._normalize, self._settings = normalize, settings
-        self._window = window = Window(gradients, scaling, bool(lockstep))
-        # Settings that are wrong, or differ between ranks, fail now and not after a whole window.
-        group.barrier(
-            f"normalize={normalize} lockstep={window.lockstep} sync_on_last={self._sync_on_last}"
-        )
-        self.layout.finish_step({}, 0, 0, max_norm=max_norm, loss_scale=scaling.scale(), **settings)
-        if self._has_schedule:
-            pipeline.attach(model, window.scheduled, window.record)
+        with contextlib.ExitStack() as undo:
+            gradients = Gradients(group, roots, rules, loss_replicas, undo)
+            self._normalize = normalize
+            self._settings: dict[str, Any] = {
+                "epsilon": epsilon,
+                "loss_replicas": 1 if loss_replicas is None else loss_replicas,
+                "replica_check": replica_check,
+                "replica_tolerance": gradients.replicas.tolerance(replica_tolerance, replica_check),
+            }
+            if lockstep is None:
+                lockstep = gradients.is_rigid or not self._sync_on_last
+            lockstep = bool(lockstep) and group.world_size > 1
+            # Settings that are wrong, or differ between ranks, fail now and not after a window.
+            group.barrier(
+                f"normalize={normalize} lockstep={lockstep} sync_on_last={self._sync_on_last} "
+                f"balance_check={balance_check!s:.20} balance_period={balance_period!s:.20}"
+            )
+            gradients.layout.finish_step(
+                {}, 0, 0, max_norm=max_norm, loss_scale=scaling.scale(), **self._settings
+            )
+            gradients.watch_backward(balance_check, balance_period, has_schedule=self._has_schedule)
+            undo.callback(gradients.production.detach)
+            self._window = window = Window(
+                gradients,
+                scaling,
+                lockstep=lockstep,
+                weighted=normalize == "weight",
+                checks_seeds=balance_check == "error" and normalize != "none",
+            )
+            if self._has_schedule:
+                undo.callback(pipeline.attach(model, window.scheduled, window.record))
+            self._undo = undo.pop_all()
+
+    def close(self) -> None:
+        """Gives the wrappers back to torch, so that they average again. Dropping it does too.
+
+        It discards a window that is open, for which every rank must call it.
+        """
+        if self._window.is_open:
+            self.reset()
+        self._window.is_retired = True
+        self.__del__()
+
+    def __del__(self) -> None:
+        if self._undo is not None:
+            self._undo.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     @property
     def layout(self) -> Layout:

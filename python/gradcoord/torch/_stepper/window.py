@@ -8,13 +8,14 @@ from collections.abc import Callable, Iterator
 
 from torch import Tensor
 
-from gradcoord import ArgumentError, BackwardResult, Error, Group, _native
+from gradcoord import ArgumentError, BackwardResult, Error, Group, LayoutError, _native
 from gradcoord._errors import describe
 from gradcoord.torch._ranks import waits
 from gradcoord.torch._ranks.guards import guarded
 from gradcoord.torch._stepper.gradients import Gradients
 from gradcoord.torch._stepper.loss_graph import may_reach
-from gradcoord.torch._stepper.microbatch import Microbatch, PendingBackward
+from gradcoord.torch._stepper.means import MeanCheck
+from gradcoord.torch._stepper.microbatch import Microbatch, PendingBackward, Recorded
 from gradcoord.torch._stepper.reading import Loss, Reading
 from gradcoord.torch._stepper.scaling import Scaling
 
@@ -26,12 +27,24 @@ class Window:
     collectives.
     """
 
-    def __init__(self, gradients: Gradients, scaling: Scaling, lockstep: bool) -> None:
+    def __init__(
+        self,
+        gradients: Gradients,
+        scaling: Scaling,
+        *,
+        lockstep: bool,
+        weighted: bool,
+        checks_seeds: bool,
+    ) -> None:
+        """If `weighted` a loss must be a sum; with `checks_seeds`, one that `record` returned too."""
+        self._means = MeanCheck() if weighted else None
+        self._checks_seeds = checks_seeds
+        self.is_retired = False  # Its Stepper is closed.
         self.gradients = gradients
         self.scaling = scaling
         self.group: Group = gradients.layout.group
         self._alone = self.group.world_size == 1
-        self.lockstep = lockstep and not self._alone
+        self.lockstep = lockstep
         self.totals = _native.WindowTotals()
         self.number = 0  # Of times that it was closed.
         self._watch: contextlib.ExitStack | None = None
@@ -42,15 +55,26 @@ class Window:
         """`by_caller`: whether the caller may have run a backward since the last step."""
         self._start_watching()
         if not self.is_open:
+            self.gradients.engine.refuse_join()
+            self.follow_model()
             self.gradients.drop_finished(unless_changed=by_caller)
-            self.scale = self.scaling.scale()
+            self.scale, self.gradients.in_window = self.scaling.scale(), True
+
+    def follow_model(self) -> None:
+        try:
+            self.gradients.follow_model()
+        except LayoutError as error:
+            self.fail_later(error)
 
     def close(self) -> None:
         """Leaves the gradients alone."""
         self.number += 1
         self.scale = 0.0  # The loss scale, while it is open.
         self.totals.clear()
+        self.gradients.in_window = False
+        self.gradients.production.end()
         self._unread: list[Reading] = []
+        self._recorded: list[Recorded] = []
         # Why this rank will fail the step's round. Until then it keeps its peers' engine going.
         self._problem: Error | None = None
         watch, self._watch = self._watch, None
@@ -70,11 +94,15 @@ class Window:
     def restore(self, totals: _native.WindowTotals, scale: float) -> None:
         """After `discard`, and once the saved gradients are held."""
         self.totals, self.scale = totals, scale
+        if self.is_open:
+            self.gradients.in_window = True
+            self.gradients.production.begin()
+            self.gradients.production.skip()
         self.left_gradients()
 
     def begin(self, loss: Loss) -> Microbatch:
         self.refuse_pending()
-        return Microbatch(loss, self.gradients.loss_ranks)
+        return Microbatch(loss, self.gradients.loss_ranks, self._means)
 
     def put_off(self, microbatch: Microbatch) -> PendingBackward:
         pending = PendingBackward(microbatch, self.run)
@@ -82,6 +110,8 @@ class Window:
         return pending
 
     def refuse_pending(self) -> None:
+        if self.is_retired:
+            raise ArgumentError("the Stepper is closed. Make a new one")
         if (pending := self._pending()) is not None and pending._microbatch is not None:
             raise ArgumentError("a backward_sum_async is pending. Call its finish(), or drop it")
 
@@ -94,6 +124,7 @@ class Window:
             if self.lockstep:
                 self._require_graph(microbatch)
             self.check_cleared()
+            gradients.production.begin()
             if runs:
                 gradients.widen()
             gradients.engine.backward(microbatch.scaled(self.scale, has_weight) if runs else None)
@@ -110,7 +141,12 @@ class Window:
             with self.guarded():
                 self._require_graph(microbatch)
         self.totals.add_microbatches(microbatches)
-        return microbatch.scaled(self.scale, has_weight)
+        scaled = microbatch.scaled(self.scale, has_weight)
+        if self._checks_seeds and microbatch.has_graph and has_weight is not False:
+            self._recorded.append(
+                Recorded(scaled, microbatch.loss_sum if self.scale != 1 else None)
+            )
+        return scaled
 
     @contextlib.contextmanager
     def scheduled(self, microbatches: int) -> Iterator[None]:
@@ -118,6 +154,7 @@ class Window:
         self.open(by_caller=False)
         with self.guarded():
             self.check_cleared()
+            self.gradients.production.begin()
             self.gradients.widen()
             self.gradients.watch.stop()
             # Otherwise the forward in which it learns shapes makes DDP sum the first microbatch.
@@ -153,6 +190,9 @@ class Window:
                 self.totals.add(self._unread.pop(0).read()._native)
             except ArgumentError as error:
                 self.fail_later(error)
+        for recorded in self._recorded:
+            if (problem := recorded.problem()) is not None:
+                self.fail_later(ArgumentError(problem))
         if self._problem is not None:
             raise self._problem
 

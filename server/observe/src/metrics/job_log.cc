@@ -68,6 +68,7 @@ Incident IncidentOf(const server::Event& event, WallTime now) {
   const bool warning = event.kind == Kind::kWarning;
   std::string_view title = ErrorKindName(kind);
   if (warning) title = kind == ErrorKind::kReplica ? "Replicas differ" : "Long wait";
+  if (warning && kind == ErrorKind::kBalance) title = "Gradients out of balance";
   // An elastic job meets these in its ordinary life.
   const bool routine = kind == ErrorKind::kMembershipChanged || kind == ErrorKind::kFinished;
   return {now, title, warning || routine, event.job.substr(0, limits::kNameBytes + 1),

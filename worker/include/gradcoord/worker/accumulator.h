@@ -43,6 +43,11 @@ struct TensorReduction {
 
   // Reduce once a window. Otherwise after each microbatch, of which all ranks need equally many.
   bool sync_on_last = true;
+
+  // Whether `shards` must be the sums of what `reduce` was given, to within bfloat16's rounding. It
+  // takes inputs that are the shards, or their whole partitions under the flat rule, and ranks with
+  // a batch each. For other cases, call the layout's CheckBalance first, and add to that.
+  BalanceCheck balance_check = BalanceCheck::kError;
 };
 
 struct AccumulatorOptions {

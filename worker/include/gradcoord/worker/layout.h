@@ -14,6 +14,7 @@
 #include "gradcoord/core/shard.h"
 #include "gradcoord/core/step.h"
 #include "gradcoord/kernels/tensor_view.h"
+#include "gradcoord/worker/balance.h"
 #include "gradcoord/worker/loss.h"
 
 namespace gradcoord {
@@ -31,6 +32,8 @@ struct Gradient {
   std::optional<TensorView> out;
   // If false it is only read, and the caller applies StepResult::factor, as a fused optimizer can.
   bool write = true;
+  // If its elements are not in row-major order, any number that tells that order from others.
+  uint32_t order = 0;
 };
 
 // Which ranks work on one batch and so report the same loss, as tensor-parallel ranks do.
@@ -76,6 +79,19 @@ class Layout {
   // member calls it, or none. It is not a round.
   void ShareLoss(LossSharing sharing);
 
+  // From now on FinishStep checks that the gradients are those that backward produced, which the
+  // caller adds to this. Every member calls it, or nothing is checked. It is not a round.
+  absl::StatusOr<std::shared_ptr<Balance>> CheckBalance(const BalanceOptions& options = {});
+
+  // Says that one engine sums all copies, so that they have the same bits. A difference within the
+  // tolerance is then a warning. Every member calls it, or none. It is not a round.
+  void ExpectIdenticalCopies();
+
+  // Names shards to which this rank's backward gave nothing, though an engine may have given them
+  // zeros. After the next step, `unused` has those that every holder named and that are zero here.
+  void NoteUnused(std::vector<std::string> names);
+  const std::vector<std::string>& unused() const;
+
   // Writes this rank's shards, for Group::RestoreLayout. It is not a round.
   absl::Status Save(const std::filesystem::path& path) const;
 
@@ -85,6 +101,7 @@ class Layout {
   explicit Layout(std::shared_ptr<worker::LayoutStep> step) : step_(std::move(step)) {}
 
   std::shared_ptr<worker::LayoutStep> step_;
+  std::shared_ptr<Balance> balance_;
 };
 
 }  // namespace gradcoord

@@ -18,17 +18,26 @@ from gradcoord import ArgumentError, LayoutError
 from gradcoord.torch._internals.ddp import GradBucket, Reducer, hooks
 from gradcoord.torch._internals.tensors import version
 from gradcoord.torch._stepper.clearing import Watch
+from gradcoord.torch._stepper.engines.all_reduce import all_reduce
 from gradcoord.torch._stepper.held import Held, gradient_dtype
+from gradcoord.torch._stepper.hooks import thawed
 
 _State = tuple[weakref.ref[Tensor], int] | None
-_COMPRESSING = (default_hooks.fp16_compress_hook, default_hooks.bf16_compress_hook)
+_COMPRESSING = {
+    default_hooks.fp16_compress_hook: torch.float16,
+    default_hooks.bf16_compress_hook: torch.bfloat16,
+}
 
 
 class Ddp:
     """One for each wrapper, however many Steppers it has had.
 
-    A sum takes in all of `.grad`, so a second would count the first once for each rank. What has
-    been summed therefore moves to `summed` before the next backward.
+    It sums only from `begin` to `end`. A sum takes in all of `.grad`, so a second would count the
+    first once for each rank. What has been summed therefore moves to `summed` before the next
+    backward.
+
+    At other times it averages, as torch does, and keeps nothing where `zero_grad` cannot clear it.
+    The ranks' averages add up to the sum, so they can also pass for gradients not yet summed.
     """
 
     @classmethod
@@ -43,7 +52,7 @@ class Ddp:
         self._reducer = Reducer(module)
         _refuse_unsupported(module, self._reducer, name)
         self._module: Any = module
-        self._compress = next((pair for pair in hooks(module) if pair[0] in _COMPRESSING), None)
+        self.sent_as = next((_COMPRESSING[h] for h, _ in hooks(module) if h in _COMPRESSING), None)
         self.ranks = dist.get_process_group_ranks(module.process_group)
         # These need the same backward on every rank, and it must sum.
         self.rigid = bool(module.static_graph or module.skip_all_reduce_unused_params)
@@ -53,9 +62,43 @@ class Ddp:
         self._unsummed = Held()  # Local gradients that are narrower than float32.
         self._before: list[_State] = []
         self.watch = Watch()
-        self.in_window = False
+        self.in_window = self._sums = self._has_paused_sync = False
+        self.users = 0  # With none, a forward is torch's own.
         self.reset()
         module.register_forward_pre_hook(_before_forward)
+        module.register_forward_hook(_after_forward, always_call=True)
+
+    def release(self) -> None:
+        self.users -= 1
+        if self.users == 0:
+            self.summed.clear()
+            self._unsummed.clear()
+            self.in_window = self._sums = False
+            self.set_sync(True)
+            self.end_window()
+
+    def begin(self) -> bool:
+        """Returns whether `.grad` is a sum already."""
+        if self._is_summed and not self._sums:
+            for parameter in self.parameters:
+                if parameter.grad is not None:
+                    parameter.grad.detach().mul_(len(self.ranks))
+        self._sums = True
+        return self._is_summed
+
+    def end(self) -> None:
+        self._sums = False
+
+    def refuse_join(self) -> None:
+        if self._reducer.has_joined:
+            raise ArgumentError(
+                "DDP's join() cannot stand in for a Stepper's rounds. Wrap the model anew, and "
+                "have a rank whose data has ended go on with empty windows until a step's weight is 0"
+            )
+
+    @property
+    def has_sparse(self) -> bool:
+        return any(self._is_sparse.values())
 
     def reset(self) -> None:
         """Forgets the window, and a sum that was begun. Every rank calls it."""
@@ -72,7 +115,7 @@ class Ddp:
     def hold(self) -> None:
         """Readies `.grad` for more local gradients. Another sum is then due."""
         if self._is_summed:
-            self.summed.take(self.parameters)
+            self.summed.take(self.parameters if self._sums else ())
             self.end_window()
 
     def enter_window(self) -> None:
@@ -111,7 +154,8 @@ class Ddp:
             pairs = zip(self.parameters, states, strict=True)
             unused = [parameter for parameter, before in pairs if _is_unchanged(parameter, before)]
             if unused and not self._module.find_unused_parameters:
-                self._connected_zero(unused).backward()  # type: ignore[no-untyped-call]
+                with thawed(unused):
+                    self._connected_zero(unused).backward()  # type: ignore[no-untyped-call]
         self.sync()
 
     def sync(self) -> None:
@@ -126,9 +170,10 @@ class Ddp:
         if not self._has_run_forward:
             self._follow_requires_grad()
         self._unsummed.release(self._unsummed)
-        zero = self._connected_zero(self.parameters)
-        self._reducer.expect_backward(zero)
-        zero.backward()  # type: ignore[no-untyped-call]
+        with thawed(self.parameters):  # The reducer waits for those too that were frozen since.
+            zero = self._connected_zero(self.parameters)
+            self._reducer.expect_backward(zero)
+            zero.backward()  # type: ignore[no-untyped-call]
 
     def end_window(self) -> None:
         self._is_summed = False
@@ -139,45 +184,54 @@ class Ddp:
         named = module.module.named_parameters()
         self.managed = [p for name, p in named if name not in module.parameters_to_ignore]
         managed = set(self.managed)
-        self._is_sparse = {
-            p: sparse for p, sparse in self._reducer.trained().items() if p in managed
-        }
-        self.parameters = list(self._is_sparse)
-        self._narrow = [p for p in self.parameters if gradient_dtype(p).itemsize < 4]
         self._requires_grad = [p.requires_grad for p in self.managed]
-        with _keeping_gradients(self.parameters):
-            self._reducer.replace(self._is_sparse, Ddp._sum_bucket, self)
+        # A reducer needs parameters.
+        with thawed(p for p in managed if not any(self._requires_grad) and p.is_floating_point()):
+            self._is_sparse = {
+                p: sparse for p, sparse in self._reducer.trained().items() if p in managed
+            }
+            self.parameters = list(self._is_sparse)
+            with _keeping_gradients(self.parameters):
+                self._reducer.replace(self._is_sparse, Ddp._sum_bucket, self)
+        self._narrow = [p for p in self.parameters if gradient_dtype(p).itemsize < 4]
         self._expects_backward = False
 
     def _follow_requires_grad(self) -> None:
-        if [p.requires_grad for p in self.managed] != self._requires_grad:
+        now = [p.requires_grad for p in self.managed]
+        if any(now) and now != self._requires_grad:
             self._build_reducer()
 
     def before_forward(self) -> None:
-        if torch.is_grad_enabled():
+        module = self._module
+        if self.users == 0:
+            return
+        if not any(p.requires_grad for p in self.managed):
+            # As a critic is for the generator's loss. The reducer must expect no backward.
+            if module.require_backward_grad_sync and not self.rigid:
+                module.require_backward_grad_sync, self._has_paused_sync = False, True
+        elif torch.is_grad_enabled():
             with self.watch.moving():
                 self.hold()
                 self.align()
                 if not self._has_run_forward:
                     self._follow_requires_grad()
-                if self._module.require_backward_grad_sync:
+                if module.require_backward_grad_sync:
                     self._unsummed.release(self._unsummed)
                     self._expects_backward = True
             self._has_run_forward = True
         if self._is_aligned or self.in_window:
-            self._module.require_forward_param_sync = False
+            module.require_forward_param_sync = False
+
+    def after_forward(self) -> None:
+        if self._has_paused_sync:
+            self._module.require_backward_grad_sync, self._has_paused_sync = True, False
 
     def _sum_bucket(self, bucket: GradBucket) -> torch.futures.Future[Tensor]:
         if bucket.is_last():
             self._is_summed = True
             self._has_run_forward = self._is_aligned = self._expects_backward = False
-        if self._compress is not None:
-            hook, state = self._compress
-            mean: torch.futures.Future[Tensor] = hook(state, bucket)
-            return mean.then(lambda done: done.value().mul_(len(self.ranks)))
-        work = dist.all_reduce(bucket.buffer(), group=self._module.process_group, async_op=True)
-        future: torch.futures.Future[list[Tensor]] = work.get_future()
-        return future.then(lambda total: total.value()[0])
+        divisor = 1 if self._sums else len(self.ranks)
+        return all_reduce(bucket.buffer(), self._module.process_group, self.sent_as, divisor)
 
     def _connected_zero(self, parameters: list[Tensor]) -> Tensor:
         # The reducer takes a missing dense gradient as zeros, but not a missing sparse one.
@@ -187,12 +241,19 @@ class Ddp:
         return zero
 
 
-# A function, not a bound method, so that a wrapper can still be copied and pickled.
+# Functions, not bound methods, so that a wrapper can still be copied and pickled.
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _before_forward(module: DistributedDataParallel, _: object) -> None:
     for _hook, state in hooks(module):
         if isinstance(state, Ddp):
             state.before_forward()
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _after_forward(module: DistributedDataParallel, *_: object) -> None:
+    for _hook, state in hooks(module):
+        if isinstance(state, Ddp):
+            state.after_forward()
 
 
 class _Reach(torch.autograd.Function):
@@ -201,7 +262,7 @@ class _Reach(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gradients: list[Tensor | None], *parameters: Tensor) -> Tensor:  # noqa: ANN401
         ctx.gradients = gradients
-        return parameters[0].new_zeros(())
+        return parameters[0].new_zeros((), dtype=torch.float32)
 
     @staticmethod
     def backward(ctx: Any, *_: Tensor) -> tuple[Tensor | None, ...]:  # noqa: ANN401

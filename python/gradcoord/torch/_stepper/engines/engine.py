@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from typing import TYPE_CHECKING
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -19,6 +21,26 @@ if TYPE_CHECKING:
     from gradcoord.torch._stepper.engines.ddp import Ddp
 
 
+# By package, the classes that wrap a model.
+_FOREIGN = {
+    "deepspeed": ("DeepSpeed", {"DeepSpeedEngine"}),
+    "megatron": (
+        "Megatron",
+        {"DistributedDataParallel", "FullyShardedDataParallel", "MegatronFSDP"},
+    ),
+    "fairscale": ("FairScale", {"FullyShardedDataParallel", "ShardedDataParallel"}),
+    "colossalai": ("Colossal-AI", {"GeminiDDP", "LowLevelZeroModel"}),
+}
+
+
+def _foreign_engine(kind: type) -> str | None:
+    for base in kind.__mro__:
+        engine, wrappers = _FOREIGN.get(base.__module__.partition(".")[0], ("", ()))
+        if base.__name__ in wrappers:
+            return f"{engine}'s {base.__name__}"
+    return None
+
+
 def _is_instance(value: object, module: str, name: str) -> bool:
     # A class has no instances before its module is imported, and importing these is slow.
     loaded = sys.modules.get(module)
@@ -28,7 +50,10 @@ def _is_instance(value: object, module: str, name: str) -> bool:
 class Engine:
     """Every DDP and FSDP2 module of a model. With none, its methods do nothing."""
 
-    def __init__(self, roots: list[tuple[str, nn.Module]], watch: Watch) -> None:
+    def __init__(
+        self, roots: list[tuple[str, nn.Module]], watch: Watch, undo: contextlib.ExitStack
+    ) -> None:
+        """`undo` gets what gives the wrappers back to torch. That holds no collective."""
         self._ddp: list[Ddp] = []
         self._sharded: list[nn.Module] = []
         self._sync = True
@@ -39,10 +64,13 @@ class Engine:
                 self._add(module, f"{prefix}{path}." if path else prefix)
         for ddp in self._ddp:
             ddp.watch = watch
+            ddp.users += 1
+            undo.callback(ddp.release)
             self.is_rigid |= ddp.rigid
         # FSDP keeps parameters gathered from a forward until its backward, even on one rank.
         self.has_fsdp = bool(self._sharded)
         self.fsdp = Fsdp(self._sharded)
+        undo.callback(self.fsdp.close)
         self.is_rigid |= any(len(ranks) > 1 for ranks in self.fsdp.ranks().values())
         if self.fsdp.has_unsummed:  # What an earlier backward left with sync off must not count.
             self.fsdp.reset()
@@ -68,6 +96,32 @@ class Engine:
                 f'parameter "{first_name()}" is under replicate(), which averages. Use '
                 "DistributedDataParallel or fully_shard"
             )
+        elif engine := _foreign_engine(type(module)):
+            raise LayoutError(
+                f'parameter "{first_name()}" is under {engine}, which keeps gradients where a '
+                "Stepper cannot reach them. Use DistributedDataParallel or fully_shard"
+            )
+
+    def sent_as(self) -> dict[Tensor, set[torch.dtype]]:
+        """The types in which each parameter's gradient may travel, besides its own."""
+        compressed = {p: {ddp.sent_as} for ddp in self._ddp if ddp.sent_as for p in ddp.managed}
+        return compressed | self.fsdp.sent_as()
+
+    @property
+    def has_sparse(self) -> bool:
+        return any(ddp.has_sparse for ddp in self._ddp)
+
+    def refuse_join(self) -> None:
+        for ddp in self._ddp:
+            ddp.refuse_join()
+
+    def begin(self) -> dict[Tensor, int]:
+        """Has DDP sum. Returns the parameters whose `.grad` is a sum already, and of how many."""
+        return {p: len(ddp.ranks) for ddp in self._ddp if ddp.begin() for p in ddp.parameters}
+
+    def end(self) -> None:
+        for ddp in self._ddp:
+            ddp.end()
 
     def ddp_ranks(self) -> dict[Tensor, list[int]]:
         """For each parameter that DDP broadcasts and sums, the ranks over which it does."""

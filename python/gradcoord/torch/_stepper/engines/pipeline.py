@@ -25,10 +25,14 @@ def attach(
     schedule: Any,  # noqa: ANN401
     running: Callable[[int], AbstractContextManager[object]],
     record: Callable[[Loss], Tensor],
-) -> None:
-    """Runs each training `step` inside `running(microbatches)`, and records its losses."""
+) -> Callable[[], None]:
+    """Runs each training `step` inside `running(microbatches)`, and records its losses.
+
+    Returns what gives the schedule back to torch, unless another Stepper has taken it over.
+    """
     parts = Schedule(schedule)
-    original = getattr(parts.loss_fn, "_gradcoord_original", parts.loss_fn)
+    own = parts.loss_fn, schedule.scale_grads
+    original, scale_grads = own = getattr(parts.loss_fn, "_gradcoord_original", own)
     latest: Loss | None = None
 
     # The schedule also calls this once to learn shapes, so it must not record.
@@ -52,6 +56,13 @@ def attach(
         with running(parts.microbatches) if parts.is_training else nullcontext():
             return type(schedule).step(schedule, *arguments, **keywords)
 
-    loss_fn._gradcoord_original = original  # type: ignore[attr-defined]
+    def detach() -> None:
+        if vars(schedule).get("step") is step:
+            del schedule.step
+            schedule.scale_grads = scale_grads
+            parts.restore_loss(original)
+
+    loss_fn._gradcoord_original = own  # type: ignore[attr-defined]
     parts.set_loss(loss_fn, record_latest)
     schedule.scale_grads, schedule.step = False, step
+    return detach

@@ -1,0 +1,188 @@
+"""What backward produces in a window, for the balance check and to know what it did not use."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import threading
+import weakref
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor
+
+from gradcoord import ArgumentError, Balance, Layout, _native
+from gradcoord._settings import ReplicaCheck
+from gradcoord.torch._internals.fsdp import Sharding
+from gradcoord.torch._internals.tensors import is_dtensor, local_tensor
+from gradcoord.torch._placements import row_major
+from gradcoord.torch._stepper.engines.engine import Engine
+from gradcoord.torch._stepper.held import gradient_dtype
+from gradcoord.torch._stepper.hooks import Hooks
+from gradcoord.torch._stepper.layout import Partition
+
+# A parameter's name, and whether the tensor is the whole that FSDP gathers.
+_Key = tuple[str, bool]
+
+
+@dataclasses.dataclass
+class _Source:
+    partition: Partition
+    parameter: Tensor
+    sharding: Sharding | None
+
+
+class Production:
+    """Counts from `begin` to `end`. What the gradients hold at `begin` counts as produced."""
+
+    def __init__(
+        self,
+        layout: Layout,
+        partitions: list[Partition],
+        engine: Engine,
+        check: ReplicaCheck,
+        period: int | None,
+        before: Callable[[], None],
+        *,
+        has_schedule: bool,
+    ) -> None:
+        """`before`, a method, is called for each gradient that comes before `begin`."""
+        self._partitions, self._engine = partitions, engine
+        self._before = weakref.WeakMethod(before)
+        shardings, sent_as = engine.fsdp.shardings(), engine.sent_as()
+        paths = [
+            _path(p, shardings.get(p.parameter), sent_as.get(p.parameter, ())) for p in partitions
+        ]
+        self._balance = Balance(layout._native, check, period, paths)._native
+        self._hooks: Hooks[_Key] = Hooks(self._on_gradient, captured=has_schedule)
+        self._lock = threading.RLock()  # Each device has an autograd thread of its own.
+        self._due: set[str] = set()
+        self.has_begun = False
+        self.used: set[str] = set()  # Partitions, since the last `end`.
+        self.attach()
+        engine.fsdp.on_gather(self._on_gather)
+
+    def attach(self) -> None:
+        """To the partitions' parameters, also after some were replaced."""
+        shardings = self._engine.fsdp.shardings()
+        self._sources = {
+            end.name: _Source(partition, end.parameter, shardings.get(end.parameter))
+            for partition in self._partitions
+            for end in partition.ends
+        }
+        self._names = {source.parameter: name for name, source in self._sources.items()}
+        for parameter, name in self._names.items():
+            self._hooks.add((name, False), parameter)
+        self._on_gather(self._engine.fsdp.gathered())
+
+    def detach(self) -> None:
+        self._names = {}
+        self._hooks.remove()
+
+    def begin(self) -> None:
+        with self._lock:
+            if self.has_begun:
+                return
+            summed_over = self._engine.begin()
+            self._due = set(self._balance.due())
+            if self._engine.fsdp.has_partial_sums:
+                self.skip()
+            held = [((name, False), p.grad) for p, name in self._names.items()]
+            held += [
+                ((self._names[p], True), g)
+                for p, g in self._engine.fsdp.unsummed()
+                if p in self._names
+            ]
+            present = set()
+            for key, gradient in held:
+                if gradient is not None:
+                    source = self._sources[key[0]]
+                    present.add(source.partition.name)
+                    self._add(key, gradient, summed_over.get(source.parameter, 1))
+            self.used &= present  # The rest was cleared.
+            self.has_begun = True
+
+    def skip(self) -> None:
+        """This window's gradients cannot all be accounted for."""
+        self._balance.skip()
+
+    def end(self) -> None:
+        self.has_begun = False
+        self.used.clear()
+        self._balance.clear()
+        self._engine.end()
+
+    def _on_gather(self, pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
+        for parameter, whole in pairs:
+            if (name := self._names.get(parameter)) is not None:
+                self._hooks.add((name, True), whole)
+
+    def _on_gradient(self, key: _Key, gradient: Tensor) -> None:
+        if not self.has_begun and (before := self._before()) is not None:
+            with self._lock:
+                before()
+        # DDP is given empty sparse gradients for what was not used.
+        if not gradient.is_sparse or gradient.coalesce().values().numel() > 0:
+            self.used.add(self._sources[key[0]].partition.name)
+        if self.has_begun:
+            self._add(key, gradient)
+
+    def _add(self, key: _Key, gradient: Tensor, copies: int = 1) -> None:
+        """`copies` ranks hold this same gradient, besides those that its placements show."""
+        name, is_whole = key
+        source = self._sources[name]
+        partition, sharding, first = source.partition, source.sharding, 0
+        if partition.name not in self._due:
+            return
+        if is_dtensor(gradient):
+            placed = _placed(gradient.detach(), self._hooks.leaf(key))
+            if placed is None:
+                return self.skip()
+            gradient, replicas = placed
+            copies *= replicas
+        elif sharding is not None and sharding.has_other_dimensions:
+            return self.skip()  # Nothing says how the ranks along those share it.
+        values = local_tensor(gradient)
+        if values.layout is not torch.strided:
+            values = values.to_dense()
+        if sharding is not None and not is_whole:
+            first = sharding.first
+        elif sharding is not None and sharding.dim != 0:
+            values = values.unflatten(sharding.dim, (sharding.pieces, -1)).movedim(sharding.dim, 0)
+        try:
+            array = torch.utils.dlpack.to_dlpack(row_major(values, partition.order))
+            self._balance.add(partition.name, array, first, 1 / (copies * partition.loose))
+        except (ArgumentError, RuntimeError):
+            self.skip()  # If the step cannot read it either, it says why on every rank.
+
+
+def _placed(gradient: Tensor, leaf: Tensor) -> tuple[Tensor, int] | None:
+    """The gradient, split as the parameter is, and how many ranks of the mesh have that piece."""
+    from torch.distributed.tensor import Partial
+
+    assert is_dtensor(gradient)
+    mesh = gradient.device_mesh
+    if not is_dtensor(leaf) or leaf.device_mesh != mesh:
+        return None
+    wanted = tuple(
+        own if own == Partial() and usual.is_replicate() else usual
+        for own, usual in zip(gradient.placements, leaf.placements, strict=True)
+    )
+    if wanted != gradient.placements:  # Seldom. It is a collective, as backward's own are.
+        gradient = gradient.redistribute(placements=wanted)
+    return gradient, math.prod(mesh.size(i) for i, p in enumerate(wanted) if p.is_replicate())
+
+
+def _path(
+    partition: Partition, sharding: Sharding | None, sent_as: Iterable[torch.dtype]
+) -> _native.GradientPath:
+    dtypes = {gradient_dtype(partition.parameter), *sent_as}
+    # A caller who sums may compress too.
+    if torch.bfloat16 in dtypes or partition.by_hand > 1:
+        narrowest = _native.DType.bfloat16
+    else:
+        narrowest = _native.DType.float16 if torch.float16 in dtypes else _native.DType.float32
+    first = 0 if sharding is None else sharding.first
+    return _native.GradientPath(
+        partition.name, partition.edited, first, narrowest, partition.by_hand, partition.loose
+    )

@@ -1,0 +1,119 @@
+#pragma once
+
+#include <cstdint>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <unordered_map>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "gradcoord/core/shard.h"
+#include "gradcoord/core/sketch.h"
+#include "gradcoord/core/step.h"
+#include "gradcoord/kernels/backends.h"
+#include "gradcoord/kernels/projections.h"
+
+namespace gradcoord {
+
+namespace v1 {
+class Balance;
+class ShardSums;
+}  // namespace v1
+
+namespace worker {
+class LayoutStep;
+}  // namespace worker
+
+// How one shard's gradient gets from backward to the step, where the defaults do not hold.
+struct GradientPath {
+  std::string name;
+  bool edited = false;  // The caller changes it on purpose, so it is not checked.
+  // The position of the shard's first element in the tensor that backward produces. By default,
+  // that of the flat rule.
+  std::optional<int64_t> first;
+  DType narrowest = DType::kFloat32;  // Of the types in which the engine adds or sends it.
+  // For copies that no known engine sums: over how many the caller does, or else may. It is also
+  // enough that no copy has changed since backward, which may have summed them itself.
+  double caller_sums = 1;
+  double caller_may_sum = 1;
+};
+
+struct BalanceOptions {
+  BalanceCheck check = BalanceCheck::kError;
+  // After the first three steps, each shard is checked in one step of so many: 1, 2, 4, 8, 16 or 32.
+  // By default it grows with the model from 1 to 8, and is 8 on a GPU. The ranks' largest holds.
+  std::optional<int> period;
+  std::vector<GradientPath> paths;
+};
+
+// One rank's account of the gradients that its backward passes have produced since the last step.
+// That step fails with a BalanceError unless, over all ranks, they are the gradients that it finds.
+// A Layout or an Accumulator shares it with the caller. Any thread may call it.
+class Balance {
+ public:
+  // Why these cannot be its options, or nothing.
+  static std::optional<std::string> Check(std::span<const Shard> shards,
+                                          const BalanceOptions& options);
+  Balance(std::span<const Shard> shards, const BalanceOptions& options, int threads);
+
+  // The shards that the coming step checks. Add does nothing for the others.
+  std::vector<std::string> Due() const;
+
+  // Notes a gradient before any engine has seen it: elements of the partition from `first` on.
+  // `share` is the part of one complete copy that it ends in; so 1/2 if two ranks produce the same
+  // gradient and nothing sums them. On a GPU this only queues a kernel.
+  absl::Status Add(std::string_view name, const TensorView& values, int64_t first = 0,
+                   double share = 1);
+
+  // The coming step is not checked, on any rank: as when some of its gradients come from a file.
+  void Skip();
+
+  // Forgets what was added, and any Skip. A Layout's step does this, whatever comes of it.
+  void Clear();
+
+ private:
+  friend class worker::LayoutStep;
+
+  struct Entry {
+    GradientPath path;
+    Shard shard;
+    uint64_t salt;  // Added to positions, so that each partition has signs of its own.
+    int set;
+    // Of the coming step:
+    uint64_t terms = 0;
+    double rounding = 0;  // The relative error of the narrowest type so far.
+    sketch::Projection produced;
+    sketch::Projection arrived;
+  };
+
+  // The step's calls, in order. `shards` are the indices of the `gradients`.
+  std::optional<Error> Summarise(std::span<const int> shards, std::span<const TensorView> gradients,
+                                 v1::Balance& balance);
+  void Itemise(v1::ShardSums& sums) const;
+  void Advance();  // After a step that was judged, and passed.
+
+  bool IsDue(const Entry& entry) const;
+  std::optional<Error> Project(size_t slot, const TensorView& values, int64_t first, double weight);
+  static double Variance(const Entry& entry);
+  static bool IsUntouched(const Entry& entry);
+
+  const BalanceCheck check_;
+  const std::optional<int> period_;
+  std::vector<Entry> entries_;  // One for each shard.
+  std::unordered_map<std::string_view, size_t> by_name_;
+  int default_period_ = 1;
+
+  mutable std::mutex mutex_;  // For the rest, and the entries' sums.
+  kernels::Backends backend_;
+  kernels::Projections projections_;  // Slot 2 * i is what entry i produced, and the next arrived.
+  std::vector<sketch::Projection> taken_;
+  bool has_untaken_ = false;
+  uint64_t steps_ = 0;
+  uint32_t due_;  // A bit for each set.
+  bool skips_ = false;
+};
+
+}  // namespace gradcoord
