@@ -3,15 +3,13 @@ add_subdirectory(flags)
 # The parts that only write text, which are tested without a process.
 add_library(gradcoord_cli_text STATIC
   src/status/json.cc
-  src/status/report.cc
-  src/status/table.cc)
+  src/status/report.cc)
 target_include_directories(gradcoord_cli_text PUBLIC src)
 target_link_libraries(gradcoord_cli_text
   PUBLIC gradcoord::proto absl::strings
   PRIVATE gradcoord::observe absl::str_format absl::time nlohmann_json::nlohmann_json)
 
 add_executable(gradcoord
-  src/arguments.cc
   src/coordinator.cc
   src/logging.cc
   src/main.cc
@@ -33,5 +31,5 @@ target_link_libraries(gradcoord PRIVATE
   absl::statusor absl::time nlohmann_json::nlohmann_json spdlog::spdlog)
 
 # Optimising these libraries' templates takes far longer than it could ever save.
-set_source_files_properties(src/arguments.cc src/logging.cc src/messages.cc src/status/json.cc
+set_source_files_properties(src/logging.cc src/main.cc src/messages.cc src/status/json.cc
   PROPERTIES COMPILE_OPTIONS -O0)

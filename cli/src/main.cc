@@ -1,9 +1,268 @@
+// The command line of `gradcoord`: its flags, their checks and its help.
+
 #include <fcntl.h>
 #include <unistd.h>
 
-#include "arguments.h"
+#include <array>
+#include <string_view>
+
+#include <CLI/CLI.hpp>
+
+#include "commands.h"
+#include "gradcoord/client/environment.h"
+#include "gradcoord/core/address.h"
+#include "gradcoord/core/text.h"
+#include "gradcoord/core/version.h"
+#include "gradcoord/flags/values.h"
 #include "gradcoord/proto/abseil_log.h"
 #include "gradcoord/proto/grpc_locks.h"
+#include "messages.h"
+
+namespace gradcoord::cli {
+namespace {
+
+using flags::AddAddress, flags::AddChoice, flags::AddCount, flags::AddDuration, flags::AddJob,
+    flags::AddSize, flags::AddText, flags::AddValue;
+
+constexpr Time kShortestTimer = std::chrono::milliseconds(1);
+constexpr Time kShortestLease = std::chrono::milliseconds(100);
+constexpr size_t kLargestCount = 1'000'000'000;
+constexpr size_t kHelpColumn = 34;
+constexpr size_t kMessageBytes = 600;
+constexpr std::array<std::string_view, 3> kLogLevels = {"info", "warn", "off"};
+constexpr std::array<std::string_view, 2> kLogFormats = {"text", "json"};
+
+// Flags that are added after this and the next two fall in their last group of the help.
+void AddCoordinator(CLI::App& app, CoordinatorOptions& options) {
+  AddAddress(app, "--listen", options.listen, "Where workers connect; port 0 picks a free one");
+  AddAddress(app, "--http", options.http, "Serve metrics, probes and the status page here");
+  app.add_flag("--allow-unauthenticated", options.allow_unauthenticated,
+               "Let anyone in, even on an address that is not loopback");
+  AddChoice(app, "--log-level", "LEVEL", options.log_level, kLogLevels);
+
+  server::Config& config = options.config;
+  app.option_defaults()->group("Coordinator timers (500ms, 10s, 10m, 1h)");
+  AddDuration(app, "--grace", config.grace, Time::zero(),
+              "How long a closed stream has to come back");
+  AddDuration(app, "--silence-timeout", config.silence_timeout, kShortestTimer,
+              "Give up on a rank that sends nothing this long");
+  AddDuration(app, "--stall-warning", config.stall_warning, kShortestTimer,
+              "Warn of a live rank that others wait on this long");
+  AddDuration(app, "--stall-timeout", config.stall_timeout, kShortestTimer,
+              "Fail a round that waits this long on a live rank");
+  AddDuration(app, "--settle", config.settle, Time::zero(),
+              "How long a failing round waits to hear from the rest");
+  AddDuration(app, "--gather", config.gather, Time::zero(),
+              "How long a new elastic job waits for one more worker");
+  AddDuration(app, "--abandon-timeout", config.abandon_timeout, kShortestTimer,
+              "Forget a job that nobody comes back to for this long");
+
+  app.option_defaults()->group("Coordinator limits");
+  AddCount(app, "--max-jobs", config.max_jobs, kLargestCount, "Jobs at one time");
+  AddCount(app, "--max-ranks", config.max_ranks, kLargestCount, "Ranks over all jobs");
+  AddSize(app, "--max-job-bytes", config.max_job_bytes, "Memory held for one job");
+  AddSize(app, "--max-bytes", config.max_bytes, "Memory held for all jobs");
+  AddCount(app, "--threads", options.threads, kMaxThreads,
+           "Threads that serve workers, one for each 256");
+}
+
+void AddStore(CLI::App& app, CoordinatorOptions& options) {
+  server::KubernetesStoreOptions& kubernetes = options.kubernetes;
+  app.option_defaults()->group("Store, for restarts and standbys");
+  AddText(app, "--state-dir", "DIR", options.state_dir, "Keep jobs in this directory");
+  AddText(app, "--kubernetes-store", "NAME", kubernetes.name,
+          "Keep them in the Kubernetes API, under this name")
+      ->excludes("--state-dir");
+  AddText(app, "--kubernetes-namespace", "NAME", kubernetes.kubernetes_namespace,
+          "Its namespace; by default the pod's")
+      ->needs("--kubernetes-store");
+  AddText(app, "--kubernetes-credentials", "DIR", kubernetes.credentials,
+          "Holds token, ca.crt and namespace; by default the pod's")
+      ->needs("--kubernetes-store");
+  AddAddress(app, "--advertise", options.advertise,
+             "Where standbys send workers to reach this coordinator");
+  AddDuration(app, "--lease-duration", options.lease_duration, kShortestLease,
+              "Replace a leader that is silent this long");
+}
+
+void AddAccess(CLI::App& app, access::Options& options) {
+  app.option_defaults()->group("Access");
+  AddText(app, "--token-file", "FILE", options.token_file,
+          "Callers need one of its tokens, one a line");
+  AddText(app, "--tls-cert", "FILE", options.tls_cert, "Speak TLS, with this PEM chain");
+  AddText(app, "--tls-key", "FILE", options.tls_key, "Its private key")->needs("--tls-cert");
+  app.get_option("--tls-cert")->needs("--tls-key");
+  AddText(app, "--tls-client-ca", "FILE", options.tls_client_ca,
+          "Callers need a certificate that this CA signed")
+      ->needs("--tls-cert");
+}
+
+void AddVersion(CLI::App& app) {
+  app.set_version_flag("--version", std::string("gradcoord ") + Version(),
+                       "Print the version and exit");
+}
+
+CLI::App& AddCommand(CLI::App& app, const std::string& name, const std::string& description,
+                     const std::string& footer) {
+  CLI::App& command = *app.add_subcommand(name, description);
+  command.footer(footer)->group("Commands");
+  AddVersion(command);
+  return command;
+}
+
+CLI::App& AddServe(CLI::App& app, CoordinatorOptions& options) {
+  CLI::App& serve = AddCommand(app, "serve", "Serve as the coordinator of any number of jobs",
+                               "Workers find it through GRADCOORD_ADDRESS. It stops on SIGINT or "
+                               "SIGTERM.\n\nExample:\n  gradcoord serve --listen 127.0.0.1:7411");
+  AddChoice(serve, "--log-format", "FORMAT", options.log_format, kLogFormats);
+  AddCoordinator(serve, options);
+  AddStore(serve, options);
+  AddAccess(serve, options.access);
+  return serve;
+}
+
+// CLI11 is not told of the workers' command, so its own usage line would leave it out.
+struct RunFormatter : CLI::Formatter {
+  RunFormatter() { column_width(kHelpColumn); }
+  std::string make_usage(const CLI::App* /*app*/, std::string name) const override {
+    return "Usage: " + name + " -n N [OPTIONS] -- COMMAND...\n";
+  }
+};
+
+CLI::App& AddRun(CLI::App& app, RunOptions& options) {
+  CLI::App& run = AddCommand(
+      app, "run", "Run a coordinator and N local workers",
+      "Each worker gets GRADCOORD_ADDRESS, GRADCOORD_JOB, GRADCOORD_RANK and "
+      "GRADCOORD_WORLD_SIZE,\n"
+      "and torchrun's variables, such as RANK, LOCAL_RANK and MASTER_PORT. Signals are passed on.\n"
+      "The exit code is that of the first worker to fail.\n\n"
+      "Example:\n  gradcoord run -n 4 -- gradcoord-worker --data README.md --steps 100");
+  run.prefix_command()->formatter(std::make_shared<RunFormatter>());
+  AddCount(run, "-n,--workers", options.workers, kMaxLocalWorkers, "How many workers (required)");
+  AddCount(run, "--max-failures", options.max_failures, kMaxLocalWorkers,
+           "How many workers of an elastic job may fail without stopping the rest", 0);
+  AddJob(run, options.job, "The job's name");
+  AddDuration(run, "--stop-after", options.stop_after, Time::zero(),
+              "From the first failure until the other workers get SIGTERM");
+  AddDuration(run, "--kill-after", options.kill_after, Time::zero(),
+              "From a signal to stop until SIGKILL");
+  AddCoordinator(run, options.coordinator);
+  return run;
+}
+
+// A lone address with port 0 passes, for FetchStatus to explain.
+std::optional<std::string> CheckAddresses(const std::string& text) {
+  std::vector<Address> addresses;
+  return ParseAddress(text) ? std::nullopt : ParseAddresses(text, addresses);
+}
+
+CLI::App& AddStatus(CLI::App& app, StatusOptions& options) {
+  CLI::App& status =
+      AddCommand(app, "status", "Show a coordinator's jobs, and who waits on whom",
+                 "It presents GRADCOORD_TOKEN or GRADCOORD_TOKEN_FILE, and reads GRADCOORD_TLS_CA, "
+                 "_CERT,\n_KEY and _SERVER_NAME, as workers do.\n\n"
+                 "Example:\n  gradcoord status --address 127.0.0.1:7411 --job run1 --json");
+  const std::string inherited = Variable("GRADCOORD_ADDRESS");
+  if (!inherited.empty()) options.address = inherited;
+  const auto read = [&options](const std::string& text) {
+    options.address = Trim(text);
+    return !CheckAddresses(text).has_value();
+  };
+  AddValue(status, "--address", "HOST:PORT",
+           "The coordinator, or several; GRADCOORD_ADDRESS if set",
+           "HOST:PORT with a port up to 65535, or several with commas between them", read)
+      ->default_str(options.address);
+  AddJob(status, options.job, "Show this job alone");
+  status.add_flag("--json", options.json, "Print JSON, with every member, instead of tables");
+  AddDuration(status, "--timeout", options.timeout, kShortestTimer, "The longest wait for a reply");
+  return status;
+}
+
+// CLI11 reports through exceptions. They end in RunCommandLine.
+[[noreturn]] void Refuse(const std::string& message) { throw CLI::ValidationError(message); }
+
+[[noreturn]] void RefuseStray(const std::string& word) {
+  Refuse((word.starts_with('-') ? "unknown option " : "unexpected argument ") + Quote(word));
+}
+
+void CheckServe(const CLI::App& serve) {
+  if (serve.count("--state-dir") + serve.count("--kubernetes-store") > 0) return;
+  // Or the user would count on a failover that cannot happen.
+  for (const std::string flag : {"--advertise", "--lease-duration"}) {
+    if (serve.count(flag) > 0) Refuse(flag + " needs --state-dir or --kubernetes-store");
+  }
+}
+
+// `loose` is what CLI11 left over, and `rest` is "--" and all that follows, if there is one.
+void CompleteRun(RunOptions& options, const std::vector<std::string>& loose,
+                 std::span<char*> rest) {
+  if (!loose.empty() && loose[0].starts_with('-')) RefuseStray(loose[0]);
+  if (options.workers == 0) Refuse("say how many workers to start, with -n N");
+  if (loose.empty() && !rest.empty()) rest = rest.subspan(1);
+  options.command = loose;
+  options.command.insert(options.command.end(), rest.begin(), rest.end());
+  if (options.command.empty()) Refuse("say what each worker runs, with -- COMMAND...");
+  if (options.max_failures >= options.workers) {
+    Refuse("--max-failures is " + std::to_string(options.max_failures) +
+           "; it must be less than -n");
+  }
+  const size_t max_ranks = options.coordinator.config.max_ranks;
+  if (static_cast<size_t>(options.workers) > max_ranks) {
+    Refuse("-n is " + std::to_string(options.workers) + ", more than the " +
+           std::to_string(max_ranks) + " of --max-ranks");
+  }
+}
+
+int RunCommandLine(int argc, char** argv) {
+  CLI::App app("Coordinates the global scalars of distributed training: norm, loss and weight.",
+               "gradcoord");
+  app.get_formatter()->column_width(kHelpColumn);
+  app.get_formatter()->label("SUBCOMMAND", "COMMAND");
+  app.require_subcommand(0, 1)->allow_extras();
+  app.footer("See gradcoord COMMAND --help for a command's options.");
+  AddVersion(app);
+  CoordinatorOptions serve_options;
+  RunOptions run_options;
+  StatusOptions status_options;
+  const CLI::App& serve = AddServe(app, serve_options);
+  const CLI::App& run = AddRun(app, run_options);
+  const CLI::App& status = AddStatus(app, status_options);
+
+  // CLI11 never sees a worker's arguments, since it would rewrite ones like "[1,2]".
+  int own = 1;
+  while (own < argc && std::string_view(argv[own]) != "--") ++own;
+  const std::span<char*> rest(argv + own, argv + argc);
+  try {
+    app.parse(own, argv);
+    const std::vector<std::string> stray = app.remaining(/*recurse=*/!run.parsed());
+    if (app.get_subcommands().empty() && (stray.empty() || !stray[0].starts_with('-'))) {
+      Refuse((stray.empty() ? "no command given" : "unknown command " + Quote(stray[0])) +
+             "; the commands are serve, run and status");
+    }
+    if (!stray.empty()) RefuseStray(stray[0]);
+    if (!run.parsed() && rest.size() > 1) RefuseStray(rest[1]);
+    if (serve.parsed()) CheckServe(serve);
+    if (run.parsed()) CompleteRun(run_options, run.remaining(), rest);
+    // The flag was checked when it was read, so a bad address came from the environment.
+    if (const auto problem = CheckAddresses(status_options.address); problem && status.parsed()) {
+      Refuse("GRADCOORD_ADDRESS: " + *problem);
+    }
+  } catch (const CLI::Success& request) {
+    return app.exit(request);
+  } catch (const CLI::ParseError& error) {
+    std::string help = "gradcoord";
+    for (const CLI::App* command : {&serve, &run, &status}) {
+      if (command->parsed()) help += " " + command->get_name();
+    }
+    Say(Printable(error.what(), kMessageBytes) + " (see " + help + " --help)");
+    return kExitUsage;
+  }
+  if (serve.parsed()) return Serve(serve_options);
+  return run.parsed() ? Run(run_options) : ShowStatus(status_options);
+}
+
+}  // namespace
+}  // namespace gradcoord::cli
 
 int main(int argc, char** argv) {
   // Otherwise a socket could take a closed stream's number, and receive what is printed.

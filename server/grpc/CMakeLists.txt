@@ -1,6 +1,5 @@
 gradcoord_room(server
   SOURCES
-    advertise.cc
     grpc_server.cc
     host.cc
     listen.cc

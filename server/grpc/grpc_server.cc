@@ -16,11 +16,9 @@
 #include <utility>
 #include <vector>
 
-#include "advertise.h"
 #include "gradcoord/access/grpc.h"
 #include "gradcoord/core/limits.h"
 #include "gradcoord/core/text.h"
-#include "gradcoord/core/token.h"
 #include "gradcoord/proto/grpc_fork.h"
 #include "gradcoord/server/server.h"
 #include "listen.h"
@@ -245,7 +243,6 @@ class GrpcServer final : public Server {
 // Checks the options, and fills in the gate.
 absl::Status Complete(ServerOptions& options) {
   const std::string token(Trim(options.token));
-  if (auto problem = CheckToken(token)) return absl::InvalidArgumentError(*problem);
   if (options.store && options.lease_duration < kShortestLease) {
     return absl::InvalidArgumentError("the lease's duration is " +
                                       FormatDuration(options.lease_duration) +
@@ -269,20 +266,16 @@ absl::Status Complete(ServerOptions& options) {
 absl::StatusOr<std::unique_ptr<Server>> Server::Start(const std::string& listen,
                                                       const Config& config,
                                                       const ServerOptions& options) {
-  const std::optional<Address> address = ParseAddress(listen);
-  if (!address) return absl::InvalidArgumentError("cannot listen: " + BadAddress(listen));
-  const std::string cannot = "cannot listen on " + address->ToString() + ": ";
+  auto listener = Listener::Bind("listen", listen);
+  if (!listener.ok()) return listener.status();
+  const std::string cannot = "cannot listen on " + std::string{Trim(listen)} + ": ";
   ServerOptions complete = options;
   if (const absl::Status status = Complete(complete); !status.ok()) {
     return absl::InvalidArgumentError(cannot + std::string{status.message()});
   }
   if (auto problem = proto::CheckGrpcAfterFork()) return absl::UnavailableError(cannot + *problem);
-  absl::StatusOr<std::unique_ptr<Listener>> listener = Listener::Bind(*address);
-  if (!listener.ok()) {
-    return absl::UnavailableError(cannot + std::string{listener.status().message()});
-  }
   if (options.store) {
-    const auto advertised = AdvertisedAddress(options.advertise, (*listener)->address());
+    const auto advertised = (*listener)->Advertised(options.advertise);
     if (!advertised.ok()) return advertised.status();
     complete.advertise = *advertised;
   }

@@ -17,7 +17,9 @@
 #include <system_error>
 #include <utility>
 
+#include "gradcoord/core/network.h"
 #include "gradcoord/core/socket_address.h"
+#include "gradcoord/core/text.h"
 
 namespace gradcoord::server {
 namespace {
@@ -27,11 +29,16 @@ constexpr rlim_t kSpareDescriptors = 16;
 constexpr int kRetryMs = 100;
 constexpr std::chrono::minutes kWarningInterval(1);
 
-absl::Status Failure(int error) {
-  return absl::UnavailableError(error == EADDRINUSE
-                                    ? "the port is already in use; choose another, or 0 for any"
-                                : error == EADDRNOTAVAIL ? "it is not an address of this machine"
-                                                         : std::generic_category().message(error));
+std::string WhyNotBound(int error) {
+  if (error == EADDRINUSE) return "the port is already in use; choose another, or 0 for any";
+  if (error == EADDRNOTAVAIL) return "it is not an address of this machine";
+  return std::generic_category().message(error);
+}
+
+// Whether it stands for every address of a machine.
+bool IsWildcard(const std::string& host) {
+  const std::optional<SocketAddress> ip = SocketAddress::Parse(host);
+  return ip && (IpOf(*ip->get()) == "0.0.0.0" || IpOf(*ip->get()) == "::");
 }
 
 void SetOption(int fd, int level, int name, int value) {
@@ -65,21 +72,26 @@ bool IsSpare(int fd) {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Listener>> Listener::Bind(Address address) {
-  const auto [ips, error] = LookUpHost(address.host);
-  if (error != 0) {
-    return absl::UnavailableError(std::string("the host is unknown (") + gai_strerror(error) + ")");
-  }
-  std::unique_ptr<Listener> listener(new Listener(std::move(address)));
-  if (!listener->stop_.is_open()) return Failure(errno);
+absl::StatusOr<std::unique_ptr<Listener>> Listener::Bind(const std::string& verb,
+                                                         const std::string& text) {
+  const std::optional<Address> address = ParseAddress(text);
+  if (!address) return absl::InvalidArgumentError("cannot " + verb + ": " + BadAddress(text));
+  const auto fail = [&](const std::string& why) {
+    return absl::UnavailableError("cannot " + verb + " on " + address->ToString() + ": " + why);
+  };
+  const auto [ips, error] = LookUpHost(address->host);
+  if (error != 0) return fail(std::string("the host is unknown (") + gai_strerror(error) + ")");
+  std::unique_ptr<Listener> listener(new Listener(*address));
+  if (!listener->stop_.is_open()) return fail(WhyNotBound(errno));
   for (const std::string& ip : ips) {
     if (Descriptor own = ListenOn(ip, listener->address_.port); own.is_open()) {
       listener->sockets_.push_back(std::move(own));
     } else if (errno == EADDRINUSE) {
-      return Failure(errno);  // One address is enough: workers could reach the other listener.
+      // One address is enough: workers could reach the other listener.
+      return fail(WhyNotBound(errno));
     }
   }
-  if (listener->sockets_.empty()) return Failure(errno);
+  if (listener->sockets_.empty()) return fail(WhyNotBound(errno));
   return listener;
 }
 
@@ -87,6 +99,27 @@ Listener::Listener(Address address)
     : address_(std::move(address)), stop_(eventfd(0, EFD_CLOEXEC)) {}
 
 Listener::~Listener() { eventfd_write(stop_.get(), 1); }
+
+absl::StatusOr<std::string> Listener::Advertised(const std::string& given) const {
+  if (Trim(given).empty()) {
+    if (!IsWildcard(address_.host)) return address_.ToString();
+    // Not the host's name, which in a container means nothing to other machines.
+    for (const InterfaceAddress& own : OutwardAddresses()) {
+      // The IPv6 wildcard takes both families.
+      if (IsIpv6(address_.host) || !IsIpv6(own.ip))
+        return Address{own.ip, address_.port}.ToString();
+    }
+    return Address{"127.0.0.1", address_.port}.ToString();
+  }
+  std::optional<Address> chosen = ParseAddress(given);
+  if (!chosen) return absl::InvalidArgumentError("cannot advertise: " + BadAddress(given));
+  if (IsWildcard(chosen->host)) {
+    return absl::InvalidArgumentError("cannot advertise " + chosen->ToString() +
+                                      ": give a name or address at which workers reach this host");
+  }
+  if (chosen->port == 0) chosen->port = address_.port;
+  return chosen->ToString();
+}
 
 void Listener::Start(const Handler& handler) {
   thread_ = std::jthread(&Listener::Run, this, handler);

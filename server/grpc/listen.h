@@ -19,14 +19,18 @@ class Listener {
   // Takes over a connected, non-blocking socket.
   using Handler = std::function<void(int listening, int connected)>;
 
-  // Binds every address of the host that is this machine's. The error gives only the cause.
-  static absl::StatusOr<std::unique_ptr<Listener>> Bind(Address address);
+  // Binds every address of HOST:PORT that is this machine's. An error starts "cannot VERB".
+  static absl::StatusOr<std::unique_ptr<Listener>> Bind(const std::string& verb,
+                                                        const std::string& text);
 
   // Stops accepting, and waits for a handler that is running.
   ~Listener();
 
   // With the port that was bound.
   const Address& address() const { return address_; }
+
+  // What ServerOptions::advertise comes to.
+  absl::StatusOr<std::string> Advertised(const std::string& given) const;
 
   // Calls `handler` on the listener's thread, for each connection. Call it once.
   void Start(const Handler& handler);

@@ -5,4 +5,4 @@ gradcoord_room(leadership
 gradcoord_room(directory_store
   SOURCES directory_store.cc sealed.cc staging.cc
   PUBLIC gradcoord::coordinator absl::statusor
-  PRIVATE absl::cleanup absl::strings OpenSSL::Crypto)
+  PRIVATE gradcoord::credentials absl::cleanup absl::strings)

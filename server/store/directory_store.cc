@@ -11,6 +11,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "gradcoord/core/files.h"
+#include "gradcoord/credentials/digest.h"
 #include "sealed.h"
 #include "staging.h"
 
@@ -36,7 +37,7 @@ std::string FileName(const std::string& name, const char* extension) {
   std::string readable = name.substr(0, kReadableBytes);
   std::replace_if(
       readable.begin(), readable.end(), [](char c) { return !absl::ascii_isalnum(c); }, '_');
-  return readable + "-" + Sha256Hex(name).substr(0, kHashDigits) + extension;
+  return readable + "-" + credentials::Sha256Hex(name).substr(0, kHashDigits) + extension;
 }
 
 absl::Status Damaged(const Path& path, const std::string& problem) {

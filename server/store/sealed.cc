@@ -1,16 +1,15 @@
 #include "sealed.h"
 
-#include <openssl/sha.h>
-
-#include <array>
 #include <optional>
 
-#include "absl/strings/escaping.h"
 #include "absl/strings/numbers.h"
 #include "gradcoord/core/files.h"
+#include "gradcoord/credentials/digest.h"
 
 namespace gradcoord::server {
 namespace {
+
+using credentials::Sha256Hex;
 
 constexpr std::string_view kMagic = "gradcoord-store";
 constexpr std::string_view kChecksum = "sha256";
@@ -67,12 +66,6 @@ absl::StatusOr<Unsealed> Unseal(std::span<const std::string_view> names, std::st
     bytes.remove_prefix(*size + 1);
   }
   return unsealed;
-}
-
-std::string Sha256Hex(std::string_view bytes) {
-  std::array<unsigned char, SHA256_DIGEST_LENGTH> digest{};
-  SHA256(reinterpret_cast<const unsigned char*>(bytes.data()), bytes.size(), digest.data());
-  return absl::BytesToHexString({reinterpret_cast<const char*>(digest.data()), digest.size()});
 }
 
 }  // namespace gradcoord::server

@@ -25,6 +25,4 @@ Sealed Seal(std::span<const std::string_view> names, std::span<const std::string
 // The error is DataLoss, and its message goes on from the file's name: "is corrupt: ...".
 absl::StatusOr<Unsealed> Unseal(std::span<const std::string_view> names, std::string_view bytes);
 
-std::string Sha256Hex(std::string_view bytes);
-
 }  // namespace gradcoord::server

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <string>
 
-#include "status/report.h"
+#include "status/text.h"
 
 namespace gradcoord::cli {
 namespace {

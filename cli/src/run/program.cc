@@ -9,11 +9,15 @@
 
 #include "absl/strings/str_split.h"
 #include "gradcoord/core/text.h"
+#include "messages.h"
 
 namespace gradcoord::cli {
 namespace {
 
 namespace fs = std::filesystem;
+
+constexpr int kExitNotRunnable = 126;
+constexpr int kExitNotFound = 127;
 
 std::string Cause(const std::string& name, const std::string& path, int error) {
   std::error_code ignored;
@@ -52,8 +56,9 @@ std::string FindProgram(const std::string& name) {
   return denied;
 }
 
-std::string DescribeStartFailure(const std::string& name, const std::string& path, int error) {
-  return "cannot start " + Quote(path.empty() ? name : path) + ": " + Cause(name, path, error);
+int FailToStart(const std::string& name, const std::string& path, int error) {
+  Say("cannot start " + Quote(path.empty() ? name : path) + ": " + Cause(name, path, error));
+  return error == ENOENT ? kExitNotFound : kExitNotRunnable;
 }
 
 }  // namespace gradcoord::cli

@@ -8,7 +8,8 @@ namespace gradcoord::cli {
 // match on PATH or beside this binary. Empty if there is none.
 std::string FindProgram(const std::string& name);
 
-// Why `name`, found at `path`, did not start, from the errno of the attempt.
-std::string DescribeStartFailure(const std::string& name, const std::string& path, int error);
+// Says why `name`, found at `path`, did not start, from the errno of the attempt. Returns the exit
+// code that a shell would give.
+int FailToStart(const std::string& name, const std::string& path, int error);
 
 }  // namespace gradcoord::cli

@@ -11,22 +11,11 @@
 #include "signals.h"
 
 namespace gradcoord::cli {
-namespace {
-
-// The codes that shells use.
-constexpr int kExitNotRunnable = 126;
-constexpr int kExitNotFound = 127;
-
-int FailToStart(const RunOptions& options, const std::string& program, int error) {
-  Say(DescribeStartFailure(options.command[0], program, error));
-  return error == ENOENT ? kExitNotFound : kExitNotRunnable;
-}
-
-}  // namespace
 
 int Run(const RunOptions& options) {
-  const std::string program = FindProgram(options.command[0]);
-  if (program.empty()) return FailToStart(options, program, ENOENT);
+  const std::string& name = options.command[0];
+  const std::string program = FindProgram(name);
+  if (program.empty()) return FailToStart(name, program, ENOENT);
 
   std::signal(SIGCHLD, SIG_DFL);  // If it were ignored, exit codes would be thrown away.
   const auto signals = OpenSignals(kSupervisedSignals);
@@ -46,7 +35,7 @@ int Run(const RunOptions& options) {
   outcome.last_error = (*coordinator)->server->last_error();
   coordinator->reset();
 
-  if (outcome.start_error != 0) return FailToStart(options, program, outcome.start_error);
+  if (outcome.start_error != 0) return FailToStart(name, program, outcome.start_error);
   if (const std::string summary = Summarize(outcome); !summary.empty()) Say(summary);
   // A shell abandons its script on Ctrl-C only if the command died of the signal.
   if (outcome.signal == SIGINT) RaiseWithDefaultAction(SIGINT);

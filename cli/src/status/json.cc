@@ -1,9 +1,7 @@
-#include "status/json.h"
-
 #include <nlohmann/json.hpp>
 
 #include "gradcoord/observe/job_status.h"
-#include "status/words.h"
+#include "status/text.h"
 
 // Protobuf's own JSON would write 64-bit numbers as strings, and leave out zeros.
 namespace gradcoord::cli {

@@ -1,5 +1,3 @@
-#include "status/report.h"
-
 #include <algorithm>
 #include <map>
 #include <set>
@@ -11,8 +9,7 @@
 #include "gradcoord/core/limits.h"
 #include "gradcoord/core/text.h"
 #include "gradcoord/observe/job_status.h"
-#include "status/table.h"
-#include "status/words.h"
+#include "status/text.h"
 
 namespace gradcoord::cli {
 namespace {
@@ -20,6 +17,7 @@ namespace {
 using Group = v1::GroupStatus;
 using Job = v1::JobStatus;
 using Member = v1::MemberStatus;
+using Row = std::vector<std::string>;
 using observe::WordOf;
 
 constexpr int kDetailedJobs = 4;
@@ -28,7 +26,31 @@ constexpr size_t kNotableMembers = 8;
 constexpr size_t kDetailedGroups = 4;
 constexpr int kRecentRounds = 5;
 constexpr size_t kCellBytes = 48;
+constexpr size_t kGap = 2;  // Between columns.
 constexpr int64_t kNotableSilenceMs = 5000;
+
+// In characters, since a UTF-8 continuation byte takes no column.
+size_t Width(const std::string& text) {
+  return std::count_if(text.begin(), text.end(), [](char c) { return (c & 0xc0) != 0x80; });
+}
+
+// Lines up rows of printable text in columns. All are as long as the first.
+std::string FormatTable(const std::vector<Row>& rows, size_t indent) {
+  std::vector<size_t> widths(rows[0].size());
+  for (const Row& row : rows) {
+    for (size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], Width(row[i]));
+  }
+  std::string out;
+  for (const Row& row : rows) {
+    size_t padding = indent;
+    for (size_t i = 0; i < row.size(); ++i) {
+      out.append(padding, ' ').append(row[i]);
+      padding = widths[i] - Width(row[i]) + kGap;
+    }
+    out += '\n';
+  }
+  return out;
+}
 
 std::string Cell(const std::string& text) {
   return text.empty() ? "-" : Printable(text, kCellBytes);

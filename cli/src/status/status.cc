@@ -6,8 +6,7 @@
 #include "gradcoord/core/files.h"
 #include "gradcoord/core/text.h"
 #include "messages.h"
-#include "status/json.h"
-#include "status/report.h"
+#include "status/text.h"
 
 namespace gradcoord::cli {
 

@@ -1,18 +1,15 @@
 #include "gradcoord/access/gate.h"
 
-#include <openssl/rand.h>
-#include <openssl/sha.h>
-
-#include <array>
 #include <ctime>
 #include <optional>
 #include <utility>
 #include <vector>
 
 #include "absl/strings/match.h"
-#include "gradcoord/core/check.h"
+#include "gradcoord/core/files.h"
 #include "gradcoord/core/text.h"
 #include "gradcoord/core/token.h"
+#include "gradcoord/credentials/digest.h"
 #include "gradcoord/credentials/pem.h"
 #include "gradcoord/credentials/token_file.h"
 #include "watcher.h"
@@ -25,16 +22,9 @@ using credentials::CheckDates, credentials::File, credentials::ScopedToken;
 // Tokens are found by their digests. No caller knows the salt, so the time that a search takes says
 // nothing of any token.
 std::string Digest(std::string_view text) {
-  static const std::array<unsigned char, 32> salt = [] {
-    std::array<unsigned char, 32> bytes{};
-    GRADCOORD_CHECK(RAND_bytes(bytes.data(), bytes.size()) == 1);
-    return bytes;
-  }();
-  std::vector<unsigned char> salted(salt.begin(), salt.end());
-  salted.insert(salted.end(), text.begin(), text.end());
-  std::array<unsigned char, SHA256_DIGEST_LENGTH> digest{};
-  GRADCOORD_CHECK(SHA256(salted.data(), salted.size(), digest.data()) != nullptr);
-  return {digest.begin(), digest.end()};
+  // Never freed: a server may outlive main.
+  static const auto& salt = *new std::string(RandomHex() + RandomHex());
+  return credentials::Sha256Hex(salt + std::string{text});
 }
 
 absl::Status CheckClient(credentials::Chain chain, const credentials::Certificates& ca) {

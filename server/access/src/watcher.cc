@@ -22,11 +22,6 @@ absl::StatusOr<std::vector<File>> Read(const std::vector<Watcher::Path>& paths) 
 
 }  // namespace
 
-Watcher::~Watcher() {
-  stop_.Notify();
-  if (thread_.joinable()) thread_.join();
-}
-
 absl::Status Watcher::Add(std::vector<Path> paths, std::string kept, Load load) {
   const absl::StatusOr<std::vector<File>> files = Read(paths);
   if (!files.ok()) return files.status();
@@ -39,7 +34,7 @@ absl::Status Watcher::Add(std::vector<Path> paths, std::string kept, Load load) 
 
 void Watcher::Start(std::function<void()> also) {
   if (sets_.empty()) return;
-  thread_ = std::thread([this, also = std::move(also)] {
+  thread_ = std::jthread([this, also = std::move(also)] {
     while (!stop_.WaitForNotificationWithTimeout(kInterval)) {
       for (Set& set : sets_) Look(set);
       also();

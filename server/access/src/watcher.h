@@ -26,7 +26,7 @@ class Watcher {
   using Load = std::function<absl::Status(const std::vector<credentials::File>&)>;
 
   explicit Watcher(Gate::Log log) : log_(std::move(log)) {}
-  ~Watcher();
+  ~Watcher() { stop_.Notify(); }
 
   // Loads them now. `kept` is what stays in use after a bad change ("tokens"). Before Start.
   absl::Status Add(std::vector<Path> paths, std::string kept, Load load);
@@ -49,7 +49,7 @@ class Watcher {
   Gate::Log log_;
   std::vector<Set> sets_;
   absl::Notification stop_;
-  std::thread thread_;
+  std::jthread thread_;  // Last, so that it is joined first.
 };
 
 }  // namespace gradcoord::access

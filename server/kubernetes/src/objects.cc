@@ -1,9 +1,6 @@
 #include "objects.h"
 
-#include <openssl/sha.h>
-
 #include <algorithm>
-#include <array>
 #include <chrono>
 #include <cstdint>
 #include <limits>
@@ -14,12 +11,13 @@
 #include "absl/time/time.h"
 #include "gradcoord/core/limits.h"
 #include "gradcoord/core/text.h"
+#include "gradcoord/credentials/digest.h"
 
 namespace gradcoord::server::kubernetes {
 namespace {
 
 constexpr uint64_t kFormat = 1;
-constexpr size_t kHashBytes = 16;
+constexpr size_t kHashDigits = 32;
 constexpr int64_t kInt32Max = std::numeric_limits<int32_t>::max();
 
 std::string Annotation(const Json& object, const std::string& key) {
@@ -62,10 +60,7 @@ Json Metadata(const std::string& store, const std::string& name, uint64_t term,
 }  // namespace
 
 std::string ConfigMapName(const std::string& store, const std::string& job) {
-  std::array<unsigned char, SHA256_DIGEST_LENGTH> hash{};
-  SHA256(reinterpret_cast<const unsigned char*>(job.data()), job.size(), hash.data());
-  return store + "-job-" +
-         absl::BytesToHexString({reinterpret_cast<const char*>(hash.data()), kHashBytes});
+  return store + "-job-" + credentials::Sha256Hex(job).substr(0, kHashDigits);
 }
 
 StoreVersion VersionOf(const Json& object) {

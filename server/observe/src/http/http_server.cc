@@ -11,7 +11,6 @@
 #include <thread>
 #include <utility>
 
-#include "gradcoord/core/address.h"
 #include "gradcoord/core/descriptor.h"
 #include "http/connection.h"
 #include "http/site.h"
@@ -90,21 +89,16 @@ class ThreadedServer final : public HttpServer {
 absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(const std::string& listen,
                                                               const Monitor& monitor,
                                                               HttpOptions options) {
-  const std::optional<Address> address = ParseAddress(listen);
-  if (!address) return absl::InvalidArgumentError("cannot serve HTTP: " + BadAddress(listen));
-  const std::string cannot = "cannot serve HTTP on " + address->ToString() + ": ";
+  auto listener = server::Listener::Bind("serve HTTP", listen);
+  if (!listener.ok()) return listener.status();
   // OpenSSL's writes to a closed socket would raise it. cpp-httplib does this too, but later.
   std::signal(SIGPIPE, SIG_IGN);
 
   TlsContext tls(nullptr, SSL_CTX_free);
   if (options.gate != nullptr && options.gate->tls()) {
     tls.reset(SSL_CTX_new(TLS_server_method()));
-    if (tls == nullptr) return absl::UnavailableError(cannot + "OpenSSL did not start");
+    if (tls == nullptr) return absl::UnavailableError("cannot serve HTTPS: OpenSSL did not start");
     options.gate->ServeTls(*tls);
-  }
-  absl::StatusOr<std::unique_ptr<server::Listener>> listener = server::Listener::Bind(*address);
-  if (!listener.ok()) {
-    return absl::UnavailableError(cannot + std::string{listener.status().message()});
   }
   return std::make_unique<ThreadedServer>(*std::move(listener), std::move(tls), monitor,
                                           std::move(options));

@@ -6,10 +6,17 @@
 #include "gradcoord/core/error.h"
 #include "gradcoord/v1/status.pb.h"
 
-// What the tables and the JSON both derive from a reply. A newer coordinator may send a kind of
-// error that this build has no name for.
+// A status reply as text, and what both forms derive from it. Any thread may call these.
 namespace gradcoord::cli {
 
+// The reply as tables, for people. A job's length does not grow with its ranks or groups: what
+// needs attention is shown, and the rest is counted.
+std::string StatusReport(const std::string& address, const v1::StatusReply& reply);
+
+// The whole reply. docs/cli.md lists the keys, which scripts rely on: add to them, never rename.
+std::string StatusJson(const std::string& address, const v1::StatusReply& reply);
+
+// A newer coordinator may send a kind of error that this build has no name for.
 inline std::string KindWord(v1::ErrorKind kind) {
   if (!v1::ErrorKind_IsValid(kind) || kind == v1::ERROR_KIND_UNSPECIFIED) return "Error";
   return ErrorKindName(static_cast<ErrorKind>(kind));
