@@ -8,7 +8,6 @@ gradcoord_room(coordinator
     src/membership/job_status.cc
     src/membership/leavers.cc
     src/membership/liveness.cc
-    src/membership/quorum.cc
     src/membership/record.cc
     src/membership/workers.cc
     src/operations/declare_operation.cc

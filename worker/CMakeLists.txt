@@ -33,10 +33,9 @@ endif()
 
 # Apart from the rest, so that a worker with its own losses needs no BLAS.
 gradcoord_room(cross_entropy
-  SOURCES src/loss/cross_entropy.cc src/loss/targets.cc
+  SOURCES src/loss/cross_entropy.cc
   PUBLIC gradcoord::worker
   PRIVATE $<BUILD_INTERFACE:PkgConfig::OpenBLAS> $<INSTALL_INTERFACE:PkgConfig::gradcoord_openblas>)
-target_include_directories(gradcoord_cross_entropy PRIVATE src)
 if(NOT GRADCOORD_SANITIZE)
   # At -O2 GCC leaves the loops over classes scalar.
   set_source_files_properties(src/loss/cross_entropy.cc PROPERTIES COMPILE_OPTIONS -O3)

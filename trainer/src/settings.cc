@@ -59,12 +59,11 @@ std::optional<std::string> FindChange(const Recipe& saved, const Recipe& now) {
 }
 
 std::vector<double> EncodeSettings(const Settings& settings, const Recipe& recipe) {
+  const std::array<int64_t, kFields.size() - std::tuple_size_v<Recipe>> others = {
+      settings.steps, settings.replicas, settings.microbatches,
+      settings.checkpoint_every.has_value(), settings.checkpoint_every.value_or(0)};
   std::vector<uint64_t> words(recipe.begin(), recipe.end());
-  for (const int64_t word : std::array<int64_t, kFields.size() - std::tuple_size_v<Recipe>>{
-           settings.steps, settings.replicas, settings.microbatches,
-           settings.checkpoint_every.has_value(), settings.checkpoint_every.value_or(0)}) {
-    words.push_back(word);
-  }
+  words.insert(words.end(), others.begin(), others.end());
   std::vector<double> numbers;
   for (const uint64_t word : words) {
     numbers.push_back(HighHalf(word));

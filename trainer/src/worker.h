@@ -22,7 +22,6 @@ struct Worker {
   Recipe recipe{};
   uint64_t job_hash = 0;  // See Claimant.
   HeldState held;
-  int64_t steps_taken = 0;
   bool stayed_after_signal = false;  // To keep the state alive.
 };
 

@@ -99,10 +99,8 @@ void Job::Advance(Time now) {
     leavers_.Release(now);
     EndIfDone();
   }
-  quorum_.Update(now);
-  if (!epoch_.recovery() && context_.has_lease && quorum_.Ready(now)) {
+  if (workers_.UpdateQuorum(now) && !epoch_.recovery() && context_.has_lease) {
     epoch_.Form();
-    quorum_.Update(now);
     liveness_.OnEpochFormed();
   }
   record_.WriteIfDue(now);

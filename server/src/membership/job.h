@@ -9,7 +9,6 @@
 #include "membership/current_epoch.h"
 #include "membership/leavers.h"
 #include "membership/liveness.h"
-#include "membership/quorum.h"
 #include "membership/workers.h"
 #include "takeover/stored_record.h"
 
@@ -70,7 +69,6 @@ class Job {
   StoredRecord record_;
   Workers workers_;
   CurrentEpoch epoch_{workers_, record_, context_};
-  Quorum quorum_{workers_, context_.config.gather};
   Liveness liveness_{workers_, epoch_, context_.config};
   Leavers leavers_{workers_, epoch_, record_, liveness_, context_};
 

@@ -108,11 +108,9 @@ void ReportJob(const Job& job, Time now, size_t& room, v1::JobStatus& status) {
   if (recovering || forming) status.set_waiting_for(WaitingFor(job));
 
   std::vector<const Worker*> by_rank(status.world_size());
-  std::vector<const Worker*> unranked;
   for (const auto& [id, worker] : workers.all()) {
     if (worker.state == State::kLeaving) continue;
     if (!size.elastic || worker.rank) by_rank[size.elastic ? *worker.rank : id] = &worker;
-    if (size.elastic && worker.state == State::kWaiting) unranked.push_back(&worker);
   }
   for (int rank = 0; rank < status.world_size(); ++rank) {
     const Worker* worker = by_rank[rank];
@@ -126,9 +124,10 @@ void ReportJob(const Job& job, Time now, size_t& room, v1::JobStatus& status) {
     if (worker != nullptr) ReportWorker(*worker, now, member);
     room -= std::min(room, member.ByteSizeLong());
   }
-  for (const Worker* worker : unranked) {
+  for (const auto& [id, worker] : workers.all()) {
+    if (!size.elastic || worker.state != State::kWaiting) continue;
     if (room == 0) return status.set_truncated(true);
-    ReportWorker(*worker, now, *status.add_unranked());
+    ReportWorker(worker, now, *status.add_unranked());
     room -= std::min(room, status.unranked().rbegin()->ByteSizeLong());
   }
   if (epoch) epoch->ReportGroups(now, room, status);

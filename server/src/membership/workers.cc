@@ -61,6 +61,28 @@ void Workers::Restore(Time now) {
   ranked_ = Count(State::kMember);
 }
 
+bool Workers::UpdateQuorum(Time now) {
+  if (Count(State::kMember) > 0 || Count(State::kWaiting) < size_.min) {
+    enough_since_.reset();
+    return false;
+  }
+  if (!enough_since_) enough_since_ = now;
+  // A steady trickle of arrivals puts the start off by no more than this many `gather` times.
+  constexpr int kLongestGather = 5;
+  const Time gather = context_.config.gather;
+  if (ranked_ == 0 && Count(State::kWaiting) < size_.max && now - last_arrival_ < gather &&
+      now - *enough_since_ < kLongestGather * gather) {
+    return false;
+  }
+  int connected = 0;
+  for (const auto& [id, worker] : all_) {
+    if (worker.state != State::kWaiting) continue;
+    if (worker.rank && !worker.stream) return false;  // A survivor is worth its grace.
+    connected += worker.stream ? 1 : 0;
+  }
+  return connected >= size_.min;
+}
+
 void Workers::ChooseMembers(uint64_t committed_rounds) {
   v1::JobRecord& record = record_.Change();
   record = NextRecord(record, size_, all_);
@@ -69,6 +91,7 @@ void Workers::ChooseMembers(uint64_t committed_rounds) {
     if (worker.rank) SetState(worker, State::kMember);
   }
   ranked_ = record.members_size();
+  enough_since_.reset();
 }
 
 void Workers::SetState(Worker& worker, State state) {

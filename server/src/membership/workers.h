@@ -30,7 +30,6 @@ class Workers {
   int Count(State state) const { return counts_[static_cast<int>(state)]; }
   int ranked() const { return ranked_; }
   int Newcomers() const;  // Those that an elastic job would admit at its next boundary.
-  Time last_arrival() const { return last_arrival_; }
   const RecordSize& record_size() const { return record_size_; }
 
   // Adds the worker, as waiting, if it is new, and gives it `stream` in place of its last.
@@ -38,6 +37,10 @@ class Workers {
 
   // Makes members of those that the record lists as present. They have no streams yet.
   void Restore(Time now);
+
+  // Says whether enough have waited long enough for the next epoch. Call it after any change. There
+  // is no quorum while any worker is still a member, so two epochs never overlap.
+  bool UpdateQuorum(Time now);
 
   // Chooses and records the next epoch's members, from the waiting workers that are connected.
   void ChooseMembers(uint64_t committed_rounds);
@@ -59,6 +62,7 @@ class Workers {
   int ranked_ = 0;
   uint64_t arrivals_ = 0;
   Time last_arrival_{};
+  std::optional<Time> enough_since_;  // While there is no member, and enough are waiting.
 };
 
 }  // namespace gradcoord::server

@@ -21,16 +21,15 @@ void KeyStore::Handle(int rank, const v1::KeyRequest& request, const Group& worl
   }
   roster_.Send(rank, KeyReply(request.id(), std::nullopt, /*waiting=*/true));
   if (auto doom = world.NextError(rank)) return roster_.Send(rank, KeyReply(request.id(), doom));
-  waits_[rank] = {key, request.id()};
-  waiters_.emplace(key, rank);
+  by_rank_[rank] = waits_.emplace(std::pair(key, rank), request.id()).first;
 }
 
 void KeyStore::FailWaits(const Group& world) {
-  for (auto next = waits_.begin(); next != waits_.end();) {
-    const auto& [rank, wait] = *next++;
+  for (auto next = by_rank_.begin(); next != by_rank_.end();) {
+    const auto [rank, wait] = *next++;
     const std::optional<Error> error = world.NextError(rank);
     if (!error) continue;
-    roster_.Send(rank, KeyReply(wait.id, error));
+    roster_.Send(rank, KeyReply(wait->second, error));
     StopWaiting(rank);
   }
 }
@@ -49,8 +48,9 @@ std::optional<Error> KeyStore::Set(int rank, const std::string& key, const std::
   message->mutable_key_value()->set_key(key);
   message->mutable_key_value()->set_value(value);
   entries_[key] = {message, rank};
-  for (auto next = waiters_.lower_bound({key, 0}); next != waiters_.end() && next->first == key;) {
-    const int waiter = (next++)->second;
+  for (auto next = waits_.lower_bound({key, 0});
+       next != waits_.end() && next->first.first == key;) {
+    const int waiter = (next++)->first.second;
     roster_.Send(waiter, message);
     StopWaiting(waiter);
   }
@@ -58,10 +58,7 @@ std::optional<Error> KeyStore::Set(int rank, const std::string& key, const std::
 }
 
 void KeyStore::StopWaiting(int rank) {
-  const auto found = waits_.find(rank);
-  if (found == waits_.end()) return;
-  waiters_.erase({found->second.key, rank});
-  waits_.erase(found);
+  if (const auto wait = by_rank_.extract(rank)) waits_.erase(wait.mapped());
 }
 
 Message KeyReply(uint64_t id, const std::optional<Error>& error, bool waiting) {

@@ -2,7 +2,6 @@
 
 #include <cstdint>
 #include <map>
-#include <set>
 #include <string>
 #include <unordered_map>
 #include <utility>
@@ -36,18 +35,15 @@ class KeyStore {
     Message message;
     int rank;
   };
-  struct Wait {
-    std::string key;
-    uint64_t id;
-  };
+  using Waits = std::map<std::pair<std::string, int>, uint64_t>;  // Requests' ids, by key and rank.
 
   void StopWaiting(int rank);
 
   Roster& roster_;
   Reservation memory_;
   std::unordered_map<std::string, Entry> entries_;
-  std::map<int, Wait> waits_;                      // By rank,
-  std::set<std::pair<std::string, int>> waiters_;  // and by key.
+  Waits waits_;
+  std::map<int, Waits::iterator> by_rank_;
 };
 
 Message KeyReply(uint64_t id, const std::optional<Error>& error, bool waiting = false);

@@ -54,8 +54,9 @@ std::optional<Error> FindDeadlock(std::span<Group* const> blocked, const Roster&
   std::unordered_map<const Group*, bool> on_path;  // Every group seen so far.
   std::vector<Link> path;
   for (const Group* start : blocked) {
-    if (on_path.emplace(start, true).second)
+    if (on_path.emplace(start, true).second) {
       path.push_back({start, start->members().MissingRanks()});
+    }
     while (!path.empty()) {
       Link& link = path.back();
       if (link.missing.empty()) {

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <string>
 #include <utility>
 #include <vector>
 
@@ -46,7 +45,8 @@ class Epoch {
     worker_.progress.Start();
 
     absl::StatusOr<Ending> ending = Train();
-    if (sharded_) HoldSlice();
+    // A step empties the held state, and only a handover fills it again.
+    if (step() > origin.step && worker_.held.offer.shard_world == 0) HoldSlice();
     return ending;
   }
 
@@ -119,7 +119,6 @@ class Epoch {
   void HoldSlice() {
     const Placement& at = sharding_.placement();
     worker_.held = {{at.shard_rank(), at.shard_world(), summary_}, trainer_.state(), true};
-    sharded_ = false;
   }
 
   absl::StatusOr<Ending> Train() {
@@ -164,21 +163,18 @@ class Epoch {
         .logged = false,
         .updates = trainer_.state().updates,
         .skips = window->finite ? 0 : summary_.skips + 1};
-    sharded_ = true;
     worker_.held = {};
-    ++worker_.steps_taken;
     worker_.progress.Count(summary_.record);
     if (job_.rank() == 0) worker_.progress.Show(summary_.record);
 
     // Before its checkpoint, so that a crash can repeat a step in the log but never skip one.
-    if (Logs()) {
-      if (absl::Status status = Log(); !status.ok()) return FailJob(job_, status);
-    }
+    if (absl::Status status = Log(); !status.ok()) return FailJob(job_, status);
     summary_.logged = job_.rank() == 0;
     return absl::OkStatus();
   }
 
   absl::Status Log() {
+    if (!Logs()) return absl::OkStatus();
     // A rank 0 that was frozen wakes with its step's result in hand. If another process has written
     // since, it first asks whether its epoch still stands; setting a key does that without a round.
     if (worker_.log->HasOtherWriter()) {
@@ -246,7 +242,6 @@ class Epoch {
   std::optional<Recovery> recovery_;  // If the state is to come from the members,
   TrainingState loaded_;              // or from the checkpoint.
   StateSummary summary_;
-  bool sharded_ = false;  // The trainer's slice is newer than the worker's held state.
 
   std::optional<Checkpointer> checkpointer_;
   Trainer trainer_;

@@ -111,9 +111,9 @@ class Membership {
   absl::StatusOr<Ending> RunEpochs(Job& job) {
     while (true) {
       rank_ = job.rank();
-      const int64_t steps_before = worker_.steps_taken;
+      const int64_t steps_before = worker_.progress.counted();
       absl::StatusOr<Ending> ending = RunEpoch(job, worker_, WatchForFailure());
-      if (worker_.steps_taken > steps_before) fruitless_epochs_ = 0;
+      if (worker_.progress.counted() > steps_before) fruitless_epochs_ = 0;
       if (ending.ok() ? *ending != Ending::kChanged : !MayRejoin(ending.status())) return ending;
       if (!ending.ok()) worker_.progress.Say("rejoining after " + Describe(ending.status()));
 
@@ -133,7 +133,7 @@ class Membership {
     const bool passing = IsKind(failure, ErrorKind::kArgument) ||
                          IsKind(failure, ErrorKind::kStall) || IsKind(failure, ErrorKind::kOrder);
     return elastic_ && passing &&
-           ++fruitless_epochs_ < kFruitlessEpochs * (worker_.steps_taken > 0 ? 2 : 1);
+           ++fruitless_epochs_ < kFruitlessEpochs * (worker_.progress.counted() > 0 ? 2 : 1);
   }
 
   absl::Status Rejoin(Job& job) {

@@ -4,10 +4,9 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cstdlib>
-#include <string_view>
 
 #include "absl/strings/str_format.h"
+#include "gradcoord/client/environment.h"
 #include "gradcoord/core/text.h"
 
 namespace gradcoord::trainer {
@@ -18,8 +17,7 @@ constexpr std::chrono::seconds kPlainInterval{10};
 constexpr int kPlainLines = 10;  // Besides those that the interval adds.
 
 bool CanRedraw(std::FILE* stream) {
-  const char* term = std::getenv("TERM");
-  return isatty(fileno(stream)) != 0 && (term == nullptr || std::string_view{term} != "dumb");
+  return isatty(fileno(stream)) != 0 && Variable("TERM") != "dumb";
 }
 
 size_t Columns(std::FILE* stream) {

@@ -26,6 +26,7 @@ class Progress {
   bool started() const { return started_.has_value(); }
   // Adds a step to the totals. Every rank does, since any may be the one to show them.
   void Count(const StepRecord& record);
+  int64_t counted() const { return done_; }
   // Shows the step last counted.
   void Show(const StepRecord& record);
   void Summarize();

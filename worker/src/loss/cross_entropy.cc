@@ -11,7 +11,6 @@
 
 #include "gradcoord/client/status.h"
 #include "gradcoord/core/text.h"
-#include "loss/targets.h"
 
 namespace gradcoord {
 namespace {
@@ -37,8 +36,84 @@ void AddRow(const Real* row, int length, Real* total) {
   std::transform(row, row + length, total, total, std::plus());
 }
 
+struct Length {
+  const char* name;
+  size_t size;
+  size_t expected;
+  bool optional = true;  // Whether it may be empty instead.
+};
+
+Problem CheckWeight(const char* name, std::span<const double> weights, size_t index) {
+  if (weights.empty() || (std::isfinite(weights[index]) && weights[index] >= 0)) {
+    return std::nullopt;
+  }
+  return name + ("[" + to_string(index)) + "] is " + FormatNumber(weights[index]) +
+         "; it must be finite and not negative";
+}
+
+Problem CheckSequences(const Targets& targets) {
+  const int64_t positions = std::ssize(targets.labels);
+  if (targets.row_length != 0 && !targets.document_lengths.empty()) {
+    return "both row_length and document_lengths are given; a batch is padded or packed";
+  }
+  if (targets.row_length < 0 || (targets.row_length > 0 && positions % targets.row_length != 0)) {
+    return "row_length is " + to_string(targets.row_length) + ", which does not divide " +
+           to_string(positions) + " positions";
+  }
+  Int128 total = 0;
+  for (const int64_t length : targets.document_lengths) {
+    if (length < 0) return "a document's length is " + to_string(length);
+    total += length;
+  }
+  if (targets.document_lengths.empty() || total == positions) return std::nullopt;
+  return "document_lengths total " +
+         (total > INT64_MAX ? "more than 2^63" : to_string(static_cast<int64_t>(total))) +
+         ", and there are " + to_string(positions) + " positions";
+}
+
+Problem CheckTargets(const Targets& targets) {
+  for (size_t i = 0; i < targets.class_weights.size(); ++i) {
+    if (Problem problem = CheckWeight("class_weights", targets.class_weights, i)) return problem;
+  }
+  if (!(targets.smoothing >= 0 && targets.smoothing <= 1)) {
+    return "smoothing is " + FormatNumber(targets.smoothing) + "; it must be from 0 to 1";
+  }
+  return CheckSequences(targets);
+}
+
+Problem AddSequence(const Targets& targets, int64_t classes, int64_t begin, int64_t end,
+                    std::vector<int64_t>& positions) {
+  const int shift = targets.shift ? 1 : 0;
+  for (int64_t at = begin + shift; at < end; ++at) {
+    const int64_t label = targets.labels[at];
+    if (label == Targets::kIgnored || (!targets.valid.empty() && targets.valid[at] == 0)) continue;
+    if (label < 0 || label >= classes) {
+      return "labels[" + to_string(at) + "] is " + to_string(label) + "; it must be from 0 to " +
+             to_string(classes - 1) + ", or -100 to be ignored";
+    }
+    if (Problem problem = CheckWeight("sample_weights", targets.sample_weights, at)) return problem;
+    positions.push_back(at - shift);
+  }
+  return std::nullopt;
+}
+
+// Lists the positions that have a target, ascending, or says why `targets` are wrong.
+Problem FindTargets(const Targets& targets, int64_t classes, std::vector<int64_t>& positions) {
+  positions.clear();
+  Problem problem = CheckTargets(targets);
+  const int64_t total = std::ssize(targets.labels);
+  const int64_t row = targets.row_length == 0 ? total : targets.row_length;
+  size_t document = 0;
+  for (int64_t begin = 0, end = 0; !problem && begin < total; begin = end) {
+    end = begin + (targets.document_lengths.empty() ? row : targets.document_lengths[document++]);
+    problem = AddSequence(targets, classes, begin, end, positions);
+  }
+  return problem;
+}
+
 template <typename Real>
-Problem CheckHead(const Head<Real>& head, size_t positions, const HeadGradients<Real>& gradients) {
+Problem CheckShapes(const Head<Real>& head, const Targets& targets,
+                    const HeadGradients<Real>& gradients) {
   if (head.width < 1 || head.width > INT_MAX) {
     return "width is " + to_string(head.width) + "; it must be from 1 to 2^31 - 1";
   }
@@ -47,11 +122,22 @@ Problem CheckHead(const Head<Real>& head, size_t positions, const HeadGradients<
     return "weight has " + FormatCount(std::ssize(head.weight), "element") +
            ", which is not 1 to 2^31 - 1 rows of " + to_string(head.width);
   }
-  return worker::CheckLengths({{"hidden", head.hidden.size(), positions * head.width, false},
-                               {"bias", head.bias.size(), classes},
-                               {"hidden's gradient", gradients.hidden.size(), head.hidden.size()},
-                               {"weight's gradient", gradients.weight.size(), head.weight.size()},
-                               {"bias's gradient", gradients.bias.size(), head.bias.size()}});
+  const size_t positions = targets.labels.size();
+  const std::initializer_list<Length> arrays = {
+      {"hidden", head.hidden.size(), positions * head.width, false},
+      {"bias", head.bias.size(), classes},
+      {"hidden's gradient", gradients.hidden.size(), head.hidden.size()},
+      {"weight's gradient", gradients.weight.size(), head.weight.size()},
+      {"bias's gradient", gradients.bias.size(), head.bias.size()},
+      {"valid", targets.valid.size(), positions},
+      {"sample_weights", targets.sample_weights.size(), positions},
+      {"class_weights", targets.class_weights.size(), classes}};
+  for (const auto& [name, size, expected, optional] : arrays) {
+    if (size == expected || (optional && size == 0)) continue;
+    return name + (" has " + FormatCount(static_cast<int64_t>(size), "element")) + "; expected " +
+           to_string(expected);
+  }
+  return std::nullopt;
 }
 
 }  // namespace
@@ -86,13 +172,13 @@ absl::StatusOr<LossTerms> CausalCrossEntropy<Real>::Backward(const Head<Real>& h
                                                              const Targets& targets, double seed,
                                                              const HeadGradients<Real>& gradients) {
   const size_t count = targets.labels.size();
-  Problem problem = CheckHead(head, count, gradients);
+  Problem problem = CheckShapes(head, targets, gradients);
   if (!problem && (chunk_rows_ < 1 || chunk_rows_ > INT_MAX)) {
     problem = "chunk_rows is " + to_string(chunk_rows_) + "; it must be from 1 to 2^31 - 1";
   }
   if (!problem && !std::isfinite(seed)) problem = "the seed is " + FormatNumber(seed);
   const int classes = problem ? 0 : static_cast<int>(head.weight.size() / head.width);
-  if (!problem) problem = worker::FindTargets(targets, classes, positions_);
+  if (!problem) problem = FindTargets(targets, classes, positions_);
   if (problem) return ToStatus({ErrorKind::kArgument, "cross-entropy: " + *problem});
 
   values_.assign(count, 0);
