@@ -172,8 +172,7 @@ void Epoch::WatchWaits(Time now) {
     proto::Encode(stall, *warning.mutable_stall());
     const std::vector<int> waiting = group->members().WaitingRanks();
     if (!waiting.empty()) warning.set_first_waiting_rank(waiting[0]);
-    roster_.streams().Warn(stall.message);
-    roster_.streams().Report({Event::Kind::kWarning, roster_.job(), roster_.epoch(), stall});
+    roster_.ReportWarning(stall);
     for (const int rank : waiting) roster_.Send(rank, message);
   }
 }

@@ -40,6 +40,11 @@ std::vector<int> Roster::Ranks(Peer::State state) const {
   return ranks;
 }
 
+void Roster::ReportWarning(const Error& warning) {
+  streams_.Warn(warning.message);
+  streams_.Report({Event::Kind::kWarning, job_, epoch_, warning});
+}
+
 void Roster::Send(int rank, Message message) {
   const std::optional<StreamId>& stream = peers_[rank].stream;
   if (stream) streams_.Send(*stream, std::move(message));

@@ -65,8 +65,9 @@ class Roster {
   Streams& streams() { return streams_; }
   std::vector<int> Ranks(Peer::State state) const;
 
-  // Logs it, and tells those who watch.
+  // These log, and tell those who watch.
   void ReportFailure(const Error& error) { streams_.Warn(job_, epoch_, error); }
+  void ReportWarning(const Error& warning);
 
   // Dropped if the rank has no stream: it asks again on its next one.
   void Send(int rank, Message message);
