@@ -118,7 +118,7 @@ def _set_traps(folder):
 
     before(epoch, "broadcast", "restore")
     before(checkpoints, "save", "write")
-    before(checkpoints.Checkpoints, "_publish", "publish")
+    before(gradcoord._native.CheckpointFolder, "publish_step", "publish")
     before(store.EpochStore, "set", "meet")
     # Gloo has told its address, and now asks for a peer's.
     before(store.EpochStore, "get", "dial", lambda _, key: "cpu/" in key)
