@@ -47,7 +47,8 @@ void RaiseArgument(std::string message) { Raise({ErrorKind::kArgument, std::move
 void Check(const absl::Status& status) {
   if (PyErr_Occurred() != nullptr) throw nb::python_error();
   if (status.ok()) return;
-  Raise(ErrorOf(status).value_or(Error{ErrorKind::kUnavailable, std::string{status.message()}}));
+  const auto kind = IsInvalidArgument(status) ? ErrorKind::kArgument : ErrorKind::kUnavailable;
+  Raise(ErrorOf(status).value_or(Error{kind, std::string{status.message()}}));
 }
 
 Turn::Turn(const void* object, const char* what) : object_(object) {

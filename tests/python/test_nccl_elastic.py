@@ -241,3 +241,11 @@ def test_the_group_is_bound_to_the_current_card_whatever_the_rank(
     # Before 2.15 a group with no device_id follows its tensors.
     is_bound = card is not None and (device_id is not None or torch.__version__ >= "2.15")
     assert bound == (torch.device("cuda", card) if is_bound else None)
+
+
+def test_a_malformed_local_rank_is_an_argument_error(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
+    monkeypatch.setenv("LOCAL_RANK", "first")
+    with pytest.raises(gradcoord.ArgumentError, match='LOCAL_RANK is "first"'):
+        _choose_card("nccl", None)
