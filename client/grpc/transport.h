@@ -22,7 +22,9 @@ namespace gradcoord::client {
 // session's, and the rest are cancelled before they have said anything.
 class Transport {
  public:
-  explicit Transport(JobOptions options) : options_(std::move(options)) {}
+  // `secrets` are what the files of `options` held when they were checked.
+  Transport(JobOptions options, Secrets secrets)
+      : options_(std::move(options)), secrets_(std::move(secrets)) {}
 
   ~Transport() {
     Abandon();
@@ -35,14 +37,12 @@ class Transport {
   void Perform(const Session::Action& action, const Route::Target& target) {
     if (action.kind == Session::Action::Kind::kOpen) {
       Abandon();
-      address_ = target.address;
       Refresh();
-      if (secrets_.ok()) search_.emplace(target, *secrets_, resolvers_[address_.host]);
-      opening_ = true;
+      search_.emplace(target, secrets_, resolvers_[target.address.host]);
       Advance();
     } else if (action.kind == Session::Action::Kind::kClose) {
       Abandon();
-    } else if (opening_ || current_ != nullptr) {
+    } else if (search_ || current_ != nullptr) {
       outgoing_.push_back(action.message);
       Write();
     }
@@ -62,13 +62,9 @@ class Transport {
     } else {
       OnCallEvent(*static_cast<Tag*>(tag_), session, now);
     }
-    if (!opening_) return;
+    if (!search_) return;
     Advance();
-    if (!secrets_.ok()) {
-      session.OnRefused("cannot join: " + std::string{secrets_.status().message()});
-    } else if (search_->failed()) {
-      OnUnreachable(Trouble{search_->trouble()}, session, now);
-    }
+    if (search_->failed()) OnUnreachable(Trouble{search_->trouble()}, session, now);
   }
 
   // Where the last stream to connect went.
@@ -100,21 +96,21 @@ class Transport {
   // passed over.
   bool Refresh() {
     absl::StatusOr<Secrets> fresh = ReadSecrets(options_);
-    if (secrets_.ok() && (!fresh.ok() || *fresh == *secrets_)) return false;
-    secrets_ = std::move(fresh);
+    if (!fresh.ok() || *fresh == secrets_) return false;
+    secrets_ = *std::move(fresh);
     return true;
   }
 
   // Dials what is due, and sees that Dispatch is called again if no stream's event will do it.
   void Advance() {
-    while (const std::optional<Address> ip = search_ ? search_->Next() : std::nullopt) {
+    while (const std::optional<Address> ip = search_->Next()) {
       Call& call = calls_.emplace_back();
       call.ip = *ip;
       call.stub = Dial(*search_, *ip, call.context);
       call.stream = call.stub->PrepareAsyncAttach(&call.context, &queue_);
       call.stream->StartCall(&call.started);
     }
-    if ((!search_ || search_->busy() || search_->failed()) && !std::exchange(alarm_set_, true)) {
+    if ((search_->busy() || search_->failed()) && !std::exchange(alarm_set_, true)) {
       alarm_.Set(&queue_, After(Search::kPollInterval), &alarm_);
     }
   }
@@ -126,7 +122,6 @@ class Transport {
     }
     current_ = kept;
     if (kept != nullptr) coordinator_ip_ = kept->ip.host;
-    opening_ = false;
     search_.reset();
   }
 
@@ -168,9 +163,10 @@ class Transport {
   }
 
   void OnEnded(const Call& call, Session& session, Time now) {
-    if (IsRefusal(call.status)) return OnRefused(Refused(address_, call.status), session, now);
+    const Address address = session.target().address;
+    if (IsRefusal(call.status)) return OnRefused(Refused(address, call.status), session, now);
     if (&call == current_) return Retry(Cause(call.status), session, now);
-    const bool examine = MayBeTls(call.status) && (secrets_->tls() || !admitted_);
+    const bool examine = MayBeTls(call.status) && (secrets_.tls() || !admitted_);
     search_->OnFailed(call.ip, Cause(call.status), examine);
   }
 
@@ -184,7 +180,7 @@ class Transport {
   // whose CA has yet to reach it, so it tries again until its timeout.
   void OnUnreachable(const Trouble& trouble, Session& session, Time now) {
     if (admitted_ || trouble.advice.empty()) return Retry(trouble.cause, session, now);
-    OnRefused(Refused(address_, trouble), session, now);
+    OnRefused(Refused(session.target().address, trouble), session, now);
   }
 
   void Retry(const std::string& cause, Session& session, Time now) {
@@ -208,7 +204,7 @@ class Transport {
 
   const proto::GrpcUse use_;
   const JobOptions options_;
-  absl::StatusOr<Secrets> secrets_;            // The last good ones, if there have been any.
+  Secrets secrets_;                            // The last good ones.
   bool admitted_ = false;                      // Some coordinator has answered.
   std::map<std::string, Resolver> resolvers_;  // By host.
   grpc::CompletionQueue queue_;
@@ -219,10 +215,8 @@ class Transport {
   void* tag_ = nullptr;
   bool ok_ = false;
 
-  // The session's stream: opening, and then current.
-  Address address_;
+  // The session's stream: searched for, and then current.
   std::string coordinator_ip_;
-  bool opening_ = false;
   std::optional<Search> search_;
   Call* current_ = nullptr;
   std::deque<std::shared_ptr<const v1::WorkerMessage>> outgoing_;

@@ -1,6 +1,7 @@
 #include "gradcoord/client/connection.h"
 
 #include <algorithm>
+#include <random>
 #include <utility>
 
 #include "../grpc/transport.h"
@@ -8,7 +9,6 @@
 #include "gradcoord/client/status.h"
 #include "gradcoord/proto/grpc_fork.h"
 #include "gradcoord/proto/hosts.h"
-#include "identity.h"
 
 namespace gradcoord::client {
 namespace {
@@ -21,6 +21,21 @@ constexpr Time kIdleInterval = std::chrono::milliseconds(50);
 // Longer than any run, and short enough to add to a clock.
 Time Bounded(std::chrono::milliseconds timeout) {
   return std::clamp<std::chrono::milliseconds>(timeout, {}, std::chrono::hours(24 * 365 * 100));
+}
+
+// With a fresh incarnation.
+v1::Join MakeIdentity(const JobOptions& options) {
+  std::random_device random;
+  v1::Join join = proto::DescribeProcess();
+  join.set_job(options.job);
+  if (options.max_workers == 0) {
+    join.set_rank(options.rank);
+    join.set_world_size(options.world_size);
+  }
+  join.set_min_workers(options.min_workers);
+  join.set_max_workers(options.max_workers);
+  join.set_incarnation(std::uniform_int_distribution<uint64_t>(1)(random));
+  return join;
 }
 
 // An exception here would leave a call half done, so it ends the process instead.
@@ -38,7 +53,8 @@ absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(JobOptions options)
   if (auto problem = ParseAddresses(options.address, addresses)) {
     return ToStatus({ErrorKind::kJoin, "cannot join: " + *problem});
   }
-  if (absl::Status status = CheckOptions(options); !status.ok()) return status;
+  const absl::StatusOr<Secrets> secrets = CheckToJoin(options);
+  if (!secrets.ok()) return secrets.status();
   if (auto problem = proto::CheckGrpcAfterFork()) {
     return ToStatus({ErrorKind::kUnavailable, "cannot join: " + *problem});
   }
@@ -50,16 +66,17 @@ absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(JobOptions options)
   const auto destroy = [](Connection* own) {
     if (getpid() == own->pid_) delete own;
   };
-  std::shared_ptr<Connection> connection(new Connection(std::move(options), listed), destroy);
+  std::shared_ptr<Connection> connection(new Connection(std::move(options), listed, *secrets),
+                                         destroy);
   if (absl::Status status = connection->Rejoin(); !status.ok()) return status;
   return connection;
 }
 
-Connection::Connection(JobOptions options, std::string addresses)
+Connection::Connection(JobOptions options, std::string addresses, Secrets secrets)
     : options_(std::move(options)),
       session_(MakeIdentity(options_), std::move(addresses), Bounded(options_.timeout),
                options_.host_rank, options_.patient),
-      transport_(std::make_unique<Transport>(options_)),
+      transport_(std::make_unique<Transport>(options_, std::move(secrets))),
       background_([this] { KeepAlive(); }) {}
 
 Connection::~Connection() { Close(); }

@@ -74,16 +74,20 @@ std::string Variable(const char* name) {
   return std::string(Trim(text));
 }
 
-absl::Status CheckOptions(const JobOptions& options) {
+absl::StatusOr<client::Secrets> client::CheckToJoin(const JobOptions& options) {
   const bool elastic = options.min_workers != 0 || options.max_workers != 0;
   std::optional<std::string> problem =
       elastic ? CheckPool(options.job, options.min_workers, options.max_workers)
               : CheckMember(options.job, options.rank, options.world_size);
   if (options.timeout.count() <= 0) problem = "the timeout must be positive";
   if (problem) return ToStatus({ErrorKind::kJoin, "cannot join: " + *problem});
-  const absl::StatusOr<client::Secrets> secrets = client::ReadSecrets(options);
-  if (secrets.ok()) return absl::OkStatus();
+  absl::StatusOr<Secrets> secrets = ReadSecrets(options);
+  if (secrets.ok()) return secrets;
   return ToStatus({ErrorKind::kAuth, "cannot join: " + std::string{secrets.status().message()}});
+}
+
+absl::Status CheckOptions(const JobOptions& options) {
+  return client::CheckToJoin(options).status();
 }
 
 JobOptions DefaultOptions() {

@@ -22,4 +22,7 @@ struct Secrets {
 // The error is only a cause, with no kind.
 absl::StatusOr<Secrets> ReadSecrets(const JobOptions& options);
 
+// As CheckOptions, and returns what that reads.
+absl::StatusOr<Secrets> CheckToJoin(const JobOptions& options);
+
 }  // namespace gradcoord::client

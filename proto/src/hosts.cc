@@ -1,5 +1,6 @@
 #include "gradcoord/proto/hosts.h"
 
+#include <sched.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -12,6 +13,7 @@
 #include <utility>
 #include <vector>
 
+#include "gradcoord/core/limits.h"
 #include "gradcoord/core/text.h"
 
 namespace gradcoord::proto {
@@ -23,33 +25,25 @@ constexpr size_t kShownBytes = 64;
 
 using Addresses = std::vector<InterfaceAddress>;
 
-// Equal for processes that share a loopback interface. Empty if that cannot be told.
-std::string NetworkId() {
+std::string HostName(size_t max_bytes) {
+  std::array<char, 256> name{};
+  if (gethostname(name.data(), name.size() - 1) != 0 || name[0] == '\0') return "unknown";
+  return Printable(name.data(), max_bytes);
+}
+
+// Containers on one machine share it. Empty if it cannot be read.
+std::string BootId() {
   std::string boot;
   std::getline(std::ifstream("/proc/sys/kernel/random/boot_id"), boot);
+  return boot;
+}
+
+// Equal for processes that share a loopback interface. Empty if that cannot be told.
+std::string NetworkId() {
+  const std::string boot = BootId();
   std::error_code missing;
   const std::string space = std::filesystem::read_symlink("/proc/self/ns/net", missing).string();
   return boot.empty() || missing ? "" : boot + space;
-}
-
-v1::Host Describe(const Addresses& addresses, const std::string& source,
-                  const std::string& coordinator_ip) {
-  v1::Host host;
-  host.set_id(NetworkId());
-  std::array<char, kShownBytes + 1> name{};
-  gethostname(name.data(), kShownBytes);
-  host.set_name(Printable(name.data(), kShownBytes));
-  for (const InterfaceAddress& own : addresses) {
-    v1::Host::Address& address = *host.add_addresses();
-    address.set_ip(own.ip);
-    address.set_internal(own.internal);
-    // A route to one of the host's own addresses shows nothing.
-    address.set_proven(own.ip == source && source != coordinator_ip);
-    if (host.ByteSizeLong() <= kHostBytes) continue;
-    host.mutable_addresses()->RemoveLast();
-    break;
-  }
-  return host;
 }
 
 // Two descriptions are of one host if they share a mark. The id is not enough, since virtual
@@ -169,9 +163,37 @@ std::optional<InterfaceAddress> Find(const std::string& preferred, bool ipv6) {
 
 }  // namespace
 
+v1::Join DescribeProcess() {
+  v1::Join join;
+  join.set_host(HostName(limits::kNameBytes));
+  join.set_pid(getpid());
+  // Ranks that are pinned to different cores do not compete, so they count as on different
+  // machines.
+  cpu_set_t cores{};
+  sched_getaffinity(0, sizeof cores, &cores);
+  const size_t mask =
+      std::hash<std::string_view>()({reinterpret_cast<const char*>(&cores), sizeof cores});
+  const std::string boot = BootId();
+  join.set_machine(Printable(boot.empty() ? join.host() : boot, 128) + "/" + std::to_string(mask));
+  return join;
+}
+
 v1::Host DescribeHost(const std::string& coordinator_ip) {
   const std::string source = SourceOfRoute(coordinator_ip);
-  return Describe(OutwardAddresses(source), source, coordinator_ip);
+  v1::Host host;
+  host.set_id(NetworkId());
+  host.set_name(HostName(kShownBytes));
+  for (const InterfaceAddress& own : OutwardAddresses(source)) {
+    v1::Host::Address& address = *host.add_addresses();
+    address.set_ip(own.ip);
+    address.set_internal(own.internal);
+    // A route to one of the host's own addresses shows nothing.
+    address.set_proven(own.ip == source && source != coordinator_ip);
+    if (host.ByteSizeLong() <= kHostBytes) continue;
+    host.mutable_addresses()->RemoveLast();
+    break;
+  }
+  return host;
 }
 
 v1::Hosts SampleHosts(std::span<const std::string> ranks) {
@@ -201,7 +223,7 @@ EndpointChoice ChooseEndpoint(const v1::Hosts& hosts, const std::string& coordin
                               const std::string& preferred) {
   const std::string source = SourceOfRoute(coordinator_ip);
   Addresses own = OutwardAddresses(source);
-  const v1::Host self = Describe(own, source, coordinator_ip);
+  const v1::Host self = DescribeHost(coordinator_ip);
   const bool one_host = hosts.hosts_size() == 1;
   std::vector<v1::Host> others;
   for (const v1::Host& host : hosts.hosts()) {

@@ -24,6 +24,7 @@ class Rounds:
         self._notices = notices
         self._steps = 0  # The calls of finish_step that have succeeded.
         self._last_failure: Callable[[], Error | None] = lambda: None
+        """What this group's last failed round raised, while anything else still holds it."""
 
     @property
     def rank(self) -> int:
@@ -98,11 +99,6 @@ class Rounds:
         """As `abort` but with a LayoutError, for a rank that cannot work out what to declare."""
         self._round(self._native.refuse_layout, _checks.printable(reason))
         raise AssertionError("an aborted round succeeded")
-
-    @property
-    def _failure(self) -> Error | None:
-        """What this group's last failed round raised, while anything else still holds it."""
-        return self._last_failure()
 
     def _round(self, call: Callable[[*_Arguments], _Result], *arguments: *_Arguments) -> _Result:
         try:

@@ -159,13 +159,10 @@ void BindJob(nb::module_& module) {
     const JobOptions options = Check(OptionsFromEnvironment());
     return std::tuple(options.rank, options.world_size);
   });
-  module.def("interface_addresses", [] {
-    std::vector<std::tuple<std::string, std::string>> addresses;
-    for (const InterfaceAddress& address : InterfaceAddresses()) {
-      addresses.emplace_back(address.interface, address.ip);
-    }
-    return addresses;
-  });
+  nb::class_<InterfaceAddress>(module, "InterfaceAddress")
+      .def_ro("interface", &InterfaceAddress::interface)
+      .def_ro("ip", &InterfaceAddress::ip);
+  module.def("interface_addresses", &InterfaceAddresses);
 }
 
 }  // namespace gradcoord::python

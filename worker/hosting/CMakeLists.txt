@@ -1,5 +1,5 @@
 # Apart from `worker`, so that a program that always has an address links no coordinator.
 gradcoord_room(hosting
-  SOURCES hosted_coordinator.cc hosting.cc
+  SOURCES hosting.cc
   PUBLIC gradcoord::worker
   PRIVATE gradcoord::server absl::strings $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)

@@ -1,7 +1,16 @@
 #include "gradcoord/worker/hosting.h"
 
+#include <pthread.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cstdlib>
+#include <future>
+#include <mutex>
 #include <nlohmann/json.hpp>
 #include <random>
+#include <thread>
 #include <utility>
 
 #include "absl/strings/escaping.h"
@@ -11,13 +20,53 @@
 #include "gradcoord/core/socket_address.h"
 #include "gradcoord/core/text.h"
 #include "gradcoord/proto/hosts.h"
-#include "hosted_coordinator.h"
+#include "gradcoord/server/server.h"
 
 namespace gradcoord {
 namespace {
 
+using namespace std::chrono_literals;
+using Clock = std::chrono::steady_clock;
 using Coordinator = std::shared_ptr<server::Server>;
 using Json = nlohmann::json;
+
+// The coordinators whose own rank has left, and when they must stop waiting for the others.
+std::atomic<int> retiring = 0;
+std::atomic<Clock::time_point> stop_by = Clock::time_point::max();
+
+void Retire(server::Server* server) {
+  // Registered this late, it runs before the destructors of the statics that a coordinator uses.
+  static std::once_flag hooked;
+  std::call_once(hooked, [] {
+    std::atexit(FinishHosting);
+    pthread_atfork(nullptr, nullptr, [] { retiring = 0; });
+  });
+  ++retiring;
+  std::packaged_task<void()> stop([server] {
+    for (auto pause = 1ms; server->workers() > 0 && Clock::now() < stop_by.load(); pause *= 2) {
+      pause = std::min(pause, 100ms);
+      std::this_thread::sleep_for(pause);
+    }
+    delete server;
+    --retiring;
+  });
+  const std::future<void> stopped = stop.get_future();
+  std::thread(std::move(stop)).detach();
+  stopped.wait_for(1s);
+}
+
+// Starts a coordinator on a free port of `ip`. It outlives the pointer until all its workers have
+// left, or until FinishHosting. Dropping the pointer, on any thread, waits up to 1 s for that.
+absl::StatusOr<Coordinator> HostCoordinator(const std::string& ip, const std::string& token) {
+  // Each rank is told of whatever concerns it, so a log would only repeat that.
+  auto server =
+      server::Server::Start(Address{ip, 0}.ToString(), {}, {.token = token, .log = false});
+  if (!server.ok()) return ToStatus({ErrorKind::kUnavailable, Describe(server.status())});
+  return Coordinator(server->release(), [owner = getpid()](auto* dropped) {
+    // In a forked child the threads and sockets are the parent's.
+    if (getpid() == owner) Retire(dropped);
+  });
+}
 
 std::string RandomToken() {
   std::random_device random("/dev/urandom");  // By default it trusts the processor alone.
@@ -42,9 +91,9 @@ std::string MasterIp() {
 
 // A name can mean loopback here and another address elsewhere, so for one it listens on all.
 absl::StatusOr<Coordinator> ListenAs(const std::string& host, const std::string& token) {
-  if (IsIpv6(host) || SocketAddress::Parse(host)) return worker::HostCoordinator(host, token);
-  absl::StatusOr<Coordinator> on_both = worker::HostCoordinator("::", token);
-  return on_both.ok() ? on_both : worker::HostCoordinator("0.0.0.0", token);
+  if (IsIpv6(host) || SocketAddress::Parse(host)) return HostCoordinator(host, token);
+  absl::StatusOr<Coordinator> on_both = HostCoordinator("::", token);
+  return on_both.ok() ? on_both : HostCoordinator("0.0.0.0", token);
 }
 
 // Rank 0's answer to ranks that have described their hosts. It starts `coordinator`, or says why
@@ -122,10 +171,16 @@ absl::StatusOr<Job> ConnectOrHost(JobOptions options, const Exchange& exchange) 
 
   const bool alone = options.world_size == 1;
   absl::StatusOr<Coordinator> coordinator =
-      alone ? worker::HostCoordinator("127.0.0.1", options.token) : Share(options, exchange);
+      alone ? HostCoordinator("127.0.0.1", options.token) : Share(options, exchange);
   if (!coordinator.ok()) return coordinator.status();
   if (alone) options.address = (*coordinator)->address();
   return Connect(std::move(options), *std::move(coordinator));
+}
+
+void FinishHosting() {
+  stop_by = Clock::now() + 5s;
+  while (retiring > 0) std::this_thread::sleep_for(1ms);
+  stop_by = Clock::time_point::max();
 }
 
 }  // namespace gradcoord

@@ -19,6 +19,7 @@
 
 namespace gradcoord::client {
 
+struct Secrets;
 class Transport;
 
 // A Session on a gRPC stream, with blocking calls. A Job shares it with its groups and layouts.
@@ -52,7 +53,7 @@ class Connection {
  private:
   using Lock = std::unique_lock<std::mutex>;
 
-  Connection(JobOptions options, std::string addresses);
+  Connection(JobOptions options, std::string addresses, Secrets secrets);
   ~Connection();
 
   // Returns a copy of what `read` gives of the session.

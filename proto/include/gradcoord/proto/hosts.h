@@ -17,6 +17,9 @@ namespace gradcoord::proto {
 
 inline constexpr size_t kHostBytes = 1024;  // Of a serialised Host.
 
+// A Join that has only this process's `host`, `pid` and `machine`.
+v1::Join DescribeProcess();
+
 // This process's host. It reaches the coordinator at `coordinator_ip`, which may be empty.
 v1::Host DescribeHost(const std::string& coordinator_ip);
 

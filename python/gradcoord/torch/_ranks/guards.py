@@ -92,13 +92,13 @@ def guarded(
     reason: Callable[[Exception], str] = lambda error: f"raised {kind_and_text(error)}",
 ) -> Iterator[None]:
     """`guard`, but it never waits for a device. `reason` words an exception for the other ranks."""
-    earlier = group._failure
+    earlier = group._last_failure()
     try:
         with waits.watching(group.job):
             yield
     except Exception as error:
         try:
-            if group._failure is not earlier and group._failure in causes(error):
+            if (last := group._last_failure()) is not earlier and last in causes(error):
                 raise
             try:
                 group.abort(reason(error))

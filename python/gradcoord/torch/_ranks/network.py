@@ -46,7 +46,9 @@ def reachable(job: Job, preferred: str = "", *, binds_gloo: bool = False) -> Ite
 
 def _gloo_needs(interface: str, ip: str) -> bool:
     """Gloo can be given only an interface, of which it takes the first address."""
-    first = next((own for name, own in _native.interface_addresses() if name == interface), ip)
+    first = next(
+        (own.ip for own in _native.interface_addresses() if own.interface == interface), ip
+    )
     if first == ip:
         return True
     with contextlib.suppress(OSError, UnicodeError):
