@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "gradcoord/core/check.h"
-#include "gradcoord/kernels/cpu_options.h"
+#include "gradcoord/kernels/backends.h"
 #include "gradcoord/kernels/threads.h"
 #include "gradients.h"
 #include "plain_passes.h"
@@ -111,8 +111,8 @@ void TimeTerms(benchmark::State& state, const Workload& work) {
   std::vector<uint8_t> valid(kTerms);
   std::mt19937_64 engine(1);
   for (uint8_t& flag : valid) flag = engine() % 8 != 0;
-  const kernels::TermsView terms{.values = {work.bytes.data(), kTerms, work.tensors[0].dtype},
-                                 .valid = MaskView{valid.data(), kTerms}};
+  const LossTerms terms{.values = {work.bytes.data(), kTerms, work.tensors[0].dtype},
+                        .valid = MaskView{valid.data(), kTerms}};
   const auto values = work.bytes.first(terms.values.bytes());
   kernels::TermStats stats;
   TimeSideBySide(

@@ -20,7 +20,6 @@ add_executable(gradcoord
   src/run/program.cc
   src/run/run.cc
   src/run/spawn.cc
-  src/run/supervisor.cc
   src/run/worker_parent.cc
   src/serve.cc
   src/signals.cc

@@ -11,7 +11,6 @@ gradcoord_room(core SOURCES
   src/socket_address.cc
   src/step.cc
   src/text.cc
-  src/token.cc
   src/version.cc
   src/wide_float.cc)
 set_source_files_properties(src/version.cc

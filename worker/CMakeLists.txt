@@ -3,7 +3,6 @@ gradcoord_room(worker
     src/context.cc
     src/group.cc
     src/job.cc
-    src/loss/group_losses.cc
     src/loss/loss.cc
     src/loss/shared_loss.cc
     src/saved/json_window.cc
@@ -15,7 +14,6 @@ gradcoord_room(worker
     src/step/layout.cc
     src/step/layout_step.cc
     src/step/lone_step.cc
-    src/threads.cc
     src/window/accumulation.cc
     src/window/accumulation_file.cc
     src/window/accumulation_places.cc

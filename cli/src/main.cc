@@ -8,8 +8,7 @@
 
 #include <CLI/CLI.hpp>
 
-#include "commands.h"
-#include "gradcoord/client/environment.h"
+#include "gradcoord/client/options.h"
 #include "gradcoord/core/address.h"
 #include "gradcoord/core/text.h"
 #include "gradcoord/core/version.h"
@@ -17,6 +16,7 @@
 #include "gradcoord/proto/abseil_log.h"
 #include "gradcoord/proto/grpc_locks.h"
 #include "messages.h"
+#include "options.h"
 
 namespace gradcoord::cli {
 namespace {

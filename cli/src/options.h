@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "gradcoord/access/options.h"
+#include "gradcoord/access/gate.h"
 #include "gradcoord/core/time.h"
 #include "gradcoord/kernels/threads.h"
 #include "gradcoord/server/config.h"
@@ -60,5 +60,9 @@ struct StatusOptions {
   bool json = false;
   Time timeout = std::chrono::seconds(5);
 };
+
+int Serve(const CoordinatorOptions& options);
+int Run(const RunOptions& options);
+int ShowStatus(const StatusOptions& options);
 
 }  // namespace gradcoord::cli

@@ -3,10 +3,10 @@
 #include <array>
 #include <cstdio>
 
-#include "commands.h"
 #include "coordinator.h"
 #include "gradcoord/core/version.h"
 #include "messages.h"
+#include "options.h"
 #include "signals.h"
 
 namespace gradcoord::cli {

@@ -3,7 +3,6 @@
 #include <cstdlib>
 #include <string_view>
 
-#include "gradcoord/client/environment.h"
 #include "gradcoord/client/status.h"
 #include "gradcoord/core/arguments.h"
 #include "gradcoord/core/text.h"

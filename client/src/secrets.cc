@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "gradcoord/core/address.h"
+#include "gradcoord/core/arguments.h"
 #include "gradcoord/core/text.h"
-#include "gradcoord/core/token.h"
 #include "gradcoord/credentials/pem.h"
 #include "gradcoord/credentials/token_file.h"
 

@@ -32,9 +32,7 @@ Session::Session(v1::Join identity, std::string address, Time timeout, std::opti
       address_(std::move(address)),
       timeout_(timeout),
       host_rank_(host_rank),
-      patient_(patient) {
-  identity_.set_replays(true);
-}
+      patient_(patient) {}
 
 void Session::Join(Time now, std::optional<uint64_t> progress) {
   if (phase_ == Phase::kLeaving || phase_ == Phase::kClosed) return Fail(standing_error_);

@@ -7,9 +7,9 @@
 
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
+#include "gradcoord/core/arguments.h"
 #include "gradcoord/core/limits.h"
 #include "gradcoord/core/text.h"
-#include "gradcoord/core/token.h"
 
 namespace gradcoord::credentials {
 namespace {

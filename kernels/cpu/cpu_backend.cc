@@ -8,8 +8,7 @@
 #include "cpu/thread_pool.h"
 #include "cpu/work_list.h"
 #include "gradcoord/core/exact_sum.h"
-#include "gradcoord/kernels/backend.h"
-#include "gradcoord/kernels/cpu_options.h"
+#include "gradcoord/kernels/backends.h"
 #include "src/float_mode.h"
 
 namespace gradcoord::kernels {

@@ -23,14 +23,9 @@ Error Refuse(const std::string& what, const std::string& problem) {
 std::string Tensor(size_t index) { return "tensor " + to_string(index); }
 std::string TargetOf(size_t index) { return "the target of " + Tensor(index); }
 
-// All of the CPU's memory is one device, whatever index a view has.
-bool IsSame(Device a, Device b) {
-  return a.type == b.type && (a.type == DeviceType::kCpu || a.index == b.index);
-}
-
 template <typename View>
 std::string ProblemOf(const View& view, Device device, int64_t size) {
-  if (!IsSame(view.device, device)) {
+  if (view.device != device) {
     return "is on " + DeviceName(view.device) + "; expected " + DeviceName(device);
   }
   if (view.size < 0) return "has a negative size, " + to_string(view.size);
@@ -42,7 +37,7 @@ std::string ProblemOf(const View& view, Device device, int64_t size) {
 template <typename View>
 inline Problem CheckView(const View& view, Device device, int64_t size) {
   const bool has_elements = view.size == size && (size == 0 || (size > 0 && view.data != nullptr));
-  if (has_elements && IsSame(view.device, device)) return std::nullopt;
+  if (has_elements && view.device == device) return std::nullopt;
   return ProblemOf(view, device, size);
 }
 
@@ -135,7 +130,7 @@ std::optional<Error> Backend::Add(std::span<const AddTask> tasks) {
   return Write(tasks, Factor{});
 }
 
-std::optional<Error> Backend::SumTerms(const TermsView& terms, TermStats& stats) {
+std::optional<Error> Backend::SumTerms(const LossTerms& terms, TermStats& stats) {
   const DefaultFloatMode mode;
   const Device device = terms.values.device;
   const int64_t size = terms.values.size;

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "gradcoord/kernels/cpu_options.h"
-
 namespace gradcoord::kernels {
 
 Backends::Backends(int threads)

@@ -201,7 +201,3 @@ class Job(Group):
     def __repr__(self) -> str:
         state = "closed" if self.closed else f"at {self.address}"
         return f"<gradcoord.Job {self.name!r}: rank {self.rank} of {self.world_size}, {state}>"
-
-    @property
-    def _alarm(self) -> Error | None:
-        return self._notices.alarm

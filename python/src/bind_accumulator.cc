@@ -2,7 +2,7 @@
 
 #include "bindings.h"
 #include "gradcoord/client/status.h"
-#include "gradcoord/worker/threads.h"
+#include "gradcoord/worker/lone_step.h"
 
 namespace gradcoord::python {
 namespace {

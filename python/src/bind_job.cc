@@ -13,7 +13,7 @@
 #include <variant>
 
 #include "bindings.h"
-#include "gradcoord/client/environment.h"
+#include "gradcoord/client/options.h"
 #include "gradcoord/core/descriptor.h"
 #include "gradcoord/worker/hosting.h"
 

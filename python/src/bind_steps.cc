@@ -5,7 +5,6 @@
 #include "bindings.h"
 #include "gradcoord/proto/convert.h"
 #include "gradcoord/worker/lone_step.h"
-#include "gradcoord/worker/threads.h"
 
 namespace gradcoord::python {
 namespace {

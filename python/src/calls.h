@@ -4,7 +4,6 @@
 #include <nanobind/nanobind.h>
 #include <unistd.h>
 
-#include <optional>
 #include <string>
 #include <utility>
 

@@ -14,7 +14,6 @@ gradcoord_room(observe
     src/metrics/job_log.cc
     src/metrics/metrics.cc
     src/metrics/monitor.cc
-    src/metrics/view.cc
     src/page/html.cc
     src/page/job_page.cc
     src/page/members_section.cc

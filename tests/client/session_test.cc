@@ -36,13 +36,6 @@ TEST_F(SessionTest, JoinKeptOutByAHolderThatMayReconnectSaysSoAndNotCheckTheAddr
   EXPECT_EQ(restarted.answer->error->message.find("Check the address"), std::string::npos);
 }
 
-// Only a coordinator of 0.1.0 reads the flag, so no other test would miss it.
-TEST(Session, JoinSaysThatItReplays) {
-  client::Session session({}, "coordinator:7000", seconds(1));
-  session.Join({});
-  EXPECT_TRUE(session.output().actions.back().message->join().replays());
-}
-
 TEST_F(SessionTest, BrokenStreamResendsThePendingCallWhichCountsOnce) {
   job[0].Call(Sum({1}));
   job[0].BreakStream();

@@ -118,7 +118,7 @@ class Checker {
       Twin values = Make(kWideTypes[i % 2], size, i % 5 == 4);
       Twin normalizers = Make(kWideTypes[i / 2 % 2], size);
       Twin mask = Make(DType::kFloat16, size);  // Its bytes serve, and many are zero.
-      kernels::TermsView terms{values.view, normalizers.view};
+      LossTerms terms{values.view, normalizers.view};
       if (i % 3 > 0) terms.valid = {static_cast<const uint8_t*>(mask.view.data), size, kGpu};
       kernels::TermStats expected;
       for (int64_t j = 0; j < size; ++j) {

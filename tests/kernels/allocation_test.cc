@@ -7,7 +7,7 @@
 #include <new>
 #include <vector>
 
-#include "gradcoord/kernels/cpu_options.h"
+#include "gradcoord/kernels/backends.h"
 
 namespace {
 std::atomic<int> allocations = 0;

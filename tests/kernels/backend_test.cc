@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "gradcoord/kernels/cpu_options.h"
+#include "gradcoord/kernels/backends.h"
 
 namespace gradcoord::test {
 

@@ -13,7 +13,7 @@
 #include <thread>
 #include <vector>
 
-#include "gradcoord/kernels/cpu_options.h"
+#include "gradcoord/kernels/backends.h"
 #include "kernels/backend_test.h"
 
 namespace gradcoord::test {

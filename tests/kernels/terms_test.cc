@@ -11,8 +11,8 @@
 namespace gradcoord::test {
 namespace {
 
+using LossTerms;
 using kernels::TermStats;
-using kernels::TermsView;
 
 constexpr DType kWide[] = {DType::kFloat32, DType::kFloat64};
 
@@ -69,7 +69,7 @@ TermStats UsedStats() {
 TermStats Sum(kernels::Backend& backend, const Memory& memory, const Terms& terms,
               size_t misalignment = 0) {
   const Tensor values(memory, terms.values.dtype, terms.values.elements, misalignment);
-  TermsView view{values.view()};
+  LossTerms view{values.view()};
   std::optional<Tensor> normalizers;
   if (terms.normalizers) {
     normalizers.emplace(memory, terms.normalizers->dtype, terms.normalizers->elements,
@@ -218,7 +218,7 @@ TEST_P(BackendTest, SumTermsOfOppositeInfinitiesFarApartIsNan) {
 TEST_P(BackendTest, SumTermsWithABadViewIsRefusedAndKeepsTheStats) {
   const Tensor good(memory(), DType::kFloat32, {1, 2, 3});
   const Tensor narrow(memory(), DType::kFloat16, {1, 2, 3});
-  const auto refusal = [&](const TermsView& terms) {
+  const auto refusal = [&](const LossTerms& terms) {
     TermStats stats = UsedStats();
     const Error error = backend().SumTerms(terms, stats).value();
     EXPECT_EQ(error.kind, ErrorKind::kArgument);

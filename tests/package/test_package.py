@@ -112,7 +112,7 @@ def test_installed_reference_worker_trains(processes, prefix, tmp_path):
 
 
 def test_every_header_of_the_worker_library_was_compiled(project, built):
-    names = [header.name for header in ROOT.glob("worker/include/gradcoord/worker/*.h")]
+    names = [header.name for header in ROOT.glob("worker/**/include/gradcoord/worker/*.h")]
     included = re.findall(r"gradcoord/worker/(.*)\"", (project / "headers.cc").read_text())
     assert "job.h" in names and sorted(included) == sorted(names)
 

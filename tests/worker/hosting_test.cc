@@ -5,11 +5,11 @@
 #include <future>
 #include <regex>
 
-#include "gradcoord/client/environment.h"
 #include "gradcoord/client/fetch_status.h"
+#include "gradcoord/client/options.h"
 #include "gradcoord/kernels/threads.h"
 #include "gradcoord/v1/status.pb.h"
-#include "gradcoord/worker/threads.h"
+#include "gradcoord/worker/lone_step.h"
 #include "worker/cluster.h"
 
 namespace gradcoord::test {

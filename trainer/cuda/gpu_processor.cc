@@ -105,7 +105,7 @@ class Gpu final : public Processor<float> {
     AddProduct(at_logits.Transposed(), hidden, {gradients.weight.data(), classes, width});
     AddProduct(at_logits, weight, {gradients.hidden.data(), rows, width});
 
-    const kernels::TermsView terms = {{scoring.terms, rows, DType::kFloat64, device_}};
+    const LossTerms terms = {{scoring.terms, rows, DType::kFloat64, device_}};
     kernels::TermStats stats;
     if (status_.ok()) Note(backend_->SumTerms(terms, stats));
     return {stats.values, stats.normalizers, stats.count};

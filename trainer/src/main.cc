@@ -14,10 +14,10 @@
 
 #include "absl/strings/str_cat.h"
 #include "checkpoint/checkpoint_directory.h"
-#include "elastic/membership.h"
+#include "elastic/epoch.h"
 #include "elastic/signals.h"
 #include "flags.h"
-#include "gradcoord/client/environment.h"
+#include "gradcoord/client/options.h"
 #include "gradcoord/core/text.h"
 #include "gradcoord/proto/abseil_log.h"
 #include "gradcoord/proto/grpc_locks.h"

@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "failure.h"
-#include "gradcoord/client/environment.h"
+#include "gradcoord/client/options.h"
 
 namespace gradcoord::trainer {
 namespace {

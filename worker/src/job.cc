@@ -6,7 +6,7 @@
 #include "context.h"
 #include "gradcoord/core/arguments.h"
 #include "gradcoord/core/text.h"
-#include "gradcoord/worker/threads.h"
+#include "gradcoord/worker/lone_step.h"
 
 namespace gradcoord {
 

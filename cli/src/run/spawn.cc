@@ -11,7 +11,7 @@
 #include <utility>
 #include <vector>
 
-#include "gradcoord/client/environment.h"
+#include "gradcoord/client/options.h"
 #include "gradcoord/core/descriptor.h"
 #include "gradcoord/kernels/threads.h"
 

@@ -1,11 +1,11 @@
 #include <cstdio>
 
-#include "commands.h"
-#include "gradcoord/client/environment.h"
 #include "gradcoord/client/fetch_status.h"
+#include "gradcoord/client/options.h"
 #include "gradcoord/core/files.h"
 #include "gradcoord/core/text.h"
 #include "messages.h"
+#include "options.h"
 #include "status/text.h"
 
 namespace gradcoord::cli {

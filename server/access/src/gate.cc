@@ -6,9 +6,9 @@
 #include <vector>
 
 #include "absl/strings/match.h"
+#include "gradcoord/core/arguments.h"
 #include "gradcoord/core/files.h"
 #include "gradcoord/core/text.h"
-#include "gradcoord/core/token.h"
 #include "gradcoord/credentials/digest.h"
 #include "gradcoord/credentials/pem.h"
 #include "gradcoord/credentials/token_file.h"

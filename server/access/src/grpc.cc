@@ -12,8 +12,6 @@
 #include <type_traits>
 #include <utility>
 
-#include "gradcoord/credentials/pem.h"
-
 namespace gradcoord::access {
 namespace {
 

@@ -6,9 +6,9 @@
 #include <utility>
 
 #include "absl/strings/match.h"
+#include "gradcoord/core/arguments.h"
 #include "gradcoord/core/limits.h"
 #include "gradcoord/core/text.h"
-#include "gradcoord/core/token.h"
 #include "gradcoord/core/version.h"
 #include "gradcoord/credentials/file.h"
 

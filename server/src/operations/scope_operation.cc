@@ -1,7 +1,6 @@
 #include <algorithm>
 #include <bitset>
 #include <map>
-#include <utility>
 
 #include "gradcoord/core/arguments.h"
 #include "gradcoord/core/limits.h"

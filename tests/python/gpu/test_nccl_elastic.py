@@ -73,7 +73,7 @@ def work(folder, loop, options):
                 engine.wait()  # So that its earlier sums are over.
                 spring(folder, "sum")
                 if loop == "logging" and epoch.world_size == 3:  # Loading data, in no collective.
-                    wait_for(lambda: epoch.job._alarm)
+                    wait_for(lambda: epoch.job._notices.alarm)
             if stepper is not None:
                 stepper.backward(loss_sum(model, rows), len(rows))
                 stepper.finish()

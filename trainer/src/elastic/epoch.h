@@ -3,6 +3,7 @@
 #include <stop_token>
 
 #include "absl/status/statusor.h"
+#include "gradcoord/client/options.h"
 #include "gradcoord/worker/job.h"
 #include "worker.h"
 
@@ -19,5 +20,9 @@ enum class Ending {
 // `worker.held` is then what this process can give to the next. The job's on_failure must
 // request `failure`.
 absl::StatusOr<Ending> RunEpoch(Job& job, Worker& worker, const std::stop_token& failure);
+
+// Joins the job, and trains in one epoch after another for as long as it has a use for this
+// process. Never returns kChanged. It sets the options' callbacks.
+absl::StatusOr<Ending> JoinAndTrain(JobOptions options, Worker& worker);
 
 }  // namespace gradcoord::trainer

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "model/adamw.h"
-#include "report/step_record.h"
+#include "report/step_log.h"
 
 // The training state that outlives an epoch in memory, and how the next epoch finds a whole one
 // among its ranks. These are plain values.

@@ -1,4 +1,4 @@
-#include "elastic/membership.h"
+#include "elastic/epoch.h"
 
 #include <algorithm>
 #include <atomic>
@@ -13,7 +13,7 @@
 #include "checkpoint/checkpoint_directory.h"
 #include "elastic/signals.h"
 #include "failure.h"
-#include "gradcoord/client/environment.h"
+#include "gradcoord/client/options.h"
 #include "report/messages.h"
 
 namespace gradcoord::trainer {

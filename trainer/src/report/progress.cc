@@ -6,7 +6,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_format.h"
-#include "gradcoord/client/environment.h"
+#include "gradcoord/client/options.h"
 #include "gradcoord/core/text.h"
 
 namespace gradcoord::trainer {

@@ -7,7 +7,7 @@
 #include <optional>
 #include <string>
 
-#include "report/step_record.h"
+#include "report/step_log.h"
 
 namespace gradcoord::trainer {
 

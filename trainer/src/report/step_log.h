@@ -5,11 +5,20 @@
 #include <string>
 #include <utility>
 
+#include <cstdint>
 #include "absl/status/statusor.h"
 #include "gradcoord/core/descriptor.h"
-#include "report/step_record.h"
+#include "gradcoord/core/step.h"
 
 namespace gradcoord::trainer {
+
+// A step that has committed.
+struct StepRecord {
+  int64_t step = 0;  // From 1.
+  int world_size = 1;
+  uint64_t epoch = 1;
+  StepResult result;
+};
 
 // A file of JSON lines, one for each step. Nothing is buffered, and a line is one write, so several
 // processes may hold the same file. The Worker owns it, and only the main thread uses it.

@@ -9,7 +9,7 @@
 namespace gradcoord {
 namespace {
 
-std::optional<Error> Sum(const kernels::TermsView& terms, kernels::TermStats& stats) {
+std::optional<Error> Sum(const LossTerms& terms, kernels::TermStats& stats) {
   // Terms are one value a token, too few to be worth more threads.
   thread_local kernels::Backends backends(1);
   return backends.SumTerms(terms, stats);
@@ -22,7 +22,7 @@ absl::StatusOr<LossTotals> ReduceTerms(const LossTerms& terms) {
     return ToStatus({ErrorKind::kArgument, "the loss terms are wrong: " + problem});
   };
   kernels::TermStats stats;
-  if (auto error = Sum({terms.values, terms.normalizers, terms.valid}, stats)) {
+  if (auto error = Sum(terms, stats)) {
     return refuse(error->message);
   }
   if (stats.bad_normalizer) {

@@ -12,10 +12,6 @@ namespace {
 
 using Problem = std::optional<std::string>;
 
-bool IsSame(Device a, Device b) {
-  return a.type == b.type && (a.type == DeviceType::kCpu || a == b);
-}
-
 Place PlaceOf(const TensorView& view) {
   return view.device.type == DeviceType::kCpu ? Place{} : Place{view.device, view.stream};
 }
@@ -70,7 +66,7 @@ Problem Accumulation::MatchDevices() {
     const int index = input_index_[binding_.shard_indices()[i]];
     const Device given = gradients_[i].values.device;
     const Device kept = input_sums().owned()[index].device;
-    if (IsSame(given, kept)) continue;
+    if (given == kept) continue;
     if (!options_.follow_gradients || settled_[index]) {
       return "the gradient of " + Quote(gradients_[i].name) + " is on " + DeviceName(given) +
              ", and the accumulator keeps its sums on " + DeviceName(kept);

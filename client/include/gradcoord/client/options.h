@@ -77,4 +77,13 @@ absl::Status CheckOptions(const JobOptions& options);
 // launcher, rank 0 of 1. The address is left empty if it is not set.
 absl::StatusOr<JobOptions> OptionsFromEnvironment();
 
+// Without white space around it, or a byte order mark from a file. Empty if it is not set.
+std::string Variable(const char* name);
+
+// As OptionsFromEnvironment, without a launcher's rank and world size.
+JobOptions DefaultOptions();
+
+// This process's place among the ranks of its host, if its launcher gives one.
+absl::StatusOr<std::optional<int>> LocalRankFromEnvironment();
+
 }  // namespace gradcoord

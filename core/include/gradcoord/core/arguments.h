@@ -35,4 +35,8 @@ struct ScopeRecord {
 // Why one rank's records are wrong whatever the others recorded, or nothing.
 std::optional<std::string> CheckScope(std::span<const ScopeRecord> records);
 
+// Why `token` cannot travel in a request's header, or nothing. Empty means no token. It never
+// quotes one.
+std::optional<std::string> CheckToken(std::string_view token);
+
 }  // namespace gradcoord

@@ -47,13 +47,6 @@ struct AddTask {
   bool overwrite = false;  // Sets the target to the source, whatever it held.
 };
 
-// Loss terms: arrays of one length, each float32 or float64.
-struct TermsView {
-  TensorView values;
-  std::optional<TensorView> normalizers;  // 1 each if absent.
-  std::optional<MaskView> valid;          // All valid if absent.
-};
-
 // The totals over the valid positions. The others add nothing, whatever they hold.
 struct TermStats {
   FloatSum values;
@@ -91,7 +84,7 @@ class Backend {
   [[nodiscard]] std::optional<Error> Add(std::span<const AddTask> tasks);
 
   // Overwrites `stats` with the exact totals of `terms`.
-  [[nodiscard]] std::optional<Error> SumTerms(const TermsView& terms, TermStats& stats);
+  [[nodiscard]] std::optional<Error> SumTerms(const LossTerms& terms, TermStats& stats);
 
  protected:
   // Tensors on any other type of device than `only` are refused.

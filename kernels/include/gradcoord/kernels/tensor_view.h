@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 
@@ -33,7 +34,10 @@ struct Device {
   DeviceType type = DeviceType::kCpu;
   int index = 0;
 
-  bool operator==(const Device&) const = default;
+  // All of the CPU's memory is one device, whatever its index.
+  bool operator==(const Device& other) const {
+    return type == other.type && (type == DeviceType::kCpu || index == other.index);
+  }
 };
 
 inline std::string DeviceName(Device device) {
@@ -62,6 +66,14 @@ struct MaskView {
   const uint8_t* data = nullptr;
   int64_t size = 0;
   Device device;
+};
+
+// A loss before it is reduced: arrays of one length on one device, each float32 or float64.
+// A position that is not valid adds nothing, whatever it holds.
+struct LossTerms {
+  TensorView values;
+  std::optional<TensorView> normalizers;  // By default, 1 at each position.
+  std::optional<MaskView> valid;          // By default, every position.
 };
 
 inline TensorView ViewOf(std::span<float> values) {

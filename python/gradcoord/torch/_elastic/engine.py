@@ -117,7 +117,7 @@ class EpochEngine:
         thread.start()
         while thread.is_alive():
             thread.join(_POLL_S)
-            if self._store.closed or self._job._alarm is not None:
+            if self._store.closed or self._job._notices.alarm is not None:
                 raise dist.DistError("the job failed while a process group was being built")
         if isinstance(outcome[0], Exception):
             raise outcome.pop()  # type: ignore[misc]

@@ -86,7 +86,7 @@ class Rendezvous(RendezvousHandler):
         job = self._job
         if job is None or job.closed:
             return 0
-        alarm = job._alarm
+        alarm = job._notices.alarm
         if alarm is not None and not isinstance(alarm, ArgumentError):
             _log.warning("%s", alarm)
             return 1

@@ -101,7 +101,7 @@ class EpochStore(Store):
                 value = self._job.get_key(_name(key, version), timeout_s)
             except Unavailable:
                 self._job._notices.deliver()
-                if self._job.closed or isinstance(self._job._alarm, Unavailable):
+                if self._job.closed or isinstance(self._job._notices.alarm, Unavailable):
                     raise
                 return False
             self._latest[key] = (version, value[_MARK_BYTES:])

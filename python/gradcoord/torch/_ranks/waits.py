@@ -33,7 +33,7 @@ def watching(job: Job) -> Iterator[None]:
         # One look is not enough: the rank may be computing, and enter the engine later.
         suspects = _Suspects(waiter)
         while not stop.wait(_POLL_S):
-            if job._alarm is None:  # The rank has fetched the failure.
+            if job._notices.alarm is None:  # The rank has fetched the failure.
                 suspects.clear()
             elif suspects.any_stuck():
                 breaking.break_engine()
@@ -47,8 +47,8 @@ def watching(job: Job) -> Iterator[None]:
     _watched.append(job)
     try:
         with job.watch(start):
-            if job._alarm is not None:
-                start(job._alarm)
+            if job._notices.alarm is not None:
+                start(job._notices.alarm)
             yield
     finally:
         _watched.remove(job)
@@ -64,7 +64,11 @@ def is_watching() -> bool:
 
 def refuse_cut_short() -> None:
     """In such a block, after a wait for the stream: if a break ended it, raises as Gloo would."""
-    if breaking.cut_short() and any(job._alarm for job in _watched) and breaking.is_broken():
+    if (
+        breaking.cut_short()
+        and any(job._notices.alarm for job in _watched)
+        and breaking.is_broken()
+    ):
         raise dist.DistBackendError("a collective was aborted, because the job has failed")
 
 

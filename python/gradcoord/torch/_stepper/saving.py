@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import secrets
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -76,7 +77,7 @@ def _file_of(window: Window, normalize: str) -> _native.WindowFile:
     return _native.WindowFile(layout, group.rank, group.world_size, normalize, tensors)
 
 
-def _on_host(total: Tensor | None) -> tuple[Tensor, int] | None:
+def _on_host(total: Tensor | None) -> tuple[Any, int] | None:
     if total is None:
         return None
     elements = total.detach().to_dense().cpu().contiguous().resolve_neg()

@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include <optional>
 #include "absl/status/statusor.h"
 #include "gradcoord/kernels/backend.h"
 #include "gradcoord/worker/layout.h"
@@ -36,5 +37,12 @@ class LoneStep {
   std::vector<kernels::TensorStats> stats_;
   GradientTotals totals_;
 };
+
+// What GRADCOORD_THREADS asks for, if it is set. A bad value is an error of the kind `refusal`.
+absl::StatusOr<std::optional<int>> ThreadsOverride(ErrorKind refusal);
+
+// For work outside a job: that, or else this process's share of the cores among the launcher's
+// LOCAL_WORLD_SIZE.
+absl::StatusOr<int> LoneThreads();
 
 }  // namespace gradcoord

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
 
 #include "absl/status/statusor.h"
 #include "gradcoord/core/step.h"
@@ -14,14 +13,6 @@ struct LocalLoss {
   double loss_sum = 0;
   double weight = 0;
   int64_t count = 0;
-};
-
-// A loss before it is reduced: arrays of one length on one device, each float32 or float64.
-// A position that is not valid adds nothing, whatever it holds.
-struct LossTerms {
-  TensorView values;
-  std::optional<TensorView> normalizers;  // By default, 1 at each position.
-  std::optional<MaskView> valid;          // By default, every position.
 };
 
 // The exact sums of the valid values and normalizers, and the number of valid positions.

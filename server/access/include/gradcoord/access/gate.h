@@ -12,12 +12,26 @@
 #include <string_view>
 
 #include "absl/status/statusor.h"
-#include "gradcoord/access/options.h"
 
 struct ssl_ctx_st;  // OpenSSL's SSL_CTX.
 struct ssl_st;      // OpenSSL's SSL.
 
 namespace gradcoord::credentials {
+
+// Who may call a coordinator. With nothing set, everyone may, unencrypted. See docs/access.md.
+struct Options {
+  std::string token;  // Good for every job, beside those of the file.
+  std::string token_file;
+
+  // PEM files. The first two turn TLS on, and the third has callers show a certificate.
+  std::string tls_cert;
+  std::string tls_key;
+  std::string tls_client_ca;
+
+  bool authenticates() const {
+    return !token.empty() || !token_file.empty() || !tls_client_ca.empty();
+  }
+};
 struct Certificates;
 struct File;
 struct KeyPair;
