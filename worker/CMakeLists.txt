@@ -3,7 +3,6 @@ gradcoord_room(worker
     src/context.cc
     src/group.cc
     src/job.cc
-    src/loss/group_losses.cc
     src/loss/loss.cc
     src/loss/shared_loss.cc
     src/saved/json_window.cc
@@ -17,7 +16,6 @@ gradcoord_room(worker
     src/step/layout.cc
     src/step/layout_step.cc
     src/step/lone_step.cc
-    src/threads.cc
     src/window/accumulation.cc
     src/window/accumulation_file.cc
     src/window/accumulation_places.cc
@@ -35,10 +33,9 @@ endif()
 
 # Apart from the rest, so that a worker with its own losses needs no BLAS.
 gradcoord_room(cross_entropy
-  SOURCES src/loss/cross_entropy.cc src/loss/targets.cc
+  SOURCES src/loss/cross_entropy.cc
   PUBLIC gradcoord::worker
   PRIVATE $<BUILD_INTERFACE:PkgConfig::OpenBLAS> $<INSTALL_INTERFACE:PkgConfig::gradcoord_openblas>)
-target_include_directories(gradcoord_cross_entropy PRIVATE src)
 if(NOT GRADCOORD_SANITIZE)
   # At -O2 GCC leaves the loops over classes scalar.
   set_source_files_properties(src/loss/cross_entropy.cc PROPERTIES COMPILE_OPTIONS -O3)

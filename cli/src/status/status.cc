@@ -1,13 +1,12 @@
 #include <cstdio>
 
-#include "commands.h"
-#include "gradcoord/client/environment.h"
 #include "gradcoord/client/fetch_status.h"
+#include "gradcoord/client/options.h"
 #include "gradcoord/core/files.h"
 #include "gradcoord/core/text.h"
 #include "messages.h"
-#include "status/json.h"
-#include "status/report.h"
+#include "options.h"
+#include "status/text.h"
 
 namespace gradcoord::cli {
 
