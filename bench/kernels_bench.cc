@@ -1,5 +1,6 @@
 // Times the CPU passes beside plain ones over the same bytes. Names are
-// pass/instruction set/type/input, and --benchmark_filter picks among them.
+// pass/instruction set/type/input, and --benchmark_filter picks among them. "checksum" is the read
+// pass with its checksum.
 
 #include <benchmark/benchmark.h>
 
@@ -64,13 +65,29 @@ struct Workload {
   int plain_threads = 1;
 };
 
-void TimeRead(benchmark::State& state, const Workload& work) {
-  std::vector<kernels::TensorStats> stats(work.tensors.size());
+template <typename Pass>
+void TimeBesideRead(benchmark::State& state, const Workload& work, const Pass& pass) {
   const PlainRun run{work.bytes.data(), work.bytes.size()};
   const int style = FastestReadStyle(&run, 1, work.plain_threads);
-  TimeSideBySide(
-      state, [&] { GRADCOORD_CHECK(!work.backend->Measure(work.tensors, stats)); },
-      [&] { benchmark::DoNotOptimize(PlainRead(&run, 1, work.plain_threads, style)); });
+  TimeSideBySide(state, pass,
+                 [&] { benchmark::DoNotOptimize(PlainRead(&run, 1, work.plain_threads, style)); });
+}
+
+template <bool kChecksums>
+void TimeRead(benchmark::State& state, const Workload& work) {
+  std::vector<kernels::TensorStats> stats(work.tensors.size());
+  const std::vector<int64_t> firsts(kChecksums ? stats.size() : 0);
+  TimeBesideRead(state, work,
+                 [&] { GRADCOORD_CHECK(!work.backend->Measure(work.tensors, stats, firsts)); });
+}
+
+// One call for each tensor, as a gradient's hook makes.
+void TimeProject(benchmark::State& state, const Workload& work) {
+  sketch::Projection total;
+  TimeBesideRead(state, work, [&] {
+    for (const TensorView& tensor : work.tensors)
+      GRADCOORD_CHECK(!work.backend->Project(tensor, 0, 1, &total));
+  });
 }
 
 void TimeWrite(benchmark::State& state, const Workload& work) {
@@ -137,8 +154,10 @@ void RegisterAll() {
     for (const DType dtype :
          {DType::kFloat32, DType::kBFloat16, DType::kFloat16, DType::kFloat64}) {
       for (const Input input : {kNormal, kHeavyTails, kWholeRange}) {
-        Register("read", TimeRead, set, dtype, input);
+        Register("read", TimeRead<false>, set, dtype, input);
       }
+      Register("checksum", TimeRead<true>, set, dtype, kNormal);
+      Register("project", TimeProject, set, dtype, kNormal);
       Register("write", TimeWrite, set, dtype, kNormal);
       Register("add", TimeAdd, set, dtype, kNormal);
       if (ElementBytes(dtype) == 2) continue;
@@ -146,7 +165,9 @@ void RegisterAll() {
         Register("terms", TimeTerms, set, dtype, input);
       }
     }
-    Register("read", TimeRead, set, DType::kFloat32, kSmall);
+    Register("read", TimeRead<false>, set, DType::kFloat32, kSmall);
+    Register("checksum", TimeRead<true>, set, DType::kFloat32, kSmall);
+    Register("project", TimeProject, set, DType::kFloat32, kSmall);
     Register("write", TimeWrite, set, DType::kFloat32, kSmall);
     Register("add", TimeAdd, set, DType::kFloat32, kSmall);
   }

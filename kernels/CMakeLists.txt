@@ -8,6 +8,7 @@ gradcoord_room(kernels
     cpu/portable.cc
     cpu/thread_pool.cc
     src/backends.cc
+    src/projections.cc
     src/threads.cc
   PUBLIC gradcoord::backend gradcoord::cuda
   PRIVATE absl::strings hwy::hwy Threads::Threads ${CMAKE_DL_LIBS})

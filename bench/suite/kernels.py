@@ -6,8 +6,15 @@ from .figures import Case, Cases, Figure, Spread
 from .programs import Setup, Sizes, output_of
 
 # Patterns over pass/instruction set/type/input.
-QUICK = "^(read/{set}/.*/(normal|small)|(read|write)/{set}/float32/)"
+QUICK = (
+    "^(read/{set}/.*/(normal|small)|(read|write)/{set}/float32/|checksum/{set}/(float32|bfloat16))"
+)
 FILTERS = Sizes(full="/{set}/", quick=QUICK, smoke="/{set}/.*/small")
+LIMITS = {
+    "read float32, normal": 1.15,
+    "checksum float32, normal": 1.25,
+    "checksum bfloat16, normal": 1.25,
+}
 
 
 def run(setup: Setup) -> Cases:
@@ -20,6 +27,5 @@ def run(setup: Setup) -> Cases:
         work, _, dtype, values, *_ = row["name"].split("/")
         name = f"{work} {dtype}, {values.replace('_', ' ')}"
         spread = Spread(row["ratio"], row["ratio_q1"], row["ratio_q3"])
-        at_most = 1.15 if name == "read float32, normal" else None
-        case.figures.append(Figure(name, "x", spread, at_most))
+        case.figures.append(Figure(name, "x", spread, LIMITS.get(name)))
     yield case

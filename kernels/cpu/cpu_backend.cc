@@ -11,6 +11,7 @@
 #include "gradcoord/kernels/backend.h"
 #include "gradcoord/kernels/cpu_options.h"
 #include "src/float_mode.h"
+#include "src/positions.h"
 
 namespace gradcoord::kernels {
 namespace cpu {
@@ -27,12 +28,22 @@ size_t BytesOnCpu(const TensorView& view) { return IsOnGpu(view) ? 0 : view.byte
 void Clear(TensorStats& stats) {
   stats.maximum = 0;
   stats.squares.Clear();
+  stats.checksum = 0;
 }
 
+// What the read pass finds in a run of elements, beside its squares.
+struct Reading {
+  double maximum;
+  uint64_t checksum = 0;
+};
+
 // Maximum gives every NaN the same bits.
-void RaiseMaximum(TensorStats& stats, double maximum) {
-  stats.maximum = Maximum(stats.maximum, maximum);
-  if (!std::isfinite(stats.maximum)) stats.squares.Clear();
+void Merge(TensorStats& stats, Reading reading) {
+  stats.maximum = Maximum(stats.maximum, reading.maximum);
+  stats.checksum += reading.checksum;
+  if (std::isfinite(stats.maximum)) return;
+  stats.squares.Clear();
+  stats.checksum = 0;
 }
 
 class CpuBackend final : public Backend {
@@ -45,8 +56,8 @@ class CpuBackend final : public Backend {
         pool_(threads_) {}
 
  private:
-  std::optional<Error> Read(std::span<const TensorView> tensors,
-                            std::span<TensorStats> stats) override {
+  std::optional<Error> Read(std::span<const TensorView> tensors, std::span<TensorStats> stats,
+                            std::span<const int64_t> firsts) override {
     work_.Clear();
     for (const TensorView& tensor : tensors) work_.Add(BytesOnCpu(tensor));
     const int threads = work_.Cut(threads_, bytes_per_thread_);
@@ -57,18 +68,27 @@ class CpuBackend final : public Backend {
     std::mutex merging;
     Share(threads, [&](size_t i, size_t begin_byte, size_t end_byte) {
       const TensorView& tensor = tensors[i];
-      const TensorView part = Part(tensor, IndexAt(tensor, begin_byte), IndexAt(tensor, end_byte));
-      const auto* data = static_cast<const std::byte*>(part.data);
+      const int64_t begin = IndexAt(tensor, begin_byte);
+      const TensorView part = Part(tensor, begin, IndexAt(tensor, end_byte));
+      const auto read = [&](ExactSum& squares) -> Reading {
+        const auto* data = static_cast<const std::byte*>(part.data);
+        const int64_t first = FirstOf(firsts, i);
+        if (first == kNoChecksum)
+          return {passes_.read(part.dtype, data, part.size, squares, nullptr)};
+        const uint64_t position = (static_cast<uint64_t>(first) + begin) * ElementBytes(part.dtype);
+        Checksummer checksum(passes_.rows, data, part.bytes(), position);
+        return {passes_.read(part.dtype, data, part.size, squares, &checksum), checksum.Finish()};
+      };
       if (work_.IsWhole(i)) {
         Clear(stats[i]);
-        RaiseMaximum(stats[i], passes_.read(part.dtype, data, part.size, stats[i].squares));
+        Merge(stats[i], read(stats[i].squares));
         return;
       }
       ExactSum squares;
-      const double maximum = passes_.read(part.dtype, data, part.size, squares);
+      const Reading reading = read(squares);
       const std::lock_guard lock(merging);
       stats[i].squares.Add(squares);
-      RaiseMaximum(stats[i], maximum);
+      Merge(stats[i], reading);
     });
     return std::nullopt;
   }
@@ -98,6 +118,42 @@ class CpuBackend final : public Backend {
       passes_.terms({arrays[i].dtype, data, valid, static_cast<size_t>(arrays[i].size)}, totals[i]);
     }
     return std::nullopt;
+  }
+
+  std::optional<Error> AddProjection(const TensorView& view, uint64_t first, double weight,
+                                     sketch::Projection* total) override {
+    work_.Clear();
+    work_.Add(view.bytes());
+    std::mutex merging;
+    Share(work_.Cut(threads_, bytes_per_thread_), [&](size_t, size_t begin_byte, size_t end_byte) {
+      const int64_t begin = IndexAt(view, begin_byte);
+      const sketch::Projection part =
+          ProjectionOf(Part(view, begin, IndexAt(view, end_byte)), first + begin);
+      const std::lock_guard lock(merging);
+      AddWeighted(part, weight, *total);
+    });
+    return std::nullopt;
+  }
+
+  // A group that is not whole is filled up with zeros.
+  sketch::Projection ProjectionOf(const TensorView& view, uint64_t first) const {
+    sketch::Projection total;
+    const size_t width = ElementBytes(view.dtype);
+    const auto* data = static_cast<const std::byte*>(view.data);
+    for (size_t left = view.size, count = 0; left > 0;
+         left -= count, first += count, data += count * width) {
+      const size_t offset = first % kSignGroup;
+      if (offset == 0 && left >= kSignGroup) {
+        count = left - left % kSignGroup;
+        passes_.project(view.dtype, data, count / kSignGroup, first, total);
+      } else {
+        count = std::min(left, kSignGroup - offset);
+        std::byte padded[kSignGroup * sizeof(double)] = {};
+        std::memcpy(padded + offset * width, data, count * width);
+        passes_.project(view.dtype, padded, 1, first - offset, total);
+      }
+    }
+    return total;
   }
 
   template <typename Visit>

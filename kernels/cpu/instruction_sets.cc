@@ -17,24 +17,29 @@
 
 #include "cpu/passes.h"
 #include "cpu/read-inl.h"
+#include "cpu/sketch-inl.h"
 #include "cpu/terms-inl.h"
 #include "cpu/write-inl.h"
 
 #if HWY_ONCE
 namespace gradcoord::kernels::cpu {
 
+#define GRADCOORD_PASSES(choose) \
+  choose(Read), choose(Write), choose(Sum), choose(AddRows), choose(Project)
+
 std::vector<InstructionSet> InstructionSets() {
   // HWY_CHOOSE gives null for a target that was not compiled.
   const std::pair<int64_t, InstructionSet> targets[] = {
-      {HWY_AVX3, {"avx512", HWY_CHOOSE_AVX3(Read), HWY_CHOOSE_AVX3(Write), HWY_CHOOSE_AVX3(Sum)}},
-      {HWY_AVX2, {"avx2", HWY_CHOOSE_AVX2(Read), HWY_CHOOSE_AVX2(Write), HWY_CHOOSE_AVX2(Sum)}},
-      {HWY_SSE4, {"sse4", HWY_CHOOSE_SSE4(Read), HWY_CHOOSE_SSE4(Write), HWY_CHOOSE_SSE4(Sum)}},
-      {HWY_NEON, {"neon", HWY_CHOOSE_NEON(Read), HWY_CHOOSE_NEON(Write), HWY_CHOOSE_NEON(Sum)}}};
+      {HWY_AVX3, {"avx512", GRADCOORD_PASSES(HWY_CHOOSE_AVX3)}},
+      {HWY_AVX2, {"avx2", GRADCOORD_PASSES(HWY_CHOOSE_AVX2)}},
+      {HWY_SSE4, {"sse4", GRADCOORD_PASSES(HWY_CHOOSE_SSE4)}},
+      {HWY_NEON, {"neon", GRADCOORD_PASSES(HWY_CHOOSE_NEON)}}};
   std::vector<InstructionSet> sets;
   for (const auto& [target, set] : targets) {
     if ((target & HWY_TARGETS & hwy::SupportedTargets()) != 0) sets.push_back(set);
   }
-  sets.push_back({"portable", PortableRead, PortableWrite, PortableTerms});
+  sets.push_back(
+      {"portable", PortableRead, PortableWrite, PortableTerms, PortableRows, PortableProject});
   return sets;
 }
 

@@ -6,13 +6,14 @@
 #include "cpu/passes.h"
 #include "src/elements.h"
 #include "src/formats.h"
+#include "src/positions.h"
 
 namespace gradcoord::kernels::cpu {
 namespace {
 
 // Sums squared significands as integers, in one bin for each exponent.
 template <typename F>
-double ReadBinned(const std::byte* data, size_t count, ExactSum& squares) {
+double ReadBinned(const std::byte* data, size_t count, ExactSum& squares, Checksummer* checksum) {
   using Bits = typename F::Bits;
   using Bin = std::conditional_t<sizeof(Bits) == 8, Uint128, uint64_t>;
   constexpr size_t kBatch = size_t{1} << 16;  // A bin has at least 16 bits more than a square.
@@ -27,6 +28,7 @@ double ReadBinned(const std::byte* data, size_t count, ExactSum& squares) {
       largest = std::max(largest, magnitude);
       smallest = std::min(smallest, magnitude);
     }
+    if (checksum != nullptr) checksum->Reach(data + end * sizeof(Bits));
     if (largest >= F::kInfinity) continue;
 
     const size_t first_bin = smallest >> F::kFractionBits;
@@ -72,10 +74,27 @@ void SumTerms(TermRun run, TermTotals& totals) {
   }
 }
 
+template <typename F>
+void Project(const std::byte* data, size_t groups, uint64_t first, sketch::Projection& total) {
+  sketch::Projection local = total;  // A copy cannot alias the data.
+  for (size_t begin = 0; begin < groups * kSignGroup; begin += kSignGroup) {
+    const uint64_t signs = Signs(first + begin);
+    for (size_t i = 0; i < kSignGroup; ++i) {
+      const double value = F::Decode(F::Load(data, begin + i));
+      local.sums[i % sketch::kBuckets] +=
+          Float64::Decode(Float64::Encode(value) ^ signs >> i << 63);
+      local.squares += value * value;
+    }
+  }
+  total = local;
+}
+
 }  // namespace
 
-double PortableRead(DType dtype, const std::byte* data, size_t count, ExactSum& squares) {
-  return WithFormat(dtype, [&]<typename F>(F) { return ReadBinned<F>(data, count, squares); });
+double PortableRead(DType dtype, const std::byte* data, size_t count, ExactSum& squares,
+                    Checksummer* checksum) {
+  return WithFormat(dtype,
+                    [&]<typename F>(F) { return ReadBinned<F>(data, count, squares, checksum); });
 }
 
 void PortableWrite(const AddTask& task, Factor factor) {
@@ -86,6 +105,21 @@ void PortableWrite(const AddTask& task, Factor factor) {
 void PortableTerms(const TermRun& run, TermTotals& totals) {
   if (run.dtype == DType::kFloat32) return SumTerms<Float32>(run, totals);
   return SumTerms<Float64>(run, totals);
+}
+
+void PortableRows(const std::byte* data, size_t rows, uint32_t first_row, ColumnSums& sums) {
+  for (size_t row = 0; row < rows; ++row, data += kRowBytes) {
+    const uint64_t weight = RowWeight(first_row + row);
+    for (size_t i = 0; i < kColumns / 2; ++i) {
+      sums[i] += Float32::Load(data, 2 * i) * weight;
+      sums[kColumns / 2 + i] += Float32::Load(data, 2 * i + 1) * weight;
+    }
+  }
+}
+
+void PortableProject(DType dtype, const std::byte* data, size_t groups, uint64_t first,
+                     sketch::Projection& total) {
+  WithFormat(dtype, [&]<typename F>(F) { Project<F>(data, groups, first, total); });
 }
 
 }  // namespace gradcoord::kernels::cpu

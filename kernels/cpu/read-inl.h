@@ -138,7 +138,8 @@ HWY_INLINE bool SuitsSlices(BitSpan span) {
 
 // Returns the largest magnitude. `count` is a multiple of kStride.
 template <typename F>
-HWY_NOINLINE double ReadStrides(const std::byte* data, size_t count, ExactSum& total) {
+HWY_NOINLINE double ReadStrides(const std::byte* data, size_t count, ExactSum& total,
+                                Checksummer* checksum) {
   using Bits = typename F::Bits;
   constexpr size_t kIntegerRun = size_t{1} << 15;  // Long enough to pay for emptying the bins.
   HWY_ALIGN double scratch[kBlock];
@@ -150,6 +151,7 @@ HWY_NOINLINE double ReadStrides(const std::byte* data, size_t count, ExactSum& t
     length = std::min(count, kBlock);
     if (count > kBlock) PrefetchPages(data, kBlock * sizeof(Bits));
     if (!std::exchange(scanned, false)) range = Scan<F>(data, length);
+    if (checksum != nullptr) checksum->Reach(data + length * sizeof(Bits));
     largest = std::max(largest, range.largest);
     if (range.largest == 0 || largest >= F::kInfinity) continue;
 
@@ -157,8 +159,8 @@ HWY_NOINLINE double ReadStrides(const std::byte* data, size_t count, ExactSum& t
     if constexpr (Squares<F>::kRounded) {
       if (!SuitsSlices(span)) {
         length = std::min(count, kIntegerRun);
-        largest_by_integers =
-            Maximum(largest_by_integers, PortableRead(DType::kFloat64, data, length, total));
+        largest_by_integers = Maximum(largest_by_integers,
+                                      PortableRead(DType::kFloat64, data, length, total, checksum));
         continue;
       }
       SquareErrors errors{data};
@@ -176,18 +178,20 @@ HWY_NOINLINE double ReadStrides(const std::byte* data, size_t count, ExactSum& t
 }
 
 template <typename F>
-double ReadAs(const std::byte* data, size_t count, ExactSum& squares) {
+double ReadAs(const std::byte* data, size_t count, ExactSum& squares, Checksummer* checksum) {
   constexpr size_t kBytes = sizeof(typename F::Bits);
   const size_t whole = count - count % kStride;
-  const double largest = ReadStrides<F>(data, whole, squares);
+  const double largest = ReadStrides<F>(data, whole, squares, checksum);
   if (whole == count) return largest;
   std::byte padded[kStride * kBytes] = {};
   std::memcpy(padded, data + whole * kBytes, (count - whole) * kBytes);
-  return Maximum(largest, ReadStrides<F>(padded, kStride, squares));
+  return Maximum(largest, ReadStrides<F>(padded, kStride, squares, nullptr));
 }
 
-inline double Read(DType dtype, const std::byte* data, size_t count, ExactSum& squares) {
-  return WithFormat(dtype, [&]<typename F>(F) { return ReadAs<F>(data, count, squares); });
+inline double Read(DType dtype, const std::byte* data, size_t count, ExactSum& squares,
+                   Checksummer* checksum) {
+  return WithFormat(dtype,
+                    [&]<typename F>(F) { return ReadAs<F>(data, count, squares, checksum); });
 }
 
 }  // namespace gradcoord::kernels::cpu::HWY_NAMESPACE

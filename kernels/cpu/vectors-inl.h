@@ -32,6 +32,7 @@ using Words = hn::ScalableTag<uint32_t>;
 inline constexpr bool kConvertsFloat16 = HWY_TARGET != HWY_SSE4;
 
 inline constexpr size_t kLineBytes = 64;
+inline constexpr size_t kPageBytes = 4096;
 // Into the second-level cache, which can wait for many more lines at once than the first.
 inline constexpr size_t kPrefetchBytes = 8192;
 inline constexpr int kPrefetchLocality = 2;
@@ -40,7 +41,7 @@ inline constexpr int kPrefetchLocality = 2;
 // fetches the next tensor.
 template <size_t kBytes>
 HWY_INLINE void PrefetchAhead(const std::byte* address) {
-#pragma GCC unroll 4
+#pragma GCC unroll 8
   for (size_t offset = 0; offset < kBytes; offset += kLineBytes) {
     __builtin_prefetch(address + kPrefetchBytes + offset, 0, kPrefetchLocality);
   }
@@ -49,7 +50,6 @@ HWY_INLINE void PrefetchAhead(const std::byte* address) {
 // Asks for one line of each page that lies far past these bytes. Translating a new page's address
 // takes long, above all in a virtual machine, and would hold up the lines behind it.
 HWY_INLINE void PrefetchPages(const std::byte* address, size_t bytes) {
-  constexpr size_t kPageBytes = 4096;
   for (size_t offset = 0; offset < bytes; offset += kPageBytes) {
     __builtin_prefetch(address + 12 * kPageBytes + offset, 0, kPrefetchLocality);
   }

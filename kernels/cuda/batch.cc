@@ -51,7 +51,7 @@ void WriteTable(std::span<const Item> items, const Workspace::Slot& slot) {
     Task task = item.task;
     const bool follows = i > 0 && items[i - 1].kernel.function == item.kernel.function;
     task.first_tile = follows ? tasks[i - 1].end_tile : 0;
-    task.end_tile = task.first_tile + (task.lead + task.extent - 1) / item.kernel.tile_elements + 1;
+    task.end_tile = task.first_tile + task.Tiles(item.kernel.tile_elements);
     if (item.record_words > 0) task.target = record;
     record += item.record_words * sizeof(Word);
     tasks[i] = task;
@@ -127,19 +127,11 @@ std::optional<Error> Batch::LaunchAll(std::span<const Item> items, const Workspa
   for (size_t first = 0, end = 0; first < items.size(); first = end) {
     const auto function = items[first].kernel.function;
     while (end < items.size() && items[end].kernel.function == function) ++end;
-    Launch launch{reinterpret_cast<const Task*>(slot.device) + first,
-                  static_cast<int64_t>(end - first),
-                  reinterpret_cast<const Task*>(slot.host)[end - 1].end_tile, factor};
-    const int resident =
-        workspaces_[device].multiprocessors() * items[first].kernel.resident_blocks;
-    const int most = max_blocks_ > 0 ? max_blocks_ : resident;
-    void* arguments[] = {&launch};
-    const auto blocks = static_cast<unsigned>(std::min<int64_t>(launch.tiles, most));
-    // CUDA 12.0's headers cannot deduce a kernel's type.
-    const cudaError_t code =
-        cudaLaunchKernel<void(Launch)>(function, dim3(blocks), dim3(kBlockThreads), arguments, 0,
-                                       static_cast<cudaStream_t>(items[0].stream));
-    GRADCOORD_TRY(Check(code, "cudaLaunchKernel", device));
+    const Launch launch{reinterpret_cast<const Task*>(slot.device) + first,
+                        static_cast<int64_t>(end - first),
+                        reinterpret_cast<const Task*>(slot.host)[end - 1].end_tile, factor};
+    GRADCOORD_TRY(Queue(items[first].kernel, launch, launch.tiles, max_blocks_, device,
+                        static_cast<cudaStream_t>(items[0].stream)));
   }
   return std::nullopt;
 }

@@ -65,7 +65,7 @@ double NonfiniteSum(Word flags) {
 class Gpus final : public CudaBackend {
  public:
   Gpus(int devices, const CudaOptions& options)
-      : devices_(devices), batch_(devices, options.max_blocks) {}
+      : devices_(devices), max_blocks_(options.max_blocks), batch_(devices, options.max_blocks) {}
 
   std::optional<Error> Allocate(int device, size_t bytes, std::shared_ptr<void>& memory) override {
     GRADCOORD_TRY(CheckExists({DeviceType::kCuda, device}));
@@ -83,6 +83,15 @@ class Gpus final : public CudaBackend {
     });
   }
 
+  std::optional<Error> Wait(Place place) override {
+    return OnStream(place, [](int device, cudaStream_t stream) {
+      // That handle names another stream in each thread.
+      if (stream == cudaStreamPerThread)
+        return Check(cudaDeviceSynchronize(), "cudaDeviceSynchronize", device);
+      return Check(cudaStreamSynchronize(stream), "cudaStreamSynchronize", device);
+    });
+  }
+
   std::optional<Error> CopyToHost(const TensorView& view, void* host) override {
     return Copy(host, view.data, view, cudaMemcpyDeviceToHost);
   }
@@ -92,22 +101,28 @@ class Gpus final : public CudaBackend {
   }
 
  private:
-  std::optional<Error> Read(std::span<const TensorView> tensors,
-                            std::span<TensorStats> stats) override {
+  std::optional<Error> Read(std::span<const TensorView> tensors, std::span<TensorStats> stats,
+                            std::span<const int64_t> firsts) override {
     batch_.Clear();
     for (size_t i = 0; i < tensors.size(); ++i) {
       const TensorView& tensor = tensors[i];
       if (!IsOnGpu(tensor)) continue;
       GRADCOORD_TRY(CheckExists(tensor.device));
-      batch_.Add(Summing(ReadKernel(tensor.dtype), SquaresShape(tensor.dtype), tensor, i));
+      const int64_t first = FirstOf(firsts, i);
+      Batch::Item item = Summing(ReadKernel(tensor.dtype, first != kNoChecksum),
+                                 SquaresShape(tensor.dtype), tensor, i);
+      item.task.position = first;
+      batch_.Add(item);
       stats[i].maximum = 0;
       stats[i].squares.Clear();
+      stats[i].checksum = 0;
     }
     return batch_.Run({}, [&](size_t i, const Word* record) {
       // Maximum gives every NaN the same bits.
       stats[i].maximum = Maximum(0, std::bit_cast<double>(record[kMaximumWord]));
       if (!std::isfinite(stats[i].maximum)) return;
       AddDigits(SquaresShape(tensors[i].dtype), record, stats[i].squares);
+      stats[i].checksum = record[kChecksumWord];
     });
   }
 
@@ -142,6 +157,29 @@ class Gpus final : public CudaBackend {
     });
   }
 
+  std::optional<Error> AddProjection(const TensorView& view, uint64_t first, double weight,
+                                     sketch::Projection* total) override {
+    ProjectLaunch launch{ItemOf({}, {view, view}).task, weight};
+    launch.task.target = reinterpret_cast<std::byte*>(total);
+    launch.task.position = first;
+    const KernelOf<ProjectLaunch> kernel = ProjectKernel(view.dtype);
+    return OnStream({view.device, view.stream}, [&](int device, cudaStream_t stream) {
+      return Queue(kernel, launch, launch.task.Tiles(kernel.tile_elements), max_blocks_, device,
+                   stream);
+    });
+  }
+
+  // Calls body(device, stream) with the device current, unless the stream is capturing a graph.
+  template <typename Body>
+  std::optional<Error> OnStream(Place place, const Body& body) const {
+    GRADCOORD_TRY(CheckExists(place.device));
+    return OnDevice(place.device.index, [&]() -> std::optional<Error> {
+      auto* const stream = static_cast<cudaStream_t>(place.stream);
+      GRADCOORD_TRY(CheckNotCapturing(place.device.index, stream));
+      return body(place.device.index, stream);
+    });
+  }
+
   std::optional<Error> CheckExists(Device device) const {
     if (device.index >= 0 && device.index < devices_) return std::nullopt;
     return Error{ErrorKind::kArgument, "cannot use a GPU: there is no " + DeviceName(device) +
@@ -150,19 +188,17 @@ class Gpus final : public CudaBackend {
 
   std::optional<Error> Copy(void* to, const void* from, const TensorView& view,
                             cudaMemcpyKind kind) const {
-    GRADCOORD_TRY(CheckExists(view.device));
-    if (view.size == 0) return std::nullopt;
-    const int device = view.device.index;
-    auto* const stream = static_cast<cudaStream_t>(view.stream);
-    return OnDevice(device, [&]() -> std::optional<Error> {
-      GRADCOORD_TRY(CheckNotCapturing(device, stream));
-      GRADCOORD_CUDA(device, cudaMemcpyAsync, to, from, view.bytes(), kind, stream);
-      GRADCOORD_CUDA(device, cudaStreamSynchronize, stream);
-      return std::nullopt;
-    });
+    if (view.size == 0) return CheckExists(view.device);
+    return OnStream({view.device, view.stream},
+                    [&](int device, cudaStream_t stream) -> std::optional<Error> {
+                      GRADCOORD_CUDA(device, cudaMemcpyAsync, to, from, view.bytes(), kind, stream);
+                      GRADCOORD_CUDA(device, cudaStreamSynchronize, stream);
+                      return std::nullopt;
+                    });
   }
 
   const int devices_;
+  const int max_blocks_;
   Batch batch_;
 };
 

@@ -16,14 +16,21 @@ inline constexpr int kVectorBytes = 16;
 
 struct Task {
   const std::byte* source = nullptr;
-  std::byte* target = nullptr;     // Elements, or a sum's record.
-  const uint8_t* valid = nullptr;  // For loss terms; null if all are.
-  int64_t size = 0;                // Of the source.
-  int64_t extent = 0;              // The elements to visit: the source's, and any padding.
+  std::byte* target = nullptr;  // Elements, or a sum's record.
+  union {
+    const uint8_t* valid = nullptr;  // For loss terms; null if all are.
+    uint64_t position;               // For a checksum or a projection: that of the first element.
+  };
+  int64_t size = 0;    // Of the source.
+  int64_t extent = 0;  // The elements to visit: the source's, and any padding.
   int64_t first_tile = 0;
   int64_t end_tile = 0;
   int lead = 0;  // Tiles start this many elements early, so that their vectors are aligned.
   bool overwrite = false;
+
+  constexpr int64_t Tiles(int tile_elements) const {
+    return (lead + extent - 1) / tile_elements + 1;
+  }
 };
 
 struct Launch {
@@ -31,6 +38,12 @@ struct Launch {
   int64_t count = 0;
   int64_t tiles = 0;
   Factor factor;
+};
+
+// A projection has one task and no table. Its target is a sketch::Projection.
+struct ProjectLaunch {
+  Task task;
+  double weight = 0;
 };
 
 // How one type's values, or their squares, are summed: see warp_sum.cuh.
@@ -70,7 +83,8 @@ constexpr SumShape TermsShape(DType dtype) {
 // A sum's record is 64-bit words that start as zeros: these, then signed digits, lowest first.
 using Word = unsigned long long;        // The type of CUDA's atomics.
 inline constexpr int kMaximumWord = 0;  // Of the read pass: a float64's bits.
-inline constexpr int kFlagsWord = 0;    // Of loss terms.
+inline constexpr int kChecksumWord = 1;
+inline constexpr int kFlagsWord = 0;  // Of loss terms.
 inline constexpr int kCountWord = 1;
 inline constexpr int kFirstDigitWord = 2;
 
@@ -79,13 +93,17 @@ inline constexpr unsigned kSawPlusInfinity = 2;
 inline constexpr unsigned kSawMinusInfinity = 4;
 inline constexpr unsigned kSawNegative = 8;
 
-struct Kernel {
-  void (*function)(Launch) = nullptr;
+template <typename Argument>
+struct KernelOf {
+  void (*function)(Argument) = nullptr;
   int tile_elements = 0;
   int resident_blocks = 0;  // Its launch bounds fit so many on a multiprocessor.
 };
 
-Kernel ReadKernel(DType dtype);
+using Kernel = KernelOf<Launch>;
+
+Kernel ReadKernel(DType dtype, bool checksum = false);
+KernelOf<ProjectLaunch> ProjectKernel(DType dtype);
 Kernel TermsKernel(DType dtype);
 Kernel WriteKernel(DType source, DType target, Factor factor);  // As Backend::Write.
 

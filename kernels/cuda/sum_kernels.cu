@@ -1,13 +1,15 @@
-// The read pass and the sum of loss terms.
+// The read pass, the sum of loss terms and the projection.
 
 #include <cuda_runtime.h>
 
 #include <cstdint>
 
+#include "cuda/checksum.cuh"
 #include "cuda/launch.h"
 #include "cuda/tiles.cuh"
 #include "cuda/warp_sum.cuh"
 #include "src/formats.h"
+#include "src/positions.h"
 
 namespace gradcoord::kernels::cuda {
 namespace {
@@ -34,10 +36,13 @@ struct WarpTile {
            (i / kPerVector * kWarpThreads * kPerVector + i % kPerVector);
   }
 
+  // The position of this thread's vector `i` in the whole tensor, in elements.
+  __device__ __forceinline__ uint64_t Position(const Task& task, int i) const {
+    return task.position + Index(i * kPerVector);
+  }
+
   // Every load is issued before any is used. What lies outside the tensor reads as zero.
-  __device__ __forceinline__ void Load(const Task& task,
-                                       typename F::Real (&values)[kValues]) const {
-    Vector vectors[kVectors];
+  __device__ __forceinline__ void Load(const Task& task, Vector (&vectors)[kVectors]) const {
     if (Vector::IsWhole(task.source, first, kWarpElements, task.size)) {
 #pragma unroll
       for (int i = 0; i < kVectors; ++i) vectors[i].LoadWhole(task.source, Index(i * kPerVector));
@@ -52,6 +57,10 @@ struct WarpTile {
         vectors[i].LoadOdd(task.source, Index(i * kPerVector), task.size);
       }
     }
+  }
+
+  static __device__ __forceinline__ void Decode(const Vector (&vectors)[kVectors],
+                                                typename F::Real (&values)[kValues]) {
 #pragma unroll
     for (int i = 0; i < kValues; ++i) {
       values[i] = F::Decode(vectors[i / kPerVector].Get(i % kPerVector));
@@ -61,22 +70,35 @@ struct WarpTile {
   int64_t first;
 };
 
-// As many as fit without spilling: they leave a thread 80 and 96 registers.
-template <typename F>
-constexpr int kReadBlocks = sizeof(typename F::Bits) == 2 ? 6 : 5;
+// As many as fit without spilling: they leave a thread 80 and 96 registers, or 96 and 128 with a
+// checksum.
+template <typename F, bool kChecksum>
+constexpr int kReadBlocks = (sizeof(typename F::Bits) == 2 ? 6 : 5) - (kChecksum ? 1 : 0);
+constexpr int kProjectBlocks = 5;
 constexpr int kTermsBlocks = 2;  // Terms are few.
 
-template <typename F>
-__global__ void __launch_bounds__(kBlockThreads, kReadBlocks<F>) ReadPass(Launch launch) {
+template <typename F, bool kChecksum>
+__global__ void __launch_bounds__(kBlockThreads, (kReadBlocks<F, kChecksum>))
+    ReadPass(Launch launch) {
   using Sum = WarpSum<F, true>;
+  using Tile = WarpTile<F>;
   ForEachTask(launch, [](const Task& task, int64_t begin, int64_t end) {
     Sum sum;
     typename Sum::Key maximum = 0;
+    constexpr size_t kBytes = sizeof(typename F::Bits);
+    [[maybe_unused]] ThreadChecksum<F> checksum(Tile(task, 0).Position(task, 0) * kBytes);
     for (int64_t tile = begin; tile < end; ++tile) {
-      const WarpTile<F> part(task, tile);
+      const Tile part(task, tile);
       if (part.first >= task.size) break;
+      typename Tile::Vector vectors[Tile::kVectors];
+      part.Load(task, vectors);
+      if constexpr (kChecksum) {
+#pragma unroll
+        for (int i = 0; i < Tile::kVectors; ++i)
+          checksum.Add(vectors[i], part.Position(task, i) * kBytes);
+      }
       typename F::Real values[Sum::kValues];
-      part.Load(task, values);
+      Tile::Decode(vectors, values);
       const typename Sum::Key largest = sum.Add(values);
       if (largest > maximum) maximum = largest;
     }
@@ -84,6 +106,7 @@ __global__ void __launch_bounds__(kBlockThreads, kReadBlocks<F>) ReadPass(Launch
     if (threadIdx.x % kWarpThreads == 0 && maximum != 0) {
       atomicMax(record + kMaximumWord, Word{Float64::Encode(Sum::Wide::Decode(maximum))});
     }
+    if constexpr (kChecksum) checksum.AddWarpTo(record + kChecksumWord);
     sum.AddBlockTo(record);
   });
 }
@@ -98,8 +121,10 @@ __global__ void __launch_bounds__(kBlockThreads, kTermsBlocks) TermsPass(Launch 
     for (int64_t tile = begin; tile < end; ++tile) {
       const WarpTile<F> part(task, tile);
       if (part.first >= task.size) break;
+      typename WarpTile<F>::Vector vectors[WarpTile<F>::kVectors];
+      part.Load(task, vectors);
       typename F::Real values[Sum::kValues];
-      part.Load(task, values);
+      WarpTile<F>::Decode(vectors, values);
 #pragma unroll
       for (int i = 0; i < Sum::kValues; ++i) {
         const int64_t index = part.Index(i);
@@ -126,12 +151,77 @@ __global__ void __launch_bounds__(kBlockThreads, kTermsBlocks) TermsPass(Launch 
   });
 }
 
+// The sign bits of the `count` positions from `position` on, lowest first.
+__device__ __forceinline__ uint32_t SignsFrom(uint64_t position, unsigned count) {
+  const unsigned offset = position % kSignGroup;
+  uint64_t bits = Signs(position) >> offset;
+  if (offset + count > kSignGroup) bits |= Signs(position + count) << (kSignGroup - offset);
+  return static_cast<uint32_t>(bits);
+}
+
+// A thread's vectors lie a multiple of kBuckets apart, so each of their elements stays in one
+// bucket.
+template <typename F>
+__global__ void __launch_bounds__(kBlockThreads, kProjectBlocks) ProjectPass(ProjectLaunch launch) {
+  using Tile = WarpTile<F>;
+  using sketch::kBuckets;
+  const Task& task = launch.task;
+  double sums[Tile::kPerVector] = {};
+  double squares = 0;
+  for (int64_t tile = blockIdx.x;; tile += gridDim.x) {
+    const Tile part(task, tile);
+    if (part.first >= task.size) break;
+    typename Tile::Vector vectors[Tile::kVectors];
+    part.Load(task, vectors);
+#pragma unroll
+    for (int i = 0; i < Tile::kVectors; ++i) {
+      const uint32_t signs = SignsFrom(part.Position(task, i), Tile::kPerVector);
+#pragma unroll
+      for (int j = 0; j < Tile::kPerVector; ++j) {
+        const double value = F::Decode(vectors[i].Get(j));
+        squares = __fma_rn(value, value, squares);
+        sums[j] += Float64::Decode(Float64::Encode(value) ^ uint64_t{signs >> j} << 63);
+      }
+    }
+  }
+
+  // Laid out as a sketch::Projection, for each warp.
+  static_assert(sizeof(sketch::Projection) == (kBuckets + 1) * sizeof(double));
+  constexpr int kWarps = kBlockThreads / kWarpThreads;
+  __shared__ double staged[kWarps][kBuckets + 1];
+  constexpr int kLanesApart = kBuckets / Tile::kPerVector;  // Such lanes have the same buckets.
+  const unsigned warp = threadIdx.x / kWarpThreads;
+  const unsigned lane = threadIdx.x % kWarpThreads;
+  const uint64_t position = Tile(task, 0).Position(task, 0);
+#pragma unroll
+  for (int j = 0; j < Tile::kPerVector; ++j) {
+    const double sum = AddAcrossLanes(sums[j], kLanesApart);
+    if (lane < kLanesApart) staged[warp][(position + j) % kBuckets] = sum;
+  }
+  squares = AddAcrossLanes(squares);
+  if (lane == 0) staged[warp][kBuckets] = squares;
+  __syncthreads();
+  if (threadIdx.x > kBuckets) return;
+  double total = 0;
+  for (const auto& of_warp : staged) total += of_warp[threadIdx.x];
+  atomicAdd(reinterpret_cast<double*>(task.target) + threadIdx.x, total * launch.weight);
+}
+
 }  // namespace
 
-Kernel ReadKernel(DType dtype) {
+Kernel ReadKernel(DType dtype, bool checksum) {
+  return WithFormat(dtype, [checksum](auto format) {
+    using F = decltype(format);
+    if (checksum)
+      return Kernel{ReadPass<F, true>, WarpTile<F>::kTileElements, kReadBlocks<F, true>};
+    return Kernel{ReadPass<F, false>, WarpTile<F>::kTileElements, kReadBlocks<F, false>};
+  });
+}
+
+KernelOf<ProjectLaunch> ProjectKernel(DType dtype) {
   return WithFormat(dtype, [](auto format) {
     using F = decltype(format);
-    return Kernel{ReadPass<F>, WarpTile<F>::kTileElements, kReadBlocks<F>};
+    return KernelOf<ProjectLaunch>{ProjectPass<F>, WarpTile<F>::kTileElements, kProjectBlocks};
   });
 }
 

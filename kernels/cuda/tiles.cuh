@@ -74,6 +74,8 @@ class Pack {
     }
   }
 
+  __device__ __forceinline__ uint32_t word(int i) const { return words_[i]; }
+
   // Each element is set at most once, in a pack that was never loaded.
   __device__ __forceinline__ void Set(int i, Bits bits) {
     if constexpr (sizeof(Bits) == 2) {

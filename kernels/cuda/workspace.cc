@@ -30,8 +30,6 @@ std::optional<Error> Workspace::Take(size_t bytes, Slot& slot) {
 }
 
 std::optional<Error> Workspace::Grow(size_t bytes) {
-  GRADCOORD_CUDA(device_, cudaDeviceGetAttribute, &multiprocessors_, cudaDevAttrMultiProcessorCount,
-                 device_);
   for (cudaEvent_t& event : events_) {
     if (event != nullptr) continue;
     GRADCOORD_CUDA(device_, cudaEventCreateWithFlags, &event, cudaEventDisableTiming);

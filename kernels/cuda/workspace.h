@@ -29,8 +29,6 @@ class Workspace {
   // Waits for the oldest slot. Allocates only if `bytes` is more than ever before.
   [[nodiscard]] std::optional<Error> Take(size_t bytes, Slot& slot);
 
-  int multiprocessors() const { return multiprocessors_; }  // Known after Take.
-
  private:
   static constexpr size_t kSlots = 4;
 
@@ -38,7 +36,6 @@ class Workspace {
   std::optional<Error> FreeMemory();
 
   const int device_;
-  int multiprocessors_ = 0;
   size_t slot_bytes_ = 0;
   void* host_memory_ = nullptr;
   void* device_memory_ = nullptr;

@@ -82,16 +82,21 @@ Problem CheckFloats(const TensorView& view, Device device, int64_t size) {
 }
 
 std::optional<Error> Backend::Measure(std::span<const TensorView> tensors,
-                                      std::span<TensorStats> stats) {
+                                      std::span<TensorStats> stats,
+                                      std::span<const int64_t> firsts) {
   const DefaultFloatMode mode;
   if (stats.size() != tensors.size()) {
     return Refuse(to_string(tensors.size()) + " tensors",
                   "came with room for " + to_string(stats.size()) + " results");
   }
+  if (!firsts.empty() && firsts.size() != tensors.size()) {
+    return Refuse(to_string(tensors.size()) + " tensors",
+                  "came with " + FormatCount(std::ssize(firsts), "position"));
+  }
   for (size_t i = 0; i < tensors.size(); ++i) {
     if (Problem problem = CheckSource(tensors[i], only_)) return Refuse(Tensor(i), *problem);
   }
-  return Read(tensors, stats);
+  return Read(tensors, stats, firsts);
 }
 
 std::optional<Error> Backend::Scale(std::span<const ScaleTask> tasks, Factor factor) {
@@ -157,6 +162,14 @@ std::optional<Error> Backend::SumTerms(const TermsView& terms, TermStats& stats)
   stats = {values.sum, normalizers.sum.finite, normalizers.sum.nonfinite, values.count,
            normalizers.negative || !std::isfinite(normalizers.sum.nonfinite)};
   return std::nullopt;
+}
+
+std::optional<Error> Backend::Project(const TensorView& view, uint64_t first, double weight,
+                                      sketch::Projection* total) {
+  const DefaultFloatMode mode;
+  if (Problem problem = CheckSource(view, only_)) return Refuse("the tensor", *problem);
+  if (view.size == 0) return std::nullopt;
+  return AddProjection(view, first, weight, total);
 }
 
 }  // namespace gradcoord::kernels

@@ -12,12 +12,12 @@ Backends::Backends(int threads)
 std::optional<Error> Backends::OpenGpu() { return gpu_ ? std::nullopt : MakeCudaBackend(gpu_); }
 
 std::optional<Error> Backends::Read(std::span<const TensorView> tensors,
-                                    std::span<TensorStats> stats) {
+                                    std::span<TensorStats> stats, std::span<const int64_t> firsts) {
   if (std::any_of(tensors.begin(), tensors.end(), IsOnGpu)) {
     if (auto error = OpenGpu()) return error;
-    if (auto error = gpu_->Read(tensors, stats)) return error;
+    if (auto error = gpu_->Read(tensors, stats, firsts)) return error;
   }
-  return cpu_->Read(tensors, stats);
+  return cpu_->Read(tensors, stats, firsts);
 }
 
 // The GPUs go first because only they can refuse, which then leaves everything unwritten.
@@ -35,6 +35,13 @@ std::optional<Error> Backends::Sum(std::span<const TensorView> arrays, const uin
   if (!IsOnGpu(arrays[0])) return cpu_->Sum(arrays, valid, totals);
   if (auto error = OpenGpu()) return error;
   return gpu_->Sum(arrays, valid, totals);
+}
+
+std::optional<Error> Backends::AddProjection(const TensorView& view, uint64_t first, double weight,
+                                             sketch::Projection* total) {
+  if (!IsOnGpu(view)) return cpu_->AddProjection(view, first, weight, total);
+  if (auto error = OpenGpu()) return error;
+  return gpu_->AddProjection(view, first, weight, total);
 }
 
 }  // namespace gradcoord::kernels

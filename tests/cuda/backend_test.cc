@@ -10,6 +10,8 @@
 #include "cuda/launch.h"
 #include "cuda/runtime.h"
 #include "emulation.h"
+#include "gradcoord/kernels/projections.h"
+#include "kernels/plain_sketches.h"
 
 namespace gradcoord::test {
 namespace {
@@ -262,6 +264,90 @@ TEST(CudaBackend, FailureOfAnyRuntimeCallIsReportedAndTheNextCallWorks) {
     ASSERT_EQ(stats.squares.ToDouble(), 36);
   }
   EXPECT_EQ(copied, Floats(4, 3));
+}
+
+TEST(CudaProjections, AddIsOneLaunchAndTakeGathersEveryDeviceAndStream) {
+  Floats values{1, 2, 3, 4, 5};
+  const std::vector<GpuFloats> tensors{GpuFloats(values, 0, NewStream(0)),
+                                       GpuFloats(values, 1, NewStream(1)),
+                                       GpuFloats(values, 0, NewStream(0)), GpuFloats(values, 0)};
+  std::vector<TensorView> views{ViewOf(values)};
+  for (const GpuFloats& tensor : tensors) views.push_back(tensor.view());
+  kernels::Backends backends(1);
+  kernels::Projections projections(backends, 2);
+  std::vector<sketch::Projection> totals(2);
+  for (int step = 0; step < 3; ++step) {
+    std::vector<PlainProjection> expected(2);
+    TakeCounts();
+    for (size_t i = 0; i < views.size(); ++i) {
+      ASSERT_FALSE(projections.Add(i % 2, views[i], i + step, 1.0 + i));
+      for (size_t j = 0; j < values.size(); ++j)
+        expected[i % 2].Add(values[j], i + step + j, 1.0 + i);
+    }
+    const Counts counts = TakeCounts();
+    EXPECT_EQ(counts.launches, 4);
+    EXPECT_EQ(counts.allocations, step == 0 ? 2 : 0);
+    EXPECT_EQ(counts.waits > 0, step == 0);
+    ASSERT_FALSE(projections.Take(totals));
+    EXPECT_EQ(TakeCounts().readbacks, 2);
+    for (size_t slot = 0; slot < 2; ++slot) EXPECT_TRUE(expected[slot].Matches(totals[slot]));
+  }
+  ASSERT_FALSE(projections.Take(totals));
+  EXPECT_EQ(TakeCounts().calls, 0);
+  EXPECT_EQ(totals[0].squares, 0);
+}
+
+TEST(CudaProjections, TakeWaitsForThePerThreadStreamOfAnotherThread) {
+  const GpuFloats tensor({3, 4}, 0, cudaStreamPerThread);
+  kernels::Backends backends(1);
+  kernels::Projections projections(backends, 1);
+  std::thread([&] { EXPECT_FALSE(projections.Add(0, tensor.view(), 0, 1)); }).join();
+  sketch::Projection total;
+  ASSERT_FALSE(projections.Take({&total, 1}));
+  EXPECT_EQ(total.squares, 25);
+}
+
+TEST(CudaProjections, StreamThatIsCapturingAGraphIsRefusedBeforeAnythingIsAllocatedOrQueued) {
+  auto* const stream = NewStream(0);
+  const GpuFloats tensor({3, 4}, 0, stream);
+  kernels::Backends backends(1);
+  kernels::Projections projections(backends, 1);
+  for (int call = 0; call < 2; ++call) {
+    emulation::SetCapturing(stream, true);
+    TakeCounts();
+    EXPECT_PRED_FORMAT2(testing::IsSubstring, "is capturing a CUDA graph",
+                        Message(projections.Add(0, tensor.view(), 0, 1)));
+    const Counts counts = TakeCounts();
+    EXPECT_EQ(counts.allocations + counts.launches, 0);
+    emulation::SetCapturing(stream, false);
+    ASSERT_FALSE(projections.Add(0, tensor.view(), 0, 1));
+  }
+}
+
+TEST(CudaProjections, FailureOfAnyRuntimeCallIsReportedAndLeavesNothingAfterTake) {
+  const GpuFloats tensor({3, 4}, 1, NewStream(1));
+  kernels::Backends backends(1);
+  ASSERT_FALSE(backends.OpenGpu());
+  sketch::Projection total;
+  const auto work = [&](kernels::Projections& projections) {
+    const auto added = projections.Add(0, tensor.view(), 0, 1);
+    const auto taken = projections.Take({&total, 1});
+    return added ? added : taken;
+  };
+  ASSERT_EQ(cudaSetDevice(0), cudaSuccess);
+  kernels::Projections first(backends, 1);
+  TakeCounts();
+  ASSERT_FALSE(work(first));
+  const int calls = TakeCounts().calls;
+  for (int passing = 0; passing < calls; ++passing) {
+    kernels::Projections projections(backends, 1);
+    emulation::FailAfter(passing, cudaErrorLaunchFailure);
+    ASSERT_PRED_FORMAT2(testing::IsSubstring, " failed on cuda:", Message(work(projections)))
+        << passing;
+    ASSERT_EQ(cudaSetDevice(0), cudaSuccess);
+    ASSERT_FALSE(work(projections)) << passing;
+    ASSERT_EQ(total.squares, 25) << passing;
+  }
 }
 
 TEST(CudaBackend, MakingOneWithNoDriverOrNoCardSaysWhich) {

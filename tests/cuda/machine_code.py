@@ -14,7 +14,7 @@ import zipfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-PASS = re.compile(r"(Read|Terms|Scale|Add)Pass")  # These must be exact, and fast.
+PASS = re.compile(r"(Read|Terms|Scale|Add|Project)Pass")  # These must lose no bits, and be fast.
 WRITING_PASS = re.compile(r"(Scale|Add)Pass")
 # How ptxas divides integers. It is the only conversion between floats and integers in a pass.
 DIVISION = re.compile(r"I2F(\.[US](32|64))?\.RP|F2I\.FTZ\.U32\.TRUNC\.NTZ|F2I\.U64\.TRUNC")
@@ -74,8 +74,8 @@ def machine_faults(name, code):
 def ptx_faults(name, code):
     if not PASS.search(name):
         return
-    # The assembler may fuse any of these three that does not name its rounding.
-    if found := re.search(r"\.ftz|\b(add|sub|mul)\.f(32|64)", code):
+    # The assembler may fuse any of these three that names no rounding, unless it is atomic.
+    if found := re.search(r"\.ftz|(?<![.\w])(add|sub|mul)\.f(32|64)", code):
         yield f"may flush subnormals or contract: {found[0]}"
     masked = set(re.findall(r"\band\.b32\s+(%\w+),\s*%\w+,\s*255;", code))
     stored = set(re.findall(r"\bst[.\w]*\.[bsu]8\s+\[[^]]*\],\s*(%\w+);", code))

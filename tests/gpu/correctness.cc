@@ -1,4 +1,5 @@
-// Sums are compared with core's exact arithmetic, and written elements with the portable passes.
+// Sums are compared with core's exact arithmetic, written elements with the portable passes, and
+// checksums and projections with their definitions.
 
 #include <algorithm>
 #include <bit>
@@ -11,6 +12,7 @@
 #include "cuda/gpu_tensor.h"
 #include "cuda/runtime.h"
 #include "gpu/check.h"
+#include "kernels/plain_sketches.h"
 #include "src/formats.h"
 
 namespace gradcoord::gpu_check {
@@ -49,7 +51,7 @@ class Checker {
   Checker(kernels::CudaBackend& gpu, bool small)
       : gpu_(gpu), tensors_(small ? 12 : 120), longest_(small ? 12'000 : 6'000'000) {}
 
-  bool ReadPass() {
+  bool ReadPass(bool checksums) {
     std::deque<Twin> twins;
     std::vector<TensorView> views;
     for (int i = 0; i < tensors_; ++i) {
@@ -58,7 +60,9 @@ class Checker {
       }
     }
     std::vector<kernels::TensorStats> stats(views.size());
-    Require(gpu_.Measure(views, stats));
+    std::vector<int64_t> firsts(checksums ? views.size() : 0);
+    for (int64_t& first : firsts) first = Below(int64_t{1} << 40);
+    Require(gpu_.Measure(views, stats, firsts));
     for (size_t i = 0; i < views.size(); ++i) {
       kernels::TensorStats expected;
       for (int64_t j = 0; j < views[i].size; ++j) {
@@ -66,8 +70,14 @@ class Checker {
         expected.maximum = Maximum(expected.maximum, std::abs(value));
         if (std::isfinite(value)) expected.squares.AddSquare(value);
       }
-      if (!std::isfinite(expected.maximum)) expected.squares.Clear();
-      if (!SameBits(stats[i].maximum, expected.maximum) || stats[i].squares != expected.squares) {
+      if (!std::isfinite(expected.maximum)) {
+        expected.squares.Clear();
+      } else if (checksums) {
+        expected.checksum = test::PlainChecksum({twins[i].host(), views[i].bytes()},
+                                                firsts[i] * ElementBytes(views[i].dtype));
+      }
+      if (!SameBits(stats[i].maximum, expected.maximum) || stats[i].squares != expected.squares ||
+          stats[i].checksum != expected.checksum) {
         return Wrong(views[i]);
       }
     }
@@ -140,6 +150,32 @@ class Checker {
     return true;
   }
 
+  // Two streams add to one total at once.
+  bool Projection() {
+    cudaStream_t other = test::NewStream(kGpu.index);
+    for (int i = 0; i < tensors_; ++i) {
+      for (const DType dtype : kTypes) {
+        Twin twin = Make(dtype, Length(i), i % 6 == 5, /*moderate=*/true);
+        std::shared_ptr<void> memory;
+        Require(gpu_.Allocate(kGpu.index, sizeof(sketch::Projection), memory));
+        test::PlainProjection expected;
+        for (cudaStream_t stream : {other, stream_}) {
+          const uint64_t first = random_();
+          twin.view.stream = stream;
+          Require(
+              gpu_.Project(twin.view, first, 0.3, static_cast<sketch::Projection*>(memory.get())));
+          for (int64_t j = 0; j < twin.view.size; ++j) expected.Add(twin.At(j), first + j, 0.3);
+        }
+        sketch::Projection total;
+        Require(gpu_.Wait({kGpu, other}));
+        Require(gpu_.CopyToHost(
+            {memory.get(), sizeof total / sizeof(double), DType::kFloat64, kGpu, stream_}, &total));
+        if (!expected.Matches(total)) return Wrong(twin.view);
+      }
+    }
+    return true;
+  }
+
   // Doubles a bfloat16 tensor of ones that ends in a three, and measures it.
   bool LongTensor(const std::shared_ptr<void>& memory, int64_t size) {
     const TensorView view{memory.get(), size, DType::kBFloat16, kGpu};
@@ -172,8 +208,9 @@ class Checker {
     return i == 0 ? longest_ - Below(99) : i == 2 ? 0 : Below(i % 2 == 0 ? 99 : 9000);
   }
 
-  // Runs of narrow and of wide ranges of exponents, with zeros, at any address.
-  Twin Make(DType dtype, int64_t size, bool nonfinite = false) {
+  // Runs of narrow and of wide ranges of exponents, with zeros, at any address. Moderate values are
+  // near one, so that each of them shows in a rounded sum.
+  Twin Make(DType dtype, int64_t size, bool nonfinite = false, bool moderate = false) {
     Twin twin;
     const size_t width = ElementBytes(dtype);
     twin.offset = kGuardBytes + Below(2) * Below(16) * (Below(4) == 0 ? 1 : width);
@@ -185,8 +222,8 @@ class Checker {
       int64_t spread = 0;
       for (int64_t i = 0; i < size; ++i) {
         if (i % 5000 == 0) {
-          high = Below(kFields);
-          spread = 1 + Below(Below(4) == 0 ? kFields : 50);
+          high = moderate ? F::kBias : Below(kFields);
+          spread = moderate ? 4 : 1 + Below(Below(4) == 0 ? kFields : 50);
         }
         const auto field = static_cast<uint64_t>(std::max<int64_t>(high - Below(spread), 0));
         const uint64_t bits = (random_() & ~uint64_t{F::kInfinity}) | field << F::kFractionBits;
@@ -255,7 +292,9 @@ bool CheckPasses(kernels::CudaBackend& gpu, bool small) {
   report("no context but on the card in use", LastCardIsUsedAlone(gpu));
   GRADCOORD_CHECK(cudaSetDevice(kGpu.index) == cudaSuccess);
   Checker checker(gpu, small);
-  report("read pass", checker.ReadPass());
+  report("read pass", checker.ReadPass(false));
+  report("read pass with checksums", checker.ReadPass(true));
+  report("projections", checker.Projection());
   report("write pass", checker.WritePass());
   report("add pass", checker.AddPass());
   report("loss terms", checker.Terms());

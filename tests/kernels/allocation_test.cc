@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "gradcoord/kernels/cpu_options.h"
+#include "gradcoord/kernels/projections.h"
 
 namespace {
 std::atomic<int> allocations = 0;
@@ -44,9 +45,16 @@ TEST(CpuBackend, CallsAfterTheFirstAllocateNothing) {
   std::vector<TensorStats> stats(views.size());
   TermStats totals;
   const auto backend = MakeCpuBackend({.threads = 3});
+  const std::vector<int64_t> firsts(views.size(), 1);
+  Backends backends(3);
+  Projections projections(backends, 1);
+  sketch::Projection projection;
   const auto allocations_in_a_step = [&] {
     const int before = allocations;
     EXPECT_FALSE(backend->Measure(views, stats));
+    EXPECT_FALSE(backend->Measure(views, stats, firsts));
+    for (const TensorView& view : views) EXPECT_FALSE(projections.Add(0, view, 1, 1));
+    EXPECT_FALSE(projections.Take({&projection, 1}));
     EXPECT_FALSE(backend->Scale(tasks, {1.5, -1}));
     EXPECT_FALSE(backend->Add(additions));
     EXPECT_FALSE(backend->SumTerms({ViewOf(values), ViewOf(sums)}, totals));

@@ -86,6 +86,12 @@ TEST(CpuBackend, PassesBesideUnreadablePagesDoNotFault) {
           std::memset(begin, 0x3c, page);
           const TensorView view{data, size, dtype};
           const double maximum = MeasureOne(*backend, view).maximum;
+          kernels::TensorStats read;
+          sketch::Projection projection;
+          for (const int64_t first : {int64_t{0}, 128 - size}) {
+            ASSERT_FALSE(backend->Measure({&view, 1}, {&read, 1}, {&first, 1}));
+            ASSERT_FALSE(backend->Project(view, first, 1, &projection));
+          }
           const kernels::ScaleTask task{view, view};
           ASSERT_FALSE(backend->Scale({&task, 1}, {1, 1}));
           ASSERT_EQ(MeasureOne(*backend, view).maximum, 2 * maximum);

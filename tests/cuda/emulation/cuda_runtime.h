@@ -48,6 +48,7 @@ inline constexpr unsigned cudaEventDisableTiming = 2;
 inline constexpr unsigned cudaStreamNonBlocking = 1;
 using cudaStream_t = struct EmulatedStream*;
 using cudaEvent_t = struct EmulatedEvent*;
+extern EmulatedStream* const cudaStreamPerThread;
 
 namespace gradcoord::emulation {
 
@@ -61,10 +62,10 @@ uint64_t ShuffleWarp(unsigned lanes, uint64_t value, unsigned source);
 void CheckGlobal(const void* data, size_t bytes);
 cudaError_t QueueKernel(std::function<void()> thread, dim3 grid, dim3 block, cudaStream_t stream);
 
-template <typename Update>
-unsigned long long Atomic(unsigned long long* word, const Update& update) {
+template <typename Value, typename Update>
+Value Atomic(Value* word, const Update& update) {
   CheckGlobal(word, sizeof *word);
-  const unsigned long long old = *word;
+  const Value old = *word;
   *word = update(old);
   return old;
 }
@@ -101,6 +102,9 @@ Value __shfl_xor_sync(unsigned lanes, Value value, int lane_mask) {
 }
 
 inline unsigned long long atomicAdd(unsigned long long* word, unsigned long long value) {
+  return gradcoord::emulation::Atomic(word, [=](auto old) { return old + value; });
+}
+inline double atomicAdd(double* word, double value) {
   return gradcoord::emulation::Atomic(word, [=](auto old) { return old + value; });
 }
 inline unsigned long long atomicMax(unsigned long long* word, unsigned long long value) {

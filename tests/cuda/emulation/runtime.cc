@@ -31,6 +31,9 @@ struct EmulatedEvent {
   size_t position = 0;
 };
 
+// NOLINTNEXTLINE(performance-no-int-to-ptr): CUDA's own value.
+EmulatedStream* const cudaStreamPerThread = reinterpret_cast<EmulatedStream*>(2);
+
 namespace gradcoord::emulation {
 namespace {
 
@@ -95,7 +98,12 @@ int GetContextState(int device, unsigned* /*flags*/, int* active) {
 }
 
 EmulatedStream& Resolve(cudaStream_t stream) {
-  return stream == nullptr ? State().streams[current_device] : *stream;
+  if (stream != cudaStreamPerThread)
+    return stream == nullptr ? State().streams[current_device] : *stream;
+  thread_local std::array<EmulatedStream*, kDevices> own{};
+  EmulatedStream*& found = own[current_device];
+  if (found == nullptr) found = &State().streams.emplace_back(EmulatedStream{current_device});
+  return *found;
 }
 
 void RunTo(EmulatedStream& stream, size_t position) {

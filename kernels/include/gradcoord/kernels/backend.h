@@ -9,6 +9,7 @@
 #include "gradcoord/core/error.h"
 #include "gradcoord/core/exact_sum.h"
 #include "gradcoord/core/factor.h"
+#include "gradcoord/core/sketch.h"
 #include "gradcoord/kernels/extents.h"
 #include "gradcoord/kernels/tensor_view.h"
 
@@ -30,10 +31,16 @@ std::optional<std::string> CheckFloats(const TensorView& view, Device device, in
 struct TensorStats {
   double maximum = 0;  // The largest absolute value: NaN if any is NaN, else infinity if any is.
   ExactSum squares;    // Zero when `maximum` is not finite.
-  // Of the elements' bits and positions, if it was asked for and `maximum` is finite. Bits that are
-  // all zero add nothing, and the checksums of a tensor's parts add up to the whole's, modulo 2^64.
+  // Of the elements' bits and positions, if it was asked for and `maximum` is finite, else zero.
+  // Bits that are all zero add nothing, and the checksums of a tensor's parts add up to the
+  // whole's, modulo 2^64. Positions that lie a multiple of 256 GiB apart count as the same.
   uint64_t checksum = 0;
 };
+
+inline void AddWeighted(const sketch::Projection& part, double weight, sketch::Projection& total) {
+  for (int i = 0; i < sketch::kBuckets; ++i) total.sums[i] += weight * part.sums[i];
+  total.squares += weight * part.squares;
+}
 
 // One tensor's part of the write pass.
 struct ScaleTask {
@@ -99,7 +106,17 @@ class Backend {
   // Overwrites `stats` with the exact totals of `terms`.
   [[nodiscard]] std::optional<Error> SumTerms(const TermsView& terms, TermStats& stats);
 
+  // Adds the projection of `view` times `weight` to `total`, which is in the memory of the view's
+  // device: see Projections. These sums are rounded, so their bits alone may differ from run to
+  // run.
+  [[nodiscard]] std::optional<Error> Project(const TensorView& view, uint64_t first, double weight,
+                                             sketch::Projection* total);
+
  protected:
+  static int64_t FirstOf(std::span<const int64_t> firsts, size_t index) {
+    return firsts.empty() ? kNoChecksum : firsts[index];
+  }
+
   // Tensors on any other type of device than `only` are refused.
   explicit Backend(std::optional<DeviceType> only) : only_(only) {}
 
@@ -109,13 +126,17 @@ class Backend {
   // The work, on checked arguments and in the default floating-point mode. Read and Write pass over
   // the tensors of another type of device, and leave their results alone.
   virtual std::optional<Error> Read(std::span<const TensorView> tensors,
-                                    std::span<TensorStats> stats) = 0;
+                                    std::span<TensorStats> stats,
+                                    std::span<const int64_t> firsts) = 0;
   // The add pass if the factor is one, else the write pass, whose tasks all overwrite. A target's
   // elements past its source's become zero.
   virtual std::optional<Error> Write(std::span<const AddTask> tasks, Factor factor) = 0;
   // Fills totals[i], which is empty, from arrays[i]. `valid` is null if all positions are.
   virtual std::optional<Error> Sum(std::span<const TensorView> arrays, const uint8_t* valid,
                                    std::span<TermTotals> totals) = 0;
+  // The view is not empty.
+  virtual std::optional<Error> AddProjection(const TensorView& view, uint64_t first, double weight,
+                                             sketch::Projection* total) = 0;
 
   const std::optional<DeviceType> only_;
   // Kept between calls, so that they do not allocate.

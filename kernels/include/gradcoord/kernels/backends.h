@@ -21,11 +21,13 @@ class Backends final : public Backend {
   CudaBackend& gpu() { return *gpu_; }
 
  private:
-  std::optional<Error> Read(std::span<const TensorView> tensors,
-                            std::span<TensorStats> stats) override;
+  std::optional<Error> Read(std::span<const TensorView> tensors, std::span<TensorStats> stats,
+                            std::span<const int64_t> firsts) override;
   std::optional<Error> Write(std::span<const AddTask> tasks, Factor factor) override;
   std::optional<Error> Sum(std::span<const TensorView> arrays, const uint8_t* valid,
                            std::span<TermTotals> totals) override;
+  std::optional<Error> AddProjection(const TensorView& view, uint64_t first, double weight,
+                                     sketch::Projection* total) override;
 
   std::unique_ptr<Backend> cpu_;
   std::unique_ptr<CudaBackend> gpu_;

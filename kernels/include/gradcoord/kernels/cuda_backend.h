@@ -11,15 +11,18 @@ namespace gradcoord::kernels {
 
 // The passes over tensors on any of this process's GPUs, and the memory calls that go with them.
 //
-// Work is queued on each view's stream. Scale and Add return once it is queued; the other calls
-// wait for it. A task runs on its target's stream, and is ordered with its source's too. Both are
-// on one device. The caller's current device is left as it was. A failed CUDA call is an
+// Work is queued on each view's stream. Scale, Add and Project return once it is queued; the other
+// calls wait for it. A task runs on its target's stream, and is ordered with its source's too. Both
+// are on one device. The caller's current device is left as it was. A failed CUDA call is an
 // ArgumentError that names it.
 class CudaBackend : public Backend {
  public:
   // Sets `memory` to `bytes` of zeros on the device, aligned to 256. It may outlive the back end.
   [[nodiscard]] virtual std::optional<Error> Allocate(int device, size_t bytes,
                                                       std::shared_ptr<void>& memory) = 0;
+
+  // Waits for the work on a stream. For the per-thread stream, that is any thread's.
+  [[nodiscard]] virtual std::optional<Error> Wait(Place place) = 0;
 
   // Copy view.bytes() bytes.
   [[nodiscard]] virtual std::optional<Error> CopyToHost(const TensorView& view, void* host) = 0;

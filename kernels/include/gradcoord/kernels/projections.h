@@ -21,12 +21,31 @@ class Projections {
 
   // Adds the elements times `weight` to the slot's sums, and their squares times `weight` to its
   // squares. They have the positions from `first` on, modulo 2^64. On a GPU this only queues one
-  // kernel on the view's stream.
+  // kernel on the view's stream, which must last until Take. A device's first call also allocates
+  // its table, and waits.
   [[nodiscard]] std::optional<Error> Add(size_t slot, const TensorView& view, uint64_t first,
                                          double weight);
 
-  // Waits for what was added, gives each slot's total, and starts again from zero.
+  // Waits for what was added, gives each slot's total, and starts again from zero, even if a
+  // GPU has failed.
   [[nodiscard]] std::optional<Error> Take(std::span<sketch::Projection> totals);
+
+ private:
+  // The slots on one GPU.
+  struct Table {
+    Device device;
+    std::shared_ptr<void> memory;
+    std::vector<void*> streams;  // That have added to it since it was zero.
+  };
+
+  // Sets `slots` to the device's, and notes the stream.
+  std::optional<Error> UseTable(Place place, sketch::Projection*& slots);
+  // Adds the table to `totals`, and zeroes it.
+  std::optional<Error> Drain(Table& table, std::span<sketch::Projection> totals);
+
+  Backends& backends_;
+  std::vector<sketch::Projection> host_;
+  std::vector<Table> tables_;
 };
 
 }  // namespace gradcoord::kernels
