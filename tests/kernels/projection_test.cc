@@ -72,20 +72,20 @@ TEST_P(BackendTest, ProjectionHoldsTheLargestAndSmallestOfNarrowTypes) {
 // The sums' squared norm over the tensor's is chi-squared with 16 degrees, over 16.
 TEST(Projections, SumsEstimateTheNormWhateverThePattern) {
   kernels::Backends backends(1);
-  constexpr size_t kTrials = 200;
-  kernels::Projections projections(backends, kTrials);
-  std::vector<Projection> totals(kTrials);
+  constexpr size_t kSlots = 200;
+  kernels::Projections projections(backends, kSlots);
+  std::vector<Projection> totals(kSlots);
   for (const size_t period : {1, 2, 32, 128, 2048}) {
     std::vector<float> values(4096);
     for (size_t i = 0; i < values.size(); ++i) values[i] = i % period * 2 < period ? 1 : -1;
-    for (size_t i = 0; i < kTrials; ++i)
+    for (size_t i = 0; i < kSlots; ++i)
       ASSERT_FALSE(projections.Add(i, ViewOf(values), i << 12, 1));
     ASSERT_FALSE(projections.Take(totals));
     double variance = 0;
     for (const Projection& total : totals) {
       double squares = 0;
       for (const double sum : total.sums) squares += sum * sum;
-      variance += std::pow(std::sqrt(squares / total.squares) - 1, 2) / kTrials;
+      variance += std::pow(std::sqrt(squares / total.squares) - 1, 2) / kSlots;
     }
     EXPECT_NEAR(std::sqrt(variance), 0.18, 0.04) << period;
   }
