@@ -65,10 +65,11 @@ void ProjectAs(const std::byte* data, size_t groups, uint64_t first, sketch::Pro
   for (DoubleVec& chain : squares) chain = hn::Zero(Doubles());
   for (size_t group = 0; group < groups; ++group, data += kGroupBytes, first += kSignGroup) {
     if (group % (kPageBytes / kGroupBytes) == 0) PrefetchPages(data, kPageBytes);
-    PrefetchAhead<kGroupBytes>(data);
     const uint64_t bits = Signs(first);
 #pragma GCC unroll 32
     for (size_t i = 0; i < kSignGroup / kLanes; ++i) {
+      const size_t offset = i * kLanes * sizeof(typename F::Bits);
+      if (offset % kLineBytes == 0) PrefetchAhead<1>(data + offset);
       const DoubleVec x = LoadReals<F>(Doubles(), data, i * kLanes);
       const size_t pattern = (bits >> i * kLanes) % (size_t{1} << kLanes);
       const DoubleVec signs = hn::Load(Doubles(), &kSignVectors[pattern * kLanes]);

@@ -41,7 +41,7 @@ inline constexpr int kPrefetchLocality = 2;
 // fetches the next tensor.
 template <size_t kBytes>
 HWY_INLINE void PrefetchAhead(const std::byte* address) {
-#pragma GCC unroll 8
+#pragma GCC unroll 4
   for (size_t offset = 0; offset < kBytes; offset += kLineBytes) {
     __builtin_prefetch(address + kPrefetchBytes + offset, 0, kPrefetchLocality);
   }

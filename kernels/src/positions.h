@@ -19,9 +19,10 @@ inline constexpr size_t kRowBytes = kColumns * sizeof(uint32_t);
 
 // Rows are numbered modulo 2^32.
 constexpr uint32_t RowWeight(uint32_t row) {
-  uint32_t bits = (row + 1) * 0x9e3779b1;
-  bits = (bits ^ bits >> 15) * 0x85ebca6b;
-  return (bits ^ bits >> 13) | 1;
+  uint32_t bits = row + 0x9e3779b1;
+  bits = (bits ^ bits >> 16) * 0x7feb352d;
+  bits = (bits ^ bits >> 15) * 0x846ca68b;
+  return (bits ^ bits >> 16) | 1;
 }
 
 constexpr uint64_t ColumnWeight(size_t column) {
