@@ -53,7 +53,7 @@ alignas(kLineBytes) inline constexpr auto kSignVectors = [] {
 }();
 
 template <typename F>
-void ProjectAs(const std::byte* data, size_t groups, uint64_t first, sketch::Projection& total) {
+void ProjectAs(const std::byte* start, size_t groups, uint64_t first, sketch::Projection& total) {
   constexpr size_t kGroupBytes = kSignGroup * sizeof(typename F::Bits);
   constexpr size_t kVectors = sketch::kBuckets / kLanes;
   constexpr size_t kChains = 4;
@@ -63,18 +63,21 @@ void ProjectAs(const std::byte* data, size_t groups, uint64_t first, sketch::Pro
   for (size_t i = 0; i < kVectors; ++i) sums[i] = hn::LoadU(Doubles(), &total.sums[i * kLanes]);
 #pragma GCC unroll 4
   for (DoubleVec& chain : squares) chain = hn::Zero(Doubles());
-  for (size_t group = 0; group < groups; ++group, data += kGroupBytes, first += kSignGroup) {
-    if (group % (kPageBytes / kGroupBytes) == 0) PrefetchPages(data, kPageBytes);
-    const uint64_t bits = Signs(first);
+  // Memory delivers several runs side by side faster than one, even one that is prefetched.
+  constexpr size_t kRuns = 8;
+  const size_t run = groups / kRuns + 1;
+  for (size_t turn = 0; turn < run; ++turn) {
+    for (size_t group = turn; group < groups; group += run) {
+      const std::byte* data = start + group * kGroupBytes;
+      const uint64_t bits = Signs(first + group * kSignGroup);
 #pragma GCC unroll 32
-    for (size_t i = 0; i < kSignGroup / kLanes; ++i) {
-      const size_t offset = i * kLanes * sizeof(typename F::Bits);
-      if (offset % kLineBytes == 0) PrefetchAhead<1>(data + offset);
-      const DoubleVec x = LoadReals<F>(Doubles(), data, i * kLanes);
-      const size_t pattern = (bits >> i * kLanes) % (size_t{1} << kLanes);
-      const DoubleVec signs = hn::Load(Doubles(), &kSignVectors[pattern * kLanes]);
-      sums[i % kVectors] = hn::MulAdd(x, signs, sums[i % kVectors]);
-      squares[i % kChains] = hn::MulAdd(x, x, squares[i % kChains]);
+      for (size_t i = 0; i < kSignGroup / kLanes; ++i) {
+        const DoubleVec x = LoadReals<F>(Doubles(), data, i * kLanes);
+        const size_t pattern = (bits >> i * kLanes) % (size_t{1} << kLanes);
+        const DoubleVec signs = hn::Load(Doubles(), &kSignVectors[pattern * kLanes]);
+        sums[i % kVectors] = hn::MulAdd(x, signs, sums[i % kVectors]);
+        squares[i % kChains] = hn::MulAdd(x, x, squares[i % kChains]);
+      }
     }
   }
 #pragma GCC unroll 8

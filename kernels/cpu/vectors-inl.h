@@ -32,7 +32,6 @@ using Words = hn::ScalableTag<uint32_t>;
 inline constexpr bool kConvertsFloat16 = HWY_TARGET != HWY_SSE4;
 
 inline constexpr size_t kLineBytes = 64;
-inline constexpr size_t kPageBytes = 4096;
 // Into the second-level cache, which can wait for many more lines at once than the first.
 inline constexpr size_t kPrefetchBytes = 8192;
 inline constexpr int kPrefetchLocality = 2;
@@ -50,6 +49,7 @@ HWY_INLINE void PrefetchAhead(const std::byte* address) {
 // Asks for one line of each page that lies far past these bytes. Translating a new page's address
 // takes long, above all in a virtual machine, and would hold up the lines behind it.
 HWY_INLINE void PrefetchPages(const std::byte* address, size_t bytes) {
+  constexpr size_t kPageBytes = 4096;
   for (size_t offset = 0; offset < bytes; offset += kPageBytes) {
     __builtin_prefetch(address + 12 * kPageBytes + offset, 0, kPrefetchLocality);
   }
@@ -78,6 +78,12 @@ HWY_INLINE hn::Vec<D> LoadReals(D d, const std::byte* data, size_t index) {
     return hn::PromoteTo(d, LoadReals<F>(hn::Rebind<float, D>(), data, index));
   } else if constexpr (std::is_same_v<F, Float16>) {
     return hn::PromoteTo(d, LoadAt(hn::Rebind<hwy::float16_t, D>(), address));
+  } else if constexpr (hn::MaxLanes(D()) == 4) {
+    // One shuffle both widens and shifts.
+    const hn::Repartition<uint16_t, D> all;
+    const hn::Half<decltype(all)> half;
+    const auto halves = hn::ZeroExtendVector(all, LoadAt(half, address));
+    return hn::BitCast(d, hn::InterleaveLower(all, hn::Zero(all), halves));
   } else {
     const auto halves = LoadAt(hn::Rebind<uint16_t, D>(), address);
     return hn::BitCast(d, hn::ShiftLeft<16>(hn::PromoteTo(hn::RebindToUnsigned<D>(), halves)));

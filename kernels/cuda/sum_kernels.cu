@@ -70,8 +70,7 @@ struct WarpTile {
   int64_t first;
 };
 
-// As many as fit without spilling: they leave a thread 80 and 96 registers, or 96 and 128 with a
-// checksum.
+// As many as fit without spilling: 80 and 96 registers a thread, or 96 and 128 with a checksum.
 template <typename F, bool kChecksum>
 constexpr int kReadBlocks = (sizeof(typename F::Bits) == 2 ? 6 : 5) - (kChecksum ? 1 : 0);
 constexpr int kProjectBlocks = 5;
@@ -159,8 +158,7 @@ __device__ __forceinline__ uint32_t SignsFrom(uint64_t position, unsigned count)
   return static_cast<uint32_t>(bits);
 }
 
-// A thread's vectors lie a multiple of kBuckets apart, so each of their elements stays in one
-// bucket.
+// A thread's vectors lie a multiple of kBuckets apart, so each element keeps its bucket.
 template <typename F>
 __global__ void __launch_bounds__(kBlockThreads, kProjectBlocks) ProjectPass(ProjectLaunch launch) {
   using Tile = WarpTile<F>;

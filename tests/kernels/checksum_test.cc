@@ -1,5 +1,7 @@
 #include <algorithm>
+#include <cstring>
 #include <set>
+#include <string>
 #include <vector>
 
 #include "kernels/backend_test.h"
@@ -91,18 +93,22 @@ class Variants {
   explicit Variants(DType dtype) : dtype_(dtype) {}
 
   void Add(const Patterns& elements, int64_t first) {
-    const Tensor tensor(memory_, dtype_, elements);
-    tensors_.insert(elements);
-    checksums_.insert(MeasureAt(*backend_, tensor.view(), first).checksum);
+    const size_t width = ElementBytes(dtype_);
+    std::string bytes(elements.size() * width, 0);
+    for (size_t i = 0; i < elements.size(); ++i) {
+      if (elements[i] != 0) std::memcpy(&bytes[i * width], &elements[i], width);
+    }
+    checksums_.insert(
+        MeasureAt(*backend_, {bytes.data(), std::ssize(elements), dtype_}, first).checksum);
+    tensors_.insert(bytes);
   }
 
   size_t collisions() const { return tensors_.size() - checksums_.size(); }
 
  private:
   DType dtype_;
-  Memory memory_;
   std::unique_ptr<Backend> backend_ = ReferenceBackend().make(1);
-  std::set<Patterns> tensors_;
+  std::set<std::string> tensors_;
   std::set<uint64_t> checksums_;
 };
 

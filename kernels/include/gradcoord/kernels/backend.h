@@ -107,8 +107,7 @@ class Backend {
   [[nodiscard]] std::optional<Error> SumTerms(const TermsView& terms, TermStats& stats);
 
   // Adds the projection of `view` times `weight` to `total`, which is in the memory of the view's
-  // device: see Projections. These sums are rounded, so their bits alone may differ from run to
-  // run.
+  // device: see Projections. These sums are rounded, so unlike the others their bits may vary.
   [[nodiscard]] std::optional<Error> Project(const TensorView& view, uint64_t first, double weight,
                                              sketch::Projection* total);
 
