@@ -78,6 +78,12 @@ HWY_INLINE hn::Vec<D> LoadReals(D d, const std::byte* data, size_t index) {
     return hn::PromoteTo(d, LoadReals<F>(hn::Rebind<float, D>(), data, index));
   } else if constexpr (std::is_same_v<F, Float16>) {
     return hn::PromoteTo(d, LoadAt(hn::Rebind<hwy::float16_t, D>(), address));
+  } else if constexpr (hn::MaxLanes(D()) == 4) {
+    // One shuffle both widens and shifts.
+    const hn::Repartition<uint16_t, D> all;
+    const hn::Half<decltype(all)> half;
+    const auto halves = hn::ZeroExtendVector(all, LoadAt(half, address));
+    return hn::BitCast(d, hn::InterleaveLower(all, hn::Zero(all), halves));
   } else {
     const auto halves = LoadAt(hn::Rebind<uint16_t, D>(), address);
     return hn::BitCast(d, hn::ShiftLeft<16>(hn::PromoteTo(hn::RebindToUnsigned<D>(), halves)));
