@@ -68,6 +68,7 @@ class Accumulator:
         self._weighted = normalize == "weight"
         self._reduce = reduce
         self._forms = Forms()
+        self._lent: list[Any] = []  # The last window's gradients, which are on our memory.
         self._raised: BaseException | None = None
         if isinstance(tensors, Layout):
             sizes = _sizes("`inputs`", inputs or {})
@@ -142,7 +143,8 @@ class Accumulator:
 
     def flush(self) -> WindowResult | None:
         """Finishes a partial window; None if it is empty. With a layout, every rank calls it."""
-        return self._window(self._call(self._native.flush))
+        window = self._call(self._native.flush)
+        return None if window is None else self._window(window)
 
     def reset(self) -> None:
         """Discards the window."""
@@ -157,6 +159,7 @@ class Accumulator:
         with Refusing(self._pass_on):
             name = _checks.file_name(path)
         self._call(self._native.restore, name)
+        _arrays.tell_autograd(self._lent)
 
     def _bind(self, gradients: Named) -> _native.Gradients:
         bound = _arrays.bind(gradients, _native.Use.add)
@@ -199,12 +202,14 @@ class Accumulator:
         return {n: self._forms.flat(n, array) for n, array in zip(names, arrays, strict=True)}
 
     def _window(self, window: tuple[Any, ...] | None) -> WindowResult | None:
+        _arrays.tell_autograd(self._lent)
         if window is None:
             return None
         fields, gradients = window
         for name, array in gradients.items():
             if array is not None:
                 gradients[name] = self._forms.shaped(name, array)
+        self._lent = _arrays.torch_tensors(list(gradients.values()))
         result = WindowResult(*(*fields, gradients))
         if self._layout is not None:
             self._layout._report(result)

@@ -24,6 +24,7 @@ def clip(
     use = _native.Use.write if write else _native.Use.read
     given = settings(max_norm, epsilon)
     if isinstance(gradients, Mapping):
+        arrays = list(gradients.values())
         bound = _arrays.bind(gradients, use)
     else:
         arrays = [gradients] if hasattr(gradients, "__dlpack__") else list(gradients)
@@ -32,7 +33,10 @@ def clip(
         bound = _native.Gradients(names, exported, None, use, None)
     if not hasattr(_local, "step"):
         _local.step = _native.LoneStep()
-    return StepResult(*_local.step.clip(bound, given))
+    result = StepResult(*_local.step.clip(bound, given))
+    if write:
+        _arrays.note_step(result, arrays)
+    return result
 
 
 @functools.lru_cache(maxsize=8)

@@ -1,12 +1,14 @@
 """Users' arrays as the extension takes them, with no copy."""
 
 import functools
+import operator
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 from gradcoord import _checks, _native
 from gradcoord._errors import ArgumentError, describe
+from gradcoord._values import StepResult
 
 
 class Array(Protocol):
@@ -24,6 +26,77 @@ Named = Mapping[str, Array | None]
 def is_torch_type(kind: type) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and issubclass(kind, torch.Tensor)
+
+
+def has_memory(kind: type[Any]) -> bool:
+    """Of a type of torch's. A wrapper would export a null or stray pointer."""
+    return kind.__torch_dispatch__ is sys.modules["torch"].Tensor.__torch_dispatch__
+
+
+def torch_tensors(arrays: list[Any]) -> list[Any]:
+    kinds = set(map(type, arrays))
+    torchs = set(filter(is_torch_type, kinds))
+    return arrays if torchs == kinds else [each for each in arrays if type(each) in torchs]
+
+
+def missing_memory(tensor: Any) -> str | None:  # noqa: ANN401
+    """What is wrong, if a torch tensor reaches beyond its storage. DLPack does not show that."""
+    is_strided = tensor.layout is sys.modules["torch"].strided and not tensor.is_nested
+    # The storage of a lazy device's tensor is a placeholder.
+    is_real = has_memory(type(tensor)) and tensor.device.type in ("cpu", "cuda", "xpu", "mps")
+    if not (is_strided and is_real) or tensor.numel() == 0:
+        return None
+    try:
+        held = len(tensor.untyped_storage())
+    except NotImplementedError:  # Within one of torch.func's transforms.
+        return None
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    needed = (tensor.storage_offset() + last + 1) * tensor.element_size()
+    if needed <= held:
+        return None
+    return (
+        f"its storage was freed or shrunk, and has {held} of the {needed} bytes that it needs. "
+        "Give it while the engine that owns it has it in memory"
+    )
+
+
+def all_fit(tensors: list[Any], *, gaps: bool = True) -> bool:
+    """Whether torch's tensors surely miss no memory. If not, ask `missing_memory` of each.
+
+    It is several times as fast, as it only maps C methods. Without `gaps` it is faster still, and
+    says nothing of a tensor that has them.
+    """
+    if not tensors:
+        return True
+    kind = sys.modules["torch"].Tensor
+    try:
+        if gaps and not all(map(kind.is_contiguous, tensors)):
+            return False
+        ends = map(operator.attrgetter("nbytes"), tensors)
+        if any(offsets := list(map(kind.storage_offset, tensors))):
+            starts = map(operator.mul, offsets, map(kind.element_size, tensors))
+            ends = map(operator.add, starts, ends)
+        return all(map(operator.le, ends, map(len, map(kind.untyped_storage, tensors))))
+    except Exception:  # Such as a sparse one.
+        return False
+
+
+def tell_autograd(arrays: list[Any]) -> None:
+    """That these were written, in case it has saved one for backward."""
+    if tensors := torch_tensors(arrays):
+        sys.modules["torch"].autograd.graph.increment_version(tensors)
+
+
+def note_step(result: StepResult, gradients: Named | list[Any], out: Named | None = None) -> None:
+    """After a step that was let write: tells autograd of the arrays that it did write."""
+    if not result.finite:
+        return
+    if isinstance(gradients, Mapping):
+        outs = {n: o for n, o in (out or {}).items() if o is not None and gradients[n] is not None}
+        tell_autograd(list(outs.values()))
+        gradients = [array for name, array in gradients.items() if name not in outs]
+    if result.factor != 1:
+        tell_autograd(gradients)
 
 
 def torch_stream(device: int) -> int:
@@ -57,19 +130,22 @@ def _exporter(kind: type[Any]) -> Callable[[Any], object]:
     if torch is None or not issubclass(kind, torch.Tensor):
         masked = sys.modules.get("numpy.ma")
         return _refuse_masked if masked and issubclass(kind, masked.MaskedArray) else _unchanged
-    # Such a tensor would export a null or stray pointer.
-    if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+    if not has_memory(kind):
         return _refuse_wrapper
     # Several times as fast as __dlpack__, and it takes a tensor that requires a gradient.
     to_dlpack: Callable[[Any], object] = torch.utils.dlpack.to_dlpack
     return to_dlpack
 
 
-def export(label: str, array: Any) -> object:  # noqa: ANN401
-    """For a call that depends on each element's sign."""
+def export(label: str, array: Any, signed: bool = True) -> object:  # noqa: ANN401
+    """Unless `signed` a negated view will do, as it does for measuring and scaling in place."""
     try:
-        if is_torch_type(type(array)) and array.is_neg():
-            raise ArgumentError("it is a lazily negated view. Give its resolve_neg()")
+        if is_torch_type(type(array)):
+            if signed and array.is_neg():
+                raise ArgumentError("it is a lazily negated view. Give its resolve_neg()")
+            # The extension refuses one with gaps before it reads.
+            if not all_fit([array], gaps=False) and (problem := missing_memory(array)):
+                raise ArgumentError(problem)
         return _exporter(type(array))(array)  # type: ignore[arg-type]
     except Exception as error:
         reason = describe(error).partition("\n")[0]
@@ -77,13 +153,16 @@ def export(label: str, array: Any) -> object:  # noqa: ANN401
 
 
 def export_all(what: str, names: list[str], arrays: list[Any], signed: bool) -> list[object]:
-    """Unless `signed` a negated view will do, as it does for measuring and scaling in place."""
-    if not signed:
-        try:
+    tensors = torch_tensors(arrays)
+    try:
+        if all_fit(tensors, gaps=False) and not (signed and any(each.is_neg() for each in tensors)):
+            exporters = {_exporter(kind) for kind in set(map(type, arrays))}
+            if len(exporters) == 1:
+                return list(map(exporters.pop(), arrays))
             return [_exporter(type(array))(array) for array in arrays]  # type: ignore[arg-type]
-        except Exception:
-            pass  # The slower way names the array.
-    return [export(f'{what} of "{n}"', array) for n, array in zip(names, arrays, strict=True)]
+    except Exception:
+        pass  # The slower way names the array.
+    return [export(f'{what} of "{n}"', a, signed) for n, a in zip(names, arrays, strict=True)]
 
 
 def bind(

@@ -64,7 +64,10 @@ class LayoutSteps:
                 max_norm, epsilon, loss_scale, 1, step, replica_check, replica_tolerance
             )
             bound = self._bind(gradients, out, write)
-        return self._result(self.group._round(self._native.clip, bound, given))
+        result = self._result(self.group._round(self._native.clip, bound, given))
+        if write:
+            _arrays.note_step(result, gradients, out)
+        return result
 
     def finish_step(
         self,
@@ -105,7 +108,10 @@ class LayoutSteps:
             bound = self._bind(gradients, out, write)
         fields = self.group._round(self._native.finish, bound, loss, given)
         self.group._steps += 1
-        return self._result(fields)
+        result = self._result(fields)
+        if write:
+            _arrays.note_step(result, gradients, out)
+        return result
 
     def veto_next_step(self) -> None:
         """This rank's next step reads no gradient, and no rank writes any. See `vetoed_by`."""

@@ -1,4 +1,4 @@
-"""Only an array whose library says that it can be written is written. Any may be read."""
+"""Which arrays may be read and written, and what autograd is told of a write."""
 
 import array
 import ctypes
@@ -153,6 +153,87 @@ def test_tensor_that_shares_its_memory_until_a_write_is_clipped_alone():
     clone = original._lazy_clone()
     gradcoord.clip([clone], 2.5, 0)
     assert (original.tolist(), clone.tolist()) == ([3, 4], [1.5, 2])
+
+
+def window_of(gradient):
+    return Accumulator({"w": 2}, 1).step({"w": gradient}, 1, 1)
+
+
+TAKERS = {
+    "clip": lambda _, array: gradcoord.clip([np.ones(1), None, array]),
+    "measure": lambda layout, array: layout.measure({"w": array}),
+    "finish_step": lambda layout, array: layout.finish_step({"w": array}, 1, 2),
+    "out": lambda layout, array: layout.clip({"w": np.ones(2)}, out={"w": array}),
+    "accumulator": lambda _, array: window_of(array),
+    "terms": lambda layout, array: layout.group.complete_loss(np.ones(2), array),
+}
+
+
+@pytest.mark.parametrize("take", TAKERS.values(), ids=TAKERS)
+@pytest.mark.parametrize(("offset", "left"), [(0, 0), (0, 15), (6, 0), (6, 63)])
+def test_tensor_whose_storage_was_freed_or_shrunk_is_refused(layout, take, offset, left):
+    tensor = torch.ones(16, dtype=torch.float64)[offset : offset + 2]
+    tensor.untyped_storage().resize_(8 * (offset + 2))
+    take(layout, tensor)
+    tensor.untyped_storage().resize_(left)
+    with pytest.raises(gradcoord.ArgumentError, match=f"freed or shrunk, and has {left} of the"):
+        take(layout, tensor)
+
+
+def test_empty_view_of_freed_storage_is_taken():
+    empty = torch.ones(8)[8:]
+    empty.untyped_storage().resize_(0)
+    assert gradcoord.clip([empty, torch.tensor([2.0])._neg_view()]).norm == 2
+
+
+def noticed(tensor, call):
+    """Whether autograd refuses a graph that saved the tensor before the call."""
+    loss = (torch.ones_like(tensor, requires_grad=True) * tensor).sum()
+    call(tensor)
+    try:
+        loss.backward()
+    except RuntimeError as error:
+        assert "modified by an inplace operation" in str(error)
+        return True
+    return False
+
+
+def test_autograd_is_told_of_each_write_and_of_nothing_else(layout):
+    def other(*values):
+        return torch.tensor(values or (3.0, 4.0))
+
+    writing = [
+        lambda t: gradcoord.clip([np.ones(1), None, t]),
+        lambda t: gradcoord.clip({"w": t}),
+        lambda t: layout.clip({"w": t}, None, loss_scale=2),
+        lambda t: layout.finish_step({"w": t}, 1, 2, max_norm=None),
+        lambda t: layout.clip({"w": other()}, None, out={"w": t}),
+        lambda t: layout.finish_step({"w": t, "good": other(1.0)}, 1, 2, out={"good": other(1.0)}),
+    ]
+    reading = [
+        lambda t: gradcoord.clip([t], 100),
+        lambda t: gradcoord.clip([t], write=False),
+        lambda t: gradcoord.clip([t, other(np.nan)]),
+        lambda t: layout.measure({"w": t}),
+        lambda t: layout.finish_step({"w": t}, 1, 2, write=False),
+        lambda t: layout.clip({"w": t}, out={"w": other()}),
+        lambda t: layout.clip({"w": None}, out={"w": t}),
+        window_of,
+    ]
+    assert [noticed(other(), call) for call in writing] == [True] * len(writing)
+    assert [noticed(other(), call) for call in reading] == [False] * len(reading)
+
+
+def test_autograd_is_told_when_an_accumulator_overwrites_its_gradients():
+    accumulator = Accumulator({"w": 2}, 2)
+
+    def step(_=None):
+        return accumulator.step({"w": torch.ones(2)}, 1, 1)
+
+    step()
+    lent = step().gradients["w"]
+    assert not noticed(lent, lambda _: accumulator.flush())
+    assert noticed(lent, step) and noticed(lent, step)
 
 
 def test_interrupt_in_a_producer_is_not_swallowed():

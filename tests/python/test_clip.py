@@ -66,7 +66,6 @@ CASES = {
     "transposed": lambda: holding(random(3, 4).T),
     "gaps": lambda: holding(random(3), random(4, 6)[:, ::2]),
     "expanded": lambda: holding(random(1).expand(4)),
-    "listed twice": lambda: holding(random(5), random(2)) * 2,
     "overlapping": overlapping,
     "with a graph": lambda: holding(with_graph()),
     "subclass": lambda: holding(random(5).as_subclass(Subclass)),
@@ -148,7 +147,65 @@ def test_signature_is_torchs():
         parameters = inspect.signature(function).parameters.values()
         return [(each.name, each.kind, each.default) for each in parameters]
 
-    assert summary(clip_grad_norm_) == summary(stock)
+    group = ("group", inspect.Parameter.KEYWORD_ONLY, None)
+    assert summary(clip_grad_norm_) == [*summary(stock), group]
+
+
+@pytest.mark.parametrize("order", [2, 1, 0])
+@pytest.mark.parametrize("case", ["float32", "gaps", "complex", "subclass"])
+def test_a_parameter_that_is_listed_twice_counts_and_is_scaled_once(case, order):
+    def twice(parameters, *arguments):
+        return clip_grad_norm_(list(parameters) * 2, *arguments)
+
+    found, expected = (outcome(clip, case, 0.5, order) for clip in (twice, stock))
+    torch.testing.assert_close(found[:2], expected[:2])
+
+
+def test_a_complex_norm_has_the_bits_of_its_parts_norm():
+    values = random(1000, dtype=torch.complex128)
+    expected = torch.view_as_real(values).clone()
+    assert clip_grad_norm_(holding(values), 1) == clip_grad_norm_(holding(expected), 1)
+    assert torch.equal(torch.view_as_real(values), expected)
+
+
+@pytest.mark.parametrize("order", [2, 1])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
+@pytest.mark.parametrize("view", [slice(None), slice(16, None), slice(None, None, 2)], ids=str)
+@pytest.mark.parametrize("left", [0, 0.6])
+def test_a_gradient_whose_storage_was_freed_or_shrunk_is_refused(left, view, dtype, order):
+    memory = torch.ones(100, dtype=dtype)
+    parameters = [torch.nn.Parameter(random(1)), *holding(torch.ones(3), memory[view])]
+    memory.untyped_storage().resize_(int(left * memory.nbytes))
+    with pytest.raises(gradcoord.ArgumentError, match=r'"parameters\[2\]" .* freed or shrunk'):
+        clip_grad_norm_(parameters, 1, order)
+    assert parameters[1].grad.tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("order", "value", "kind"),
+    [(2, 1e20, Subclass), (2, 1e-25, Subclass), (4, 1e10, torch.Tensor), (50, 1e30, torch.Tensor)],
+)
+def test_a_norm_that_is_left_to_torch_does_not_overflow_or_vanish(order, value, kind):
+    gradient = torch.full((16,), value).as_subclass(kind)
+    assert stock(holding(gradient.clone()), 1, order).item() in (0, INF)
+    expected = value * 16 ** (1 / order)
+    norm = clip_grad_norm_(holding(gradient), 1, order, error_if_nonfinite=True)
+    assert norm.item() == pytest.approx(expected, abs=0, rel=1e-6)
+    assert gradient.tolist() == pytest.approx([value / max(expected, 1)] * 16, abs=0, rel=1e-6)
+
+
+def test_members_of_a_gradcoord_group_need_no_process_group(cluster):
+    def body(job):
+        parameters = holding(torch.tensor([3.0, 4.0, 100.0][job.rank]))
+        group = job.group("stages", [0, 1]) if job.rank < 2 else job.group("alone", [2])
+        return [clip_grad_norm_(parameters, 1, group=group).item(), parameters[0].grad.item()]
+
+    assert cluster(3, body) == [pytest.approx(each) for each in ([5, 0.6], [5, 0.8], [100, 1])]
+
+
+def test_a_group_of_another_type_is_refused():
+    with pytest.raises(gradcoord.ArgumentError, match=r"`group` is \[0, 1\]; it must be"):
+        clip_grad_norm_(holding(torch.ones(3)), 1, group=[0, 1])
 
 
 def test_a_single_tensor_is_not_iterated():

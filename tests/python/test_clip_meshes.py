@@ -8,8 +8,9 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed._shard import sharded_tensor, sharding_spec
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
@@ -57,7 +58,7 @@ def mixture(grid):
 def check(parameters, *arguments, gradients=None):
     gradients = gradients or [whole(parameter.grad) for parameter in parameters]
     copies = {id(p): held(gradient) for p, gradient in zip(parameters, gradients, strict=True)}
-    expected = stock([copies[id(parameter)] for parameter in parameters], *arguments)
+    expected = stock(list(copies.values()), *arguments)
     norm = clip_grad_norm_(parameters, *arguments)
     assert isinstance(norm, DTensor)
     # to_local() too, since that is what item() reads.
@@ -210,6 +211,180 @@ def shards_that_the_kernels_cannot_read_are_summed_in_float64(rank, grid):
     with mock.patch.object(scaling, "_FLOATS", types):
         for order in (2, INF):
             check(mixture(grid), 0.5, order)
+
+
+@scenario
+def copies_that_the_kernels_cannot_read_are_compared(rank, grid):
+    parameters = mixture(grid)
+    if rank == 3:
+        parameters[4].grad *= 2
+    types = frozenset() if rank >= 2 else scaling._FLOATS
+    with (
+        mock.patch.object(scaling, "_FLOATS", types),
+        fails(parameters, gradcoord.ReplicaError, '"parameters[4]"', [3]),
+    ):
+        clip_grad_norm_(parameters, 0.5)
+
+
+@scenario
+def copies_reach_the_kernels_with_their_content_in_one_order(rank, grid):
+    values = torch.randn(3, 2, dtype=torch.complex64)
+    parameters = [held(values), held(values, grid["tp"], Shard(0))]
+    forms = [values, values.T.contiguous().T, values.conj_physical().conj(), values.to_sparse()]
+    parameters[0].grad = forms[rank].clone() if rank in (0, 3) else forms[rank]
+    expected, clip = torch.view_as_real(values).clone(), gradcoord.Layout.clip
+    with mock.patch.object(gradcoord.Layout, "clip", autospec=True, side_effect=clip) as spy:
+        norm = clip_grad_norm_(parameters, INF)
+    buffer = spy.call_args.args[1]["parameters[0]"]
+    assert buffer.is_contiguous() and torch.equal(buffer, expected)
+    assert norm.item() == pytest.approx(2**0.5 * expected.norm().item())
+    for order in (2, INF):
+        check([held(values), held(values, grid["tp"], Shard(0))], 0.5, order)
+
+
+@scenario
+def autograd_notices_that_a_saved_dtensor_was_clipped(rank, grid):
+    parameter = held(torch.ones(4), grid["tp"], Shard(0))
+    product = (parameter * parameter.grad).sum()
+    clip_grad_norm_(parameter, 1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        product.backward()
+
+
+def free(parameter):
+    gradient = parameter.grad
+    local = gradient.to_local() if isinstance(gradient, DTensor) else gradient
+    local.untyped_storage().resize_(0)
+
+
+@scenario
+def one_ranks_freed_shard_fails_on_all(rank, grid):
+    parameters = mixture(grid)
+    if rank == 1:
+        free(parameters[2])
+    with fails(parameters[:2], gradcoord.ArgumentError, "freed or shrunk", [1]):
+        clip_grad_norm_(parameters, 0.5, 1)
+
+
+@scenario
+def engines_that_hide_their_shards_are_refused_by_name(rank, grid):
+    def marked(**marks):
+        parameter = nn.Parameter(torch.ones(2))
+        vars(parameter).update(marks)
+        return [parameter]
+
+    def fsdp1(**options):
+        cpu = torch.device("cpu")
+        return FullyShardedDataParallel(nn.Linear(2, 2), device_id=cpu, **options).parameters()
+
+    spec = sharding_spec.ChunkShardingSpec(0, [f"rank:{each}/cpu" for each in range(4)])
+    for text, parameters in [
+        ("FSDP1.*own clip_grad_norm_", fsdp1()),
+        ("FSDP1", fsdp1(use_orig_params=True)),
+        ("DeepSpeed ZeRO.*gradient_clipping", marked(ds_id=0)),
+        ("DeepSpeed ZeRO", marked(_hp_mapping=None)),
+        ("ShardedTensor.*DTensors", [sharded_tensor.ones(spec, 8)]),
+    ]:
+        with pytest.raises(gradcoord.ArgumentError, match=text):
+            clip_grad_norm_([held(torch.ones(2)), *parameters], 1)
+
+
+# In these the ranks 0 and 1 are the first stage, and grid["dp"] links the stages.
+def stage_of(rank, grid, gradients, meshed):
+    place = (grid["tp"], Shard(0)) if meshed[rank // 2] else ()
+    return [held(gradient, *place) for gradient in gradients[rank // 2]]
+
+
+def check_stages(rank, grid, gradients, meshed, *arguments, group=None):
+    parameters = stage_of(rank, grid, gradients, meshed)
+    copies = [[held(gradient) for gradient in stage] for stage in gradients]
+    expected = stock([*copies[0], *copies[1]], *arguments)
+    norm = clip_grad_norm_(parameters, *arguments, group=grid["dp"] if group is None else group)
+    assert isinstance(norm, DTensor) == bool(meshed[rank // 2] and parameters)
+    torch.testing.assert_close(whole(norm), expected, equal_nan=True)
+    for parameter, copy in zip(parameters, copies[rank // 2], strict=True):
+        torch.testing.assert_close(whole(parameter.grad), copy.grad, equal_nan=True)
+
+
+def two_stages():
+    return [[torch.randn(5), torch.randn(2, 3), torch.ones(1)], [torch.randn(4)]]
+
+
+MESHED = [(False, False), (True, True), (True, False)]
+
+
+@scenario
+def stages_get_the_norm_of_all_for_any_order_and_limit(rank, grid):
+    for meshed in MESHED:
+        for order in (2, 1, 3.5, 0, -2, INF, -INF):
+            check_stages(rank, grid, two_stages(), meshed, 0.5, order)
+            check_stages(rank, grid, [two_stages()[0], []], meshed, 0.5, order)
+            check_stages(rank, grid, [[], []], meshed, 0.5, order)
+        for limit in (100, 0, INF):
+            check_stages(rank, grid, two_stages(), meshed, limit)
+        for odd in ([1, NAN], [1, INF], [3j, 4 + 4j]):
+            for order in (2, INF):
+                gradients = [[torch.ones(2)], [torch.tensor(odd)]]
+                check_stages(rank, grid, gradients, meshed, 0.5, order)
+
+
+@scenario
+def any_kind_of_group_will_do_and_a_stage_counts_once(rank, grid):
+    column = default_job().group(f"column{rank % 2}", [rank % 2, rank % 2 + 2])
+    for group in (grid["dp"].get_group(), column, dist.group.WORLD, default_job()):
+        check_stages(rank, grid, two_stages(), (True, True), 0.5, group=group)
+    alone = init_device_mesh("cpu", (4, 1), mesh_dim_names=("dp", "pp"))["pp"]
+    assert clip_grad_norm_(held(torch.ones(4)), 1, group=alone) == 2
+    with pytest.raises(gradcoord.ArgumentError, match="one dimension"):
+        clip_grad_norm_(held(torch.ones(4)), 1, group=grid)
+
+
+@scenario
+def a_stage_whose_parameters_have_no_gradients_gets_the_norm(rank, grid):
+    for meshed in MESHED:
+        parameters = stage_of(rank, grid, [[torch.ones(4)], [torch.ones(4)]], meshed)
+        if rank < 2:
+            parameters[0].grad = None
+        assert clip_grad_norm_(parameters, 1, group=grid["dp"]).item() == 2
+
+
+@scenario
+def the_norm_over_stages_does_not_overflow(rank, grid):
+    for meshed in MESHED:
+        for dtype, value, order, expected in [
+            (torch.float16, 6e4, 2, 24e4),
+            (torch.float64, 1e200, 4, 2e200),
+            (torch.float64, 1e308, 2, INF),
+        ]:
+            gradients = [[torch.full((8,), value, dtype=dtype)]] * 2
+            parameters = stage_of(rank, grid, gradients, meshed)
+            norm = clip_grad_norm_(parameters, 1, order, group=grid["dp"])
+            assert norm.item() == pytest.approx(expected)
+            assert whole(parameters[0].grad).tolist() == pytest.approx([16 ** (-1 / order)] * 8)
+
+
+@scenario
+def one_ranks_error_reaches_every_stage_before_any_is_scaled(rank, grid):
+    for meshed, culprit in [((True, True), 3), ((True, False), 2), ((True, False), 0)]:
+        parameters = stage_of(rank, grid, two_stages(), meshed)
+        if rank == culprit:
+            free(parameters[0])
+        with fails([] if rank == culprit else parameters, gradcoord.ArgumentError, "was freed"):
+            clip_grad_norm_(parameters, 0.5, group=grid["dp"])
+        check_stages(rank, grid, two_stages(), meshed, 0.5)
+
+
+@scenario
+def stages_that_disagree_fail_and_the_next_call_works(rank, grid):
+    parameters = stage_of(rank, grid, two_stages(), (False, False))
+    with fails(parameters, gradcoord.OrderError, "max_norm", [rank % 2, rank % 2 + 2]):
+        clip_grad_norm_(parameters, 1 + rank // 2, group=grid["dp"])
+    gradients = [[torch.ones(2)], [torch.ones(2) * rank]]
+    parameters = stage_of(rank, grid, gradients, (True, False))
+    kind = gradcoord.ReplicaError if rank < 2 else gradcoord.ArgumentError
+    with fails(parameters, kind, "got norms from"):
+        clip_grad_norm_(parameters, 1, group=grid["dp"])
+    check_stages(rank, grid, two_stages(), (True, False), 0.5)
 
 
 def partial(rank, grid, reduction="sum"):

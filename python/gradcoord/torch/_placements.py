@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -44,7 +45,8 @@ def shard_of(
 
     Raises a LayoutError on this rank alone: pass its text to `Group.refuse_layout`.
     """
-    shape = tuple(parameter.shape)
+    parts = (2,) if parameter.is_complex() else ()  # As view_as_real shows them.
+    shape = (*parameter.shape, *parts)
     if not is_dtensor(parameter):
         return gradcoord.Shard(name, shape, replicas=len(holders), frozen=frozen)
     mesh = parameter.device_mesh
@@ -69,7 +71,7 @@ def shard_of(
         shard_rank=shard_rank,
         shard_world=shard_world,
         replicas=len(holders) // shard_world,
-        elements=local_tensor(parameter).numel(),
+        elements=local_tensor(parameter).numel() * math.prod(parts),
         frozen=frozen,
     )
 

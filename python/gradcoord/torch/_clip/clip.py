@@ -1,19 +1,28 @@
 """A drop-in for `torch.nn.utils.clip_grad_norm_`."""
 
+import contextlib
 import types
 import warnings
 from collections.abc import Iterable
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
 import gradcoord
 from gradcoord.torch._clip.meshes import clip_over_meshes, counts
-from gradcoord.torch._clip.scaling import PLAIN, Request, as_tensor, conclude, is_readable, readable
-from gradcoord.torch._internals.groups import is_capturing
+from gradcoord.torch._clip.plain import Plain
+from gradcoord.torch._clip.scaling import PLAIN, Request
+from gradcoord.torch._clip.stages import Stages
+from gradcoord.torch._internals.engines import unsupported_engine
 from gradcoord.torch._internals.tensors import is_dtensor
-from gradcoord.torch._ranks.guards import complete_collectives
-from gradcoord.torch._ranks.waits import is_watching, refuse_cut_short
+
+_REMEDIES = {
+    "FSDP1": "Call the root FSDP module's own clip_grad_norm_, or shard with fully_shard",
+    "DeepSpeed ZeRO": "Set gradient_clipping in DeepSpeed's configuration",
+    "ShardedTensor": "Use DTensors",
+}
 
 
 def clip_grad_norm_(
@@ -22,58 +31,52 @@ def clip_grad_norm_(
     norm_type: float = 2.0,
     error_if_nonfinite: bool = False,
     foreach: bool | None = None,
+    *,
+    group: "dist.ProcessGroup | DeviceMesh | gradcoord.Group | None" = None,
 ) -> Tensor:
     """Clips the gradients of `parameters` in place, and returns their norm before clipping.
 
     Arguments, warnings and errors are those of `torch.nn.utils.clip_grad_norm_`. The 2-norm of CPU
     and GPU gradients is exact and does not overflow: if it is too large for their type, it is
-    returned in a wider one.
+    returned in a wider one. A parameter that is listed twice counts once.
 
     With plain tensors this involves no other rank. With DTensors, every rank of their meshes must
     call it with the same parameters in the same order, with or without gradients; the meshes may
-    differ, and plain tensors among them count as replicated. For a norm across pipeline stages or
-    hand-placed experts, use a `Stepper`.
+    differ, and plain tensors among them count as replicated.
+
+    The members of `group` hold different parameters, as pipeline stages do. All call this, with or
+    without gradients, and all get the norm over all of them and clip by it. A DeviceMesh must have
+    one dimension.
     """
-    listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-    if not listed and isinstance(parameters, types.GeneratorType):
-        warnings.warn(
-            "`parameters` is an empty generator, no gradient clipping will occur.", stacklevel=2
-        )
-    with torch.no_grad():
+    with torch.no_grad(), contextlib.nullcontext() if group is None else Stages(group) as stages:
+        listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        if not listed and isinstance(parameters, types.GeneratorType) and group is None:
+            warnings.warn(
+                "`parameters` is an empty generator, no gradient clipping will occur.", stacklevel=2
+            )
+        _refuse_hidden_shards(listed)
+        by_place = _once_each(listed)
         if not PLAIN.issuperset(map(type, listed)):
             if any(is_dtensor(each) and counts(each) for each in listed):
-                return clip_over_meshes(listed, max_norm, norm_type, error_if_nonfinite)
+                return clip_over_meshes(by_place, max_norm, norm_type, error_if_nonfinite, stages)
             # Any DTensors are frozen, or on meshes that this rank is not in.
-            listed = [each for each in listed if not is_dtensor(each)]
-        gradients = [gradient for each in listed if (gradient := each.grad) is not None]
-        request = Request(float(max_norm), float(norm_type), error_if_nonfinite)
-        if gradients and request.order == 2 and PLAIN.issuperset(map(type, gradients)):
-            norm = _clip_exactly(gradients, request)
-            if norm is not None:
-                refuse_cut_short()
-                return norm
-        norm = torch.nn.utils.get_total_norm(gradients, norm_type, error_if_nonfinite, foreach)
-        torch.nn.utils.clip_grads_with_norm_(listed, max_norm, norm, foreach)
-        if is_watching():
-            complete_collectives()
-        return norm
+            by_place = {place: each for place, each in by_place.items() if not is_dtensor(each)}
+        plain = Plain(by_place, Request(float(max_norm), float(norm_type), error_if_nonfinite))
+        return plain.clip(foreach) if stages is None else plain.clip_with(stages)
 
 
-def _clip_exactly(gradients: list[Tensor], request: Request) -> Tensor | None:
-    """Returns None, having changed nothing, if the kernels cannot read these gradients."""
-    if is_capturing():
-        return None
-    dtypes = {gradient.dtype for gradient in gradients}
-    written = request.lets_kernels_write(dtypes)
-    try:
-        # The kernels check each tensor far faster than a loop here would.
-        result = gradcoord.clip(gradients, request.limit, write=written)
-    except gradcoord.ArgumentError as error:
-        # A failed read pass names rank 0. After a failed write pass, some may be scaled already.
-        if " failed on cuda:" in str(error) and not error.ranks:
-            raise
-        if not all(map(is_readable, gradients)):
-            return None
-        written = False
-        result = gradcoord.clip([readable(each) for each in gradients], request.limit, write=False)
-    return as_tensor(conclude(gradients, request, result, written), dtypes, gradients[0].device)
+def _refuse_hidden_shards(listed: list[Tensor]) -> None:
+    is_alone = not dist.is_initialized() or dist.get_world_size() == 1
+    if not is_alone and (engine := unsupported_engine(listed)):
+        raise gradcoord.ArgumentError(
+            f"clip_grad_norm_ does not support the parameters of {engine}, whose gradients on one "
+            f"rank may be only a part of the whole. {_REMEDIES[engine]}"
+        )
+
+
+def _once_each(listed: list[Tensor]) -> dict[int, Tensor]:
+    """Each parameter by its first place."""
+    if len(set(map(id, listed))) == len(listed):
+        return dict(enumerate(listed))
+    first: dict[int, int] = {}
+    return {i: each for i, each in enumerate(listed) if first.setdefault(id(each), i) == i}

@@ -6,15 +6,18 @@ alike on all ranks.
 """
 
 import collections
+import secrets
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 import gradcoord
-from gradcoord.torch._clip.scaling import Request, is_readable, readable
+from gradcoord import _arrays
+from gradcoord._rounds import Refusing
+from gradcoord.torch._clip.scaling import Request, copy_to_cpu, is_readable, readable, refuse_freed
 from gradcoord.torch._internals.tensors import distribution, is_dtensor, local_tensor
 from gradcoord.torch._placements import is_unsettled, shard_of
 
@@ -26,32 +29,46 @@ _VALUES_A_ROUND = 4096
 class Gradients:
     """This rank's gradients in one call, and the buffers through which the kernels read them."""
 
-    def __init__(self, parameters: dict[str, Tensor], request: Request) -> None:
+    def __init__(self, parameters: dict[str, Tensor], request: Request, may_write: bool) -> None:
         self.parameters = parameters
         # Everything on which the shards depend.
         self.description = [
-            (name, distribution(each) if is_dtensor(each) else each.shape)
+            (name, distribution(each) if is_dtensor(each) else (each.shape, each.is_complex()))
             for name, each in parameters.items()
         ]
         whole = {name: grad for name, each in parameters.items() if (grad := each.grad) is not None}
         self.distributed = any(map(is_dtensor, whole.values()))
         self.unsettled = [name for name in whole if is_unsettled(name, parameters[name])]
         self.local = {name: local_tensor(each) for name, each in whole.items()}
+        if not _arrays.all_fit(list(self.local.values())):
+            for name, local in self.local.items():
+                refuse_freed(name, local)
         self.dtypes = {each.dtype for each in (self.local or parameters).values()}
         self.device = local_tensor(next(iter((self.local or parameters).values()))).device
         self.exact = all(map(is_readable, self.local.values()))  # The kernels can read them all.
         self.limit = request.limit
-        self.write = request.lets_kernels_write(self.dtypes)
+        self.write = may_write and request.lets_kernels_write(self.dtypes)
         self.buffers: dict[str, Tensor] = {}
+        if self.exact and not self.unsettled:
+            self.read(self.local)
+
+    def read(self, names: Iterable[str]) -> None:
+        """Makes the buffers of these gradients, in place of any others."""
+        self.buffers = {}
         addresses = set()
-        for name, local in self.local.items() if self.exact and not self.unsettled else ():
-            buffer = readable(local if local.layout is torch.strided else local.to_dense())
+        for name in names:
+            local = self.local[name]
+            dense = local if local.layout is torch.strided else local.to_dense()
+            values = dense if self.exact or is_readable(dense) else copy_to_cpu(dense)
+            # Copies are compared by position in memory, so all ranks need one order.
+            buffer = readable(values).contiguous()
             address = buffer.data_ptr()
-            if address in addresses and buffer.numel() > 0:
-                # A parameter that is listed twice counts twice, as in torch.
+            if address in addresses and buffer.numel() > 0:  # Two parameters share a gradient.
                 buffer = buffer.clone()
             addresses.add(address)
-            self.write &= buffer is local
+            self.write &= buffer is local or (
+                dense is local and buffer.data_ptr() == local.data_ptr()
+            )
             self.buffers[name] = buffer
 
     def placements(self, name: str) -> str:
@@ -73,6 +90,8 @@ class Layouts:
         self._ranks = ranks
         self._kept: collections.deque[_Declared] = collections.deque(maxlen=_LAYOUTS_KEPT)
         self._steady = False
+        # Tells these ranks from any others, even of another process group. `agree` shares it.
+        self.identity = secrets.randbits(48) + 1
 
     def step_as_before(self, gradients: Gradients) -> gradcoord.StepResult | None:
         """Returns None on all ranks, with nothing written, if they must `agree` first."""
@@ -100,9 +119,10 @@ class Layouts:
         place = kept.index(gradients.description) if gradients.description in kept else -1
         reductions = {name: _digest(gradients.placements(name)) for name in gradients.unsettled}
         row = [place, _digest(repr(reductions)) if reductions else 0]
-        row += [len(gradients.local), gradients.distributed, gradients.exact]
+        row += [len(gradients.local), gradients.distributed, gradients.exact, self.identity]
         rows = self.job.all_gather(row, _TAG)
-        places, digests, present, distributed, exact = zip(*rows, strict=True)
+        places, digests, present, distributed, exact, identities = zip(*rows, strict=True)
+        self.identity = int(identities[0])
         self._steady = alternating = False
         if place >= 0 and len(set(places)) == 1:
             alternating, self.last = self.last is not self._kept[place], self._kept[place]
@@ -122,6 +142,14 @@ class Layouts:
             self._kept.clear()
         self._declare(gradients)
         return self.last.layout.clip(gradients.buffers, gradients.limit, write=gradients.write)
+
+    def compare_copies(self, gradients: Gradients) -> None:
+        """In place of `step`, where some rank must copy to the CPU all that the kernels read."""
+        copied = [shard.name for shard in self.last.layout.shards if shard.replicas > 1]
+        gradients.write = False
+        with Refusing(self.job.abort):
+            gradients.read(name for name in copied if name in gradients.local)
+        self.step(gradients)
 
     def largest(self, values: Sequence[float], tag: str) -> list[float]:
         """The ranks' maximum of each value, however many there are."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 import torch
@@ -14,18 +14,17 @@ from torch import Tensor
 
 import gradcoord
 from gradcoord._errors import kind_and_text
+from gradcoord.torch._clip import norms
 from gradcoord.torch._clip.layouts import Gradients, Layouts, layouts_of
+from gradcoord.torch._clip.peers import Peers
 from gradcoord.torch._clip.scaling import Request, as_tensor, conclude
+from gradcoord.torch._clip.stages import Meshes, Stages
 from gradcoord.torch._internals.tensors import is_dtensor
 from gradcoord.torch._placements import settle_gradient
-from gradcoord.torch._ranks.jobs import job_over
 from gradcoord.torch._ranks.waits import refuse_cut_short
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
-
-# Errors after which the job's next round works.
-_PASSING = (gradcoord.ArgumentError, gradcoord.LayoutError, gradcoord.ReplicaError)
 
 
 def counts(parameter: Tensor) -> bool:
@@ -41,28 +40,41 @@ def _name(index: int) -> str:
 
 
 def clip_over_meshes(
-    listed: list[Tensor], max_norm: float, norm_type: float, error_if_nonfinite: bool
+    by_place: dict[int, Tensor],
+    max_norm: float,
+    norm_type: float,
+    error_if_nonfinite: bool,
+    stages: Stages | None,
 ) -> Tensor:
     from torch.distributed.tensor import DTensor, Replicate
 
-    parameters = {_name(index): each for index, each in enumerate(listed) if counts(each)}
+    parameters = {_name(index): each for index, each in by_place.items() if counts(each)}
     # A mesh is slow to hash, and most parameters share one object.
     by_id = {id(p.device_mesh): p.device_mesh for p in parameters.values() if is_dtensor(p)}
     meshes = tuple(dict.fromkeys(by_id.values()))
     ranks = _connected_ranks(meshes, dist.get_rank())
-    job = job_over(ranks)
-    is_own_job = len(ranks) < dist.get_world_size()  # Now, as a failure may end torch's groups.
-    try:
-        request = _request(job, max_norm, norm_type, error_if_nonfinite)
-        norm, distributed = _clip(layouts_of(job, ranks), parameters, request)
-    except gradcoord.Error as error:
-        _explain(error, ranks)
-        if is_own_job and not isinstance(error, _PASSING):
-            # The caller cannot reach this job to rejoin it, so the next call makes another.
-            job.close()
-        raise
+    peers = Peers(ranks)
+    with _explaining(), peers as group:
+        request = _request(group.job, max_norm, norm_type, error_if_nonfinite)
+        layouts = layouts_of(group.job, ranks)
+        gradients, measured, distributed = _measure(layouts, parameters, request, stages is None)
+    dtypes = set() if measured is None else gradients.dtypes
+    if stages is not None:
+        refuse_cut_short()
+        assert not isinstance(measured, gradcoord.StepResult)
+        own = measured or norms.combine([], request.order)
+        measured, dtypes = stages.total(request, own, dtypes, Meshes(peers, layouts.identity))
+    if measured is None:
+        refuse_cut_short()
+        return torch.tensor(0.0)
+    value = conclude(list(gradients.local.values()), request, measured, gradients.write)
+    if request.coefficient(value) != 1:
+        # Autograd keeps one version for a DTensor, and another for its local tensor.
+        wholes = [grad for each in parameters.values() if (grad := each.grad) is not None]
+        torch.autograd.graph.increment_version(wholes)
+    norm = as_tensor(value, dtypes, gradients.device)
     refuse_cut_short()  # A failure of another job than this one does not fail its round.
-    if not distributed:
+    if not distributed and stages is None:
         return norm
     mesh = max(meshes, key=lambda each: each.size())
     return DTensor.from_local(norm, mesh, [Replicate()] * mesh.ndim, run_check=False)
@@ -98,86 +110,71 @@ def _connected_ranks(meshes: tuple[DeviceMesh, ...], rank: int) -> tuple[int, ..
     return found
 
 
-def _explain(error: gradcoord.Error, ranks: tuple[int, ...]) -> None:
-    if ranks[-1] != len(ranks) - 1:
-        error.ranks = [ranks[rank] for rank in error.ranks]
-        error.add_note(
-            f"That message numbers the meshes' ranks from 0. The ranks at fault are {error.ranks} "
-            "in the process group."
-        )
-    if isinstance(error, gradcoord.LayoutError | gradcoord.ReplicaError):
+@contextlib.contextmanager
+def _explaining() -> Iterator[None]:
+    try:
+        yield
+    except (gradcoord.LayoutError, gradcoord.ReplicaError) as error:
         error.add_note(
             "clip_grad_norm_ needs the same parameters on all ranks of their meshes, in the same "
-            "order, and counts plain tensors as replicated. If ranks hold different parameters, "
-            "use gradcoord.torch.Stepper."
+            "order, and counts plain tensors as replicated. If those ranks hold different "
+            "parameters, use gradcoord.torch.Stepper."
         )
+        raise
 
 
-def _read(
-    job: gradcoord.Job, parameters: dict[str, Tensor], request: Request, settle: Iterable[str] = ()
-) -> Gradients:
-    try:
-        for name in settle:
-            settle_gradient(name, parameters[name])
-        return Gradients(parameters, request)
-    except Exception as error:
-        job.abort(f"clip_grad_norm_ cannot read its gradients: {kind_and_text(error)}")
+def _measure(
+    layouts: Layouts, parameters: dict[str, Tensor], request: Request, is_whole: bool
+) -> tuple[Gradients, gradcoord.StepResult | norms.Norm | None, bool]:
+    """Returns the gradients, their norm, and whether any rank has a DTensor's gradient.
 
+    The norm is None if no rank has a gradient. It is a step's result only if it `is_whole`, and
+    then that step may have clipped.
+    """
 
-def _clip(layouts: Layouts, parameters: dict[str, Tensor], request: Request) -> tuple[Tensor, bool]:
-    """Returns the norm, and whether any rank has a DTensor's gradient."""
-    gradients = _read(layouts.job, parameters, request)
+    def read(settle: Iterable[str] = ()) -> Gradients:
+        try:
+            for name in settle:
+                settle_gradient(name, parameters[name])
+            return Gradients(parameters, request, may_write=is_whole)
+        except Exception as error:
+            layouts.job.abort(f"clip_grad_norm_ cannot read its gradients: {kind_and_text(error)}")
+
+    gradients = read()
     result = layouts.step_as_before(gradients)
     distributed = True
     if result is None:
         present, distributed, exact = layouts.agree(gradients)
         if not present:
-            return torch.tensor(0.0), False
+            return gradients, None, False
         if gradients.unsettled:
-            gradients = _read(layouts.job, parameters, request, settle=gradients.unsettled)
+            gradients = read(settle=gradients.unsettled)
         if exact:
             result = layouts.step(gradients)
+        else:
+            layouts.compare_copies(gradients)
 
-    # The step has checked the layout and the copies, whatever the norm's order.
-    measured: gradcoord.StepResult | float
-    if result is not None and request.order == 2:
-        measured = result
-    elif result is not None and request.order == math.inf:
-        measured = result.maximum
-    else:
-        measured = _norm_of_order(layouts, gradients, request.order)
-    norm = conclude(list(gradients.local.values()), request, measured, gradients.write)
-    return as_tensor(norm, gradients.dtypes, gradients.device), distributed
+    # A step has checked the layout and the copies, whatever the norm's order.
+    if result is not None and request.order == 2 and is_whole:
+        return gradients, result, distributed
+    is_complex = any(each.is_complex() for each in parameters.values())
+    norm = norms.from_step(result, request.order, is_complex)
+    return gradients, norm or _norm_by_torch(layouts, gradients, request), distributed
 
 
-def _norm_of_order(layouts: Layouts, gradients: Gradients, order: float) -> float:
-    """Combines torch's norms of the shards, in float64."""
-    job, tag = layouts.job, f"norm of order {order}"
+def _norm_by_torch(layouts: Layouts, gradients: Gradients, request: Request) -> norms.Norm:
+    job, order, tag = layouts.job, request.order, request.tag
     try:
-        shards = {name: each for name, each in gradients.local.items() if each.numel() > 0}
-        norms = [_shard_norm(each, order).to(gradients.device) for each in shards.values()]
-        stacked = torch.stack(norms).cpu() if norms else torch.zeros(0, dtype=torch.float64)
+        by_name = norms.by_torch(gradients.local, order)
     except Exception as error:
-        job.abort(f"clip_grad_norm_ cannot find a {tag}: {kind_and_text(error)}")
-    by_name = dict(zip(shards, stacked.tolist(), strict=True))
-
+        job.abort(f"clip_grad_norm_ cannot find a norm of order {order}: {kind_and_text(error)}")
     if order == 0:
-        # As in torch: how many gradients are not all zeros.
-        return sum(layouts.largest([by_name.get(n, 0) != 0 for n in gradients.parameters], tag))
-    # Powers are taken relative to the norm that dominates, so that none overflows.
-    if order < 0:
-        (scale,) = job.all_reduce([stacked.min().item() if norms else math.inf], "min", tag)
-    else:
-        (scale,) = job.all_reduce([stacked.max().item() if norms else 0.0], "max", tag)
-    if math.isinf(order) or not 0 < scale < math.inf:
-        return scale
+        counts = [by_name[name].value if name in by_name else 0 for name in gradients.parameters]
+        return norms.Norm(order, 1.0, sum(layouts.largest(counts, tag)))
+    own = norms.combine(by_name.values(), order)
+    (scale,) = job.all_reduce([own.scale], "min" if order < 0 else "max", tag)
+    if math.isinf(order):
+        return norms.Norm(order, scale)
     replicas = {shard.name: shard.replicas for shard in layouts.last.layout.shards}
-    share = math.fsum((norm / scale) ** order / replicas[name] for name, norm in by_name.items())
-    (total,) = job.all_reduce([share], "sum", tag)
-    return scale * (torch.tensor(total, dtype=torch.float64) ** (1 / order)).item()
-
-
-def _shard_norm(shard: Tensor, order: float) -> Tensor:
-    dtype = torch.complex128 if shard.is_complex() else torch.float64
-    norm: Tensor = torch.linalg.vector_norm(shard.to_dense(), order, dtype=dtype)
-    return norm
+    share = math.fsum(norm.powers_at(scale) / replicas[name] for name, norm in by_name.items())
+    return norms.Norm(order, scale, *job.all_reduce([share], "sum", tag))

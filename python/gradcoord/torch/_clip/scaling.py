@@ -4,12 +4,15 @@ import functools
 import math
 import warnings
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import NamedTuple, SupportsFloat
 
 import torch
 from torch import Tensor
 
 import gradcoord
+from gradcoord import _arrays
+from gradcoord.torch._clip.norms import Norm
+from gradcoord.torch._internals.tensors import stored_values
 from gradcoord.torch._placements import is_dense
 
 PLAIN = frozenset({Tensor, torch.nn.Parameter})
@@ -29,12 +32,36 @@ class Request(NamedTuple):
 
     @property
     def limit(self) -> float | None:
-        """The limit for the kernels, or None if they are only to measure."""
-        return self.max_norm if self.order == 2 and 0 < self.max_norm < math.inf else None
+        """`max_norm`, if the kernels take it."""
+        return self.max_norm if 0 < self.max_norm < math.inf else None
+
+    @property
+    def tag(self) -> str:
+        """For a round whose members must have made the same request."""
+        return f"clip_grad_norm_(max_norm={self.max_norm}, norm_type={self.order})"
 
     def lets_kernels_write(self, dtypes: Collection[torch.dtype]) -> bool:
         # The norm of finite float64 values can be infinite, and that error must come first.
-        return self.limit is not None and not (self.error_if_nonfinite and torch.float64 in dtypes)
+        may_raise = self.error_if_nonfinite and any(t.to_real() is torch.float64 for t in dtypes)
+        return self.order == 2 and self.limit is not None and not may_raise
+
+    def check(self, norm: SupportsFloat) -> None:
+        if self.error_if_nonfinite and not math.isfinite(norm):
+            raise RuntimeError(
+                f"The total norm of order {self.order} for gradients from `parameters` is "
+                "non-finite, so it cannot be clipped. To disable this error and scale the "
+                "gradients by the non-finite norm anyway, set `error_if_nonfinite=False`"
+            )
+
+    def coefficient(self, norm: float) -> float:
+        ratio = self.max_norm / (norm + _EPSILON)
+        return 1.0 if ratio > 1 else ratio
+
+
+def refuse_freed(name: str, gradient: Tensor) -> None:
+    """Before torch reads it, which could crash."""
+    if problem := _arrays.missing_memory(stored_values(gradient)):
+        raise gradcoord.ArgumentError(f'the gradient of "{name}" cannot be read: {problem}')
 
 
 def is_readable(gradient: Tensor) -> bool:
@@ -61,8 +88,16 @@ def _kernels_run_on(gpu: torch.device) -> bool:
         return False
 
 
+def as_real(gradient: Tensor) -> Tensor:
+    """A complex gradient's real and imaginary parts, if a view can show them. Others as given."""
+    has_view = gradient.is_complex() and gradient.layout is torch.strided
+    if has_view and not (gradient.is_conj() or gradient.is_neg()):
+        return torch.view_as_real(gradient)
+    return gradient
+
+
 def readable(gradient: Tensor) -> Tensor:
-    """Real values without gaps that have the same norm: the gradient itself, if it will do."""
+    """Its values as real numbers without gaps: on the gradient's own memory, if that will do."""
     if gradient.layout is not torch.strided:
         gradient = (gradient.coalesce() if gradient.is_sparse else gradient).values()
     elif not is_dense(gradient):
@@ -71,37 +106,35 @@ def readable(gradient: Tensor) -> Tensor:
             gradient.mul_(1)
         gradient = gradient.contiguous()
     if gradient.is_complex():
-        return gradient.to(torch.complex128).abs()
+        return as_real(gradient.resolve_conj().resolve_neg())
     return gradient.resolve_neg() if gradient.is_neg() else gradient
 
 
+def copy_to_cpu(gradient: Tensor) -> Tensor:
+    """For a strided gradient that is not readable, one with the same values that is."""
+    dtype = gradient.dtype if gradient.dtype.to_real() in _FLOATS else torch.float32
+    return torch.empty(gradient.shape, dtype=dtype, device="cpu").copy_(gradient)
+
+
 def conclude(
-    gradients: list[Tensor], request: Request, measured: gradcoord.StepResult | float, written: bool
+    gradients: list[Tensor],
+    request: Request,
+    measured: gradcoord.StepResult | Norm,
+    written: bool = False,
 ) -> float:
     """Scales the gradients, unless the kernels were told to and did, and returns the norm."""
-    norm = measured if isinstance(measured, float) else measured.norm
-    if request.error_if_nonfinite and not math.isfinite(norm):
-        raise RuntimeError(
-            f"The total norm of order {request.order} for gradients from `parameters` is "
-            "non-finite, so it cannot be clipped. To disable this error and scale the gradients "
-            "by the non-finite norm anyway, set `error_if_nonfinite=False`"
-        )
-    if isinstance(measured, float) or not measured.finite:
-        _scale(gradients, _coefficient(request.max_norm, norm))
+    norm = measured.value if isinstance(measured, Norm) else measured.norm
+    request.check(norm)
+    if isinstance(measured, Norm) and norm == math.inf != measured.scale:  # Beyond float64.
+        _scale(gradients, min(request.max_norm / measured.scale / measured.ratio, 1.0))
+    elif isinstance(measured, Norm) or not measured.finite:
+        _scale(gradients, request.coefficient(norm))
     elif request.limit is None:
         if request.max_norm != math.inf:
-            _scale(gradients, _coefficient(request.max_norm, norm))
+            _scale(gradients, request.coefficient(norm))
     elif not written:
         _scale(gradients, measured.coefficient)
-    elif measured.clipped:
-        # Autograd must learn of the write, in case it has saved one of these.
-        torch.autograd.graph.increment_version(gradients)
     return norm
-
-
-def _coefficient(max_norm: float, norm: float) -> float:
-    ratio = max_norm / (norm + _EPSILON)
-    return 1.0 if ratio > 1 else ratio
 
 
 def _scale(gradients: list[Tensor], factor: float) -> None:
@@ -113,9 +146,10 @@ def _scale(gradients: list[Tensor], factor: float) -> None:
             gradient.mul_(factor)
 
 
-def as_tensor(norm: float, dtypes: Collection[torch.dtype], device: torch.device) -> Tensor:
+def as_tensor(norm: float, dtypes: Collection[torch.dtype], device: torch.device | None) -> Tensor:
     """In the type that torch would return, or if the norm overflows it, the next that holds it."""
-    usual = functools.reduce(torch.promote_types, (dtype.to_real() for dtype in dtypes))
+    real = [dtype.to_real() for dtype in dtypes] or [torch.get_default_dtype()]
+    usual = functools.reduce(torch.promote_types, real)
     fitting = (t for t in (usual, torch.float32, torch.float64) if norm <= torch.finfo(t).max)
     # torch.tensor would copy from the host, and so wait for the write pass.
     return torch.full((), norm, dtype=next(fitting, usual), device=device)
