@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -46,7 +47,8 @@ def shard_of(
 
     Raises a LayoutError on this rank alone: pass its text to `Group.refuse_layout`.
     """
-    shape = (*parameter.shape, 2) if parameter.is_complex() else tuple(parameter.shape)
+    parts = (2,) if parameter.is_complex() else ()  # As view_as_real shows them.
+    shape = (*parameter.shape, *parts)
     if not is_dtensor(parameter):
         return gradcoord.Shard(name, shape, replicas=len(holders), frozen=frozen)
     mesh = parameter.device_mesh
@@ -71,7 +73,7 @@ def shard_of(
         shard_rank=shard_rank,
         shard_world=shard_world,
         replicas=len(holders) // shard_world,
-        elements=local_tensor(parameter).numel() * (1 + parameter.is_complex()),
+        elements=local_tensor(parameter).numel() * math.prod(parts),
         frozen=frozen,
     )
 
