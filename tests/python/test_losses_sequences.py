@@ -81,10 +81,30 @@ def test_five_labels_give_four_tokens_and_are_left_alone():
     assert valid.all() and labels.tolist() == [0, 1, 2, 3, 4]
 
 
+@pytest.mark.parametrize("padding", [0, -100])
+@pytest.mark.parametrize("packed", [False, True])
+def test_left_padding_predicts_nothing_and_a_prompt_does(packed, padding):
+    head, hidden = nn.Linear(4, 6), torch.randn(4, 5, 4)
+    labels = torch.tensor([[0, 0, 1, 2, 3], [0, -100, -100, 4, 0], [1, 2, 3, 4, 5], [0] * 5])
+    valid = labels != 0
+    labels[~valid], hidden[~valid] = padding, math.nan
+    shape, packing = ((20,), Packing([5] * 4)) if packed else ((4, 5), None)
+    terms = causal_cross_entropy(
+        hidden.view(*shape, 4), head, labels.view(shape), valid=valid.view(shape), packing=packing
+    )
+    rows = [(head(h[v])[:-1], y[v][1:]) for h, y, v in zip(hidden, labels, valid, strict=True)]
+    expected = sum(functional.cross_entropy(*row, reduction="sum") for row in rows)
+    assert terms.count() == terms.weight() == 7
+    close(terms.sum(), expected)
+    close(torch.autograd.grad(terms.sum(), head.weight), torch.autograd.grad(expected, head.weight))
+
+
 @pytest.mark.parametrize("shape", [(0,), (0, 5), (2, 0), (3, 1)])
-def test_no_targets_give_zero_gradients_to_all_inputs(shape):
+@pytest.mark.parametrize("masked", [False, True])
+def test_no_targets_give_zero_gradients_to_all_inputs(shape, masked):
     head, hidden = nn.Linear(4, 6), torch.full((*shape, 4), math.nan, requires_grad=True)
-    terms = causal_cross_entropy(hidden, head, torch.zeros(shape).long())
+    labels = torch.zeros(shape).long()
+    terms = causal_cross_entropy(hidden, head, labels, valid=labels == 0 if masked else None)
     assert terms.sum() == terms.weight() == terms.count() == 0
     for gradient in torch.autograd.grad(terms.sum(), [hidden, *head.parameters()]):
         assert not gradient.any()
@@ -280,6 +300,12 @@ H, W, Y = torch.zeros(2, 3, 4), torch.zeros(6, 4, requires_grad=True), torch.zer
         (lambda: causal_cross_entropy(H[0, 0], W, Y), "`hidden` has shape [4]"),
         (lambda: causal_cross_entropy(H, W, Y[:, 1:]), "`labels` has shape [2, 2]"),
         (lambda: causal_cross_entropy(H, W, Y + 6), "`labels[0, 1]` is 6"),
+        (
+            lambda: causal_cross_entropy(
+                H, W, Y + torch.arange(3), valid=torch.arange(3)[None] > 1
+            ),
+            "`labels[0, 2]` follows differing labels that are not valid",
+        ),
         (lambda: causal_cross_entropy(H, W, Y, chunk_rows=0), "`chunk_rows` is 0"),
         (lambda: causal_cross_entropy(H, W, Y, packing=[3, 3]), "`packing` is a list"),
         (lambda: causal_cross_entropy(H, W, Y, packing=Packing([5])), "lengths total 5"),

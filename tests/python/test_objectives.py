@@ -165,6 +165,67 @@ def test_a_class_with_no_share_may_have_a_logit_of_minus_infinity(objective, exp
     assert targets.grad is None or targets.grad.isfinite().all()
 
 
+def labelled(**options):
+    return lambda x, t, **more: losses.cross_entropy(x, t.argmax(-1), **options, **more)
+
+
+def from_hidden(x, t, **more):
+    weight = torch.eye(5, requires_grad=True)
+    weight.register_hook(lambda found: close(found, found.nan_to_num()))
+    return losses.causal_cross_entropy(x, weight, t.argmax(-1), shift=False, **more)
+
+
+WEIGHTED = {name: pair[0] for name, pair in OBJECTIVES.items()} | {
+    "labels": labelled(),
+    "smoothed": labelled(smoothing=0.1, class_weights=torch.arange(5.0)),
+    "causal": from_hidden,
+}
+
+
+@pytest.mark.parametrize("learned", [False, True])
+@pytest.mark.parametrize("junk", [NAN, INF, -INF])
+@pytest.mark.parametrize("name", WEIGHTED)
+def test_a_term_of_weight_zero_is_counted_and_adds_nothing_whatever_it_holds(name, junk, learned):
+    inputs, targets = torch.randn(4, 5), torch.randn(4, 5).softmax(-1)
+    weights = torch.tensor([2.0, 0, 0, 0], requires_grad=learned)
+    inputs[1] = targets[2] = inputs[3] = targets[3] = junk
+    terms = WEIGHTED[name](inputs.requires_grad_(), targets, sample_weights=weights)
+    alone = WEIGHTED[name](inputs[:1], targets[:1], sample_weights=weights[:1])
+    close((terms.sum(), terms.weight()), (alone.sum(), alone.weight()))
+    assert terms.count() == 4 * alone.count()
+    expected = gradient(alone.sum(), inputs)
+    terms.sum().backward()
+    close(inputs.grad, expected)
+    assert not learned or weights.grad.isfinite().all()
+
+
+def test_a_learned_weight_of_zero_keeps_its_derivative():
+    weights = torch.zeros(2, requires_grad=True)
+    terms = losses.squared_error(torch.tensor([3, INF]), torch.ones(2), sample_weights=weights)
+    assert gradient(terms.sum(), weights).tolist() == [4, 0]
+
+
+@pytest.mark.parametrize("junk", [NAN, INF, -INF])
+@pytest.mark.parametrize(
+    "objective",
+    [
+        lambda x, t: losses.soft_cross_entropy(x, t),
+        lambda x, t: losses.kl_divergence(x, t),
+        lambda x, t: losses.kl_divergence(x, t.log(), log_targets=True),
+        lambda x, t: losses.cross_entropy(x, torch.arange(2), class_weights=t[0]),
+        lambda x, t: losses.cross_entropy(x, torch.tensor([0, 99]), sample_weights=t[0]),
+        lambda x, t: losses.causal_cross_entropy(
+            x, torch.eye(2), torch.arange(2), shift=False, class_weights=t[0]
+        ),
+    ],
+)
+def test_a_row_in_which_no_class_has_a_share_adds_nothing(objective, junk):
+    logits = torch.tensor([[0, 0], [junk, junk]], requires_grad=True)
+    total = objective(logits, torch.tensor([[1.0, 0], [0, 0]])).sum()
+    assert total.item() == pytest.approx(math.log(2))
+    close(gradient(total, logits), torch.tensor([[-0.5, 0.5], [0, 0]]))
+
+
 def test_a_weight_for_each_row_is_not_broadcast_over_columns():
     terms = losses.squared_error(
         torch.ones(2, 2), torch.zeros(2, 2), sample_weights=torch.tensor([1.0, 3.0])

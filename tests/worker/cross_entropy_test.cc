@@ -94,6 +94,46 @@ TEST(CausalCrossEntropy, IgnoredAndMaskedLabelsShiftAlike) {
   EXPECT_EQ(Scored({.labels = Labels{0, -100, 2, 999, 1}, .valid = valid}), (std::vector{1, 3}));
 }
 
+TEST(CausalCrossEntropy, LeftPaddingPredictsNothingAndAPromptDoes) {
+  const std::vector<uint8_t> valid = {0, 0, 1, 1, 0, 1, 1, 1};
+  const Labels labels = {0, 0, 1, 2, -100, -100, 3, 4};
+  EXPECT_EQ(Scored({.labels = labels, .row_length = 4, .valid = valid}), (std::vector{2, 5, 6}));
+  EXPECT_EQ(Scored({.labels = labels, .row_length = 4, .shift = false, .valid = valid}),
+            (std::vector{2, 3, 6, 7}));
+  EXPECT_EQ(Scored({.labels = Labels{1, 2, -100, 2, 0, 1, 2, 3}, .row_length = 4, .valid = valid}),
+            (std::vector{2, 5, 6}));
+  const Labels text = {1, 2, 3, 4, 0, 1, 2, 3};
+  CausalCrossEntropy<double> loss;
+  EXPECT_TRUE(
+      Fails(loss.Forward(Tensors<double>(8, 1).View(), {.labels = text, .valid = valid}).status(),
+            ErrorKind::kArgument, {"labels[2]", "padding or a prompt"}));
+}
+
+TEST(CausalCrossEntropy, ATermOfWeightZeroIsCountedAndAddsNothingWhateverItHolds) {
+  const Labels labels = {0, 1, 999, 3};
+  const Labels ignored = {0, -100, -100, 3};
+  const Doubles samples = {2, 1, 0, 1};
+  const Doubles classes = {1, 0, 2, 0.5, 1.5};
+  Targets targets{.shift = false, .sample_weights = samples, .class_weights = classes};
+  Tensors<double> tensors(4, 1);
+  tensors.hidden[kWidth] = NAN;
+  tensors.hidden[2 * kWidth] = INFINITY;
+  CausalCrossEntropy<double> loss;
+  const auto run = [&](const Labels& given, Tensors<double>& gradients) {
+    targets.labels = given;
+    return Must(
+        ReduceTerms(Must(loss.Backward(tensors.View(), targets, 1, gradients.Gradients()))));
+  };
+  Tensors<double> actual(4, 0);
+  Tensors<double> expected(4, 0);
+  const LossTotals totals = run(labels, actual);
+  EXPECT_EQ(totals.sum.ToDouble(), run(ignored, expected).sum.ToDouble());
+  EXPECT_EQ(totals.count, 4);
+  EXPECT_EQ(actual.hidden, expected.hidden);
+  EXPECT_EQ(actual.weight, expected.weight);
+  EXPECT_EQ(actual.bias, expected.bias);
+}
+
 TEST(CausalCrossEntropy, TermsFollowTheFormulaForWeightsAndSmoothing) {
   const Everything batch;
   const Tensors<double> tensors(10, 1);

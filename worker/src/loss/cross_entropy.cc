@@ -73,6 +73,13 @@ struct CausalCrossEntropy<Real>::Pass {
   double ClassWeight(int64_t c) const {
     return targets.class_weights.empty() ? 1 : targets.class_weights[c];
   }
+  // Whether every class has a share of 0 in the position's term.
+  bool IsWeightless(int64_t position) const {
+    const int64_t at = position + (targets.shift ? 1 : 0);
+    const bool spreads = targets.smoothing != 0 && class_weight_sum != 0;
+    return worker::SampleWeight(targets, at) == 0 ||
+           (ClassWeight(targets.labels[at]) == 0 && !spreads);
+  }
 };
 
 template <typename Real>
@@ -103,6 +110,9 @@ absl::StatusOr<LossTerms> CausalCrossEntropy<Real>::Backward(const Head<Real>& h
       head,      targets,
       gradients, seed,
       classes,   weights.empty() ? classes : std::accumulate(weights.begin(), weights.end(), 0.0)};
+  for (const int64_t position : positions_) valid_[position] = 1;
+  // These are counted but not read: a product with 0 would keep a NaN.
+  std::erase_if(positions_, [&](int64_t position) { return pass.IsWeightless(position); });
   for (std::span<const int64_t> rest = positions_; !rest.empty();) {
     const size_t rows = std::min<size_t>(chunk_rows_, rest.size());
     RunChunk(pass, rest.first(rows));
@@ -153,7 +163,7 @@ void CausalCrossEntropy<Real>::Score(const Pass& pass, int64_t position, std::sp
   const Targets& targets = pass.targets;
   const int64_t at = position + (targets.shift ? 1 : 0);
   const int64_t label = targets.labels[at];
-  const double sample = targets.sample_weights.empty() ? 1 : targets.sample_weights[at];
+  const double sample = worker::SampleWeight(targets, at);
   // The term is the sum over classes of share[c] * -log p[c].
   const double label_share = (1 - targets.smoothing) * pass.ClassWeight(label);
   const double spread = targets.smoothing / pass.classes;
@@ -174,7 +184,6 @@ void CausalCrossEntropy<Real>::Score(const Pass& pass, int64_t position, std::sp
   for (Real& logit : logits) sum += logit = std::exp(logit - top);
   values_[position] = sample * (value + total_share * std::log(sum));
   normalizers_[position] = sample * pass.ClassWeight(label);
-  valid_[position] = 1;
   if (!pass.backward()) return;
 
   const double scale = pass.seed * sample;

@@ -54,13 +54,31 @@ Problem CheckTargets(const Targets& targets, int64_t classes) {
   return CheckSequences(targets);
 }
 
+// Moves `begin` past a sequence's left padding. A prompt that `valid` masks would lose its answer's
+// first label to that, so padding that looks like text is refused.
+Problem SkipPadding(const Targets& targets, int64_t& begin, int64_t end) {
+  const std::span<const int64_t> labels = targets.labels;
+  bool is_text = false;
+  for (const int64_t first = begin; begin < end && targets.valid[begin] == 0; ++begin) {
+    is_text |= begin > first && labels[begin] != labels[begin - 1] &&
+               labels[begin] != Targets::kIgnored && labels[begin - 1] != Targets::kIgnored;
+  }
+  if (!is_text || begin == end || labels[begin] == Targets::kIgnored) return std::nullopt;
+  return "labels[" + to_string(begin) +
+         "] follows differing labels that are not valid, which may be padding or a prompt. Set "
+         "those labels to -100, and make valid false only for padding";
+}
+
 Problem AddSequence(const Targets& targets, int64_t classes, int64_t begin, int64_t end,
                     std::vector<int64_t>& positions) {
   const int shift = targets.shift ? 1 : 0;
+  if (targets.shift && !targets.valid.empty()) {
+    if (Problem problem = SkipPadding(targets, begin, end)) return problem;
+  }
   for (int64_t at = begin + shift; at < end; ++at) {
     const int64_t label = targets.labels[at];
     if (label == Targets::kIgnored || (!targets.valid.empty() && targets.valid[at] == 0)) continue;
-    if (label < 0 || label >= classes) {
+    if ((label < 0 || label >= classes) && SampleWeight(targets, at) != 0) {
       return "labels[" + to_string(at) + "] is " + to_string(label) + "; it must be from 0 to " +
              to_string(classes - 1) + ", or -100 to be ignored";
     }

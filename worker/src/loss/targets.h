@@ -10,7 +10,12 @@
 
 namespace gradcoord::worker {
 
-// Lists the positions that have a target, ascending, or says why `targets` are wrong.
+inline double SampleWeight(const Targets& targets, int64_t at) {
+  return targets.sample_weights.empty() ? 1 : targets.sample_weights[at];
+}
+
+// Lists the positions that have a target, ascending, or says why `targets` are wrong. A label whose
+// sample weight is 0 may be out of range.
 std::optional<std::string> FindTargets(const Targets& targets, int64_t classes,
                                        std::vector<int64_t>& positions);
 

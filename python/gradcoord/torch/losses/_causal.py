@@ -32,22 +32,25 @@ def causal_cross_entropy(
 
     `head` is a linear layer, or a weight of classes by width with its `bias`. With `shift`,
     position `t` predicts label `t + 1`, never across a row or a document of `packing`; `valid` and
-    `sample_weights` go with the labels. There is a term for each position. Those with no target are
-    not valid, and their hidden states are not read. The other options are `cross_entropy`'s.
+    `sample_weights` go with the labels, and positions before the first valid one are padding that
+    predicts nothing. There is a term for each position. Those with no target are not valid, and
+    their hidden states are not read. The other options are `cross_entropy`'s.
     """
     weight, bias = _parameters(head, bias, check_hidden(hidden))
     documents = documents_of(packing, hidden.shape[:-1], hidden.device)
     if (rows := whole("`chunk_rows`", chunk_rows)) < 1:
         raise ArgumentError(f"`chunk_rows` is {chunk_rows}; it must be positive")
-    predicted = documents.position_ids() != 0 if shift else True
-    loss = ClassLoss(hidden, labels, len(weight), (weight, bias), predicted, **options)
-    if shift:
-        loss.shift()
-    # This waits for the device, and saves running the head on padding and prompts. Inside
-    # _ChunkedHead it would keep torch.compile from tracing the Function.
-    positions = loss.valid.reshape(-1).nonzero().view(-1)
-    values = _ChunkedHead.apply(hidden.flatten(0, -2), weight, bias, positions, loss, rows)
-    return loss.label_terms(values)
+    places = documents.position_ids() if shift else None
+    loss = ClassLoss(hidden, labels, len(weight), (weight, bias), places, **options)
+
+    def values_at(read: Tensor) -> Tensor:
+        # This waits for the device, and saves running the head on padding and prompts. Inside
+        # _ChunkedHead it would keep torch.compile from tracing the Function.
+        positions, states = read.reshape(-1).nonzero().view(-1), hidden.flatten(0, -2)
+        values: Tensor = _ChunkedHead.apply(states, weight, bias, positions, loss, rows)
+        return values
+
+    return loss.label_terms(values_at)
 
 
 def _parameters(

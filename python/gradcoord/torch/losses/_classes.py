@@ -1,5 +1,6 @@
 """The term of a class label, for whole logits and for a chunked head alike."""
 
+from collections.abc import Callable
 from typing import Unpack
 
 import torch
@@ -15,8 +16,15 @@ from gradcoord.torch.losses._checks import (
     refuse_any,
     working_dtype,
 )
+from gradcoord.torch.losses._shifting import predicted
 from gradcoord.torch.losses._terms import Terms
-from gradcoord.torch.losses._weights import Positions, Weighting, checked_weights, masked
+from gradcoord.torch.losses._weights import (
+    Positions,
+    Weighting,
+    checked_valid,
+    checked_weights,
+    masked,
+)
 
 _LABELS = Kind("integer. For probabilities, use `soft_cross_entropy`", INTEGER.admits)
 
@@ -33,7 +41,8 @@ class ClassLoss(Positions):
     """A batch's labels and the options of its cross-entropy, checked.
 
     `inputs` has a row for each label. `head` has the other tensors that the logits come from.
-    A label where `predicted` is false is not valid. Those that are not valid become class 0.
+    With `places`, the positions in their documents, each label moves to the row before it.
+    Labels that are not read become class 0.
     """
 
     def __init__(
@@ -42,7 +51,7 @@ class ClassLoss(Positions):
         labels: Tensor,
         classes: int,
         head: tuple[Tensor | None, ...] = (),
-        predicted: Tensor | bool = True,
+        places: Tensor | None = None,
         /,
         *,
         class_weights: Tensor | None = None,
@@ -52,10 +61,20 @@ class ClassLoss(Positions):
     ) -> None:
         labels = check_tensor("labels", labels, _LABELS, inputs.device, inputs.shape[:-1]).long()
         ignore_index = whole("`ignore_index`", ignore_index)
-        super().__init__((labels != ignore_index) & predicted, **weighting)
-        self.labels = masked(labels, self.valid)
+        counted = labels != ignore_index
+        if places is not None:
+            valid = weighting.get("valid")
+            if valid is None:
+                counted = counted & (places != 0)
+            else:
+                counted = counted & predicted(places, labels, counted, checked_valid(valid, labels))
+        super().__init__(counted, **weighting)
+        is_class = (labels >= 0) & (labels < classes)
+        weighs = self.valid if self.weights is None else self.weights != 0
         rule = f"from 0 to {classes - 1}, or {ignore_index} to be ignored"
-        refuse_any("labels", self.labels, (self.labels < 0) | (self.labels >= classes), rule)
+        refuse_any("labels", labels, weighs & ~is_class, rule)
+        self._is_class = self.valid & is_class
+        self.labels = masked(labels, self._is_class)
         self.dtype = working_dtype(inputs, *head, class_weights, self.weights)
         self._smoothing = number("`smoothing`", smoothing)
         if not 0 <= self._smoothing <= 1:
@@ -64,9 +83,12 @@ class ClassLoss(Positions):
             check_tensor("class_weights", class_weights, REAL, inputs.device, (classes,))
             class_weights = checked_weights("class_weights", class_weights.detach().to(self.dtype))
         self._class_weights = class_weights
+        if places is not None:
+            self._shift()
 
-    def shift(self) -> None:
-        """Moves each label to the position before it. A row's first wraps round to its end."""
+    def _shift(self) -> None:
+        """A row's first label wraps round to its end."""
+        self._is_class = self._is_class.roll(-1, -1)
         self.labels, self.valid = self.labels.roll(-1, -1), self.valid.roll(-1, -1)
         if self.weights is not None:
             self.weights = self.weights.roll(-1, -1)
@@ -84,7 +106,12 @@ class ClassLoss(Positions):
             return values
         return (1 - self._smoothing) * values - self._smoothing * log_p.mean(-1)
 
-    def label_terms(self, values: Tensor) -> Terms:
-        """From one value for each label, in order."""
-        normalizers = None if self._class_weights is None else self._class_weights[self.labels]
-        return self.terms(values.view(self.labels.shape), normalizers)
+    def label_terms(self, values_at: Callable[[Tensor], Tensor]) -> Terms:
+        """As `terms`, from one value for each label, in order."""
+        normalizers, has_share = None, self._is_class
+        if self._class_weights is not None:
+            normalizers = self._class_weights[self.labels]
+            # Smoothing gives every label a share of all the classes.
+            shares = self._class_weights.any() if self._smoothing else normalizers != 0
+            has_share = has_share & shares
+        return self.terms(lambda read: values_at(read).view(read.shape), normalizers, has_share)

@@ -1,8 +1,8 @@
 """The terms of the usual objectives.
 
 Each takes the keywords `valid` and `sample_weights`, which have the terms' shape or its leading
-dimensions. A position that is not valid reaches neither the loss nor a gradient, even if it holds
-NaN. Work is in float32, or in float64 if any argument is.
+dimensions. A position that is not valid, or has weight 0, reaches neither the loss nor a gradient,
+even if it holds NaN. Work is in float32, or in float64 if any argument is.
 """
 
 import functools
@@ -30,16 +30,17 @@ def cross_entropy(logits: Tensor, labels: Tensor, **options: Unpack[ClassOptions
     """
     count = math.prod(_row_shape(logits))
     loss = ClassLoss(logits, labels, logits.shape[-1], **options)
-    rows = masked(logits, loss.valid).reshape(count, logits.shape[-1])
-    return loss.label_terms(loss.values(rows, loss.labels.reshape(-1)))
+    shape, flat = (count, logits.shape[-1]), loss.labels.reshape(-1)
+    return loss.label_terms(lambda read: loss.values(masked(logits, read).reshape(shape), flat))
 
 
 def soft_cross_entropy(logits: Tensor, targets: Tensor, **weighting: Unpack[Weighting]) -> Terms:
     """One term for each row of probabilities in `targets`, summed over the last dimension."""
 
     def loss(logits: Tensor, targets: Tensor) -> Tensor:
-        log_p = functional.log_softmax(logits, -1)
-        return -(targets * torch.where((targets == 0) & log_p.isneginf(), 0, log_p)).sum(-1)
+        absent = targets == 0
+        log_p = _log_softmax(logits, absent)
+        return -(targets * torch.where(absent & log_p.isneginf(), 0, log_p)).sum(-1)
 
     return _terms(loss, "logits", logits, targets, _row_shape(logits), **weighting)
 
@@ -55,7 +56,7 @@ def kl_divergence(
     def loss(logits: Tensor, targets: Tensor) -> Tensor:
         # Where a target is 0, both sides become certain: that adds 0 and has no NaN derivative.
         absent = targets.isneginf() if log_targets else targets == 0
-        log_p = torch.where(absent, 0, functional.log_softmax(logits, -1))
+        log_p = torch.where(absent, 0, _log_softmax(logits, absent))
         targets = torch.where(absent, 0 if log_targets else 1, targets)
         return functional.kl_div(log_p, targets, reduction="none", log_target=log_targets).sum(-1)
 
@@ -93,6 +94,12 @@ def huber_error(
     return _terms(loss, "predictions", predictions, targets, **weighting)
 
 
+def _log_softmax(logits: Tensor, absent: Tensor) -> Tensor:
+    """A row in which every class is `absent` from the target need not have a softmax."""
+    read = ~absent.all(-1) | logits.detach().amax(-1).isfinite()
+    return functional.log_softmax(masked(logits, read), -1)
+
+
 def _row_shape(logits: Tensor) -> torch.Size:
     """That of one term for each row of classes."""
     if check_tensor("logits", logits, FLOAT).ndim == 0 or logits.shape[-1] == 0:
@@ -116,7 +123,10 @@ def _terms(
     check_tensor("targets", targets, REAL, inputs.device, inputs.shape)
     every = inputs.new_ones(inputs.shape if shape is None else shape, dtype=torch.bool)
     positions = Positions(every, **weighting)
-    if positions.valid is not every:
-        inputs, targets = masked(inputs, positions.valid), masked(targets, positions.valid)
     dtype = working_dtype(inputs, targets, positions.weights)
-    return positions.terms(loss(inputs.to(dtype), targets.to(dtype)))
+
+    def values_at(read: Tensor) -> Tensor:
+        pair = (each if read is every else masked(each, read) for each in (inputs, targets))
+        return loss(*(each.to(dtype) for each in pair))
+
+    return positions.terms(values_at)

@@ -1,5 +1,6 @@
 """Masks and sample weights, which every objective takes."""
 
+from collections.abc import Callable
 from typing import TypedDict
 
 import torch
@@ -28,19 +29,39 @@ class Positions:
     ) -> None:
         self.valid = counted
         if valid is not None:
-            self.valid = counted & _spread("valid", valid, MASK, counted).bool()
+            self.valid = counted & checked_valid(valid, counted)
         self.weights: Tensor | None = None  # 0 where it is not valid, whatever was there.
         if sample_weights is not None:
             weights = _spread("sample_weights", sample_weights, REAL, counted)
             self.weights = checked_weights("sample_weights", masked(weights, self.valid))
 
-    def terms(self, values: Tensor, normalizers: Tensor | None = None) -> Terms:
+    def terms(
+        self,
+        values_at: Callable[[Tensor], Tensor],
+        normalizers: Tensor | None = None,
+        has_share: Tensor | None = None,
+    ) -> Terms:
+        """`values_at(read)` gives all the values, but must read inputs only where `read` is true.
+
+        A term with no weight, or no share of any class, is counted and not read.
+        """
         valid = self.valid
-        values = masked(values, valid)
+        read = valid if has_share is None else valid & has_share
+        if self.weights is not None:
+            weighs = self.weights != 0
+            if self.weights.requires_grad:  # Its derivative is the value, also at 0.
+                with torch.no_grad():
+                    weighs = weighs | values_at(read).isfinite()
+            read = read & weighs
+        values = masked(values_at(read), read)
         normalizers = valid.to(values.dtype) if normalizers is None else masked(normalizers, valid)
         if self.weights is not None:
             values, normalizers = values * self.weights, normalizers * self.weights
         return Terms(values, normalizers, valid)
+
+
+def checked_valid(valid: Tensor, like: Tensor) -> Tensor:
+    return _spread("valid", valid, MASK, like).bool()
 
 
 def checked_weights(name: str, weights: Tensor) -> Tensor:

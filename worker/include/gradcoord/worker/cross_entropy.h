@@ -25,6 +25,7 @@ struct Targets {
   bool shift = true;
 
   // These two go with the labels, and shift with them. A label that is not valid is ignored.
+  // Positions before a sequence's first valid one are padding, and predict nothing.
   std::span<const uint8_t> valid;
   std::span<const double> sample_weights;
 
@@ -50,7 +51,7 @@ struct HeadGradients {
 };
 
 // Cross-entropy over a head that runs on a few rows at a time, so that the matrix of all positions'
-// logits never exists. Positions without a target are not read, and may hold NaN.
+// logits never exists. Positions with no target or no weight are not read, and may hold NaN.
 //
 // Real is float or double. The object holds working memory, which later calls reuse, and the terms
 // that it returns: one for each position, valid until the next call. After an error, which is an
