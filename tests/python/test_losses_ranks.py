@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor
@@ -134,10 +135,45 @@ def held_heads(mesh):
     return found
 
 
+def averaged_means(rank, mesh):
+    """Rank r has r + 1 terms of the value `(r + 1) * weight`, so the mean's gradient is 14 / 6."""
+    found = {}
+
+    def run(wrap, backward):
+        layer = nn.Linear(1, 3, bias=False)
+        model = wrap(layer)
+        done = losses.Terms(model(torch.full((rank + 1, 1), rank + 1.0))[:, 0]).complete()
+        return failure(lambda: backward(done)) or whole(layer.weight.grad)[0].item()
+
+    def hooked(layer):
+        model = DistributedDataParallel(layer)
+        model.register_comm_hook(None, allreduce_hook)
+        return model
+
+    engines = {
+        "ddp": DistributedDataParallel,
+        "hooked": hooked,
+        "fsdp": lambda layer: fully_shard(layer, mesh=mesh),
+    }
+    for name, wrap in engines.items():
+        found[name] = [
+            run(wrap, lambda done: done.mean().backward()),
+            run(wrap, lambda done: (1024 * done.normalized(6)).backward()),
+            run(wrap, lambda done: (3 * done.mean()).backward()),
+            run(wrap, lambda done: done.mean(averaged_over=3).backward()),
+            run(wrap, lambda done: (2 * done.normalized(12, averaged_over=3)).backward()),
+        ]
+    model = DistributedDataParallel(nn.Linear(1, 1))
+    share = losses.Terms(model.module(torch.ones(1))).complete().mean()
+    found["not summed"] = torch.autograd.grad(share, model.module.bias)[0].item()
+    found["another model"] = run(lambda layer: layer, lambda done: done.mean().backward())
+    return {"averaged": found}
+
+
 def everything(rank):
     mesh = init_device_mesh("cpu", (3,))
     trained = {case: train(rank, mesh, *case) for case in CASES}
-    return trained | completions(rank) | held_heads(mesh)
+    return trained | completions(rank) | held_heads(mesh) | averaged_means(rank, mesh)
 
 
 @pytest.fixture(scope="module")
@@ -155,6 +191,21 @@ def test_uneven_ranks_train_as_the_whole_batch_would(ranks, case, record_propert
         record_property("errors", {name: float(error) for name, error in errors.items()})
         assert all(error < 1e-5 for error in errors.values()), errors
         assert found_count == count
+
+
+@pytest.mark.parametrize(("engine", "name"), [("ddp", "DDP"), ("hooked", "DDP"), ("fsdp", "FSDP2")])
+def test_a_mean_under_an_engine_that_averages_is_right_or_refused(ranks, engine, name):
+    for rank in ranks:
+        plain, scaled, *right = rank["averaged"][engine]
+        for kind, _, message in (plain, scaled):
+            assert kind == "ArgumentError" and f"{name} would divide its gradients by 3" in message
+        assert right == pytest.approx([14 / 6] * 3)
+
+
+def test_a_mean_whose_gradients_no_engine_averages_is_not_refused(ranks):
+    assert [rank["averaged"]["not summed"] for rank in ranks] == pytest.approx([1 / 3] * 3)
+    found = [rank["averaged"]["another model"] for rank in ranks]
+    assert found == pytest.approx([1 / 6, 4 / 6, 9 / 6])
 
 
 def test_totals_are_exact_and_the_mean_is_over_all_ranks(ranks):

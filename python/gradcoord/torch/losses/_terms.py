@@ -1,16 +1,19 @@
 """A loss before it is reduced, and its completion over a group."""
 
 import dataclasses
+import functools
 import math
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import unserializable_hook
 
 from gradcoord import ArgumentError, Group
 from gradcoord._checks import number
 from gradcoord._errors import kind_and_text
 from gradcoord.torch._internals.tensors import show_tensors
 from gradcoord.torch._ranks.guards import checked_group
+from gradcoord.torch.losses._averaging import refuse_averaging
 from gradcoord.torch.losses._checks import MASK, Kind, check_tensor, working_dtype
 
 _WIDE = Kind(
@@ -24,7 +27,9 @@ class CompletedLoss:
     """A loss totalled over a group. Only `local_sum` is a tensor, and it keeps its graph.
 
     Backpropagate `mean()` or `normalized()` and then clip, or backpropagate `local_sum` and then
-    finish the step; never divide twice. Either way the engine must sum gradients over the ranks.
+    finish the step; never divide twice. Both methods take `averaged_over`, the number of ranks
+    over which the engine averages gradients, and multiply by it. Without it, their backward is an
+    error under DDP or FSDP2 that averages, unless the caller has multiplied by just that number.
     """
 
     local_sum: Tensor
@@ -34,21 +39,34 @@ class CompletedLoss:
     global_count: int
     # Rounded once from the exact totals, so it is not quite global_sum / global_weight.
     _global_mean: float = dataclasses.field(repr=False)
+    _ranks: int = dataclasses.field(repr=False)
 
-    def mean(self) -> Tensor:
+    def mean(self, *, averaged_over: float | None = None) -> Tensor:
         """This rank's share of the global mean: `local_sum / global_weight`."""
-        return self._divided_by(self.global_weight)
+        return self._share(self.global_weight, averaged_over)
 
-    def normalized(self, weight: float | Tensor) -> Tensor:
+    def normalized(self, weight: float | Tensor, *, averaged_over: float | None = None) -> Tensor:
         """`local_sum / weight`, for a weight that the ranks agreed for a whole window."""
         divisor = number("`weight`", weight)
         if not 0 <= divisor < math.inf:
             raise ArgumentError(f"`weight` is {divisor}; it must be finite and not negative")
-        return self._divided_by(divisor)
+        return self._share(divisor, averaged_over)
 
     def global_mean(self) -> float:
         """The metric: the same on every rank, and 0 if there is no weight."""
         return self._global_mean
+
+    def _share(self, weight: float, averaged_over: float | None) -> Tensor:
+        if averaged_over is not None:
+            ranks = number("`averaged_over`", averaged_over)
+            if not 0 < ranks < math.inf:
+                raise ArgumentError(f"`averaged_over` is {ranks}; it must be finite and positive")
+            return self._divided_by(weight / ranks)
+        share = self._divided_by(weight)
+        if share.requires_grad and self._ranks > 1:
+            check = functools.partial(refuse_averaging, self.local_sum.grad_fn)
+            share.register_hook(unserializable_hook(check))  # type: ignore[no-untyped-call]
+        return share
 
     def _divided_by(self, weight: float) -> Tensor:
         if weight == 0:
@@ -117,6 +135,7 @@ class Terms:
             totals.global_weight,
             totals.global_count,
             totals.global_mean,
+            group.world_size,
         )
 
     def _total(self, array: Tensor) -> Tensor:

@@ -1,0 +1,47 @@
+"""Keeps a rank's share of a mean from being divided again, by an engine that averages."""
+
+import gc
+import math
+
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from gradcoord import ArgumentError
+from gradcoord.torch._internals import engines
+from gradcoord.torch._internals.autograd import leaf_of
+
+
+def refuse_averaging(root: Node | None, gradient: Tensor | None) -> None:
+    """A hook on a share that was computed from `root`.
+
+    A caller who has multiplied the share by the engine's divisor is right, and `gradient` shows
+    that. Any other factor may or may not hold the divisor, so it cannot be corrected here.
+    """
+    if gradient is None or not engines.backward_reaches_engines() or not _find(root, gradient):
+        return
+    gc.collect()  # The engine may be one that nothing uses any more.
+    if found := _find(root, gradient):
+        engine, divisor = found
+        raise ArgumentError(
+            f"a completed loss is already divided by the weight of all ranks, and {engine} would "
+            f"divide its gradients by {divisor:g} again. Pass `averaged_over={divisor:g}` to "
+            "`mean` or `normalized` in place of any such factor of your own, or give the terms "
+            "to a Stepper"
+        )
+
+
+def _find(root: Node | None, gradient: Tensor) -> tuple[str, float] | None:
+    divisors = engines.divisors()
+    if not divisors or (factor := gradient.item()) == 0:
+        return None
+    stack, seen = [root], {root}
+    while stack:
+        if (node := stack.pop()) is None:
+            continue
+        leaf = leaf_of(node)
+        if leaf in divisors and not math.isclose(factor, divisors[leaf][1], rel_tol=1e-6):
+            return divisors[leaf]
+        sources = {source for source, _ in node.next_functions} - seen
+        seen |= sources
+        stack.extend(sources)
+    return None
