@@ -345,6 +345,45 @@ def window_under_ddp(rank):
     return window(rank, model, Stepper(model, None, distinct=["expert"]), dist.new_group())
 
 
+class EitherSide(torch.nn.Module):
+    """Its gradient is ready before the gather's backward on even ranks, and after on odd ones."""
+
+    def __init__(self):
+        super().__init__()
+        self.gain = torch.nn.Parameter(torch.ones(1))
+
+    def forward(self, shard, scope, process_group):
+        if dist.get_rank() % 2:
+            return scope.gather(shard * self.gain, "data", process_group).sum()
+        return (scope.gather(shard, "data", process_group) * self.gain).sum()
+
+
+@case
+def on_ddps_process_group(rank):
+    def step(process_group, group=None):
+        model = torch.nn.parallel.DistributedDataParallel(EitherSide(), process_group=process_group)
+        for _ in range(2):
+            shard = torch.tensor([rank + 1.0], requires_grad=True)
+            with Scope(group) as scope:
+                scope.complete(model(shard, scope, process_group)).backward()
+        return shard.grad.item(), model.module.gain.grad.item()
+
+    pair, single, other = dist.new_group([1, 2]), dist.new_group([0]), dist.new_group([1, 2])
+    found = [step(None), step(pair if rank else single)]
+    with caught() as result:
+        if rank:
+            step(other, default_job().group("beside ddp", [1, 2]))
+    return found, result.error
+
+
+def test_a_scope_keeps_off_ddps_process_group(results):
+    found, errors = zip(*results["on_ddps_process_group"], strict=True)
+    assert [each[0] for each in found] == [(3, 12)] * WORLD
+    assert [each[1] for each in found] == [(1, 2), (2, 9), (2, 9)]
+    for error in errors[1:]:
+        assert error.ranks == [1, 2] and "is also DDP's" in str(error)
+
+
 @case
 def window_after_a_failure(rank):
     model = Routed(rank)

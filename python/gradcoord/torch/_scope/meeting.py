@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gradcoord import ArgumentError, Group, _native
 from gradcoord.torch._scope.graph import Record
+from gradcoord.torch._scope.twins import make_twin, needs_twin
 
 
 class Members(NamedTuple):
@@ -43,6 +44,8 @@ class _Claim(NamedTuple):
     form: float
     rows: float
     differentiable: float
+    world_rank: float
+    needs_twin: float
 
 
 def meet(
@@ -58,13 +61,20 @@ def meet(
     form = f"{rows.dtype} rows of shape {list(rows.shape[1:])} on {rows.device.type}{detail}"
     differentiable = recording and rows.requires_grad
     own = _Claim(
-        _digest(members.name), members.size, members.rank, _digest(form), len(rows), differentiable
+        _digest(members.name),
+        members.size,
+        members.rank,
+        _digest(form),
+        len(rows),
+        differentiable,
+        0 if members.process_group is None else dist.get_rank(),
+        needs_twin(members.process_group),
     )
     claims = [_Claim(*each) for each in group.all_gather(map(float, own), tag=tag)]
     parties: dict[float, list[_Claim]] = collections.defaultdict(list)
-    for claim in claims:
+    for claim in sorted(claims, key=lambda claim: claim.rank):
         parties[claim.members].append(claim)
-    party = sorted(parties[own.members], key=lambda claim: claim.rank)
+    party = parties[own.members]
 
     # Every rank has the same claims, so all of them take the same branch.
     if not all(map(_is_whole, parties.values())):
@@ -73,7 +83,27 @@ def meet(
         if members.rank in _native.at_fault([repr(claim.form) for claim in party]):
             raise ArgumentError(f"it has {form}, unlike other ranks of its process group")
         group.barrier(tag=tag)  # Fails, since the odd ranks abort it.
-    return [int(claim.rows) for claim in party], any(claim.differentiable for claim in claims)
+    differentiable = any(claim.differentiable for claim in claims)
+    if differentiable:
+        for each in parties.values():
+            if any(claim.needs_twin for claim in each):
+                _leave_to_ddp(group, members, each, tag)
+    return [int(claim.rows) for claim in party], differentiable
+
+
+def _leave_to_ddp(group: Group, members: Members, party: list[_Claim], tag: str) -> None:
+    """Makes the twin of the party's process group. torch needs its whole world for that."""
+    ranks = [int(claim.world_rank) for claim in party]
+    own = members.process_group
+    if own is not None and group.world_size == dist.get_world_size() and ranks == sorted(ranks):
+        make_twin(ranks, own)
+    elif own is not None and dist.get_rank() in ranks:
+        raise ArgumentError(
+            f"{members.name} is also DDP's, whose sums could be mixed up with the scope's "
+            "collectives in backward. Give them a process group of their own, from `new_group`"
+        )
+    else:
+        group.barrier(tag=tag)  # Fails, since the party aborts it.
 
 
 def _is_whole(party: list[_Claim]) -> bool:

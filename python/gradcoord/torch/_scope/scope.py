@@ -15,6 +15,7 @@ from gradcoord.torch._scope.collectives import AllToAll, Gather
 from gradcoord.torch._scope.graph import Graph, Record
 from gradcoord.torch._scope.meeting import Members, meet
 from gradcoord.torch._scope.stages import guarding_stages, in_stage, make_scope_error
+from gradcoord.torch._scope.twins import twin_or_same
 from gradcoord.torch.losses import CompletedLoss, Terms
 
 
@@ -85,7 +86,7 @@ class Scope:
             members = Members.of(process_group)
             rows = shard.movedim(dim, 0) if dim else shard
             sizes, differentiable = meet(record, members, rows, f" along dim {dim}")
-            traffic = Gather(members.process_group, members.rank, sizes)
+            traffic = Gather(twin_or_same(members.process_group), members.rank, sizes)
             whole = self._graph.run(record, rows, traffic, differentiable)
             return whole.movedim(0, dim) if dim else whole
 
@@ -108,10 +109,10 @@ class Scope:
             sent = check_counts(counts, members.size, len(rows))
             detail = f" and counts of shape {list(sent.shape)}"
             _, differentiable = meet(record, members, rows, detail)
-            ones = [1] * members.size
-            exchange = AllToAll(members.process_group, ones, ones)
+            ones, carrier = [1] * members.size, twin_or_same(members.process_group)
+            exchange = AllToAll(carrier, ones, ones)
             received = exchange.forward(sent.to(rows.device)).cpu()
-            traffic = AllToAll(members.process_group, _totals(sent), _totals(received))
+            traffic = AllToAll(carrier, _totals(sent), _totals(received))
             arrived = self._graph.run(record, rows, traffic, differentiable)
             return arrived, Route(received, self, record, members, traffic.reversed())
 
@@ -127,7 +128,8 @@ class Scope:
                     f"`rows` has {len(rows)} rows, but {sum(route._back.sent)} came by this route"
                 )
             _, differentiable = meet(record, route._members, rows)
-            return self._graph.run(record, rows, route._back, differentiable)
+            back = route._back._replace(process_group=twin_or_same(route._members.process_group))
+            return self._graph.run(record, rows, back, differentiable)
 
     @overload
     def complete(self, loss: Terms) -> CompletedLoss: ...
