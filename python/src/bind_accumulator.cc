@@ -32,8 +32,8 @@ class BoundAccumulator {
   BoundAccumulator(const Layout& layout, const AccumulatorOptions& options,
                    const std::optional<nb::callable>& reduce, const Specs& inputs,
                    bool sync_on_last, BalanceCheck check)
-      : accumulator_(
-            Check(Accumulator::Create(layout, options, Reduction(reduce, inputs, sync_on_last, check)))),
+      : accumulator_(Check(
+            Accumulator::Create(layout, options, Reduction(reduce, inputs, sync_on_last, check)))),
         in_use_(&layout) {}
 
   std::optional<nb::tuple> Step(const Gradients& gradients, const LossTotals& loss) {
@@ -96,7 +96,8 @@ class BoundAccumulator {
   Turn Begin() const { return {in_use_, "accumulator, or its layout,"}; }
 
   std::optional<TensorReduction> Reduction(const std::optional<nb::callable>& reduce,
-                                           const Specs& inputs, bool sync_on_last, BalanceCheck check) const {
+                                           const Specs& inputs, bool sync_on_last,
+                                           BalanceCheck check) const {
     if (!reduce) return std::nullopt;
     const auto run = [this, call = *reduce](auto local, auto shards) {
       return CallBack([&] { return call(ToList(local), ToList(shards)); });

@@ -85,8 +85,7 @@ absl::StatusOr<Layout> Group::Declare(std::vector<Shard> shards) {
   }
   worker::Channel channel = channel_;
   channel.epoch = result->round().epoch();
-  return Layout(
-      std::make_shared<worker::LayoutStep>(channel, std::move(shards), declared));
+  return Layout(std::make_shared<worker::LayoutStep>(channel, std::move(shards), declared));
 }
 
 absl::Status Group::Abort(std::string_view reason) {

@@ -105,8 +105,8 @@ class TrainerMixin(_Base):
         finally:
             stepper = self.__stepper
             self.__stepper = self.__model = self.__result = None
-            if stepper is not None and stepper.microbatches:  # It stopped inside a window.
-                stepper.reset()
+            if stepper is not None:
+                stepper.close()
 
     def get_batch_samples(self, *args: _Theirs, **kwargs: _Theirs) -> _Theirs:
         """As the Trainer's, without its collective: the step's one round totals the counts."""
@@ -135,17 +135,13 @@ class TrainerMixin(_Base):
                     f"the job has {job.world_size} ranks, but the Trainer runs on "
                     f"{self.args.world_size}. On CPUs, it is distributed only with use_cpu=True"
                 )
-        # A GradScaler knows an optimizer by its identity, and accelerate gives it the inner one.
-        optimizer = self.optimizer
-        while isinstance(optimizer, AcceleratedOptimizer):
-            optimizer = optimizer.optimizer
         scaler = self.accelerator.scaler
         self.__stepper = Stepper(
             model,
             self.__max_norm(),
             distinct=self.__distinct,
             loss_scale=1.0 if scaler is None else scaler,
-            optimizer=None if scaler is None else optimizer,
+            optimizer=None if scaler is None else self.optimizer,
             group=job,
         )
         self.__model = model

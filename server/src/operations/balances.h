@@ -14,8 +14,8 @@
 namespace gradcoord::server {
 
 // The balance check of one step: whether, over all members, the gradients that arrived are those
-// that backward produced. It judges the totals of a few sets of partitions, and only if those differ
-// the partitions. A step owns it, and lends it the rest. Not thread-safe.
+// that backward produced. It judges the totals of a few sets of partitions, and only if those
+// differ the partitions. A step owns it, and lends it the rest. Not thread-safe.
 class Balances {
  public:
   Balances(const GroupContext& group, Reservation& memory) : group_(group), memory_(memory) {}

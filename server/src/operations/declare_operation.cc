@@ -124,7 +124,8 @@ class Declare final : public Operation {
       if (!IsCompared(partition->first)) continue;
       layout->memory.Force(sizeof(ComparedPartition) + partition->first.name.size() +
                            partition->holders.capacity() * sizeof(Holder));
-      layout->compared.push_back({partition->first.name, std::move(partition->holders), partition->flat});
+      layout->compared.push_back(
+          {partition->first.name, std::move(partition->holders), partition->flat});
     }
     std::vector<v1::Declared> weights = SketchWeights(*layout, group_.roster.epoch());
     const uint64_t id = group_.layouts.Add(std::move(layout), group_.budget.limit() / 4);

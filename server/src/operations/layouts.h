@@ -38,7 +38,7 @@ void ForEachRun(std::span<const Holder> holders, int32_t Holder::*field, const V
 struct ComparedPartition {
   std::string name;
   std::vector<Holder> holders;  // By shard_world, then shard_rank, then member.
-  bool flat;  // All follow the flat rule, which says where each element lies.
+  bool flat;                    // All follow the flat rule, which says where each element lies.
 };
 
 // Spaces out a warning that every step would give, and the second trip that it takes.

@@ -81,13 +81,35 @@ Problem CheckTargets(const Targets& targets) {
   return CheckSequences(targets);
 }
 
+double SampleWeight(const Targets& targets, int64_t at) {
+  return targets.sample_weights.empty() ? 1 : targets.sample_weights[at];
+}
+
+// Moves `begin` past a sequence's left padding. A prompt that `valid` masks would lose its answer's
+// first label to that, so padding that looks like text is refused.
+Problem SkipPadding(const Targets& targets, int64_t& begin, int64_t end) {
+  const std::span<const int64_t> labels = targets.labels;
+  bool is_text = false;
+  for (const int64_t first = begin; begin < end && targets.valid[begin] == 0; ++begin) {
+    is_text |= begin > first && labels[begin] != labels[begin - 1] &&
+               labels[begin] != Targets::kIgnored && labels[begin - 1] != Targets::kIgnored;
+  }
+  if (!is_text || begin == end || labels[begin] == Targets::kIgnored) return std::nullopt;
+  return "labels[" + to_string(begin) +
+         "] follows differing labels that are not valid, which may be padding or a prompt. Set "
+         "those labels to -100, and make valid false only for padding";
+}
+
 Problem AddSequence(const Targets& targets, int64_t classes, int64_t begin, int64_t end,
                     std::vector<int64_t>& positions) {
   const int shift = targets.shift ? 1 : 0;
+  if (targets.shift && !targets.valid.empty()) {
+    if (Problem problem = SkipPadding(targets, begin, end)) return problem;
+  }
   for (int64_t at = begin + shift; at < end; ++at) {
     const int64_t label = targets.labels[at];
     if (label == Targets::kIgnored || (!targets.valid.empty() && targets.valid[at] == 0)) continue;
-    if (label < 0 || label >= classes) {
+    if ((label < 0 || label >= classes) && SampleWeight(targets, at) != 0) {
       return "labels[" + to_string(at) + "] is " + to_string(label) + "; it must be from 0 to " +
              to_string(classes - 1) + ", or -100 to be ignored";
     }
@@ -97,7 +119,8 @@ Problem AddSequence(const Targets& targets, int64_t classes, int64_t begin, int6
   return std::nullopt;
 }
 
-// Lists the positions that have a target, ascending, or says why `targets` are wrong.
+// Lists the positions that have a target, ascending, or says why `targets` are wrong. A label whose
+// sample weight is 0 may be out of range.
 Problem FindTargets(const Targets& targets, int64_t classes, std::vector<int64_t>& positions) {
   positions.clear();
   Problem problem = CheckTargets(targets);
@@ -159,6 +182,12 @@ struct CausalCrossEntropy<Real>::Pass {
   double ClassWeight(int64_t c) const {
     return targets.class_weights.empty() ? 1 : targets.class_weights[c];
   }
+  // Whether every class has a share of 0 in the position's term.
+  bool IsWeightless(int64_t position) const {
+    const int64_t at = position + (targets.shift ? 1 : 0);
+    const bool spreads = targets.smoothing != 0 && class_weight_sum != 0;
+    return SampleWeight(targets, at) == 0 || (ClassWeight(targets.labels[at]) == 0 && !spreads);
+  }
 };
 
 template <typename Real>
@@ -189,6 +218,9 @@ absl::StatusOr<LossTerms> CausalCrossEntropy<Real>::Backward(const Head<Real>& h
       head,      targets,
       gradients, seed,
       classes,   weights.empty() ? classes : std::accumulate(weights.begin(), weights.end(), 0.0)};
+  for (const int64_t position : positions_) valid_[position] = 1;
+  // These are counted but not read: a product with 0 would keep a NaN.
+  std::erase_if(positions_, [&](int64_t position) { return pass.IsWeightless(position); });
   for (std::span<const int64_t> rest = positions_; !rest.empty();) {
     const size_t rows = std::min<size_t>(chunk_rows_, rest.size());
     RunChunk(pass, rest.first(rows));
@@ -239,7 +271,7 @@ void CausalCrossEntropy<Real>::Score(const Pass& pass, int64_t position, std::sp
   const Targets& targets = pass.targets;
   const int64_t at = position + (targets.shift ? 1 : 0);
   const int64_t label = targets.labels[at];
-  const double sample = targets.sample_weights.empty() ? 1 : targets.sample_weights[at];
+  const double sample = SampleWeight(targets, at);
   // The term is the sum over classes of share[c] * -log p[c].
   const double label_share = (1 - targets.smoothing) * pass.ClassWeight(label);
   const double spread = targets.smoothing / pass.classes;
@@ -260,7 +292,6 @@ void CausalCrossEntropy<Real>::Score(const Pass& pass, int64_t position, std::sp
   for (Real& logit : logits) sum += logit = std::exp(logit - top);
   values_[position] = sample * (value + total_share * std::log(sum));
   normalizers_[position] = sample * pass.ClassWeight(label);
-  valid_[position] = 1;
   if (!pass.backward()) return;
 
   const double scale = pass.seed * sample;

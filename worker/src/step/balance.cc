@@ -59,8 +59,8 @@ Balance::Balance(std::span<const Shard> shards, const BalanceOptions& options, i
   entries_.reserve(shards.size());
   double elements = 0;
   for (const Shard& shard : shards) {
-    const Entry& entry = entries_.emplace_back(
-        Entry{{}, shard, sketch::Mix(sketch::HashName(shard.name)), sketch::BalanceSetOf(shard.name)});
+    const Entry& entry = entries_.emplace_back(Entry{
+        {}, shard, sketch::Mix(sketch::HashName(shard.name)), sketch::BalanceSetOf(shard.name)});
     by_name_.emplace(entry.shard.name, by_name_.size());
     elements += shard.frozen ? 0 : static_cast<double>(TotalElements(shard));
   }

@@ -25,13 +25,15 @@ LayoutStep::LayoutStep(Channel channel, std::vector<Shard> shards, const v1::Dec
 int LayoutStep::threads() const { return channel_.context->Threads(); }
 
 absl::StatusOr<StepResult> LayoutStep::Run(v1::StepMode mode, std::span<const Gradient> gradients,
-                                           const LossTotals* loss, const StepSettings& settings, Balance* balance) {
+                                           const LossTotals* loss, const StepSettings& settings,
+                                           Balance* balance) {
   unused_ = std::exchange(noted_unused_, {});
   absl::Cleanup unconfirmed = [&] { unused_.clear(); };
   const bool vetoes = std::exchange(vetoes_, false);
   if (vetoes) gradients = {};
   const bool writes = mode != v1::STEP_MODE_MEASURE;
-  std::optional<std::string> problem = CheckSettings(settings);
+  std::optional<std::string> problem = std::exchange(unwritten_, std::nullopt);
+  if (!problem) problem = CheckSettings(settings);
   if (!problem && loss != nullptr) problem = CheckLoss(*loss);
   if (shared_loss_ && settings.loss_replicas != 1) {
     problem = "loss_replicas must be 1, because the layout already counts a shared loss once";
@@ -61,9 +63,10 @@ absl::StatusOr<StepResult> LayoutStep::Run(v1::StepMode mode, std::span<const Gr
   if (compares) compared_.Summarise(binding_, stats, step);
   step.set_veto(vetoes);
   if (vetoes) step.set_maximum(std::nan(""));
-  if (auto error = balance == nullptr ? std::nullopt
-                                      : balance->Summarise(binding_.shard_indices(),
-                                                           binding_.owned(), *step.mutable_balance())) {
+  if (auto error = balance == nullptr
+                       ? std::nullopt
+                       : balance->Summarise(binding_.shard_indices(), binding_.owned(),
+                                            *step.mutable_balance())) {
     return FailRound(channel_, ErrorKind::kArgument, error->message);
   }
   const absl::StatusOr<v1::Result> reply =
@@ -84,7 +87,10 @@ absl::StatusOr<StepResult> LayoutStep::Run(v1::StepMode mode, std::span<const Gr
   });
   if (balance != nullptr && result->finite) balance->Advance();
   if (writes && result->finite) {
-    if (auto error = backend_.Scale(binding_.tasks(), result->factor)) return ToStatus(*error);
+    if (auto error = backend_.Scale(binding_.tasks(), result->factor)) {
+      unwritten_ = "it could not write its last step, which other ranks have: " + error->message;
+      return ToStatus(*error);
+    }
   }
   return *std::move(result);
 }

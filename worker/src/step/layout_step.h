@@ -40,7 +40,8 @@ class LayoutStep {
 
   // `loss` is given under STEP_MODE_FINISH, and `balance` may be.
   absl::StatusOr<StepResult> Run(v1::StepMode mode, std::span<const Gradient> gradients,
-                                 const LossTotals* loss, const StepSettings& settings, Balance* balance = nullptr);
+                                 const LossTotals* loss, const StepSettings& settings,
+                                 Balance* balance = nullptr);
 
  private:
   // These add what the read pass found to `step`.
@@ -55,6 +56,7 @@ class LayoutStep {
   std::vector<kernels::TensorStats> stats_;  // One for each gradient of the last call, and spares.
   GradientTotals totals_;
   std::optional<SharedLoss> shared_loss_;
+  std::optional<std::string> unwritten_;  // Why the last write pass failed. The next step says so.
   bool vetoes_ = false;
   bool identical_ = false;
   std::vector<std::string> noted_unused_;

@@ -15,6 +15,17 @@ from gradcoord.torch._internals.names import has, require
 REPLICATED = ("torch.distributed._composable.replicate", "DDP")
 
 
+class HookState:
+    """That of gradcoord's communication hook, which sums while it has users, and else averages."""
+
+    users = 0
+
+
+def is_built(module: DistributedDataParallel) -> bool:
+    """A wrapper whose constructor raised may live on in the traceback."""
+    return "reducer" in vars(module) and "_comm_hooks" in vars(module)
+
+
 def hooks(module: DistributedDataParallel) -> list[tuple[Any, object]]:
     """Its communication hooks, each with its state."""
     require(module, "_comm_hooks")
@@ -34,8 +45,8 @@ class Reducer:
         require(
             module,
             "_build_params_for_reducer _ddp_init_helper _delay_all_reduce_params "
-            "_has_rebuilt_buckets _join_config.enable _set_static_graph _sync_buffers _use_python_reducer "
-            "mixed_precision parameters_to_ignore require_backward_grad_sync "
+            "_has_rebuilt_buckets _join_config.enable _set_static_graph _sync_buffers "
+            "_use_python_reducer mixed_precision parameters_to_ignore require_backward_grad_sync "
             "require_forward_param_sync skip_all_reduce_unused_params static_graph "
             "will_sync_module_buffers reducer._check_reducer_finalized reducer._rebuild_buckets "
             "reducer._remove_autograd_hooks reducer.prepare_for_backward "

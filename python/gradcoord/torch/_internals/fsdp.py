@@ -14,7 +14,6 @@ from torch import Tensor, nn
 
 from gradcoord.torch._internals.names import has, require
 
-
 _Pairs = Iterable[tuple[Tensor, Tensor]]
 
 

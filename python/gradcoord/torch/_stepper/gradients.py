@@ -100,6 +100,7 @@ class Gradients:
     def _before_backward(self) -> None:
         """The caller's own backward is about to add to a gradient."""
         self.drop_finished(unless_changed=True)
+        self.engine.before_own_backward()
         # No sooner, since a zero_grad() may come between record() and the backward.
         if self.in_window:
             self.production.begin()

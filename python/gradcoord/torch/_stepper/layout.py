@@ -150,7 +150,7 @@ class Derivation:
         return [sums[ranks] for ranks in sorted(sums)]
 
     def shared_sums(self) -> tuple[dist.ProcessGroup, list[Partition]] | None:
-        """The ranks that share this one's batch, and the listed partitions that each holds whole."""
+        """The ranks that share this one's batch, and the listed partitions that each has whole."""
         ranks = tuple(self.copies)
         partitions = [
             each

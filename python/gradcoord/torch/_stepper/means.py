@@ -58,8 +58,8 @@ class MeanCheck:
             return
         if counts is not None and all(weight in each for each in counts):
             raise ArgumentError(
-                f"`loss_sum` is a mean, but its weight is {weight:g}, by which the step would divide "
-                'it again. Pass the sum: use reduction="sum", or multiply the mean by its weight'
+                f"`loss_sum` is a mean, and the step would divide it again, by its weight of "
+                f'{weight:g}. Pass the sum: use reduction="sum", or multiply by the weight'
             )
         self._has_passed = True
 

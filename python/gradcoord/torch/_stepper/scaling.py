@@ -20,8 +20,8 @@ from gradcoord.torch._internals.tensors import local_tensor
 _CPU = torch.device("cpu")
 _FLOAT32 = torch.finfo(torch.float32)
 _OUT_OF_STEP = (
-    "the GradScaler is out of step. Call scaler.step(optimizer) and scaler.update() once after each "
-    "finish(), and never scaler.unscale_(): finish() unscales"
+    "the GradScaler is out of step. Call scaler.step(optimizer) and scaler.update() once after "
+    "each finish(), and never scaler.unscale_(): finish() unscales"
 )
 
 _users: weakref.WeakKeyDictionary[GradScaler, weakref.WeakSet[Scaling]] = (

@@ -18,8 +18,8 @@ _REPLICA_HINT = (
     "`replica_tolerance` is given, copies that you sum yourself must be equal."
 )
 _BALANCE_HINT = (
-    ' With a Stepper that is `edited=["pattern"]`; and give it the DDP wrapper or the schedule, not '
-    "the module inside."
+    ' With a Stepper that is `edited=["pattern"]`; and give it the DDP wrapper or the schedule, '
+    "not the module inside."
 )
 
 

@@ -36,7 +36,7 @@ class Window:
         weighted: bool,
         checks_seeds: bool,
     ) -> None:
-        """If `weighted` a loss must be a sum; with `checks_seeds`, one that `record` returned too."""
+        """If `weighted`, a loss must be a sum. With `checks_seeds`, see `Recorded`."""
         self._means = MeanCheck() if weighted else None
         self._checks_seeds = checks_seeds
         self.is_retired = False  # Its Stepper is closed.

@@ -43,8 +43,9 @@ struct GradientPath {
 
 struct BalanceOptions {
   BalanceCheck check = BalanceCheck::kError;
-  // After the first three steps, each shard is checked in one step of so many: 1, 2, 4, 8, 16 or 32.
-  // By default it grows with the model from 1 to 8, and is 8 on a GPU. The ranks' largest holds.
+  // After the first three steps, each shard is checked in one step of so many: 1, 2, 4, 8, 16
+  // or 32. By default it grows with the model from 1 to 8, and is 8 on a GPU. The ranks' largest
+  // holds.
   std::optional<int> period;
   std::vector<GradientPath> paths;
 };

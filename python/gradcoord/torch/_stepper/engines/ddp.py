@@ -15,7 +15,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
 
 from gradcoord import ArgumentError, LayoutError
-from gradcoord.torch._internals.ddp import GradBucket, Reducer, hooks
+from gradcoord.torch._internals.ddp import GradBucket, HookState, Reducer, hooks
 from gradcoord.torch._internals.tensors import version
 from gradcoord.torch._stepper.clearing import Watch
 from gradcoord.torch._stepper.engines.all_reduce import all_reduce
@@ -29,15 +29,12 @@ _COMPRESSING = {
 }
 
 
-class Ddp:
+class Ddp(HookState):
     """One for each wrapper, however many Steppers it has had.
 
-    It sums only from `begin` to `end`. A sum takes in all of `.grad`, so a second would count the
-    first once for each rank. What has been summed therefore moves to `summed` before the next
-    backward.
-
-    At other times it averages, as torch does, and keeps nothing where `zero_grad` cannot clear it.
-    The ranks' averages add up to the sum, so they can also pass for gradients not yet summed.
+    A sum takes in all of `.grad`, so a second would count the first once for each rank. From `begin`
+    to `end`, what has been summed therefore moves to `summed` before the next backward. At other
+    times it stays where `zero_grad` can clear it, and each rank keeps an equal share.
     """
 
     @classmethod
@@ -62,8 +59,7 @@ class Ddp:
         self._unsummed = Held()  # Local gradients that are narrower than float32.
         self._before: list[_State] = []
         self.watch = Watch()
-        self.in_window = self._sums = self._has_paused_sync = False
-        self.users = 0  # With none, a forward is torch's own.
+        self.in_window = self._has_begun = self._has_paused_sync = False
         self.reset()
         module.register_forward_pre_hook(_before_forward)
         module.register_forward_hook(_after_forward, always_call=True)
@@ -73,27 +69,31 @@ class Ddp:
         if self.users == 0:
             self.summed.clear()
             self._unsummed.clear()
-            self.in_window = self._sums = False
+            self.in_window = self._has_begun = self._must_share = False
             self.set_sync(True)
             self.end_window()
 
     def begin(self) -> bool:
         """Returns whether `.grad` is a sum already."""
-        if self._is_summed and not self._sums:
-            for parameter in self.parameters:
-                if parameter.grad is not None:
-                    parameter.grad.detach().mul_(len(self.ranks))
-        self._sums = True
+        self.share_sum()
+        self._has_begun = True
         return self._is_summed
 
     def end(self) -> None:
-        self._sums = False
+        self._has_begun = False
+
+    def share_sum(self) -> None:
+        """Before anything is added to `.grad`. No sooner, as the caller may still use the sum."""
+        for parameter in self.parameters if self._must_share else ():
+            if parameter.grad is not None:
+                parameter.grad.detach().div_(len(self.ranks))
+        self._must_share = False
 
     def refuse_join(self) -> None:
         if self._reducer.has_joined:
             raise ArgumentError(
-                "DDP's join() cannot stand in for a Stepper's rounds. Wrap the model anew, and "
-                "have a rank whose data has ended go on with empty windows until a step's weight is 0"
+                "DDP's join() cannot stand in for a Stepper's rounds. Wrap the model anew, and let "
+                "a rank whose data has ended run empty windows until a step's weight is 0"
             )
 
     @property
@@ -104,7 +104,7 @@ class Ddp:
         """Forgets the window, and a sum that was begun. Every rank calls it."""
         self.summed.clear()
         self._unsummed.clear()
-        self._is_summed = self._has_run_forward = self._is_aligned = False
+        self._is_summed = self._has_run_forward = self._is_aligned = self._must_share = False
         self._build_reducer()
         self.set_sync(True)
         self._module.require_forward_param_sync = True
@@ -115,7 +115,8 @@ class Ddp:
     def hold(self) -> None:
         """Readies `.grad` for more local gradients. Another sum is then due."""
         if self._is_summed:
-            self.summed.take(self.parameters if self._sums else ())
+            self.summed.take(self.parameters if self._has_begun else ())
+            self._must_share = not self._has_begun
             self.end_window()
 
     def enter_window(self) -> None:
@@ -230,7 +231,7 @@ class Ddp:
         if bucket.is_last():
             self._is_summed = True
             self._has_run_forward = self._is_aligned = self._expects_backward = False
-        divisor = 1 if self._sums else len(self.ranks)
+        divisor = 1 if self.users else len(self.ranks)
         return all_reduce(bucket.buffer(), self._module.process_group, self.sent_as, divisor)
 
     def _connected_zero(self, parameters: list[Tensor]) -> Tensor:

@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from gradcoord import LayoutError
 from gradcoord.torch._internals.ddp import REPLICATED
+from gradcoord.torch._internals.engines import unsupported_engine
 from gradcoord.torch._internals.fsdp import Fsdp
 from gradcoord.torch._stepper.clearing import Watch
 from gradcoord.torch._stepper.held import Held
@@ -62,6 +63,11 @@ class Engine:
         for prefix, root in roots:
             for path, module in root.named_modules():
                 self._add(module, f"{prefix}{path}." if path else prefix)
+            if engine := unsupported_engine(list(root.parameters())):
+                raise LayoutError(
+                    f"the model's parameters belong to {engine}, whose shards a Stepper cannot "
+                    "place. Use DistributedDataParallel or fully_shard"
+                )
         for ddp in self._ddp:
             ddp.watch = watch
             ddp.users += 1
@@ -116,8 +122,12 @@ class Engine:
             ddp.refuse_join()
 
     def begin(self) -> dict[Tensor, int]:
-        """Has DDP sum. Returns the parameters whose `.grad` is a sum already, and of how many."""
+        """Returns the parameters whose `.grad` is a sum already, and of how many."""
         return {p: len(ddp.ranks) for ddp in self._ddp if ddp.begin() for p in ddp.parameters}
+
+    def before_own_backward(self) -> None:
+        for ddp in self._ddp:
+            ddp.share_sum()
 
     def end(self) -> None:
         for ddp in self._ddp:
