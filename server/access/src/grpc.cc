@@ -12,6 +12,8 @@
 #include <type_traits>
 #include <utility>
 
+#include "gradcoord/credentials/pem.h"
+
 namespace gradcoord::access {
 namespace {
 

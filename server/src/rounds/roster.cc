@@ -4,6 +4,7 @@
 
 #include "gradcoord/core/limits.h"
 #include "gradcoord/core/text.h"
+#include "rounds/group.h"
 
 namespace gradcoord::server {
 namespace {

@@ -17,6 +17,13 @@ struct ssl_ctx_st;  // OpenSSL's SSL_CTX.
 struct ssl_st;      // OpenSSL's SSL.
 
 namespace gradcoord::credentials {
+struct Certificates;
+struct File;
+struct KeyPair;
+struct ScopedToken;
+}  // namespace gradcoord::credentials
+
+namespace gradcoord::access {
 
 // Who may call a coordinator. With nothing set, everyone may, unencrypted. See docs/access.md.
 struct Options {
@@ -32,13 +39,6 @@ struct Options {
     return !token.empty() || !token_file.empty() || !tls_client_ca.empty();
   }
 };
-struct Certificates;
-struct File;
-struct KeyPair;
-struct ScopedToken;
-}  // namespace gradcoord::credentials
-
-namespace gradcoord::access {
 
 class Watcher;
 
