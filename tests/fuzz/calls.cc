@@ -3,6 +3,7 @@
 #include <bit>
 #include <limits>
 
+#include "gradcoord/core/sketch.h"
 #include "gradcoord/proto/convert.h"
 
 namespace gradcoord::fuzz {
@@ -59,6 +60,25 @@ void ReadDeclare(Input& input, const Caller& caller, v1::Declare& declare) {
   }
 }
 
+void ReadSums(Input& input, google::protobuf::RepeatedField<double>& sums) {
+  sums.Resize(input.OneIn(32) ? 3 : sketch::kBuckets, 0);
+  sums[input.Below(3)] = ReadNumber(input);
+}
+
+void ReadChecks(Input& input, v1::Step& step) {
+  step.set_checksum(input.Below(2));
+  step.add_unused(input.Below(2));
+  if (!input.OneIn(32)) step.add_unused_holders(input.Below(4));
+  v1::Balance& balance = *step.mutable_balance();
+  balance.set_sets(~uint32_t{0});
+  balance.set_terms(input.Word());
+  balance.set_warn(input.OneIn(2));
+  v1::Balance::Total& total = *balance.add_totals();
+  total.set_set(input.OneIn(32) ? sketch::kBalanceSets : sketch::BalanceSetOf("w0"));
+  total.set_variance(ReadNumber(input));
+  ReadSums(input, *total.mutable_gap());
+}
+
 void ReadStep(Input& input, const Caller& caller, v1::Step& step) {
   step.set_mode(input.Pick({v1::STEP_MODE_FINISH, v1::STEP_MODE_CLIP, v1::STEP_MODE_MEASURE}));
   step.set_layout(caller.layout.layout());
@@ -79,6 +99,7 @@ void ReadStep(Input& input, const Caller& caller, v1::Step& step) {
   step.set_maximum(ReadNumber(input));
   step.set_nonfinite_partition("w0");
   step.set_sketch(input.Word());
+  if (input.OneIn(2)) ReadChecks(input, step);
   ReadLoss(input, *step.mutable_loss());
 }
 
@@ -126,6 +147,20 @@ void ReadShardSums(Input& input, const Caller& caller, v1::ShardSums& sums) {
     sums.add_mantissas(input.Word());
     sums.add_exponents(input.OneIn(4) ? input.Pick({-4096, -2000, 2000, 4096, 4097}) : 0);
   }
+  if (input.OneIn(2)) return;
+  for (int i = 0; i < sums.mantissas_size(); ++i) {
+    sums.add_checksums(input.Below(4));
+    sums.add_orders(input.Below(2));
+    sums.mutable_directions()->Resize((i + 1) * sketch::kBuckets, ReadNumber(input));
+  }
+  sums.set_identical(input.OneIn(2));
+  sums.set_balances_left_out(input.OneIn(32));
+  v1::PartitionBalance& part = *sums.add_balances();
+  part.set_name("w0");
+  part.set_variance(ReadNumber(input));
+  part.set_other_ratio(ReadNumber(input));
+  ReadSums(input, *part.mutable_produced());
+  ReadSums(input, *part.mutable_arrived());
 }
 
 }  // namespace gradcoord::fuzz

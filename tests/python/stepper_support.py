@@ -126,8 +126,7 @@ class Reference:
         for name, parameter in parameters.items():
             expected = self.model.get_parameter(name).grad
             if expected is None:
-                assert parameter.grad is None or not whole(parameter.grad).any(), name
-                assert parameter.requires_grad or parameter.grad is None, name
+                assert parameter.grad is None, name
             else:
                 found.append(("gradients", name, whole(parameter.grad), expected))
         for kind, name, value, expected in found:

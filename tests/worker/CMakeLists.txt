@@ -3,7 +3,9 @@ target_link_libraries(worker_cluster
   PUBLIC gradcoord_test_support gradcoord::server gradcoord::worker)
 
 gradcoord_test(worker_test
-  SOURCES access_test.cc bound_accumulator_test.cc job_test.cc loss_test.cc step_test.cc
+  SOURCES
+    access_test.cc balance_test.cc bound_accumulator_test.cc copies_test.cc job_test.cc loss_test.cc
+    step_test.cc
   LIBRARIES worker_cluster PkgConfig::GMP
   LABEL threaded)
 

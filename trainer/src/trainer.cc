@@ -51,8 +51,9 @@ absl::Status Trainer::Connect(const std::stop_token& failure, int64_t next_step)
   if (!connected.ok()) return AbortJob(job_, connected);
 
   // This is also the round that the engine needs before its first use.
-  const absl::StatusOr<Layout> layout = job_.Declare(sharding_.shards());
+  absl::StatusOr<Layout> layout = job_.Declare(sharding_.shards());
   if (!layout.ok()) return layout.status();
+  balance_ = *layout->CheckBalance();  // The default options cannot be wrong.
   absl::StatusOr<Accumulator> accumulator =
       Accumulator::Create(*layout,
                           {.steps = settings_.microbatches,
@@ -165,6 +166,13 @@ absl::Status Trainer::Reduce(std::span<const TensorView> local,
                              std::span<const TensorView> shards) {
   const absl::StatusOr<std::span<const float>> whole = processor_.Read(FloatsOf(local.front()));
   if (!whole.ok()) return whole.status();
+  TensorView rest = {const_cast<float*>(whole->data()), std::ssize(*whole)};
+  for (const Shard& shard : sharding_.shards()) {
+    const int64_t size = TotalElements(shard);
+    const absl::Status added = balance_->Add(shard.name, kernels::Part(rest, 0, size));
+    if (!added.ok()) return added;
+    rest = kernels::Part(rest, size, rest.size);
+  }
   const absl::StatusOr<bool> stop = engine_.Reduce(*whole, gradient_, stopping_);
   if (!stop.ok()) return stop.status();
   stopping_ = *stop;

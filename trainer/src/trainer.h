@@ -58,6 +58,7 @@ class Trainer {
   Processor<float>& processor_;
   const Sharding& sharding_;
   Engine engine_;
+  std::shared_ptr<Balance> balance_;
   std::optional<Accumulator> accumulator_;
   bool stopping_ = false;
 

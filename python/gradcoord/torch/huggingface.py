@@ -28,7 +28,6 @@ from gradcoord.torch._stepper.stepper import Stepper
 
 try:
     import transformers
-    from accelerate.optimizer import AcceleratedOptimizer  # type: ignore[import-untyped]
     from accelerate.utils import is_compiled_module  # type: ignore[import-untyped]
 
     from gradcoord.torch._huggingface.checks import check_hooks, check_setup

@@ -83,8 +83,7 @@ std::optional<std::string> Balances::Add(const v1::Balance& balance) {
 }
 
 bool Balances::Differ(const GradientTotals& gradients) {
-  // Where no backward ran, the gradients are the caller's own.
-  if (sets_.empty() || terms_ == 0) return false;
+  if (sets_.empty()) return false;
   negligible_ = kNegligibleShare * SumOfQuotients(gradients.squares).Sqrt().ToDouble();
   for (int i = 0; i < sketch::kBalanceSets; ++i) {
     if ((checked_ >> i & 1) == 0 || IsRounding(sets_[i].gap, sets_[i].variance)) continue;

@@ -82,8 +82,9 @@ def error_of(model, microbatches):
     reference = Model().double()
     places = list(itertools.product(range(WORLD), range(microbatches)))
     (sum(reference(*place) for place in places) / len(places)).backward()
-    pairs = zip(model.parameters(), reference.parameters(), strict=True)
-    return max(relative(whole(p.grad), 0 * r if r.grad is None else r.grad) for p, r in pairs)
+    pairs = list(zip(model.parameters(), reference.parameters(), strict=True))
+    assert all((p.grad is None) == (r.grad is None) for p, r in pairs)
+    return max(relative(whole(p.grad), r.grad) for p, r in pairs if r.grad is not None)
 
 
 def every_case(rank):

@@ -353,7 +353,6 @@ def test_names_do_not_depend_on_wrappers_and_a_shared_parameter_has_one():
         ({"normalize": "mean"}, ArgumentError, "normalize is 'mean'"),
         ({"model": Model().parameters()}, ArgumentError, "`model` has a generator"),
         ({"model": [Weights(), Weights()]}, LayoutError, 'two modules .* "w"'),
-        ({"model": Weights(torch.complex64)}, LayoutError, '"w" is torch.complex64'),
         ({"model": nn.LazyLinear(2)}, LayoutError, '"weight" is lazy'),
     ],
 )
@@ -395,7 +394,8 @@ def test_either_zero_grad_inside_a_window_is_an_error(dtype, set_to_none, after)
             model.zero_grad(set_to_none)
     with pytest.raises(ArgumentError, match="cleared inside a window"):
         stepper.finish()
-    # Other changes in place are the caller's right, also to a gradient that is zero.
+    # Other changes in place are not taken for that, also to a gradient that is zero.
+    stepper = Stepper(model, max_norm=None, edited=["w"])
     for gradient, norm in (([3.0, 4.0], 10), ([0.0, 0.0], 0)):
         stepper.backward(model(gradient), 1)
         model.w.grad.mul_(2)

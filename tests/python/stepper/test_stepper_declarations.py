@@ -167,13 +167,15 @@ def module_inside_ddp(rank):
     step(Stepper(wrapped.module), own_loss(wrapped.module, 0))
 
 
-@case("ArgumentError", r'"stage\d\.weight" is averaged by a pipeline schedule')
+@case("BalanceError", r'"stage\d\.(weight|bias)" is not what.* 0\.5 times.*schedule')
 def module_inside_a_schedule(rank):
     module = nn.Linear(2, 2)
+    stepper = Stepper({f"stage{rank}": module})
     stage = PipelineStage(module, rank, 2, torch.device("cpu"))
-    schedule = ScheduleGPipe(stage, 2, loss_fn=nn.MSELoss())
-    step(Stepper({f"stage{rank}": module}), module(torch.ones(2)).sum())
-    return schedule
+    schedule = ScheduleGPipe(stage, 2, loss_fn=nn.MSELoss(reduction="sum"))
+    stepper.record(0, rank)
+    schedule.step(torch.ones(2, 2)) if rank == 0 else schedule.step(target=torch.ones(2, 2))
+    stepper.finish()
 
 
 @case("LayoutError", r'"shared\.weight" is under DDP with the communication hook .*mine')

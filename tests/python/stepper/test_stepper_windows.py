@@ -79,6 +79,7 @@ def sync_and_rounds(rank):
     found = {}
     for engine in ("ddp", "fsdp"):
         model, wrapped, stepper, _ = start(engine)
+        run_window(stepper, wrapped, batches(0, rank))  # It also compares the parameters.
         for kind in (list, iter):
             model.zero_grad()
             synced = []

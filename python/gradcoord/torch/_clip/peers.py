@@ -5,11 +5,8 @@ import contextlib
 import torch.distributed as dist
 
 import gradcoord
-from gradcoord._errors import kind_and_text
+from gradcoord._errors import PASSING, kind_and_text
 from gradcoord.torch._ranks.jobs import job_over
-
-# Errors after which the job's next round works.
-_PASSING = (gradcoord.ArgumentError, gradcoord.LayoutError, gradcoord.ReplicaError)
 
 
 class Peers:
@@ -37,7 +34,7 @@ class Peers:
                 f"That message numbers the ranks of its round from 0. The ranks at fault are "
                 f"{error.ranks} in the process group."
             )
-        if not isinstance(error, _PASSING):
+        if not isinstance(error, PASSING):
             # The caller cannot reach this job to rejoin it, so the next call makes another.
             self.group.job.close()
 

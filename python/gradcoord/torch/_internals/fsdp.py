@@ -100,7 +100,7 @@ class Fsdp:
     def sent_as(self) -> dict[Tensor, set[torch.dtype]]:
         """The types in which each parameter's gradient may be added and sent, besides its own."""
         return {
-            each.sharded_param: {group.mp_policy.param_dtype, group.mp_policy.reduce_dtype} - {None}
+            each.sharded_param: {each.mp_policy.param_dtype, each.mp_policy.reduce_dtype} - {None}
             for group in self._groups
             for each in group.fsdp_params
         }
@@ -200,11 +200,11 @@ def _checked_groups(module: Any) -> list[Any]:  # noqa: ANN401
         require(
             group,
             "_partial_reduce_output _training_state all_reduce_grads finalize_backward fsdp_params "
-            "mesh_info.mesh mesh_info.shard_mesh_dim mp_policy post_backward reduce_grads reshard "
+            "mesh_info.mesh mesh_info.shard_mesh_dim post_backward reduce_grads reshard "
             "reshard_after_backward wait_for_unshard",
         )
         for parameter in group.fsdp_params[:1]:
-            require(parameter, "fsdp_placement padded_sharded_param_size sharded_param")
+            require(parameter, "fsdp_placement mp_policy padded_sharded_param_size sharded_param")
     return groups
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import weakref
 from collections.abc import Callable, Iterator
 
@@ -13,6 +14,7 @@ from gradcoord import ArgumentError, Group, LayoutError
 from gradcoord._errors import describe
 from gradcoord._settings import ReplicaCheck
 from gradcoord.torch._internals.tensors import is_dtensor, local_tensor, version
+from gradcoord.torch._internals.wrappers import divisors
 from gradcoord.torch._placements import buffer_of, gradient_buffer, row_major
 from gradcoord.torch._stepper.clearing import Watch
 from gradcoord.torch._stepper.engines.engine import Engine
@@ -78,6 +80,7 @@ class Gradients:
         self.is_rigid = derivation.is_rigid
         self.held = Held()
         self.in_window = False
+        self._may_be_averaged = True
         self._finished: list[tuple[Tensor, weakref.ref[Tensor], int]] = []
         self._write_backs: list[Callable[[], object]] = []
         self._index()
@@ -248,6 +251,20 @@ class Gradients:
                     f'the gradient of "{partition.name}" is float16, and unscaling it would lose '
                     "what the loss scale saved. Keep the parameter in float32 and use autocast, or "
                     "leave the factor to a fused optimizer"
+                )
+        if self._may_be_averaged:
+            self._refuse_unseen_ddp()
+            self._may_be_averaged = False
+
+    def _refuse_unseen_ddp(self) -> None:
+        """The balance cannot show that one averages, if all ranks have the same gradient."""
+        if self._by_hand and divisors().keys() & self._by_hand:
+            gc.collect()  # It may be one that nothing uses any more.
+            averaged = divisors()
+            if name := next((self.names[p] for p in self._by_hand if p in averaged), None):
+                raise ArgumentError(
+                    f'parameter "{name}" is averaged by a DistributedDataParallel that the Stepper '
+                    "was not given. Pass it the wrapper, not the module inside"
                 )
 
     def deliver(self) -> None:

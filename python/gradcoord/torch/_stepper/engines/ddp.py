@@ -32,9 +32,9 @@ _COMPRESSING = {
 class Ddp(HookState):
     """One for each wrapper, however many Steppers it has had.
 
-    A sum takes in all of `.grad`, so a second would count the first once for each rank. From `begin`
-    to `end`, what has been summed therefore moves to `summed` before the next backward. At other
-    times it stays where `zero_grad` can clear it, and each rank keeps an equal share.
+    A sum takes in all of `.grad`, so a second would count the first once for each rank. From
+    `begin` to `end`, what has been summed therefore moves to `summed` before the next backward. At
+    other times it stays where `zero_grad` can clear it, and each rank keeps an equal share.
     """
 
     @classmethod
