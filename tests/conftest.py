@@ -27,6 +27,10 @@ _KEPT_VARIABLES = (
 )
 
 
+def pytest_addoption(parser):
+    parser.addoption("--alarm-seeds", type=int, default=21, help="healthy runs that must pass")
+
+
 @pytest.fixture(scope="session")
 def build_dir():
     default = Path(__file__).parents[1] / "build"

@@ -65,6 +65,7 @@ def adversarial(rank):
             models, twins = pair(), pair()
             wrapped = [wrap(model, engine) for model in models]
             steppers = [Stepper(each, 1e-3) for each in wrapped]
+            optimizers = [sgd(model) for model in models]
             references = [Reference(twin, 1e-3) for twin in twins]
             for step, turn in ((step, turn) for step in range(3) for turn in (0, 1)):
                 stepper = steppers[turn]
@@ -74,14 +75,14 @@ def adversarial(rank):
                 for index, rows in enumerate(stepper.window(noise(step, rank))):
                     loss = stepper.record(*adversarial_loss(*wrapped, turn, rows))
                     if index == 0 and how == "stray, cleared late":
-                        models[turn].zero_grad(set_to_none=step == 1)
+                        optimizers[turn].zero_grad(set_to_none=step == 1)
                     loss.backward()
                 models[1].requires_grad_(True)
                 references[turn].step(
                     noise(step, 0) + noise(step, 1),
                     lambda _, rows, at=(*twins, turn): adversarial_loss(*at, rows.double()),
                 )
-                references[turn].compare(stepper.finish(), models[turn]).update(sgd(models[turn]))
+                references[turn].compare(stepper.finish(), models[turn]).update(optimizers[turn])
 
 
 def test_a_gan_trains_as_in_one_process_whatever_reaches_the_critic_between_its_steps():

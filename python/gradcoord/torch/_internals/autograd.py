@@ -61,6 +61,9 @@ def mean_input(node: Any) -> tuple[int, ...] | None:  # noqa: ANN401
 
 def constant_of(node: Any) -> float | None:  # noqa: ANN401
     """The number by which a product or a quotient multiplies, if reading it costs nothing."""
+    if node.name() == "MulBackward1":  # Made inside torch's own losses.
+        require(type(node), "_saved_other")
+        return abs(node._saved_other)
     if node.name() not in ("MulBackward0", "DivBackward0") or node.next_functions[1][0] is not None:
         return None
     require(type(node), "_saved_other _raw_saved_other")

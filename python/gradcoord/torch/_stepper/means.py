@@ -68,13 +68,14 @@ def _terms(node: Node, factor: float, depth: int) -> Iterator[_Term]:
     sources = [(source, i) for source, i in node.next_functions if source is not None]
     if depth > 0 and sources and all(made_scalar(*each) for each in sources):
         constant = 1.0 if node.name().startswith(_PASSING) else constant_of(node)
-        is_quotient = node.name().startswith("Div")
-        is_of_means = not is_quotient or all(_is_mean(source) for source, _ in sources)
-        if constant is not None and 0 < abs(constant) <= 1 and is_of_means:
-            for source, _ in sources:
-                # Dividing a mean by the number of microbatches leaves a mean.
-                yield from _terms(source, factor * (1 if is_quotient else abs(constant)), depth - 1)
-            return
+        if constant is not None and 0 < abs(constant) <= 1:
+            # Dividing a mean by the number of microbatches leaves a mean.
+            is_quotient = node.name().startswith("Div")
+            inner = factor * (1 if is_quotient else abs(constant))
+            terms = [term for source, _ in sources for term in _terms(source, inner, depth - 1)]
+            if not is_quotient or all(_is_mean(term.node) for term in terms):
+                yield from terms
+                return
     yield _Term(node, factor)
 
 
