@@ -11,7 +11,6 @@
 namespace gradcoord::test {
 namespace {
 
-using LossTerms;
 using kernels::TermStats;
 
 constexpr DType kWide[] = {DType::kFloat32, DType::kFloat64};
