@@ -1,7 +1,7 @@
 """Whole training steps of distilgpt2, with a Stepper beside the stock recipe.
 
 Every microbatch has as many tokens, so that the stock recipe's mean of means is right too, and the
-two must train alike.
+two must train alike. A Stepper with its balance and replica checks off shows what those cost.
 """
 
 import functools
@@ -19,9 +19,12 @@ from .programs import Failed, Program, Setup, Sizes, Stage
 RANKS = 2
 MICROBATCHES = 2
 TOKENS = 64
-# The optimizer makes its state in the first step, and DDP sorts its buckets in the second.
-WARM_UP = 2
-TURNS = Sizes(full=10, quick=4, smoke=1)
+RECIPES = ("gradcoord", "unchecked", "stock")
+# The optimizer makes its state in the first step, and DDP sorts its buckets in the second. The
+# first three check the balance of every parameter, and later ones take turns.
+WARM_UP = 3
+PERIOD = 4
+TURNS = Sizes(full=6 * PERIOD, quick=PERIOD, smoke=1)
 MAX_STEPS = WARM_UP + TURNS.full
 # torch's norm is rounded at each addition.
 TOLERANCES = {"loss": 1e-5, "norm": 1e-3}
@@ -60,6 +63,11 @@ def check(ranks: Sequence[Program], steps: dict[str, list[Answer]]) -> None:
             raise Failed(f"the weights moved {answer['moved']}, and ended {answer['apart']} apart")
 
 
+def whole_periods(times: list[float]) -> list[float]:
+    """The steps of one period check different amounts."""
+    return [sum(times[first : first + PERIOD]) for first in range(0, len(times), PERIOD)]
+
+
 def train(setup: Setup, engine: str) -> Case:
     with Stage(setup) as stage:
         folder = stage.enter_context(tempfile.TemporaryDirectory())
@@ -67,7 +75,7 @@ def train(setup: Setup, engine: str) -> Case:
         program = ["env", ALLOCATOR, sys.executable, "-m", f"{__package__}.training_rank"]
         command = [*program, engine, f"{folder}/store", address]
         ranks = [stage.enter_context(Program(*command, rank)) for rank in range(RANKS)]
-        recipes = {name: functools.partial(step, ranks, name) for name in ("gradcoord", "stock")}
+        recipes = {name: functools.partial(step, ranks, name) for name in RECIPES}
         steps = take_turns(recipes, WARM_UP + setup.pick(TURNS))
         check(ranks, steps)
     case = Case(
@@ -79,6 +87,8 @@ def train(setup: Setup, engine: str) -> Case:
         case.add(name, "ms", samples)
         case.add(f"{name}, of which the clip", "ms", [x["clip_ms"] for x in steps[name][WARM_UP:]])
     case.add_ratio("gradcoord / stock", times["gradcoord"], times["stock"], at_most=1)
+    checked, unchecked = (whole_periods(times[name]) for name in ("gradcoord", "unchecked"))
+    case.add_ratio("gradcoord / unchecked", checked, unchecked, at_most=1.02)
     return case
 
 

@@ -1,9 +1,9 @@
 """python -m suite.training_rank ENGINE STORE_FILE ADDRESS RANK: one rank of training.py.
 
-It holds two copies of a model, one for each recipe, and answers a line with a line of JSON:
+It holds a copy of a model for each recipe, and answers a line with a line of JSON:
 
-    stock, gradcoord   takes that copy's next step
-    compare            says how far the copies have moved, and how far apart they are
+    stock, gradcoord, unchecked   takes that copy's next step
+    compare                       says how far the first two have moved, and how far apart they are
 """
 
 import abc
@@ -14,6 +14,7 @@ import os
 import sys
 import time
 from collections.abc import Iterator
+from typing import Literal
 
 import torch
 import torch.distributed as dist
@@ -30,6 +31,8 @@ from .gpt2 import DISTILLED, Subject, loss_of
 from .training import MAX_STEPS, MICROBATCHES, RANKS, TOKENS
 
 MAX_NORM = 1.0
+
+Check = Literal["error", "off"]
 
 
 def wrap(model: nn.Module, engine: str) -> nn.Module:
@@ -102,9 +105,13 @@ class Stock(Recipe):
 
 
 class Coordinated(Recipe):
-    def __init__(self, model: nn.Module, engine: str, windows: Tensor, job: gradcoord.Job) -> None:
+    def __init__(
+        self, model: nn.Module, engine: str, windows: Tensor, job: gradcoord.Job, check: Check
+    ) -> None:
         super().__init__(model, engine, windows)
-        self.stepper = gradcoord.torch.Stepper(self.model, MAX_NORM, job=job)
+        self.stepper = gradcoord.torch.Stepper(
+            self.model, MAX_NORM, job=job, balance_check=check, replica_check=check
+        )
 
     def backward(self, batches: list[Tensor]) -> None:
         for batch in self.stepper.window(batches):
@@ -129,14 +136,16 @@ def main(engine: str, store: str, address: str, rank: int) -> None:
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=RANKS)
     with gradcoord.connect(address, job=engine) as job:
         stock = Stock(subject.model, engine, windows)
-        ours = Coordinated(subject.model, engine, windows, job)
+        ours = Coordinated(subject.model, engine, windows, job, "error")
+        unchecked = Coordinated(subject.model, engine, windows, job, "off")
         first = [weight.clone() for weight in stock.weights()]
 
         def compare() -> dict[str, float]:
             last = stock.weights()
             return {"moved": distance(last, first), "apart": distance(last, ours.weights())}
 
-        commands = {"stock": stock.step, "gradcoord": ours.step, "compare": compare}
+        recipes = {"stock": stock, "gradcoord": ours, "unchecked": unchecked}
+        commands = {name: each.step for name, each in recipes.items()} | {"compare": compare}
         for line in sys.stdin:
             print(json.dumps(commands[line.strip()]()), flush=True)
 

@@ -13,7 +13,7 @@ import contextlib
 import functools
 import logging
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 from unittest.mock import patch
 
@@ -56,6 +56,7 @@ class TrainerMixin(_Base):
 
     Args:
         distinct: Patterns of parameters that are different on each rank, as for `Stepper`.
+        edited: Patterns of parameters whose `.grad` is changed before the step, likewise.
         job: The ranks that train the model. By default, `default_job()`.
 
     Other arguments are the Trainer's.
@@ -67,14 +68,19 @@ class TrainerMixin(_Base):
             raise TypeError(f"TrainerMixin must come before the Trainer in {cls.__name__}'s bases")
 
     def __init__(
-        self, *args: _Theirs, distinct: PatternList = (), job: Job | None = None, **kwargs: _Theirs
+        self,
+        *args: _Theirs,
+        distinct: PatternList = (),
+        edited: Sequence[str] = (),
+        job: Job | None = None,
+        **kwargs: _Theirs,
     ) -> None:
         check_hooks(type(self))
         super().__init__(*args, **kwargs)
         check_setup(self, self.model)
         if self.args.max_grad_norm is None:
             self.args.max_grad_norm = 0.0  # The Trainer compares it with 0.
-        self.__distinct = distinct
+        self.__distinct, self.__edited = distinct, edited
         self.__job = job
         self.__stepper: Stepper | None = None
         self.__model: nn.Module | None = None
@@ -139,6 +145,7 @@ class TrainerMixin(_Base):
             model,
             self.__max_norm(),
             distinct=self.__distinct,
+            edited=self.__edited,
             loss_scale=1.0 if scaler is None else scaler,
             optimizer=None if scaler is None else self.optimizer,
             group=job,

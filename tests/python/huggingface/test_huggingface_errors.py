@@ -18,7 +18,7 @@ import huggingface_cases as cases
 from huggingface_cases import Task, arguments, build, run
 
 
-@pytest.mark.parametrize("package", ["transformers", "accelerate.optimizer"])
+@pytest.mark.parametrize("package", ["transformers", "accelerate.utils"])
 def test_a_missing_package_says_what_to_install(monkeypatch, package):
     monkeypatch.setitem(sys.modules, package, None)
     monkeypatch.delitem(sys.modules, "gradcoord.torch.huggingface")
@@ -216,6 +216,20 @@ def train_unsummed(rank):
 
 def test_a_parameter_that_ddp_leaves_out_and_is_not_distinct_is_named():
     run(train_unsummed, 2)
+
+
+def test_a_training_step_that_edits_a_gradient_must_say_so():
+    class Masking(Trainer):
+        def training_step(self, *args):
+            loss = super().training_step(*args)
+            self.model.transformer.wpe.weight.grad[0] = 0
+            return loss
+
+    with pytest.raises(gradcoord.BalanceError, match=r"transformer\.wpe\.weight"):
+        build(Masking, Task())[0].train()
+    trainer, steps = build(Masking, Task(), edited=["*.wpe.*"])
+    trainer.train()
+    assert steps
 
 
 def test_a_step_that_is_not_finite_is_skipped_with_a_warning(caplog):

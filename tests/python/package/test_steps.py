@@ -220,6 +220,27 @@ def test_padded_buffer_must_be_row_major(cluster):
     assert cluster(2, body) == [[1], [1]]
 
 
+def test_balance_takes_a_sum_of_microbatches_and_refuses_their_average(cluster):
+    def body(job):
+        layout = job.declare([Shard("w", [6], job.rank, 2), Shard("mask", [2], replicas=2)])
+        balance = layout.check_balance(edited=["mask"])
+
+        def step(divisor):
+            assert balance.due == ["w"]
+            balance.add("w", np.full(6, 9.0))
+            balance.clear()
+            for _ in range(2):
+                balance.add("w", np.array(SIX, float) * (job.rank + 1))
+            shard = np.array(SIX, float)[3 * job.rank :][:3] * 6 / divisor
+            return layout.finish_step({"w": shard, "mask": np.zeros(2)}, 1.0, 3.0).norm
+
+        with pytest.raises(gradcoord.BalanceError, match=r'"w".* 0\.5 times') as caught:
+            step(2)
+        return caught.value.ranks, step(1)
+
+    assert cluster(2, body) == [([0, 1], 5.0)] * 2
+
+
 def test_without_write_the_caller_gets_the_factor(layout):
     gradient = np.array(SIX, np.float16) * 8
     result = layout.finish_step(

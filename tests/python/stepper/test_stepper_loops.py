@@ -346,7 +346,9 @@ def means_of_nothing(rank):
         model = nn.Linear(1, 1, bias=False)
         stepper = Stepper(wrapped := Ddp(model), None)
         count = torch.tensor(float(rank))
-        stepper.backward(divide(wrapped(torch.ones(rank, 1)).sum() + model.weight.sum(), count), rank)
+        stepper.backward(
+            divide(wrapped(torch.ones(rank, 1)).sum() + model.weight.sum(), count), rank
+        )
         assert stepper.finish().finite and model.weight.grad.item() == 2
 
 
