@@ -119,18 +119,19 @@ def in_rotation(rank):
     stepper = Stepper(wrapped, balance_period=4)
     for step in range(3):
         run_window(stepper, wrapped, batches(step, rank))
-    delays = []
-    for parameter in (p for p in model.parameters() if p.requires_grad):
-        for delay in range(5):
+
+    def steps_unnoticed(parameter):
+        for delay in range(4):
             for each in stepper.window(batches(0, rank, 1)):
                 stepper.backward(*loss_of(wrapped, each))
             parameter.grad /= 2
             try:
                 stepper.finish()
             except BalanceError:
-                break
-        delays.append(delay)
-    return delays
+                return delay
+        return 4
+
+    return [steps_unnoticed(p) for p in model.parameters() if p.requires_grad]
 
 
 def test_in_rotation_a_fault_in_any_one_parameter_is_caught_within_the_period():
