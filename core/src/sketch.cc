@@ -57,6 +57,8 @@ SignedSums Plus(SignedSums a, double factor, const SignedSums& b) {
   return a;
 }
 
-double RoundingAllowance(double terms, double variance) { return 4 * std::sqrt(terms * variance); }
+double RoundingAllowance(double additions, double variance) {
+  return 4 * std::sqrt(additions * variance);
+}
 
 }  // namespace gradcoord::sketch

@@ -81,8 +81,7 @@ void Project(const std::byte* data, size_t groups, uint64_t first, sketch::Proje
     const uint64_t signs = Signs(first + begin);
     for (size_t i = 0; i < kSignGroup; ++i) {
       const double value = F::Decode(F::Load(data, begin + i));
-      local.sums[i % sketch::kBuckets] +=
-          Float64::Decode(Float64::Encode(value) ^ signs >> i << 63);
+      local.sums[BucketOf(i, signs)] += Float64::Decode(Float64::Encode(value) ^ signs >> i << 63);
       local.squares += value * value;
     }
   }

@@ -55,19 +55,17 @@ alignas(kLineBytes) inline constexpr auto kSignVectors = [] {
 template <typename F>
 void ProjectAs(const std::byte* start, size_t groups, uint64_t first, sketch::Projection& total) {
   constexpr size_t kGroupBytes = kSignGroup * sizeof(typename F::Bits);
-  constexpr size_t kVectors = sketch::kBuckets / kLanes;
+  constexpr size_t kBuckets = sketch::kBuckets;
   constexpr size_t kChains = 4;
-  DoubleVec sums[kVectors];
+  HWY_ALIGN double by_start[kBuckets][kBuckets] = {};  // The runs that start at each bucket.
   DoubleVec squares[kChains];
-#pragma GCC unroll 8
-  for (size_t i = 0; i < kVectors; ++i) sums[i] = hn::LoadU(Doubles(), &total.sums[i * kLanes]);
 #pragma GCC unroll 4
   for (DoubleVec& chain : squares) chain = hn::Zero(Doubles());
-  // Memory delivers several runs side by side faster than one, even one that is prefetched.
-  constexpr size_t kRuns = 8;
-  const size_t run = groups / kRuns + 1;
-  for (size_t turn = 0; turn < run; ++turn) {
-    for (size_t group = turn; group < groups; group += run) {
+  // Memory delivers several parts side by side faster than one, even one that is prefetched.
+  constexpr size_t kParts = 8;
+  const size_t part = groups / kParts + 1;
+  for (size_t turn = 0; turn < part; ++turn) {
+    for (size_t group = turn; group < groups; group += part) {
       const std::byte* data = start + group * kGroupBytes;
       const uint64_t bits = Signs(first + group * kSignGroup);
 #pragma GCC unroll 32
@@ -75,13 +73,18 @@ void ProjectAs(const std::byte* start, size_t groups, uint64_t first, sketch::Pr
         const DoubleVec x = LoadReals<F>(Doubles(), data, i * kLanes);
         const size_t pattern = (bits >> i * kLanes) % (size_t{1} << kLanes);
         const DoubleVec signs = hn::Load(Doubles(), &kSignVectors[pattern * kLanes]);
-        sums[i % kVectors] = hn::MulAdd(x, signs, sums[i % kVectors]);
+        const size_t offset = i * kLanes % kBuckets;
+        double* sums = by_start[BucketOf(i * kLanes - offset, bits)] + offset;
+        hn::Store(hn::MulAdd(x, signs, hn::Load(Doubles(), sums)), Doubles(), sums);
         squares[i % kChains] = hn::MulAdd(x, x, squares[i % kChains]);
       }
     }
   }
-#pragma GCC unroll 8
-  for (size_t i = 0; i < kVectors; ++i) hn::StoreU(sums[i], Doubles(), &total.sums[i * kLanes]);
+  for (size_t start_bucket = 0; start_bucket < kBuckets; ++start_bucket) {
+    for (size_t i = 0; i < kBuckets; ++i) {
+      total.sums[(start_bucket + i) % kBuckets] += by_start[start_bucket][i];
+    }
+  }
   const DoubleVec all = hn::Add(hn::Add(squares[0], squares[1]), hn::Add(squares[2], squares[3]));
   total.squares += hn::GetLane(hn::SumOfLanes(Doubles(), all));
 }

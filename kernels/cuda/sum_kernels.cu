@@ -150,21 +150,16 @@ __global__ void __launch_bounds__(kBlockThreads, kTermsBlocks) TermsPass(Launch 
   });
 }
 
-// The sign bits of the `count` positions from `position` on, lowest first.
-__device__ __forceinline__ uint32_t SignsFrom(uint64_t position, unsigned count) {
-  const unsigned offset = position % kSignGroup;
-  uint64_t bits = Signs(position) >> offset;
-  if (offset + count > kSignGroup) bits |= Signs(position + count) << (kSignGroup - offset);
-  return static_cast<uint32_t>(bits);
-}
-
-// A thread's vectors lie a multiple of kBuckets apart, so each element keeps its bucket.
 template <typename F>
 __global__ void __launch_bounds__(kBlockThreads, kProjectBlocks) ProjectPass(ProjectLaunch launch) {
   using Tile = WarpTile<F>;
   using sketch::kBuckets;
   const Task& task = launch.task;
-  double sums[Tile::kPerVector] = {};
+  // A column for each thread, laid out as a sketch::Projection.
+  static_assert(sizeof(sketch::Projection) == (kBuckets + 1) * sizeof(double));
+  __shared__ double sums[kBuckets + 1][kBlockThreads];
+#pragma unroll
+  for (int bucket = 0; bucket < kBuckets; ++bucket) sums[bucket][threadIdx.x] = 0;
   double squares = 0;
   for (int64_t tile = blockIdx.x;; tile += gridDim.x) {
     const Tile part(task, tile);
@@ -173,36 +168,34 @@ __global__ void __launch_bounds__(kBlockThreads, kProjectBlocks) ProjectPass(Pro
     part.Load(task, vectors);
 #pragma unroll
     for (int i = 0; i < Tile::kVectors; ++i) {
-      const uint32_t signs = SignsFrom(part.Position(task, i), Tile::kPerVector);
+      const uint64_t first = part.Position(task, i);
+      // A vector may cross into the next group.
+      const uint64_t early = Signs(first);
+      const uint64_t late = Signs(first + Tile::kPerVector);
 #pragma unroll
       for (int j = 0; j < Tile::kPerVector; ++j) {
+        const unsigned offset = static_cast<unsigned>(first % kSignGroup) + j;
+        const uint64_t signs = offset < kSignGroup ? early : late;
         const double value = F::Decode(vectors[i].Get(j));
         squares = __fma_rn(value, value, squares);
-        sums[j] += Float64::Decode(Float64::Encode(value) ^ uint64_t{signs >> j} << 63);
+        sums[BucketOf(offset, signs)][threadIdx.x] +=
+            Float64::Decode(Float64::Encode(value) ^ signs >> offset % kSignGroup << 63);
       }
     }
   }
 
-  // Laid out as a sketch::Projection, for each warp.
-  static_assert(sizeof(sketch::Projection) == (kBuckets + 1) * sizeof(double));
-  constexpr int kWarps = kBlockThreads / kWarpThreads;
-  __shared__ double staged[kWarps][kBuckets + 1];
-  constexpr int kLanesApart = kBuckets / Tile::kPerVector;  // Such lanes have the same buckets.
-  const unsigned warp = threadIdx.x / kWarpThreads;
-  const unsigned lane = threadIdx.x % kWarpThreads;
-  const uint64_t position = Tile(task, 0).Position(task, 0);
-#pragma unroll
-  for (int j = 0; j < Tile::kPerVector; ++j) {
-    const double sum = AddAcrossLanes(sums[j], kLanesApart);
-    if (lane < kLanesApart) staged[warp][(position + j) % kBuckets] = sum;
-  }
-  squares = AddAcrossLanes(squares);
-  if (lane == 0) staged[warp][kBuckets] = squares;
+  sums[kBuckets][threadIdx.x] = squares;
   __syncthreads();
-  if (threadIdx.x > kBuckets) return;
-  double total = 0;
-  for (const auto& of_warp : staged) total += of_warp[threadIdx.x];
-  atomicAdd(reinterpret_cast<double*>(task.target) + threadIdx.x, total * launch.weight);
+  constexpr unsigned kWarps = kBlockThreads / kWarpThreads;
+  const unsigned lane = threadIdx.x % kWarpThreads;
+  for (unsigned row = threadIdx.x / kWarpThreads; row <= kBuckets; row += kWarps) {
+    double total = 0;
+    for (unsigned column = lane; column < kBlockThreads; column += kWarpThreads) {
+      total += sums[row][column];
+    }
+    total = AddAcrossLanes(total);
+    if (lane == 0) atomicAdd(reinterpret_cast<double*>(task.target) + row, total * launch.weight);
+  }
 }
 
 }  // namespace

@@ -36,11 +36,10 @@ __device__ __forceinline__ int64_t WarpTotal(int64_t value) {
   return high * (int64_t{1} << kHalf) + low;
 }
 
-// The total over the lanes that lie a multiple of `stride` apart, which is a power of two.
 template <typename Value>
-__device__ __forceinline__ Value AddAcrossLanes(Value value, int stride = 1) {
+__device__ __forceinline__ Value AddAcrossLanes(Value value) {
 #pragma unroll
-  for (int step = kWarpThreads / 2; step >= stride; step /= 2)
+  for (int step = kWarpThreads / 2; step > 0; step /= 2)
     value += __shfl_xor_sync(kAllLanes, value, step);
   return value;
 }

@@ -30,11 +30,18 @@ constexpr uint64_t ColumnWeight(size_t column) {
 }
 
 // A projection negates the element at position p if bit p % kSignGroup of Signs(p) is set, and adds
-// it to bucket p % sketch::kBuckets.
+// it to a bucket.
 inline constexpr size_t kSignGroup = 64;
 
 constexpr uint64_t Signs(uint64_t position) {
   return sketch::Mix((position / kSignGroup + 1) * kGoldenRatio);
+}
+
+// Each run of kBuckets elements starts at a bucket of its own, or a matrix's column would fill only
+// one. The next run's signs choose it. `signs` are the position's.
+constexpr unsigned BucketOf(uint64_t position, uint64_t signs) {
+  const unsigned next_run = (position / sketch::kBuckets + 1) * sketch::kBuckets % kSignGroup;
+  return (position + (signs >> next_run)) % sketch::kBuckets;
 }
 
 }  // namespace gradcoord::kernels

@@ -2,8 +2,8 @@
 
 import functools
 import logging
-from collections.abc import Iterable
-from typing import Any, Literal
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, NoReturn
 
 from gradcoord import _arrays, _checks, _native
 from gradcoord._arrays import Named
@@ -23,6 +23,7 @@ class LayoutSteps:
     def __init__(self, group: Rounds, native: _native.Layout) -> None:
         self.group = group
         self._native = native
+        self._balance: Balance | None = None
 
     @functools.cached_property
     def shards(self) -> tuple[Shard, ...]:
@@ -95,7 +96,7 @@ class LayoutSteps:
         The gradients are sums over all ranks' losses. `loss_sum`, `weight` and `count`, or
         `totals` in their place, are this rank's own.
         """
-        with Refusing(self.group.abort):
+        with Refusing(self._refuse_step):
             loss = given_loss(loss_sum, weight, count, totals)
             given = settings(
                 max_norm,
@@ -135,20 +136,32 @@ class LayoutSteps:
         *,
         period: int | None = None,
         edited: Iterable[str] = (),
+        first: Mapping[str, int] | None = None,
         narrowest: Literal["float32", "bfloat16", "float16"] = "float32",
     ) -> Balance:
         """From now on `finish_step` checks its gradients against what the result was given.
 
         Every member calls this, or nothing is checked. `edited` names the shards that the caller
-        changes on purpose. `narrowest` is the type in which the engine adds or sends gradients.
+        changes on purpose, alike on all. `first` has the position of each shard that is declared with
+        `elements`. `narrowest` is the type in which the engine adds or sends gradients.
         """
         dtype = _checks.choice("narrowest", narrowest, _native.DType)
         names = set(_checks.texts("a name in `edited`", list(_checks.items("`edited`", edited))))
+        firsts = {
+            _checks.text("a name in `first`", name): _checks.whole("a position in `first`", at)
+            for name, at in (first or {}).items()
+        }
         paths = [
-            _native.GradientPath(name, edited=name in names, narrowest=dtype)
-            for name in names.union(shard.name for shard in self.shards)
+            _native.GradientPath(name, name in names, firsts.get(name), dtype)
+            for name in names.union(firsts, (shard.name for shard in self.shards))
         ]
-        return Balance(self._native, check, period, paths)
+        self._balance = Balance(self._native, check, period, paths)
+        return self._balance
+
+    def _refuse_step(self, reason: str) -> NoReturn:
+        if self._balance is not None:
+            self._balance.clear()  # As the step does on the other ranks.
+        self.group.abort(reason)
 
     def save(self, path: Path) -> None:
         """Writes this rank's shards, for `restore_layout`. It is not a round."""

@@ -26,7 +26,8 @@ class PlainProjection {
  public:
   void Add(double value, uint64_t position, double weight) {
     const bool negated = (kernels::Signs(position) >> position % 64 & 1) != 0;
-    sums_[position % sketch::kBuckets].Add(weight * (negated ? -value : value));
+    const uint64_t turn = kernels::Signs(position) >> (position / 16 + 1) % 4 * 16;
+    sums_[(position + turn) % 16].Add(weight * (negated ? -value : value));
     squares_.Add(weight * (value * value));
   }
 

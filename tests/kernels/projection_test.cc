@@ -75,9 +75,13 @@ TEST(Projections, SumsEstimateTheNormWhateverThePattern) {
   constexpr size_t kSlots = 200;
   kernels::Projections projections(backends, kSlots);
   std::vector<Projection> totals(kSlots);
-  for (const size_t period : {1, 2, 32, 128, 2048}) {
+  // A square wave of each period, or if it is negative one column of a matrix that wide.
+  for (const int period : {1, 2, 32, 128, 2048, -16, -32}) {
     std::vector<float> values(4096);
-    for (size_t i = 0; i < values.size(); ++i) values[i] = i % period * 2 < period ? 1 : -1;
+    for (int i = 0; i < std::ssize(values); ++i) {
+      const float wave = i % period * 2 < period ? 1 : -1;
+      values[i] = period > 0 ? wave : static_cast<float>(i % period == 5);
+    }
     for (size_t i = 0; i < kSlots; ++i)
       ASSERT_FALSE(projections.Add(i, ViewOf(values), i << 12, 1));
     ASSERT_FALSE(projections.Take(totals));

@@ -134,9 +134,70 @@ TEST(Balance, LeavesAStepThatIsNotFiniteToSaySo) {
   Cluster().Run(3, [](Job& job) {
     ShardedJob sharded(job, 2);
     EXPECT_FALSE(Must(sharded.Step([](auto& sums) { sums[0][0] = NAN; })).finite);
-    std::vector<float> dropped = {NAN};
-    if (job.rank() == 0) DieUnlessOk(sharded.balance().Add("p1", ViewOf(dropped)));
-    EXPECT_TRUE(Fails(sharded.Step().status(), ErrorKind::kBalance, {"\"p1\"", "not finite"}));
+    for (float dropped : {NAN, INFINITY}) {
+      const TensorView view = ViewOf(std::span(&dropped, 1));
+      if (job.rank() == 0) DieUnlessOk(sharded.balance().Add("p1", view));
+      EXPECT_TRUE(Fails(sharded.Step().status(), ErrorKind::kBalance, {"\"p1\"", "not finite"}));
+    }
+  });
+}
+
+TEST(Balance, ASmallPartitionDoesNotHideBehindALargeOneOfItsSet) {
+  std::string small = "bias";
+  while (sketch::BalanceSetOf(small) != sketch::BalanceSetOf("weight")) small += "s";
+  Cluster().Run(1, [&](Job& job) {
+    Layout layout = Must(job.Declare({{"weight", {1 << 18}}, {small, {16}}}));
+    const auto balance =
+        Must(layout.CheckBalance({.paths = {{.name = "weight", .narrowest = DType::kBFloat16},
+                                            {.name = small, .narrowest = DType::kBFloat16}}}));
+    std::vector<float> weight = Noise(1 << 18, 1);
+    std::vector<float> bias = Noise(16, 2);
+    DieUnlessOk(balance->Add("weight", ViewOf(weight)));
+    DieUnlessOk(balance->Add(small, ViewOf(bias)));
+    const Gradient kept{"weight", ViewOf(weight)};
+    EXPECT_TRUE(
+        Fails(layout.FinishStep({&kept, 1}, {1, 1}).status(), ErrorKind::kBalance, {small}));
+  });
+}
+
+TEST(Balance, ServesAnEarlierAccumulatorWhoseEmptyWindowsTakeNoTurn) {
+  Cluster().Run(1, [](Job& job) {
+    Layout layout = Must(job.Declare({{"w", {8}}}));
+    Accumulator accumulator = Must(Accumulator::Create(layout, {.steps = 1}));
+    const std::shared_ptr<Balance> balance = Must(layout.CheckBalance({.period = 2}));
+    std::vector<float> w = Noise(8, 1);
+    const NamedTensor gradient{"w", ViewOf(w)};
+    EXPECT_TRUE(Fails(accumulator.Step({&gradient, 1}, {1, 1}).status(), ErrorKind::kBalance, {}));
+    accumulator.Reset();
+    size_t turns = 0;
+    for (int step = 0; step < 3 + 8; ++step) {
+      turns += balance->Due().size();
+      DieUnlessOk(balance->Add("w", ViewOf(w)));
+      Must(accumulator.Step({&gradient, 1}, {1, 1}));
+      Must(accumulator.Flush());
+    }
+    EXPECT_EQ(turns, 3U + 4);
+  });
+}
+
+// Rank 0 has one copy whole, and the others have half of a second each.
+TEST(Balance, AReductionMaySumInPlaceAndCopiesMayBeSplitDifferently) {
+  Cluster().Run(3, [](Job& job) {
+    const int rank = job.rank();
+    const Shard shard{"p0", {ShardedJob::kSize}, std::max(rank - 1, 0), rank == 0 ? 1 : 2, 2};
+    const auto reduce = [&](std::span<const TensorView> local, std::span<const TensorView> shards) {
+      const std::vector<float> sum = ShardedJob::Sum(0, 2);
+      for (const TensorView& target : {local[0], shards[0]}) {
+        std::copy_n(&sum[FlatFirst(shard)], target.size, static_cast<float*>(target.data));
+      }
+      return absl::OkStatus();
+    };
+    Accumulator accumulator = Must(
+        Accumulator::Create(Must(job.Declare({shard})), {.steps = 1}, TensorReduction{{}, reduce}));
+    std::vector<float> produced = ShardedJob::Produced(std::min(rank, 1), 0);
+    const NamedTensor gradient{
+        "p0", ViewOf(std::span(produced).subspan(FlatFirst(shard), OwnedElements(shard)))};
+    EXPECT_TRUE(IsOk(accumulator.Step({&gradient, 1}, {1, 1}).status()));
   });
 }
 

@@ -70,7 +70,7 @@ std::string Diagnose(const SignedSums& arrived, const SignedSums& produced) {
 
 std::optional<std::string> Balances::Add(const v1::Balance& balance) {
   checked_ &= balance.sets();
-  terms_ += static_cast<double>(balance.terms());
+  terms_ = std::max(terms_, static_cast<double>(balance.terms()));
   warns_ = warns_ && balance.warn();
   for (const v1::Balance::Total& total : balance.totals()) {
     const std::optional<SignedSums> gap = Decode(total.gap());
@@ -86,7 +86,7 @@ bool Balances::Differ(const GradientTotals& gradients) {
   if (sets_.empty()) return false;
   negligible_ = kNegligibleShare * SumOfQuotients(gradients.squares).Sqrt().ToDouble();
   for (int i = 0; i < sketch::kBalanceSets; ++i) {
-    if ((checked_ >> i & 1) == 0 || IsRounding(sets_[i].gap, sets_[i].variance)) continue;
+    if ((checked_ >> i & 1) == 0 || IsRounding(sets_[i].gap, sets_[i].variance, 0)) continue;
     if (differing_ == 0 || Size(sets_[i].gap) > Size(sets_[worst_].gap)) worst_ = i;
     differing_ |= uint32_t{1} << i;
   }
@@ -131,8 +131,8 @@ std::optional<Error> Balances::Explain() const {
   for (const auto& entry : partitions_) {
     const Partition& p = entry.second;
     const double other_variance = p.variance * std::max(p.other_ratio, 1.0);
-    const bool holds = p.untouched || IsRounding(p.Gap(), p.variance) ||
-                       IsRounding(p.Gap(p.other_ratio), other_variance);
+    const bool holds = p.untouched || IsRounding(p.Gap(), p.variance, negligible_) ||
+                       IsRounding(p.Gap(p.other_ratio), other_variance, negligible_);
     if (!holds) wrong.push_back(&entry);
   }
   if (wrong.empty()) return std::nullopt;
@@ -152,9 +152,11 @@ std::optional<Error> Balances::Explain() const {
   return error;
 }
 
-// A NaN is no rounding.
-bool Balances::IsRounding(const SignedSums& gap, double variance) const {
-  return sketch::Norm(gap) <= negligible_ + sketch::RoundingAllowance(terms_ + 1, variance);
+// An element is added to those of its rank's other microbatches, and then to other ranks'.
+bool Balances::IsRounding(const SignedSums& gap, double variance, double floor) const {
+  const double additions = terms_ + static_cast<double>(group_.ranks.size());
+  return std::ranges::all_of(gap, [](double sum) { return std::isfinite(sum); }) &&
+         sketch::Norm(gap) <= floor + sketch::RoundingAllowance(additions, variance);
 }
 
 Error Balances::Tell(const std::string& name, const Partition& partition) const {

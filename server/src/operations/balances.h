@@ -52,7 +52,7 @@ class Balances {
     }
   };
 
-  bool IsRounding(const sketch::SignedSums& gap, double variance) const;
+  bool IsRounding(const sketch::SignedSums& gap, double variance, double floor) const;
   Error Tell(const std::string& name, const Partition& partition) const;
 
   const GroupContext& group_;

@@ -54,10 +54,10 @@ def test_step_with_drifts_that_cancel_in_the_total_is_still_caught(ranks):
 
 
 def test_step_with_a_drift_inside_the_tolerance_passes(ranks):
-    gradients = (EQUAL, EQUAL, EQUAL, DRIFTED)  # Its norms are 14% apart.
-    same_error(ranks.step("measure", *gradients, replica_tolerance=0.14), "ReplicaError", [3])
+    gradients = (EQUAL, EQUAL, EQUAL, EQUAL | {"norm": [3.75, 5.0]})  # A fifth apart.
+    same_error(ranks.step("measure", *gradients, replica_tolerance=0.195), "ReplicaError", [3])
 
-    assert same_value(ranks.step("measure", *gradients, replica_tolerance=0.15)).warning == ""
+    assert same_value(ranks.step("measure", *gradients, replica_tolerance=0.205)).warning == ""
 
 
 @pytest.mark.parametrize("check", ["warn", "off"])

@@ -241,6 +241,31 @@ def test_balance_takes_a_sum_of_microbatches_and_refuses_their_average(cluster):
     assert cluster(2, body) == [([0, 1], 5.0)] * 2
 
 
+def test_balance_needs_the_place_of_uneven_shards_and_forgets_a_refused_step(cluster):
+    def body(job):
+        first, end = [(0, 4), (4, 6)][job.rank]
+        layout = job.declare([Shard("w", [6], job.rank, 2, elements=end - first)])
+        with pytest.raises(gradcoord.ArgumentError, match="needs `first`"):
+            layout.check_balance()
+        balance = layout.check_balance(first={"w": first})
+
+        def step(weight):
+            balance.add("w", np.array(SIX, float))
+            return layout.finish_step({"w": np.array(SIX[first:end], float) * 2}, 1.0, weight).norm
+
+        with pytest.raises(gradcoord.ArgumentError, match="weight"):
+            step("one" if job.rank == 1 else 1.0)
+        return step(1.0)
+
+    assert cluster(2, body) == [5.0, 5.0]
+
+
+def test_balance_refuses_a_gradient_in_another_order(layout):
+    layout.check_balance().add("w", np.ones((3, 2)))
+    with pytest.raises(gradcoord.ArgumentError, match='"w" is not row-major'):
+        layout.finish_step({"w": np.ones((3, 2)).T}, 1.0, 1.0)
+
+
 def test_without_write_the_caller_gets_the_factor(layout):
     gradient = np.array(SIX, np.float16) * 8
     result = layout.finish_step(

@@ -4,6 +4,7 @@
 #include <array>
 #include <bit>
 #include <cmath>
+#include <set>
 #include <tuple>
 #include <unordered_set>
 
@@ -11,6 +12,7 @@
 #include "gradcoord/core/limits.h"
 #include "gradcoord/core/text.h"
 #include "gradcoord/v1/round.pb.h"
+#include "gradcoord/worker/layout.h"
 
 namespace gradcoord {
 namespace {
@@ -37,7 +39,11 @@ std::optional<std::string> Balance::Check(std::span<const Shard> shards,
            "; it must be 1, 2, 4, 8, 16 or 32";
   }
   std::unordered_set<std::string_view> names;
-  for (const Shard& shard : shards) names.insert(shard.name);
+  std::set<std::string_view> unplaced;
+  for (const Shard& shard : shards) {
+    names.insert(shard.name);
+    if (shard.elements && shard.shard_world > 1 && !shard.frozen) unplaced.insert(shard.name);
+  }
   for (const GradientPath& path : options.paths) {
     if (names.erase(path.name) == 0) {
       return "the balance has a path for " + Quote(path.name) + " twice, or it is not declared";
@@ -45,8 +51,12 @@ std::optional<std::string> Balance::Check(std::span<const Shard> shards,
     if (!(path.caller_sums >= 1 && path.caller_may_sum >= 1) || path.first.value_or(0) < 0) {
       return "the path of " + Quote(path.name) + " has a negative position, or a sum below 1";
     }
+    if (path.first || path.edited) unplaced.erase(path.name);
   }
-  return std::nullopt;
+  if (unplaced.empty()) return std::nullopt;
+  return Quote(*unplaced.begin()) +
+         " is declared with `elements`, so the balance needs `first`: the position of this shard's "
+         "first element";
 }
 
 Balance::Balance(std::span<const Shard> shards, const BalanceOptions& options, int threads)
@@ -116,18 +126,22 @@ void Balance::Clear() {
   skips_ = false;
 }
 
-std::optional<Error> Balance::Summarise(std::span<const int> shards,
-                                        std::span<const TensorView> gradients,
-                                        v1::Balance& balance) {
+std::optional<Error> Balance::Summarise(std::span<const Gradient> gradients,
+                                        std::span<const int> shards,
+                                        std::span<const TensorView> owned, v1::Balance& balance) {
   const std::lock_guard lock(mutex_);
   balance.set_warn(check_ == BalanceCheck::kWarn);
   if (skips_ || due_ == 0) return std::nullopt;
   for (size_t i = 0; i < shards.size(); ++i) {
     const Entry& entry = entries_[shards[i]];
     if (!IsDue(entry)) continue;
+    if (gradients[i].order != 0) {
+      return Error{ErrorKind::kArgument, "the gradient of " + Quote(entry.shard.name) +
+                                             " is not row-major, which the balance check needs"};
+    }
     const int64_t first = entry.path.first.value_or(FlatFirst(entry.shard));
     const size_t slot = 2 * static_cast<size_t>(shards[i]) + 1;
-    if (auto error = Project(slot, gradients[i], first, 1.0 / entry.shard.replicas)) return error;
+    if (auto error = Project(slot, owned[i], first, 1.0 / entry.shard.replicas)) return error;
   }
   has_untaken_ = false;
   if (auto error = projections_.Take(taken_)) return error;
@@ -147,10 +161,13 @@ std::optional<Error> Balance::Summarise(std::span<const int> shards,
       (total = balance.add_totals())->set_set(entry.set);
       total->mutable_gap()->Resize(sketch::kBuckets, 0);
     }
-    total->set_variance(total->variance() + Variance(entry));
+    const auto size = static_cast<double>(TotalElements(entry.shard));
+    total->set_variance(total->variance() + Variance(entry) / size);
     if (IsUntouched(entry)) continue;
     const auto gap = sketch::Plus(entry.arrived.sums, -entry.path.caller_sums, entry.produced.sums);
-    for (int b = 0; b < sketch::kBuckets; ++b) total->set_gap(b, total->gap(b) + gap[b]);
+    for (int b = 0; b < sketch::kBuckets; ++b) {
+      total->set_gap(b, total->gap(b) + gap[b] / std::sqrt(size));
+    }
   }
   balance.set_sets(due_);
   return std::nullopt;

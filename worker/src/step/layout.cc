@@ -33,7 +33,7 @@ absl::StatusOr<StepResult> Layout::Clip(std::span<const Gradient> gradients,
 absl::StatusOr<StepResult> Layout::FinishStep(std::span<const Gradient> gradients,
                                               const LocalLoss& loss, const StepSettings& settings) {
   if (auto problem = CheckLoss(loss.weight, loss.count)) {
-    if (balance_) balance_->Clear();
+    if (step_->callers_balance) step_->callers_balance->Clear();
     return worker::FailRound(step_->channel(), ErrorKind::kArgument, *problem);
   }
   LossTotals totals;
@@ -44,8 +44,9 @@ absl::StatusOr<StepResult> Layout::FinishStep(std::span<const Gradient> gradient
 absl::StatusOr<StepResult> Layout::FinishTotals(std::span<const Gradient> gradients,
                                                 const LossTotals& loss,
                                                 const StepSettings& settings) {
-  auto result = step_->Run(v1::STEP_MODE_FINISH, gradients, &loss, settings, balance_.get());
-  if (balance_) balance_->Clear();
+  Balance* balance = step_->callers_balance.get();
+  auto result = step_->Run(v1::STEP_MODE_FINISH, gradients, &loss, settings, balance);
+  if (balance != nullptr) balance->Clear();
   return result;
 }
 
@@ -53,8 +54,8 @@ absl::StatusOr<std::shared_ptr<Balance>> Layout::CheckBalance(const BalanceOptio
   if (auto problem = Balance::Check(shards(), options)) {
     return ToStatus({ErrorKind::kArgument, *problem});
   }
-  balance_ = std::make_shared<Balance>(shards(), options, step_->threads());
-  return balance_;
+  step_->callers_balance = std::make_shared<Balance>(shards(), options, step_->threads());
+  return step_->callers_balance;
 }
 
 void Layout::ExpectIdenticalCopies() { step_->ExpectIdenticalCopies(); }

@@ -65,7 +65,7 @@ absl::StatusOr<StepResult> LayoutStep::Run(v1::StepMode mode, std::span<const Gr
   if (vetoes) step.set_maximum(std::nan(""));
   if (auto error = balance == nullptr
                        ? std::nullopt
-                       : balance->Summarise(binding_.shard_indices(), binding_.owned(),
+                       : balance->Summarise(gradients, binding_.shard_indices(), binding_.owned(),
                                             *step.mutable_balance())) {
     return FailRound(channel_, ErrorKind::kArgument, error->message);
   }
@@ -85,7 +85,7 @@ absl::StatusOr<StepResult> LayoutStep::Run(v1::StepMode mode, std::span<const Gr
   std::erase_if(unused_, [&](const std::string& name) {
     return !std::ranges::binary_search(reply->step().unused(), sketch::HashName(name));
   });
-  if (balance != nullptr && result->finite) balance->Advance();
+  if (balance != nullptr && result->finite && result->maximum > 0) balance->Advance();
   if (writes && result->finite) {
     if (auto error = backend_.Scale(binding_.tasks(), result->factor)) {
       unwritten_ = "it could not write its last step, which other ranks have: " + error->message;

@@ -43,6 +43,8 @@ class LayoutStep {
                                  const LossTotals* loss, const StepSettings& settings,
                                  Balance* balance = nullptr);
 
+  std::shared_ptr<Balance> callers_balance;  // From Layout::CheckBalance.
+
  private:
   // These add what the read pass found to `step`.
   void Summarise(v1::Step& step);

@@ -53,7 +53,6 @@ Accumulation::Accumulation(Parts parts)
       step_(std::move(parts.layout_step)),
       reduction_(std::move(parts.reduction)),
       alone_(std::move(parts.alone)),
-      balance_(std::move(parts.balance)),
       binding_(std::move(parts.inputs)) {
   int index = 0;
   for (const Shard& input : binding_.shards()) input_index_.push_back(input.frozen ? -1 : index++);
@@ -65,7 +64,7 @@ Accumulation::Accumulation(Parts parts)
   scale_tasks_.reserve(most);
   results_.reserve(most);
   if (alone_) alone_->Reserve(most);
-  if (reduction_ && !balance_) MakeBalance();
+  if (reduction_) MakeBalance();
 }
 
 // Only where it is known whose inputs are summed, and which of their elements each shard gets.
@@ -82,13 +81,30 @@ void Accumulation::MakeBalance() {
     if (size == sizes.end()) return;
     const bool is_whole = size->second == TotalElements(shard) && !shard.elements;
     if (!is_whole && size->second != OwnedElements(shard)) return;
-    options.paths.push_back({.name = shard.name,
-                             .first = is_whole ? FlatFirst(shard) : 0,
-                             .narrowest = DType::kBFloat16});  // The engine may compress.
+    // Other copies of it may be split at other places.
+    if (shard.elements && shard.replicas > 1) return;
+    const int64_t first = shard.elements ? 0 : FlatFirst(shard);
+    input_firsts_[shard.name] = is_whole ? 0 : first;
+    // The engine may compress.
+    options.paths.push_back({.name = shard.name, .first = first, .narrowest = DType::kBFloat16});
   }
   if (options.paths.size() != sizes.size()) return;
-  balance_ = std::make_shared<Balance>(step_->shards(), options, step_->threads());
-  adds_to_balance_ = true;
+  reductions_balance_ = std::make_unique<Balance>(step_->shards(), options, step_->threads());
+}
+
+Balance* Accumulation::balance() const {
+  return step_ && step_->callers_balance ? step_->callers_balance.get() : reductions_balance_.get();
+}
+
+absl::Status Accumulation::AddToBalance(const TensorSet& local) {
+  if (!reductions_balance_ || step_->callers_balance) return absl::OkStatus();
+  if (unreduced()) reductions_balance_->Clear();  // A window may be reduced again.
+  for (size_t i = 0; i < local.size(); ++i) {
+    const absl::Status added =
+        reductions_balance_->Add(local.name(i), local.owned()[i], input_firsts_.at(local.name(i)));
+    if (!added.ok()) return Refuse(std::string{added.message()});
+  }
+  return absl::OkStatus();
 }
 
 Accumulation::Finished Accumulation::Step(std::span<const NamedTensor> gradients,
@@ -137,7 +153,7 @@ Accumulation::Finished Accumulation::Flush() {
 void Accumulation::Reset() {
   sums_.Clear();
   totals_.loss.Clear();
-  if (balance_) balance_->Clear();
+  if (Balance* checked = balance()) checked->Clear();
 }
 
 Problem Accumulation::CheckRoom(const LossTotals& loss) const {
@@ -226,16 +242,14 @@ absl::Status Accumulation::ZeroAbsent(const TensorSet& set) {
 
 absl::Status Accumulation::Reduce(const TensorSet& local, TensorSet& shards) {
   if (absl::Status status = ZeroAbsent(local); !status.ok()) return status;
+  // First, since a reduction may sum in place.
+  if (absl::Status status = AddToBalance(local); !status.ok()) return status;
   shards.present.assign(shards.size(), true);
   const absl::Status status =
       Guard("the reduction", [&] { return reduction_->reduce(local.padded(), shards.padded()); });
-  if (!status.ok()) return PassOn("the reduction", status);
-  if (adds_to_balance_ && unreduced()) balance_->Clear();  // A window may be reduced again.
-  for (size_t i = 0; adds_to_balance_ && i < local.size(); ++i) {
-    const absl::Status added = balance_->Add(local.name(i), local.owned()[i]);
-    if (!added.ok()) return Refuse(std::string{added.message()});
-  }
-  return status;
+  if (status.ok()) return status;
+  if (reductions_balance_) reductions_balance_->Skip();  // It counts what was never summed.
+  return PassOn("the reduction", status);
 }
 
 Accumulation::Finished Accumulation::Count(const LossTotals& loss) {
@@ -290,7 +304,7 @@ Accumulation::Finished Accumulation::Finish() {
   }
 
   absl::StatusOr<StepResult> result =
-      step_ ? step_->Run(v1::STEP_MODE_FINISH, gradients_, &totals_.loss, settings, balance_.get())
+      step_ ? step_->Run(v1::STEP_MODE_FINISH, gradients_, &totals_.loss, settings, balance())
             : alone_->Run(gradients_, &totals_.loss, settings);
   if (!result.ok()) return result.status();
   if (result->microbatches == 0) return std::nullopt;

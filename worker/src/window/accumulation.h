@@ -5,6 +5,8 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
+#include <unordered_map>
 #include <vector>
 
 #include "gradcoord/v1/saved.pb.h"
@@ -29,7 +31,6 @@ class Accumulation {
     std::vector<Shard> inputs;
     std::shared_ptr<LayoutStep> layout_step;
     std::optional<TensorReduction> reduction;
-    std::shared_ptr<Balance> balance;
     std::optional<LoneStep> alone;
   };
 
@@ -94,6 +95,8 @@ class Accumulation {
   absl::Status ZeroNamed();
   absl::Status ZeroAbsent(const TensorSet& set);
   void MakeBalance();
+  Balance* balance() const;  // The caller's, or else the reduction's, or null.
+  absl::Status AddToBalance(const TensorSet& local);
   absl::Status Reduce(const TensorSet& local, TensorSet& shards);
   Finished Count(const LossTotals& loss);
   Finished Finish();
@@ -103,8 +106,8 @@ class Accumulation {
   std::optional<TensorReduction> reduction_;
   std::optional<LoneStep> alone_;
 
-  std::shared_ptr<Balance> balance_;  // The layout's, or one of its own for the reduction.
-  bool adds_to_balance_ = false;
+  std::unique_ptr<Balance> reductions_balance_;
+  std::unordered_map<std::string_view, int64_t> input_firsts_;  // Their positions in that.
 
   Binding binding_;               // Of a microbatch's tensors.
   std::vector<int> input_index_;  // From the binding's shards to those that are not frozen.

@@ -67,8 +67,10 @@ absl::Status Accumulation::Restore(const std::filesystem::path& path) {
     }
   }
   totals_ = loaded->totals;
-  if (balance_) balance_->Clear();
-  if (balance_ && microbatches > 0) balance_->Skip();
+  if (Balance* checked = balance()) {
+    checked->Clear();
+    if (microbatches > 0) checked->Skip();
+  }
   return absl::OkStatus();
 }
 

@@ -63,8 +63,7 @@ absl::StatusOr<Accumulator> Accumulator::Create(const Layout& layout,
   std::vector<Shard> inputs = reduction && !reduction->inputs.empty()
                                   ? WholeShards(std::move(reduction->inputs))
                                   : layout.shards();
-  return Accumulation::Create(
-      {options, std::move(inputs), layout.step_, std::move(reduction), layout.balance_});
+  return Accumulation::Create({options, std::move(inputs), layout.step_, std::move(reduction)});
 }
 
 absl::StatusOr<std::optional<WindowResult>> Accumulator::Step(

@@ -51,9 +51,9 @@ struct Projection {
 inline constexpr int kBalanceSets = 32;
 inline int BalanceSetOf(std::string_view name) { return HashName(name) % kBalanceSets; }
 
-// How far rounding can take a sum of `terms` gradients from their exact sum, in the 2-norm. For
+// How far so many `additions` in a row can take gradients from their exact sum, in the 2-norm. For
 // `variance`, square each term's norm and the sum's, each times its type's relative rounding error,
 // and add them. That is about ten times the usual error, which leaves room for the estimate's.
-double RoundingAllowance(double terms, double variance);
+double RoundingAllowance(double additions, double variance);
 
 }  // namespace gradcoord::sketch

@@ -27,12 +27,14 @@ namespace worker {
 class LayoutStep;
 }  // namespace worker
 
+struct Gradient;
+
 // How one shard's gradient gets from backward to the step, where the defaults do not hold.
 struct GradientPath {
   std::string name;
-  bool edited = false;  // The caller changes it on purpose, so it is not checked.
+  bool edited = false;  // The caller changes it on purpose. All its holders must say so.
   // The position of the shard's first element in the tensor that backward produces. By default,
-  // that of the flat rule.
+  // that of the flat rule. A shard that is declared with `elements` needs it.
   std::optional<int64_t> first;
   DType narrowest = DType::kFloat32;  // Of the types in which the engine adds or sends it.
   // For copies that no known engine sums: over how many the caller does, or else may. It is also
@@ -90,11 +92,11 @@ class Balance {
     sketch::Projection arrived;
   };
 
-  // The step's calls, in order. `shards` are the indices of the `gradients`.
-  std::optional<Error> Summarise(std::span<const int> shards, std::span<const TensorView> gradients,
-                                 v1::Balance& balance);
+  // The step's calls, in order. Each of the `gradients` has its shard's index and owned elements.
+  std::optional<Error> Summarise(std::span<const Gradient> gradients, std::span<const int> shards,
+                                 std::span<const TensorView> owned, v1::Balance& balance);
   void Itemise(v1::ShardSums& sums) const;
-  void Advance();  // After a step that was judged, and passed.
+  void Advance();  // After a step that had gradients to judge, and passed.
 
   bool IsDue(const Entry& entry) const;
   std::optional<Error> Project(size_t slot, const TensorView& values, int64_t first, double weight);

@@ -101,7 +101,6 @@ class Layout {
   explicit Layout(std::shared_ptr<worker::LayoutStep> step) : step_(std::move(step)) {}
 
   std::shared_ptr<worker::LayoutStep> step_;
-  std::shared_ptr<Balance> balance_;
 };
 
 }  // namespace gradcoord
