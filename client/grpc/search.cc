@@ -43,6 +43,7 @@ std::vector<std::string> Resolver::Poll() {
   }
   if (pending() && std::chrono::steady_clock::now() - asked_at_ < kLookupPatience) return {};
   std::vector<std::string> ips;
+  ips.reserve(ips_.size());
   for (size_t i = 0; i < ips_.size(); ++i) ips.push_back(ips_[(turn_ - 1 + i) % ips_.size()]);
   return ips;
 }

@@ -142,8 +142,8 @@ class LayoutSteps:
         """From now on `finish_step` checks its gradients against what the result was given.
 
         Every member calls this, or nothing is checked. `edited` names the shards that the caller
-        changes on purpose, alike on all. `first` has the position of each shard that is declared with
-        `elements`. `narrowest` is the type in which the engine adds or sends gradients.
+        changes on purpose, alike on all. `first` has the position of each shard that is declared
+        with `elements`. `narrowest` is the type in which the engine adds or sends gradients.
         """
         dtype = _checks.choice("narrowest", narrowest, _native.DType)
         names = set(_checks.texts("a name in `edited`", list(_checks.items("`edited`", edited))))

@@ -70,8 +70,9 @@ void BindWindow(nb::module_& module) {
       .def(nb::init<>())
       .def_ro("loss", &WindowTotals::loss)
       .def_ro("updates", &WindowTotals::updates)
-      .def_prop_ro("microbatches",
-                   [](const WindowTotals& self) { return int64_t(self.loss.microbatches); })
+      .def_prop_ro(
+          "microbatches",
+          [](const WindowTotals& self) { return static_cast<int64_t>(self.loss.microbatches); })
       .def("add",
            [](WindowTotals& self, const LossTotals& more) {
              if (auto problem = self.CheckRoom(more)) RaiseArgument(*problem);

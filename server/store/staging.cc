@@ -10,6 +10,7 @@
 #include <cstdio>
 #include <random>
 #include <thread>
+#include <tuple>
 
 #include "absl/cleanup/cleanup.h"
 #include "gradcoord/core/files.h"
@@ -57,7 +58,7 @@ absl::StatusOr<bool> Staging::TrySwap(const Path& target, std::optional<std::str
                                       const Check& check) const {
   // The claim is the new file, or for a removal the folder that the old one is moved into.
   const Path claim = NewClaim(target);
-  const absl::Cleanup withdraw = [&] { Delete(claim); };
+  const absl::Cleanup withdraw = [&] { std::ignore = Delete(claim); };
   const std::string_view verb = contents ? "write" : "remove";
   std::error_code error;
   if (contents) {
@@ -92,7 +93,7 @@ absl::StatusOr<bool> Staging::TrySwap(const Path& target, std::optional<std::str
 absl::StatusOr<Descriptor> Staging::CreateLocked(const Path& target) const {
   for (int attempt = 0; attempt < kAttempts; ++attempt) {
     const Path claim = NewClaim(target);
-    const absl::Cleanup withdraw = [&] { Delete(claim); };
+    const absl::Cleanup withdraw = [&] { std::ignore = Delete(claim); };
     Descriptor file = OpenFile(claim, kCreate);
     if (!file.is_open()) return FileError("write", target, LastError());
     if (flock(file.get(), LOCK_EX | LOCK_NB) != 0) return FileError("lock", target, LastError());
@@ -104,7 +105,7 @@ absl::StatusOr<Descriptor> Staging::CreateLocked(const Path& target) const {
 }
 
 void Staging::Sweep() const {
-  for (const Path& claim : ListFolder(folder_, "*.claim")) Delete(claim);
+  for (const Path& claim : ListFolder(folder_, "*.claim")) std::ignore = Delete(claim);
 }
 
 Path Staging::NewClaim(const Path& target) const {

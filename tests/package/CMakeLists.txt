@@ -1,7 +1,7 @@
-# Never built here. It gives the linter the file's flags.
-add_library(package_host OBJECT EXCLUDE_FROM_ALL outside/host.cc)
+# Never built here. It gives the linter the files' flags.
+add_library(package_host OBJECT EXCLUDE_FROM_ALL outside/alone.cc outside/host.cc)
 target_link_libraries(package_host
-  PRIVATE gradcoord::cross_entropy gradcoord::directory_store gradcoord::server)
+  PRIVATE gradcoord::cross_entropy gradcoord::directory_store gradcoord::hosting gradcoord::server)
 
 if(NOT GRADCOORD_SANITIZE)
   add_test(NAME package

@@ -105,6 +105,7 @@ TEST(Unused, IsWhatEveryHolderNamesAndIsZero) {
     Layout layout = Must(job.Declare(shards));
     std::vector<std::vector<float>> values = {{0}, {0}, {static_cast<float>(job.rank())}};
     std::vector<Gradient> gradients;
+    gradients.reserve(3);
     for (size_t i = 0; i < 3; ++i) gradients.push_back({shards[i].name, ViewOf(values[i])});
     layout.NoteUnused({"idle", job.rank() == 0 ? "used by one" : "idle", "set by hand"});
     Must(layout.FinishStep(gradients, {1, 1}));

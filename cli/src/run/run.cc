@@ -62,6 +62,7 @@ class Supervisor {
 
   std::vector<int> RunningRanks() const {
     std::vector<int> ranks;
+    ranks.reserve(running_.size());
     for (const auto& [rank, pid] : running_) ranks.push_back(rank);
     return ranks;
   }

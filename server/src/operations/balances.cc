@@ -170,7 +170,7 @@ Error Balances::Tell(const std::string& name, const Partition& partition) const 
     producers += sketch::Norm(produced) == 0 ? 0 : 1;
     if (const auto ratio = Multiple(partition.Gap(), produced)) suspects.emplace_back(rank, *ratio);
   }
-  error.ranks = error.ranks.empty() ? group_.ranks : Ascending(std::move(error.ranks));
+  error.ranks = error.ranks.empty() ? group_.ranks : Ascending(error.ranks);
   if (producers < 2 || suspects.size() != 1) return error;
   const auto [rank, ratio] = suspects[0];
   error.ranks = {rank};

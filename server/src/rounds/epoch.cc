@@ -147,12 +147,12 @@ std::optional<Error> Epoch::Admit(int rank, const v1::Contribution& contribution
   return std::nullopt;
 }
 
-std::optional<Error> Epoch::AddGroup(const std::string& name, std::vector<int> ranks) {
+std::optional<Error> Epoch::AddGroup(const std::string& name, const std::vector<int>& ranks) {
   if (auto error = budget_.CheckRoom(Group::BytesFor(ranks.size()))) return error;
   if (groups_.size() > kMaxGroups) {
     return ArgumentError("the limit is " + std::to_string(kMaxGroups) + " groups in an epoch");
   }
-  groups_.try_emplace(name, name, std::move(ranks), roster_, budget_, config_.settle);
+  groups_.try_emplace(name, name, ranks, roster_, budget_, config_.settle);
   return std::nullopt;
 }
 

@@ -60,7 +60,7 @@ class Epoch {
   Group& world() { return groups_.begin()->second; }
   // Sees to it that the contribution's group exists and has the rank, or says why it cannot.
   std::optional<Error> Admit(int rank, const v1::Contribution& contribution);
-  std::optional<Error> AddGroup(const std::string& name, std::vector<int> ranks);
+  std::optional<Error> AddGroup(const std::string& name, const std::vector<int>& ranks);
   void WatchWaits(Time now);
   Error PastTheBoundary() const;
   void FollowUp(Time now);

@@ -69,7 +69,7 @@ void Recovery::Fail(Error error) {
 
 std::optional<Error> Recovery::Check(int rank, const v1::Memory& memory) const {
   const auto counts = [](uint64_t number) { return number > 0 && number < kMaxCount; };
-  const Error bad_error = ArgumentError("an error is malformed");
+  Error bad_error = ArgumentError("an error is malformed");
   if (memory.has_failure() && !IsWellFormed(memory.failure(), world_size_)) return bad_error;
   for (const v1::Memory::Group& group : memory.groups()) {
     if (group.has_failure() && !IsWellFormed(group.failure(), world_size_)) return bad_error;

@@ -55,7 +55,7 @@ absl::Status CheckpointFolder::BeginFence(const Claimant& claimant) {
   const auto deadline = std::chrono::steady_clock::now() + kLockPatience;
   while (true) {
     std::error_code error;
-    others_ = ListFolder(path_, "claim-" + word + "-" + word + "-" + word + ".tmp", &error);
+    others_ = ListFolder(path_, absl::StrFormat("claim-%1$s-%1$s-%1$s.tmp", word), &error);
     if (error) return Refuse("cannot be read: " + error.message());
     std::erase(others_, claim_);
     if (std::ranges::none_of(others_, [&](auto& other) { return KeepsOut(other, claimant); })) {

@@ -114,7 +114,7 @@ Accumulation::Finished Accumulation::Step(std::span<const NamedTensor> gradients
   if (problem) return Refuse(*problem);
   // When bound, other ranks' tokens reach this rank's tensors whatever its own weight.
   const bool counts = step_ || !loss.weight.IsZero();
-  const absl::Status status = staging() ? AddReduced() : counts ? AddInto(sums_) : ZeroNamed();
+  absl::Status status = staging() ? AddReduced() : counts ? AddInto(sums_) : ZeroNamed();
   if (!status.ok()) return status;
   return Count(loss);
 }
@@ -247,7 +247,7 @@ absl::Status Accumulation::Reduce(const TensorSet& local, TensorSet& shards) {
   shards.present.assign(shards.size(), true);
   const absl::Status status =
       Guard("the reduction", [&] { return reduction_->reduce(local.padded(), shards.padded()); });
-  if (status.ok()) return status;
+  if (status.ok()) return absl::OkStatus();
   if (reductions_balance_) reductions_balance_->Skip();  // It counts what was never summed.
   return PassOn("the reduction", status);
 }
