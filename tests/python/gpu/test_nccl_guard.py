@@ -1,5 +1,6 @@
 """The guard, the Stepper and the clip on an engine that behaves as NCCL does."""
 
+import contextlib
 import os
 import signal
 import time
@@ -144,9 +145,9 @@ def guard_with_nothing_after_the_collective(*_):
     return step
 
 
-def stepper_beside_another_groups_failure(model, optimizer):
-    """The Stepper's own round succeeds, on a sum that never happened."""
-    stepper = Stepper(model, replica_check="off")
+def stepper_beside_another_groups_failure(model, optimizer, balance_check):
+    """The Stepper's own round succeeds, or fails the balance, on a sum that never happened."""
+    stepper = Stepper(model, replica_check="off", balance_check=balance_check)
     group = default_job().group("other", range(WORLD))
 
     def step(fail):
@@ -157,7 +158,8 @@ def stepper_beside_another_groups_failure(model, optimizer):
             return
         with pytest.raises(gradcoord.ArgumentError):
             group.abort("raised Boom: on purpose")
-        stepper.layout.finish_step({}, 0, 0, step=stepper.stats.updates + 1, replica_check="off")
+        with contextlib.suppress(gradcoord.BalanceError):  # A Stepper then makes one more round.
+            stepper.layout.finish_step({}, 0, 0, step=1, replica_check="off")
 
     return step
 
@@ -232,10 +234,10 @@ def test_the_default_job_outlives_the_default_group(results, name):
         assert result.engine_sum == 3
 
 
-def beside_another_group(rank):
+def beside_another_group(rank, balance_check):
     queued_engine.install()
     model = nn.Linear(3, 4)
-    step = stepper_beside_another_groups_failure(ddp(model), sgd(model))
+    step = stepper_beside_another_groups_failure(ddp(model), sgd(model), balance_check)
     before = weights(model)
     with caught() as result:
         step(rank == 1)
@@ -243,8 +245,9 @@ def beside_another_group(rank):
     return str(result.error), before == weights(model)
 
 
-def test_a_step_that_succeeds_on_an_aborted_sum_is_not_applied():
-    for error, is_unchanged in run_ranks(beside_another_group, WORLD):
+@pytest.mark.parametrize("balance_check", ["off", "error"])
+def test_a_step_that_succeeds_on_an_aborted_sum_is_not_applied(balance_check):
+    for error, is_unchanged in run_ranks(beside_another_group, WORLD, balance_check):
         assert "a collective was aborted" in error and is_unchanged
 
 
@@ -341,7 +344,8 @@ def offloaded(rank):
     on_card = DTensor.from_local(torch.ones(2, dtype=torch.bfloat16), mesh, [Shard(0)])
     model = nn.Module()
     model.weight = nn.Parameter(placed_like(on_card, torch.ones(2, dtype=torch.bfloat16)))
-    stepper = Stepper(model, None, loss_replicas=1, lockstep=False)
+    # The hook below stands in for FSDP2, which the Stepper then cannot see producing a gradient.
+    stepper = Stepper(model, None, edited=["weight"], loss_replicas=1, lockstep=False)
     whole = torch.ones(2, dtype=torch.bfloat16, requires_grad=True)
     whole.register_hook(lambda each: setattr(model.weight, "grad", placed_like(on_card, each)))
     for _ in range(2):  # bfloat16 microbatches are held apart, and then put back in `.grad`.

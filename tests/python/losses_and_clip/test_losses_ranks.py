@@ -158,7 +158,9 @@ def averaged_means(rank, mesh):
     for name, wrap in engines.items():
         found[name] = [
             run(wrap, lambda done: done.mean().backward()),
-            run(wrap, lambda done: (1024 * done.normalized(6)).backward()),
+            run(wrap, lambda done: (done.normalized(6) + torch.ones(())).backward()),
+            run(wrap, lambda done: (1024 * 3 * done.normalized(6 * 1024)).backward()),
+            run(wrap, lambda done: (3 * done.normalized(2) / 3).backward()),
             run(wrap, lambda done: (3 * done.mean()).backward()),
             run(wrap, lambda done: done.mean(averaged_over=3).backward()),
             run(wrap, lambda done: (2 * done.normalized(12, averaged_over=3)).backward()),
@@ -196,10 +198,10 @@ def test_uneven_ranks_train_as_the_whole_batch_would(ranks, case, record_propert
 @pytest.mark.parametrize(("engine", "name"), [("ddp", "DDP"), ("hooked", "DDP"), ("fsdp", "FSDP2")])
 def test_a_mean_under_an_engine_that_averages_is_right_or_refused(ranks, engine, name):
     for rank in ranks:
-        plain, scaled, *right = rank["averaged"][engine]
-        for kind, _, message in (plain, scaled):
+        plain, added, *right = rank["averaged"][engine]
+        for kind, _, message in (plain, added):
             assert kind == "ArgumentError" and f"{name} would divide its gradients by 3" in message
-        assert right == pytest.approx([14 / 6] * 3)
+        assert right == pytest.approx([14 / 6] * 5)
 
 
 def test_a_mean_whose_gradients_no_engine_averages_is_not_refused(ranks):

@@ -9,12 +9,13 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import gradcoord
 from gradcoord.torch import Stepper, guard
 from gradcoord.torch._internals import _check_once, names
+from gradcoord.torch._internals.fsdp import _groups_of
 
 from ranks import run_ranks
 from stepper_support import failure_of
@@ -84,8 +85,9 @@ def with_names_missing(rank):
         failures["_has_rebuilt_buckets"] = failure_of(Stepper, model)
     with pytest.MonkeyPatch.context() as patch:
         model = fully_shard(nn.Linear(2, 2), mesh=dist.init_device_mesh("cpu", (1,)))
-        patch.delattr(FSDPModule, "set_force_sum_reduction_for_comms")
-        failures["set_force_sum_reduction_for_comms"] = failure_of(Stepper, model)
+        (group,) = _groups_of(model._get_fsdp_state())
+        patch.delattr(group, "force_sum_reduction_for_comms")
+        failures["force_sum_reduction_for_comms"] = failure_of(Stepper, model)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch, "__version__", torch.torch_version.TorchVersion("2.10.0"))
         _check_once.cache_clear()

@@ -255,21 +255,58 @@ def test_parts_of_a_gradient_under_tensor_parallelism_are_summed_or_refused():
     run_ranks(partial_copies, 4)
 
 
-def different_starts(rank):
-    model = Model()
+def different_starts(rank, masked):
+    def made():
+        model = Model()
+        model.mask = nn.Parameter(torch.tensor([0, masked]), requires_grad=False)
+        return model
+
+    model = made()
     stepper = Stepper(model, summed=["*"])
     with torch.no_grad():
         model.blocks[0].up.bias.mul_(-1 if rank == 2 else 1)  # It is frozen.
     failure = failure_of(run_window, stepper, model, batches(0, rank))
-    model.load_state_dict(Model().state_dict())
+    model.load_state_dict(made().state_dict())
     assert run_window(stepper, model, batches(0, rank)).finite
     return failure
 
 
-def test_parameters_are_compared_in_the_first_step():
-    for kind, text, ranks in run_ranks(different_starts, 3):
+@pytest.mark.parametrize("masked", [1.0, -torch.inf, torch.finfo().min])
+def test_parameters_are_compared_in_the_first_step(masked):
+    for kind, text, ranks in run_ranks(different_starts, 3, masked):
         assert (kind, ranks) == ("ReplicaError", [2])
         assert re.match(r'the parameters differ.*"blocks.0.up.bias" differ by.* on rank 2', text)
+
+
+def renormed(rank):
+    model = Ddp(nn.Embedding(2, 4, max_norm=0.01))
+    stepper = Stepper(model)
+    stepper.backward(model(torch.tensor([rank])).sum(), 1)
+    return stepper.finish().norm
+
+
+def test_an_embedding_that_its_forward_renormalises_may_differ():
+    assert run_ranks(renormed, 2) == pytest.approx([2**0.5] * 2)
+
+
+@pytest.mark.parametrize("declared", [True, False])
+def test_a_sparse_gradient_raises_no_alarm_and_is_not_made_dense_in_backward(declared, monkeypatch):
+    model = nn.ModuleList([nn.Embedding(2, 8, sparse=declared).bfloat16(), nn.Linear(1, 1)])
+    stepper = Stepper(model)
+
+    def backward():
+        with monkeypatch.context() as patch:
+            patch.setattr(torch.Tensor, "to_dense", None)
+            rows = nn.functional.embedding(torch.arange(4096) % 2, model[0].weight, sparse=True)
+            stepper.backward(rows.float().sum() + 4096 * model[1].bias.sum(), 1)
+
+    backward()
+    assert stepper.finish().finite
+    if declared:  # The other parameters are still checked.
+        backward()
+        model[1].bias.grad /= 2
+        with pytest.raises(BalanceError, match=r'"1\.bias"'):
+            stepper.finish()
 
 
 class Convolutions(nn.Module):

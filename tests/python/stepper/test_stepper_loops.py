@@ -257,6 +257,25 @@ def test_one_scaler_serves_optimizers_that_the_stepper_was_given_or_not(fused, l
     assert pickle.loads(pickle.dumps(scaler)).get_scale() == 512
 
 
+@pytest.mark.parametrize("closed", [False, True])
+def test_a_scaler_is_told_of_the_steppers_own_steps_only(closed):
+    model, _ = logits()
+    optimizers = [torch.optim.SGD([each], 1.0) for each in (model.weight, model.bias)]
+    scaler = torch.amp.GradScaler("cpu", init_scale=1024.0)
+    stepper = Stepper(model, None, loss_scale=scaler, optimizer=optimizers[0])
+    stepper.backward(model(torch.ones(2)).sum(), 1)
+    stepper.finish()
+    if closed:
+        stepper.close()
+    for _ in range(2):  # The second step is torch's alone.
+        for optimizer in optimizers:
+            scaler.step(optimizer)
+        scaler.update()
+        assert model.bias.grad.tolist() == [1] * 3
+        model.zero_grad()
+        scaler.scale(model(torch.ones(2)).sum()).backward()
+
+
 def test_the_factor_reaches_a_fused_optimizer_inside_wrappers():
     model, reference = Model(), Reference()
     optimizer = Wrapper(Wrapper(sgd(model, fused=True)))
@@ -277,6 +296,11 @@ MEANS = {
     "soft": lambda z: functional.cross_entropy(z, LABELS) + 0.1 * z.square().mean(),
     "divided by the microbatches": lambda z: functional.cross_entropy(z, LABELS).double() / 4,
     "squared error": lambda z: functional.mse_loss(z, torch.zeros(8, 3)),
+    "masked": lambda z: (z[:, 0] * torch.ones(8)).sum() / (torch.ones(8).sum() + 1e-8),
+    "a sum over the count": lambda z: z.sum() / 8 / 4,
+    "batchmean": lambda z: functional.kl_div(z, torch.ones(8, 3), reduction="batchmean"),
+    "soft targets": lambda z: functional.cross_entropy(z, torch.ones(8, 3) / 3),
+    "a mean of means": lambda z: (z[:4].mean() + z[4:].mean()) / 8,
     "of rows": lambda z: z.square().sum(-1).mean(),
 }
 SUMS = {
@@ -287,6 +311,9 @@ SUMS = {
     "of means": lambda z: z.square().mean(-1).sum(),
     "a mean of columns": lambda z: (z @ torch.ones(3, 8)).sum(0).mean(),
     "divided": lambda z: z.sum() / 3,
+    "divided, with a mean": lambda z: z.square().sum() / 2 + functional.cross_entropy(z, LABELS),
+    "divided and multiplied": lambda z: z.sum() / 8 * 8,
+    "over a fraction": lambda z: functional.cross_entropy(z, LABELS) / 0.125,
 }
 
 
@@ -310,6 +337,38 @@ def test_a_sum_is_not_taken_for_a_mean(name):
     stepper = Stepper(model)
     stepper.backward(SUMS[name](z), 8)
     assert stepper.finish().weight == 8
+
+
+@pytest.mark.parametrize("mean", [functional.mse_loss, lambda a, b: (a - b).sum() / len(a)])
+@pytest.mark.parametrize("sequences", [2, 4])
+def test_a_sum_of_one_mean_for_each_sequence_is_a_sum(mean, sequences):
+    model, z = logits()
+    stepper = Stepper(model)
+    stepper.backward(sum(mean(a, torch.zeros_like(a)) for a in z.chunk(sequences)), sequences)
+    assert stepper.finish().weight == sequences
+
+
+@pytest.mark.parametrize("first", [1, 8])
+def test_a_constant_divisor_may_equal_a_later_weight(first):
+    model, _ = logits()
+    stepper = Stepper(model)
+    for rows in (first, 2):
+        stepper.backward(model(torch.ones(rows, 2)).square().sum() / 2, rows)
+    assert stepper.finish().weight == first + 2
+
+
+@pytest.mark.parametrize("scale", [1.0, 4.0])
+def test_only_a_backward_that_adds_to_gradients_must_start_from_what_record_returns(scale):
+    model, z = logits()
+    stepper = Stepper(model, None, loss_scale=scale)
+    recorded = stepper.record(loss := z.sum(), 8)
+    torch.autograd.grad(loss / 8, model.bias, retain_graph=True)
+    recorded.backward(retain_graph=True)
+    torch.autograd.grad(recorded / 8, model.bias, retain_graph=True)
+    assert stepper.finish().finite and model.bias.grad.tolist() == [1] * 3
+    (stepper.record(z.sum(), 8) / 2).backward(inputs=[model.bias])
+    with pytest.raises(ArgumentError, match=r"multiplied by 0\.5"):
+        stepper.finish()
 
 
 def test_what_record_returns_must_be_backpropagated_as_it_is():

@@ -1,5 +1,8 @@
 """The nodes of an autograd graph."""
 
+import inspect
+import sys
+import traceback
 from typing import Any, NamedTuple
 
 import torch
@@ -13,13 +16,34 @@ _NONE, _MEAN = 0, 1  # ATen's numbers for a loss's reduction.
 
 
 def check() -> None:
-    require(torch, "_C._current_autograd_node")
+    require(torch, "_C._current_autograd_node _C._current_graph_task_id Tensor._backward_hooks")
 
 
 def current_node() -> Node | None:
     """The one whose hooks are running. Compiled autograd has none."""
     node: Node | None = torch._C._current_autograd_node()
     return node
+
+
+def current_backward() -> int:
+    """A number for the backward whose hooks are running."""
+    return torch._C._current_graph_task_id()
+
+
+def is_seed(gradient: Tensor) -> bool:
+    """In a hook: whether it is the very tensor with which `backward` began, on any thread.
+
+    Sums pass that on as it is. A product makes another, even if its value is the same.
+    """
+    code = inspect.unwrap(torch.autograd.backward).__code__
+    frames = (f for top in sys._current_frames().values() for f, _ in traceback.walk_stack(top))
+    held = [value for frame in frames if frame.f_code is code for value in frame.f_locals.values()]
+    return any(each is gradient for value in held if type(value) is tuple for each in value)
+
+
+def renew_hooks(leaf: Tensor) -> None:
+    """After `swap_tensors`, a tensor still lists its hooks, but autograd no longer calls them."""
+    leaf._backward_hooks = leaf._backward_hooks
 
 
 def is_custom(node: Node) -> bool:
@@ -59,20 +83,22 @@ def mean_input(node: Any) -> tuple[int, ...] | None:  # noqa: ANN401
     return tuple(node._saved_self_sym_sizes)
 
 
-def constant_of(node: Any) -> float | None:  # noqa: ANN401
-    """The number by which a product or a quotient multiplies, if reading it costs nothing."""
-    if node.name() == "MulBackward1":  # Made inside torch's own losses.
+def operand_of(node: Any) -> Tensor | float | None:  # noqa: ANN401
+    """The real constant by which a product multiplies, or a quotient divides."""
+    if node.name() in ("MulBackward1", "DivBackward1"):  # Made inside torch's own losses.
         require(type(node), "_saved_other")
-        return abs(node._saved_other)
+        return None if isinstance(node._saved_other, complex) else float(node._saved_other)
     if node.name() not in ("MulBackward0", "DivBackward0") or node.next_functions[1][0] is not None:
         return None
     require(type(node), "_saved_other _raw_saved_other")
     require(type(node._raw_saved_other), "unpack_hook")
     # Under checkpointing, unpacking would run the forward again.
     other = None if node._raw_saved_other.unpack_hook else node._saved_other
-    if type(other) is not Tensor or not other.is_cpu or other.numel() != 1 or other.is_complex():
+    if isinstance(other, int | float):
+        return float(other)
+    if type(other) is not Tensor or other.numel() != 1 or other.is_complex():
         return None
-    return float(other.double() if node.name() == "MulBackward0" else 1 / other.double())
+    return float(other) if other.is_cpu else other
 
 
 class CrossEntropy(NamedTuple):

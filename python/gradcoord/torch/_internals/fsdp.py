@@ -34,11 +34,17 @@ class Fsdp:
         self._groups = [group for module in modules for group in _checked_groups(module)]
         self._is_native = all(has(m, "finalize_backward", since="2.15") for m in modules)
         self._listener: Callable[[], Callable[[_Pairs], None] | None] = lambda: None
+        self.index()
         for module in modules if self._is_native else ():
             require(module, _NATIVE)
         for group in self._groups:
             self._adopt(group)
         self.set_sync(True)
+
+    def index(self) -> None:
+        """Again after parameters were replaced."""
+        self._owners = {e.sharded_param: (g, e) for g in self._groups for e in g.fsdp_params}
+        self._parameters = list(self._owners)
 
     def _adopt(self, group: Any) -> None:  # noqa: ANN401
         summing: dict[str, object] = {
@@ -81,6 +87,26 @@ class Fsdp:
             for each, whole in _gathered(group) if group._post_backward_pending else ():
                 kept = None if self._is_native else each.unsharded_accumulated_grad
                 yield from ((each.sharded_param, g) for g in (whole.grad, kept) if g is not None)
+
+    def summed_with(self, parameter: Tensor) -> list[Tensor]:
+        """A backward ends with the sums of all groups, also of those that it did not reach."""
+        return self._parameters if parameter in self._owners else []
+
+    def puts_off(self, parameter: Tensor) -> bool:
+        """Whether a backward would now leave its gradient apart from `.grad`."""
+        if parameter not in self._owners:
+            return False
+        group, _ = self._owners[parameter]
+        return not (group.reduce_grads and group.all_reduce_grads)
+
+    def discard(self, parameter: Tensor) -> None:
+        """What such a backward has left. HSDP keeps a group's partial sums as one."""
+        group, each = self._owners[parameter]
+        group._partial_reduce_output = None
+        if not self._is_native:
+            each.unsharded_accumulated_grad = None
+        if (whole := vars(each).get("_unsharded_param")) is not None:
+            whole.grad = None
 
     def shardings(self) -> dict[Tensor, Sharding]:
         shardings = {}

@@ -62,10 +62,17 @@ def has_unscaled(scaler: GradScaler, optimizer: Optimizer) -> bool:
     return id(optimizer) in scaler._per_optimizer_states
 
 
-def set_unscaled(scaler: GradScaler, optimizer: Optimizer, found_inf: Tensor) -> None:
+def set_unscaled(scaler: GradScaler, optimizer: Optimizer, found_inf: Tensor, by: object) -> None:
     """Leaves the scaler as its `unscale_` would."""
     scaler.scale(found_inf)  # The scaler makes its state on first use.
     scaler._per_optimizer_states[id(optimizer)] = {
         "stage": OptState.UNSCALED,
         "found_inf_per_device": {found_inf.device: found_inf},
+        "gradcoord": by,
     }
+
+
+def unscalers(scaler: GradScaler) -> list[Any]:
+    """Each `by` of `set_unscaled` since the scaler's last `update`, once."""
+    states = scaler._per_optimizer_states.values()
+    return list(dict.fromkeys(state["gradcoord"] for state in states if "gradcoord" in state))

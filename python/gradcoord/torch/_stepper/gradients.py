@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import weakref
 from collections.abc import Callable, Iterator
 
 import torch
@@ -13,10 +12,10 @@ from torch import Tensor, nn
 from gradcoord import ArgumentError, Group, LayoutError
 from gradcoord._errors import describe
 from gradcoord._settings import ReplicaCheck
-from gradcoord.torch._internals.tensors import is_dtensor, local_tensor, version
+from gradcoord.torch._internals.tensors import is_dtensor, local_tensor
 from gradcoord.torch._internals.wrappers import divisors
 from gradcoord.torch._placements import buffer_of, gradient_buffer, row_major
-from gradcoord.torch._stepper.clearing import Watch
+from gradcoord.torch._stepper.clearing import Leftovers, Watch
 from gradcoord.torch._stepper.engines.engine import Engine
 from gradcoord.torch._stepper.held import Held, gradient_dtype, set_gradient
 from gradcoord.torch._stepper.layout import Derivation, Rules
@@ -79,9 +78,9 @@ class Gradients:
         self.loss_ranks = derivation.copies if loss_replicas is None else None
         self.is_rigid = derivation.is_rigid
         self.held = Held()
-        self.in_window = False
+        self.leftovers = Leftovers(self.engine.fsdp)
+        undo.callback(self.leftovers.close)
         self._may_be_averaged = True
-        self._finished: list[tuple[Tensor, weakref.ref[Tensor], int]] = []
         self._write_backs: list[Callable[[], object]] = []
         self._index()
         self._note_finished()  # What a warm-up or an earlier Stepper left.
@@ -94,22 +93,16 @@ class Gradients:
             self.layout,
             self.partitions,
             self.engine,
+            self.leftovers,
             check,
             period,
-            self._before_backward,
             has_schedule=has_schedule,
         )
 
-    def _before_backward(self) -> None:
-        """The caller's own backward is about to add to a gradient."""
-        self.drop_finished(unless_changed=True)
-        self.engine.before_own_backward()
-        # No sooner, since a zero_grad() may come between record() and the backward.
-        if self.in_window:
-            self.production.begin()
-
     def _index(self) -> None:
         self.names: dict[Tensor, str] = {n.parameter: n.name for n in self._tree.named.values()}
+        self.leftovers.parameters = self.names
+        self.leftovers.renormed = {n.parameter for n in self._tree.named.values() if n.is_renormed}
         self._measured = [(partition.parameter, partition) for partition in self.partitions]
         self._tied_here = [partition for partition in self.partitions if len(partition.ends) > 1]
         self._ddp = self.engine.ddp_ranks()
@@ -144,6 +137,7 @@ class Gradients:
         for partition in self.partitions:
             partition.ends = [tree.named[end.name] for end in partition.ends]
         self._tree = tree
+        self.engine.fsdp.index()
         self._index()
         self.production.attach()
         if self.production.has_begun:
@@ -225,22 +219,25 @@ class Gradients:
                 end.parameter.grad = None
 
     def copied_parameters(self) -> dict[str, Tensor]:
-        """Those that have copies, and that the kernels can read."""
+        """Those that have copies, which forward leaves equal, and that the kernels can read."""
         values = {}
         for partition, shard in zip(self.partitions, self.layout.shards, strict=True):
             local = local_tensor(partition.parameter)
             is_plain = type(local) in (Tensor, nn.Parameter) and local.layout is torch.strided
             is_readable = local.dtype.to_real() in _READABLE and (local.is_cpu or local.is_cuda)
-            if shard.replicas > 1 and is_plain and is_readable:
+            is_kept = not any(end.is_renormed for end in partition.ends)
+            if shard.replicas > 1 and is_plain and is_readable and is_kept:
                 values[partition.name] = row_major(local, partition.order)
         return values
 
     def check(self, buffers: dict[str, Tensor], *, unscaling: bool) -> None:
         for parameter, partition in self._measured:
-            if parameter.requires_grad or partition.name not in buffers:
+            # What backward produced counts, also if its parameter has been frozen since.
+            if partition.name not in self.production.by_hand or parameter in self._ddp:
                 continue
-            is_filled = parameter in self._ddp and partition.name not in self.production.used
-            if not (is_filled or any(end.parameter.requires_grad for end in partition.ends)):
+            if partition.name in buffers and not any(
+                end.parameter.requires_grad for end in partition.ends
+            ):
                 raise ArgumentError(
                     f'parameter "{partition.name}" is frozen, but has a gradient. Set its .grad to '
                     "None"
@@ -280,28 +277,13 @@ class Gradients:
 
     def _note_finished(self) -> None:
         self.watch.stop()
-        self._finished = [
-            (parameter, weakref.ref(gradient), version(gradient))
-            for parameter in self.names
-            if (gradient := parameter.grad) is not None
-        ]
-
-    def drop_finished(self, *, unless_changed: bool) -> None:
-        """Drops the last step's gradients, which must never count in the next."""
-        for parameter, finished, noted in self._finished:
-            gradient = parameter.grad
-            if gradient is None or gradient is not finished():
-                continue
-            if not (unless_changed and parameter.requires_grad and version(gradient) != noted):
-                parameter.grad = None
-        self._finished = []
+        self.leftovers.note_finished(self.names)
 
     def clear(self) -> None:
         self.engine.reset()
         self.watch.stop()
         self.held.clear()
         self._write_backs.clear()
-        self._finished = []
         for parameter in self.names:
             parameter.grad = None
 

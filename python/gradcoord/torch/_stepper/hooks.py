@@ -11,7 +11,7 @@ from typing import Generic, TypeVar
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from gradcoord.torch._internals.autograd import current_node
+from gradcoord.torch._internals.autograd import current_node, renew_hooks
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -54,6 +54,11 @@ class Hooks(Generic[Key]):
         with thawed([leaf]):
             self._hooked[key] = leaf, leaf.register_hook(hook)  # type: ignore[no-untyped-call]
 
+    def renew(self) -> None:
+        """`Module.to` and `load_state_dict` may swap a leaf, which silences its hooks."""
+        for leaf, _ in self._hooked.values():
+            renew_hooks(leaf)
+
     def leaf(self, key: Key) -> Tensor:
         return self._hooked[key][0]
 
@@ -62,7 +67,9 @@ class Hooks(Generic[Key]):
             self._hooked.popitem()[1][1].remove()
 
     def _tell(self, key: Key, gradient: Tensor | None) -> None:
-        if gradient is not None and key in self._hooked and (listener := self._listener()):
+        # torch adds nothing to a leaf that was frozen after the forward.
+        adds = key in self._hooked and self.leaf(key).requires_grad
+        if gradient is not None and adds and (listener := self._listener()):
             listener(key, gradient)
 
 

@@ -227,7 +227,8 @@ class Derivation:
         if distinct and tie is None:
             self._make_distinct(partition, within)
         known = self._partitions.setdefault(partition.name, partition)
-        known.edited |= self._edited.match(named)[0]
+        # The balance leaves out a sparse gradient. A tie's other holders would not know to.
+        known.edited |= self._edited.match(named)[0] or (named.is_sparse and not tie)
         if known is not partition:
             if self._form(known.parameter) != self._form(named.parameter):
                 raise LayoutError(

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Container
 
 import torch
 from torch import Tensor
 
 from gradcoord import ArgumentError, BackwardResult, LossTotals
 from gradcoord._errors import describe
+from gradcoord.torch._internals.autograd import current_backward
 from gradcoord.torch._internals.tensors import is_dtensor
+from gradcoord.torch._internals.wrappers import backward_reaches_engines
 from gradcoord.torch._placements import mesh_ranks
 from gradcoord.torch._stepper.loss_graph import keep_zeros
 from gradcoord.torch._stepper.means import MeanCheck
@@ -64,23 +67,36 @@ class Microbatch:
         return BackwardResult(loss_sum, weight, ran, loss_sum / weight if weight else None, None)
 
 
+# Each gradient of a loss, and the backward's number if that was to reach only certain tensors.
+_Seeds = list[tuple[Tensor | None, int | None]]
+
+
+def _note(seeds: _Seeds, seed: Tensor | None) -> None:
+    seeds.append((seed, None if backward_reaches_engines() else current_backward()))
+
+
 class Recorded:
     """Checks that the caller backpropagates what `record` returned, and no multiple of it."""
 
     def __init__(self, scaled: Tensor, unscaled: object) -> None:
-        self._seeds: list[Tensor] = []
-        self._unscaled_seeds: list[Tensor] = []
+        self._seeds: _Seeds = []
+        self._unscaled_seeds: _Seeds = []
         for loss, seeds in ((scaled, self._seeds), (unscaled, self._unscaled_seeds)):
             if isinstance(loss, Tensor) and loss.grad_fn is not None:
-                loss.register_hook(seeds.append)  # type: ignore[no-untyped-call]
+                loss.register_hook(functools.partial(_note, seeds))  # type: ignore[no-untyped-call]
 
-    def problem(self) -> str | None:
-        if self._unscaled_seeds and not self._seeds:
+    def problem(self, backwards: Container[int]) -> str | None:
+        """`backwards` have added to a gradient, which `autograd.grad` does not."""
+        seeds, unscaled_seeds = (
+            [seed for seed, backward in each if backward is None or backward in backwards]
+            for each in (self._seeds, self._unscaled_seeds)
+        )
+        if unscaled_seeds and not seeds:
             return (
                 "backward ran on a loss that lacks the loss scale. Backpropagate what record() "
                 "returns, not what it was given"
             )
-        for seed in (each.item() for each in self._seeds if each is not None):
+        for seed in (each.item() for each in seeds if each is not None):
             if seed != 1:
                 return (
                     f"what record() returned was multiplied by {seed:.6g} before its backward, as "

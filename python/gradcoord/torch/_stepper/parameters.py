@@ -28,6 +28,8 @@ class Named:
     name: str
     parameter: nn.Parameter
     aliases: set[str]
+    is_sparse: bool = False  # Its gradient, as an embedding's may be.
+    is_renormed: bool = False  # By each forward, in the rows that it reads.
 
 
 def roots_of(model: object) -> list[tuple[str, nn.Module]]:
@@ -78,6 +80,11 @@ class Tree:
         for key, parameter in parameters.items():
             if parameter is not None:
                 self._add(prefix + key, full_prefix + key, parameter)
+                if isinstance(module, nn.Embedding | nn.EmbeddingBag) and (
+                    named := self._found.get(self._stand_ins.get(parameter, parameter))
+                ):
+                    named.is_sparse |= module.sparse
+                    named.is_renormed |= module.max_norm is not None
         parallel = isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel)
         for key, child in children.items():
             if child is not None:

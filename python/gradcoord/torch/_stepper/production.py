@@ -5,17 +5,18 @@ from __future__ import annotations
 import dataclasses
 import math
 import threading
-import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
 from gradcoord import ArgumentError, Balance, Layout, _native
 from gradcoord._settings import ReplicaCheck
+from gradcoord.torch._internals.autograd import current_backward
 from gradcoord.torch._internals.fsdp import Sharding
-from gradcoord.torch._internals.tensors import is_dtensor, local_tensor
+from gradcoord.torch._internals.tensors import is_dtensor, local_tensor, stored_values
 from gradcoord.torch._placements import row_major
+from gradcoord.torch._stepper.clearing import Leftovers
 from gradcoord.torch._stepper.engines.engine import Engine
 from gradcoord.torch._stepper.held import gradient_dtype
 from gradcoord.torch._stepper.hooks import Hooks
@@ -40,15 +41,13 @@ class Production:
         layout: Layout,
         partitions: list[Partition],
         engine: Engine,
+        leftovers: Leftovers,
         check: ReplicaCheck,
         period: int | None,
-        before: Callable[[], None],
         *,
         has_schedule: bool,
     ) -> None:
-        """`before`, a method, is called for each gradient that comes before `begin`."""
-        self._partitions, self._engine = partitions, engine
-        self._before = weakref.WeakMethod(before)
+        self._partitions, self._engine, self._leftovers = partitions, engine, leftovers
         shardings, sent_as = engine.fsdp.shardings(), engine.sent_as()
         paths = [
             _path(p, shardings.get(p.parameter), sent_as.get(p.parameter, ())) for p in partitions
@@ -59,6 +58,8 @@ class Production:
         self._due: set[str] = set()
         self.has_begun = False
         self.used: set[str] = set()  # Partitions, since the last `end`.
+        self.by_hand: set[str] = set()  # Those that had a gradient at `begin`, from no backward.
+        self.backwards: set[int] = set()  # That have added to a gradient since `begin`.
         self.attach()
         engine.fsdp.on_gather(self._on_gather)
 
@@ -75,6 +76,9 @@ class Production:
             self._hooks.add((name, False), parameter)
         self._on_gather(self._engine.fsdp.gathered())
 
+    def renew_hooks(self) -> None:
+        self._hooks.renew()
+
     def detach(self) -> None:
         self._names = {}
         self._hooks.remove()
@@ -83,6 +87,7 @@ class Production:
         with self._lock:
             if self.has_begun:
                 return
+            self._leftovers.before_counting()
             summed_over = self._engine.begin()
             self._due = set(self._balance.due())
             if self._engine.fsdp.has_partial_sums:
@@ -100,6 +105,7 @@ class Production:
                     present.add(source.partition.name)
                     self._add(key, gradient, summed_over.get(source.parameter, 1))
             self.used &= present  # The rest was cleared.
+            self.by_hand = present - self.used
             self.has_begun = True
 
     def skip(self) -> None:
@@ -109,6 +115,7 @@ class Production:
     def end(self) -> None:
         self.has_begun = False
         self.used.clear()
+        self.backwards.clear()
         self._balance.clear()
         self._engine.end()
 
@@ -118,13 +125,20 @@ class Production:
                 self._hooks.add((name, True), whole)
 
     def _on_gradient(self, key: _Key, gradient: Tensor) -> None:
-        if not self.has_begun and (before := self._before()) is not None:
+        source = self._sources[key[0]]
+        if not self.has_begun:  # The caller's own backward is about to add to a gradient.
             with self._lock:
-                before()
+                parameter = source.parameter
+                self._leftovers.before_backward(parameter, self._engine.summed_with(parameter))
+                self._engine.before_own_backward()
+                # No sooner, since a zero_grad() may come between record() and the backward.
+                if self._leftovers.in_window:
+                    self.begin()
         # DDP is given empty sparse gradients for what was not used.
-        if not gradient.is_sparse or gradient.coalesce().values().numel() > 0:
-            self.used.add(self._sources[key[0]].partition.name)
+        if not gradient.is_sparse or stored_values(gradient).numel() > 0:
+            self.used.add(source.partition.name)
         if self.has_begun:
+            self.backwards.add(current_backward())
             self._add(key, gradient)
 
     def _add(self, key: _Key, gradient: Tensor, copies: int = 1) -> None:
@@ -144,7 +158,8 @@ class Production:
             return self.skip()  # Nothing says how the ranks along those share it.
         values = local_tensor(gradient)
         if values.layout is not torch.strided:
-            values = values.to_dense()
+            # Its sum rounds once for each repeated index, and a dense copy costs the whole table.
+            return self.skip()
         if sharding is not None and not is_whole:
             first = sharding.first
         elif sharding is not None and sharding.dim != 0:

@@ -13,6 +13,7 @@ from gradcoord._settings import ReplicaCheck
 _USUAL_TOLERANCE = 1e-2
 _CLOSE_TOLERANCE = 1e-5
 _CHECKED_STEPS = 3
+_LARGEST_PARAMETER = 1e3
 
 
 @dataclasses.dataclass
@@ -56,7 +57,11 @@ class Replicas:
         if self._has_checked_parameters or check == "off" or layout.group.world_size == 1:
             return
         try:
-            result = _measure(layout, values(), check, tolerance)
+            result = _measure(layout, given := values(), check, tolerance)
+            # A mask's elements stop the comparison, or drown the others. All ranks see the same.
+            if not (result.vetoed_by or (result.finite and result.maximum <= _LARGEST_PARAMETER)):
+                unmasked = {name: _unmasked(each) for name, each in given.items()}
+                result = _measure(layout, unmasked, check, tolerance)
         except ReplicaError as error:
             found = str(error).partition(", copies of ")[2].partition(". ")[0]
             error.args = (
@@ -66,6 +71,12 @@ class Replicas:
             )
             raise
         self._has_checked_parameters = not result.vetoed_by
+
+
+def _unmasked(values: Tensor) -> Tensor:
+    """With its sign in place of each element that is huge or not finite."""
+    is_usual = values.abs() <= _LARGEST_PARAMETER
+    return values if is_usual.all() else values.where(is_usual, values.nan_to_num(1.0).sign())
 
 
 def _measure(

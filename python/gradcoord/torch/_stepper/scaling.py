@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 import numbers
-import weakref
 from collections.abc import Iterable, Mapping
 
 import torch
@@ -14,7 +13,12 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from gradcoord import ArgumentError, StepResult
-from gradcoord.torch._internals.modules import has_unscaled, set_unscaled, takes_grad_scale
+from gradcoord.torch._internals.modules import (
+    has_unscaled,
+    set_unscaled,
+    takes_grad_scale,
+    unscalers,
+)
 from gradcoord.torch._internals.tensors import local_tensor
 
 _CPU = torch.device("cpu")
@@ -22,10 +26,6 @@ _FLOAT32 = torch.finfo(torch.float32)
 _OUT_OF_STEP = (
     "the GradScaler is out of step. Call scaler.step(optimizer) and scaler.update() once after "
     "each finish(), and never scaler.unscale_(): finish() unscales"
-)
-
-_users: weakref.WeakKeyDictionary[GradScaler, weakref.WeakSet[Scaling]] = (
-    weakref.WeakKeyDictionary()
 )
 
 
@@ -65,9 +65,7 @@ class Scaling:
         self._names: Mapping[Tensor, str] = {}
         self._is_finite = True
         if self._scaler is not None:
-            if self._scaler not in _users:
-                vars(self._scaler)["step"] = functools.partial(_step, self._scaler)
-            _users.setdefault(self._scaler, weakref.WeakSet()).add(self)
+            vars(self._scaler)["step"] = functools.partial(_step, self._scaler)
 
     def scale(self) -> float:
         return self._fixed if self._scaler is None else self._scaler.get_scale()
@@ -109,9 +107,9 @@ class Scaling:
             vars(optimizer).update(grad_scale=_scalar(divisor, device), found_inf=found_inf)
 
     def before_step(self, optimizer: Optimizer) -> None:
-        """The scaler must not unscale the model's gradients again, for any optimizer."""
+        """From `deliver` to the scaler's update, it must unscale nothing again."""
         scaler = self._scaler
-        if scaler is None or optimizer in self._told or not has_unscaled(scaler, self._told[0]):
+        if scaler is None or optimizer in self._told:
             return
         parameters = _parameters(optimizer)
         if not any(p in self._names for p in parameters):
@@ -127,11 +125,12 @@ class Scaling:
 
     def _tell_scaler(self, optimizer: Optimizer) -> None:
         if self._scaler is not None:
-            set_unscaled(self._scaler, optimizer, _scalar(not self._is_finite, _device(optimizer)))
+            found_inf = _scalar(not self._is_finite, _device(optimizer))
+            set_unscaled(self._scaler, optimizer, found_inf, by=self)
 
 
 def _step(scaler: GradScaler, optimizer: Optimizer, *more: object, **keywords: object) -> object:
-    for scaling in list(_users.get(scaler, ())):
+    for scaling in unscalers(scaler):
         scaling.before_step(optimizer)
     return type(scaler).step(scaler, optimizer, *more, **keywords)
 

@@ -34,7 +34,14 @@ def finish(window: Window, normalize: str, settings: dict[str, Any]) -> StepResu
     try:
         with failing_together(window.group):
             _check(window, buffers)
-        result = _run_round(window, buffers, normalize, settings)
+        try:
+            result = _run_round(window, buffers, normalize, settings)
+        except (BalanceError, ReplicaError):
+            # Every rank is here. A sum that was aborted on any of them is the cause to report.
+            with failing_together(window.group):
+                waits.refuse_cut_short()
+            window.group.barrier()
+            raise
         with failing_together(window.group):
             # A failure of this group fails the round. One of another group does not.
             waits.refuse_cut_short()

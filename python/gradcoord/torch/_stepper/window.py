@@ -57,8 +57,9 @@ class Window:
         if not self.is_open:
             self.gradients.engine.refuse_join()
             self.follow_model()
-            self.gradients.drop_finished(unless_changed=by_caller)
-            self.scale, self.gradients.in_window = self.scaling.scale(), True
+            self.gradients.leftovers.drop_finished(unless_changed=by_caller)
+            self.scale, self.gradients.leftovers.in_window = self.scaling.scale(), True
+        self.gradients.production.renew_hooks()
 
     def follow_model(self) -> None:
         try:
@@ -71,7 +72,7 @@ class Window:
         self.number += 1
         self.scale = 0.0  # The loss scale, while it is open.
         self.totals.clear()
-        self.gradients.in_window = False
+        self.gradients.leftovers.in_window = False
         self.gradients.production.end()
         self._unread: list[Reading] = []
         self._recorded: list[Recorded] = []
@@ -95,7 +96,7 @@ class Window:
         """After `discard`, and once the saved gradients are held."""
         self.totals, self.scale = totals, scale
         if self.is_open:
-            self.gradients.in_window = True
+            self.gradients.leftovers.in_window = True
             self.gradients.production.begin()
             self.gradients.production.skip()
         self.left_gradients()
@@ -191,7 +192,7 @@ class Window:
             except ArgumentError as error:
                 self.fail_later(error)
         for recorded in self._recorded:
-            if (problem := recorded.problem()) is not None:
+            if (problem := recorded.problem(self.gradients.production.backwards)) is not None:
                 self.fail_later(ArgumentError(problem))
         if self._problem is not None:
             raise self._problem

@@ -1,21 +1,20 @@
 """Keeps a rank's share of a mean from being divided again, by an engine that averages."""
 
 import gc
-import math
 
 from torch import Tensor
 from torch.autograd.graph import Node
 
 from gradcoord import ArgumentError
 from gradcoord.torch._internals import wrappers
-from gradcoord.torch._internals.autograd import leaf_of
+from gradcoord.torch._internals.autograd import is_seed, leaf_of
 
 
 def refuse_averaging(root: Node | None, gradient: Tensor | None) -> None:
     """A hook on a share that was computed from `root`.
 
-    A caller who has multiplied the share by the engine's divisor is right, and `gradient` shows
-    that. Any other factor may or may not hold the divisor, so it cannot be corrected here.
+    Any factor of the caller's may hold the engine's divisor, even one that comes to 1 with a loss
+    scale or a number of microbatches. So only a share that has no factor at all is refused.
     """
     if gradient is None or not wrappers.backward_reaches_engines() or not _find(root, gradient):
         return
@@ -25,21 +24,20 @@ def refuse_averaging(root: Node | None, gradient: Tensor | None) -> None:
         raise ArgumentError(
             f"a completed loss is already divided by the weight of all ranks, and {engine} would "
             f"divide its gradients by {divisor:g} again. Pass `averaged_over={divisor:g}` to "
-            "`mean` or `normalized` in place of any such factor of your own, or give the terms "
-            "to a Stepper"
+            "`mean` or `normalized`, or give the terms to a Stepper"
         )
 
 
 def _find(root: Node | None, gradient: Tensor) -> tuple[str, float] | None:
     divisors = wrappers.divisors()
-    if not divisors or (factor := gradient.item()) == 0:
+    if not divisors or not is_seed(gradient) or gradient.item() != 1:
         return None
     stack, seen = [root], {root}
     while stack:
         if (node := stack.pop()) is None:
             continue
         leaf = leaf_of(node)
-        if leaf in divisors and not math.isclose(factor, divisors[leaf][1], rel_tol=1e-6):
+        if leaf in divisors:
             return divisors[leaf]
         sources = {source for source, _ in node.next_functions} - seen
         seen |= sources

@@ -29,7 +29,7 @@ class CompletedLoss:
     Backpropagate `mean()` or `normalized()` and then clip, or backpropagate `local_sum` and then
     finish the step; never divide twice. Both methods take `averaged_over`, the number of ranks
     over which the engine averages gradients, and multiply by it. Without it, their backward is an
-    error under DDP or FSDP2 that averages, unless the caller has multiplied by just that number.
+    error under DDP or FSDP2 that averages, unless the caller has given it a factor.
     """
 
     local_sum: Tensor

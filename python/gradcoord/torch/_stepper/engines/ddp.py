@@ -82,6 +82,10 @@ class Ddp(HookState):
     def end(self) -> None:
         self._has_begun = False
 
+    def will_write(self, parameter: Tensor) -> bool:
+        """Whether a backward that reaches it changes all of the wrapper's gradients."""
+        return (self._expects_backward or self._must_share) and parameter in self._is_sparse
+
     def share_sum(self) -> None:
         """Before anything is added to `.grad`. No sooner, as the caller may still use the sum."""
         for parameter in self.parameters if self._must_share else ():

@@ -125,6 +125,13 @@ class Engine:
         """Returns the parameters whose `.grad` is a sum already, and of how many."""
         return {p: len(ddp.ranks) for ddp in self._ddp if ddp.begin() for p in ddp.parameters}
 
+    def summed_with(self, parameter: Tensor) -> list[Tensor]:
+        """The parameters whose `.grad` an engine may write in a backward that reaches this one."""
+        for ddp in self._ddp:
+            if ddp.will_write(parameter):
+                return ddp.parameters
+        return self.fsdp.summed_with(parameter)
+
     def before_own_backward(self) -> None:
         for ddp in self._ddp:
             ddp.share_sum()
