@@ -222,12 +222,14 @@ def test_a_training_step_that_edits_a_gradient_must_say_so():
     class Masking(Trainer):
         def training_step(self, *args):
             loss = super().training_step(*args)
-            self.model.transformer.wpe.weight.grad[0] = 0
+            # A lone process skips the backward of a microbatch with no labels.
+            if (gradient := self.model.transformer.wte.weight.grad) is not None:
+                gradient[0] = 0
             return loss
 
-    with pytest.raises(gradcoord.BalanceError, match=r"transformer\.wpe\.weight"):
+    with pytest.raises(gradcoord.BalanceError, match=r"transformer\.wte\.weight"):
         build(Masking, Task())[0].train()
-    trainer, steps = build(Masking, Task(), edited=["*.wpe.*"])
+    trainer, steps = build(Masking, Task(), edited=["*.wte.*"])
     trainer.train()
     assert steps
 

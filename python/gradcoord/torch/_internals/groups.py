@@ -39,7 +39,7 @@ def registered() -> list[dist.ProcessGroup]:
 def collectives_entered(groups: list[dist.ProcessGroup]) -> int | None:
     """A number that rises with each. None if a back end does not count them."""
     try:
-        return sum(group._get_sequence_number_for_group() for group in groups)
+        return sum(group._get_sequence_number_for_group() for group in groups)  # type: ignore[attr-defined]
     except RuntimeError:
         return None
 

@@ -62,13 +62,13 @@ def is_watching() -> bool:
     return bool(_watched)
 
 
-def refuse_cut_short() -> None:
-    """In such a block, after a wait for the stream: if a break ended it, raises as Gloo would."""
-    if (
-        breaking.cut_short()
-        and any(job._notices.alarm for job in _watched)
-        and breaking.is_broken()
-    ):
+def refuse_cut_short(*, has_failed: bool = False) -> None:
+    """In such a block, after a wait for the stream: if a break ended it, raises as Gloo would.
+
+    A round that `has_failed` has taken the job's alarm with it.
+    """
+    has_failed = has_failed or any(job._notices.alarm for job in _watched)
+    if has_failed and breaking.cut_short() and breaking.is_broken():
         raise dist.DistBackendError("a collective was aborted, because the job has failed")
 
 

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 
 import torch
 from torch import Tensor
+from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from gradcoord import ArgumentError, Balance, Layout, _native
 from gradcoord._settings import ReplicaCheck
@@ -163,9 +164,10 @@ class Production:
         if sharding is not None and not is_whole:
             first = sharding.first
         elif sharding is not None and sharding.dim != 0:
-            values = values.unflatten(sharding.dim, (sharding.pieces, -1)).movedim(sharding.dim, 0)
+            values = torch.unflatten(values, sharding.dim, (sharding.pieces, -1))
+            values = values.movedim(sharding.dim, 0)
         try:
-            array = torch.utils.dlpack.to_dlpack(row_major(values, partition.order))
+            array = to_dlpack(row_major(values, partition.order))
             self._balance.add(partition.name, array, first, 1 / (copies * partition.loose))
         except (ArgumentError, RuntimeError):
             self.skip()  # If the step cannot read it either, it says why on every rank.

@@ -39,7 +39,7 @@ def finish(window: Window, normalize: str, settings: dict[str, Any]) -> StepResu
         except (BalanceError, ReplicaError):
             # Every rank is here. A sum that was aborted on any of them is the cause to report.
             with failing_together(window.group):
-                waits.refuse_cut_short()
+                waits.refuse_cut_short(has_failed=True)
             window.group.barrier()
             raise
         with failing_together(window.group):
