@@ -165,6 +165,8 @@ def averaged_means(rank, mesh):
             run(wrap, lambda done: done.mean(averaged_over=3).backward()),
             run(wrap, lambda done: (2 * done.normalized(12, averaged_over=3)).backward()),
         ]
+        with pytest.warns(UserWarning, match="unless the factor.*averaged_over=3"):
+            run(wrap, lambda done: (1024 * done.mean()).backward())
     model = DistributedDataParallel(nn.Linear(1, 1))
     share = losses.Terms(model.module(torch.ones(1))).complete().mean()
     found["not summed"] = torch.autograd.grad(share, model.module.bias)[0].item()
