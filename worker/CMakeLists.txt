@@ -7,6 +7,7 @@ gradcoord_room(worker
     src/loss/shared_loss.cc
     src/saved/json_window.cc
     src/saved/checkpoint_folder.cc
+    src/saved/file_checksum.cc
     src/saved/layout_file.cc
     src/saved/saved_file.cc
     src/saved/saved_window.cc

@@ -112,6 +112,7 @@ class LayoutSteps:
         fields = self.group._round(self._native.finish, bound, loss, given)
         self.group._steps += 1
         result = self._result(fields)
+        self.group._was_finite = result.finite
         if write:
             _arrays.note_step(result, gradients, out)
         return result

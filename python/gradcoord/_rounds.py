@@ -23,6 +23,7 @@ class Rounds:
         self._native = native
         self._notices = notices
         self._steps = 0  # The calls of finish_step that have succeeded.
+        self._was_finite = True  # The last of them.
         self._last_failure: Callable[[], Error | None] = lambda: None
         """What this group's last failed round raised, while anything else still holds it."""
 

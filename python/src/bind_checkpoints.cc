@@ -1,32 +1,39 @@
-// The folder of an elastic loop's checkpoints, whose claims name no job.
+// The folder of an elastic loop's checkpoints, and the exit status of a loop that did not finish.
+
+#include <csignal>
+#include <cstdio>
 
 #include "bindings.h"
 #include "gradcoord/worker/checkpoint_folder.h"
+#include "gradcoord/worker/file_checksum.h"
 
 namespace gradcoord::python {
 
 void BindCheckpoints(nb::module_& module) {
+  nb::class_<Claimant>(module, "Claimant")
+      .def("__init__",
+           [](Claimant* self, const Job& job, const std::string& name, const std::string& address,
+              uint64_t attempt) {
+             new (self) Claimant{Claimant::HashJob(name, address), job.run(), attempt};
+           })
+      .def_static("new_attempt", &CheckpointFolder::NewAttempt)
+      .def("name", &CheckpointFolder::ClaimName);
+
   using Folder = CheckpointFolder;
   nb::class_<Folder>(module, "CheckpointFolder")
       .def("__init__",
-           [](Folder* self, const nb::bytes& path) {
-             Check(Folder(FromBytes(path)).Make());
-             new (self) Folder(FromBytes(path));
-           })
-      .def("begin_fence", [](Folder& self) { Blocking([&] { return self.BeginFence({}); }); })
-      .def("complete_fence", [](Folder& self) { Blocking([&] { return self.CompleteFence(); }); })
-      .def("claim",
-           [](Folder& self) {
-             const uint64_t attempt = Folder::NewAttempt();
-             Blocking([&] { return self.Claim({.attempt = attempt}); });
-             return attempt;
-           })
-      .def_static("claim_name",
-                  [](uint64_t attempt) { return Folder::ClaimName({.attempt = attempt}); })
+           [](Folder* self, const nb::bytes& path) { new (self) Folder(FromBytes(path)); })
+      .def("make", [](const Folder& self) { Check(self.Make()); })
+      .def("begin_fence", BlockingMethod(&Folder::BeginFence))
+      .def("complete_fence", BlockingMethod(&Folder::CompleteFence))
+      .def("claim", BlockingMethod(&Folder::Claim))
       .def("release", &Folder::Release, nb::call_guard<WithoutGil>())
       .def("publish_step",
-           [](Folder& self, int64_t step, size_t keep) {
-             Blocking([&] { return self.PublishStep(step, keep); });
+           [](const Folder& self, const nb::bytes& draft, int64_t step, size_t keep,
+              bool finite_parameters, std::optional<bool> finite_step) {
+             return Blocking([&, path = FromBytes(draft)] {
+               return self.PublishStep(path, step, keep, {finite_parameters, finite_step});
+             });
            })
       .def("newest_step",
            [](const Folder& self) {
@@ -34,6 +41,21 @@ void BindCheckpoints(nb::module_& module) {
              return steps.empty() ? -1 : steps.back();
            })
       .def_static("step_name", &Folder::StepName);
+
+  module.def("seal_file", [](const nb::bytes& name) {
+    Blocking([path = FromBytes(name)] { return SealFile(path); });
+  });
+  module.def("verify_file", [](const nb::bytes& name) {
+    Blocking([path = FromBytes(name)] { return VerifyFile(path); });
+  });
+
+  // Python cannot change its status from `atexit`, short of skipping the handlers that follow.
+  module.def("exit_as_terminated", [] {
+    Py_AtExit([] {
+      std::fflush(nullptr);
+      _exit(128 + SIGTERM);
+    });
+  });
 }
 
 }  // namespace gradcoord::python

@@ -6,6 +6,7 @@ import os
 import random
 import shutil
 import signal
+import statistics
 import sys
 import tempfile
 import time
@@ -14,11 +15,13 @@ from pathlib import Path
 
 sys.path.insert(1, str(Path(__file__).resolve().parents[1]))  # For hosts.py and processes.py.
 
+from disk import Disk
 from hosts import Hosts, obstacle
+from reference_pool import ReferencePool
+from torch_pool import TorchPool
 
 import network
-import verdict
-from deployment import COORDINATORS, MAX_WORKERS, WORKERS, Deployment, Violation
+from deployment import COORDINATORS, WORKERS, Violation
 from faults import KINDS, SIGNALS, run_episode
 from processes import Processes
 
@@ -26,6 +29,7 @@ from processes import Processes
 # rate is so low that a lost update would hardly show.
 JOB_STEPS, JOB_EPISODES = 2000, 30
 WEIGHTS = {"member": 6, "leader": 2}  # How often a target is drawn, if not once.
+POOLS = {"reference": ReferencePool, "torch": TorchPool}
 
 
 def parse_arguments():
@@ -33,6 +37,7 @@ def parse_arguments():
     add = parser.add_argument
     add("--faults", type=int, default=200, help="how many (default %(default)s)")
     add("--seed", type=int, default=1, help="chooses them (default %(default)s)")
+    add("--trainer", choices=POOLS, default="reference", help="(default %(default)s)")
     add("--partitions", choices=["yes", "no", "if-allowed"], default="yes", help="(default yes)")
     add("--keep", action="store_true", help="keep the logs of a run that passes")
     add("--bin", type=Path, default=Path(__file__).parents[2] / "build/bin", help="the programs")
@@ -65,52 +70,47 @@ def plan_episodes(draw, kinds, count):
         chosen = pick(kinds, 1)
         milder = [kind for kind in kinds if kind.harm <= chosen[0].harm]
         chosen += pick(milder, min(draw.randint(0, 2), count - 1))
+        # A new pool rightly refuses a disk that is full.
+        if any(kind.target not in ("member", "leader", "the disk") for kind in chosen):
+            chosen = [kind for kind in chosen if kind.action != "fill"]
         episodes.append((chosen, draw.random() < 0.5))
         count -= len(chosen)
     return episodes
 
 
 def disturb(deployment, draw, episodes, say):
-    """Returns each job's log."""
-    logs = {}
+    """Returns each job's log, and how long training stood still after each lone kill."""
+    logs, pauses = {}, []
     episodes = list(episodes)
     while episodes:
-        name, replicas = f"job{len(logs)}", 1 + len(logs) % 2
-        say(f"{name} begins, with --replicas {replicas}")
-        deployment.begin_job(name, replicas)
+        name = f"job{len(logs)}"
+        deployment.begin_job(name, len(logs))
+        say(f"{name} begins, with {deployment.describe_job()}")
         deployment.wait_until_steady()
         for _ in range(min(len(episodes), JOB_EPISODES)):
-            run_episode(deployment, draw, *episodes.pop(0), say)
+            pauses.append(run_episode(deployment, draw, *episodes.pop(0), say))
             if deployment.records[-1]["step"] >= JOB_STEPS:
                 break
         deployment.finish_job()
         logs[name] = deployment.records
-    return logs
+    return logs, [pause for pause in pauses if pause is not None]
 
 
-def run(arguments, processes, folder, hosts):
+def run(arguments, processes, folder, disk, hosts):
     started = time.monotonic()
 
     def say(text):
         print(f"{time.monotonic() - started:6.1f} s  {time.strftime('%T')}  {text}", flush=True)
 
-    bin_dir = arguments.bin.resolve()
-    verdict.write_text(folder / "data.txt")
-    flags = ("--data", folder / "data.txt", "--batch", 8, "--seed", arguments.seed % 2**64)
     switch = network.Switch(hosts, COORDINATORS + WORKERS) if hosts else network.Loopback()
     draw = random.Random(arguments.seed)
     kinds = [kind for kind in KINDS if hosts or kind.action in SIGNALS]
+    kinds = [kind for kind in kinds if disk.can_fill or kind.action != "fill"]
     episodes = plan_episodes(draw, kinds, arguments.faults)
-    logs = disturb(Deployment(processes, switch, bin_dir, folder, flags), draw, episodes, say)
-
-    steps = max(record["step"] for log in logs.values() for record in log)
-    alone, several = (
-        verdict.train_undisturbed(processes, bin_dir, folder / f"calm{n}.jsonl", n, steps, flags)
-        for n in (1, MAX_WORKERS - 1)
-    )
-    rounding, _ = verdict.worst_error(several, alone)
-    tolerance = max(verdict.TOLERANCE, rounding)
-    error = max(verdict.check(name, log, alone, tolerance) for name, log in logs.items())
+    place = processes, switch, disk, arguments.bin.resolve(), folder
+    with contextlib.closing(POOLS[arguments.trainer](*place, seed=arguments.seed)) as pool:
+        logs, pauses = disturb(pool, draw, episodes, say)
+        summary = pool.check(logs)
 
     say(f"passed: {arguments.faults} faults in {len(episodes)} episodes, seed {arguments.seed}")
     for name, count in sorted(Counter(k.name for chosen, _ in episodes for k in chosen).items()):
@@ -119,8 +119,12 @@ def run(arguments, processes, folder, hosts):
     distinct = sum(len({record["step"] for record in log}) for log in logs.values())
     epochs = sum(len({record["epoch"] for record in log}) for log in logs.values())
     print(f"jobs: {len(logs)}; epochs: {epochs}; steps: {distinct}; repeated: {lines - distinct}")
-    print(f"worst relative error of a loss: {error:.1e}; allowed: {tolerance:.1e}")
-    print(f"between undisturbed runs of 1 and {MAX_WORKERS - 1} workers: {rounding:.1e}")
+    print(summary)
+    if pauses:
+        typical, worst = statistics.median(pauses), max(pauses)
+        print(
+            f"{len(pauses)} kills, to the next step: median {typical:.2f} s, worst {worst:.2f} s"
+        )
 
 
 def main():
@@ -133,8 +137,11 @@ def main():
     processes = Processes(folder / "output", env)
     keep = arguments.keep
     try:
-        with Hosts(processes) if partitions else contextlib.nullcontext() as hosts:
-            run(arguments, processes, folder, hosts)
+        with (
+            Disk(folder / "checkpoints", can_fill=partitions and os.geteuid() == 0) as disk,
+            Hosts(processes) if partitions else contextlib.nullcontext() as hosts,
+        ):
+            run(arguments, processes, folder, disk, hosts)
     except Violation as violation:
         keep = True
         sys.exit(f"chaos: with seed {arguments.seed}, {violation}")

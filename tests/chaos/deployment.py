@@ -1,4 +1,4 @@
-"""Two coordinators on one store, and a pool of reference workers that trains one job."""
+"""Two coordinators on one store, and a pool of workers that trains one job."""
 
 import contextlib
 import json
@@ -31,15 +31,17 @@ def free_ports(count):
 
 
 class Deployment:
-    def __init__(self, processes, network, bin_dir, folder, training_flags):
+    """A subclass has the workers: `_start_worker`, `describe_job` and `check`."""
+
+    def __init__(self, processes, network, disk, bin_dir, folder):
         self.network = network
+        self.disk = disk
         self.running = {}  # By host.
         self.records = []  # The job's log so far.
         self._processes = processes
         self._bin_dir = bin_dir
         self._folder = folder
-        self._training_flags = training_flags
-        self._job_flags = ()
+        self._number = 0
         self._job = self._log = None
         self._read_bytes = 0
         self._dismissed = set()
@@ -50,15 +52,14 @@ class Deployment:
         for host in COORDINATORS:
             self.start(host)
 
-    def begin_job(self, name, replicas):
-        self._job, self._log = name, self._folder / f"{name}.jsonl"
+    def begin_job(self, name, number):
+        self._job, self._number, self._log = name, number, self._folder / f"{name}.jsonl"
         self._log.touch()
         self.records, self._read_bytes = [], 0
-        self._job_flags = ("--replicas", replicas, "--checkpoint", self._folder / name)
         for host in WORKERS:
             self.start(host)
 
-    def start(self, host, *flags):
+    def start(self, host, steps=10**9):
         if host in COORDINATORS:
             command = (
                 *(self._bin_dir / "gradcoord", "serve", "--listen", self._addresses[host]),
@@ -66,18 +67,16 @@ class Deployment:
                 *("--grace", f"{GRACE_S}s", "--lease-duration", f"{LEASE_S}s"),
                 *("--silence-timeout", f"{SILENCE_S}s", "--gather", "300ms"),
             )
+            process = self._processes.start(*self.network.enter(host), *command)
         else:
-            command = (
-                *(self._bin_dir / "gradcoord-worker", *self._training_flags, *self._job_flags),
-                *("--min-workers", MIN_WORKERS, "--max-workers", MAX_WORKERS),
-                *("--checkpoint-every", 10, "--log", self._log, "--steps", 10**9),
-                *("--address", ",".join(self._addresses.values()), "--timeout", WORKER_TIMEOUT_S),
-            )
-        env = {"GRADCOORD_JOB": self._job}
-        process = self._processes.start(*self.network.enter(host), *command, *flags, env=env)
+            process = self._start_worker(host, ",".join(self._addresses.values()), steps)
         self.running[host] = process
         self._dismissed.discard(host)
         return process
+
+    def close(self):
+        for process in self.running.values():
+            process.kill()
 
     def dismiss(self, host, number=None):
         """From now on its process may exit."""
@@ -148,9 +147,12 @@ class Deployment:
         for line in lines:
             self._read_bytes += len(line) + 1
             try:
-                self.records.append(json.loads(line))
+                self._note(json.loads(line))
             except ValueError:
                 raise Violation(f"{self._log} has a torn line: {line}") from None
+
+    def _note(self, record):
+        self.records.append(record)
 
     def finish_job(self):
         """Stops the pool, and has a new one finish from its checkpoint. No step may be repeated."""
@@ -159,7 +161,7 @@ class Deployment:
         # No more than the minimum: one that came after the end would begin the job again.
         finishers = WORKERS[:MIN_WORKERS]
         for host in finishers:
-            self.start(host, "--steps", last + 5)
+            self.start(host, last + 5)
         self._end(finishers)
         steps = [record["step"] for record in self.records[start:]]
         codes = [self.running[host].returncode for host in finishers]

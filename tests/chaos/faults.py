@@ -22,7 +22,7 @@ class Harm(IntEnum):
 
 @dataclass(frozen=True)
 class Kind:
-    action: str  # One of SIGNALS, or a method of the Switch.
+    action: str  # One of SIGNALS, a method of the Switch, or "fill".
     target: str
     harm: Harm
     choose: Callable  # From a Random and the Roles to the hosts.
@@ -82,6 +82,7 @@ KINDS = (
     Kind("split", "leader", Harm.REPEATED_STEPS, leader),
     Kind("estrange", "workers", Harm.REPEATED_STEPS, workers(3)),
     Kind("estrange", "member and coordinators", Harm.REPEATED_STEPS, member_and(both)),
+    Kind("fill", "the disk", Harm.NONE, lambda *_: ["disk"]),
 )
 
 
@@ -91,9 +92,12 @@ class Fault:
     def __init__(self, deployment, action, hosts, seconds):
         self.hosts = hosts
         self._deployment, self._action = deployment, action
-        self._until = time.monotonic() + seconds
+        self.began = time.monotonic()
+        self._until = self.began + seconds
         self._unmended = list(hosts)
-        if action not in SIGNALS:
+        if action == "fill":
+            deployment.disk.fill()
+        elif action not in SIGNALS:
             getattr(deployment.network, action)(hosts)
         for host in hosts if action in SIGNALS else ():
             if action != "stop":
@@ -104,7 +108,9 @@ class Fault:
         """Returns whether the fault is over."""
         deployment = self._deployment
         for host in list(self._unmended) if time.monotonic() >= self._until else ():
-            if self._action not in SIGNALS:
+            if self._action == "fill":
+                deployment.disk.clear()
+            elif self._action not in SIGNALS:
                 deployment.network.heal([host])
             elif self._action == "stop":
                 deployment.running[host].send_signal(signal.SIGCONT)
@@ -126,12 +132,18 @@ def draw_seconds(draw, kind, outlast):
 
 def run_episode(deployment, draw, kinds, outlast, say):
     """Strikes with each of `kinds`, the later ones while the job recovers from the earlier. Returns
-    once it is whole again, having checked that it lost no more than it had to."""
+    once it is whole again, having checked that it lost no more than it had to.
+
+    After a lone kill of a member, returns the seconds until the next epoch's first step.
+    """
     first = len(deployment.records) - 1
     ranked = deployment.find_workers()
-    faults = []
+    faults, pauses = [], []
 
     def mended():
+        epoch = deployment.records[-1]["epoch"]
+        if faults and not pauses and epoch != deployment.records[first]["epoch"]:
+            pauses.append(time.monotonic() - faults[0].began)
         return all([fault.mend() for fault in faults])  # noqa: C419 (each must be tried)
 
     for kind in kinds:
@@ -147,13 +159,16 @@ def run_episode(deployment, draw, kinds, outlast, say):
         say(f"step {deployment.records[-1]['step']}: {kind.name} {hosts} for {seconds:.2f} s")
         faults.append(Fault(deployment, kind.action, hosts, seconds))
     deployment.wait(mended, "the processes that were signalled to exit")
+    is_timed = [kind.name for kind in kinds] == ["kill member"]
+    deployment.wait(lambda: not is_timed or (mended() and pauses), "the next step")
     deployment.wait_until_steady()
 
     records = deployment.records[first:]
     harm = max(kind.harm for kind in kinds)
     epochs = sorted({record["epoch"] for record in records})
     if harm < Harm.NEW_EPOCH and len(epochs) > 1:
-        raise Violation(f"faults of coordinators alone made the epochs {epochs}")
+        raise Violation(f"faults that touched no worker made the epochs {epochs}")
     steps = [record["step"] for record in records]
     if harm < Harm.REPEATED_STEPS and steps != list(range(steps[0], steps[0] + len(steps))):
         raise Violation(f"no worker was lost, but steps after {steps[0]} were repeated or skipped")
+    return pauses[0] if is_timed else None

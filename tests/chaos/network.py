@@ -10,6 +10,9 @@ class Loopback:
     def enter(self, host):
         return ()
 
+    def pid(self, host):
+        return None
+
 
 class Switch:
     def __init__(self, hosts, names):
@@ -26,6 +29,10 @@ class Switch:
     def enter(self, host):
         """The words that run a command on that host."""
         return self._hosts[host].enter
+
+    def pid(self, host):
+        """Of a process in that host's namespaces."""
+        return self._hosts[host].pid
 
     def split(self, hosts):
         """They reach only each other. Packets to the rest vanish."""

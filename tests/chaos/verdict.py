@@ -1,33 +1,6 @@
 """Compares a disturbed job's log with undisturbed runs."""
 
-import json
-import random
-
 from deployment import Violation
-
-TOLERANCE = 1e-4
-
-
-def write_text(path):
-    """Too much to learn by heart, so that every update matters to the end."""
-    draw = random.Random(1).random  # The one method whose sequence Python keeps stable.
-
-    def pick(choices):
-        return choices[int(draw() ** 2 * len(choices))]
-
-    syllables = [c + v for c in "tnsrldmkpbgvfzh" for v in ("e", "a", "o", "i", "u", "an", "er")]
-    words = ["".join(pick(syllables) for _ in range(1 + int(draw() * 3))) for _ in range(3000)]
-    lines = (" ".join(pick(words) for _ in range(2 + int(draw() * 6))) for _ in range(20000))
-    path.write_text(".\n".join(lines))
-
-
-def train_undisturbed(processes, bin_dir, log, world_size, steps, flags):
-    worker = (bin_dir / "gradcoord-worker", *flags, "--steps", steps, "--log", log)
-    launcher = (bin_dir / "gradcoord", "run", "-n", world_size, "--")
-    run = processes.run(*launcher, *worker, timeout=60 + steps / 10)
-    if run.returncode != 0:
-        raise Violation(f"an undisturbed run failed: {run}")
-    return [json.loads(line) for line in log.read_text().splitlines()]
 
 
 def worst_error(records, reference):

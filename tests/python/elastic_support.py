@@ -104,7 +104,7 @@ def spring(folder, point):
 
 
 def _set_traps(folder):
-    from gradcoord.torch._elastic import checkpoints, epoch, store
+    from gradcoord.torch._elastic import files, restoring, store
 
     def before(owner, name, point, applies=lambda *_: True):
         stock = getattr(owner, name)
@@ -116,9 +116,12 @@ def _set_traps(folder):
 
         setattr(owner, name, trapped)
 
-    before(epoch, "broadcast", "restore")
-    before(checkpoints, "save", "write")
-    before(gradcoord._native.CheckpointFolder, "publish_step", "publish")
+    def note_step(_rules, _draft, step, *_):
+        return (folder / "publishing").write_text(str(step))
+
+    before(restoring.Survivors, "read", "restore")
+    before(files, "write_part", "write")
+    before(gradcoord._native.CheckpointFolder, "publish_step", "publish", note_step)
     before(store.EpochStore, "set", "meet")
     # Gloo has told its address, and now asks for a peer's.
     before(store.EpochStore, "get", "dial", lambda _, key: "cpu/" in key)

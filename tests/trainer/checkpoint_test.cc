@@ -10,6 +10,7 @@
 
 #include "checkpoint/checkpoint_directory.h"
 #include "engine/sharding.h"
+#include "gradcoord/worker/file_checksum.h"
 #include "scratch.h"
 
 namespace gradcoord::trainer {
@@ -229,10 +230,13 @@ TEST_F(CheckpointTest, LoadOfWholeFilesWithImpossibleContentIsRefused) {
 
 class StepFolderTest : public CheckpointTest {
  protected:
-  // Makes a claim that names no job, with one file in it.
-  static void Write(CheckpointFolder& folder) {
-    ASSERT_EQ(folder.Claim({.attempt = CheckpointFolder::NewAttempt()}), absl::OkStatus());
-    std::ofstream(folder.claim() / "part") << "bytes";
+  // Makes a claim that names no job, and in it a draft with one file.
+  static fs::path Write(CheckpointFolder& folder) {
+    EXPECT_EQ(folder.Claim({.attempt = CheckpointFolder::NewAttempt()}), absl::OkStatus());
+    fs::path draft = folder.claim() / "draft";
+    fs::create_directory(draft);
+    std::ofstream(draft / "part") << "bytes";
+    return draft;
   }
 };
 
@@ -240,22 +244,52 @@ TEST_F(StepFolderTest, PublishKeepsTheNewestAndWhatIsNotAStep) {
   for (const char* name : {"step-7", "step-000000001.bak"}) scratch().Write(name, "mine");
   CheckpointFolder folder(path());
   for (const int64_t step : {5, 999'999'999, 1'000'000'000, 1'000'000'000, 6}) {
-    Write(folder);
-    ASSERT_EQ(folder.PublishStep(step, 2), absl::OkStatus());
+    ASSERT_TRUE(folder.PublishStep(Write(folder), step, 2, {}).value());
   }
+  folder.Release();
   EXPECT_EQ(folder.Steps().value(), (std::vector<int64_t>{999'999'999, 1'000'000'000}));
   EXPECT_EQ(scratch().Read("step-1000000000/part"), "bytes");
   EXPECT_EQ(Names(), (std::set<std::string>{"step-000000001.bak", "step-1000000000", "step-7",
                                             "step-999999999"}));
 }
 
+TEST_F(StepFolderTest, SignsOfDivergenceDisplaceNoSoundCheckpoint) {
+  CheckpointFolder folder(path());
+  const auto publish = [&](int64_t step, StateHealth health) {
+    return folder.PublishStep(Write(folder), step, 1, health).value();
+  };
+  EXPECT_TRUE(publish(1, {false, std::nullopt}));  // There is no better one.
+  EXPECT_TRUE(publish(2, {true, true}));
+  EXPECT_FALSE(publish(3, {false, std::nullopt}));
+  EXPECT_FALSE(publish(4, {false, false}));
+  EXPECT_TRUE(publish(5, {true, false}));
+  EXPECT_TRUE(publish(6, {false, true}));
+  EXPECT_EQ(folder.Steps().value(), (std::vector<int64_t>{2, 6}));
+  EXPECT_TRUE(publish(7, {true, std::nullopt}));
+  EXPECT_EQ(folder.Steps().value(), std::vector<int64_t>{7});
+}
+
+TEST_F(StepFolderTest, SealedFileMustStayAsItWas) {
+  const std::string text(600'000, 'x');
+  scratch().Write("data", text);
+  const fs::path file = scratch().Path("data");
+  EXPECT_FALSE(VerifyFile(file).ok());
+  ASSERT_EQ(SealFile(file), absl::OkStatus());
+  EXPECT_EQ(VerifyFile(file), absl::OkStatus());
+  for (const std::string& other :
+       {text + "x", text.substr(1), text.substr(1) + "y", std::string()}) {
+    scratch().Write("data", other);
+    ExpectError(VerifyFile(file), "\"data\" is damaged");
+  }
+}
+
 TEST_F(StepFolderTest, WriterThatWasFencedOutPublishesNothing) {
   CheckpointFolder frozen(path());
-  Write(frozen);
+  const fs::path draft = Write(frozen);
   CheckpointFolder successor(path());
   ASSERT_EQ(successor.BeginFence({}), absl::OkStatus());
   ASSERT_EQ(successor.CompleteFence(), absl::OkStatus());
-  EXPECT_FALSE(frozen.PublishStep(5, 2).ok());
+  EXPECT_FALSE(frozen.PublishStep(draft, 5, 2, {}).ok());
   EXPECT_EQ(Names(), std::set<std::string>{});
 }
 

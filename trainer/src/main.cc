@@ -109,7 +109,7 @@ absl::StatusOr<int> Run(const Flags& flags) {
   Progress progress(stdout, flags.settings.steps);
   Worker worker = {flags, *corpus, model, progress};
   worker.recipe = MakeRecipe(flags.settings, corpus->Fingerprint());
-  worker.job_hash = std::hash<std::string>()(job_options->job + "\n" + job_options->address);
+  worker.job_hash = Claimant::HashJob(job_options->job, job_options->address);
   if (logs) {
     absl::StatusOr<StepLog> opened = StepLog::Open(*flags.log);
     if (!opened.ok()) return opened.status();

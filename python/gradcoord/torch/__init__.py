@@ -4,6 +4,8 @@ from gradcoord.torch import losses
 from gradcoord.torch._clip.clip import clip_grad_norm_
 from gradcoord.torch._elastic.epoch import Epoch
 from gradcoord.torch._elastic.loop import run_elastic
+from gradcoord.torch._elastic.objects import PerRank
+from gradcoord.torch._elastic.sigterm import was_preempted
 from gradcoord.torch._ranks.guards import engine_intact, guard
 from gradcoord.torch._ranks.jobs import default_job
 from gradcoord.torch._scope.scope import Route, Scope
@@ -12,6 +14,7 @@ from gradcoord.torch._stepper.stepper import Stepper
 
 __all__ = [
     "Epoch",
+    "PerRank",
     "Route",
     "Scope",
     "ScopeError",
@@ -22,4 +25,5 @@ __all__ = [
     "guard",
     "losses",
     "run_elastic",
+    "was_preempted",
 ]

@@ -163,7 +163,7 @@ def test_fsdp_goes_back_to_its_checkpoint_only_when_a_shard_is_lost(pool, serve,
     # Rank 0 freezes just before it publishes, and wakes when there are newer checkpoints.
     a.trap("publish", "SIGSTOP")
     wait_for(lambda: process_state(a.process.pid) == "T")
-    stale = a.steps[-1]["step"] + 1
+    stale = int((a.folder / "publishing").read_text())
     wait_for(lambda: c.steps[-1]["step"] > stale + 20, lambda: repr(c))
     assert repeats(c)[-1][0] < stale
     a.send_signal(signal.SIGCONT)

@@ -71,6 +71,8 @@ def work(folder, loop, options):
                 optimizer.zero_grad()
             if step == FATAL_STEP:
                 engine.wait()  # So that its earlier sums are over.
+                if "checkpoint" in options:  # It is written behind the steps.
+                    wait_for(lambda: any(options["checkpoint"].glob("step-*")))
                 spring(folder, "sum")
                 if loop == "logging" and epoch.world_size == 3:  # Loading data, in no collective.
                     wait_for(lambda: epoch.job._notices.alarm)
@@ -147,16 +149,16 @@ def hand_on(folder, options):
 
     queued_engine.install(card_only=True)
     dist.broadcast = broadcast
-    dist.broadcast_object_list = objects_through_the_store
+    dist.all_gather_object = objects_through_the_store
     gradcoord.torch.run_elastic(train, backend="gloo", **options)
 
 
-def objects_through_the_store(objects, source):
+def objects_through_the_store(objects, own):
     """torch's own makes its tensors below the level at which the card is emulated."""
     job = gradcoord.torch.default_job()
-    if job.rank == source:
-        job.set_key("objects", pickle.dumps(objects))
-    objects[:] = pickle.loads(job.get_key("objects"))
+    kind = "wanted" if isinstance(own, set) else "offered"
+    job.set_key(f"{kind}/{job.rank}", pickle.dumps(own))
+    objects[:] = [pickle.loads(job.get_key(f"{kind}/{rank}")) for rank in job.ranks]
 
 
 def test_a_newcomer_does_not_keep_state_whose_transfer_was_aborted(pool, serve):

@@ -3,7 +3,9 @@
 #include <unistd.h>
 
 #include <array>
+#include <chrono>
 #include <string>
+#include <thread>
 #include <utility>
 #include <vector>
 
@@ -13,6 +15,12 @@
 #include "word_halves.h"
 
 namespace gradcoord::trainer {
+namespace {
+
+constexpr std::chrono::milliseconds kRetry{500};
+constexpr int kTries = 1200;
+
+}  // namespace
 
 absl::StatusOr<TrainingState> Checkpointer::Resume(int64_t held) {
   if (absl::Status status = StartAttempt(); !status.ok()) return status;
@@ -24,24 +32,56 @@ absl::StatusOr<TrainingState> Checkpointer::Resume(int64_t held) {
   return std::move(loaded->state);
 }
 
-absl::Status Checkpointer::Save(const TrainingState& slice, const Placement& placement) {
+absl::Status Checkpointer::Save(const TrainingState& slice, const Placement& placement,
+                                bool insists) {
+  for (int tries = 1;; ++tries) {
+    const absl::Status status = TrySave(slice, placement, worker_.flags.elastic && tries < kTries);
+    if (!status.ok() || step_ == slice.step) return status;
+    const auto all = job_.AllReduce(std::array{insists ? 1.0 : 0.0}, Reduction::kMin, "retry");
+    if (!all.ok() || all->front() == 0) return all.status();
+    std::this_thread::sleep_for(kRetry);
+  }
+}
+
+absl::Status Checkpointer::TrySave(const TrainingState& slice, const Placement& placement,
+                                   bool may_fail) {
   const CheckpointId id = {slice.step, attempt_};
   absl::Status status;
   // Replicas are equal, so only the first writes.
   if (placement.replica() == 0) status = WriteShard(folder_.path(), {id, placement.rank}, slice);
-  status = status.ok() ? job_.Barrier("checkpoint") : FailJob(job_, status);
-  if (status.ok()) step_ = slice.step;
-  if (job_.rank() != 0) return status;
-  if (status.ok()) {
-    status = PublishManifest(folder_, {{id, placement.shard_world(), slice.updates},
-                                       worker_.recipe,
-                                       DescribeModel(worker_.model.parameters())});
-    if (!status.ok()) status = FailJob(job_, status);
-  } else if (ErrorOf(status) && !IsKind(status, ErrorKind::kArgument)) {
-    return status;  // The others may still be writing. The next epoch sweeps.
+  absl::StatusOr<bool> saved = Agree(status, may_fail);
+  if (!saved.ok() && ErrorOf(saved.status()) && !IsKind(saved.status(), ErrorKind::kArgument)) {
+    return saved.status();  // The others may still be writing. The next epoch sweeps.
   }
-  SweepShards(folder_);  // After a failed write too, to give the room back.
-  return status;
+  const bool is_written = saved.value_or(false);
+  if (job_.rank() == 0) {
+    if (is_written) {
+      status = PublishManifest(folder_, {{id, placement.shard_world(), slice.updates},
+                                         worker_.recipe,
+                                         DescribeModel(worker_.model.parameters())});
+    }
+    SweepShards(folder_);  // After a failed write too, to give the room back.
+    if (is_written && !status.ok() && !(may_fail && folder_.ClaimStands())) {
+      return FailJob(job_, status);
+    }
+  }
+  if (is_written && may_fail) saved = Agree(status, may_fail);
+  if (saved.value_or(false)) {
+    step_ = slice.step;
+    has_warned_ = false;
+  }
+  return saved.status();
+}
+
+absl::StatusOr<bool> Checkpointer::Agree(const absl::Status& status, bool may_fail) {
+  if (!status.ok() && !may_fail) return FailJob(job_, status);
+  if (!status.ok() && !std::exchange(has_warned_, true)) {
+    worker_.progress.Say(absl::StrCat(status.message(), ". The state is still in memory"), stderr);
+  }
+  const auto all =
+      job_.AllReduce(std::array{status.ok() ? 1.0 : 0.0}, Reduction::kMin, "checkpoint");
+  if (!all.ok()) return all.status();
+  return all->front() > 0;
 }
 
 // Rank 0 claims the directory, and only then do the others read from it.
@@ -65,14 +105,14 @@ absl::Status Checkpointer::StartAttempt() {
   return job_.Barrier("claimed");
 }
 
-// Also tries whether this rank can write, before any step depends on it.
+// In a job that has no state yet, also tries whether this rank can write.
 absl::StatusOr<Checkpoint> Checkpointer::Load(int64_t held) const {
   const std::filesystem::path& directory = folder_.path();
   if (job_.rank() != 0 && access((directory / kManifestName).c_str(), F_OK) != 0) {
     return folder_.Refuse(absl::StrCat("has no manifest on this rank. ", kShareTheDirectory));
   }
   auto loaded = LoadCheckpoint(directory, worker_.model.parameters(), worker_.recipe, held);
-  if (!loaded.ok()) return loaded;
+  if (!loaded.ok() || held > 0) return loaded;
   // No checkpoint has shards at step 0, so one that a crash leaves is swept.
   const ShardId trial = {{0, attempt_}, job_.rank()};
   if (absl::Status status = WriteShard(directory, trial, {}); !status.ok()) return status;

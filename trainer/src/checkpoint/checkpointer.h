@@ -23,13 +23,18 @@ class Checkpointer {
   // refused stays as it was.
   absl::StatusOr<TrainingState> Resume(int64_t held);
 
-  // One round. Until it ends, on any rank and for any reason, the last checkpoint stands.
-  absl::Status Save(const TrainingState& slice, const Placement& placement);
+  // Until it ends, on any rank and for any reason, the last checkpoint stands. An elastic job has
+  // its state in memory, so it outlives a disk that fails: step() then stays as it was. If every
+  // rank `insists`, as there will be no later save, it first tries for ten minutes.
+  absl::Status Save(const TrainingState& slice, const Placement& placement, bool insists);
 
   int64_t step() const { return step_; }  // The checkpoint's.
 
  private:
   absl::Status StartAttempt();
+  absl::Status TrySave(const TrainingState& slice, const Placement& placement, bool may_fail);
+  // A round. Whether every rank's `status` is good, or with `may_fail` false, the job's error.
+  absl::StatusOr<bool> Agree(const absl::Status& status, bool may_fail);
   absl::StatusOr<Checkpoint> Load(int64_t held) const;
   absl::Status CheckSame(const CheckpointId& id);
 
@@ -38,6 +43,7 @@ class Checkpointer {
   CheckpointFolder folder_;
   uint64_t attempt_ = 0;
   int64_t step_ = 0;
+  bool has_warned_ = false;  // Since the last save.
 };
 
 }  // namespace gradcoord::trainer

@@ -136,7 +136,8 @@ class Epoch {
       if (!finite.ok()) return finite.status();
       usable = *finite;
       if (usable) {
-        if (absl::Status saved = Save(); !saved.ok()) return saved;
+        const bool insists = last() || CaughtSignal() != 0;
+        if (absl::Status saved = Save(insists); !saved.ok()) return saved;
       }
     }
     if (!last() && summary_.skips < kMaxSkipsInARow) return HandOver();
@@ -155,7 +156,7 @@ class Epoch {
     if (checkpointer_ && window->finite && summary_.skips == 0 &&
         step() / *settings_.checkpoint_every >
             checkpointer_->step() / *settings_.checkpoint_every) {
-      if (absl::Status saved = Save(); !saved.ok()) return saved;
+      if (absl::Status saved = Save(/*insists=*/false); !saved.ok()) return saved;
     }
     if (absl::Status status = trainer_.Advance(*window); !status.ok()) return status;
     summary_ = {
@@ -183,7 +184,9 @@ class Epoch {
     return worker_.log->Append(summary_.record);
   }
 
-  absl::Status Save() { return checkpointer_->Save(trainer_.state(), sharding_.placement()); }
+  absl::Status Save(bool insists) {
+    return checkpointer_->Save(trainer_.state(), sharding_.placement(), insists);
+  }
 
   // Every rank takes the whole state, so that any one of them is enough for the next epoch.
   absl::StatusOr<Ending> HandOver() {

@@ -25,6 +25,9 @@ constexpr std::chrono::milliseconds kLockRetry{20};
 // A folder's owner may be adding a file while it is emptied.
 constexpr int kRemoveTries = 10;
 
+// An empty file in a step's folder.
+constexpr const char* kDoubtful = "doubtful";
+
 bool IsLockedOut(const Descriptor& file, int mode) {
   return file.is_open() && flock(file.get(), mode | LOCK_NB) != 0 && errno == EWOULDBLOCK;
 }
@@ -41,6 +44,10 @@ bool KeepsOut(const fs::path& claim, const Claimant& claimant) {
 }
 
 }  // namespace
+
+uint64_t Claimant::HashJob(const std::string& name, const std::string& address) {
+  return std::hash<std::string>()(name + "\n" + address);
+}
 
 absl::Status CheckpointFolder::Make() const {
   std::error_code error;
@@ -97,6 +104,7 @@ absl::Status CheckpointFolder::Claim(const Claimant& claimant) {
 }
 
 void CheckpointFolder::Release() {
+  if (getpid() != process_) return;
   if (!claim_.empty()) Remove(std::exchange(claim_, {})).IgnoreError();  // Or the next fence does.
   lock_.Close();
 }
@@ -109,25 +117,31 @@ absl::Status CheckpointFolder::PublishFile(const std::string& name) const {
   return Written(error ? error : Sync(path_));
 }
 
-absl::Status CheckpointFolder::PublishStep(int64_t step, size_t keep) {
+absl::StatusOr<bool> CheckpointFolder::PublishStep(const fs::path& draft, int64_t step, size_t keep,
+                                                   StateHealth health) const {
   absl::StatusOr<std::vector<int64_t>> steps = Steps();
   if (!steps.ok()) return steps.status();
-  if (steps->empty() || steps->back() < step) {
-    std::error_code error;
-    for (const fs::path& file : ListFolder(claim_, "*", &error)) {
-      if (!error) error = Sync(file);
-    }
-    if (!error) error = Sync(claim_);
-    if (!error) fs::rename(claim_, path_ / StepName(step), error);  // Never over one with files.
-    if (!error) error = Sync(path_);
-    if (error) return Written(error);
-    steps->push_back(step);
+  if (!steps->empty() && steps->back() >= step) return true;
+  const auto is_sound = [&](int64_t old) {
+    return access((path_ / StepName(old) / kDoubtful).c_str(), F_OK) != 0;
+  };
+  if (!health.finite_parameters && !health.finite_step.value_or(false) &&
+      std::ranges::any_of(*steps, is_sound)) {
+    return false;
   }
-  Release();
+  if (!health.finite_parameters || !health.finite_step.value_or(true)) {
+    if (!OpenFile(draft / kDoubtful, O_WRONLY | O_CREAT).is_open()) return Written(LastError());
+    std::erase_if(*steps, is_sound);
+  }
+  std::error_code error = Sync(draft);
+  if (!error) fs::rename(draft, path_ / StepName(step), error);  // Never over one with files.
+  if (!error) error = Sync(path_);
+  if (error) return Written(error);
+  steps->push_back(step);
   for (size_t old = 0; old + keep < steps->size(); ++old) {
     if (absl::Status status = Remove(path_ / StepName((*steps)[old])); !status.ok()) return status;
   }
-  return absl::OkStatus();
+  return true;
 }
 
 std::string CheckpointFolder::StepName(int64_t step) { return absl::StrFormat("step-%09d", step); }

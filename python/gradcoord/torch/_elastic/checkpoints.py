@@ -1,111 +1,186 @@
-"""An elastic loop's checkpoints, in a folder that every rank sees.
+"""When an elastic loop's checkpoints are written, and the rounds that go with that.
 
-torch writes and reads the contents. The native `CheckpointFolder` has the rules by which they
-become a checkpoint, and says where the rounds go.
+The native `CheckpointFolder` has the rules by which files become a checkpoint.
 """
 
-import contextlib
+from __future__ import annotations
+
+import logging
 import os
-import pickle
-import textwrap
-import warnings
-from collections.abc import Iterator
+import time
+from collections.abc import Callable
 from pathlib import Path
 
-from torch.distributed.checkpoint.api import CheckpointException
-from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
-from torch.distributed.checkpoint.state_dict_loader import load
-from torch.distributed.checkpoint.state_dict_saver import save
-
 from gradcoord import ArgumentError, Job, _native
-from gradcoord._errors import kind_and_text
-from gradcoord.torch._elastic.state import Entry, Snapshot, State
+from gradcoord.torch._elastic.drafts import Draft
+from gradcoord.torch._elastic.files import Checkpoint, check_loadable
+from gradcoord.torch._elastic.refusals import Refused, refuse_together
+from gradcoord.torch._elastic.snapshot import Snapshot, is_complete
 
-_INDEX = "state.pickle"
-_VERSION = 1
+_log = logging.getLogger("gradcoord")
+# While the disk is behind, further copies of a small state queue. Other saves are put off.
+_QUEUED_DRAFTS, _QUEUED_BYTES = 8, 32 << 20
+_RETRY_S = 0.5
+# For other ranks' files to show: once a round has said that they are written, and at an exit.
+_VISIBLE_S, _PARTING_S = 60.0, 2.0
 
 
 class Checkpoints:
-    def __init__(self, folder: Path, every: int, keep: int) -> None:
+    """A process's use of the folder. Every rank makes the calls that take a job."""
+
+    def __init__(self, folder: Path, every: int, keep: int, patience: float) -> None:
         self.folder = folder
         self.every = every
         self._keep = keep
+        self._patience = patience
         self._rules = _native.CheckpointFolder(os.fsencode(folder))
+        self._rules.make()
+        self._claimant: _native.Claimant | None = None  # This process's.
+        self._claim: Path | None = None  # Rank 0's, in which all write.
+        self._drafts: list[Draft] = []
+        self._count = 0  # Of the epoch's drafts.
+        self._saved = 0  # Rank 0 knows it.
+
+    check_loadable = staticmethod(check_loadable)
 
     def open(self, job: Job) -> int | None:
-        """Clears what earlier epochs left half done, and returns the newest step. All call it."""
-        self._rules.release()
-        if job.rank == 0:
-            self._rules.begin_fence()
-        job.barrier("checkpoints")
-        newest = -1
-        if job.rank == 0:
-            self._rules.complete_fence()
-            newest = self._rules.newest_step()
+        """Takes the folder from earlier epochs, and returns its newest step."""
+        self._drafts, self._count = [], 0
+        problem = self._take(job)
+        if not job.holders:
+            refuse_together(job, "checkpoints", problem)
+        newest = self._rules.newest_step() if job.rank == 0 else -1
         step = int(job.all_reduce([newest], "max", tag="newest checkpoint")[0])
+        self._saved = max(step, 0)
         return None if step < 0 else step
 
-    def save(self, job: Job, state: State, step: int) -> None:
-        """Every rank calls it. It returns once the checkpoint is published."""
-        attempt = self._rules.claim() if job.rank == 0 else 0
-        attempt = int(job.all_reduce([attempt], "max", tag=f"save {step}")[0])
-        if not (self.folder / self._rules.claim_name(attempt)).is_dir():
-            raise ArgumentError(
-                f'the checkpoint folder "{self.folder}" is not the one that rank 0 has. Every '
-                "worker needs the same, on a shared file system"
-            )
-        if job.rank == 0 or state.is_sharded:
-            self._write(attempt, state.view(step), alone=not state.is_sharded, index=job.rank == 0)
-        job.barrier(f"wrote {step}")
-        if job.rank == 0:
-            self._rules.publish_step(step, self._keep)
-        job.barrier(f"published {step}")
+    def load(self, job: Job, step: int) -> Checkpoint:
+        return Checkpoint(job, self.folder / self._rules.step_name(step), step)
+
+    def save_soon(self, job: Job, step: int, take: Callable[[], Snapshot]) -> bool:
+        """Waits only for a copy in memory. Returns False if the disk is too far behind."""
+        queued = [draft for draft in self._drafts if not draft.is_over]
+        is_full = len(queued) >= _QUEUED_DRAFTS or sum(d.nbytes for d in queued) > _QUEUED_BYTES
+        has_failed = any(draft.problem for draft in self._drafts)
+        flags = job.all_reduce([is_full, has_failed], "max", tag=f"save {step}")
+        if flags[1]:
+            self.cancel()
+        elif flags[0]:
+            return False
+        self._start(job, take())
+        return True
+
+    def save_now(self, job: Job, step: int, take: Callable[[], Snapshot], *, insist: bool) -> None:
+        """Returns when it is published. With `insist`, waits out a disk that fails for a while."""
+        deadline = time.monotonic() + self._patience
+        if self._settle(job, step):
+            return
+        snapshot = take()
+        while True:
+            self._start(job, snapshot)
+            problem = next((draft for draft in self._drafts if draft.step == step), None)
+            if self._settle(job, step) or not insist:
+                return
+            if job.all_reduce([time.monotonic() > deadline], "max", tag="retry")[0]:
+                refuse_together(job, "unsaved", problem and problem.problem)
+                raise Refused(f'cannot write to "{self.folder}", so step {step} is not saved')
+            time.sleep(_RETRY_S)
 
     def save_alone(self, snapshot: Snapshot) -> None:
         """Between epochs, unless there is one as new. Other workers may be doing the same."""
-        try:
-            if max(self._rules.newest_step(), 0) < snapshot.step:
-                self._write(self._rules.claim(), snapshot, alone=True, index=True)
-                self._rules.publish_step(snapshot.step, self._keep)
-        except ArgumentError:
-            if self._rules.newest_step() < snapshot.step:
-                raise
-        finally:
-            self._rules.release()
+        if self._claimant is None or not is_complete([snapshot.part], snapshot.world_size):
+            return
+        if max(self._rules.newest_step(), 0) < snapshot.step:
+            self._rules.claim(self._claimant)
+            path = self.folder / self._claimant.name() / "alone"
+            Draft(path, snapshot, [snapshot.part.rank], self._keep, None).wait(0)
 
-    def load(self, state: State, step: int) -> Snapshot:
-        """Each rank reads its own part, whatever the number of ranks that wrote it."""
-        path = self.folder / self._rules.step_name(step)
-        with _failing("read", path, ". Remove it to go on from an earlier one"):
-            index = pickle.loads((path / _INDEX).read_bytes())
-            if index["version"] != _VERSION:
-                raise ValueError(f"its version is {index['version']}, and not {_VERSION}")
-            tensors = state.blanks([Entry(*entry) for entry in index["entries"]])
-            load(tensors, checkpoint_id=path, no_dist=True)
-            return Snapshot(step, index["skeleton"], tensors)
+    def newest(self) -> int:
+        return max(self._rules.newest_step(), 0)
 
-    def _write(self, attempt: int, snapshot: Snapshot, *, alone: bool, index: bool) -> None:
-        claim = self.folder / self._rules.claim_name(attempt)
-        with _failing("write", self.folder / self._rules.step_name(snapshot.step)):
-            planner = DefaultSavePlanner(dedup_save_to_lowest_rank=True)
-            save(snapshot.tensors, checkpoint_id=claim, planner=planner, no_dist=alone)
-            if index:
-                entries = [tuple(entry) for entry in snapshot.entries()]
-                contents = {"version": _VERSION, "skeleton": snapshot.skeleton, "entries": entries}
-                (claim / _INDEX).write_bytes(pickle.dumps(contents))
+    def cancel(self) -> None:
+        """Gives up what is being written, without waiting."""
+        for draft in self._drafts:
+            draft.cancel()
+        self._drafts = []
+
+    def close(self) -> None:
+        """Lets what is being written finish, and frees the folder."""
+        for draft in self._drafts:
+            draft.wait(_PARTING_S)
+        self._rules.release()
+
+    def _take(self, job: Job) -> str | None:
+        """Each rank has a claim, so that the folder is the job's while any of them lives."""
+        problem = None
+
+        def attempt(*calls: Callable[[], object]) -> None:
+            nonlocal problem
+            try:
+                for call in () if problem else calls:
+                    call()
+            except (ArgumentError, OSError) as error:
+                problem = (
+                    f'cannot write to "{self.folder}": {error}'
+                    if isinstance(error, OSError)
+                    else str(error)
+                )
+
+        def claimant(number: int) -> _native.Claimant:
+            return _native.Claimant(job._membership, job.name, job.address, number)
+
+        rules, number = self._rules, _native.Claimant.new_attempt()
+        mine = self._claimant = claimant(number)
+        claim = (lambda: rules.claim(mine), lambda: _try_writing(self.folder / mine.name()))
+        if job.rank == 0:
+            attempt(*claim, lambda: rules.begin_fence(mine))
+        job.barrier("fence")
+        if job.rank == 0:
+            attempt(rules.complete_fence)
+        first = job.all_reduce(
+            [number if job.rank == 0 and not problem else -1], "max", tag="claim"
+        )
+        self._claim = None if first[0] < 0 else self.folder / claimant(int(first[0])).name()
+        if job.rank != 0 and self._claim is not None:
+            if not self._claim.is_dir():
+                raise ArgumentError(
+                    f'the checkpoint folder "{self.folder}" is not the one that rank 0 has. Every '
+                    "worker needs the same, on a shared file system"
+                )
+            attempt(*claim)
+        if problem and job.holders:
+            _log.warning("%s. The state is still in memory", problem)
+        return problem
+
+    def _start(self, job: Job, snapshot: Snapshot) -> None:
+        if self._claim is None and (problem := self._take(job)) and not job.holders:
+            _log.warning("%s", problem)
+        if self._claim is None:
+            return
+        self._count += 1
+        earlier = self._drafts[-1] if self._drafts else None
+        draft = Draft(self._claim / str(self._count), snapshot, job.ranks, self._keep, earlier)
+        # One that failed stays until a round has told the others.
+        self._note_published()
+        self._drafts = [each for each in self._drafts if not each.is_over or each.problem] + [draft]
+
+    def _settle(self, job: Job, step: int) -> bool:
+        """Sees the drafts to their end, and returns whether `step` is saved."""
+        for draft in self._drafts:
+            draft.written.wait()
+        if job.all_reduce([any(d.problem for d in self._drafts)], "max", tag=f"wrote {step}")[0]:
+            self.cancel()
+        for draft in self._drafts:
+            draft.wait(_VISIBLE_S)
+        self._note_published()
+        self._drafts = [draft for draft in self._drafts[-1:] if not draft.problem]
+        return job.all_reduce([self._saved], "max", tag="published")[0] >= step
+
+    def _note_published(self) -> None:
+        self._saved = max([self._saved, *(d.step for d in self._drafts if d.is_published)])
 
 
-@contextlib.contextmanager
-def _failing(verb: str, path: Path, advice: str = "") -> Iterator[None]:
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is disabled")  # By no_dist.
-            yield
-    except (Exception, CheckpointException) as error:
-        cause: BaseException = error
-        if isinstance(error, CheckpointException):
-            cause = next(iter(error.failures.values()))[0]
-        if not isinstance(cause, Exception):
-            raise cause from None
-        message = f'cannot {verb} "{path}" ({textwrap.shorten(kind_and_text(cause), 160)}){advice}'
-        raise ArgumentError(message) from error
+def _try_writing(claim: Path) -> None:
+    """A full disk may still take a folder."""
+    (claim / "trial").write_bytes(bytes(4096))
+    (claim / "trial").unlink()

@@ -79,6 +79,7 @@ class EpochEngine:
 
     def release(self) -> None:
         """After the epoch's model is dropped: frees its memory, sockets and threads."""
+        tensors.forget_meshes()  # Taking the state has used them again.
         gc.collect()
         # Last, and from Python: a group's destructor joins threads that may want the GIL.
         self._groups.clear()

@@ -11,7 +11,12 @@ from typing import TYPE_CHECKING, Any, NoReturn, Protocol, Self, TypeVar
 from torch import nn
 
 from gradcoord import ArgumentError, Job, _checks
-from gradcoord.torch._elastic.state import Snapshot, State, Stateful, broadcast
+from gradcoord.torch._elastic import generators
+from gradcoord.torch._elastic.comparing import Comparison
+from gradcoord.torch._elastic.refusals import Refused
+from gradcoord.torch._elastic.restoring import Source, Survivors, restore
+from gradcoord.torch._elastic.snapshot import Snapshot
+from gradcoord.torch._elastic.state import State
 from gradcoord.torch._internals.modules import not_compiled
 from gradcoord.torch._ranks import breaking
 from gradcoord.torch._ranks.guards import confirm_collectives
@@ -58,22 +63,25 @@ class Epoch:
         """The steps that the state has had, once `steps` has restored it."""
         self._worker = worker
         self._state: State | None = None
-        self._saved = 0
+        self._saved = 0  # The step of the last checkpoint, written or begun.
+        self._comparison = Comparison(job)
+        self._was_finite: bool | None = None
         self._in_step = False
         self._has_updated = False
         self._job_steps = job._steps
         self._has_stepper = False
 
-    def steps(self, total: int, /, **state: Stateful) -> Iterator[int]:
+    def steps(self, total: int, /, **state: object) -> Iterator[int]:
         """Restores `state`, and yields the numbers of the steps that are left, from 0 to `total`.
 
-        `state` is all that training changes: models, optimizers, schedulers, and anything else
-        with `state_dict` and `load_state_dict`. Ranks hold the same, or split it as DTensors.
+        `state` is all that training changes: anything with `state_dict` and `load_state_dict`,
+        tensors, generators, and dictionaries of numbers. What differs between ranks must be a
+        DTensor, an expert or stage that a Stepper knows, or marked `PerRank`.
         """
         total = _checks.whole("the number of steps", total)
         if self._state is not None:
             raise ArgumentError("steps() was called twice in an epoch. Count all steps in one loop")
-        held, checkpoints = State(state), self._worker.checkpoints
+        held, checkpoints = State(self.job, state), self._worker.checkpoints
         if held.is_sharded and checkpoints is None:
             raise ArgumentError(
                 "the state is sharded, so a worker that goes takes a part with it. Give "
@@ -82,15 +90,17 @@ class Epoch:
         every = checkpoints and checkpoints.every
         self._agree(f"{total} steps, checkpoint_every={every} and the state {sorted(state)}")
         self._has_stepper = self.job._steps != self._job_steps  # Making one is a step.
-        self._restore(held)
+        is_restored = self._restore(held)
         confirm_collectives(self.job, "restored")
         held.mark()
+        if checkpoints is not None:
+            checkpoints.check_loadable(held.snapshot(self.step, held.views()).part)
         self._state, self._worker.held = held, None
         self._worker.used.update(held.modules)
         for optimizer in held.optimizers.values():
             optimizer.register_step_pre_hook(self._before_update)
         self._follow_request()
-        return self._iterate(total)
+        return self._iterate(held, total, is_restored=is_restored)
 
     def share(self, batch: _Batch) -> _Batch:
         """This rank's rows of a batch that is the same on all. There may be none."""
@@ -105,6 +115,7 @@ class Epoch:
         """
         if self._in_step and self._state is not None:
             self._state.mark()
+            self._was_finite = self.job._was_finite if self.job._steps != self._job_steps else None
             self.step += 1
             self._in_step = False
             breaking.note_committed()
@@ -125,52 +136,79 @@ class Epoch:
             raise ArgumentError(f"this worker has {settings}, but rank 0 has {wanted}")
         self.job.barrier("settings")
 
-    def _restore(self, state: State) -> None:
+    def _restore(self, state: State) -> bool:
+        """Returns whether there was a state to restore."""
         job, worker = self.job, self._worker
-        holders, checkpoints = job.holders, worker.checkpoints
+        checkpoints = worker.checkpoints
         newest = None if checkpoints is None else checkpoints.open(job)
         self._saved = newest or 0
-        if holders and job.progress >= self._saved:
-            snapshot = worker.held if self.rank in holders else None
-            if snapshot is None or len(holders) < self.world_size:
-                snapshot = broadcast(snapshot, holders[0])
-            source = f"rank {holders[0]}"
+        has_holders = job.holders and job.progress >= self._saved
+        survivors = Survivors(job, worker.held) if has_holders else None
+        source: Source
+        if survivors is not None and survivors.is_complete:
+            source, name = survivors, f"rank {job.holders[0]}"
         elif checkpoints is not None and newest is not None:
-            snapshot, source = checkpoints.load(state, newest), "a checkpoint"
+            source, name = checkpoints.load(job, newest), "a checkpoint"
         else:
-            if any(module in worker.used for module in state.modules):
-                raise ArgumentError(
-                    "no worker or checkpoint has the state, so training starts again, but the "
-                    "model is an earlier epoch's. Build it inside the function given to run_elastic"
-                )
-            if self.rank == 0 and self.number > 1:
-                _log.warning("no worker or checkpoint has the state; training starts at step 0")
-            return
-        state.load(snapshot)
-        self.step = snapshot.step
-        _log.info("%r goes on at step %d, from %s", self, self.step, source)
+            self._start_afresh(state, survivors)
+            return False
+        restore(job, state, source)
+        self.step = source.step
+        _log.info("%r goes on at step %d, from %s", self, self.step, name)
+        return True
 
-    def _iterate(self, total: int) -> Iterator[int]:
-        job, checkpoints = self.job, self._worker.checkpoints
+    def _start_afresh(self, state: State, survivors: Survivors | None) -> None:
+        worker = self._worker
+        if survivors is not None and survivors.step > 0 and worker.checkpoints is None:
+            own = sorted({name for part in survivors.parts.values() for name in part.own})
+            self.job.barrier("lost")
+            raise Refused(
+                f"a worker that went took its own {own} with it, so training cannot go on from "
+                f"step {survivors.step}. Give run_elastic a `checkpoint` folder"
+            )
+        if any(module in worker.used for module in state.modules):
+            raise ArgumentError(
+                "no worker or checkpoint has the state, so training starts again, but the "
+                "model is an earlier epoch's. Build it inside the function given to run_elastic"
+            )
+        if self.rank == 0 and self.number > 1:
+            _log.warning("no worker or checkpoint has the state; training starts at step 0")
+
+    def _iterate(self, state: State, total: int, *, is_restored: bool) -> Iterator[int]:
+        job, first = self.job, self.step
+        if is_restored:  # What the caller has drawn since, it drew before step 0 the first time.
+            generators.put(state.marked_generators)
+        state.mark()
         while self.step < total:
+            if self.step == first + 1:
+                self._check(state)
             if job.ending:
-                self._end()
-            if checkpoints is not None and self.step % checkpoints.every == 0:
-                self._save()
+                self._end(state)
+            self._save_if_due(state, is_first=self.step == first)
             self._in_step, self._has_updated, self._job_steps = True, False, job._steps
             yield self.step
             self.commit()
             if job._steps == self._job_steps and not job.ending:
                 # The body made no round that can end an epoch.
                 self._boundary.finish_step({}, 0, 0)
-        self._save()
+        self._save(state, insist=True)
 
-    def _end(self) -> NoReturn:
+    def _check(self, state: State) -> None:
+        """After an epoch's first step, when what differs between ranks has begun to."""
+        views = state.views()
+        self._comparison.check(views)
+        if (checkpoints := self._worker.checkpoints) is not None:
+            checkpoints.check_loadable(state.snapshot(self.step, views).part)
+
+    def _end(self, state: State) -> NoReturn:
         confirm_collectives(self.job, "ended")  # Stopping the engine would abort what is queued.
-        (leaving,) = self.job.all_reduce([self._worker.told_to_leave], "max", tag="ending")
-        # Where one worker is told to leave, the rest may be next.
-        if leaving or (self._state is not None and self._state.is_sharded):
-            self._save()
+        told, has_own = self._worker.told_to_leave, any(v.is_own for v in state.views().values())
+        leaving, staying, own = self.job.all_reduce([told, not told, has_own], "max", tag="ending")
+        # Where one worker is told to leave, the rest may be next. Own state may fit no other size.
+        if (leaving or own) and self._worker.checkpoints is not None:
+            self._save(state, insist=bool(own) or state.is_sharded or not staying)
+        else:
+            self._comparison.check(state.views(marked=True))
         raise EpochEnded
 
     def _finish(self) -> None:
@@ -179,12 +217,31 @@ class Epoch:
             self.commit()
         confirm_collectives(self.job, "finished")
         self._in_step = False
+        if self._state is not None:
+            self._save(self._state, insist=True)
 
-    def _save(self) -> None:
+    def _snapshot(self, state: State, *, compare: bool = True) -> Snapshot:
+        views = state.views(marked=True)
+        if compare:
+            self._comparison.check(views)
+        snapshot = state.snapshot(self.step, views)
+        snapshot.was_finite = self._was_finite
+        return snapshot
+
+    def _save_if_due(self, state: State, *, is_first: bool) -> None:
         checkpoints = self._worker.checkpoints
-        if checkpoints is not None and self._state is not None and self.step > self._saved:
-            checkpoints.save(self.job, self._state, self.step)
+        if checkpoints is None or self.step <= self._saved:
+            return
+        # Shards that came from memory would go with the next worker that dies.
+        is_due = self.step // checkpoints.every > self._saved // checkpoints.every
+        if (is_due or (is_first and state.is_sharded)) and checkpoints.save_soon(
+            self.job, self.step, lambda: self._snapshot(state)
+        ):
             self._saved = self.step
+
+    def _save(self, state: State, *, insist: bool) -> None:
+        if (checkpoints := self._worker.checkpoints) is not None:
+            checkpoints.save_now(self.job, self.step, lambda: self._snapshot(state), insist=insist)
 
     def _follow_request(self) -> None:
         # Not before the state is restored: newcomers may need it from this worker.
@@ -194,10 +251,9 @@ class Epoch:
     @not_compiled
     def _before_update(self, *_: Any) -> None:  # noqa: ANN401
         """An aborted sum may raise nothing, so a round must come between it and the update."""
-        state = self._state
         is_first = self._in_step and not self._has_updated
-        # Sharded state never outlives a failure, and a Stepper has made the round already.
-        if is_first and state and not state.is_sharded and self.job._steps == self._job_steps:
+        # A Stepper has made the round already.
+        if is_first and self._state and self.job._steps == self._job_steps:
             confirm_collectives(self.job, "update")
         self._has_updated = True
 
@@ -214,7 +270,7 @@ class Epoch:
 
     def _hand_over(self) -> None:
         """Leaves the worker with the state between two steps, if it has that whole."""
-        if self._state is not None and not self._state.is_sharded:
+        if self._state is not None:
             # A step may have been committed while a collective of it was only queued.
             is_spoilt = breaking.spoilt_a_commit()
             if is_spoilt or self._is_torn():
@@ -224,5 +280,8 @@ class Epoch:
                     self.step - is_spoilt,
                 )
             else:
-                self._worker.held = self._state.as_marked(self.step)
+                held = self._snapshot(self._state, compare=False)
+                # On the CPU, so that the objects can be freed.
+                held.blocks = [block.to("cpu", copy=True) for block in held.blocks]
+                self._worker.held = held
         self._state = None

@@ -5,12 +5,9 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import logging
-import os
-import signal
-import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -18,10 +15,16 @@ import torch.distributed as dist
 import gradcoord
 from gradcoord import ArgumentError, Error, Job, JobFinished, MembershipChanged, StallError, _checks
 from gradcoord.torch import _internals
+from gradcoord.torch._elastic import sigterm
 from gradcoord.torch._elastic.engine import EpochEngine
 from gradcoord.torch._elastic.epoch import Epoch, EpochEnded, Worker
+from gradcoord.torch._elastic.refusals import Refused
 from gradcoord.torch._ranks.guards import causes, guarded
 from gradcoord.torch._ranks.jobs import as_default
+
+if TYPE_CHECKING:
+    from gradcoord.torch._elastic.checkpoints import Checkpoints
+    from gradcoord.torch._elastic.snapshot import Snapshot
 
 _log = logging.getLogger("gradcoord")
 _Result = TypeVar("_Result")
@@ -53,7 +56,8 @@ def run_elastic(
                 ...
 
     Each call has a new default process group. Returns what `train` did, or None if this worker
-    left on SIGTERM or was a spare when the job finished.
+    was a spare when the job finished, or left on SIGTERM. In the last case `was_preempted()` is
+    true, the program's own handler has run, and a script that just ends exits with status 143.
 
     Args:
         checkpoint: A folder that all workers share. Sharded state needs one.
@@ -61,7 +65,7 @@ def run_elastic(
         backend: For `init_process_group`.
         device_id: This worker's GPU, which becomes the current one. By default the one that was
             set, unless that is the first, or else that of the launcher's local rank.
-        connection: For `gradcoord.connect`, such as `address` and `job`.
+        connection: For `gradcoord.connect`, such as `address`, `job` and `multiple_of`.
     """
     if not callable(train):
         raise _checks.wrong("`train`", train, "a function of the epoch")
@@ -72,6 +76,8 @@ def run_elastic(
             "init_process_group before it"
         )
     every, keep = _positive("checkpoint_every", checkpoint_every), _positive("keep", keep)
+    pool = {"min_workers": min_workers, "max_workers": max_workers}
+    connection = {"timeout": _TIMEOUT_S, "patient": True} | pool | connection
     worker = Worker(None)
     if checkpoint is not None:
         from gradcoord.torch._elastic.checkpoints import Checkpoints  # Slow to import.
@@ -79,9 +85,8 @@ def run_elastic(
         folder = _checks.file_name(checkpoint)
         if not folder or "://" in folder:
             raise _checks.wrong("checkpoint", folder, "a folder on a shared file system")
-        worker.checkpoints = Checkpoints(Path(folder).absolute(), every, keep)
-    pool = {"min_workers": min_workers, "max_workers": max_workers}
-    connection = {"timeout": _TIMEOUT_S, "patient": True} | pool | connection
+        patience = _checks.milliseconds("timeout", connection["timeout"] or _TIMEOUT_S) / 1000
+        worker.checkpoints = Checkpoints(Path(folder).absolute(), every, keep, patience)
     return _Loop(train, worker, backend, device_id).run(connection)
 
 
@@ -105,12 +110,13 @@ class _Loop(Generic[_Result]):
     _is_waiting: bool = False
     _was_evicted: bool = False
     _doubts: int = 0
-    _process: int = dataclasses.field(default_factory=os.getpid)
 
     def run(self, connection: dict[str, Any]) -> _Result | None:
-        job = None
-        try:
-            with self._handling_sigterm():
+        sigterm.note_outcome(preempted=False)
+        with sigterm.deferring(self._on_sigterm), contextlib.ExitStack() as undo:
+            if self._worker.checkpoints is not None:
+                undo.callback(self._worker.checkpoints.close)
+            try:
                 with self._waiting():
                     job = gradcoord.connect(**connection)
                 with job, as_default(job):
@@ -119,24 +125,28 @@ class _Loop(Generic[_Result]):
                         with self._waiting():
                             job.rejoin(None if held is None else held.step)
                     return results[0]
-        except JobFinished as finished:
-            _log.info("%s", finished)
-        except _Left:
-            _log.info("this worker has left the job, on SIGTERM")
-            if job is not None:
-                job.close()
-            self._save_held()
+            except JobFinished as finished:
+                _log.info("%s", finished)
+            except Refused as refusal:
+                raise ArgumentError(str(refusal)) from None
+            except _Left:
+                self._leave()
         return None
 
-    def _save_held(self) -> None:
+    def _leave(self) -> None:
         """After a failure no epoch may form in time, and this may be the state's last copy."""
+        sigterm.note_outcome(preempted=True)
         held, checkpoints = self._worker.held, self._worker.checkpoints
-        if held is None or checkpoints is None or self._was_evicted:
-            return
-        try:
-            checkpoints.save_alone(held)
-        except ArgumentError as error:
-            _log.warning("%s", error)
+        where = "" if held is None else f", after {held.step} steps"
+        saved = "There is no checkpoint folder, so only workers that stay have the state"
+        if checkpoints is not None:
+            try:
+                if held is not None and not self._was_evicted:
+                    checkpoints.save_alone(held)
+                saved = f"The newest checkpoint has {checkpoints.newest()} steps"
+            except ArgumentError as error:
+                saved = str(error)
+        _log.warning("this worker left on SIGTERM%s; training has not finished. %s", where, saved)
 
     def _run_epoch(self, job: Job) -> list[_Result]:
         """The result of `train`, or nothing if the job goes on in another epoch."""
@@ -145,7 +155,7 @@ class _Loop(Generic[_Result]):
         if job.rank not in job.holders:
             self._worker.held = None
         results: list[_Result] = []
-        self._was_evicted = False
+        self._was_evicted = may_save = False
         try:
             with guarded(job):
                 epoch._begin()
@@ -156,19 +166,52 @@ class _Loop(Generic[_Result]):
         except EpochEnded:
             pass
         except Error as error:
-            if not _can_go_on(job, error, self._is_to_blame(job, error)):
-                raise
+            may_save = self._outlive(job, error)
             self._was_evicted = job.rank in error.ranks and not isinstance(error, ArgumentError)
         finally:
             self._epoch = None
             engine.stop(abort=not results)
         if not results:
-            if epoch._state is not None:
+            if had_state := epoch._state is not None:
                 self._doubts = 0
             epoch._hand_over()
             result = epoch = None  # type: ignore[assignment]
             engine.release()
+            if (checkpoints := self._worker.checkpoints) is not None:
+                if may_save:
+                    self._save_together(job, checkpoints, self._worker.held if had_state else None)
+                checkpoints.cancel()
         return results
+
+    def _outlive(self, job: Job, failure: Error) -> bool:
+        """Raises `failure` unless this worker goes on. One whose own code failed does not.
+
+        Returns whether all are alive and one has SIGTERM, which often ends a loader's processes.
+        """
+        at_fault, error, leaving = self._is_to_blame(job, failure), failure, False
+        # The engine may notice a death before the coordinator does. A round shows if all are alive.
+        while isinstance(error, ArgumentError):
+            try:
+                leaving = job.all_reduce([self._worker.told_to_leave], "max", tag="alive")[0] > 0
+            except Error as later:
+                error = later
+            else:
+                if at_fault and not self._worker.told_to_leave:
+                    raise failure
+                break
+        if not isinstance(error, ArgumentError | MembershipChanged | StallError):
+            raise failure
+        if job.rank == min(set(job.ranks) - set(error.ranks), default=job.rank) or at_fault:
+            _log.warning("%s", error)
+        return leaving
+
+    def _save_together(self, job: Job, checkpoints: Checkpoints, held: Snapshot | None) -> None:
+        """Rounds and files need no engine, so shards and a rank's own state can still be saved."""
+        with contextlib.suppress(Error):
+            step = -1 if held is None else held.step
+            highest, lowest = job.all_reduce([step, -step], "max", tag="held")
+            if held is not None and highest == -lowest:
+                checkpoints.save_now(job, step, lambda: held, insist=False)
 
     def _is_to_blame(self, job: Job, error: Error) -> bool:
         """A newcomer with another model makes DDP raise on all, which must not cost the state."""
@@ -192,39 +235,10 @@ class _Loop(Generic[_Result]):
         finally:
             self._is_waiting = False
 
-    def _handling_sigterm(self) -> contextlib.ExitStack:
-        undo = contextlib.ExitStack()
-        if threading.current_thread() is threading.main_thread():
-            earlier = signal.signal(signal.SIGTERM, self._on_sigterm)
-            undo.callback(signal.signal, signal.SIGTERM, earlier or signal.SIG_DFL)
-        return undo
-
-    def _on_sigterm(self, *_: object) -> None:
-        if os.getpid() != self._process:  # A forked child has no step to finish.
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-            signal.raise_signal(signal.SIGTERM)
+    def _on_sigterm(self) -> None:
         self._worker.told_to_leave = True
         if self._is_waiting:
             self._is_waiting = False
             raise _Left
         if self._epoch is not None:
             self._epoch._follow_request()
-
-
-def _can_go_on(job: Job, error: Error, at_fault: bool) -> bool:
-    """Whether this worker should rejoin. One whose own code failed raises, and the rest go on."""
-    # The engine may notice a death before the coordinator does. A round shows if all are alive.
-    while isinstance(error, ArgumentError):
-        try:
-            job.barrier("alive")
-        except Error as later:
-            error = later
-        else:
-            if at_fault:
-                return False
-            break
-    if not isinstance(error, ArgumentError | MembershipChanged | StallError):
-        return False
-    if job.rank == min(set(job.ranks) - set(error.ranks), default=job.rank) or at_fault:
-        _log.warning("%s", error)
-    return True

@@ -1,131 +1,80 @@
-"""What an elastic loop carries from one epoch to the next."""
+"""The caller's objects in an elastic loop, and snapshots of them."""
 
 from __future__ import annotations
 
+import contextlib
 import copy
-import dataclasses
-import io
-import pickle
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from gradcoord._checks import wrong
-from gradcoord.torch._internals.groups import device_for
+from gradcoord import Job
+from gradcoord.torch._elastic import generators
+from gradcoord.torch._elastic.objects import PerRank, as_stateful
+from gradcoord.torch._elastic.snapshot import Kind, Part, Piece, Snapshot, leaves, skeleton_of
 from gradcoord.torch._internals.modules import saved_buffers
-from gradcoord.torch._internals.tensors import is_dtensor, version
+from gradcoord.torch._internals.saving import local_offsets
+from gradcoord.torch._internals.tensors import is_dtensor, local_tensor, version
+from gradcoord.torch._placements import mesh_ranks
+from gradcoord.torch._ranks import holding
 
 
-class Stateful(Protocol):
-    def state_dict(self) -> Any: ...  # noqa: ANN401
-    def load_state_dict(self, state: Any, /) -> object: ...  # noqa: ANN401
+class Held(NamedTuple):
+    """A tensor in an object's state."""
+
+    tensor: Tensor
+    kind: Kind
+    is_parameter: bool
 
 
-class Entry(NamedTuple):
-    """A tensor, less its elements. A DTensor has placements."""
+class View(NamedTuple):
+    """An object's state, on the object's memory."""
 
-    name: str
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    placements: tuple[Any, ...] | None
-
-
-@dataclasses.dataclass
-class Snapshot:
-    """State dictionaries after `step` steps: a pickle, and the tensors that it leaves out."""
-
-    step: int
-    skeleton: bytes
-    tensors: dict[str, Tensor]
-
-    @classmethod
-    def of(cls, step: int, states: dict[str, Any]) -> Snapshot:
-        """It shares the tensors' memory."""
-        tensors = dict(_named_tensors("", states))
-        names = {id(tensor): name for name, tensor in tensors.items()}
-
-        class Pickler(pickle.Pickler):
-            def persistent_id(self, value: object) -> str | None:
-                return names.get(id(value))
-
-        Pickler(file := io.BytesIO()).dump(states)
-        return cls(step, file.getvalue(), tensors)
-
-    def states(self) -> dict[str, Any]:
-        tensors = self.tensors
-
-        class Unpickler(pickle.Unpickler):
-            def persistent_load(self, name: str) -> Tensor:
-                return tensors[name]
-
-        states: dict[str, Any] = Unpickler(io.BytesIO(self.skeleton)).load()
-        return states
-
-    def entries(self) -> list[Entry]:
-        return [
-            Entry(
-                name,
-                tuple(tensor.shape),
-                tensor.dtype,
-                tensor.placements if is_dtensor(tensor) else None,
-            )
-            for name, tensor in self.tensors.items()
-        ]
-
-
-def _named_tensors(path: str, value: object) -> Iterator[tuple[str, Tensor]]:
-    if isinstance(value, Tensor):
-        if is_dtensor(value) or (type(value) is Tensor and value.layout == torch.strided):
-            yield path, value
-    elif isinstance(value, Mapping | list | tuple):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _named_tensors(f"{path}.{key}" if path else str(key), item)
-
-
-def broadcast(snapshot: Snapshot | None, source: int) -> Snapshot:
-    """Every rank calls it. Those that have a snapshot keep it, and the rest get `source`'s."""
-    header: list[Any] = [snapshot and (snapshot.step, snapshot.skeleton, snapshot.entries())]
-    dist.broadcast_object_list(header, source)
-    step, skeleton, entries = header[0]
-    device = device_for(None, torch.device("cpu"))
-    received = {}
-    for name, shape, dtype, _ in entries:
-        if snapshot is not None and dist.get_rank() == source:
-            tensor = snapshot.tensors[name].to(device).contiguous()
-        else:
-            tensor = torch.empty(shape, dtype=dtype, device=device)
-        if tensor.numel():
-            dist.broadcast(tensor.view(-1).view(torch.uint8), source)  # Any engine moves bytes.
-        if snapshot is None:
-            received[name] = tensor.cpu()
-    return snapshot or Snapshot(step, skeleton, received)
+    state: Any
+    is_own: bool
+    tensors: dict[str, Held]
 
 
 def _copy(value: object) -> object:
     return value.detach().clone() if isinstance(value, Tensor) else value
 
 
+def _is_dense(value: object) -> bool:
+    if type(value) in (Tensor, nn.Parameter):
+        return (
+            isinstance(value, Tensor) and value.layout == torch.strided and not value.is_quantized
+        )
+    return is_dtensor(value)
+
+
+def _memory(tensor: Tensor) -> object:
+    """Equal for a parameter or buffer and what `state_dict` gives for it."""
+    local = local_tensor(tensor)
+    return local.untyped_storage(), local.storage_offset()
+
+
+def _parameters(each: object) -> list[Tensor]:
+    if isinstance(each, Optimizer):
+        return [parameter for group in each.param_groups for parameter in group["params"]]
+    return list(each.parameters()) if isinstance(each, nn.Module) else []
+
+
 class State:
     """The caller's objects, and enough of their past to undo a step that has updated nothing."""
 
-    def __init__(self, objects: Mapping[str, Stateful]) -> None:
-        for name, each in objects.items():
-            if not (hasattr(each, "state_dict") and hasattr(each, "load_state_dict")):
-                raise wrong(f"`{name}`", each, "an object with state_dict() and load_state_dict()")
-        self._objects: dict[str, Stateful] = {
-            name: each.module if isinstance(each, DistributedDataParallel) else each
-            for name, each in objects.items()
+    def __init__(self, job: Job, given: Mapping[str, object]) -> None:
+        self._place = job.epoch, job.rank, job.world_size
+        self.per_rank = {name: each for name, each in given.items() if isinstance(each, PerRank)}
+        self.objects = {
+            name: as_stateful(name, each.state if isinstance(each, PerRank) else each)
+            for name, each in sorted(given.items())
         }
-        self.modules = [each for each in self._objects.values() if isinstance(each, nn.Module)]
-        self.optimizers = {n: o for n, o in self._objects.items() if isinstance(o, Optimizer)}
-        self.is_sharded = any(map(is_dtensor, self.view(0).tensors.values())) or any(
-            is_dtensor(parameter) for _, parameter in self._optimized()
-        )
+        self.modules = [each for each in self.objects.values() if isinstance(each, nn.Module)]
+        self.optimizers = {n: o for n, o in self.objects.items() if isinstance(o, Optimizer)}
+        self.is_sharded = any(map(is_dtensor, self.templates().values()))
         self._buffers = [
             place
             for root in self.modules
@@ -139,28 +88,51 @@ class State:
         self._versions: list[int] = []
         self._marked: list[tuple[dict[str, Any], str, Any]] = []
         self._marked_states: dict[str, Any] = {}
+        self.marked_generators: dict[str, Any] = {}
 
-    def view(self, step: int) -> Snapshot:
-        return Snapshot.of(step, {name: each.state_dict() for name, each in self._objects.items()})
+    def views(self, *, marked: bool = False) -> dict[str, View]:
+        with self._as_marked() if marked else contextlib.nullcontext():
+            known = self._marked_states if marked else {}
+            return {
+                name: self._view(name, known[name] if name in known else each.state_dict())
+                for name, each in self.objects.items()
+            }
 
-    def load(self, snapshot: Snapshot) -> None:
-        states = snapshot.states()
-        if states.keys() != self._objects.keys():
-            raise wrong(
-                "the state given to steps()", sorted(self._objects), f"{sorted(states)}, as saved"
-            )
-        for name, each in self._objects.items():
+    def snapshot(self, step: int, views: Mapping[str, View]) -> Snapshot:
+        """It shares the tensors' memory, and has the generators as they were at `mark`."""
+        epoch, rank, world_size = self._place
+        held = {name: each for view in views.values() for name, each in view.tensors.items()}
+        skeletons = {
+            name: skeleton_of(view.state, {id(t.tensor): n for n, t in view.tensors.items()})
+            for name, view in views.items()
+        }
+        own = [name for name, view in views.items() if view.is_own]
+        pieces = [_piece(name, each) for name, each in held.items()]
+        part = Part(rank, skeletons, own, generators.encode(self.marked_generators), pieces)
+        blocks = [local_tensor(each.tensor) for each in held.values()]
+        return Snapshot(step, epoch, world_size, part, blocks)
+
+    def templates(self) -> dict[str, Tensor]:
+        """By name, each tensor, and each parameter for which an optimizer will keep tensors."""
+        found = {n: t.tensor for view in self.views().values() for n, t in view.tensors.items()}
+        for name, optimizer in self.optimizers.items():
+            for index, parameter in enumerate(_parameters(optimizer)):
+                found[f"{name}.state.{holding.common_name(parameter) or index}"] = parameter
+                found.setdefault(f"{name}.state.{index}", parameter)
+        return found
+
+    def load(self, states: Mapping[str, Any]) -> None:
+        for name, each in self.objects.items():
             each.load_state_dict(states[name])
         # A model that outlived the last epoch has the gradients of the step that is now repeated.
-        for _, parameter in self._optimized():
-            parameter.grad = None
+        for optimizer in self.optimizers.values():
+            for parameter in _parameters(optimizer):
+                parameter.grad = None
         for module in self.modules:
             module.zero_grad()
 
     def mark(self) -> None:
         """Between two steps: copies what may change before an optimizer's update."""
-        if self.is_sharded:
-            return
         self._versions = list(map(version, self._updated_by_hand))
         settings = [
             (group, key)
@@ -171,46 +143,72 @@ class State:
         self._marked = [(owner, key, _copy(owner[key])) for owner, key in self._buffers + settings]
         self._marked_states = {
             name: copy.deepcopy(each.state_dict())
-            for name, each in self._objects.items()
+            for name, each in self.objects.items()
             if not isinstance(each, nn.Module | Optimizer)
         }
+        self.marked_generators = generators.current()
 
     def was_updated_by_hand(self) -> bool:
         """Whether a parameter that no optimizer has was written since `mark`."""
         return self._versions != list(map(version, self._updated_by_hand))
 
-    def as_marked(self, step: int) -> Snapshot:
-        """A copy on the CPU, so that the objects can be freed. It leaves them unfit for use."""
+    @contextlib.contextmanager
+    def _as_marked(self) -> Iterator[None]:
+        present = [(owner, key, owner[key]) for owner, key, _ in self._marked]
         for owner, key, value in self._marked:
             owner[key] = value
-        states = {
-            name: self._marked_states[name] if name in self._marked_states else each.state_dict()
-            for name, each in self._objects.items()
-        }
-        snapshot = Snapshot.of(step, states)
-        snapshot.tensors = {n: t.detach().to("cpu", copy=True) for n, t in snapshot.tensors.items()}
-        return snapshot
+        try:
+            yield
+        finally:
+            for owner, key, value in present:
+                owner[key] = value
 
-    def blanks(self, entries: list[Entry]) -> dict[str, Tensor]:
-        """Tensors to read a checkpoint into, split as this epoch's parameters are."""
-        present, optimized = self.view(0).tensors, dict(self._optimized())
-        blanks = {}
-        for name, shape, dtype, placements in entries:
-            like: Any = present.get(name, optimized.get(name.rpartition(".")[0]))
-            is_split = like is not None and is_dtensor(like)
-            if is_split and like.shape == shape and (shape or placements):
-                blanks[name] = torch.empty_like(like, dtype=dtype)
-            elif is_split and placements:  # Such as an optimizer's statistics of each row.
-                from torch.distributed.tensor import empty
+    def _view(self, name: str, state: object) -> View:
+        each = self.objects[name]
+        parameters = _parameters(each)
+        is_own = name in self.per_rank or any(map(holding.is_of_uneven_model, parameters))
+        by_memory: dict[object, Tensor | None] = {}  # None for a buffer.
+        if isinstance(each, nn.Module):
+            by_memory |= {_memory(b): None for b in each.buffers() if _is_dense(b)}
+            by_memory |= {_memory(p): p for p in parameters if _is_dense(p)}
+        tensors: dict[str, Held] = {}
+        for path, tensor in leaves(name, state):
+            if not _is_dense(tensor):
+                continue
+            memory = _memory(tensor) if by_memory else None
+            parameter = by_memory.get(memory)
+            is_parameter = parameter is not None
+            if is_own and isinstance(each, Optimizer):
+                # The ranks number their parameters differently.
+                index, _, field = path.removeprefix(f"{name}.state.").partition(".")
+                parameter = parameters[int(index)] if index.isdecimal() else None
+                if parameter is not None and (common := holding.common_name(parameter)):
+                    path = f"{name}.state.{common}.{field}"
+            kind: Kind = "common"
+            if name in self.per_rank or (
+                is_own and (parameter is None or not holding.common_name(parameter))
+            ):
+                kind = "own"
+            elif memory in by_memory and not is_parameter and not is_dtensor(tensor):
+                kind = "local"
+            while path in tensors:  # The keys 1 and "1" give the same.
+                path += "'"
+            tensors[path] = Held(tensor, kind, is_parameter)
+        return View(state, is_own, tensors)
 
-                mesh = like.device_mesh
-                blanks[name] = empty(shape, dtype=dtype, device_mesh=mesh, placements=placements)
-            else:
-                blanks[name] = torch.empty(shape, dtype=dtype, device="cpu")
-        return blanks
 
-    def _optimized(self) -> Iterator[tuple[str, Tensor]]:
-        """Each parameter, after the name under which an optimizer keeps its state."""
-        for name, optimizer in self.optimizers.items():
-            parameters = (p for group in optimizer.param_groups for p in group["params"])
-            yield from ((f"{name}.state.{i}", p) for i, p in enumerate(parameters))
+def _piece(name: str, held: Held) -> Piece:
+    tensor, kind, is_parameter = held
+    shape = tuple(tensor.shape)
+    piece = Piece(
+        name, kind, shape, tensor.dtype, (0,) * len(shape), shape, None, False, is_parameter
+    )
+    if not is_dtensor(tensor):
+        return piece
+    where = zip(tensor.placements, tensor.device_mesh.get_coordinate() or (), strict=True)
+    return piece._replace(
+        offsets=local_offsets(tensor),
+        sizes=tuple(local_tensor(tensor).shape),
+        placements=tuple(tensor.placements),
+        is_spare=0 not in mesh_ranks(tensor) or any(p.is_replicate() and i for p, i in where),
+    )

@@ -66,6 +66,7 @@ class Gradients:
             shared = derivation.shared_sums()
         self._shared_sums = None if shared is None else SharedSums(*shared)
         self.partitions = derivation.partitions
+        derivation.note_holders()
         # The ranks agree on what is frozen now. Later, one pipeline stage may thaw a parameter
         # while the others have no way to know, so the layout in use freezes nothing.
         self.layout = group.declare([partition.shard() for partition in self.partitions])

@@ -13,6 +13,7 @@ from gradcoord import Group, Layout, LayoutError, Shard
 from gradcoord.torch._internals.groups import registered
 from gradcoord.torch._internals.tensors import is_dtensor, local_tensor
 from gradcoord.torch._placements import Order, mesh_ranks, order_of, shard_of, sharded_dimensions
+from gradcoord.torch._ranks import holding
 from gradcoord.torch._ranks.agreement import Kind, fingerprint, gather_kinds
 from gradcoord.torch._stepper.engines.engine import Engine
 from gradcoord.torch._stepper.held import wide_dtype
@@ -118,6 +119,17 @@ class Derivation:
             partition.shard(frozen=not any(e.parameter.requires_grad for e in partition.ends))
             for partition in self.partitions
         ]
+
+    def note_holders(self) -> None:
+        """Tells an elastic loop which parameters not every rank of the job has."""
+        everyone = self._group.job.world_size
+        is_even = len(self._kinds) == 1 and all(
+            len(each.holders or ()) == everyone for each in self.partitions
+        )
+        for partition in self.partitions:
+            for end in partition.ends:
+                is_common = len(partition.holders or ()) == everyone and end.name == partition.name
+                holding.note(end.parameter, end.name if is_common else None, is_even=is_even)
 
     def connect(self) -> list[tuple[dist.ProcessGroup, list[Partition]]]:
         """The sums that are the Stepper's to make, in an order that cannot deadlock.

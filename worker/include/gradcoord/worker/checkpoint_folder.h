@@ -1,7 +1,10 @@
 #pragma once
 
+#include <unistd.h>
+
 #include <cstdint>
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -14,9 +17,17 @@ namespace gradcoord {
 // Who writes to a checkpoint folder. Claimants that share `job` or `run` are from epochs of one
 // job, whose coordinator lets only the latest make a round.
 struct Claimant {
-  uint64_t job = 0;      // A hash of its name and address. With 0 it keeps no other job out.
+  static uint64_t HashJob(const std::string& name, const std::string& address);
+
+  uint64_t job = 0;      // From HashJob. With 0 it keeps no other job out.
   uint64_t run = 0;      // Job::run(), or 0 if there is none.
   uint64_t attempt = 0;  // From NewAttempt.
+};
+
+// What is known of a state that is to be saved.
+struct StateHealth {
+  bool finite_parameters = true;
+  std::optional<bool> finite_step;  // Whether the last step's gradient was.
 };
 
 // The rules by which files become a checkpoint, for the reference worker and the PyTorch loop.
@@ -27,8 +38,9 @@ struct Claimant {
 // publish.
 //
 // It makes no rounds. The caller puts one between BeginFence and CompleteFence, and one between the
-// ranks' writes and their publication. A trainer owns it and calls it from one thread at a time;
-// rank 0 alone fences, claims and publishes. Its errors are ArgumentErrors that name the folder.
+// ranks' writes and their publication. A trainer owns it and calls it from one thread at a time,
+// though any may call PublishStep. Rank 0 alone fences and publishes. Its errors are ArgumentErrors
+// that name the folder.
 class CheckpointFolder {
  public:
   explicit CheckpointFolder(std::filesystem::path path) : path_(std::move(path)) {}
@@ -51,7 +63,8 @@ class CheckpointFolder {
   static uint64_t NewAttempt();
   static std::string ClaimName(const Claimant& claimant);
 
-  // Makes a claim, in place of any that this object has, and holds it until Release.
+  // Makes a claim, in place of any that this object has, and holds it until Release. A forked
+  // child cannot release it.
   absl::Status Claim(const Claimant& claimant);
   void Release();
   const std::filesystem::path& claim() const { return claim_; }
@@ -61,9 +74,15 @@ class CheckpointFolder {
   // over the last.
   absl::Status PublishFile(const std::string& name) const;
 
-  // For checkpoints that are folders, of which the highest step counts: syncs the claim, makes it
-  // that of `step` unless there is one as new, and removes all but the newest `keep`.
-  absl::Status PublishStep(int64_t step, size_t keep);
+  // For checkpoints that are folders, of which the highest step counts: makes `draft`, a folder of
+  // synced files inside a claim, that of `step` unless there is one as new, and removes all but the
+  // newest `keep`.
+  //
+  // A state with any sign of divergence is doubtful, and displaces only other doubtful ones. One
+  // whose parameters are not finite, with no finite step to show that they work, does not follow a
+  // sound one at all: then this returns false.
+  absl::StatusOr<bool> PublishStep(const std::filesystem::path& draft, int64_t step, size_t keep,
+                                   StateHealth health) const;
   static std::string StepName(int64_t step);
   absl::StatusOr<std::vector<int64_t>> Steps() const;  // Ascending.
 
@@ -78,6 +97,7 @@ class CheckpointFolder {
   std::filesystem::path claim_;  // Or empty.
   Descriptor lock_{-1};          // On the claim. It shows other jobs that this one lives.
   std::vector<std::filesystem::path> others_;
+  pid_t process_ = getpid();
 };
 
 }  // namespace gradcoord

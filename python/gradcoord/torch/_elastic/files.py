@@ -1,0 +1,201 @@
+"""The files of a checkpoint: torch.distributed.checkpoint's, and an index of plain data."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import pickle
+import textwrap
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.checkpoint import metadata as dcp
+
+from gradcoord import ArgumentError, Job, _native
+from gradcoord._errors import describe
+from gradcoord.torch._elastic import plain
+from gradcoord.torch._elastic.refusals import refuse_together
+from gradcoord.torch._elastic.restoring import Key
+from gradcoord.torch._elastic.snapshot import Part, Piece, is_complete, skeleton_of
+from gradcoord.torch._internals.saving import storage_info
+
+_INDEX, _METADATA = "state.pickle", ".metadata"
+_VERSION = 2
+Place = tuple[str, int, int]  # A file, an offset and a length.
+
+
+def write_part(
+    draft: Path, part: Part, blocks: Sequence[Tensor], go_on: Callable[[], object]
+) -> None:
+    """`go_on` is called between blocks, and may raise."""
+    draft.mkdir(exist_ok=True)
+    data, places = draft / f"__{part.rank}_0.distcp", []
+    try:
+        with data.open("wb") as file:
+            for block in blocks:
+                go_on()
+                start = file.tell()
+                torch.save(block, file)
+                places.append((data.name, start, file.tell() - start))
+    except Exception as error:
+        data.unlink(missing_ok=True)
+        # torch wraps the reason in an error of its own.
+        raise (error.__context__ if isinstance(error.__context__, OSError) else error) from None
+    _native.seal_file(os.fsencode(data))
+    pairs = zip(part.pieces, blocks, strict=True)
+    is_finite = all(_is_finite(block) for piece, block in pairs if piece.is_parameter)
+    fields = part._replace(pieces=[])[:-1], list(map(tuple, part.pieces)), places, is_finite
+    _write(draft / f"part-{part.rank}", fields)
+
+
+def has_parts(draft: Path, count: int) -> bool:
+    return (
+        sum(name.startswith("part-") and name.endswith(".sum") for name in os.listdir(draft))
+        == count
+    )
+
+
+def write_index(draft: Path, ranks: Sequence[int], world_size: int) -> bool:
+    """Joins the ranks' parts. Returns whether all parameters are finite."""
+    paths = [draft / f"part-{rank}" for rank in ranks]
+    parts = [plain.loads(_verified(path)) for path in paths]
+    index = {"version": _VERSION, "world_size": world_size, "parts": [each[:3] for each in parts]}
+    held, places = _parts_of(index)
+    if not is_complete(held.values(), world_size):
+        raise ArgumentError("the ranks' parts do not make a whole state")
+    _write(draft / _INDEX, index)
+    _write(draft / _METADATA, _metadata(held, places))
+    for path in paths:
+        path.unlink()
+        path.with_suffix(".sum").unlink()
+    return all(each[3] for each in parts)
+
+
+class Checkpoint:
+    """A published one, as a source of state. Every rank makes one, and checks some of its files."""
+
+    def __init__(self, job: Job, path: Path, step: int) -> None:
+        self._job, self._path, self.step = job, path, step
+        self._problem: str | None = None
+        with self._noting_failure():
+            is_sealed = any(path.glob("*.sum"))
+            index = plain.loads(
+                _verified(path / _INDEX) if is_sealed else (path / _INDEX).read_bytes()
+            )
+            if index["version"] == 1:
+                self.world_size, (self.parts, self._places) = 0, _version_1(path, index)
+            elif index["version"] == _VERSION:
+                self.world_size, (self.parts, self._places) = index["world_size"], _parts_of(index)
+                names = sorted({_INDEX, _METADATA, *(place[0] for place in self._places.values())})
+                for name in names[job.rank :: job.world_size]:
+                    _native.verify_file(os.fsencode(path / Path(name).name))
+            else:
+                raise ValueError(f"its version is {index['version']}, and not {_VERSION}")
+            for part in self.parts.values() if job.rank == 0 else ():
+                for skeleton in part.skeletons.values():
+                    plain.loads(skeleton, str)
+        refuse_together(job, "verified", self._problem)
+
+    def unpickle(self, skeleton: bytes, tensor: Callable[[str], object]) -> Any:  # noqa: ANN401
+        return plain.loads(skeleton, tensor)
+
+    def read(self, keys: Collection[Key]) -> Iterator[tuple[Key, Tensor]]:
+        with self._noting_failure():
+            for key in sorted(keys, key=self._places.__getitem__):
+                name, offset, length = self._places[key]
+                with (self._path / Path(name).name).open("rb") as file:
+                    file.seek(offset)
+                    data = io.BytesIO(file.read(length))
+                yield key, torch.load(data, map_location="cpu", weights_only=True)
+        refuse_together(self._job, "read", self._problem)
+
+    @contextlib.contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except plain.NotPlain as error:
+            self._problem = f'cannot read "{self._path}": {error}'
+        except Exception as error:
+            cause = textwrap.shorten(describe(error), 400)
+            self._problem = (
+                f'cannot read "{self._path}" ({cause}). Remove it to go on from an earlier one'
+            )
+
+
+def check_loadable(part: Part) -> None:
+    """Before a run depends on checkpoints that could not be read."""
+    for name, skeleton in part.skeletons.items():
+        try:
+            plain.loads(skeleton, str)
+        except plain.NotPlain as error:
+            raise ArgumentError(f"`{name}` could not be read from a checkpoint: {error}") from None
+
+
+def _is_finite(block: Tensor) -> bool:
+    values = torch.view_as_real(block) if block.is_complex() else block
+    if not values.is_floating_point() or values.itemsize == 1 or values.numel() == 0:
+        return True
+    return all(extreme.isfinite() for extreme in torch.aminmax(values))
+
+
+def _write(path: Path, value: object) -> None:
+    path.write_bytes(pickle.dumps(value))
+    _native.seal_file(os.fsencode(path))
+
+
+def _verified(path: Path) -> bytes:
+    _native.verify_file(os.fsencode(path))
+    return path.read_bytes()
+
+
+def _parts_of(index: Mapping[str, Any]) -> tuple[dict[int, Part], dict[Key, Place]]:
+    parts, places = {}, {}
+    for (rank, skeletons, own, generators), pieces, where in index["parts"]:
+        parts[rank] = Part(rank, skeletons, own, generators, [Piece(*each) for each in pieces])
+        places |= {(rank, number): place for number, place in enumerate(where)}
+    return parts, places
+
+
+def _metadata(parts: Mapping[int, Part], places: Mapping[Key, Place]) -> dcp.Metadata:
+    """For `dcp.load`. gradcoord reads the index instead."""
+    tensors: dict[str, Any] = {}
+    storage = {}
+    for (rank, number), place in places.items():
+        piece = parts[rank].pieces[number]
+        is_general = piece.kind == "common" or (piece.kind == "local" and rank == min(parts))
+        name = piece.name if is_general else f"rank{rank}.{piece.name}"
+        whole = dcp.TensorStorageMetadata(
+            dcp.TensorProperties(piece.dtype), torch.Size(piece.shape), []
+        )
+        offsets = torch.Size(piece.offsets)
+        chunk = dcp.ChunkStorageMetadata(offsets, torch.Size(piece.sizes))
+        tensors.setdefault(name, whole).chunks.append(chunk)
+        if piece.nbytes or dcp.MetadataIndex(name, offsets) not in storage:
+            storage[dcp.MetadataIndex(name, offsets)] = storage_info(*place)
+    return dcp.Metadata(tensors, storage_data=storage, version="1.0.0")
+
+
+def _version_1(path: Path, index: Mapping[str, Any]) -> tuple[dict[int, Part], dict[Key, Place]]:
+    """It has one skeleton for all objects and ranks, and only torch's metadata has the places."""
+    entries = {entry[0]: entry for entry in index["entries"]}
+    stand_ins = {name: object() for name in entries}
+    names = {id(each): name for name, each in stand_ins.items()}
+    states = plain.loads(index["skeleton"], stand_ins.__getitem__)
+    metadata = plain.load_records((path / _METADATA).read_bytes()).fields
+    stored = {
+        (chunk.fields["fqn"], tuple(chunk.fields["offset"])): place.fields
+        for chunk, place in metadata["storage_data"].items()
+    }
+    pieces, places = [], {}
+    for name, shape, dtype, placements in entries.values():
+        for chunk in metadata["state_dict_metadata"][name].fields["chunks"]:
+            offsets, sizes = tuple(chunk.fields["offsets"]), tuple(chunk.fields["sizes"])
+            place = stored[name, offsets]
+            places[0, len(pieces)] = place["relative_path"], place["offset"], place["length"]
+            pieces.append(Piece(name, "common", shape, dtype, offsets, sizes, placements))
+    skeletons = {name: skeleton_of(state, names) for name, state in states.items()}
+    return {0: Part(0, skeletons, [], {}, pieces)}, places
