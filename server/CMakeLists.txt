@@ -4,11 +4,14 @@ gradcoord_room(coordinator
     src/coordinator.cc
     src/membership/admission.cc
     src/membership/current_epoch.cc
+    src/membership/finished_jobs.cc
     src/membership/job.cc
     src/membership/job_status.cc
     src/membership/leavers.cc
     src/membership/liveness.cc
+    src/membership/past.cc
     src/membership/record.cc
+    src/membership/refusals.cc
     src/membership/workers.cc
     src/operations/balances.cc
     src/operations/declare_operation.cc
@@ -28,6 +31,7 @@ gradcoord_room(coordinator
     src/rounds/round.cc
     src/rounds/waits.cc
     src/streams.cc
+    src/takeover/held_streams.cc
     src/takeover/rebuild.cc
     src/takeover/recovery.cc
     src/takeover/stored_record.cc

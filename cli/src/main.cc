@@ -5,6 +5,7 @@
 
 #include <array>
 #include <string_view>
+#include <utility>
 
 #include <CLI/CLI.hpp>
 
@@ -141,7 +142,7 @@ CLI::App& AddRun(CLI::App& app, RunOptions& options) {
   AddCount(run, "-n,--workers", options.workers, kMaxLocalWorkers, "How many workers (required)");
   AddCount(run, "--max-failures", options.max_failures, kMaxLocalWorkers,
            "How many workers of an elastic job may fail without stopping the rest", 0);
-  AddJob(run, options.job, "The job's name");
+  AddJob(run, options.job, "The job's name (default: a new one for each run)");
   AddDuration(run, "--stop-after", options.stop_after, Time::zero(),
               "From the first failure until the other workers get SIGTERM");
   AddDuration(run, "--kill-after", options.kill_after, Time::zero(),
@@ -258,7 +259,7 @@ int RunCommandLine(int argc, char** argv) {
     return kExitUsage;
   }
   if (serve.parsed()) return Serve(serve_options);
-  return run.parsed() ? Run(run_options) : ShowStatus(status_options);
+  return run.parsed() ? Run(std::move(run_options)) : ShowStatus(status_options);
 }
 
 }  // namespace

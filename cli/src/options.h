@@ -47,8 +47,8 @@ struct CoordinatorOptions {
 struct RunOptions {
   CoordinatorOptions coordinator{"127.0.0.1:0", LogLevel::kWarn, LogFormat::kBesideWorkers};
   int workers = 0;
-  int max_failures = 0;  // Workers that may fail without stopping the rest.
-  std::string job = "default";
+  int max_failures = 0;                       // Workers that may fail without stopping the rest.
+  std::string job;                            // Empty for a new name.
   Time stop_after = std::chrono::seconds(3);  // From the first failure to SIGTERM.
   Time kill_after = std::chrono::seconds(5);  // From a request to stop to SIGKILL.
   std::vector<std::string> command;
@@ -62,7 +62,7 @@ struct StatusOptions {
 };
 
 int Serve(const CoordinatorOptions& options);
-int Run(const RunOptions& options);
+int Run(RunOptions options);
 int ShowStatus(const StatusOptions& options);
 
 }  // namespace gradcoord::cli

@@ -6,9 +6,11 @@
 
 #include "../grpc/transport.h"
 #include "absl/cleanup/cleanup.h"
+#include "gradcoord/client/job_name.h"
 #include "gradcoord/client/status.h"
 #include "gradcoord/proto/grpc_fork.h"
 #include "gradcoord/proto/hosts.h"
+#include "this_process.h"
 
 namespace gradcoord::client {
 namespace {
@@ -23,6 +25,9 @@ Time Bounded(std::chrono::milliseconds timeout) {
   return std::clamp<std::chrono::milliseconds>(timeout, {}, std::chrono::hours(24 * 365 * 100));
 }
 
+// A hash of the name of the elastic job that this process was last a member of.
+std::atomic<size_t> last_pool = 0;
+
 // With a fresh incarnation.
 v1::Join MakeIdentity(const JobOptions& options) {
   std::random_device random;
@@ -34,6 +39,13 @@ v1::Join MakeIdentity(const JobOptions& options) {
   }
   join.set_min_workers(options.min_workers);
   join.set_max_workers(options.max_workers);
+  if (options.max_workers != 0) join.set_multiple_of(options.multiple_of);
+  join.set_without_checkpoint(!options.resumable);
+  if (options.name_recurs) {
+    // A process that has had its part in one run is asking for the next.
+    const bool again = last_pool == std::hash<std::string>()(options.job);
+    join.set_age_us(again ? 0 : ProcessAge().count());
+  }
   join.set_incarnation(std::uniform_int_distribution<uint64_t>(1)(random));
   return join;
 }
@@ -53,6 +65,10 @@ absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(JobOptions options)
   if (auto problem = ParseAddresses(options.address, addresses)) {
     return ToStatus({ErrorKind::kJoin, "cannot join: " + *problem});
   }
+  if (options.job.empty()) {
+    options.name_recurs = options.name_recurs || Variable("GRADCOORD_JOB").empty();
+    options.job = JobName(options);
+  }
   const absl::StatusOr<Secrets> secrets = CheckToJoin(options);
   if (!secrets.ok()) return secrets.status();
   if (auto problem = proto::CheckGrpcAfterFork()) {
@@ -69,6 +85,9 @@ absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(JobOptions options)
   std::shared_ptr<Connection> connection(new Connection(std::move(options), listed, *secrets),
                                          destroy);
   if (absl::Status status = connection->Rejoin(); !status.ok()) return status;
+  if (const JobOptions& own = connection->options(); own.max_workers != 0) {
+    last_pool = std::hash<std::string>()(own.job);
+  }
   return connection;
 }
 

@@ -3,10 +3,12 @@
 #include <cstdlib>
 #include <string_view>
 
+#include "gradcoord/client/job_name.h"
 #include "gradcoord/client/status.h"
 #include "gradcoord/core/arguments.h"
 #include "gradcoord/core/text.h"
 #include "secrets.h"
+#include "this_process.h"
 
 namespace gradcoord {
 namespace {
@@ -73,11 +75,21 @@ std::string Variable(const char* name) {
   return std::string(Trim(text));
 }
 
+std::string_view client::RankVariable() {
+  const std::optional<Launcher> launcher = FindLauncher();
+  return launcher && IsSet(launcher->rank) ? launcher->rank : "";
+}
+
 absl::StatusOr<client::Secrets> client::CheckToJoin(const JobOptions& options) {
   const bool elastic = options.min_workers != 0 || options.max_workers != 0;
+  const std::string job = JobName(options);
   std::optional<std::string> problem =
-      elastic ? CheckPool(options.job, options.min_workers, options.max_workers)
-              : CheckMember(options.job, options.rank, options.world_size);
+      elastic ? CheckPool(job, options.min_workers, options.max_workers, options.multiple_of)
+              : CheckMember(job, options.rank, options.world_size);
+  if (!elastic && (options.multiple_of < 1 || options.world_size % options.multiple_of != 0)) {
+    problem = "multiple_of is " + std::to_string(options.multiple_of) +
+              ", which does not divide world_size=" + std::to_string(options.world_size);
+  }
   if (options.timeout.count() <= 0) problem = "the timeout must be positive";
   if (problem) return ToStatus({ErrorKind::kJoin, "cannot join: " + *problem});
   absl::StatusOr<Secrets> secrets = ReadSecrets(options);
@@ -107,7 +119,7 @@ absl::StatusOr<JobOptions> OptionsFromEnvironment() {
     const auto [rank, world_size] = *launcher;
     std::optional<std::string> problem = ReadInt(rank, world_size, options.rank);
     if (!problem) problem = ReadInt(world_size, rank, options.world_size);
-    if (!problem && (problem = CheckMember(options.job, options.rank, options.world_size))) {
+    if (!problem && (problem = CheckMember(JobName(options), options.rank, options.world_size))) {
       *problem += std::string(" (from GRADCOORD_JOB, ") + rank + " and " + world_size + ")";
     }
     if (problem) return ToStatus({ErrorKind::kJoin, *problem});

@@ -37,6 +37,7 @@ Session::Session(v1::Join identity, std::string address, Time timeout, std::opti
 void Session::Join(Time now, std::optional<uint64_t> progress) {
   if (phase_ == Phase::kLeaving || phase_ == Phase::kClosed) return Fail(standing_error_);
   phase_ = Phase::kJoining;
+  if (!first_joined_at_) first_joined_at_ = now;
   deadline_ = now + timeout_;
   link_.ForgetLoss();
   waiting_for_.clear();
@@ -180,12 +181,16 @@ void Session::SendJoin(Time now) {
   join.set_epoch(joined_.epoch());
   join.set_run(joined_.run());
   join.set_resume(phase_ != Phase::kJoining);
+  if (join.max_workers() != 0) join.set_rank(joined_.rank());
+  if (join.has_age_us())
+    join.set_age_us(join.age_us() + (now - first_joined_at_.value_or(now)).count());
   link_.Send(std::move(message), now);
 }
 
 void Session::SendLeave(Time now) {
   auto message = NewMessage();
   message->mutable_leave()->set_unfinished(leave_requested_);
+  message->mutable_leave()->set_finishes_job(marked_finished_);
   link_.Send(std::move(message), now);
 }
 
@@ -214,7 +219,17 @@ void Session::ReportWait(Time now) {
   told_waiting_for_ = wait;
   tell_waiting_at_ = now + kFirstWaitReport;
   output_.waits.push_back("job " + Quote(identity_.job()) + " waits for " +
-                          Printable(wait, limits::kReasonBytes));
+                          Printable(wait, limits::kReasonBytes) + NamingHint());
+}
+
+// Workers that name no job may have been given different names, and then wait for each other.
+std::string Session::NamingHint() const {
+  const bool too_few =
+      waiting_for_.starts_with("rank") || waiting_for_.find("min_workers=") != std::string::npos;
+  if (!identity_.has_age_us() || joined_.epoch() > 0 || !too_few || !link_.trouble().empty()) {
+    return "";
+  }
+  return " (if the others show another job's name, give all the same one, as with GRADCOORD_JOB)";
 }
 
 Error Session::Timeout() const {
@@ -233,7 +248,7 @@ Error Session::Timeout() const {
     message = job + " did not form an epoch within " + wait + ": the coordinator at " + address_ +
               " still waits for " + waiting_for_ +
               (waiting_for_.starts_with("rank") ? " of " + to_string(identity_.world_size()) : "") +
-              ". Check that every rank started, with this address and job name.";
+              NamingHint() + ". Check that every rank started, with this address and job name.";
   } else {
     message = "could not join " + job + " through a coordinator at " + address_ + " within " +
               wait + ": " + trouble +
@@ -248,6 +263,10 @@ void Session::OnJoined(const v1::Joined& joined, Time now) {
   if (phase_ == Phase::kJoining && joined.epoch() > joined_.epoch()) {
     phase_ = Phase::kMember;
     joined_ = joined;
+    if (identity_.max_workers() != 0) {
+      identity_.mutable_latest()->set_number(joined.epoch());
+      identity_.mutable_latest()->set_members(joined.world_size());
+    }
     order_.StartEpoch();
     memory_ = {};
     newcomers_ = 0;  // The last Pulse counted those who have just been admitted.
@@ -267,6 +286,7 @@ void Session::OnPulse(const v1::Pulse& pulse, Time now) {
     identity_.clear_leadership();
   }
   link_.OnPulse(pulse);
+  if (pulse.has_latest()) *identity_.mutable_latest() = pulse.latest();
   newcomers_ = pulse.newcomers();
   waiting_for_ = pulse.waiting_for();
   if (patient_ && phase_ == Phase::kJoining) deadline_ = now + timeout_;

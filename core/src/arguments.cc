@@ -40,14 +40,20 @@ std::optional<std::string> CheckMember(std::string_view job, int rank, int world
   return CheckRank(rank, world_size);
 }
 
-std::optional<std::string> CheckPool(std::string_view job, int min_workers, int max_workers) {
+std::optional<std::string> CheckPool(std::string_view job, int min_workers, int max_workers,
+                                     int multiple_of) {
   if (auto problem = CheckName("the job name", job, limits::kNameBytes)) return problem;
-  if (min_workers >= 1 && min_workers <= max_workers && max_workers <= limits::kWorldSize) {
+  if (min_workers < 1 || min_workers > max_workers || max_workers > limits::kWorldSize) {
+    return "min_workers is " + to_string(min_workers) + " and max_workers is " +
+           to_string(max_workers) + "; an elastic job needs both, with 1 <= min_workers <= " +
+           "max_workers <= " + to_string(limits::kWorldSize);
+  }
+  if (multiple_of >= 1 && max_workers / multiple_of * multiple_of >= min_workers) {
     return std::nullopt;
   }
-  return "min_workers is " + to_string(min_workers) + " and max_workers is " +
-         to_string(max_workers) + "; an elastic job needs both, with 1 <= min_workers <= " +
-         "max_workers <= " + to_string(limits::kWorldSize);
+  return "multiple_of is " + to_string(multiple_of) +
+         "; it must be positive, and divide some size from min_workers=" + to_string(min_workers) +
+         " to max_workers=" + to_string(max_workers);
 }
 
 std::optional<std::string> CheckGroup(std::string_view name, std::span<const int> ranks, int caller,

@@ -77,7 +77,8 @@ class Job(Group):
         notices.rank = self.rank
         self.address = native.address()
         """The coordinator's HOST:PORT, or several with commas between them."""
-        self.name = options.job
+        self.name = native.name()
+        self._is_named = bool(options.job)  # By the caller or the environment.
         self._membership = native
         self._groups = weakref.WeakValueDictionary[tuple[int, str], Group]()
         self._close = shutdown.Closer(self, native, notices, elastic=options.max_workers > 0)
@@ -176,6 +177,18 @@ class Job(Group):
         self._notices.deliver()
         self._notices.alarm = None
         self._notices.rank = self.rank
+
+    def _check_fresh_start(self) -> None:
+        """Raises if training must not start from step 0. Call it when nothing has the state.
+
+        It makes no round, and raises the same on every rank: JobFinished for latecomers, or
+        JoinError if the coordinator lost the job and its members have not come back.
+        """
+        self._round(self._membership.check_fresh_start)
+
+    def _mark_finished(self) -> None:
+        """Has closing finish the job for everybody, also for members that then rejoin."""
+        self._membership.mark_finished()
 
     def request_leave(self) -> None:
         """Ends the epoch at its next boundary, where this process should close the job.

@@ -13,6 +13,7 @@
 #include <variant>
 
 #include "bindings.h"
+#include "gradcoord/client/job_name.h"
 #include "gradcoord/client/options.h"
 #include "gradcoord/core/descriptor.h"
 #include "gradcoord/worker/hosting.h"
@@ -82,6 +83,15 @@ void BindOptions(nb::module_& module) {
       .def_rw("world_size", &JobOptions::world_size)
       .def_rw("min_workers", &JobOptions::min_workers)
       .def_rw("max_workers", &JobOptions::max_workers)
+      .def_rw("multiple_of", &JobOptions::multiple_of)
+      .def_rw("resumable", &JobOptions::resumable)
+      .def_rw("name_recurs", &JobOptions::name_recurs)
+      .def("add_to_command",
+           [](JobOptions& options, const nb::bytes& word) {
+             options.command.push_back(FromBytes(word));
+           })
+      .def("job_name", &JobName)
+      .def("new_job_name", &NewJobName)
       .def_rw("patient", &JobOptions::patient)
       .def_rw("tls", &JobOptions::tls)
       .def_prop_rw(
@@ -138,9 +148,12 @@ void BindJob(nb::module_& module) {
   const nb::call_guard<WithoutGil> without_gil;
   nb::class_<Job, Group>(module, "Job")
       .def("address", &Job::address)
+      .def("name", &Job::name)
       .def("epoch", &Job::epoch, without_gil)
       .def("holders", &Job::holders, without_gil)
       .def("progress", &Job::progress, without_gil)
+      .def("check_fresh_start", BlockingMethod(&Job::CheckFreshStart))
+      .def("mark_finished", &Job::MarkFinished)
       .def("ending", &Job::ending, without_gil)
       .def("newcomers", &Job::newcomers, without_gil)
       .def("find_endpoint", &FindEndpoint)

@@ -17,6 +17,7 @@
 #include <vector>
 
 #include "gradcoord/access/grpc.h"
+#include "gradcoord/core/address.h"
 #include "gradcoord/core/limits.h"
 #include "gradcoord/core/text.h"
 #include "gradcoord/proto/grpc_fork.h"
@@ -61,12 +62,14 @@ class GrpcServer final : public Server {
     }
   }
 
-  absl::Status Serve() {
+  // No worker of an earlier coordinator can be looking for a port that was chosen just now.
+  absl::Status Serve(bool new_port) {
     if (!Build(config_.silence_timeout)) {
       return absl::UnavailableError("cannot listen on " + address_ + ": gRPC did not start");
     }
     ServerLock lock(mutex_);
     host_.emplace(config_, options_, [this] { Wake(); });
+    if (!options_.store && !new_port) host_->coordinator().ExpectWorkers(now_);
     const Serving serving = {service_, *queue_, *options_.gate, *host_, now_};
     streams_.emplace(serving);
     status_calls_.emplace(serving);
@@ -280,7 +283,8 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(const std::string& listen,
     complete.advertise = *advertised;
   }
   auto server = std::make_unique<GrpcServer>(*std::move(listener), config, complete);
-  if (absl::Status status = server->Serve(); !status.ok()) return status;
+  const bool new_port = ParseAddress(listen).value_or(Address()).port == 0;
+  if (absl::Status status = server->Serve(new_port); !status.ok()) return status;
   return server;
 }
 

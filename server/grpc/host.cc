@@ -2,6 +2,8 @@
 
 #include <spdlog/spdlog.h>
 
+#include <algorithm>
+#include <chrono>
 #include <utility>
 
 #include "gradcoord/core/limits.h"
@@ -22,13 +24,31 @@ std::string MessageOf(const absl::Status& status) {
   return Printable(std::string{status.message()}, limits::kErrorBytes);
 }
 
+// The only clock that outlives a coordinator.
+Time WallClock() {
+  return std::chrono::duration_cast<Time>(std::chrono::system_clock::now().time_since_epoch());
+}
+
+Time AgeOf(const v1::JobRecord::Finished& finished) {
+  const Time now = WallClock();
+  return now - std::max(std::min(Time(finished.unix_time_us()), now), Time::zero());
+}
+
+std::optional<std::string> CheckStored(const StoredJob& job) {
+  v1::JobRecord record;
+  if (!record.ParseFromString(job.record)) return "it cannot be parsed";
+  if (record.job() != job.job) return "it is another job's";
+  const std::optional<Error> error = Coordinator::Check(record);
+  return error ? std::optional(error->message) : std::nullopt;
+}
+
 }  // namespace
 
 Host::Host(const Config& config, const ServerOptions& options, std::function<void()> wake)
     : config_(config), options_(options) {
   if (options_.store) {
-    store_threads_ = std::make_unique<StoreThreads>(options_.store, options_.advertise,
-                                                    options_.lease_duration, std::move(wake));
+    store_threads_ = std::make_unique<StoreThreads>(
+        options_.store, options_.advertise, options_.lease_duration, CheckStored, std::move(wake));
   }
 }
 
@@ -40,12 +60,17 @@ void Host::Drain() {
   }
   for (Output::Write& write : output.writes) {
     std::optional<std::string> record;
+    if (write.record && write.record->has_finished()) {
+      write.record->mutable_finished()->set_unix_time_us(WallClock().count());
+    }
     if (write.record) record = write.record->SerializeAsString();
     store_threads_->Write(leadership_.term(), std::move(write.job), std::move(record));
   }
+  for (std::string& job : output.wanted) store_threads_->Take(leadership_.term(), std::move(job));
   if (options_.observer && !output.events.empty()) options_.observer->OnEvents(output.events);
   output.notices.clear();
   output.writes.clear();
+  output.wanted.clear();
   output.events.clear();
 }
 
@@ -67,10 +92,11 @@ Message Host::Refresh(Time now) {
   }
   Follow(report);
   const bool began = report.leading && !leading_ && !failed_;
-  if (began) Lead(report, now);
+  if (began) Lead();
   if (leading_) {
     SetLease(report.has_lease, now, MessageOf(report.lease_failure));
-    for (const StoreThreads::Written& write : report.written) {
+    TakeJobs(report, now);
+    for (const StoreThreads::Written& write : report.news.written) {
       if (options_.observer) options_.observer->OnStoreWrite(write.status.ok(), write.duration);
       const Error failure = {ErrorKind::kUnavailable, MessageOf(write.status)};
       coordinator_->OnStored(write.job, write.status.ok() ? std::nullopt : std::optional(failure),
@@ -91,30 +117,60 @@ void Host::Follow(const StoreThreads::Report& report) {
   }
   if (failed_) return;
   // A leader has its jobs in memory, and serves them whatever becomes of the store.
-  if (absl::IsDataLoss(report.failure) && !leading_ && !report.leading) return Fail(report.failure);
+  if (absl::IsDataLoss(report.lease_failure) && !leading_ && !report.leading) {
+    return Fail(report.lease_failure);
+  }
   const std::string error = MessageOf(report.failure);
   if (std::exchange(store_error_, error) == error) return;
   Say(!error.empty(), error.empty() ? "the store works again" : error);
 }
 
-void Host::Lead(const StoreThreads::Report& report, Time now) {
-  auto coordinator =
+void Host::Lead() {
+  coordinator_ =
       std::make_unique<Coordinator>(config_, leadership_, options_.store->MaxRecordBytes());
-  for (const StoredJob& job : report.jobs) {
-    v1::JobRecord record;
-    const bool parsed = record.ParseFromString(job.record) && record.job() == job.job;
-    const Error corrupt = {ErrorKind::kArgument, "its record is corrupt"};
-    if (const std::optional<Error> error = parsed ? coordinator->Restore(record, now) : corrupt) {
-      return Fail(absl::DataLossError("cannot take over job " + Quote(job.job) + " from " +
-                                      options_.store->Name() + ": " + error->message +
-                                      ". The record is kept."));
-    }
+  coordinator_->BeginTakeover();
+  leading_ = has_lease_ = taking_over_ = true;
+  jobs_taken_ = 0;
+  damaged_.clear();
+  Say(false, Leading() + ", and taking the jobs over");
+}
+
+void Host::TakeJobs(const StoreThreads::Report& report, Time now) {
+  for (const DamagedRecord& record : report.news.set_aside) {
+    Say(true, record.problem + ". Other jobs are not affected");
+    damaged_[record.key] = record.problem;
+    coordinator_->ExpectWorkers(now);
   }
-  coordinator_ = std::move(coordinator);
-  leading_ = has_lease_ = true;
-  Say(false, "leading term " + to_string(report.term) + " of " + options_.store->Name() + " as " +
-                 options_.advertise + ", with " +
-                 FormatCount(static_cast<int64_t>(report.jobs.size()), "job") + " taken over");
+  for (const StoredJob& job : report.news.taken) {
+    v1::JobRecord record;
+    // It has passed CheckStored.
+    if (!job.version.empty() && record.ParseFromString(job.record)) {
+      const bool restored = !coordinator_->Restore(record, now, AgeOf(record.finished()));
+      if (restored && !record.has_finished()) ++jobs_taken_;
+    }
+    TellOfDamage(job.job);
+    coordinator_->OnTaken(job.job, std::nullopt, now);
+  }
+  for (const auto& [job, status] : report.news.not_taken) {
+    const std::string why = "it cannot take job " + Quote(job) + " over: " + MessageOf(status);
+    coordinator_->OnTaken(job, Error{ErrorKind::kUnavailable, why}, now);
+  }
+  if (!report.has_all_jobs || !std::exchange(taking_over_, false)) return;
+  Say(false, Leading() + ", with " + FormatCount(jobs_taken_, "job") + " taken over");
+  coordinator_->EndTakeover(now);
+}
+
+// A damaged record need not name its job, so that is known only when a worker comes.
+void Host::TellOfDamage(const std::string& job) {
+  if (damaged_.empty()) return;
+  if (const auto damage = damaged_.extract(options_.store->KeyOf(job))) {
+    coordinator_->OnDamaged(job, damage.mapped());
+  }
+}
+
+std::string Host::Leading() const {
+  return "leading term " + to_string(leadership_.term()) + " of " + options_.store->Name() +
+         " as " + options_.advertise;
 }
 
 void Host::SetLease(bool held, Time now, const std::string& why) {
@@ -155,6 +211,7 @@ void Host::TellRole() {
 }
 
 void Host::OnMessage(StreamId stream, const v1::WorkerMessage& message, Time now) {
+  if (leading_ && message.has_join()) TellOfDamage(message.join().job());
   if (leading_) return coordinator_->OnMessage(stream, message, now);
   coordinator_->OnClose(stream, now);
   coordinator_->output().sends.push_back({stream, MakeGoodbye()});

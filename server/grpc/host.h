@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -50,7 +51,10 @@ class Host {
 
  private:
   Message MakeGoodbye() const;
-  void Lead(const StoreThreads::Report& report, Time now);
+  void Lead();
+  void TakeJobs(const StoreThreads::Report& report, Time now);
+  void TellOfDamage(const std::string& job);
+  std::string Leading() const;
   void Follow(const StoreThreads::Report& report);
   void SetLease(bool held, Time now, const std::string& why = "");
   void Fail(const absl::Status& status);
@@ -67,6 +71,9 @@ class Host {
   v1::Leadership leadership_;  // While it leads, its own.
   std::string leader_;         // Another's address.
   std::string store_error_;
+  bool taking_over_ = false;
+  int64_t jobs_taken_ = 0;
+  std::map<std::string, std::string> damaged_;  // The problems of records, by their keys.
   std::optional<Time> handing_over_until_;
   std::optional<absl::Status> started_;
   std::optional<std::pair<Observer::Role, uint64_t>> told_role_;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <map>
 #include <optional>
 #include <string>
 
@@ -17,6 +18,9 @@ struct CoordinatorContext {
   const std::optional<size_t> max_record_bytes;
   bool has_lease = true;
   std::string lease_trouble;  // Why it has none, if that is known.
+  // Until then, members of elastic jobs that it has no record of may be about to reconnect.
+  Time expects_workers_until{};
+  std::map<std::string, std::string> damaged;  // What was wrong with these jobs' records.
   Budget budget{config.max_bytes, "--max-bytes"};
   Streams streams;
 };

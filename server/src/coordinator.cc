@@ -1,6 +1,6 @@
 #include "gradcoord/server/coordinator.h"
 
-#include <algorithm>
+#include <chrono>
 #include <utility>
 
 #include "context.h"
@@ -8,37 +8,74 @@
 #include "gradcoord/core/text.h"
 #include "gradcoord/core/version.h"
 #include "membership/admission.h"
+#include "membership/finished_jobs.h"
 #include "membership/job.h"
 #include "membership/job_status.h"
 #include "membership/record.h"
+#include "membership/refusals.h"
+#include "takeover/held_streams.h"
 
 namespace gradcoord::server {
 namespace {
 
-constexpr size_t kFinishedRuns = 1024;
+// Longer than a worker that has lost its coordinator waits between two tries.
+constexpr Time kReconnection = std::chrono::milliseconds(500);
 constexpr size_t kStatusBytes = limits::kReplyBytes / 4;
 
 }  // namespace
 
 Coordinator::Coordinator(const Config& config, const std::optional<v1::Leadership>& leadership,
                          std::optional<size_t> max_record_bytes)
-    : context_(new CoordinatorContext{config, leadership, max_record_bytes}) {}
+    : context_(new CoordinatorContext{config, leadership, max_record_bytes}),
+      finished_(std::make_unique<FinishedJobs>(*context_)) {}
 
 Coordinator::~Coordinator() = default;
 
+std::optional<Error> Coordinator::Check(const v1::JobRecord& record) { return CheckRecord(record); }
+
+void Coordinator::BeginTakeover() { held_ = std::make_unique<HeldStreams>(context_->budget); }
+
 // The limits on jobs and ranks do not apply, because a running job must not be lost to them.
-std::optional<Error> Coordinator::Restore(const v1::JobRecord& record, Time now) {
+std::optional<Error> Coordinator::Restore(const v1::JobRecord& record, Time now, Time age) {
   if (auto error = CheckRecord(record)) return error;
-  if (jobs_.contains(record.job())) return ArgumentError("its job is known already");
-  Add(record.job(), JobSize(record)).Restore(record, now);
+  if (jobs_.contains(record.job()) || finished_->FinishedAt(record.job())) {
+    return ArgumentError("its job is known already");
+  }
+  if (record.has_finished()) {
+    finished_->Add(record, now - age, now - age);
+  } else {
+    Add(record.job(), JobSize(record)).Restore(record, now);
+  }
   return std::nullopt;
 }
 
+void Coordinator::OnTaken(const std::string& job, const std::optional<Error>& failure, Time now) {
+  if (!held_) return;
+  for (const auto& [stream, held] : held_->Release(job, /*taken=*/!failure)) {
+    if (failure) Dismiss(stream, *failure, now);
+    for (const v1::WorkerMessage& message : held.messages) OnMessage(stream, message, now);
+  }
+}
+
+void Coordinator::EndTakeover(Time now) {
+  if (!held_) return;
+  for (const auto& [stream, held] : std::exchange(held_, nullptr)->ReleaseAll()) {
+    for (const v1::WorkerMessage& message : held.messages) OnMessage(stream, message, now);
+  }
+}
+
+void Coordinator::OnDamaged(const std::string& job, const std::string& why) {
+  const auto found = jobs_.find(job);
+  if (found == jobs_.end() || found->second->epoch().number() == 0) context_->damaged[job] = why;
+}
+
+void Coordinator::ExpectWorkers(Time now) { context_->expects_workers_until = now + kReconnection; }
+
 void Coordinator::OnStored(const std::string& job, const std::optional<Error>& failure, Time now) {
   const auto found = jobs_.find(job);
-  if (found == jobs_.end()) return;
+  if (found == jobs_.end()) return finished_->OnStored(job, failure, now);
   found->second->OnStored(failure, now);
-  RemoveIfEnded(*found->second);
+  RemoveIfEnded(*found->second, now);
 }
 
 void Coordinator::SetLease(bool held, Time now, const std::string& why) {
@@ -57,7 +94,13 @@ void Coordinator::OnOpen(StreamId stream, Time now) {
 void Coordinator::OnMessage(StreamId stream, const v1::WorkerMessage& message, Time now) {
   const Streams::Binding* bound = context_->streams.Find(stream);
   if (bound == nullptr) return;
-  if (message.has_join()) {
+  if (held_ && bound->job == nullptr && held_->Holds(stream, message)) {
+    // The store is never asked for a name that is malformed.
+    std::optional<Error> error =
+        message.has_join() ? CheckJoin(message.join(), *bound) : std::nullopt;
+    if (!error) error = held_->Add(stream, message, output().wanted);
+    if (error) Dismiss(stream, *error, now);
+  } else if (message.has_join()) {
     if (auto error = Join(stream, message.join(), now)) {
       if (error->kind == ErrorKind::kJoin) context_->streams.Warn(message.join().job(), 0, *error);
       Dismiss(stream, *error, now);
@@ -66,7 +109,7 @@ void Coordinator::OnMessage(StreamId stream, const v1::WorkerMessage& message, T
     Dismiss(stream, ArgumentError("a message is empty, or newer than this coordinator"), now);
   } else if (Job* job = bound->job) {
     job->OnMessage(bound->worker, message, now);
-    RemoveIfEnded(*job);
+    RemoveIfEnded(*job, now);
   } else {
     Dismiss(stream, ArgumentError("a stream must begin with Join"), now);
   }
@@ -75,6 +118,7 @@ void Coordinator::OnMessage(StreamId stream, const v1::WorkerMessage& message, T
 void Coordinator::OnClose(StreamId stream, Time now) {
   const Streams::Binding* bound = context_->streams.Find(stream);
   if (bound != nullptr && bound->job != nullptr) bound->job->OnStreamGone(bound->worker, now);
+  if (held_) held_->Drop(stream);
   context_->streams.Forget(stream);
 }
 
@@ -88,8 +132,9 @@ void Coordinator::OnTick(Time now) {
   for (auto next = jobs_.begin(); next != jobs_.end();) {
     Job& job = *(next++)->second;
     job.Tick(now);
-    RemoveIfEnded(job);
+    RemoveIfEnded(job, now);
   }
+  finished_->Tick(now, [this](const std::string& name) { return jobs_.contains(name); });
 }
 
 void Coordinator::Dismiss(StreamId stream, const Error& error, Time now) {
@@ -117,38 +162,38 @@ size_t Coordinator::bytes_held() const { return context_->budget.used(); }
 
 std::optional<Error> Coordinator::Join(StreamId stream, const v1::Join& join, Time now) {
   if (auto error = CheckJoin(join, *context_->streams.Find(stream))) return error;
-  if (TermsAhead(join) > 0) return Error{ErrorKind::kUnavailable, "it has been deposed"};
+  if (HasMetALaterLeader(join)) return Error{ErrorKind::kUnavailable, "it has been deposed"};
   const JobSize size(join);
-  if (size.elastic && !join.resume() && MissedTheEnd(join)) return JobFinished(join.job());
-  if (const auto found = jobs_.find(join.job()); found != jobs_.end()) {
-    Job& job = *found->second;
-    if (job.size() != size && !join.resume()) job.AbandonIfEmpty(now);
-    if (!RemoveIfEnded(job)) return job.Join(stream, join, now);
+  std::optional<Error> missed = size.elastic ? finished_->MissedTheEnd(join) : std::nullopt;
+  if (missed && !join.resume()) return missed;
+
+  const auto found = jobs_.find(join.job());
+  Job* job = found == jobs_.end() ? nullptr : found->second.get();
+  if (job != nullptr && job->size() != size && !join.resume()) job->AbandonIfEmpty(now);
+  if (job != nullptr && RemoveIfEnded(*job, now)) return Join(stream, join, now);
+  if (job == nullptr || job->epoch().number() == 0) {
+    // A member of an elastic job that is unknown here is let in, for the state that it may hold.
+    if (join.resume() && (!size.elastic || missed)) return NotAMember(join, *context_);
+    if (auto error = finished_->OnJoin(join, now)) return error;
   }
-  if (join.resume()) return NotAMember(join);
-  if (auto error = CheckLimits(join, context_->config, jobs_.size(), ranks_)) return error;
-  Job& job = Add(join.job(), size);
-  std::optional<Error> refusal = job.Join(stream, join, now);
-  job.AbandonIfEmpty(now);
-  RemoveIfEnded(job);
+  if (job != nullptr) return job->Join(stream, join, now);
+
+  if (auto error = CheckLimits(join, context_->config, jobs_.size(), ranks_)) {
+    return join.resume() ? NotAMember(join, *context_) : error;
+  }
+  job = &Add(join.job(), size);
+  if (const auto finished_at = finished_->FinishedAt(join.job())) {
+    job->FollowFinishedRun(*finished_at);
+  }
+  std::optional<Error> refusal = job->Join(stream, join, now);
+  job->AbandonIfEmpty(now);
+  RemoveIfEnded(*job, now);
   return refusal;
 }
 
-// Whether the worker belongs to a job that has finished, rather than to a new one of its name.
-bool Coordinator::MissedTheEnd(const v1::Join& join) const {
-  const bool waited_before = join.run() == 0 && TermsAhead(join) < 0;
-  return std::ranges::any_of(finished_, [&](const Finished& job) {
-    return job.name == join.job() && (job.run == join.run() || waited_before ||
-                                      std::ranges::count(job.spares, join.incarnation()) > 0);
-  });
-}
-
-// Positive if the worker has met a later leader of this store, and negative if an earlier.
-int Coordinator::TermsAhead(const v1::Join& join) const {
-  const v1::Leadership& met = join.leadership();
+bool Coordinator::HasMetALaterLeader(const v1::Join& join) const {
   const std::optional<v1::Leadership>& own = context_->leadership;
-  if (!own || met.store() != own->store() || met.term() == own->term()) return 0;
-  return met.term() > own->term() ? 1 : -1;
+  return own && join.leadership().store() == own->store() && join.leadership().term() > own->term();
 }
 
 Job& Coordinator::Add(const std::string& name, const JobSize& size) {
@@ -157,12 +202,15 @@ Job& Coordinator::Add(const std::string& name, const JobSize& size) {
   return *(jobs_[name] = std::make_unique<Job>(name, size, *context_));
 }
 
-bool Coordinator::RemoveIfEnded(Job& job) {
+bool Coordinator::RemoveIfEnded(Job& job, Time now) {
   if (!job.ended()) return false;
   context_->streams.Info("job " + Quote(job.name()) + " ended");
   context_->streams.Report({Event::Kind::kJobEnded, job.name()});
-  if (job.finished()) finished_.push_back({job.name(), job.run(), job.spares()});
-  if (finished_.size() > kFinishedRuns) finished_.pop_front();
+  if (job.finished()) {
+    finished_->Add(job.record().get(), job.done_since().value_or(now), now);
+  } else if (job.epoch().number() > 0) {
+    finished_->Forget(job.name());
+  }
   ranks_ -= job.size().max;
   jobs_.erase(jobs_.find(job.name()));
   return true;

@@ -28,6 +28,8 @@ constexpr const char* kLease = "lease";
 constexpr const char* kJobs = "jobs";
 constexpr const char* kHolders = "holders";
 constexpr const char* kStaging = "staging";
+constexpr const char* kDamaged = "damaged";
+constexpr int kPageFiles = 64;
 constexpr size_t kLargestFileBytes = size_t{256} << 20;
 constexpr size_t kReadableBytes = 40;
 constexpr size_t kHashDigits = 32;
@@ -43,8 +45,14 @@ std::string FileName(const std::string& name, const char* extension) {
 absl::Status Damaged(const Path& path, const std::string& problem) {
   const bool lease = path.filename() == kLease;
   return absl::DataLossError(
-      "the store's file " + path.string() + " " + problem + ". It is left as it is. " +
-      (lease ? "To go on, move it away; the jobs are kept." : "To give up its job, move it away."));
+      "the store's file " + path.string() + " " + problem +
+      (lease ? ". It is left as it is. To go on, move it away; the jobs are kept." : ""));
+}
+
+// Whether a job's file is at fault, and not the process or the whole disk.
+bool IsFaultOfFile(const Path& path, std::error_code error) {
+  constexpr std::array kFaults = {EACCES, EPERM, EIO, EISDIR, ELOOP, ENXIO, EBADMSG, EUCLEAN};
+  return path.extension() == ".job" && std::ranges::count(kFaults, error.value()) > 0;
 }
 
 // With no values if there is no such file.
@@ -53,6 +61,9 @@ absl::StatusOr<Unsealed> Load(const Path& path, Fields fields) {
   if (file.error().value() == ENOENT) return Unsealed{};
   if (file.size() > kLargestFileBytes) return Damaged(path, "is corrupt: it is too large");
   const std::string bytes = file.Read(file.size());
+  if (IsFaultOfFile(path, file.error())) {
+    return Damaged(path, "cannot be read: " + file.error().message());
+  }
   if (file.error()) return FileError("read", path, file.error());
   if (!file.is_regular()) return Damaged(path, "is corrupt: it is not a plain file");
   absl::StatusOr<Unsealed> unsealed = Unseal(fields, bytes);
@@ -113,19 +124,28 @@ class DirectoryStore final : public Store {
 
   bool HolderIsGone(const Lease& lease) override { return IsFree(LockOf(lease.holder)); }
 
-  absl::StatusOr<std::vector<StoredJob>> ListJobs() override {
-    // A new leader calls this. With the old one's claims gone, no file moves under the listing.
-    staging_.Sweep();
+  std::string KeyOf(const std::string& job) const override { return FileName(job, ".job"); }
+
+  absl::StatusOr<JobPage> ListJobs(const std::string& position) override {
+    // A new leader starts here. With the old one's claims gone, no file moves under the listing.
+    if (position.empty()) staging_.Sweep();
     std::error_code error;
     const std::vector<Path> paths = ListFolder(root_ / kJobs, "*.job", &error);
     if (error) return FileError("list", root_ / kJobs, error);
-    std::vector<StoredJob> jobs;
-    for (const Path& path : paths) {
-      absl::StatusOr<StoredJob> job = LoadJob(path);
-      if (!job.ok()) return job.status();
-      if (!job->version.empty()) jobs.push_back(*std::move(job));
+    JobPage page;
+    auto next = std::ranges::lower_bound(paths, root_ / kJobs / position);
+    for (int count = 0; next != paths.end() && count < kPageFiles; ++next, ++count) {
+      absl::StatusOr<StoredJob> job = LoadJob(*next);
+      if (absl::IsDataLoss(job.status())) {
+        page.damaged.push_back({next->filename(), std::string{job.status().message()}});
+      } else if (!job.ok()) {
+        return job.status();
+      } else if (!job->version.empty()) {
+        page.jobs.push_back(*std::move(job));
+      }
     }
-    return jobs;
+    if (next != paths.end()) page.next = next->filename();
+    return page;
   }
 
   absl::StatusOr<StoredJob> ReadJob(const std::string& job) override {
@@ -145,8 +165,26 @@ class DirectoryStore final : public Store {
     return version.empty() ? check() : staging_.Swap(path, std::nullopt, check);
   }
 
+  absl::StatusOr<std::string> SetAside(const DamagedRecord& record) override {
+    const Path path = root_ / kJobs / record.key;
+    const Path aside = root_ / kDamaged / (path.stem().string() + "." + RandomHex());
+    std::error_code error;
+    std::filesystem::create_directory(aside.parent_path(), error);
+    if (error) return FileError("make the directory", aside.parent_path(), error);
+    const absl::Status status = staging_.Move(path, aside, [&] {
+      const absl::StatusOr<StoredJob> job = LoadJob(path);
+      if (absl::IsDataLoss(job.status())) return absl::OkStatus();
+      if (!job.ok() || (job->version == record.version && !record.version.empty())) {
+        return job.status();
+      }
+      return absl::AbortedError("another coordinator has changed " + path.string());
+    });
+    if (!status.ok()) return status;
+    return aside.string();
+  }
+
  private:
-  Path FileOf(const std::string& job) const { return root_ / kJobs / FileName(job, ".job"); }
+  Path FileOf(const std::string& job) const { return root_ / kJobs / KeyOf(job); }
 
   Path LockOf(const std::string& holder) const {
     return root_ / kHolders / FileName(holder, ".lock");

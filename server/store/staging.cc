@@ -42,10 +42,18 @@ absl::Status FileError(std::string_view verb, const Path& path, std::error_code 
 
 absl::Status Staging::Swap(const Path& target, std::optional<std::string_view> contents,
                            const Check& check) const {
+  return Apply(target, {contents}, check);
+}
+
+absl::Status Staging::Move(const Path& target, const Path& destination, const Check& check) const {
+  return Apply(target, {std::nullopt, destination}, check);
+}
+
+absl::Status Staging::Apply(const Path& target, const Change& change, const Check& check) const {
   for (int attempt = 0; attempt < kAttempts; ++attempt) {
     // A writer that is out of date must not void the claim of one that is not.
     if (absl::Status status = check(); !status.ok()) return status;
-    const absl::StatusOr<bool> done = TrySwap(target, contents, check);
+    const absl::StatusOr<bool> done = TryApply(target, change, check);
     if (!done.ok() || *done) return done.status();
     // Two writers may have voided each other.
     std::this_thread::sleep_for(
@@ -54,8 +62,9 @@ absl::Status Staging::Swap(const Path& target, std::optional<std::string_view> c
   return Contended(target);
 }
 
-absl::StatusOr<bool> Staging::TrySwap(const Path& target, std::optional<std::string_view> contents,
-                                      const Check& check) const {
+absl::StatusOr<bool> Staging::TryApply(const Path& target, const Change& change,
+                                       const Check& check) const {
+  const auto& [contents, destination] = change;
   // The claim is the new file, or for a removal the folder that the old one is moved into.
   const Path claim = NewClaim(target);
   const absl::Cleanup withdraw = [&] { std::ignore = Delete(claim); };
@@ -84,6 +93,8 @@ absl::StatusOr<bool> Staging::TrySwap(const Path& target, std::optional<std::str
   if (absl::Status status = check(); !status.ok()) return status;
   std::filesystem::rename(contents ? claim : target, contents ? target : claim / "removed", error);
   if (error.value() == ENOENT && access(claim.c_str(), F_OK) != 0) return false;
+  if (!error && !destination.empty())
+    std::filesystem::rename(claim / "removed", destination, error);
   if (error) return FileError(verb, target, error);
   error = Sync(target.parent_path());
   if (error) return FileError("sync", target.parent_path(), error);

@@ -33,6 +33,9 @@ class Staging {
   absl::Status Swap(const Path& target, std::optional<std::string_view> contents,
                     const Check& check) const;
 
+  // As a removal by Swap, but what was removed is then at `destination`.
+  absl::Status Move(const Path& target, const Path& destination, const Check& check) const;
+
   // Makes an empty `target` that is locked from its first instant until the descriptor is closed.
   absl::StatusOr<Descriptor> CreateLocked(const Path& target) const;
 
@@ -40,10 +43,15 @@ class Staging {
   void Sweep() const;
 
  private:
+  struct Change {
+    std::optional<std::string_view> contents;
+    Path destination;  // For what is removed, if it is to be kept.
+  };
+
   Path NewClaim(const Path& target) const;
+  absl::Status Apply(const Path& target, const Change& change, const Check& check) const;
   // False if a rival voided the claim.
-  absl::StatusOr<bool> TrySwap(const Path& target, std::optional<std::string_view> contents,
-                               const Check& check) const;
+  absl::StatusOr<bool> TryApply(const Path& target, const Change& change, const Check& check) const;
 
   Path folder_;
 };

@@ -1,14 +1,22 @@
 #include "gradcoord/server/store_threads.h"
 
+#include <algorithm>
+#include <chrono>
+#include <iterator>
 #include <utility>
 
-#include "gradcoord/server/record_writer.h"
-
 namespace gradcoord::server {
+namespace {
+
+// So many are taken over before the server says that it has started, and so are in its status.
+constexpr size_t kFewJobs = 8;
+
+}  // namespace
 
 StoreThreads::StoreThreads(std::shared_ptr<Store> store, std::string address, Time duration,
-                           std::function<void()> wake)
+                           RecordWriter::Check check, std::function<void()> wake)
     : store_(std::move(store)),
+      check_(std::move(check)),
       wake_(std::move(wake)),
       elector_(*store_, std::move(address), duration),
       lease_thread_([this] { KeepLease(); }),
@@ -32,17 +40,22 @@ StoreThreads::Report StoreThreads::Poll() {
   report.has_lease = report.leading && elector_.Holds(standing.term);
   report.failure = standing.failure.ok() ? jobs_failure_ : standing.failure;
   report.lease_failure = standing.failure;
-  report.known = standing.known && (report.leading || !standing.leading || !report.failure.ok());
-  if (report.leading) {
-    report.jobs.swap(jobs_);
-    report.written.swap(written_);
-  }
+  report.has_all_jobs = report.leading && has_all_jobs_;
+  const bool ready = report.leading && (has_all_jobs_ || has_many_jobs_);
+  report.known = standing.known && (ready || !standing.leading || !report.failure.ok());
+  if (report.leading) report.news = std::exchange(news_, {});
   return report;
 }
 
 void StoreThreads::Write(uint64_t term, std::string job, std::optional<std::string> record) {
   const std::lock_guard lock(mutex_);
-  requests_.push_back({term, std::move(job), std::move(record)});
+  requests_.push_back({term, std::move(job), /*is_write=*/true, std::move(record)});
+  changed_.notify_all();
+}
+
+void StoreThreads::Take(uint64_t term, std::string job) {
+  const std::lock_guard lock(mutex_);
+  requests_.push_back({term, std::move(job), /*is_write=*/false});
   changed_.notify_all();
 }
 
@@ -84,49 +97,62 @@ void StoreThreads::KeepLease() {
 }
 
 void StoreThreads::KeepJobs() {
-  std::optional<RecordWriter> writer;
   std::unique_lock lock(mutex_);
   while (true) {
-    changed_.wait(lock, [&] {
-      return resigning_ || !requests_.empty() ||
-             (elected_term_ != 0 && elected_term_ != taken_term_);
-    });
+    changed_.wait(
+        lock, [&] { return resigning_ || (elected_term_ != 0 && elected_term_ != taken_term_); });
     if (resigning_) return;
-    const uint64_t term = elected_term_;
-    std::erase_if(requests_, [&](const Request& request) { return request.term != term; });
-    if (term == 0 || (term == taken_term_ && requests_.empty())) continue;
+    taken_term_ = elected_term_;
+    has_all_jobs_ = has_many_jobs_ = false;
+    news_ = {};
+    RecordWriter writer(*store_, elector_, taken_term_, check_);
+    Serve(writer, taken_term_, lock);
+  }
+}
 
-    absl::Status status;
-    if (term != taken_term_) {
-      lock.unlock();
-      if (!writer || writer->term() != term) writer.emplace(*store_, elector_, term);
-      absl::StatusOr<std::vector<StoredJob>> jobs = writer->TakeOver();
-      lock.lock();
-      status = jobs.status();
-      if (jobs.ok()) {
-        taken_term_ = term;
-        jobs_ = *std::move(jobs);
-        written_.clear();
-      }
-    } else {
-      const Request request = std::move(requests_.front());
-      requests_.pop_front();
-      lock.unlock();
-      const Time began = LeaseClock();
-      status = writer->Write(request.job, request.record);
-      lock.lock();
-      written_.push_back({request.job, status, LeaseClock() - began});
-    }
-    // A term that is over is no fault of the store.
-    if (term == elected_term_ && elector_.standing().leading) jobs_failure_ = status;
-    changed_.notify_all();
+// Until the term is over. The lock is not held while it calls the store.
+void StoreThreads::Serve(RecordWriter& writer, uint64_t term, std::unique_lock<std::mutex>& lock) {
+  const auto over = [&] { return resigning_ || term != elected_term_; };
+  const auto needed = [&] { return over() || !requests_.empty(); };
+  auto next_take = std::chrono::steady_clock::now();
+  while (true) {
     lock.unlock();
     wake_();
     lock.lock();
-    if (term != taken_term_) {
-      changed_.wait_for(lock, elector_.poll_interval(),
-                        [&] { return resigning_ || term != elected_term_; });
+    if (has_all_jobs_) {
+      changed_.wait(lock, needed);
+    } else {
+      changed_.wait_until(lock, next_take, needed);
     }
+    if (over()) return;
+    std::optional<Request> request;
+    if (!requests_.empty()) {
+      request = std::move(requests_.front());
+      requests_.pop_front();
+      if (request->term != term) continue;
+    }
+
+    lock.unlock();
+    const Time began = LeaseClock();
+    const absl::Status status = !request            ? writer.TakeNext()
+                                : request->is_write ? writer.Write(request->job, request->record)
+                                                    : writer.Take(request->job);
+    lock.lock();
+    RecordWriter::Findings found = std::exchange(writer.findings(), {});
+    std::ranges::move(found.jobs, std::back_inserter(news_.taken));
+    std::ranges::move(found.set_aside, std::back_inserter(news_.set_aside));
+    if (request && request->is_write) {
+      news_.written.push_back({request->job, status, LeaseClock() - began});
+    } else if (request && !status.ok()) {
+      news_.not_taken.emplace_back(request->job, status);
+    } else if (!status.ok()) {
+      next_take = std::chrono::steady_clock::now() + elector_.poll_interval();
+    }
+    has_all_jobs_ = writer.has_all();
+    has_many_jobs_ = writer.listed() > kFewJobs;
+    // A term that is over is no fault of the store.
+    if (!over() && elector_.standing().leading) jobs_failure_ = status;
+    changed_.notify_all();
   }
 }
 

@@ -41,10 +41,13 @@ Json Show(const StoredJob& job) {
           {"version", job.version}};
 }
 
-Json Show(const std::vector<StoredJob>& jobs) {
-  Json list = Json::array();
-  for (const StoredJob& job : jobs) list.push_back(Show(job));
-  return list;
+Json Show(const JobPage& page) {
+  Json shown = {{"jobs", Json::array()}, {"damaged", Json::array()}, {"next", page.next}};
+  for (const StoredJob& job : page.jobs) shown["jobs"].push_back(Show(job));
+  for (const DamagedRecord& record : page.damaged) {
+    shown["damaged"].push_back({{"key", record.key}, {"problem", record.problem}});
+  }
+  return shown;
 }
 
 Json Outcome(const absl::Status& status) {
@@ -72,7 +75,8 @@ Json Perform(Store& store, const Json& call) {
                                     .duration = Time(call.value<int64_t>("duration_us", 0)),
                                     .version = version}));
   }
-  if (verb == "list_jobs") return Outcome(store.ListJobs());
+  if (verb == "list_jobs") return Outcome(store.ListJobs(call.value("position", "")));
+  if (verb == "set_aside") return Outcome(store.SetAside({call.at("key"), "", version}));
   const std::string job = Bytes(call, "job");
   if (verb == "read_job") return Outcome(store.ReadJob(job));
   if (verb == "remove_job") return Outcome(store.RemoveJob(job, version));

@@ -85,4 +85,9 @@ def test_torchrun_agents_meet_through_the_coordinator(release, build_dir):
     assert agents[0].stdout == agents[1].stdout
     steps = re.findall(r"loss (\S+) weight 32.0\n", agents[0].stdout)
     assert len(steps) == 50 and float(steps[-1]) < 0.01 * float(steps[0]), agents[0]
-    wait_for(lambda: not release.records(), "the removal of the jobs' records")
+
+    def stored():
+        return [record["metadata"]["annotations"]["gradcoord/job"] for record in release.records()]
+
+    # The agents' job is remembered as finished.
+    wait_for(lambda: stored() == ["torchrun.nodes"], "the removal of the workers' record")

@@ -74,7 +74,10 @@ def test_any_name_and_record_are_listed_over_several_pages(open_store, namespace
     open_store("other").call("swap_job", job="run", record="of another store")
     namespace.create("configmaps", "unrelated")
 
-    listed = store.call("list_jobs")
+    pages = [store.call("list_jobs")]
+    while pages[-1]["next"]:
+        pages.append(store.call("list_jobs", position=pages[-1]["next"]))
+    listed = [job for page in pages for job in page["jobs"]]
     assert len(listed) == len(names)
     assert {base64.b64decode(j["job"]): base64.b64decode(j["record"]) for j in listed} == records
     assert {job["term"] for job in listed} == {7}
@@ -106,15 +109,26 @@ def annotated(key, value):
         ({"binaryData": {"record": None}}, "holds no record"),
     ],
 )
-def test_unusable_record_is_named_and_left_alone(open_store, namespace, damage, words):
+def test_unusable_record_is_named_and_set_aside(open_store, namespace, damage, words):
     store = open_store()
     store.call("swap_job", job="a", record="r")
     name = namespace.records()[0]["metadata"]["name"]
     damaged = namespace.patch(f"configmaps/{name}", **damage)
-    for verb in ("read_job", "list_jobs"):
-        message = store.refusal("DATA_LOSS", verb, job="a")
-        assert f'ConfigMap "{namespace.name}/{name}"' in message and words in message
+    store.call("swap_job", job="sound", record="r")
+    message = store.refusal("DATA_LOSS", "read_job", job="a")
+    assert f'ConfigMap "{namespace.name}/{name}"' in message and words in message
+    page = store.call("list_jobs")
+    assert [job["job"] for job in page["jobs"]] == [encode("sound")]
+    assert page["damaged"] == [{"key": name, "problem": message}]
     assert namespace.get(f"configmaps/{name}") == damaged
+
+    place = store.call("set_aside", key=name)
+    (kept,) = namespace.get("configmaps?labelSelector=gradcoord/damaged=store")["items"]
+    assert kept["metadata"]["name"] in place and kept["binaryData"] == damaged["binaryData"]
+    assert kept["metadata"]["annotations"] == damaged["metadata"]["annotations"]
+    assert store.call("list_jobs")["damaged"] == []
+    store.call("swap_job", job="a", record="new")
+    store.refusal("ABORTED", "set_aside", key=name)
 
 
 def test_lease_of_another_program_is_refused(open_store, namespace):

@@ -55,7 +55,7 @@ def test_token_is_read_for_every_call_and_never_shown(open_store, cluster, names
     assert f'{namespace.name}:default" cannot list resource "configmaps"' in message
 
     replace_file(folder / "token", f"\ufeff {cluster.admin_token}\r\n")
-    assert store.call("list_jobs") == []
+    assert store.call("list_jobs")["jobs"] == []
 
 
 def test_server_is_verified_and_a_new_authority_is_picked_up(
@@ -68,7 +68,7 @@ def test_server_is_verified_and_a_new_authority_is_picked_up(
     shutil.copy(make_certificate(processes, tmp_path, "IP:127.0.0.1") / "ca.crt", folder)
     assert "does not vouch for (self-signed" in store.refusal("UNAVAILABLE", "list_jobs")
     shutil.copy(cluster.tls / "ca.crt", folder)
-    assert store.call("list_jobs") == []
+    assert store.call("list_jobs")["jobs"] == []
 
 
 def test_certificate_for_another_name_is_refused(open_store):

@@ -5,10 +5,12 @@ target_link_libraries(gradcoord_test_cluster
 gradcoord_test(coordinator_test
   SOURCES
     elastic_test.cc
+    fresh_start_test.cc
     large_job_test.cc
     layout_test.cc
     limits_test.cc
     membership_test.cc
+    multiple_test.cc
     order_test.cc
     outage_test.cc
     replica_test.cc

@@ -197,10 +197,12 @@ void Cluster::Restart() {
   Settle();
 }
 
-Worker& Cluster::AddToPool(int min_workers, int max_workers, const std::string& name) {
+Worker& Cluster::AddToPool(int min_workers, int max_workers, const std::string& name,
+                           int multiple_of) {
   v1::Join identity = Identity(0, 0, name);
   identity.set_min_workers(min_workers);
   identity.set_max_workers(max_workers);
+  identity.set_multiple_of(multiple_of);
   return Add(identity, std::chrono::hours(1));
 }
 

@@ -94,7 +94,8 @@ class Cluster {
   Worker& Add(const v1::Join& identity, Time timeout = minutes(5));
   Worker& Add(int rank, int world_size, const std::string& name = "run1");
   // A worker of an elastic job.
-  Worker& AddToPool(int min_workers, int max_workers, const std::string& name = "run1");
+  Worker& AddToPool(int min_workers, int max_workers, const std::string& name = "run1",
+                    int multiple_of = 1);
   v1::Join Identity(int rank, int world_size, const std::string& name = "run1");
 
   // Opens a stream with no session behind it, and returns the replies to `message`.

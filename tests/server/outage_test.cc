@@ -174,7 +174,7 @@ TEST_F(PoolOutageTest, SpareThatIsLateToTheNextLeaderIsToldOfTheEnd) {
   spare.unreachable = true;
   cluster_.Restart();
   member.Leave();
-  ASSERT_THAT(cluster_.store, IsEmpty());
+  ASSERT_TRUE(cluster_.store.at("run1").has_finished());
   spare.unreachable = false;
   cluster_.Wait(seconds(1));
   EXPECT_TRUE(Finished(spare));

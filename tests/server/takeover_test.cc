@@ -211,6 +211,40 @@ TEST_F(TakeoverTest, MalformedRecordIsRefused) {
   EXPECT_EQ(cluster_.Status("other").name(), "");
 }
 
+TEST_F(TakeoverTest, JobIsAnsweredWhenItsOwnRecordIsTakenAndNoSooner) {
+  Job& other = cluster_.Start(1, "other");
+  const auto records = std::exchange(cluster_.store, {});
+  for (Worker& worker : job_) worker.unreachable = true;
+  other[0].unreachable = true;
+  cluster_.Restart();
+  cluster_.coordinator.BeginTakeover();
+  for (Worker& worker : job_) {
+    worker.unreachable = false;
+    worker.Call(Sum({1}));
+  }
+  other[0].unreachable = false;
+  other[0].Call(Barrier());
+  Worker& fresh = cluster_.Add(0, 1, "fresh");
+  cluster_.Wait(seconds(1));
+  EXPECT_TRUE(job_[0].waiting() && fresh.waiting());
+
+  cluster_.coordinator.OnTaken("run1", Error{ErrorKind::kUnavailable, "it is full"},
+                               cluster_.now());
+  cluster_.Wait(seconds(1));
+  ASSERT_EQ(cluster_.coordinator.Restore(records.at("run1"), cluster_.now()), std::nullopt);
+  cluster_.coordinator.OnTaken("run1", std::nullopt, cluster_.now());
+  cluster_.Wait(seconds(1));
+  EXPECT_THAT(job_[0].values(), ElementsAre(3));
+  ExpectUndisturbed();
+  EXPECT_TRUE(other[0].waiting() && fresh.waiting());
+
+  cluster_.coordinator.OnDamaged("other", "it is torn");
+  cluster_.coordinator.EndTakeover(cluster_.now());
+  cluster_.Wait(seconds(1));
+  EXPECT_TRUE(fresh.ok());
+  EXPECT_TRUE(Failed(other[0], {kChanged, {0}, {"it is torn"}}));
+}
+
 TEST(NoStoreTest, RestartEndsTheEpochButNotTheState) {
   Cluster cluster;
   Job& job = cluster.Start(2);

@@ -61,9 +61,17 @@ TEST_F(DirectoryStoreTest, AnyNameAndAnyRecordComeBack) {
     written[name] = name + std::string("\0\xff\nterm 1\n", 10);
     ASSERT_TRUE(store_->SwapJob({name, 1, written[name]}).ok()) << name;
   }
+  for (int i = 0; i < 60; ++i) {  // So that there is a second page.
+    written[std::to_string(i)] = "more";
+    ASSERT_TRUE(store_->SwapJob({std::to_string(i), 1, "more"}).ok());
+  }
   std::map<std::string, std::string> listed;
-  const std::vector<StoredJob> jobs = Open()->ListJobs().value();
-  for (const StoredJob& job : jobs) listed[job.job] = job.record;
+  std::string position;
+  do {
+    const JobPage page = Open()->ListJobs(position).value();
+    for (const StoredJob& job : page.jobs) EXPECT_TRUE(listed.emplace(job.job, job.record).second);
+    position = page.next;
+  } while (!position.empty());
   EXPECT_EQ(listed, written);
 }
 
@@ -76,7 +84,10 @@ TEST_F(DirectoryStoreTest, EveryCutAndChangedByteIsFoundAndLeftAsItIs) {
     changed[i] ^= 4;
     for (const std::string& bad : {good.substr(0, i), changed}) {
       Overwrite(path, bad);
-      const absl::Status status = store_->ListJobs().status();
+      const JobPage page = store_->ListJobs("").value();
+      ASSERT_TRUE(page.jobs.empty()) << bad;
+      ASSERT_EQ(page.damaged.at(0).key, store_->KeyOf("run"));
+      const absl::Status status = store_->ReadJob("run").status();
       ASSERT_TRUE(absl::IsDataLoss(status)) << bad;
       ASSERT_TRUE(Says(status, path));
       ASSERT_TRUE(absl::IsDataLoss(store_->SwapJob({"run", 2, "new", version}).status()));
@@ -96,9 +107,29 @@ TEST_F(DirectoryStoreTest, CopyOfARecordIsRefusedAndOtherFilesAreIgnored) {
   ASSERT_TRUE(store_->SwapJob({"run", 1, "record"}).ok());
   const Path path = OnlyJobFile();
   fs::copy(path, path.string() + ".old");
-  EXPECT_EQ(store_->ListJobs().value().size(), 1);
+  EXPECT_EQ(store_->ListJobs("")->jobs.size(), 1);
   fs::copy(path, root_ / "jobs" / "copy.job");
-  EXPECT_TRUE(Says(store_->ListJobs().status(), "copy.job has the wrong name"));
+  const JobPage page = store_->ListJobs("").value();
+  EXPECT_EQ(page.jobs.size(), 1);
+  EXPECT_NE(page.damaged.at(0).problem.find("copy.job has the wrong name"), std::string::npos);
+}
+
+TEST_F(DirectoryStoreTest, DamagedRecordIsSetAsideButNotOneThatHasReplacedIt) {
+  const Path path = root_ / "jobs" / store_->KeyOf("run");
+  Overwrite(path, "torn");
+  const DamagedRecord damaged = store_->ListJobs("")->damaged.at(0);
+  EXPECT_EQ(Contents(store_->SetAside(damaged).value()), "torn");
+  EXPECT_TRUE(absl::IsAborted(store_->SetAside(damaged).status()));
+
+  fs::create_directories(path / "folder");
+  EXPECT_TRUE(fs::exists(Path(store_->SetAside(damaged).value()) / "folder"));
+  fs::create_symlink(path, path);
+  EXPECT_TRUE(fs::is_symlink(store_->SetAside(damaged).value()));
+
+  const StoreVersion version = store_->SwapJob({"run", 1, "sound"}).value();
+  EXPECT_TRUE(absl::IsAborted(store_->SetAside(damaged).status()));
+  EXPECT_TRUE(store_->SetAside({damaged.key, "it makes no sense", version}).ok());
+  EXPECT_TRUE(fs::is_empty(root_ / "jobs"));
 }
 
 TEST_F(DirectoryStoreTest, OpeningDeletesOldClaimsAndNothingElse) {
@@ -181,7 +212,7 @@ TEST_F(DirectoryStoreTest, Version1OpensUnchanged) {
   EXPECT_EQ(lease.address, "node-a:7411");
   EXPECT_EQ(lease.duration, std::chrono::seconds(5));
   EXPECT_TRUE(store_->HolderIsGone(lease));
-  const std::vector<StoredJob> jobs = store_->ListJobs().value();
+  const std::vector<StoredJob> jobs = store_->ListJobs("")->jobs;
   ASSERT_EQ(jobs.size(), 2);
   EXPECT_EQ(jobs[0].job, "fixed");
   EXPECT_EQ(jobs[1].job, "team/pool");

@@ -99,6 +99,7 @@ TEST_F(Failover, OutageStopsNewEpochsButNotRounds) {
   auto late = std::async(std::launch::async,
                          [&] { return Connect({.address = a_.server->address(), .job = "late"}); });
   EXPECT_TRUE(Eventually([&] { return a_.Status().jobs_size() == 2; }));
+  EXPECT_EQ(a_.Status().jobs(1).name(), "late");
   EXPECT_EQ(a_.Status().jobs(1).state(), v1::JobStatus::STATE_FORMING);
   EXPECT_EQ(a_.Status().jobs(1).waiting_for(),
             "its coordinator to renew its lease: the shelf is down");
@@ -138,13 +139,35 @@ TEST_F(Failover, ServerStartsDuringAnOutageAndLeadsAfterIt) {
   ExpectWorks(job);
 }
 
-TEST_F(Failover, RecordThatMakesNoSenseFailsTheStartAndIsKept) {
+TEST_F(Failover, RecordThatMakesNoSenseIsSetAsideAndItsNameIsFree) {
   shelf_->jobs["run"] = {"run", 0, "\xff\xff", "old"};
-  const absl::Status status = a_.Start();
-  EXPECT_TRUE(absl::IsDataLoss(status));
-  EXPECT_NE(status.message().find("job \"run\""), std::string::npos) << status;
-  EXPECT_EQ(shelf_->jobs["run"].record, "\xff\xff");
-  EXPECT_EQ(shelf_->lease.holder, "");
+  ASSERT_TRUE(a_.Start().ok());
+  Job job = Connect({.address = a_.server->address(), .job = "run"}).value();
+  ExpectWorks(job);
+  const std::lock_guard lock(shelf_->mutex);
+  EXPECT_EQ(shelf_->aside["run"].record, "\xff\xff");
+}
+
+TEST_F(Failover, LiveJobIsServedWhileAnotherCannotBeTakenOver) {
+  ASSERT_TRUE(a_.Start().ok());
+  const std::string first = a_.server->address();
+  Job idle = Connect({.address = first, .job = "idle", .min_workers = 1, .max_workers = 1}).value();
+  idle.RequestLeave();
+  idle.Close();
+  {
+    const std::lock_guard lock(shelf_->mutex);
+    shelf_->stuck = {"idle"};
+  }
+  ASSERT_TRUE(b_.Start().ok());
+  Job live = Connect({.address = first + "," + b_.server->address(), .job = "live"}).value();
+  a_.server.reset();
+  ExpectWorks(live);
+  ASSERT_EQ(b_.Status().jobs_size(), 1);
+  {
+    const std::lock_guard lock(shelf_->mutex);
+    shelf_->stuck.clear();
+  }
+  EXPECT_TRUE(Eventually([&] { return b_.Status().jobs_size() == 2; }));
 }
 
 TEST_F(Failover, CorruptionEndsAStandbyButNotALeader) {

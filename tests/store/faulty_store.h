@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -18,6 +19,8 @@ struct Shelf {
   std::recursive_mutex mutex;
   Lease lease;
   std::map<std::string, StoredJob> jobs;
+  std::map<std::string, StoredJob> aside;
+  std::set<std::string> stuck;  // Jobs that cannot be written.
   int writes = 0;
 };
 
@@ -76,13 +79,18 @@ class FaultyStore final : public Store {
     return holder_gone_;
   }
 
-  absl::StatusOr<std::vector<StoredJob>> ListJobs() override {
+  std::string KeyOf(const std::string& job) const override { return job; }
+
+  absl::StatusOr<JobPage> ListJobs(const std::string& position) override {
     const std::lock_guard lock(shelf_->mutex);
     if (!outage_.ok()) return outage_;
-    std::vector<StoredJob> jobs;
-    jobs.reserve(shelf_->jobs.size());
-    for (const auto& [name, job] : shelf_->jobs) jobs.push_back(job);
-    return jobs;
+    JobPage page;
+    auto next = shelf_->jobs.lower_bound(position);
+    for (; next != shelf_->jobs.end() && page.jobs.size() < 16; ++next) {
+      page.jobs.push_back(next->second);
+    }
+    if (next != shelf_->jobs.end()) page.next = next->first;
+    return page;
   }
 
   absl::StatusOr<StoredJob> ReadJob(const std::string& job) override {
@@ -93,6 +101,7 @@ class FaultyStore final : public Store {
 
   absl::StatusOr<StoreVersion> SwapJob(const StoredJob& job) override {
     return Send([this, job]() -> absl::StatusOr<StoreVersion> {
+      if (shelf_->stuck.contains(job.job)) return absl::UnavailableError("the job is stuck");
       if (Find(job.job).version != job.version) return absl::AbortedError("the job changed");
       return (shelf_->jobs[job.job] = job).version = std::to_string(++shelf_->writes);
     });
@@ -105,6 +114,14 @@ class FaultyStore final : public Store {
       return StoreVersion();
     };
     return Send(remove).status();
+  }
+
+  absl::StatusOr<std::string> SetAside(const DamagedRecord& record) override {
+    return Send([this, record]() -> absl::StatusOr<std::string> {
+      if (Find(record.key).version != record.version) return absl::AbortedError("the job changed");
+      shelf_->aside.insert(shelf_->jobs.extract(record.key));
+      return "a note on the side";
+    });
   }
 
  private:

@@ -226,7 +226,7 @@ TEST(Connect, BadOptionsAreRefusedBeforeAnyWait) {
   EXPECT_TRUE(Fails(error({.address = "nowhere"}), ErrorKind::kJoin, {"\"nowhere\"", "HOST:PORT"}));
   EXPECT_TRUE(Fails(error({.address = "127.0.0.1:0"}), ErrorKind::kJoin, {"port 0"}));
   const Cluster cluster;
-  EXPECT_TRUE(Fails(error({cluster.address(), ""}), ErrorKind::kJoin, {"job name is empty"}));
+  EXPECT_TRUE(Fails(error({cluster.address(), "\xff"}), ErrorKind::kJoin, {"job name"}));
   EXPECT_TRUE(
       Fails(error({cluster.address(), "j", 4, 4}), ErrorKind::kJoin, {"rank 4", "world_size=4"}));
   EXPECT_TRUE(Fails(error({cluster.address(), "j", 0, 0}), ErrorKind::kJoin, {"world_size is 0"}));

@@ -32,7 +32,7 @@ constexpr const char* kDescription =
 
 constexpr const char* kFooter = R"(Environment:
   GRADCOORD_ADDRESS           The coordinator's HOST:PORT
-  GRADCOORD_JOB               The job's name
+  GRADCOORD_JOB               The job's name (default: one from the launcher, or from this command)
   GRADCOORD_THREADS           Threads for this rank's matrix products (default 1)
   GRADCOORD_NO_RESTART        If 1, a fixed-size job does not wait for a rank that has died
   GLOO_SOCKET_IFNAME          The interface for Gloo (default: one that the other ranks can reach)
@@ -78,6 +78,8 @@ void AddFlags(CLI::App& app, Flags& flags) {
            "Makes the job elastic; it waits while it has fewer");
   AddCount(app, "--max-workers", flags.max_workers, limits::kWorldSize,
            "Makes the job elastic; any more wait as spares");
+  AddCount(app, "--multiple-of", flags.multiple_of, limits::kWorldSize,
+           "Divides the number of workers that train; the rest wait as spares");
   AddText(app, "--address", "HOST:PORT", flags.address,
           "The coordinator (default $GRADCOORD_ADDRESS)", "HOST:PORT");
 
@@ -133,6 +135,11 @@ absl::StatusOr<std::optional<Flags>> ParseFlags(int argc, const char* const* arg
   if (flags.min_workers > flags.max_workers) {
     return UsageError(absl::StrCat("--min-workers ", flags.min_workers,
                                    " is more than --max-workers ", flags.max_workers));
+  }
+  if (flags.max_workers / flags.multiple_of * flags.multiple_of < flags.min_workers) {
+    return UsageError(absl::StrCat("--multiple-of ", flags.multiple_of,
+                                   " divides no number from --min-workers ", flags.min_workers,
+                                   " to --max-workers ", flags.max_workers));
   }
   flags.elastic = app.count("--min-workers") + app.count("--max-workers") > 0;
   if (!flags.checkpoint) {

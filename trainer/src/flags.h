@@ -23,6 +23,7 @@ struct Flags {
   bool elastic = false;
   int min_workers = 1;
   int max_workers = limits::kWorldSize;
+  int multiple_of = 1;
 };
 
 // Nothing if the command line asked for the help or the version, which has then been printed.

@@ -40,6 +40,7 @@ absl::StatusOr<JobOptions> FindJob(const Flags& flags) {
     options->min_workers = flags.min_workers;
     options->max_workers = flags.max_workers;
     options->patient = true;
+    options->resumable = flags.checkpoint.has_value();
   } else if (options->world_size % flags.settings.replicas != 0) {
     return absl::InvalidArgumentError(absl::StrCat("--replicas ", flags.settings.replicas,
                                                    " does not divide the world size, ",
@@ -47,6 +48,7 @@ absl::StatusOr<JobOptions> FindJob(const Flags& flags) {
   }
   if (flags.address) options->address = *flags.address;
   options->timeout = flags.timeout;
+  options->multiple_of = flags.multiple_of;
   return options;
 }
 
@@ -109,7 +111,7 @@ absl::StatusOr<int> Run(const Flags& flags) {
   Progress progress(stdout, flags.settings.steps);
   Worker worker = {flags, *corpus, model, progress};
   worker.recipe = MakeRecipe(flags.settings, corpus->Fingerprint());
-  worker.job_hash = std::hash<std::string>()(job_options->job + "\n" + job_options->address);
+  worker.job_hash = std::hash<std::string>()(JobName(*job_options) + "\n" + job_options->address);
   if (logs) {
     absl::StatusOr<StepLog> opened = StepLog::Open(*flags.log);
     if (!opened.ok()) return opened.status();

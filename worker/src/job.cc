@@ -6,6 +6,7 @@
 #include "context.h"
 #include "gradcoord/core/arguments.h"
 #include "gradcoord/core/text.h"
+#include "gradcoord/proto/convert.h"
 #include "gradcoord/worker/lone_step.h"
 
 namespace gradcoord {
@@ -30,6 +31,8 @@ Job::~Job() { Close(); }
 
 const std::string& Job::address() const { return channel_.context->connection->options().address; }
 
+const std::string& Job::name() const { return channel_.context->connection->options().job; }
+
 uint64_t Job::epoch() const { return channel_.context->connection->joined().epoch(); }
 
 uint64_t Job::run() const { return channel_.context->connection->joined().run(); }
@@ -45,6 +48,17 @@ std::vector<int> Job::holders() const {
 }
 
 uint64_t Job::progress() const { return channel_.context->connection->joined().progress(); }
+
+absl::Status Job::CheckFreshStart() {
+  const v1::Joined joined = channel_.context->connection->joined();
+  if (!joined.has_no_fresh_start()) return absl::OkStatus();
+  const Error error = proto::Decode(joined.no_fresh_start());
+  // So that the job is finished again when these leave, and its spares are told.
+  if (error.kind == ErrorKind::kFinished) MarkFinished();
+  return ToStatus(error);
+}
+
+void Job::MarkFinished() { channel_.context->connection->MarkFinished(); }
 
 bool Job::ending() const { return channel_.context->connection->ending(); }
 

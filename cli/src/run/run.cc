@@ -6,6 +6,7 @@
 #include <map>
 #include <vector>
 #include "coordinator.h"
+#include "gradcoord/client/job_name.h"
 #include "messages.h"
 #include "options.h"
 #include "run/master_port.h"
@@ -135,7 +136,9 @@ class Supervisor {
 
 }  // namespace
 
-int Run(const RunOptions& options) {
+int Run(RunOptions options) {
+  // Its workers may be told of another coordinator, where they must meet no other run's.
+  if (options.job.empty()) options.job = NewJobName({.command = options.command});
   const std::string& name = options.command[0];
   const std::string program = FindProgram(name);
   if (program.empty()) return FailToStart(name, program, ENOENT);

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from gradcoord import _checks, _native
 from gradcoord._checks import Path
 from gradcoord._connect.mailbox import Mailbox
+from gradcoord._connect.naming import default_options, name_after_group
 from gradcoord._errors import ArgumentError, AuthError, JoinError
 from gradcoord._job import Job
 from gradcoord._notices import Notices
@@ -24,6 +25,8 @@ def connect(
     world_size: int | None = None,
     min_workers: int | None = None,
     max_workers: int | None = None,
+    multiple_of: int = 1,
+    resumable: bool = True,
     token: str | None = None,
     timeout: float | None = None,
     patient: bool | None = None,
@@ -39,7 +42,12 @@ def connect(
     TLS arguments default to GRADCOORD_ADDRESS, GRADCOORD_JOB and so on. `rank` and `world_size`
     default to those of `process_group`, or of torch's default group if it is initialised, or else
     of the launcher. With `min_workers` and `max_workers` instead, the job is elastic, and each
-    epoch gives the ranks.
+    epoch gives the ranks. Its size is a multiple of `multiple_of`, and other workers are spares.
+    A process that is not `resumable`, having no checkpoints, gets JobFinished at once if it comes
+    after the job's end.
+
+    A job with no name gets one from the process group or the launcher, or else from the user, the
+    folder and the command, so that unrelated runs do not meet.
 
     `timeout` is 60 by default. A `patient` process waits for an epoch for as long as a coordinator
     answers, and so does by default one of an elastic job that is given no `timeout`.
@@ -48,13 +56,17 @@ def connect(
     group, and every rank of that group must then call this.
     """
     group = process_group if process_group is not None else default_process_group()
-    options = _native.Options()  # With the environment's defaults.
+    options = default_options()
     elastic = min_workers is not None or max_workers is not None
     try:
         if listed := _addresses(address):
             options.address = listed
         if job is not None:
             options.job = _checks.text("the job name", job)
+            if not job:
+                raise ArgumentError("the job name is empty")
+        options.multiple_of = _checks.whole("multiple_of", multiple_of, 32)
+        options.resumable = bool(resumable)
         if timeout is not None:
             options.timeout_ms = _checks.milliseconds("timeout", timeout)
         options.patient = elastic and timeout is None if patient is None else bool(patient)
@@ -74,7 +86,12 @@ def connect(
         options.set_token(token.removeprefix("\ufeff").strip().encode(errors="surrogatepass"))
     elif token is not None:
         raise AuthError(f"cannot join: the token is a {type(token).__name__}; it must be a string")
-    return join(options, functools.partial(_over_group, group, options))
+    is_named = bool(options.job)
+    if not elastic and group is not None and options.world_size > 1 and _spans(options, group):
+        name_after_group(options, group)
+    joined = join(options, functools.partial(_over_group, group, options))
+    joined._is_named = is_named
+    return joined
 
 
 def join(options: _native.Options, mailbox: Callable[[], Mailbox]) -> Job:
@@ -148,9 +165,13 @@ def _place(
     return _checks.whole("rank", rank, 32), _checks.whole("world_size", world_size, 32)
 
 
+def _spans(options: _native.Options, group: "ProcessGroup") -> bool:
+    return (options.rank, options.world_size) == (group.rank(), group.size())
+
+
 def _over_group(group: "ProcessGroup | None", options: _native.Options) -> Mailbox:
     rank, world_size = options.rank, options.world_size
-    if group is None or (rank, world_size) != (group.rank(), group.size()):
+    if group is None or not _spans(options, group):
         found = "none is initialised"
         if group is not None:
             found = f"in it this process is rank {group.rank()} of {group.size()}"

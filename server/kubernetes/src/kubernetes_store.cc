@@ -140,25 +140,26 @@ class KubernetesStore final : public Store {
     return leases_.Swap(ToLease(name_, lease), lease.version);
   }
 
-  absl::StatusOr<std::vector<StoredJob>> ListJobs() override {
-    std::vector<StoredJob> jobs;
-    std::string position;
-    do {
-      absl::StatusOr<Json> page =
-          records_.ReadPage(std::string(kStoreLabel) + "=" + name_, position);
-      if (!page.ok()) return page.status();
-      for (const Json& object : (*page)["items"]) {
-        absl::StatusOr<StoredJob> job = records_.Named(object, FromConfigMap(name_, object));
-        if (!job.ok()) return job.status();
-        jobs.push_back(*std::move(job));
+  std::string KeyOf(const std::string& job) const override { return ConfigMapName(name_, job); }
+
+  absl::StatusOr<JobPage> ListJobs(const std::string& position) override {
+    absl::StatusOr<Json> list = records_.ReadPage(std::string(kStoreLabel) + "=" + name_, position);
+    if (!list.ok()) return list.status();
+    JobPage page = {.next = TextAt(*list, "/metadata/continue")};
+    for (const Json& object : (*list)["items"]) {
+      absl::StatusOr<StoredJob> job = records_.Named(object, FromConfigMap(name_, object));
+      if (job.ok()) {
+        page.jobs.push_back(*std::move(job));
+      } else {
+        page.damaged.push_back(
+            {TextAt(object, "/metadata/name"), std::string{job.status().message()}});
       }
-      position = TextAt(*page, "/metadata/continue");
-    } while (!position.empty());
-    return jobs;
+    }
+    return page;
   }
 
   absl::StatusOr<StoredJob> ReadJob(const std::string& job) override {
-    const absl::StatusOr<Json> object = records_.Read(ConfigMapName(name_, job));
+    const absl::StatusOr<Json> object = records_.Read(KeyOf(job));
     if (!object.ok()) return object.status();
     if (object->is_null()) return StoredJob{.job = job};
     return records_.Named(*object, FromConfigMap(name_, *object));
@@ -175,7 +176,23 @@ class KubernetesStore final : public Store {
   }
 
   absl::Status RemoveJob(const std::string& job, const StoreVersion& version) override {
-    return records_.Remove(ConfigMapName(name_, job), version);
+    return records_.Remove(KeyOf(job), version);
+  }
+
+  absl::StatusOr<std::string> SetAside(const DamagedRecord& record) override {
+    const absl::StatusOr<Json> object = records_.Read(record.key);
+    if (!object.ok()) return object.status();
+    if (object->is_null() ||
+        (FromConfigMap(name_, *object).ok() && VersionOf(*object) != record.version)) {
+      return absl::AbortedError("another writer has changed " + records_.Describe(record.key));
+    }
+    const Json copy = ToDamaged(name_, *object);
+    // If it exists, an earlier try made it.
+    const absl::Status copied = records_.Swap(copy, "").status();
+    if (!copied.ok() && !absl::IsAborted(copied)) return copied;
+    const absl::Status removed = records_.Remove(record.key, VersionOf(*object));
+    if (!removed.ok()) return removed;
+    return records_.Describe(TextAt(copy, "/metadata/name"));
   }
 
  private:

@@ -29,19 +29,18 @@ absl::Status ReadNumber(const Json& object, const std::string& key, Integer& num
   const std::string text = Annotation(object, key);
   if (absl::SimpleAtoi(text, &number) && !Trim(text).starts_with('-')) return absl::OkStatus();
   return absl::DataLossError("is corrupt: its annotation gradcoord/" + key + " is " + Quote(text) +
-                             ", not a whole number. Delete it");
+                             ", not a whole number");
 }
 
 absl::Status CheckFormat(const Json& object) {
   if (Annotation(object, "format").empty()) {
-    return absl::DataLossError(
-        "was not written by gradcoord. Give the store another name, or delete it");
+    return absl::DataLossError("was not written by gradcoord");
   }
   uint64_t format = 0;
   if (absl::Status status = ReadNumber(object, "format", format); !status.ok()) return status;
   if (format == kFormat) return absl::OkStatus();
   return absl::DataLossError("has format " + std::to_string(format) + ", and this release reads " +
-                             std::to_string(kFormat) + ". Run the release that wrote it");
+                             std::to_string(kFormat));
 }
 
 Json Metadata(const std::string& store, const std::string& name, uint64_t term,
@@ -100,6 +99,18 @@ Json ToConfigMap(const std::string& store, const StoredJob& job) {
       {"apiVersion", "v1"}, {"kind", "ConfigMap"}, {"metadata", metadata}, {"binaryData", data}};
 }
 
+Json ToDamaged(const std::string& store, const Json& object) {
+  Json copy = {{"apiVersion", "v1"}, {"kind", "ConfigMap"}};
+  for (const char* part : {"/data", "/binaryData", "/metadata/annotations"}) {
+    const Json::json_pointer pointer(part);
+    if (object.contains(pointer)) copy[pointer] = object.at(pointer);
+  }
+  copy["metadata"]["name"] =
+      store + "-damaged-" + credentials::Sha256Hex(VersionOf(object)).substr(0, kHashDigits);
+  copy["metadata"]["labels"] = {{"gradcoord/damaged", store}};
+  return copy;
+}
+
 absl::StatusOr<Lease> FromLease(const Json& object) {
   Lease lease;
   Time::rep microseconds = 0;
@@ -107,7 +118,11 @@ absl::StatusOr<Lease> FromLease(const Json& object) {
   status.Update(ReadNumber(object, "store-id", lease.store));
   status.Update(ReadNumber(object, "term", lease.term));
   status.Update(ReadNumber(object, "duration-us", microseconds));
-  if (!status.ok()) return status;
+  if (!status.ok()) {
+    return absl::DataLossError(
+        std::string{status.message()} +
+        ". Delete it, give the store another name, or run the release that wrote it");
+  }
   lease.holder = TextAt(object, "/spec/holderIdentity");
   lease.address = Annotation(object, "address");
   lease.duration = Time(microseconds);
@@ -122,11 +137,11 @@ absl::StatusOr<StoredJob> FromConfigMap(const std::string& store, const Json& ob
   if (!status.ok()) return status;
   if (!absl::Base64Unescape(TextAt(object, "/binaryData/job"), &job.job) ||
       ConfigMapName(store, job.job) != TextAt(object, "/metadata/name")) {
-    return absl::DataLossError("is corrupt: its name is not that of the job in it. Delete it");
+    return absl::DataLossError("is corrupt: its name is not that of the job in it");
   }
   if (!object.contains(Json::json_pointer("/binaryData/record")) ||
       !absl::Base64Unescape(TextAt(object, "/binaryData/record"), &job.record)) {
-    return absl::DataLossError("is corrupt: it holds no record. Delete it");
+    return absl::DataLossError("is corrupt: it holds no record");
   }
   job.version = VersionOf(object);
   return job;

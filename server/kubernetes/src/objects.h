@@ -25,6 +25,9 @@ Json Preconditions(const StoreVersion& version);
 Json ToLease(const std::string& store, const Lease& lease);
 Json ToConfigMap(const std::string& store, const StoredJob& job);
 
+// A copy of a ConfigMap that is no record of the store. Its name is that version's own.
+Json ToDamaged(const std::string& store, const Json& object);
+
 // DataLoss, with words that follow the object's name, if it cannot be used.
 absl::StatusOr<Lease> FromLease(const Json& object);
 absl::StatusOr<StoredJob> FromConfigMap(const std::string& store, const Json& object);

@@ -8,6 +8,7 @@
 #include "gradcoord/core/text.h"
 #include "gradcoord/proto/hosts.h"
 #include "membership/record.h"
+#include "membership/refusals.h"
 
 namespace gradcoord::server {
 namespace {
@@ -17,16 +18,6 @@ using std::to_string;
 // An elastic job takes twice max_workers, and this many more.
 constexpr size_t kSpares = 64;
 
-// In an elastic job a Join has no rank.
-std::vector<int> RanksOf(const v1::Join& join) {
-  return JobSize(join).elastic ? std::vector<int>() : std::vector{join.rank()};
-}
-
-std::string Claimant(const v1::Join& join) {
-  return (JobSize(join).elastic ? "a worker" : "rank " + to_string(join.rank())) + " (" +
-         Process{join.host(), join.pid()}.ToString() + ")";
-}
-
 std::optional<Error> CheckRoom(const Job& job, const v1::Join& join) {
   const size_t joined = job.workers().all().size();
   if (joined >= 2 * static_cast<size_t>(job.size().max) + kSpares) {
@@ -34,7 +25,7 @@ std::optional<Error> CheckRoom(const Job& job, const v1::Join& join) {
                                        to_string(joined) + " workers have joined it"};
   }
   // An epoch that cannot be stored would never start, so the worker is refused before it waits.
-  const size_t workers = std::max<size_t>(joined + 1, job.size().min);
+  const size_t workers = std::max<size_t>(joined + 1, job.size().smallest());
   const size_t bytes = job.workers().record_size().With({join.host(), join.machine()}, workers);
   const std::optional<size_t>& limit = job.context().max_record_bytes;
   if (!limit || bytes <= *limit) return std::nullopt;
@@ -109,8 +100,12 @@ std::optional<Error> CheckClaim(const Job& job, const v1::Join& join) {
     return Error{ErrorKind::kUnavailable, "a newer stream took over"};
   }
   if (own && leaving && join.resume()) return std::nullopt;
-  if (join.resume() && !(own && job.epoch().Has(*holder, join.epoch()))) return NotAMember(join);
-  if (job.finished() && join.run() == job.run()) return JobFinished(job.name());
+  const bool member = own && job.epoch().Has(*holder, join.epoch());
+  const bool stray = same_size && job.size().elastic && job.epoch().number() == 0 && !job.over() &&
+                     join.epoch() > 0 && join.run() != 0 &&
+                     (!own || holder->state == Worker::State::kStray);
+  if (join.resume() && !member && !stray) return NotAMember(join, job.context());
+  if (job.finished() && join.run() == job.run()) return JobFinished(join, job.epoch().number());
   if (job.over() || (own && leaving)) {
     return Error{ErrorKind::kUnavailable,
                  "an earlier job " + Quote(job.name()) + " is still ending"};
@@ -128,18 +123,6 @@ std::optional<Error> CheckClaim(const Job& job, const v1::Join& join) {
                    ") is refused. Give each process its own rank, and different runs different "
                    "job names.",
                {join.rank()}};
-}
-
-Error NotAMember(const v1::Join& join) {
-  return {ErrorKind::kMembershipChanged,
-          Claimant(join) + " is no longer in epoch " + to_string(join.epoch()) + " of job " +
-              Quote(join.job()) +
-              ": it was out of reach for too long, or the coordinator was restarted. Call rejoin.",
-          RanksOf(join)};
-}
-
-Error JobFinished(const std::string& job) {
-  return {ErrorKind::kFinished, "job " + Quote(job) + " has finished, and needs no more workers"};
 }
 
 }  // namespace gradcoord::server

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <optional>
-#include <string>
 
 #include "gradcoord/core/error.h"
 #include "membership/job.h"
@@ -18,10 +17,5 @@ std::optional<Error> CheckLimits(const v1::Join& join, const Config& config, siz
 
 // Why `job` cannot take a Join that is well formed, or nothing.
 std::optional<Error> CheckClaim(const Job& job, const v1::Join& join);
-
-// The refusal of a worker that resumes an epoch which it is not in.
-Error NotAMember(const v1::Join& join);
-
-Error JobFinished(const std::string& job);
 
 }  // namespace gradcoord::server

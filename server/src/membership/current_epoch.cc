@@ -5,7 +5,9 @@
 #include <utility>
 
 #include "gradcoord/core/text.h"
+#include "gradcoord/proto/convert.h"
 #include "gradcoord/proto/hosts.h"
+#include "membership/refusals.h"
 
 namespace gradcoord::server {
 
@@ -188,6 +190,9 @@ void CurrentEpoch::Attach(Worker& member) {
   *joined.mutable_holders() = record.holders();
   joined.set_progress(record.progress());
   joined.set_committed_rounds(record.committed_rounds());
+  if (const auto refusal = NoFreshStart(record.job(), record.fresh_start(), context_.config)) {
+    proto::Encode(*refusal, *joined.mutable_no_fresh_start());
+  }
   if (!hosts_.hosts().empty()) *joined.mutable_hosts() = hosts_;
   member.receipt_asked.reset();
   member.caught_up = !member.join.resume();
@@ -201,6 +206,7 @@ void CurrentEpoch::TakeOut(Worker& member, Peer::State peer, State state) {
 }
 
 Error CurrentEpoch::StaleEpoch(WorkerId id, uint64_t number) const {
+  if (workers_[id].state == State::kStray) return NotAMember(workers_[id].join, context_);
   const std::optional<int> rank =
       workers_.size().elastic ? workers_[id].rank : static_cast<int>(id);
   return {ErrorKind::kMembershipChanged,

@@ -1,10 +1,13 @@
 #include "membership/job.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "gradcoord/core/text.h"
+#include "gradcoord/proto/convert.h"
 #include "membership/admission.h"
 #include "membership/job_status.h"
+#include "membership/refusals.h"
 
 namespace gradcoord::server {
 namespace {
@@ -13,7 +16,7 @@ using Member = v1::JobRecord::Member;
 using State = Worker::State;
 
 // So that one whose Goodbye is lost does not start the job again.
-constexpr size_t kRememberedSpares = 1024;
+constexpr int kRememberedSpares = 1024;
 
 }  // namespace
 
@@ -21,6 +24,10 @@ void Job::Restore(const v1::JobRecord& record, Time now) {
   record_.Load(record);
   epoch_.Restore(now);
   liveness_.OnTakeover(now);
+  // When that run finished is not known, and may be long ago.
+  if (record.fresh_start() == v1::JobRecord::FRESH_START_LATECOMERS) {
+    past_.FollowFinishedRun(Time::min());
+  }
 }
 
 void Job::AbandonIfEmpty(Time now) {
@@ -35,9 +42,13 @@ std::optional<Error> Job::Join(StreamId stream, const v1::Join& join, Time now) 
   Worker& worker = workers_.OnJoin(stream, join, now);
   liveness_.OnAdmitted(now);
   context_.streams.Bind(stream, {this, workers_.IdOf(join)});
-  if (worker.state == State::kMember) epoch_.RejoinIfAsked(worker, now);
-  SendPulse(worker);
-  if (worker.state == State::kMember) epoch_.Resume(worker);
+  if (size().elastic && !epoch_.get()) {
+    OnJoinWithNoRecord(worker, now);
+  } else {
+    if (worker.state == State::kMember) epoch_.RejoinIfAsked(worker, now);
+    SendPulse(worker, now);
+    if (worker.state == State::kMember) epoch_.Resume(worker);
+  }
   Advance(now);
   return std::nullopt;
 }
@@ -47,7 +58,7 @@ void Job::OnMessage(WorkerId id, const v1::WorkerMessage& message, Time now) {
   worker.heard = now;
   if (message.has_replay() || message.has_receipt()) worker.reconnected_at.reset();
   if (message.has_heartbeat()) {
-    SendPulse(worker);
+    SendPulse(worker, now);
   } else if (worker.state == State::kMember && epoch_.recovery()) {
     // The member repeats any call when it is told that the epoch goes on.
     if (!message.has_replay()) return;
@@ -55,7 +66,11 @@ void Job::OnMessage(WorkerId id, const v1::WorkerMessage& message, Time now) {
     Advance(now);
   } else if (message.has_leave()) {
     if (worker.state == State::kLeaving) return;
-    leavers_.OnLeave(id, message.leave().unfinished(), now);
+    if (worker.state == State::kStray) past_.OnStrayLeft(worker.join, message.leave());
+    if (worker.state == State::kMember && !message.leave().unfinished() && !done_since_) {
+      done_since_ = now;
+    }
+    leavers_.OnLeave(id, message.leave(), now);
     Advance(now);
   } else if (message.has_receipt()) {
     leavers_.OnReceipt(worker, message.receipt().id());
@@ -97,9 +112,11 @@ void Job::Advance(Time now) {
   epoch_.FinishRecoveryIfDue(now);
   if (workers_.Count(State::kMember) == 0 && !epoch_.recovery()) {
     leavers_.Release(now);
-    EndIfDone();
+    EndIfDone(now);
   }
   if (workers_.UpdateQuorum(now) && !epoch_.recovery() && context_.has_lease) {
+    context_.damaged.erase(name());
+    done_since_.reset();
     epoch_.Form();
     liveness_.OnEpochFormed();
   }
@@ -107,23 +124,69 @@ void Job::Advance(Time now) {
   epoch_.AnnounceIfStored();
 }
 
-void Job::EndIfDone() {
-  if (over_ || workers_.ranked() > 0) return;
-  const auto has_finished = [](auto& member) { return member.state() == Member::STATE_FINISHED; };
-  finished_ = size().elastic && std::ranges::any_of(record_.get().members(), has_finished);
-  for (auto next = workers_.all().begin(); finished_ && next != workers_.all().end();) {
+// With no member left.
+void Job::EndIfDone(Time now) {
+  if (over_ || workers_.Count(State::kStray) > 0) return;
+  if (!epoch_.get() && past_.Missing(now) > 0 && !abandoned_) return;
+  const std::optional<Past::End> end = FindEnd();
+  if (end) {
+    Finish(*end);
+  } else {
+    // An elastic job that has lost everybody keeps its record, so that its epochs go on rising.
+    const bool refillable = size().elastic && epoch_.get() && !abandoned_;
+    if (workers_.ranked() > 0 || workers_.Count(State::kWaiting) > 0 || refillable) return;
+    if (epoch_.get()) record_.Remove();
+  }
+  over_ = true;
+  for (auto& [id, leaver] : workers_.all()) leaver.version_needed = record_.version();
+}
+
+// An elastic job has finished if a member has, and no other has asked to go on or may do so.
+std::optional<Past::End> Job::FindEnd() const {
+  if (!epoch_.get()) {
+    const std::optional<Past::End>& end = past_.end();
+    const auto goes_on = [&](const auto& entry) { return entry.second.join.epoch() >= end->epoch; };
+    return end && (end->for_all || std::ranges::none_of(workers_.all(), goes_on)) ? end
+                                                                                  : std::nullopt;
+  }
+  const v1::JobRecord& record = record_.get();
+  if (!size().elastic || (workers_.ranked() > 0 && !record.last_epoch()) ||
+      std::ranges::count(record.members(), Member::STATE_FINISHED, &Member::state) == 0) {
+    return std::nullopt;
+  }
+  return Past::End{record.run(), record.epoch(), record.last_epoch()};
+}
+
+void Job::Finish(const Past::End& end) {
+  v1::JobRecord::Finished finished;
+  if (context_.leadership) finished.set_term(context_.leadership->term());
+  for (auto next = workers_.all().begin(); next != workers_.all().end();) {
     const auto& [id, worker] = *next++;
     if (worker.state != State::kWaiting) continue;
-    if (spares_.size() < kRememberedSpares) spares_.push_back(worker.incarnation);
-    workers_.Remove(id, JobFinished(name()));
+    if (finished.spares_size() < kRememberedSpares) finished.add_spares(worker.incarnation);
+    workers_.Remove(id, JobFinished(worker.join, end.epoch));
   }
-  // An elastic job that has lost everybody keeps its record, so that its epochs go on rising.
-  const bool refillable = size().elastic && epoch_.get() && !finished_ && !abandoned_;
-  if (workers_.Count(State::kWaiting) > 0 || refillable) return;
-  over_ = true;
-  if (!epoch_.get()) return;
-  record_.Remove();
-  for (auto& [id, leaver] : workers_.all()) leaver.version_needed = record_.version();
+  v1::JobRecord& record = record_.Change();
+  record.set_min_workers(size().min);
+  record.set_max_workers(size().max);
+  record.set_run(end.run);
+  record.set_epoch(end.epoch);
+  record.clear_holders();
+  record.clear_progress();
+  record.clear_committed_rounds();
+  *record.mutable_finished() = std::move(finished);
+}
+
+// A stray keeps its stream, so that the job waits for it just as long as it lives.
+void Job::OnJoinWithNoRecord(Worker& worker, Time now) {
+  past_.OnJoin(worker.join, now);
+  workers_.SetState(worker, worker.join.resume() ? State::kStray : State::kWaiting);
+  SendPulse(worker, now);
+  if (!worker.join.resume()) return;
+  v1::Alarm& alarm = *context_.streams.SendNew(*worker.stream).mutable_alarm();
+  alarm.set_scope(v1::Alarm::SCOPE_EPOCH);
+  alarm.mutable_round()->set_epoch(worker.join.epoch());
+  proto::Encode(NotAMember(worker.join, context_), *alarm.mutable_error());
 }
 
 void Job::Abandon() {
@@ -143,18 +206,23 @@ void Job::SendWorkersSearching(Time now) {
   }
 }
 
-void Job::SendPulse(const Worker& worker) {
+void Job::SendPulse(const Worker& worker, Time now) {
   v1::Pulse& pulse = *context_.streams.SendNew(*worker.stream).mutable_pulse();
   pulse.set_heartbeat_interval_us(
       std::min<Time>(context_.config.silence_timeout / 5, std::chrono::seconds(1)).count());
   pulse.set_silence_timeout_us(context_.config.silence_timeout.count());
   if (context_.leadership) *pulse.mutable_leadership() = *context_.leadership;
   pulse.set_newcomers(workers_.Newcomers());
+  if (size().elastic && epoch_.get()) {
+    pulse.mutable_latest()->set_number(epoch_.number());
+    pulse.mutable_latest()->set_members(workers_.ranked());
+  }
   if (worker.state == State::kWaiting || !epoch_.announced() ||
       (epoch_.recovery() && !worker.join.resume())) {
     // Every heartbeat asks, so a large job looks only once a tick.
     constexpr int kAlwaysSearched = 256;
-    if (size().max <= kAlwaysSearched || waiting_for_.empty()) waiting_for_ = WaitingFor(*this);
+    if (size().max <= kAlwaysSearched || waiting_for_.empty())
+      waiting_for_ = WaitingFor(*this, now);
     pulse.set_waiting_for(waiting_for_);
   }
 }

@@ -3,12 +3,12 @@
 #include <cstdint>
 #include <optional>
 #include <string>
-#include <vector>
 
 #include "context.h"
 #include "membership/current_epoch.h"
 #include "membership/leavers.h"
 #include "membership/liveness.h"
+#include "membership/past.h"
 #include "membership/workers.h"
 #include "takeover/stored_record.h"
 
@@ -18,27 +18,31 @@ namespace gradcoord::server {
 // and then takes the steps that have become due. The Coordinator owns it. Not thread-safe.
 //
 // Once it is over it takes no new worker and forms no epoch. It has ended, and may be destroyed,
-// when its last leaver is gone and the store has forgotten it.
+// when its last leaver is gone and the store has forgotten it, or knows that it has finished.
 class Job {
  public:
   Job(const std::string& name, JobSize size, CoordinatorContext& context)
-      : context_(context), record_(name, context), workers_(size, record_, context) {}
+      : context_(context), record_(name, context), workers_(size, record_, past_, context) {}
   Job(const Job&) = delete;
   Job& operator=(const Job&) = delete;
 
   // Continues a record that has passed CheckRecord.
   void Restore(const v1::JobRecord& record, Time now);
+  void FollowFinishedRun(Time finished_at) { past_.FollowFinishedRun(finished_at); }
 
   const std::string& name() const { return record_.job(); }
   const JobSize& size() const { return workers_.size(); }
   uint64_t run() const { return record_.get().run(); }
-  bool finished() const { return finished_; }  // It is elastic, and its members did their work.
-  const std::vector<uint64_t>& spares() const { return spares_; }  // Incarnations that it told so.
+  // It is elastic, and its members did their work.
+  bool finished() const { return record_.get().has_finished(); }
+  // When the first member of its last epoch left with its work done, if that was seen.
+  std::optional<Time> done_since() const { return done_since_; }
   bool over() const { return over_; }
   bool ended() const { return over_ && workers_.all().empty() && record_.stored(); }
 
   const CoordinatorContext& context() const { return context_; }
   const StoredRecord& record() const { return record_; }
+  const Past& past() const { return past_; }
   const Workers& workers() const { return workers_; }
   const CurrentEpoch& epoch() const { return epoch_; }
 
@@ -58,23 +62,26 @@ class Job {
 
  private:
   void Advance(Time now);
-  void EndIfDone();
+  void EndIfDone(Time now);
+  std::optional<Past::End> FindEnd() const;
+  void Finish(const Past::End& end);
+  void OnJoinWithNoRecord(Worker& worker, Time now);
   void Abandon();
   void SendWorkersSearching(Time now);
-  void SendPulse(const Worker& worker);
+  void SendPulse(const Worker& worker, Time now);
 
   CoordinatorContext& context_;
 
   // Each refers only to those before it.
   StoredRecord record_;
+  Past past_{context_};
   Workers workers_;
   CurrentEpoch epoch_{workers_, record_, context_};
   Liveness liveness_{workers_, epoch_, context_.config};
   Leavers leavers_{workers_, epoch_, record_, liveness_, context_};
 
   std::string waiting_for_;  // As last worked out in this tick.
-  bool finished_ = false;
-  std::vector<uint64_t> spares_;
+  std::optional<Time> done_since_;
   bool abandoned_ = false;
   bool over_ = false;
 };

@@ -33,9 +33,10 @@ void ReportPeer(const Peer& peer, v1::MemberStatus& status) {
 }
 
 void ReportWorker(const Worker& worker, Time now, v1::MemberStatus& status) {
-  if (worker.state == State::kWaiting) {
+  if (worker.state == State::kWaiting || worker.state == State::kStray) {
     ReportProcess(worker.process, status);
-    status.set_state(v1::MemberStatus::STATE_JOINING);
+    status.set_state(worker.state == State::kStray ? v1::MemberStatus::STATE_WORKING
+                                                   : v1::MemberStatus::STATE_JOINING);
   }
   status.set_silent_ms(std::chrono::floor<std::chrono::milliseconds>(now - worker.heard).count());
   if (!worker.stream) status.set_state(v1::MemberStatus::STATE_DISCONNECTED);
@@ -54,7 +55,7 @@ std::vector<int> RanksNotWaiting(const Workers& workers) {
 
 }  // namespace
 
-std::string WaitingFor(const Job& job) {
+std::string WaitingFor(const Job& job, Time now) {
   if (!job.context().has_lease) {
     const std::string& why = job.context().lease_trouble;
     return "its coordinator to renew its lease" + (why.empty() ? "" : ": " + why);
@@ -73,17 +74,24 @@ std::string WaitingFor(const Job& job) {
     return missing.empty() ? "a rank to reconnect" : FormatRanks(missing);
   }
   const int count = workers.Count(State::kWaiting) + workers.Count(State::kMember);
-  if (count < size.min) {
-    return FormatCount(size.min - count, "more worker") + ": it has " + to_string(count) +
-           ", and min_workers=" + to_string(size.min);
+  const int away = job.epoch().get() ? 0 : workers.Count(State::kStray) + job.past().Missing(now);
+  if (away > 0) return FormatCount(away, "member") + " from before its coordinator's restart";
+  if (count < size.smallest()) {
+    return FormatCount(size.smallest() - count, "more worker") + ": it has " + to_string(count) +
+           ", and min_workers=" + to_string(size.min) + size.MultipleInWords();
   }
   if (workers.Count(State::kMember) == 0) return "any more workers that are starting";
   if (const Epoch& epoch = *job.epoch().get(); epoch.over()) {
     return "its members to rejoin (" + FormatRanks(epoch.roster().Ranks(Peer::State::kPresent)) +
            ")";
   }
-  if (workers.ranked() < size.max) return "its members to finish a step";
-  return "a member to go: it has max_workers=" + to_string(size.max) + ", and the rest are spares";
+  if (size.Fit(count) > workers.ranked()) return "its members to finish a step";
+  const std::string spares = size.MultipleInWords() + ", and the rest are spares";
+  if (workers.ranked() >= size.largest()) {
+    return "a member to go: it has max_workers=" + to_string(size.max) + spares;
+  }
+  return "a member to go, or " + FormatCount(size.multiple - count % size.multiple, "worker") +
+         " to come: it has " + FormatCount(workers.ranked(), "member") + spares;
 }
 
 void ReportJob(const Job& job, Time now, size_t& room, v1::JobStatus& status) {
@@ -105,7 +113,7 @@ void ReportJob(const Job& job, Time now, size_t& room, v1::JobStatus& status) {
                    : forming            ? v1::JobStatus::STATE_FORMING
                    : failure != nullptr ? v1::JobStatus::STATE_FAILED
                                         : v1::JobStatus::STATE_RUNNING);
-  if (recovering || forming) status.set_waiting_for(WaitingFor(job));
+  if (recovering || forming) status.set_waiting_for(WaitingFor(job, now));
 
   std::vector<const Worker*> by_rank(status.world_size());
   for (const auto& [id, worker] : workers.all()) {
@@ -125,7 +133,8 @@ void ReportJob(const Job& job, Time now, size_t& room, v1::JobStatus& status) {
     room -= std::min(room, member.ByteSizeLong());
   }
   for (const auto& [id, worker] : workers.all()) {
-    if (!size.elastic || worker.state != State::kWaiting) continue;
+    const bool unranked = worker.state == State::kWaiting || worker.state == State::kStray;
+    if (!size.elastic || !unranked) continue;
     if (room == 0) return status.set_truncated(true);
     ReportWorker(worker, now, *status.add_unranked());
     room -= std::min(room, status.unranked().rbegin()->ByteSizeLong());

@@ -11,7 +11,7 @@
 namespace gradcoord::server {
 
 // What keeps the next epoch from starting, in words that follow "waits for".
-std::string WaitingFor(const Job& job);
+std::string WaitingFor(const Job& job, Time now);
 
 // Fills in `status`, with members and groups while `room` bytes remain.
 void ReportJob(const Job& job, Time now, size_t& room, v1::JobStatus& status);

@@ -20,10 +20,11 @@ Member::State FateOf(const Worker& leaver) {
 
 }  // namespace
 
-void Leavers::OnLeave(WorkerId id, bool unfinished, Time now) {
+void Leavers::OnLeave(WorkerId id, const v1::Leave& leave, Time now) {
   Worker& worker = workers_[id];
   const bool member = worker.state == State::kMember;
-  worker.finished = member && !unfinished && epoch_.announced();
+  worker.finished = member && (leave.finishes_job() || !leave.unfinished()) && epoch_.announced();
+  if (worker.finished && leave.finishes_job() && workers_.size().elastic) workers_.MarkLastEpoch();
   worker.leaving_since = now;
   if (member) epoch_.Leave(worker, now);
   if (!member || !context_.leadership) {

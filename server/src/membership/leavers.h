@@ -20,7 +20,8 @@ class Leavers {
           const Liveness& liveness, CoordinatorContext& context)
       : workers_(workers), epoch_(epoch), record_(record), liveness_(liveness), context_(context) {}
 
-  void OnLeave(WorkerId id, bool unfinished, Time now);  // Of one that is not leaving already.
+  void OnLeave(WorkerId id, const v1::Leave& leave,
+               Time now);  // Of one that is not leaving already.
   void OnReceipt(Worker& worker, uint64_t id);
 
   // Says goodbye to those that need not wait any longer.

@@ -46,9 +46,11 @@ std::array<Eviction, 4> Liveness::FindOverdue(Time now) {
   const Epoch* epoch = epoch_.get();
   const Recovery* recovery = epoch_.recovery();
   // Members that are all busy after a boundary keep nobody waiting who has the job's state.
-  const bool awaited =
-      workers_.size().elastic && workers_.Count(State::kWaiting) > 0 && epoch && epoch->over() &&
+  const bool changing =
+      epoch && epoch->over() &&
       (epoch->failure() != nullptr || workers_.ranked() > workers_.Count(State::kMember));
+  const bool awaited = workers_.size().elastic && workers_.Count(State::kWaiting) > 0 &&
+                       (changing || workers_.Count(State::kStray) > 0);
   change_since_ = awaited ? change_since_.value_or(now) : std::optional<Time>();
   const bool late = change_since_ && now - *change_since_ >= config_.stall_timeout;
   Eviction absent{"did not reconnect after a change of coordinator"};
@@ -68,7 +70,7 @@ std::array<Eviction, 4> Liveness::FindOverdue(Time now) {
       if (quiet >= grace && !lenient(now)) closed.ids.push_back(id);
     } else if (quiet >= config_.silence_timeout) {
       silent.ids.push_back(id);
-    } else if (late && worker.state == State::kMember) {
+    } else if (late && worker.state != State::kWaiting) {
       stuck.ids.push_back(id);
     }
   }

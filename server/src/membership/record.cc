@@ -1,7 +1,6 @@
 #include "membership/record.h"
 
 #include <algorithm>
-#include <climits>
 #include <set>
 #include <tuple>
 #include <utility>
@@ -13,15 +12,26 @@ namespace {
 
 using Member = v1::JobRecord::Member;
 
-// With no record, this coordinator is new to a job that may be old: the run of its newest epoch.
+// Whether `last` is of spares that stood in for missing members, and have nothing to show for it.
+// It must not make strangers of those members, if they come after all.
+bool IsProvisional(const v1::JobRecord& last, const std::vector<Worker*>& workers) {
+  return last.fresh_start() == v1::JobRecord::FRESH_START_MEMBERS_MISSING &&
+         std::ranges::none_of(workers, [&](const Worker* worker) {
+           return worker->join.has_progress() && worker->join.run() == last.run();
+         });
+}
+
+// With no record, this coordinator is new to a job that may be old: the run of its newest state.
 uint64_t ChooseRun(const v1::JobRecord& last, const std::vector<Worker*>& workers) {
   if (last.epoch() > 0) return last.run();
-  const Worker* newest = std::ranges::max(workers, {}, [](auto* w) { return w->join.epoch(); });
+  const Worker* newest = std::ranges::max(workers, {}, [](const Worker* worker) {
+    return std::pair(worker->join.has_progress(), worker->join.epoch());
+  });
   return newest->join.run() != 0 ? newest->join.run() : newest->incarnation;
 }
 
 std::set<const Worker*> ChooseHolders(const v1::JobRecord& last, uint64_t run,
-                                      const std::vector<Worker*>& workers) {
+                                      const std::vector<Worker*>& workers, const JobSize& size) {
   uint64_t latest = last.epoch();
   for (const Worker* worker : workers) {
     if (worker->join.run() == run) latest = std::max(latest, worker->join.epoch());
@@ -34,18 +44,61 @@ std::set<const Worker*> ChooseHolders(const v1::JobRecord& last, uint64_t run,
     }
   }
   std::set<const Worker*> holders;
-  std::pair<bool, uint64_t> best;
+  std::tuple<uint64_t, bool, uint64_t> best;
   for (const Worker* worker : workers) {
     const bool current =
         worker->join.epoch() == latest || held_before.contains(worker->incarnation);
-    if (!worker->join.has_progress() || worker->join.run() != run || !current) continue;
+    if (!worker->join.has_progress() || worker->join.run() != run) continue;
+    // Where survivors can be left out, a spare may have older state, which is better than none.
+    if (!current && size.multiple == 1) continue;
     // One that was evicted may hold a round that the survivors were told had failed.
-    const std::pair claim(worker->rank.has_value(), worker->join.progress());
+    const std::tuple claim(current ? latest : worker->join.epoch(), worker->rank.has_value(),
+                           worker->join.progress());
     if (claim > best) holders.clear();
     if (claim >= best) holders.insert(worker);
     best = std::max(best, claim);
   }
   return holders;
+}
+
+// Puts first those that an epoch should least do without: holders, other survivors, and then the
+// rest as they arrived.
+//
+// Under sharding, each block of `multiple` ranks held one copy of the state. So survivors whose
+// block is whole go before those whose block is not, and those are dealt into new blocks that have
+// each place filled as far as can be.
+void SortByWorth(std::vector<Worker*>& workers, const std::set<const Worker*>& holders,
+                 int multiple) {
+  enum class Kind { kHolder, kSurvivor, kNewcomer };
+  struct Candidate {
+    Kind kind;
+    bool broken = false;  // Its block is.
+    int block = 0;
+    int place = 0;
+    uint64_t arrival;
+    Worker* worker;
+  };
+  std::vector<Candidate> candidates;
+  std::map<std::pair<Kind, int>, int> in_block;
+  for (Worker* worker : workers) {
+    const bool holds = holders.contains(worker);
+    const Kind kind = holds ? Kind::kHolder : worker->rank ? Kind::kSurvivor : Kind::kNewcomer;
+    // This coordinator has no rank for a holder that was evicted, or whose epoch it never knew.
+    const int rank = worker->rank.value_or(holds ? worker->join.rank() : 0);
+    candidates.push_back({kind, false, rank / multiple, rank % multiple, worker->arrival, worker});
+    ++in_block[{kind, rank / multiple}];
+  }
+  const auto order = [](const Candidate& each) {
+    return std::tie(each.kind, each.broken, each.block, each.place, each.arrival);
+  };
+  std::ranges::sort(candidates, {}, order);
+  std::map<std::pair<Kind, int>, int> dealt;  // To each place.
+  for (Candidate& each : candidates) {
+    each.broken = each.kind != Kind::kNewcomer && in_block[{each.kind, each.block}] < multiple;
+    if (each.broken) each.block = dealt[{each.kind, each.place}]++;
+  }
+  std::ranges::sort(candidates, {}, order);
+  std::ranges::transform(candidates, workers.begin(), &Candidate::worker);
 }
 
 void AddHolder(int rank, v1::JobRecord& record) {
@@ -64,16 +117,16 @@ v1::JobRecord NextRecord(const v1::JobRecord& last, const JobSize& size, WorkerM
   }
   v1::JobRecord record;
   record.set_job(last.job());
-  record.set_run(ChooseRun(last, chosen));
-  const std::set<const Worker*> holders = ChooseHolders(last, record.run(), chosen);
+  const v1::JobRecord& known =
+      IsProvisional(last, chosen) ? v1::JobRecord::default_instance() : last;
+  record.set_run(ChooseRun(known, chosen));
+  const std::set<const Worker*> holders = ChooseHolders(known, record.run(), chosen, size);
   if (size.elastic) {
     record.set_min_workers(size.min);
     record.set_max_workers(size.max);
-    const auto order = [&](const Worker* worker) {
-      return std::tuple(!holders.contains(worker), worker->rank.value_or(INT_MAX), worker->arrival);
-    };
-    std::ranges::sort(chosen, {}, order);
-    chosen.resize(std::min<size_t>(chosen.size(), size.max));
+    if (size.multiple > 1) record.set_multiple_of(size.multiple);
+    SortByWorth(chosen, holders, size.multiple);
+    chosen.resize(size.Fit(static_cast<int>(chosen.size())));
   }
   for (auto& [id, worker] : workers) worker.rank.reset();
 
@@ -108,7 +161,9 @@ std::optional<Error> CheckRecord(const v1::JobRecord& record) {
   if (record.epoch() == 0 || record.epoch() > 2 * kMaxEpoch) {
     return ArgumentError("its epoch is out of range");
   }
-  if (record.members_size() < size.min || record.members_size() > size.max) {
+  if (record.has_finished()) return std::nullopt;
+  if (record.members_size() < size.min ||
+      record.members_size() != size.Fit(record.members_size())) {
     return ArgumentError("its members do not fit its size");
   }
   std::set<uint64_t> incarnations;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <map>
 #include <optional>
@@ -14,22 +15,34 @@ namespace gradcoord::server {
 // How many workers a job has. One of fixed size has exactly `max`, which choose their own ranks.
 struct JobSize {
   explicit JobSize(const v1::Join& join)
-      : JobSize(join.world_size(), join.min_workers(), join.max_workers()) {}
+      : JobSize(join.world_size(), join.min_workers(), join.max_workers(), join.multiple_of()) {}
   explicit JobSize(const v1::JobRecord& record)
-      : JobSize(record.members_size(), record.min_workers(), record.max_workers()) {}
-  JobSize(int world_size, int min_workers, int max_workers)
+      : JobSize(record.members_size(), record.min_workers(), record.max_workers(),
+                record.multiple_of()) {}
+  JobSize(int world_size, int min_workers, int max_workers, int multiple_of)
       : elastic(min_workers != 0 || max_workers != 0),
         min(elastic ? min_workers : world_size),
-        max(elastic ? max_workers : world_size) {}
+        max(elastic ? max_workers : world_size),
+        multiple(elastic && multiple_of != 0 ? multiple_of : 1) {}
+
+  // These need a size that has passed Check.
+  int Fit(int workers) const { return std::min(workers, max) / multiple * multiple; }
+  int smallest() const { return Fit(min + multiple - 1); }  // Of any epoch.
+  int largest() const { return Fit(max); }
 
   std::string ToString() const {
     if (!elastic) return "world_size=" + std::to_string(max);
-    return "min_workers=" + std::to_string(min) + ", max_workers=" + std::to_string(max);
+    return "min_workers=" + std::to_string(min) + ", max_workers=" + std::to_string(max) +
+           MultipleInWords();
+  }
+
+  std::string MultipleInWords() const {
+    return multiple == 1 ? "" : ", multiple_of=" + std::to_string(multiple);
   }
 
   // Why no job can have this size and name, with a worker that claims `rank`; or nothing.
   std::optional<Error> Check(const std::string& job, int rank) const {
-    return AsError(elastic ? CheckPool(job, min, max) : CheckMember(job, rank, max));
+    return AsError(elastic ? CheckPool(job, min, max, multiple) : CheckMember(job, rank, max));
   }
 
   bool operator==(const JobSize&) const = default;
@@ -37,24 +50,27 @@ struct JobSize {
   bool elastic;
   int min;
   int max;
+  int multiple;
 };
 
 // One process of a job. Workers owns it.
 //
 //   kWaiting -> kMember   an epoch forms
-//   kMember  -> kWaiting  it rejoins
+//   kMember  -> kWaiting  it rejoins, and so from kStray
 //   kMember  -> kLeaving  it leaves, and stays so until it is removed
 struct Worker {
   enum class State {
     kWaiting,  // For the next epoch.
     kMember,
     kLeaving,  // It lingers until its peers have their results, and its departure is stored.
+    kStray,  // A member of an epoch that this coordinator has no record of. It may hold the state.
   };
 
   uint64_t incarnation = 0;
   Process process;
   std::string machine;
   uint64_t arrival = 0;
+  std::optional<Time> born;  // See Join.age_us.
   State state = State::kWaiting;
   // In the last epoch. A member keeps it while it waits for the next, so it marks a survivor.
   std::optional<int> rank;

@@ -14,7 +14,7 @@ WorkerId Workers::IdOf(const v1::Join& join) const {
 int Workers::Newcomers() const {
   if (!size_.elastic) return 0;
   const int survivors = std::max(ranked_ - Count(State::kMember), 0);
-  return std::max(std::min(Count(State::kWaiting) - survivors, size_.max - ranked_), 0);
+  return std::max(size_.Fit(ranked_ + Count(State::kWaiting) - survivors) - ranked_, 0);
 }
 
 Worker& Workers::OnJoin(StreamId stream, const v1::Join& join, Time now) {
@@ -23,7 +23,8 @@ Worker& Workers::OnJoin(StreamId stream, const v1::Join& join, Time now) {
     Add(id, {.incarnation = join.incarnation(),
              .process = {join.host(), join.pid()},
              .machine = join.machine(),
-             .arrival = ++arrivals_});
+             .arrival = ++arrivals_,
+             .born = BirthOf(join, now)});
     last_arrival_ = now;
   }
   Worker& worker = all_.at(id);
@@ -62,15 +63,20 @@ void Workers::Restore(Time now) {
 }
 
 bool Workers::UpdateQuorum(Time now) {
-  if (Count(State::kMember) > 0 || Count(State::kWaiting) < size_.min) {
+  if (Count(State::kMember) > 0 || Count(State::kStray) > 0 ||
+      Count(State::kWaiting) < size_.smallest()) {
     enough_since_.reset();
     return false;
   }
   if (!enough_since_) enough_since_ = now;
+  if (size_.elastic && record_.get().epoch() == 0 &&
+      (past_.Missing(now) > 0 || now < context_.expects_workers_until)) {
+    return false;
+  }
   // A steady trickle of arrivals puts the start off by no more than this many `gather` times.
   constexpr int kLongestGather = 5;
   const Time gather = context_.config.gather;
-  if (ranked_ == 0 && Count(State::kWaiting) < size_.max && now - last_arrival_ < gather &&
+  if (ranked_ == 0 && Count(State::kWaiting) < size_.largest() && now - last_arrival_ < gather &&
       now - *enough_since_ < kLongestGather * gather) {
     return false;
   }
@@ -80,12 +86,13 @@ bool Workers::UpdateQuorum(Time now) {
     if (worker.rank && !worker.stream) return false;  // A survivor is worth its grace.
     connected += worker.stream ? 1 : 0;
   }
-  return connected >= size_.min;
+  return connected >= size_.smallest();
 }
 
 void Workers::ChooseMembers(uint64_t committed_rounds) {
   v1::JobRecord& record = record_.Change();
-  record = NextRecord(record, size_, all_);
+  const v1::JobRecord last = std::exchange(record, NextRecord(record, size_, all_));
+  if (size_.elastic) record.set_fresh_start(past_.Judge(last, record, all_));
   record.set_committed_rounds(committed_rounds);
   for (auto& [id, worker] : all_) {
     if (worker.rank) SetState(worker, State::kMember);
@@ -99,6 +106,8 @@ void Workers::SetState(Worker& worker, State state) {
   ++counts_[static_cast<int>(state)];
   worker.state = state;
 }
+
+void Workers::MarkLastEpoch() { record_.Change().set_last_epoch(true); }
 
 void Workers::Unrank(Worker& worker, v1::JobRecord::Member::State fate) {
   if (!worker.rank) return;

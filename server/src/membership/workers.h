@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "context.h"
+#include "membership/past.h"
 #include "membership/worker.h"
 #include "takeover/record_size.h"
 #include "takeover/stored_record.h"
@@ -18,8 +19,8 @@ class Workers {
  public:
   using State = Worker::State;
 
-  Workers(JobSize size, StoredRecord& record, CoordinatorContext& context)
-      : size_(size), record_(record), context_(context), record_size_(record.job()) {}
+  Workers(JobSize size, StoredRecord& record, const Past& past, CoordinatorContext& context)
+      : size_(size), record_(record), past_(past), context_(context), record_size_(record.job()) {}
 
   const JobSize& size() const { return size_; }
   WorkerMap& all() { return all_; }
@@ -39,13 +40,14 @@ class Workers {
   void Restore(Time now);
 
   // Says whether enough have waited long enough for the next epoch. Call it after any change. There
-  // is no quorum while any worker is still a member, so two epochs never overlap.
+  // is no quorum while any worker is still a member or a stray, so two epochs never overlap.
   bool UpdateQuorum(Time now);
 
   // Chooses and records the next epoch's members, from the waiting workers that are connected.
   void ChooseMembers(uint64_t committed_rounds);
 
   void SetState(Worker& worker, State state);
+  void MarkLastEpoch();                                            // See Leave.finishes_job.
   void Unrank(Worker& worker, v1::JobRecord::Member::State fate);  // If it has a rank.
   // Says goodbye with `error`. One that still has a rank is recorded as lost.
   void Remove(WorkerId id, const std::optional<Error>& error);
@@ -55,10 +57,11 @@ class Workers {
 
   JobSize size_;
   StoredRecord& record_;
+  const Past& past_;
   CoordinatorContext& context_;
   WorkerMap all_;
   RecordSize record_size_;
-  int counts_[3] = {};  // By state.
+  int counts_[4] = {};  // By state.
   int ranked_ = 0;
   uint64_t arrivals_ = 0;
   Time last_arrival_{};

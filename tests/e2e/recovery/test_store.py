@@ -47,14 +47,13 @@ def test_start_on_a_full_disk_says_so(try_to_serve, unshare, tmp_path):
     assert "No space left on device" in process.stderr
 
 
-@pytest.mark.parametrize("pattern", ["lease", "jobs/*"])
-def test_corrupt_file_is_named_and_kept_and_the_job_goes_on_once_it_is_mended(
-    stored, state_dir, try_to_serve, pattern
+def test_corrupt_lease_is_named_and_kept_and_the_job_goes_on_without_it(
+    stored, state_dir, try_to_serve
 ):
     cluster = stored()
     ranks = cluster.job(2)
     cluster.coordinator.kill()
-    (path,) = state_dir.glob(pattern)
+    path = state_dir / "lease"
     good = path.read_bytes()
     path.write_bytes(good[:-9])
 
@@ -64,10 +63,7 @@ def test_corrupt_file_is_named_and_kept_and_the_job_goes_on_once_it_is_mended(
     assert process.stderr.count("\n") == 1
     assert f"{path} is corrupt" in process.stderr
     assert path.read_bytes() == good[:-9]
-    if pattern == "lease":
-        path.unlink()  # As the message advises.
-    else:
-        path.write_bytes(good)
+    path.unlink()  # As the message advises.
     cluster.start_coordinator()
     ranks.check_working()
 
@@ -82,16 +78,36 @@ def test_job_whose_record_is_given_up_rejoins(stored, state_dir):
     ranks.check_rejoins()
 
 
-def test_standby_that_finds_a_corrupt_record_on_taking_over_exits(stored, state_dir):
+@pytest.mark.parametrize("pool", [{}, {"min_workers": 2, "max_workers": 2}])
+def test_corrupt_record_is_kept_aside_and_costs_only_its_own_epoch(stored, state_dir, pool):
     cluster = stored()
-    ranks = cluster.job(1)
-    standby = cluster.serve()
+    unlucky = cluster.job(2, **pool)
     (path,) = state_dir.glob("jobs/*")
-    path.write_bytes(b"")
+    others = cluster.job(2)
     cluster.coordinator.kill()
-    ranks[0].process.kill()
-    assert standby.wait() == 1
-    assert f"{path} is corrupt: it is empty" in standby.stderr
+    torn = path.read_bytes()[:-9]
+    path.write_bytes(torn)
+    cluster.start_coordinator()
+
+    others.check_working()
+    (kept,) = state_dir.glob("damaged/*")
+    assert kept.read_bytes() == torn
+    words = f"{path} is corrupt: its checksum does not match. It is kept as {kept}"
+    assert words in cluster.coordinator.stderr
+    for reply in unlucky.call("barrier"):
+        assert reply.error.kind == "MembershipChanged" and words in reply.error.message
+    assert same_value(unlucky.call("rejoin", progress=3)) == 2
+    assert unlucky[0].call("about").value.holders == [0, 1]
+
+
+def test_record_that_is_damaged_under_its_leader_is_replaced(stored, state_dir):
+    cluster = stored()
+    ranks = cluster.job(2)
+    next(state_dir.glob("jobs/*")).write_bytes(b"")
+    ranks.check_rejoins()
+    cluster.coordinator.wait_for_output("is corrupt: it is empty. It is kept as")
+    cluster.restart_coordinator()
+    ranks.check_working()
 
 
 def test_version_1_store_is_taken_over(stored, state_dir):

@@ -39,6 +39,7 @@ def pool(workers, serve):
 
         def start(*more, **options):
             address = ("--address", server.address)
+            options.setdefault("env", {"GRADCOORD_JOB": "pool"})
             return workers.start(*address, *SMALL, *ENDLESS, *limits, *flags, *more, **options)
 
         start.server = server
@@ -233,6 +234,54 @@ def test_workers_that_wait_or_come_late_exit_with_0_once_the_checkpoint_is_final
         assert worker.wait() == 0 and worker.stderr == "", worker
         assert re.search("nothing to train: .* at step 4, and --steps is 4\n$", worker.stdout)
     assert read_log(workers.log) == log
+
+
+def test_latecomer_trains_nothing_but_a_checkpoint_resumes_the_name(workers, pool, saved):
+    start = pool(1, 1, "--steps", 3)
+    assert start(*saved).wait() == 0
+    for flags in (("--min-workers", 2, "--max-workers", 2), ("--checkpoint", f"{saved[1]}2")):
+        late = start(*flags)
+        assert late.wait() == 0 and "would train it again from the start" in late.stdout, late
+    assert start(*saved, "--steps", 5).wait() == 0
+    assert column(read_log(workers.log), "step") == [1, 2, 3, 4, 5]
+
+
+def test_command_that_names_no_job_may_be_run_again(workers, pool):
+    start = pool(1, 1, "--steps", 2)
+    assert [start(env={}).wait() for _ in range(2)] == [0, 0]
+    assert column(read_log(workers.log), "step") == [1, 2, 1, 2]
+
+
+def test_spare_does_not_start_afresh_when_the_coordinator_restarts_with_no_store(
+    workers, pool, serve
+):
+    start = pool(1, 1)
+    (member,) = grow(workers, start, 1)
+    spare = start()
+    spare.wait_for_output("waits for")
+    member.send_signal(signal.SIGSTOP)
+    start.server.kill()
+    serve(listen=start.server.address)
+    spare.wait_for_output("1 member from before")
+    member.send_signal(signal.SIGCONT)
+    workers.wait_for_world(1, after_epoch=1)
+    stop(spare)
+    stop(member)
+    assert steps_repeated(workers.assert_unbroken(*SMALL)) == 0
+
+
+def test_whole_replica_goes_on_and_the_odd_worker_waits(workers, pool):
+    start = pool(2, 4, "--replicas", 2, "--multiple-of", 2)
+    members = [start(), start()]
+    workers.wait_for_world(2)
+    members += [start(), start()]
+    epoch = workers.wait_for_world(4)["epoch"]
+    members.pop(0).kill()
+    workers.wait_for_world(2, epoch)
+    stop(members.pop(0))
+    stop(*members)
+    log = workers.assert_unbroken(*SMALL)
+    assert steps_repeated(log) == 0 and set(column(log, "world_size")) == {2, 4}
 
 
 def test_final_checkpoint_that_is_damaged_or_of_other_training_is_refused(workers, pool, saved):

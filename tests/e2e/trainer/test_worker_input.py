@@ -46,6 +46,7 @@ def test_bad_flag_value_is_quoted(refusal, flag, value):
     [
         (("--stepz", 3), 'unknown argument "--stepz"'),
         (("--steps",), "--steps"),
+        (("--max-workers", 3, "--multiple-of", 4), "--multiple-of 4 divides no number"),
         (("--min-workers", 3, "--max-workers", 2), "--min-workers 3 is more than --max-workers 2"),
         (("--replicas", 2), "--replicas 2 does not divide the world size, 1"),
         (("--address", "127.0.0.1:port"), '"127.0.0.1:port"'),

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import textwrap
 import tomllib
@@ -120,7 +121,7 @@ def test_nodes_come_and_go(pool, agent, serve, tmp_path):
 
 def test_newcomer_does_not_restart_a_job_that_a_node_has_finished(pool, agent, serve):
     address = serve("--gather", "200ms").address
-    common = (f"--rdzv-endpoint={address}", "--nnodes=2:3")
+    common = (f"--rdzv-endpoint={address}", "--rdzv-id=run1", "--nnodes=2:3")
     a, b = agent(*common), agent(*common)
     name = pool.trains_with(a, b)
     (b.folder / "linger").touch()
@@ -135,7 +136,12 @@ def test_newcomer_does_not_restart_a_job_that_a_node_has_finished(pool, agent, s
 
 def test_spare_replaces_a_node_that_has_no_restarts_left(pool, agent, serve):
     server = serve()
-    common = (f"--rdzv-endpoint={server.address}", "--nnodes=1", "--max-restarts=1")
+    common = (
+        f"--rdzv-endpoint={server.address}",
+        "--rdzv-id=run1",
+        "--nnodes=1",
+        "--max-restarts=1",
+    )
     a = agent(*common)
     first = pool.trains_with(a)
     server.send_signal(signal.SIGKILL)  # It has no store, so there is a new round.
@@ -149,6 +155,43 @@ def test_spare_replaces_a_node_that_has_no_restarts_left(pool, agent, serve):
     pool.trains_with(spare)
     pool.stop()
     assert spare.wait() == 0
+
+
+def _shell(folder, flags, *command):
+    from torch.distributed.run import main
+
+    main(["--rdzv-backend=gradcoord", *flags, "--no-python", "sh", "-c", *map(str, command)])
+
+
+def test_node_that_fails_after_its_peer_has_finished_fails_and_the_id_can_be_used_again(
+    pool, serve, tmp_path
+):
+    flags = (f"--rdzv-endpoint={serve('--gather', '10ms').address}", "--rdzv-id=run1")
+    flags += ("--nnodes=1:3", "--rdzv-conf=multiple_of=2", "--max-restarts=3")
+    go = tmp_path / "go"
+    good = pool.add(_shell, flags, "true")
+    bad = pool.add(_shell, flags, 'until [ -e "$0" ]; do sleep 0.05; done; exit 3', go)
+    good.wait_for_output("this node has finished")
+    spare = pool.add(_shell, flags, "echo the spare ran")
+    spare.wait_for_output("the rest are spares")
+    go.touch()
+    assert [node.wait() for node in (good, bad, spare)] == [0, 1, 0], pool.workers
+    assert "after another node of job 'run1' had finished" in bad.output
+    assert "the spare ran" not in spare.output
+    for node in [pool.add(_shell, flags, "echo size $WORLD_SIZE") for _ in range(2)]:
+        assert node.wait() == 0 and "size 2" in node.output, node
+
+
+def test_nodes_with_no_id_meet_only_those_that_run_the_same_script(pool, serve):
+    flags = (f"--rdzv-endpoint={serve().address}", "--nnodes=2")
+    scripts = [f"echo {word} in $GRADCOORD_JOB." for word in "abab"]
+    nodes = [
+        pool.add(_shell, (*flags, f"--max-restarts={i}"), script)
+        for i, script in enumerate(scripts)
+    ]
+    assert [node.wait() for node in nodes] == [0] * 4, nodes
+    a, b, also_a, also_b = (re.search(r"[ab] in (\S+)\n", node.output)[1] for node in nodes)
+    assert a == also_a != b == also_b
 
 
 def test_missing_address_and_missing_nodes_are_explained(agent, serve):

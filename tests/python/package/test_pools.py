@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -75,11 +76,49 @@ def test_job_below_its_minimum_says_so_and_waits_unless_given_a_timeout(address,
         gradcoord.connect(address, job="hasty", timeout=1.5, **pool)
     with caplog.at_level(logging.WARNING, "gradcoord"):
         waiting = threads.submit(gradcoord.connect, address, timeout=2, patient=True, **pool)
-        wait_for(lambda: 'job "default" waits for 1 more worker' in caplog.text)
+        wait_for(lambda: re.search(r'job "\S+-\w{12}" waits for 1 more worker', caplog.text))
         with pytest.raises(TimeoutError):
             waiting.result(0.5)
     with gradcoord.connect(address, **pool) as job, waiting.result():
         assert job.world_size == 2
+
+
+def test_odd_worker_waits_as_a_spare(address, threads, caplog):
+    pool = {"min_workers": 1, "max_workers": 4, "multiple_of": 2}
+    coming = [threads.submit(gradcoord.connect, address, **pool) for _ in range(2)]
+    with coming[0].result(60) as first, coming[1].result(60):
+        spare = threads.submit(gradcoord.connect, address, **pool)
+        wait_for(lambda: "a member to go, or 1 worker to come" in caplog.text)
+        assert (first.world_size, first.newcomers) == (2, 0)
+    with pytest.raises(gradcoord.JobFinished):
+        spare.result(60)
+
+
+def test_latecomer_may_not_start_afresh_even_after_a_restart(serve, tmp_path):
+    server = serve("--state-dir", tmp_path)
+    pool = {"address": server.address, "min_workers": 1, "max_workers": 1}
+    for name in ("run", None, None):  # With no name, a process that comes again means to.
+        with gradcoord.connect(job=name, **pool) as job:
+            job._check_fresh_start()
+    server.kill()
+    serve("--state-dir", tmp_path, listen=server.address)
+    refused = pytest.raises(gradcoord.JobFinished, match="another name")
+    with refused, gradcoord.connect(job="run", **pool) as job:
+        job._check_fresh_start()
+    with pytest.raises(gradcoord.JobFinished, match="another name"):
+        gradcoord.connect(job="run", resumable=False, **pool)
+
+
+def test_workers_with_no_name_meet_only_those_of_their_own_command(address, python):
+    source = (
+        "import sys, gradcoord\n"
+        "with gradcoord.connect(sys.argv[1], min_workers=2, max_workers=2) as job:\n"
+        "    job._check_fresh_start()\n"
+        "    print(job.all_reduce([int(sys.argv[2])]))\n"
+    )
+    for values in ([1, 10, 1, 10], [1, 1]):  # The second time is a new run.
+        for value, worker in [(value, python(source, address, value)) for value in values]:
+            assert (worker.wait(), worker.stdout) == (0, f"[{2.0 * value}]\n"), worker
 
 
 ENDINGS = {
@@ -142,6 +181,10 @@ def test_any_of_several_addresses_will_do(address, closed_address):
         ({"min_workers": "1", "max_workers": 2}, "a whole number"),
         ({"min_workers": 1, "max_workers": 2, "rank": 0}, "gives the ranks itself"),
         ({"min_workers": 1, "max_workers": 2, "address": None}, "outlives its workers"),
+        ({"min_workers": 3, "max_workers": 3, "multiple_of": 2}, "multiple_of is 2"),
+        ({"min_workers": 1, "max_workers": 2, "multiple_of": 0}, "multiple_of is 0"),
+        ({"min_workers": 1, "max_workers": 2, "multiple_of": 1.5}, "a whole number"),
+        ({"rank": 0, "world_size": 3, "multiple_of": 2}, "does not divide world_size=3"),
         ({"address": []}, "one HOST:PORT or more"),
         ({"address": [7411]}, "an address is 7411"),
         ({"address": None, "tls_ca": "ca.pem"}, "TLS needs the address"),

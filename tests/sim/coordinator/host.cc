@@ -35,6 +35,7 @@ void Host::Boot() {
                                                   *world_.store, schedule_);
   } else {
     coordinator_ = std::make_unique<server::Coordinator>(world_.config);
+    coordinator_->ExpectWorkers(now());
     term_ = boot_;
   }
 }
@@ -121,19 +122,29 @@ std::function<void(std::function<void()>)> Host::Runner() {
   };
 }
 
-void Host::Lead(uint64_t term, const Store::Jobs& jobs) {
+void Host::Lead(uint64_t term) {
   Trace("leads term " + std::to_string(term));
   v1::Leadership leadership;
   leadership.set_store(1);
   leadership.set_term(term_ = term);
   coordinator_ = std::make_unique<server::Coordinator>(world_.config, leadership);
   lease_held_ = true;
-  for (const auto& [name, entry] : jobs) {
-    schedule_.Count("outcome: job taken over");
-    if (auto error = coordinator_->Restore(entry.record, now())) {
-      schedule_.Violate("the record of " + name + " was refused: " + error->message);
+  coordinator_->BeginTakeover();
+}
+
+void Host::OnTaken(const std::string& job, const std::optional<Store::Entry>& entry) {
+  Trace((entry ? "takes over " : "failed to take over ") + job);
+  if (!entry) {
+    return coordinator_->OnTaken(job, Error{ErrorKind::kUnavailable, "the store failed"}, now());
+  }
+  if (entry->version != 0) {
+    schedule_.Count(entry->record.has_finished() ? "outcome: finished job taken over"
+                                                 : "outcome: job taken over");
+    if (auto error = coordinator_->Restore(entry->record, now())) {
+      schedule_.Violate("the record of " + job + " was refused: " + error->message);
     }
   }
+  coordinator_->OnTaken(job, std::nullopt, now());
 }
 
 void Host::StandDown() {
@@ -198,6 +209,10 @@ void Host::Flush() {
   for (const server::Output::Write& write : output.writes) {
     if (!store_client_) return schedule_.Violate("a coordinator with no store asks for a write");
     store_client_->Write(write);
+  }
+  for (const std::string& job : output.wanted) {
+    schedule_.Count("outcome: job taken over on demand");
+    store_client_->Take(job);
   }
   world_.on_output(*this, output);
 }

@@ -53,7 +53,9 @@ class Host final : public Listener, private StoreClient::Owner {
  private:
   std::function<void(std::function<void()>)> Runner() override;
   Time lease_clock() const override { return schedule_.now() - paused_; }
-  void Lead(uint64_t term, const Store::Jobs& jobs) override;
+  void Lead(uint64_t term) override;
+  void OnTaken(const std::string& job, const std::optional<Store::Entry>& entry) override;
+  void OnAllTaken() override { coordinator_->EndTakeover(now()); }
   void StandDown() override;
   void OnStored(const std::string& job, const std::optional<Error>& failure) override;
 

@@ -9,13 +9,22 @@ bool Store::SwapLease(Lease lease) {
   return true;
 }
 
-Store::Jobs Store::Fence(uint64_t term) {
-  for (auto& [name, entry] : jobs_) {
-    if (entry.term > term) continue;
+std::vector<std::string> Store::List() const {
+  std::vector<std::string> names;
+  names.reserve(jobs_.size());
+  for (const auto& [name, entry] : jobs_) names.push_back(name);
+  return names;
+}
+
+Store::Entry Store::Fence(const std::string& job, uint64_t term) {
+  const auto found = jobs_.find(job);
+  if (found == jobs_.end()) return {};
+  Entry& entry = found->second;
+  if (entry.term <= term) {
     entry.term = term;
     entry.version = ++last_version_;
   }
-  return jobs_;
+  return entry;
 }
 
 Store::Swapped Store::SwapJob(const std::string& job, const std::optional<v1::JobRecord>& record,
@@ -35,6 +44,10 @@ Store::Swapped Store::SwapJob(const std::string& job, const std::optional<v1::Jo
     return {true, 0, 0};
   }
   jobs_[job] = {*record, term, ++last_version_};
+  if (record->has_finished()) {
+    ++removals_[job];
+    return {true, term, last_version_};
+  }
   for (int rank = 0; rank < record->members_size(); ++rank) {
     memberships_[{job, record->run(), record->epoch(), rank, record->members(rank).incarnation()}] =
         removals_[job];

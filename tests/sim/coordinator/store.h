@@ -6,6 +6,7 @@
 #include <optional>
 #include <string>
 #include <tuple>
+#include <vector>
 
 #include "gradcoord/v1/record.pb.h"
 #include "gradcoord/v1/stream.pb.h"
@@ -29,8 +30,6 @@ class Store {
     uint64_t term = 0;
     uint64_t version = 0;  // Zero if there is no such job.
   };
-
-  using Jobs = std::map<std::string, Entry>;
 
   // What a write found, or left.
   struct Swapped {
@@ -58,7 +57,9 @@ class Store {
   // The operations.
   const Lease& lease() const { return lease_; }
   bool SwapLease(Lease lease);
-  Jobs Fence(uint64_t term);  // Rewrites every job, so that an older leader's writes fail.
+  std::vector<std::string> List() const;
+  // Rewrites the job, so that an older leader's writes fail.
+  Entry Fence(const std::string& job, uint64_t term);
   Swapped SwapJob(const std::string& job, const std::optional<v1::JobRecord>& record, uint64_t term,
                   uint64_t version);
 
@@ -68,7 +69,7 @@ class Store {
   void ShowDeath(int host);
 
   // If it has ever held that epoch, with that process at that rank: how often it had forgotten the
-  // job before then.
+  // job, or seen it finish, before then.
   std::optional<int> Find(const std::string& job, const v1::Joined& joined,
                           uint64_t incarnation) const;
   // Apart from jobs that only an older leader's late write made, which the next takeover finds.
@@ -86,7 +87,7 @@ class Store {
   bool flaky_;
   Schedule& schedule_;
   Lease lease_;
-  Jobs jobs_;
+  std::map<std::string, Entry> jobs_;
   uint64_t last_version_ = 0;
   std::map<int, Time> cut_off_;
   std::map<std::string, int> removals_;

@@ -26,6 +26,7 @@ void StoreClient::Call(const std::function<Result()>& operation,
 }
 
 void StoreClient::Tick() {
+  TakeNext();
   if (busy_ || schedule_.now() < next_call_) return;
   busy_ = true;
   next_call_ = schedule_.now() + (term_ == 0 ? kWatch : kRenewal);
@@ -34,6 +35,9 @@ void StoreClient::Tick() {
 
 void StoreClient::Write(const server::Output::Write& write) {
   if (!has_lease()) schedule_.Violate("a coordinator without its lease stores " + write.job);
+  if (!has_all_ && !versions_.contains(write.job)) {
+    schedule_.Violate("a coordinator stores " + write.job + " before it has taken it over");
+  }
   if (!writing_.insert(write.job).second) schedule_.Violate("two writes at once of " + write.job);
   Swap(write);
 }
@@ -69,7 +73,7 @@ void StoreClient::Claim() {
                term_ = claim.term;
                seen_.holder = host_;
                trusted_until_ = asked + kTrusted;
-               Load();
+               owner_.Lead(term_);
              });
 }
 
@@ -85,16 +89,35 @@ void StoreClient::Renew() {
       });
 }
 
-void StoreClient::Load() {
-  Call<Store::Jobs>([&store = store_, term = term_] { return store.Fence(term); },
-                    [this](const std::optional<Store::Jobs>& jobs) {
-                      if (!jobs) return Load();
-                      for (const auto& [name, entry] : *jobs) {
-                        if (entry.term > term_) return Depose();
-                        versions_[name] = entry.version;
-                      }
-                      owner_.Lead(term_, *jobs);
-                    });
+// Jobs that nobody asks for may wait long, as if behind many others.
+void StoreClient::TakeNext() {
+  if (term_ == 0 || has_all_ || listing_ || !taking_.empty() || schedule_.now() < next_take_)
+    return;
+  if (schedule_.OneIn(4)) next_take_ = schedule_.now() + schedule_.Millis(0, 5000);
+  if (!untaken_) {
+    listing_ = true;
+    return Call<std::vector<std::string>>(
+        [&store = store_] { return store.List(); },
+        [this](const std::optional<std::vector<std::string>>& names) {
+          listing_ = false;
+          if (names) untaken_.emplace(names->begin(), names->end());
+        });
+  }
+  std::erase_if(*untaken_, [&](const std::string& job) { return versions_.contains(job); });
+  if (!untaken_->empty()) return Take(*untaken_->begin());
+  has_all_ = true;
+  owner_.OnAllTaken();
+}
+
+void StoreClient::Take(const std::string& job) {
+  if (has_all_ || versions_.contains(job) || !taking_.insert(job).second) return;
+  Call<Store::Entry>([&store = store_, job, term = term_] { return store.Fence(job, term); },
+                     [this, job](const std::optional<Store::Entry>& entry) {
+                       taking_.erase(job);
+                       if (entry && entry->term > term_) return Depose();
+                       if (entry) versions_[job] = entry->version;
+                       owner_.OnTaken(job, entry);
+                     });
 }
 
 void StoreClient::Swap(const server::Output::Write& write) {
@@ -122,6 +145,9 @@ void StoreClient::Depose() {
   next_call_ = {};
   versions_.clear();
   writing_.clear();
+  untaken_.reset();
+  taking_.clear();
+  listing_ = has_all_ = false;
   owner_.StandDown();
 }
 

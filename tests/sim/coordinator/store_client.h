@@ -21,7 +21,10 @@ class StoreClient {
     virtual std::function<void(std::function<void()>)> Runner() = 0;
     virtual Time lease_clock() const = 0;
 
-    virtual void Lead(uint64_t term, const Store::Jobs& jobs) = 0;
+    virtual void Lead(uint64_t term) = 0;
+    // With nothing if the store failed.
+    virtual void OnTaken(const std::string& job, const std::optional<Store::Entry>& entry) = 0;
+    virtual void OnAllTaken() = 0;
     virtual void StandDown() = 0;
     virtual void OnStored(const std::string& job, const std::optional<Error>& failure) = 0;
   };
@@ -31,7 +34,8 @@ class StoreClient {
 
   void Tick();
   void Write(const server::Output::Write& write);
-  void GiveUp();  // As a process that is told to stop does.
+  void Take(const std::string& job);  // Ahead of the rest.
+  void GiveUp();                      // As a process that is told to stop does.
 
   bool has_lease() const { return term_ != 0 && owner_.lease_clock() < trusted_until_; }
   int leader() const { return seen_.holder == host_ ? -1 : seen_.holder; }  // As last read.
@@ -45,7 +49,7 @@ class StoreClient {
   void Watch();
   void Claim();
   void Renew();
-  void Load();
+  void TakeNext();
   void Swap(const server::Output::Write& write);
   void Depose();
 
@@ -63,6 +67,13 @@ class StoreClient {
   Time seen_since_{};
   std::map<std::string, uint64_t> versions_;
   std::set<std::string> writing_;
+
+  // Of its takeover.
+  std::optional<std::set<std::string>> untaken_;  // Absent until the jobs are listed.
+  std::set<std::string> taking_;
+  bool listing_ = false;
+  bool has_all_ = false;
+  Time next_take_{};
 };
 
 }  // namespace gradcoord::sim

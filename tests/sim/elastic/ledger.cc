@@ -32,12 +32,19 @@ void Ledger::OnAnnounced(Account& account, const Roster& roster, int rank, uint6
   if (!epoch.members.emplace(rank, &account).second) return;
 
   const int size = roster.joined.world_size();
-  if (size < course_.min_workers || size > course_.max_workers) {
+  if (size < course_.min_workers || size > course_.max_workers || size % course_.multiple_of != 0) {
     Violate(account, "is in an epoch of " + to_string(size));
   }
   const bool survivor = IsSurvivor(account, term);
   account.announced = roster.formation;
   if (survivor && account.formation + 1 != roster.formation && !site_.excused()) {
+    // Only to make the size fit, and never for a worker that had no state.
+    const v1::Joined& without = epochs_.at(account.formation + 1).roster->joined;
+    if (course_.multiple_of > 1 &&
+        (!account.state || IsHolder(without, without.world_size() - 1))) {
+      schedule_.Count("outcome: a survivor became a spare");
+      return CheckHolder(account, epoch, rank, false, term);
+    }
     return Violate(account, "was left out of an epoch");
   }
   const bool direct = survivor && account.formation + 1 == roster.formation;
@@ -50,7 +57,7 @@ void Ledger::OnJoined(Account& account, const Roster& roster, int rank) {
   account.rank = rank;
   account.term = 0;
   account.evicted = account.ending = false;
-  if (roster.joined.holders().empty()) {
+  if (epochs_.at(roster.formation).from_checkpoint) {
     account.state = epochs_.at(roster.formation).start;
   } else if (!IsHolder(roster.joined, rank)) {
     account.state.reset();
@@ -129,7 +136,14 @@ void Ledger::Violate(const Account& account, const std::string& what) {
 void Ledger::Open(Epoch& epoch, const Roster& roster) {
   const v1::Joined& joined = roster.joined;
   epoch.roster = &roster;
-  if (joined.holders().empty()) {
+  // A holder that has been a spare may be behind it.
+  epoch.from_checkpoint = joined.holders().empty() ||
+                          (course_.multiple_of > 1 && checkpoint_.steps > joined.progress());
+  if (joined.no_fresh_start().kind() == v1::ERROR_KIND_FINISHED) {
+    schedule_.Count("outcome: latecomers were told not to start afresh");
+    if (!finished()) schedule_.Violate(course_.name + " is said to have finished");
+  }
+  if (epoch.from_checkpoint) {
     if (checkpoint_.steps > 0) schedule_.Count("outcome: resumed from a checkpoint");
     epoch.start = checkpoint_;
   }
@@ -179,6 +193,7 @@ void Ledger::CheckHolder(const Account& account, Epoch& epoch, int rank, bool su
   if (!account.state || account.state->steps != joined.progress()) {
     return Violate(account, "does not have the state that it is said to hold" + told);
   }
+  if (epoch.from_checkpoint) return;
   if (epoch.start && epoch.start != account.state) Violate(account, "holds other state" + told);
   epoch.start = account.state;
   epoch.survivor_holds = epoch.survivor_holds || survivor;
@@ -217,10 +232,10 @@ void Ledger::CheckAgreement(const Account& account, Epoch& next) {
 // Whether a step may say so about the epoch's end.
 bool Ledger::MayEnd(const Epoch& epoch, const Round& round, bool ending) const {
   if (round.leaving) return ending;
-  if (epoch.plan.world_size == course_.max_workers) return !ending;
+  if (epoch.plan.world_size + course_.multiple_of > course_.max_workers) return !ending;
   const auto waits = [](const Account* newcomer) { return !newcomer->may_blame; };
   return ending || site_.climate().faults > 0 || finished() ||
-         std::none_of(round.newcomers.begin(), round.newcomers.end(), waits);
+         std::ranges::count_if(round.newcomers, waits) < course_.multiple_of;
 }
 
 void Ledger::Apply(Account& account, Round& round, const v1::Result& result) {

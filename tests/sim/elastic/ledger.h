@@ -27,9 +27,12 @@ struct Course {
   bool elastic = true;
   int min_workers = 0;
   int max_workers = 0;
+  int multiple_of = 1;
   uint64_t steps = 0;
   int latency_ms = 0;
   bool gentle = false;  // Its only changes are planned ones.
+
+  int smallest() const { return (min_workers + multiple_of - 1) / multiple_of * multiple_of; }
 };
 
 // What the ledger knows of one process.
@@ -85,6 +88,7 @@ class Ledger {
     Plan plan;
     int restored_at = 0;  // The call that stands for the holders' broadcast.
     std::optional<State> start;
+    bool from_checkpoint = false;
     std::map<int, Round> rounds;  // By call.
     std::map<int, const Account*> members;
     std::set<int> failed;  // Ranks that have been given an error, and so may rejoin.

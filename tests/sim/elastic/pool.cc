@@ -16,10 +16,15 @@ Course MakeCourse(std::string name, Schedule& schedule) {
                 .latency_ms = schedule.OneIn(2) ? 1 : 30,
                 .gentle = schedule.OneIn(3)};
   course.max_workers = course.min_workers + (course.elastic ? schedule.Between(0, 3) : 0);
+  if (course.elastic && schedule.OneIn(3)) {
+    course.multiple_of = schedule.Between(2, 3);
+    course.max_workers = course.smallest() + schedule.Between(0, 3);
+  }
   schedule.Count(course.elastic ? "job: elastic" : "job: fixed, with state");
   schedule.Trace([&] {
     return course.name + ", " + std::to_string(course.steps) + " steps on " +
-           std::to_string(course.min_workers) + " to " + std::to_string(course.max_workers);
+           std::to_string(course.min_workers) + " to " + std::to_string(course.max_workers) +
+           " by " + std::to_string(course.multiple_of);
   });
   return course;
 }
@@ -35,7 +40,7 @@ Pool::Pool(std::string name, Site& site, Schedule& schedule)
       quiet_step_(schedule.OneIn(200) ? 2 : 0),
       slow_last_rank_(schedule.OneIn(100)) {
   const int spares = course_.elastic ? 1 : 0;
-  const int count = schedule.Between(course_.min_workers, course_.max_workers + spares);
+  const int count = schedule.Between(course_.smallest(), course_.max_workers + spares);
   for (int rank = 0; rank < count; ++rank) Launch(rank, schedule.Millis(0, 300));
 }
 
@@ -95,7 +100,7 @@ void Pool::OnGone(const Trainee& trainee) {
   const auto left =
       launches_due_ + std::count_if(trainees_.begin(), trainees_.end(),
                                     [](const auto& other) { return other->running(); });
-  const bool needed = left < course_.min_workers;
+  const bool needed = left < course_.smallest();
   if (needed && course_.elastic) schedule_.Count("fault: below the minimum");
   if (needed || !course_.elastic || schedule_.OneIn(2)) {
     Launch(trainee.identity().rank(), schedule_.Millis(0, schedule_.OneIn(8) ? 20000 : 2000));
@@ -113,6 +118,7 @@ void Pool::Launch(int rank, Time delay) {
     identity.set_world_size(course_.elastic ? 1 : course_.max_workers);
     identity.set_min_workers(course_.elastic ? course_.min_workers : 0);
     identity.set_max_workers(course_.elastic ? course_.max_workers : 0);
+    identity.set_multiple_of(course_.multiple_of);
     trainees_.push_back(std::make_unique<Trainee>(identity, static_cast<int>(trainees_.size()),
                                                   static_cast<Supervisor&>(*this), ledger_, site_,
                                                   schedule_));
@@ -164,10 +170,11 @@ void Pool::DismissStragglers() {
   const bool finished_well = std::any_of(finishers_.begin(), finishers_.end(), [&](auto* trainee) {
     return ledger_.Untroubled(trainee->account());
   });
-  // Once the record is removed, only the coordinator that saw the end knows of it.
-  const bool remembered = std::none_of(finishers_.begin(), finishers_.end(), [&](auto* trainee) {
-    return site_.IsOver(trainee->account().term);
-  });
+  // With no store, only the coordinator that saw the end knows of it.
+  const bool remembered = site_.climate().stored ||
+                          std::none_of(finishers_.begin(), finishers_.end(), [&](auto* trainee) {
+                            return site_.IsOver(trainee->account().term);
+                          });
   for (const auto& trainee : trainees_) {
     if (!trainee->running()) continue;
     if (remembered && finished_well && !trainee->account().may_blame &&

@@ -35,6 +35,9 @@ class Epoch {
       const bool refused = job_.holders().empty() && IsKind(status, ErrorKind::kArgument);
       return refused ? Final(status) : status;
     }
+    if (step() == 0) {
+      if (absl::Status status = job_.CheckFreshStart(); !status.ok()) return status;
+    }
     if (step() >= settings_.steps && !IsUnsaved()) return Finish();
     if (absl::Status status = trainer_.Connect(failure, step() + 1); !status.ok()) return status;
     if (absl::Status status = Restore(); !status.ok()) return status;

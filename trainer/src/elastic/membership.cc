@@ -50,6 +50,7 @@ class Membership {
     if (!job.ok()) return EndWait(job.status());
 
     absl::StatusOr<Ending> ending = RunEpochs(*job);
+    if (IsKind(ending.status(), ErrorKind::kFinished)) ending = EndWait(ending.status());
     // Without this, closing tells spares that the job is done.
     if (elastic_ && !(ending.ok() && *ending == Ending::kFinished)) job->RequestLeave();
     return ending;
@@ -82,9 +83,9 @@ class Membership {
 
   void StartWaiting() { waiting_since_ = looked_at_ = Clock::now(); }
 
-  // Whether the checkpoint is sound and leaves nothing to train. The coordinator forgets a finished
-  // job, so a latecomer has no other way to learn that no more workers will come. A checkpoint that
-  // cannot be loaded is left for an epoch to refuse.
+  // Whether the checkpoint is sound and leaves nothing to train. The coordinator cannot tell a
+  // latecomer from a worker that resumes the job, so it lets either wait for more. A checkpoint
+  // that cannot be loaded is left for an epoch to refuse.
   bool IsOver() {
     const Flags& flags = worker_.flags;
     // A second look could fail, if a longer run is replacing the files.
@@ -155,7 +156,7 @@ class Membership {
   // For a worker that got no epoch.
   absl::StatusOr<Ending> EndWait(const absl::Status& status) {
     if (IsKind(status, ErrorKind::kFinished)) {
-      worker_.progress.Say("the job has finished without this worker");
+      worker_.progress.Say("the job has finished without this worker: " + Describe(status));
       return Ending::kFinished;
     }
     if (!IsKind(status, ErrorKind::kUnavailable)) return status;

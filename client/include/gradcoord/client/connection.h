@@ -48,6 +48,7 @@ class Connection {
                                          std::chrono::milliseconds timeout = {});
   absl::Status Rejoin(std::optional<uint64_t> progress = std::nullopt);
   void RequestLeave() { session_.RequestLeave(); }  // Safe in a signal handler.
+  void MarkFinished() { session_.MarkFinished(); }
   void Close();
 
  private:

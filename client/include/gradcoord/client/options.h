@@ -4,6 +4,7 @@
 #include <functional>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "gradcoord/core/error.h"
@@ -24,7 +25,7 @@ struct TlsOptions {
 
 struct JobOptions {
   std::string address;  // The coordinator's HOST:PORT, or several with commas between them.
-  std::string job = "default";
+  std::string job;      // If it is empty, see JobName.
   int rank = 0;
   int world_size = 1;
 
@@ -56,6 +57,19 @@ struct JobOptions {
   // Both set for an elastic job. Each epoch then gives the ranks, and the two above are ignored.
   int min_workers = 0;
   int max_workers = 0;
+  // Each epoch's size is a multiple of it, and the other workers are spares.
+  int multiple_of = 1;
+
+  // False if this process has no place to look for a checkpoint. As a latecomer to an elastic job
+  // that has finished, it then gets JobFinished at once. See Job::CheckFreshStart.
+  bool resumable = true;
+
+  // One run after another may have this name, so a process that starts after one has finished is no
+  // latecomer to it. That is always so for a job that is given no name.
+  bool name_recurs = false;
+
+  // The program and its arguments, for JobName. Empty for those of this process.
+  std::vector<std::string> command;
 
   // Wait for an epoch for as long as the coordinator answers, as a spare must.
   bool patient = false;

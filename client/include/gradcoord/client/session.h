@@ -61,6 +61,9 @@ class Session {
   void RequestLeave() { leave_requested_ = true; }
   bool leave_requested() const { return leave_requested_; }
 
+  // At any time, with no lock. See Job::MarkFinished.
+  void MarkFinished() { marked_finished_ = true; }
+
   // At any time. It fails a call in progress, and is done when closed().
   void Leave(Time now);
 
@@ -91,6 +94,7 @@ class Session {
   void DropOut(const Error& error, bool caller_knows = false);
   void ReportWait(Time now);
   Error Timeout() const;
+  std::string NamingHint() const;
 
   void OnJoined(const v1::Joined& joined, Time now);
   void OnPulse(const v1::Pulse& pulse, Time now);
@@ -118,6 +122,8 @@ class Session {
   v1::Joined joined_;
   int newcomers_ = 0;
   std::atomic<bool> leave_requested_ = false;
+  std::atomic<bool> marked_finished_ = false;
+  std::optional<Time> first_joined_at_;  // When the identity's age was true.
   bool recalled_ = false;         // The stream's coordinator drops calls until it sends Joined.
   std::optional<Time> deadline_;  // Of a join, a leave or a wait for a key.
   Time key_deadline_{};

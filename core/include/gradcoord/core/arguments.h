@@ -13,7 +13,8 @@ namespace gradcoord {
 std::optional<std::string> CheckMember(std::string_view job, int rank, int world_size);
 
 // The same for an elastic job.
-std::optional<std::string> CheckPool(std::string_view job, int min_workers, int max_workers);
+std::optional<std::string> CheckPool(std::string_view job, int min_workers, int max_workers,
+                                     int multiple_of);
 
 // `ranks` must be ascending, inside the job, and include `caller`.
 std::optional<std::string> CheckGroup(std::string_view name, std::span<const int> ranks, int caller,

@@ -59,6 +59,7 @@ class AgentStore(EpochStore):
             return super().add(key, value)
         # The exit barrier. Rank 0 counts, since a shared counter takes nodes² requests.
         self.has_finished = True
+        self._job._mark_finished()  # No other node can restart its workers without this one's.
         _log.info("this node has finished, and waits for the others")
         rank, nodes = self._job.rank, self._job.world_size
         self.set(f"{key}/{rank}", "")

@@ -1,13 +1,16 @@
 """torchrun's rendezvous, as an elastic job whose workers are the agents."""
 
 import contextlib
+import inspect
 import json
 import logging
 import os
 import secrets
-from typing import Any
+import sys
+from typing import Any, NoReturn
 
 from torch.distributed.elastic.rendezvous.api import (
+    RendezvousClosedError,
     RendezvousConnectionError,
     RendezvousHandler,
     RendezvousInfo,
@@ -17,8 +20,17 @@ from torch.distributed.elastic.rendezvous.api import (
 )
 from torch.distributed.elastic.utils.distributed import get_free_port
 
-import gradcoord
-from gradcoord import ArgumentError, Error, Job, JobFinished, MembershipChanged, Unavailable
+from gradcoord import (
+    ArgumentError,
+    Error,
+    Job,
+    JobFinished,
+    MembershipChanged,
+    Unavailable,
+    _checks,
+)
+from gradcoord._connect.joining import join
+from gradcoord._connect.naming import default_options
 from gradcoord._native import Options
 from gradcoord.torch._elastic.agent_store import AgentStore, vote_on_restart
 from gradcoord.torch._ranks.network import reachable
@@ -32,17 +44,11 @@ class Rendezvous(RendezvousHandler):
 
     def __init__(self, parameters: RendezvousParameters) -> None:
         self._parameters = parameters
-        self._address = parameters.endpoint.strip() or Options().address
-        if not self._address:
-            raise ValueError(
-                "--rdzv-backend=gradcoord needs the address of a `gradcoord serve`. Give "
-                "--rdzv-endpoint=HOST:PORT, or set GRADCOORD_ADDRESS"
-            )
-        # "none" is what torchrun passes when it has no --rdzv-id.
-        self._name = Options().job if parameters.run_id == "none" else parameters.run_id
-        self._join_timeout_s = parameters.get_as_int("join_timeout")
         self._timeout_s = parameters.get_as_int("timeout") or _DEFAULT_TIMEOUT_S
-        for option in sorted(parameters.config.keys() - {"join_timeout", "timeout"}):
+        self._options = _options_of(parameters, self._timeout_s)
+        self._name = self._options.job_name()
+        self._options.job = f"{self._name}.nodes"
+        for option in sorted(parameters.config.keys() - {"join_timeout", "multiple_of", "timeout"}):
             _log.warning("--rdzv-conf has %r, which the gradcoord back end ignores", option)
         self._job: Job | None = None
         self._store: AgentStore | None = None
@@ -66,6 +72,12 @@ class Rendezvous(RendezvousHandler):
                     plan = self._share_plan(job)
                     break
         except JobFinished as finished:
+            if finished.ranks:  # It was in the last rendezvous, and its workers were cut short.
+                raise RendezvousClosedError(
+                    f"this node's workers failed or were stopped after another node of job "
+                    f"{self._name!r} had finished, so they cannot be restarted together. Their "
+                    "own output says why. Start all the nodes again"
+                ) from None
             _log.warning("%s", finished)
             # torchrun takes its own RendezvousGracefulExitError for a result, and then crashes.
             raise SystemExit(0) from None
@@ -116,15 +128,8 @@ class Rendezvous(RendezvousHandler):
     def _join(self) -> Job:
         if self._job is not None:
             self._job.rejoin()
-            return self._job
-        self._job = gradcoord.connect(
-            self._address,
-            job=f"{self._name}.nodes",
-            min_workers=self._parameters.min_nodes,
-            max_workers=self._parameters.max_nodes,
-            timeout=self._join_timeout_s or self._timeout_s,
-            patient=self._join_timeout_s is None,
-        )
+        else:
+            self._job = join(self._options, _no_mailbox)
         return self._job
 
     def _share_plan(self, job: Job) -> dict[str, Any]:
@@ -143,3 +148,45 @@ class Rendezvous(RendezvousHandler):
         shared: dict[str, Any] = json.loads(job.get_key("plan", self._timeout_s))
         job.barrier("plan")
         return shared
+
+
+def _options_of(parameters: RendezvousParameters, timeout_s: int) -> Options:
+    options = default_options(_workers_command())
+    options.address = parameters.endpoint.strip() or options.address
+    if not options.address:
+        raise ValueError(
+            "--rdzv-backend=gradcoord needs the address of a `gradcoord serve`. Give "
+            "--rdzv-endpoint=HOST:PORT, or set GRADCOORD_ADDRESS"
+        )
+    if parameters.run_id != "none":  # What torchrun passes when it has no --rdzv-id.
+        options.job = parameters.run_id
+    options.min_workers, options.max_workers = parameters.min_nodes, parameters.max_nodes
+    options.multiple_of = _checks.whole("multiple_of", parameters.get_as_int("multiple_of", 1), 32)
+    join_timeout_s = parameters.get_as_int("join_timeout")
+    options.timeout_ms = _checks.milliseconds("timeout", join_timeout_s or timeout_s)
+    options.patient = join_timeout_s is None
+    # An agent cannot see the script's checkpoints. So one that was started before the job finished
+    # is a latecomer, and one that was started after it runs the script again.
+    options.resumable, options.name_recurs = False, True
+    return options
+
+
+def _workers_command() -> list[str]:
+    """The script and its arguments, without torchrun's own flags, which differ between nodes.
+
+    torchrun gives them to no back end, so they are taken from the call that makes this one.
+    """
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code.co_name != "launch_agent":
+        frame = frame.f_back
+    given = {} if frame is None else frame.f_locals
+    program, words = given.get("entrypoint"), [str(word) for word in given.get("args", ())]
+    if not isinstance(program, str):
+        return []  # A function, which this process's own command leads to.
+    if program == os.environ.get("PYTHON_EXEC", sys.executable):
+        return [word for word in words[:2] if word not in ("-u", "-m")] + words[2:]
+    return [program, *words]
+
+
+def _no_mailbox() -> NoReturn:
+    raise AssertionError("a job that has an address shares no coordinator")

@@ -14,6 +14,7 @@ from torch.distributed.constants import default_pg_timeout
 from gradcoord import _native
 from gradcoord._connect.joining import connect, join
 from gradcoord._connect.mailbox import Mailbox
+from gradcoord._connect.naming import default_options, name_after_group
 from gradcoord._errors import JoinError
 from gradcoord._job import Job, all_jobs
 from gradcoord.torch._ranks.breaking import process_groups
@@ -93,7 +94,9 @@ def _connect(group: ProcessGroup | None, ranks: tuple[int, ...] | None) -> Job:
             f"the launcher started {world_size} ranks, but torch has no process group. Call "
             "init_process_group first. To train alone, pass job=gradcoord.connect(world_size=1)"
         )
-    options = _native.Options()
+    options = default_options()
+    name_after_group(options, group)
+    options.job = options.job_name()
     if ranks is not None:
         options.job += f".ranks-{ranks[0]}-{hashlib.sha256(repr(ranks).encode()).hexdigest()[:8]}"
         rank, world_size = ranks.index(rank), len(ranks)
@@ -113,7 +116,8 @@ def _joined_by_caller() -> Job | None:
         return None
     wanted = (defaults.address, defaults.job, *_place())
     for job in list(all_jobs):
-        same = (job.address, job.name, job.rank, job.world_size) == wanted
+        name = job.name if job._is_named else ""
+        same = (job.address, name, job.rank, job.world_size) == wanted
         if same and not job.closed and job is not _jobs.by_ranks.get(None):
             return job
     return None

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <deque>
 #include <functional>
 #include <map>
 #include <memory>
@@ -19,6 +18,8 @@
 
 namespace gradcoord::server {
 
+class FinishedJobs;
+class HeldStreams;
 class Job;
 struct CoordinatorContext;
 struct JobSize;
@@ -54,6 +55,8 @@ struct Output {
   std::vector<Notice> notices;
   std::vector<Write> writes;
   std::vector<Event> events;
+  // During a takeover: jobs that workers wait for, to be taken first. OnTaken answers each.
+  std::vector<std::string> wanted;
 };
 
 // All of the coordinator's logic. It does no I/O and reads no clock: events and the time go in, and
@@ -74,8 +77,24 @@ class Coordinator {
                        std::optional<size_t> max_record_bytes = std::nullopt);
   ~Coordinator();
 
-  // Takes over a stored job, before any stream opens. Says what is wrong with a bad record.
-  std::optional<Error> Restore(const v1::JobRecord& record, Time now);
+  // What is wrong with a stored record, or nothing.
+  static std::optional<Error> Check(const v1::JobRecord& record);
+
+  // From the first of these to the last, a job's workers are answered only after its OnTaken. So
+  // each job can be fenced and read when it is wanted, and none waits for the others.
+  void BeginTakeover();
+  // Takes over a stored job that no worker has been answered about. Refuses a bad record. That
+  // of a finished job was written `age` ago.
+  std::optional<Error> Restore(const v1::JobRecord& record, Time now, Time age = {});
+  // The job has been restored, or has no record. With a `failure`, its workers are to try again.
+  void OnTaken(const std::string& job, const std::optional<Error>& failure, Time now);
+  void EndTakeover(Time now);
+
+  // The job's record could not be used, and its members are to be told `why`.
+  void OnDamaged(const std::string& job, const std::string& why);
+  // Jobs may be running that it has no record of. It gives their workers a moment to reconnect
+  // before any elastic job forms its first epoch.
+  void ExpectWorkers(Time now);
 
   // Answers a Write. After a failure the coordinator says why it waits, and writes again later.
   void OnStored(const std::string& job, const std::optional<Error>& failure, Time now);
@@ -103,23 +122,16 @@ class Coordinator {
   size_t bytes_held() const;
 
  private:
-  struct Finished {
-    std::string name;
-    uint64_t run;
-    std::vector<uint64_t> spares;
-  };
-
   std::optional<Error> Join(StreamId stream, const v1::Join& join, Time now);
-  bool MissedTheEnd(const v1::Join& join) const;
-  int TermsAhead(const v1::Join& join) const;
+  bool HasMetALaterLeader(const v1::Join& join) const;
   Job& Add(const std::string& name, const JobSize& size);
-  bool RemoveIfEnded(Job& job);
+  bool RemoveIfEnded(Job& job, Time now);
 
   const std::unique_ptr<CoordinatorContext> context_;
   std::map<std::string, std::unique_ptr<Job>> jobs_;
   size_t ranks_ = 0;  // The jobs' largest sizes, in all.
-  // So that a worker which was cut off meanwhile does not start its job again.
-  std::deque<Finished> finished_;
+  const std::unique_ptr<FinishedJobs> finished_;
+  std::unique_ptr<HeldStreams> held_;  // Null unless a takeover is under way.
 };
 
 }  // namespace gradcoord::server

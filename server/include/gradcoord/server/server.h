@@ -37,7 +37,7 @@ struct ServerOptions {
   std::string advertise;
   // A leader that does not renew its lease for this long is replaced.
   Time lease_duration = std::chrono::seconds(5);
-  // Called at most once, as an Observer is, if the store proves corrupt too late for Start to fail.
+  // Called at most once, as an Observer is, if the lease proves corrupt too late for Start to fail.
   // The server will never lead again. It must not block.
   std::function<void(const absl::Status&)> on_fatal;
 

@@ -30,6 +30,19 @@ struct StoredJob {
   StoreVersion version;
 };
 
+// A record that cannot be used. Its job's name may be lost with it.
+struct DamagedRecord {
+  std::string key;
+  std::string problem;   // A sentence that names it.
+  StoreVersion version;  // Empty if the store itself cannot read it.
+};
+
+struct JobPage {
+  std::vector<StoredJob> jobs;
+  std::vector<DamagedRecord> damaged;
+  std::string next;  // The position of the next page, if there is one.
+};
+
 // Where coordinators elect a leader and keep their jobs. Each write is all or nothing, and happens
 // only if the stored version is still the given one.
 //
@@ -54,10 +67,18 @@ class Store {
   // Whether the holder's process is known to have ended, so that its lease need not run out.
   virtual bool HolderIsGone(const Lease& /*lease*/) { return false; }
 
-  virtual absl::StatusOr<std::vector<StoredJob>> ListJobs() = 0;
+  // What the store calls a job's record. It never blocks, and any thread may call it.
+  virtual std::string KeyOf(const std::string& job) const = 0;
+
+  // A few records, from an empty position on. One that is there throughout is on one of the pages.
+  virtual absl::StatusOr<JobPage> ListJobs(const std::string& position) = 0;
   virtual absl::StatusOr<StoredJob> ReadJob(const std::string& job) = 0;  // No version if none.
   virtual absl::StatusOr<StoreVersion> SwapJob(const StoredJob& job) = 0;
   virtual absl::Status RemoveJob(const std::string& job, const StoreVersion& version) = 0;
+
+  // Moves the record to where no listing finds it, and says where that is. Aborted if it has been
+  // replaced or removed since it was found.
+  virtual absl::StatusOr<std::string> SetAside(const DamagedRecord& record) = 0;
 };
 
 }  // namespace gradcoord::server

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "gradcoord/client/job_name.h"
 #include "gradcoord/client/options.h"
 #include "gradcoord/client/status.h"
 #include "gradcoord/core/network.h"
@@ -27,6 +28,7 @@ class Job : public Group {
   ~Job();
 
   const std::string& address() const;  // As it was given, or that of a hosted coordinator.
+  const std::string& name() const;     // See JobName.
 
   uint64_t epoch() const;  // From 1.
 
@@ -34,10 +36,17 @@ class Job : public Group {
   uint64_t run() const;
 
   // The ranks that came to this epoch with the newest committed state, ascending, and the
-  // `progress` that they gave to Rejoin. If there are none, start afresh or from a checkpoint. In
-  // an elastic job they are the first ranks, in the order that they had before.
+  // `progress` that they gave to Rejoin. If there are none, start from a checkpoint, or failing
+  // that call CheckFreshStart. In an elastic job they are the first ranks, in the order that they
+  // had before; with `multiple_of`, whole blocks of them go first, and a checkpoint may be newer.
   std::vector<int> holders() const;
   uint64_t progress() const;
+
+  // Whether to train from the start, when there is no holder and no checkpoint. It makes no round,
+  // and gives every rank the same answer. After an error, Close.
+  //   JobFinished  The job has finished, and these are latecomers.
+  //   JoinError    The coordinator lost the job's record, and none of its members has come back.
+  absl::Status CheckFreshStart();
 
   // Whether members are to change. All learn it from the same round, a boundary, which did commit.
   // Finish that step, save what must be saved, and Rejoin or Close. Other rounds still work, but
@@ -51,6 +60,10 @@ class Job : public Group {
   // tell spares that the work is not done. Safe in a signal handler.
   void RequestLeave();
   bool leave_requested() const;
+
+  // Has Close finish an elastic job for everybody. Members that rejoin after it get JobFinished, as
+  // spares do, and form no epoch without this process.
+  void MarkFinished();
 
   // Workers that an elastic job would admit at its next boundary, as of the last heartbeat.
   int newcomers() const;
