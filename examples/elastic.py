@@ -30,7 +30,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__.splitlines()[0], formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
-    parser.add_argument("text", type=Path, help="any file")
+    parser.add_argument("text", type=Path, help="a UTF-8 text file")
     parser.add_argument("--parallel", choices=["ddp", "fsdp"], default="ddp", help="the engine")
     parser.add_argument("--steps", type=int, default=2000, help="optimizer steps")
     parser.add_argument("--min-workers", type=int, default=1, help="with fewer, the job waits")
@@ -43,8 +43,13 @@ def parse_arguments() -> argparse.Namespace:
 def read_text(path: Path) -> Tensor:
     try:
         data = bytearray(path.read_bytes())
+        is_text = "\0" not in data.decode()[:4096]
     except OSError as error:
         sys.exit(f"cannot read {path}: {error.strerror}")
+    except UnicodeDecodeError:
+        is_text = False
+    if not is_text:
+        sys.exit(f"{path} is not UTF-8 text: unpack it, or save it as UTF-8")
     if len(data) <= CONTEXT:
         sys.exit(f"{path} has {len(data)} bytes, but the model needs more than {CONTEXT}")
     return torch.frombuffer(data, dtype=torch.uint8)

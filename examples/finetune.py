@@ -60,7 +60,9 @@ def read_lines(path: Path, needed: int) -> list[str]:
         sys.exit(f"cannot read {path}: {error.strerror}")
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
-        sys.exit(f"{path}, line {line}, is not UTF-8: save the file as UTF-8")
+        sys.exit(f"{path}, line {line}, is not UTF-8: unpack the file, or save it as UTF-8 text")
+    if "\0" in text[:4096]:
+        sys.exit(f"{path} is not text: unpack it, or save it as UTF-8 text")
     lines = [line.strip() for line in text.split("\n") if line.strip()]
     if len(lines) < needed:
         sys.exit(

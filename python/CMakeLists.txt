@@ -11,6 +11,7 @@ nanobind_add_module(_native NB_STATIC NB_SUPPRESS_WARNINGS STABLE_ABI NB_DOMAIN 
   src/bind_checkpoints.cc
   src/bind_group.cc
   src/bind_job.cc
+  src/bind_limits.cc
   src/bind_steps.cc
   src/bind_window.cc
   src/calls.cc

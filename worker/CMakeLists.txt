@@ -21,6 +21,7 @@ gradcoord_room(worker
     src/window/accumulation_places.cc
     src/window/accumulator.cc
     src/window/tensor_set.cc
+    src/window/window_files.cc
     src/window/window_totals.cc
   PUBLIC gradcoord::client gradcoord::kernels absl::function_ref
   PRIVATE absl::cleanup absl::str_format absl::strings ZLIB::ZLIB

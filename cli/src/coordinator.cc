@@ -65,6 +65,12 @@ CoordinatorOptions WidenOwnName(CoordinatorOptions options) {
            "authentication or --allow-unauthenticated, they could.");
       continue;
     }
+    if (options.access.needs_loopback()) {
+      Warn(*address +
+           " is a loopback address on this host, so no other host can reach it. With TLS or "
+           "--allow-plaintext-token, they could.");
+      continue;
+    }
     if (address == &options.listen && options.advertise.empty()) options.advertise = *address;
     *address = Address{ipv6 ? "::" : "0.0.0.0", ParseAddress(*address).value_or(Address()).port}
                    .ToString();
@@ -91,6 +97,15 @@ absl::Status CheckExposure(const CoordinatorOptions& options) {
     Warn(risk);
   }
   return absl::OkStatus();
+}
+
+// A name that reaches the coordinator is a name of its page too.
+std::vector<std::string> HttpNames(const CoordinatorOptions& given) {
+  std::vector<std::string> names = given.http_names;
+  for (const std::string& text : {given.http, given.listen, given.advertise}) {
+    if (const std::optional<Address> address = ParseAddress(text)) names.push_back(address->host);
+  }
+  return names;
 }
 
 // Null if the options ask for none.
@@ -120,6 +135,8 @@ absl::StatusOr<std::unique_ptr<Coordinator>> Coordinator::Start(
     spdlog::log(warning ? spdlog::level::warn : spdlog::level::info, text);
   });
   if (!gate.ok()) return gate.status();
+  // Each server checks this too, but by then the first may have taken a store's lease.
+  if (absl::Status status = (*gate)->CheckListening(options.http); !status.ok()) return status;
   auto store = OpenStore(options);
   if (!store.ok()) return store.status();
   const auto monitor = options.http.empty() ? nullptr : std::make_shared<observe::Monitor>();
@@ -138,8 +155,8 @@ absl::StatusOr<std::unique_ptr<Coordinator>> Coordinator::Start(
   if (monitor == nullptr) return coordinator;
 
   const auto status = std::bind_front(&server::Server::Status, coordinator->server.get());
-  auto serving =
-      observe::HttpServer::Start(options.http, *monitor, {.status = status, .gate = *gate});
+  auto serving = observe::HttpServer::Start(
+      options.http, *monitor, {.status = status, .gate = *gate, .names = HttpNames(given)});
   if (!serving.ok()) return serving.status();
   coordinator->http = *std::move(serving);
   return coordinator;

@@ -32,10 +32,28 @@ constexpr size_t kMessageBytes = 600;
 constexpr std::array<std::string_view, 3> kLogLevels = {"info", "warn", "off"};
 constexpr std::array<std::string_view, 2> kLogFormats = {"text", "json"};
 
+void AddHttpNames(CLI::App& app, std::vector<std::string>& names) {
+  const auto store = [&names](const CLI::results_t& values) {
+    for (const std::string& value : values) {
+      const std::optional<Address> address = ParseAddress(std::string{Trim(value)} + ":0");
+      if (!address) throw flags::BadValue("--http-name", value, "a host's name, with no port");
+      names.push_back(address->host);
+    }
+    return true;
+  };
+  app.add_option("--http-name", CLI::callback_t(store),
+                 "Another name that it answers to; repeatable")
+      ->type_name("NAME")
+      ->take_all()
+      ->delimiter(',')
+      ->needs("--http");
+}
+
 // Flags that are added after this and the next two fall in their last group of the help.
 void AddCoordinator(CLI::App& app, CoordinatorOptions& options) {
   AddAddress(app, "--listen", options.listen, "Where workers connect; port 0 picks a free one");
   AddAddress(app, "--http", options.http, "Serve metrics, probes and the status page here");
+  AddHttpNames(app, options.http_names);
   app.add_flag("--allow-unauthenticated", options.allow_unauthenticated,
                "Let anyone in, even on an address that is not loopback");
   AddChoice(app, "--log-level", "LEVEL", options.log_level, kLogLevels);
@@ -95,6 +113,8 @@ void AddAccess(CLI::App& app, access::Options& options) {
   AddText(app, "--tls-client-ca", "FILE", options.tls_client_ca,
           "Callers need a certificate that this CA signed")
       ->needs("--tls-cert");
+  app.add_flag("--allow-plaintext-token", options.allow_plaintext_token,
+               "Take tokens without TLS, even beyond loopback");
 }
 
 void AddVersion(CLI::App& app) {
@@ -157,11 +177,11 @@ std::optional<std::string> CheckAddresses(const std::string& text) {
 }
 
 CLI::App& AddStatus(CLI::App& app, StatusOptions& options) {
-  CLI::App& status =
-      AddCommand(app, "status", "Show a coordinator's jobs, and who waits on whom",
-                 "It presents GRADCOORD_TOKEN or GRADCOORD_TOKEN_FILE, and reads GRADCOORD_TLS_CA, "
-                 "_CERT,\n_KEY and _SERVER_NAME, as workers do.\n\n"
-                 "Example:\n  gradcoord status --address 127.0.0.1:7411 --job run1 --json");
+  CLI::App& status = AddCommand(
+      app, "status", "Show a coordinator's jobs, and who waits on whom",
+      "It presents GRADCOORD_TOKEN or GRADCOORD_TOKEN_FILE, and reads GRADCOORD_TLS_CA, "
+      "_CERT,\n_KEY, _SERVER_NAME and GRADCOORD_ALLOW_PLAINTEXT_TOKEN, as workers do.\n\n"
+      "Example:\n  gradcoord status --address 127.0.0.1:7411 --job run1 --json");
   const std::string inherited = Variable("GRADCOORD_ADDRESS");
   if (!inherited.empty()) options.address = inherited;
   const auto read = [&options](const std::string& text) {

@@ -32,6 +32,7 @@ struct CoordinatorOptions {
   LogFormat log_format = LogFormat::kText;
   server::Config config;
   std::string http;  // Empty for none.
+  std::vector<std::string> http_names;
   // The cores that this process may use, up to the number that the server's lock leaves work for.
   int threads = std::min(kernels::ThreadShare(1, 1), 8);
 

@@ -20,7 +20,9 @@ std::string UriOf(const Address& ip) {
 std::unique_ptr<v1::Coordinator::Stub> Dial(const Search& search, const Address& ip,
                                             grpc::ClientContext& context) {
   const Secrets& secrets = search.secrets();
-  if (!secrets.token.empty()) context.AddMetadata("authorization", "Bearer " + secrets.token);
+  if (!secrets.token.empty() && !secrets.WithholdsToken(ip.host)) {
+    context.AddMetadata("authorization", "Bearer " + secrets.token);
+  }
   grpc::ChannelArguments arguments;
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
@@ -64,7 +66,14 @@ bool IsRefusal(const grpc::Status& status) {
          status.error_code() == grpc::StatusCode::PERMISSION_DENIED;
 }
 
-Error Refused(const Address& address, const grpc::Status& status) {
+Error Refused(const Address& address, const grpc::Status& status, bool token_withheld) {
+  if (token_withheld) {
+    return {ErrorKind::kAuth,
+            "the coordinator at " + address.ToString() +
+                " wants a token, which was not sent because it would cross the network "
+                "unencrypted. Start the coordinator with --tls-cert and --tls-key and set "
+                "GRADCOORD_TLS_CA, or set GRADCOORD_ALLOW_PLAINTEXT_TOKEN=1 to accept that."};
+  }
   const std::string& reason = status.error_message();
   const bool certificate = reason.starts_with("it has no client certificate") ||
                            reason.starts_with("its client certificate");

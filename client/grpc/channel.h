@@ -12,7 +12,7 @@
 namespace gradcoord::client {
 
 // A channel of its own to one address of `search`, so that gRPC's backoff never delays a retry.
-// Puts the token in `context`.
+// Puts the token in `context`, unless it is withheld from `ip`.
 std::unique_ptr<v1::Coordinator::Stub> Dial(const Search& search, const Address& ip,
                                             grpc::ClientContext& context);
 
@@ -28,7 +28,7 @@ bool MayBeTls(const grpc::Status& status);
 bool IsRefusal(const grpc::Status& status);
 
 // The AuthError for such a status, or for a trouble that has advice.
-Error Refused(const Address& address, const grpc::Status& status);
+Error Refused(const Address& address, const grpc::Status& status, bool token_withheld);
 Error Refused(const Address& address, const Trouble& trouble);
 
 }  // namespace gradcoord::client

@@ -49,7 +49,10 @@ class StatusQuery {
       Call& call = *static_cast<Call*>(tag);
       Search& search = *call.search;
       if (call.status.ok() && !call.reply.standby()) return std::move(call.reply);
-      if (IsRefusal(call.status)) return ToStatus(Refused(search.target().address, call.status));
+      if (IsRefusal(call.status)) {
+        const bool withheld = secrets_.WithholdsToken(call.ip.host);
+        return ToStatus(Refused(search.target().address, call.status, withheld));
+      }
       if (call.status.ok()) Follow(call);
       search.OnFailed(call.ip, Cause(call.status), MayBeTls(call.status));
     }

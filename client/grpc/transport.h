@@ -164,7 +164,10 @@ class Transport {
 
   void OnEnded(const Call& call, Session& session, Time now) {
     const Address address = session.target().address;
-    if (IsRefusal(call.status)) return OnRefused(Refused(address, call.status), session, now);
+    if (IsRefusal(call.status)) {
+      const bool withheld = secrets_.WithholdsToken(call.ip.host);
+      return OnRefused(Refused(address, call.status, withheld), session, now);
+    }
     if (&call == current_) return Retry(Cause(call.status), session, now);
     const bool examine = MayBeTls(call.status) && (secrets_.tls() || !admitted_);
     search_->OnFailed(call.ip, Cause(call.status), examine);

@@ -3,6 +3,7 @@
 #include <cstdlib>
 #include <string_view>
 
+#include "absl/strings/numbers.h"
 #include "gradcoord/client/status.h"
 #include "gradcoord/core/arguments.h"
 #include "gradcoord/core/text.h"
@@ -20,6 +21,11 @@ struct Launcher {
 constexpr char kJobIndex[] = "JOB_COMPLETION_INDEX";
 
 bool IsSet(const char* name) { return !Variable(name).empty(); }
+
+bool IsTrue(const char* name) {
+  bool value = false;
+  return absl::SimpleAtob(Variable(name), &value) && value;
+}
 
 // Slurm also gives a rank and the allocation's size to a batch script and to salloc's shell, each
 // of which is one process.
@@ -96,7 +102,8 @@ JobOptions DefaultOptions() {
                              .cert_file = Variable("GRADCOORD_TLS_CERT"),
                              .key_file = Variable("GRADCOORD_TLS_KEY"),
                              .server_name = Variable("GRADCOORD_TLS_SERVER_NAME")},
-                     .token_file = Variable("GRADCOORD_TOKEN_FILE")};
+                     .token_file = Variable("GRADCOORD_TOKEN_FILE"),
+                     .allow_plaintext_token = IsTrue("GRADCOORD_ALLOW_PLAINTEXT_TOKEN")};
   if (IsSet("GRADCOORD_JOB")) options.job = Variable("GRADCOORD_JOB");
   return options;
 }

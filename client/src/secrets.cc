@@ -4,6 +4,7 @@
 
 #include "gradcoord/core/address.h"
 #include "gradcoord/core/arguments.h"
+#include "gradcoord/core/network.h"
 #include "gradcoord/core/text.h"
 #include "gradcoord/credentials/pem.h"
 #include "gradcoord/credentials/token_file.h"
@@ -15,7 +16,7 @@ using credentials::ReadFile;
 
 absl::Status ReadTls(const TlsOptions& tls, Secrets& secrets) {
   const std::string name{Trim(tls.server_name)};
-  if (tls.ca_file.empty()) {
+  if (tls.ca_file.empty() && tls.ca_pem.empty()) {
     if (tls.cert_file.empty() && tls.key_file.empty() && name.empty()) return absl::OkStatus();
     return absl::InvalidArgumentError("TLS needs the coordinator's CA; set GRADCOORD_TLS_CA");
   }
@@ -31,7 +32,8 @@ absl::Status ReadTls(const TlsOptions& tls, Secrets& secrets) {
   }
   secrets.server_name = name;
 
-  const auto ca = ReadFile("TLS CA", tls.ca_file);
+  const auto ca = tls.ca_pem.empty() ? ReadFile("TLS CA", tls.ca_file)
+                                     : credentials::File{"the TLS CA", tls.ca_pem};
   if (!ca.ok()) return ca.status();
   const auto authorities = credentials::ParseCertificates(*ca);
   if (!authorities.ok()) return authorities.status();
@@ -51,8 +53,15 @@ absl::Status ReadTls(const TlsOptions& tls, Secrets& secrets) {
 
 }  // namespace
 
+bool Secrets::WithholdsToken(const std::string& ip) const {
+  // The kernel takes a wildcard for loopback.
+  const bool local = IsLoopback(ip) || ip == "0.0.0.0" || ip == "::";
+  return !token.empty() && !tls() && !local && !allow_plaintext_token;
+}
+
 absl::StatusOr<Secrets> ReadSecrets(const JobOptions& options) {
-  Secrets secrets{std::string{Trim(options.token)}};
+  Secrets secrets{.token = std::string{Trim(options.token)},
+                  .allow_plaintext_token = options.allow_plaintext_token};
   if (auto problem = CheckToken(secrets.token)) return absl::InvalidArgumentError(*problem);
   if (secrets.token.empty() && !options.token_file.empty()) {
     const auto file = ReadFile("token file", options.token_file);

@@ -14,8 +14,13 @@ struct Secrets {
   std::string chain;
   std::string key;
   std::string server_name;
+  bool allow_plaintext_token = false;
 
   bool tls() const { return !ca.empty(); }
+  // Whether there is a token that must not go to `ip`, since it would cross a network unencrypted.
+  // The call is then made without it, which a coordinator that wants none accepts.
+  bool WithholdsToken(const std::string& ip) const;
+
   bool operator==(const Secrets&) const = default;
 };
 

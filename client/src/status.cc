@@ -1,6 +1,9 @@
 #include "gradcoord/client/status.h"
 
+#include <limits>
+
 #include "absl/strings/cord.h"
+#include "gradcoord/core/text.h"
 #include "gradcoord/proto/convert.h"
 
 namespace gradcoord {
@@ -37,7 +40,9 @@ absl::StatusCode CodeOf(ErrorKind kind) {
 absl::Status ToStatus(const Error& error) {
   v1::Error payload;
   proto::Encode({error.kind, "", error.ranks}, payload);
-  absl::Status status(CodeOf(error.kind), error.message);
+  // Whatever a name, a file or a caller's own error has put in it, a message is only text.
+  absl::Status status(CodeOf(error.kind),
+                      Printable(error.message, std::numeric_limits<int32_t>::max()));
   status.SetPayload(kPayloadType, absl::Cord(payload.SerializeAsString()));
   return status;
 }

@@ -7,14 +7,16 @@
 #include <utility>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "gradcoord/core/text.h"
+#include "written.h"
 
 namespace gradcoord::credentials {
 namespace {
-
-using Bio = Owned<BIO, BIO_free_all>;
 
 // OpenSSL keeps errors by thread, and gRPC would take a stale one for its own.
 struct ErrorScope {
@@ -25,23 +27,47 @@ struct ErrorScope {
 // Without this, OpenSSL asks for a password at the terminal.
 int NoPassword(char* /*buffer*/, int /*size*/, int /*writing*/, void* /*data*/) { return -1; }
 
-// With plain line ends and no indents, which OpenSSL does not forgive.
-std::string Tidy(const std::string& text) {
+// Gives back its line ends to a line that starts with a boundary. A CI variable, JSON or `echo`
+// turns them into the two characters \n, into spaces, or into nothing.
+std::string Unfold(absl::string_view line) {
+  constexpr int kColumns = 64;
   std::string pem;
-  for (const auto line : absl::StrSplit(text, absl::ByAnyChar("\r\n"), absl::SkipWhitespace())) {
-    absl::StrAppend(&pem, absl::StripAsciiWhitespace(line), "\n");
+  bool boundary = false;
+  for (const absl::string_view piece : absl::StrSplit(line, "-----")) {
+    if (std::exchange(boundary, !boundary)) {
+      absl::StrAppend(&pem, "-----", piece, "-----\n");
+      continue;
+    }
+    std::string body = absl::StrReplaceAll(piece, {{"\\n", ""}, {"\\r", ""}});
+    std::erase_if(body, [](char c) { return c == '\\' || absl::ascii_isspace(c); });
+    if (body.empty()) continue;
+    absl::StrAppend(&pem, absl::StrJoin(absl::StrSplit(body, absl::ByLength(kColumns)), "\n"),
+                    "\n");
   }
   return pem;
 }
 
-template <typename Write>
-std::string Written(const Write& write) {
-  const Bio bio(BIO_new(BIO_s_mem()));
-  write(bio.get());
-  char* data = nullptr;
-  const auto size = static_cast<size_t>(BIO_get_mem_data(bio.get(), &data));
-  return size == 0 ? std::string{} : std::string(data, size);
+// With plain line ends, and no indents or quotes, which OpenSSL does not forgive.
+std::string Tidy(const std::string& text) {
+  std::string pem;
+  for (const auto whole : absl::StrSplit(text, absl::ByAnyChar("\r\n"), absl::SkipWhitespace())) {
+    const absl::string_view line = absl::StripAsciiWhitespace(whole);
+    const absl::string_view bare = line.substr(line[0] == '"' || line[0] == '\'' ? 1 : 0);
+    const bool boundary =
+        absl::StartsWith(bare, "-----BEGIN") || absl::StartsWith(bare, "-----END");
+    pem += boundary ? Unfold(bare) : absl::StrCat(line, "\n");
+  }
+  return pem;
 }
+
+// Such as JSON, or a line of an environment file. `pem` is tidy.
+bool IsInsideOtherText(const std::string& pem) {
+  return absl::StrContains(pem, "-----BEGIN") && !absl::StrContains("\n" + pem, "\n-----BEGIN");
+}
+
+constexpr char kInsideOtherText[] =
+    "has other text before -----BEGIN on its line, as in JSON or a variable whose line ends were "
+    "lost; save the PEM alone";
 
 std::string QuoteName(const X509_NAME* name) {
   return Quote(Written([&](BIO* bio) {
@@ -64,6 +90,7 @@ void FreeAll(STACK_OF(X509) * certificates) { sk_X509_pop_free(certificates, X50
 absl::StatusOr<Certificates> ParseCertificates(const File& file) {
   const ErrorScope errors;
   Certificates certificates = {Tidy(file.text), {sk_X509_new_null(), FreeAll}};
+  if (IsInsideOtherText(certificates.pem)) return file.Error(kInsideOtherText);
   const Bio text(BIO_new_mem_buf(certificates.pem.c_str(), -1));
   while (X509* next = PEM_read_bio_X509(text.get(), nullptr, NoPassword, nullptr)) {
     sk_X509_push(certificates.all.get(), next);
@@ -82,6 +109,7 @@ absl::StatusOr<KeyPair> ParseKeyPair(const File& certificate, const File& key) {
   if (!chain.ok()) return chain.status();
   const ErrorScope errors;
   KeyPair pair = {*std::move(chain), Tidy(key.text)};
+  if (IsInsideOtherText(pair.key_pem)) return key.Error(kInsideOtherText);
   const Bio text(BIO_new_mem_buf(pair.key_pem.c_str(), -1));
   pair.key.reset(PEM_read_bio_PrivateKey(text.get(), nullptr, NoPassword, nullptr), EVP_PKEY_free);
   if (!pair.key) {

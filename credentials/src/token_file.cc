@@ -10,6 +10,7 @@
 #include "gradcoord/core/arguments.h"
 #include "gradcoord/core/limits.h"
 #include "gradcoord/core/text.h"
+#include "stray_lines.h"
 
 namespace gradcoord::credentials {
 namespace {
@@ -68,7 +69,11 @@ bool ScopedToken::Allows(std::string_view job) const {
 
 absl::StatusOr<std::vector<ScopedToken>> ParseTokens(const File& file) {
   std::vector<ScopedToken> tokens;
-  std::map<std::string, int> lines;
+  std::vector<TokenLine> lines;
+  std::map<std::string, int> numbers;
+  const auto wrong = [&](int line, const std::string& problem) {
+    return file.Error("is wrong on line " + std::to_string(line) + ": " + problem);
+  };
   const std::string text = absl::StrReplaceAll(file.text, {{"\r\n", "\n"}, {"\r", "\n"}});
   int number = 0;
   for (const auto whole : absl::StrSplit(text, '\n')) {
@@ -77,17 +82,18 @@ absl::StatusOr<std::vector<ScopedToken>> ParseTokens(const File& file) {
     if (line.empty() || line[0] == '#') continue;
     if (line.starts_with("-----BEGIN")) return file.Error("is a PEM file, not a list of tokens");
     ScopedToken entry;
-    const std::string wrong = "is wrong on line " + std::to_string(number) + ": ";
-    if (const auto problem = ParseLine(line, entry)) return file.Error(wrong + *problem);
-    if (const auto [first, fresh] = lines.emplace(entry.token, number); !fresh) {
-      return file.Error(wrong + "its token is on line " + std::to_string(first->second) +
-                        " too; list all of a token's jobs on one line");
+    if (const auto problem = ParseLine(line, entry)) return wrong(number, *problem);
+    if (const auto [first, fresh] = numbers.emplace(entry.token, number); !fresh) {
+      return wrong(number, "its token is on line " + std::to_string(first->second) +
+                               " too; list all of a token's jobs on one line");
     }
     if (tokens.size() == kTokensPerFile) {
       return file.Error("is over the limit of " + std::to_string(kTokensPerFile) + " tokens");
     }
+    lines.push_back({number, entry.token, entry.token.size() == line.size()});
     tokens.push_back(std::move(entry));
   }
+  if (const auto stray = FindStrayLine(lines)) return wrong(stray->number, stray->problem);
   if (tokens.empty()) return file.Error("has no token (a line that starts with # is a comment)");
   return tokens;
 }

@@ -60,6 +60,8 @@ spec:
                 secretKeyRef:
                   name: gradcoord
                   key: token
+            - name: GRADCOORD_ALLOW_PLAINTEXT_TOKEN  # If the release has TLS, give its CA instead.
+              value: "1"
           resources:
             requests:
               cpu: 500m

@@ -17,7 +17,7 @@ from gradcoord.torch import Scope, Stepper, default_job
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description="Trains a small mixture of experts.")
-    parser.add_argument("text", type=Path, help="a text file; each line is a document")
+    parser.add_argument("text", type=Path, help="a UTF-8 file; each line is a document")
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--batch", type=int, default=16, help="documents a step, over all ranks")
     parser.add_argument("--packed", action="store_true", help="pack documents instead of padding")
@@ -28,10 +28,15 @@ def parse_arguments() -> argparse.Namespace:
 
 def read_documents(path: Path, context: int) -> list[bytes]:
     try:
-        lines = path.read_bytes().splitlines()
+        data = path.read_bytes()
+        is_text = "\0" not in data.decode()[:4096]
     except OSError as error:
         raise SystemExit(f"cannot read {path}: {error.strerror}") from None
-    documents = [line[:context] for line in lines if len(line) > 1]
+    except UnicodeDecodeError:
+        is_text = False
+    if not is_text:
+        raise SystemExit(f"{path} is not UTF-8 text: unpack it, or save it as UTF-8")
+    documents = [line[:context] for line in data.splitlines() if len(line) > 1]
     if not documents:
         raise SystemExit(f"{path} has no line of two bytes or more")
     return documents

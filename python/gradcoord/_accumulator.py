@@ -229,7 +229,7 @@ def _sizes(what: str, tensors: Mapping[str, int]) -> list[_native.TensorSpec]:
         _native.TensorSpec(
             _checks.text("a tensor's name", n), _checks.whole(f'the size of "{n}"', size)
         )
-        for n, size in tensors.items()
+        for n, size in _checks.items(what, tensors.items(), _native.most_shards)
     ]
 
 

@@ -1,13 +1,19 @@
-"""Python values as the extension takes them. What does not fit raises ArgumentError."""
+"""Python values as the extension takes them. What does not fit raises ArgumentError.
+
+A size is checked before anything is copied, since a gradient given by mistake may fill the memory.
+"""
 
 import enum
+import itertools
 import math
 import numbers
 import os
 import reprlib
+import sys
 from collections.abc import Iterable, Mapping
 from typing import Any, SupportsFloat, SupportsIndex, TypeVar
 
+from gradcoord import _native
 from gradcoord._errors import ArgumentError
 
 Number = SupportsFloat
@@ -17,10 +23,32 @@ Path = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 
 _Choice = TypeVar("_Choice", bound=enum.Enum)
 _LONGEST_WAIT_MS = 2**42
+_LONGEST_SHOWN = 1000
+
+
+class _Brief(reprlib.Repr):
+    """reprlib would sort a whole dict, or spell out a whole `bytes`, before it cut the text."""
+
+    def repr1(self, x: object, level: int) -> str:
+        if isinstance(x, int) and x.bit_length() > 8 * _LONGEST_SHOWN:
+            return f"<int of {x.bit_length()} bits>"
+        if not isinstance(x, str) and (size := _size(x)) > _LONGEST_SHOWN:
+            return f"<{type(x).__name__} of {size} elements>"
+        return super().repr1(x, level)
+
+
+def _size(value: Any) -> int:  # noqa: ANN401
+    """Its elements, as far as that is known without reading them."""
+    try:
+        return int(math.prod(value.shape) if hasattr(value, "shape") else len(value))
+    except OverflowError:  # The length of a range.
+        return sys.maxsize
+    except Exception:
+        return 0
 
 
 def wrong(name: str, value: object, rule: str) -> ArgumentError:
-    return ArgumentError(f"{name} is {reprlib.repr(value)}; it must be {rule}")
+    return ArgumentError(f"{name} is {_Brief().repr(value)}; it must be {rule}")
 
 
 def _scalar(value: Any) -> object:  # noqa: ANN401
@@ -56,6 +84,11 @@ def whole(name: str, value: object, bits: int = 64) -> int:
 def text(name: str, value: object) -> str:
     if not isinstance(value, str):
         raise wrong(name, value, "a string")
+    if len(value) > _native.longest_text:
+        raise ArgumentError(
+            f"{name} has {len(value)} characters; the limit is {_native.longest_text} bytes for a "
+            "key's value, and less for a name"
+        )
     if not value.isascii() and printable(value) != value:
         raise wrong(name, value, "valid Unicode")
     return value
@@ -63,30 +96,56 @@ def text(name: str, value: object) -> str:
 
 def texts(name: str, values: list[Any]) -> list[str]:
     try:
-        "".join(values).encode()  # Far faster than looking at each.
+        if sum(map(len, values)) <= _native.longest_text:
+            "".join(values).encode()  # Far faster than looking at each.
+            return values
     except (TypeError, UnicodeError):
-        return [text(name, value) for value in values]
-    return values
+        pass
+    return [text(name, value) for value in values]
+
+
+def octets(name: str, value: object) -> bytes:
+    if not isinstance(value, bytes | bytearray | memoryview):
+        raise wrong(name, value, "bytes")
+    if (size := memoryview(value).nbytes) > _native.longest_text:
+        raise ArgumentError(f"{name} has {size} bytes; the limit is {_native.longest_text}")
+    return bytes(value)
 
 
 def printable(value: object) -> str:
-    return str(value).encode(errors="backslashreplace").decode()
+    return str(value)[: _native.longest_text].encode(errors="backslashreplace").decode()
 
 
-def items(name: str, value: object) -> list[Any]:
+def items(name: str, value: object, most: int | None = None, advice: str = "") -> list[Any]:
+    """`advice` ends the error for more than `most` elements."""
+
+    def too_many(count: object) -> ArgumentError:
+        return ArgumentError(f"{name} has {count} elements; the limit is {most}{advice}")
+
+    if isinstance(value, str | bytes | Mapping):
+        raise wrong(name, value, "a list")
+    if most is not None and (size := _size(value)) > most:
+        raise too_many(size)
     if hasattr(value, "tolist"):
         value = value.tolist()
-    if not isinstance(value, Iterable) or isinstance(value, str | bytes | Mapping):
+    if not isinstance(value, Iterable) or isinstance(value, str | bytes):
         raise wrong(name, value, "a list")
-    return list(value)
+    if most is None:
+        return list(value)
+    listed = list(itertools.islice(value, most + 1))  # An iterator may have no end.
+    if len(listed) > most:
+        raise too_many(f"more than {most}")
+    return listed
 
 
 def numbers_of(name: str, values: object) -> list[float]:
-    return [number(f"{name}[{i}]", value) for i, value in enumerate(items(name, values))]
+    """One rank's values in a round."""
+    listed = items(name, values, _native.most_values, ". Tensors belong on the tensor engine")
+    return [number(f"{name}[{i}]", value) for i, value in enumerate(listed)]
 
 
-def wholes_of(name: str, values: Iterable[SupportsIndex], bits: int) -> list[int]:
-    return [whole(f"{name}[{i}]", value, bits) for i, value in enumerate(items(name, values))]
+def wholes_of(name: str, values: Iterable[SupportsIndex], bits: int, most: int) -> list[int]:
+    return [whole(f"{name}[{i}]", value, bits) for i, value in enumerate(items(name, values, most))]
 
 
 def choice(name: str, value: object, choices: type[_Choice]) -> _Choice:
@@ -105,6 +164,7 @@ def milliseconds(name: str, seconds: object) -> int:
 
 
 def file_name(value: Path) -> str:
-    if not isinstance(value, str | bytes | os.PathLike) or b"\0" in os.fsencode(value):
+    is_path = isinstance(value, str | bytes | os.PathLike) and _size(value) <= _native.longest_text
+    if not is_path or b"\0" in os.fsencode(value):
         raise wrong("the path", value, "a file's name")
     return os.fsdecode(value)

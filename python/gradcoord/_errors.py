@@ -2,12 +2,15 @@
 
 from collections.abc import Iterable
 
+from gradcoord import _native
+
 
 class Error(Exception):
     """Any failure of gradcoord's. `ranks` lists the job's ranks at fault, ascending."""
 
     def __init__(self, message: str = "", ranks: Iterable[int] = ()) -> None:
-        super().__init__(message)
+        # Whatever a name or a path has put in it, a message is only text.
+        super().__init__(_native.printable(str(message).encode(errors="backslashreplace")))
         self.ranks: list[int] = list(ranks)
 
 

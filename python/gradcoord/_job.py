@@ -51,7 +51,8 @@ class Group(Rounds):
     def declare(self, shards: Iterable[Shard]) -> Layout:
         """Declares every floating parameter that this rank holds, and checks the whole."""
         with Refusing(self.refuse_layout):
-            declared = [native_shard(shard) for shard in _checks.items("`shards`", shards)]
+            listed = _checks.items("`shards`", shards, _native.most_shards)
+            declared = [native_shard(shard) for shard in listed]
         return Layout(self, self._round(self._native.declare, declared))
 
     def restore_layout(self, path: Path) -> Layout:
@@ -140,7 +141,7 @@ class Job(Group):
 
         Each of `ranks` calls this with the same list. Asking again is not a round.
         """
-        members = sorted(_checks.wholes_of("ranks", ranks, 32))
+        members = sorted(_checks.wholes_of("ranks", ranks, 32, _native.most_ranks))
         native = self._membership.open_group(_checks.text("the group's name", name), members)
         return self._groups.setdefault((self.epoch, name), Group(self, native, members))
 
@@ -148,7 +149,8 @@ class Job(Group):
         """Sets a key of the epoch's store, once. Setting the same value again is harmless."""
         if not isinstance(value, bytes | bytearray | memoryview):
             value = _checks.text("the value", value).encode()
-        self._membership.set_key(_checks.text("the key", key), bytes(value))
+        _checks.text("the key", key)
+        self._membership.set_key(key, _checks.octets(f'the value of key "{key}"', value))
 
     def get_key(self, key: str, timeout: float = 60.0) -> bytes:
         """Waits for a rank to set the key; Unavailable after `timeout` seconds."""

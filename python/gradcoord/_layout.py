@@ -128,7 +128,11 @@ class LayoutSteps:
         `first` is the one of them whose loss counts, by its place in the group. Every member calls
         this, or none. `advice` ends the LayoutError if their losses differ.
         """
-        self._native.share_loss(_checks.whole("first", first, 32), advice, warning_if_equal)
+        self._native.share_loss(
+            _checks.whole("first", first, 32),
+            _checks.text("advice", advice),
+            _checks.text("warning_if_equal", warning_if_equal),
+        )
 
     def check_balance(
         self,
@@ -146,7 +150,8 @@ class LayoutSteps:
         with `elements`. `narrowest` is the type in which the engine adds or sends gradients.
         """
         dtype = _checks.choice("narrowest", narrowest, _native.DType)
-        names = set(_checks.texts("a name in `edited`", list(_checks.items("`edited`", edited))))
+        listed = _checks.items("`edited`", edited, _native.most_shards)
+        names = set(_checks.texts("a name in `edited`", listed))
         firsts = {
             _checks.text("a name in `first`", name): _checks.whole("a position in `first`", at)
             for name, at in (first or {}).items()
@@ -188,9 +193,10 @@ def native_shard(shard: Shard) -> _native.Shard:
     of = f' of partition "{name}"'
     if shard.frozen not in (False, True):
         raise _checks.wrong("frozen" + of, shard.frozen, "True or False")
+    shape = _checks.items("the shape" + of, shard.shape, _native.most_dimensions)
     return _native.Shard(
         name,
-        [_checks.whole("a length" + of, n) for n in _checks.items("the shape" + of, shard.shape)],
+        [_checks.whole("a length" + of, n) for n in shape],
         _checks.whole("shard_rank" + of, shard.shard_rank, 32),
         _checks.whole("shard_world" + of, shard.shard_world, 32),
         _checks.whole("replicas" + of, shard.replicas, 32),

@@ -83,7 +83,8 @@ class Rounds:
     def agree_scope(self, records: Iterable[ScopeRecord], tag: str = "") -> list[bool]:
         """For each collective of a forward pass, whether any member's loss depends on it."""
         with Refusing(self.abort):
-            fields = [_native_record(record) for record in _checks.items("`records`", records)]
+            listed = _checks.items("`records`", records, _native.most_records)
+            fields = [_native_record(record) for record in listed]
             _checks.text("the tag", tag)
         return self._round(self._native.agree_scope, fields, tag)
 
@@ -130,5 +131,5 @@ def _native_record(record: ScopeRecord) -> _native.ScopeRecord:
         _checks.text("a record's kind", record.kind),
         _checks.text("a record's group", record.group),
         bool(record.needed),
-        _checks.wholes_of("a record's inputs", record.inputs, 32),
+        _checks.wholes_of("a record's inputs", record.inputs, 32, _native.most_records),
     )

@@ -53,7 +53,7 @@ class LossTotals:
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
         totals = cls()
-        totals._native.add_bytes(bytes(data))
+        totals._native.add_bytes(_checks.octets("`data`", data))
         return totals
 
     def __reduce__(self) -> tuple[object, tuple[bytes]]:

@@ -84,6 +84,7 @@ void BindOptions(nb::module_& module) {
       .def_rw("max_workers", &JobOptions::max_workers)
       .def_rw("patient", &JobOptions::patient)
       .def_rw("tls", &JobOptions::tls)
+      .def_rw("allow_plaintext_token", &JobOptions::allow_plaintext_token)
       .def_prop_rw(
           "timeout_ms", [](const JobOptions& options) { return options.timeout.count(); },
           [](JobOptions& options, int64_t ms) { options.timeout = Milliseconds(ms); })

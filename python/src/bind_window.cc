@@ -1,14 +1,14 @@
-// A Stepper's window: its totals, and its file.
+// A Stepper's window: its totals, and its files.
 
 #include <nanobind/stl/tuple.h>
 
 #include "bindings.h"
-#include "gradcoord/worker/saved_window.h"
+#include "gradcoord/worker/window_files.h"
 
 namespace gradcoord::python {
 namespace {
 
-using worker::WindowTotals;
+using worker::WindowFiles, worker::WindowTotals;
 using Elements = nb::ndarray<nb::ro, nb::c_contig, nb::device::cpu>;
 // Each tensor's name, number of elements and type.
 using Tensors = std::vector<std::tuple<std::string, int64_t, std::string>>;
@@ -28,9 +28,8 @@ void MakeForm(v1::SavedWindow* self, const Layout& layout, int rank, int world_s
   }
 }
 
-void Save(v1::SavedWindow form, const std::filesystem::path& path, int64_t moment,
+void Save(WindowFiles& files, Group& group, const std::filesystem::path& path, v1::SavedWindow form,
           double loss_scale, const WindowTotals& totals, const Sums& sums) {
-  form.set_moment(moment);
   form.set_loss_scale(loss_scale);
   std::vector<SavedFile::Section> sections(form.tensors_size());
   for (int i = 0; i < form.tensors_size(); ++i) {
@@ -40,14 +39,13 @@ void Save(v1::SavedWindow form, const std::filesystem::path& path, int64_t momen
     form.mutable_tensors(i)->set_sparse_dimensions(sparse_dimensions);
     sections[i] = {static_cast<const std::byte*>(elements.data()), elements.nbytes()};
   }
-  Blocking(
-      [&] { return worker::SaveWindow(path, worker::kStepperWindow, form, totals, sections); });
+  Blocking([&] { return files.SaveTogether(group, path, form, totals, sections); });
 }
 
 // What Save was given, with a bytearray for each tensor's elements.
-nb::tuple Load(const v1::SavedWindow& form, const std::filesystem::path& path) {
-  const auto loaded =
-      Blocking([&] { return worker::LoadWindow(path, worker::kStepperWindow, form); });
+nb::tuple Load(WindowFiles& files, Group& group, const std::filesystem::path& path,
+               const v1::SavedWindow& form) {
+  const auto loaded = Blocking([&] { return files.Load(group, path, form); });
   nb::list sums;
   for (const v1::SavedWindow::Tensor& tensor : loaded.saved.tensors()) {
     const SavedFile::Section bytes = loaded.tensors[sums.size()];
@@ -55,7 +53,7 @@ nb::tuple Load(const v1::SavedWindow& form, const std::filesystem::path& path) {
     sums.append(tensor.present() ? nb::object(nb::make_tuple(elements, tensor.sparse_dimensions()))
                                  : nb::none());
   }
-  return nb::make_tuple(loaded.saved.moment(), loaded.saved.loss_scale(), loaded.totals, sums);
+  return nb::make_tuple(loaded.saved.loss_scale(), loaded.totals, sums);
 }
 
 }  // namespace
@@ -83,8 +81,9 @@ void BindWindow(nb::module_& module) {
       .def("divisor", &WindowTotals::Divisor)
       .def("add_update", &WindowTotals::AddUpdate)
       .def("stats", [](const WindowTotals& self) { return ToTuple(self.Stats()); });
-  nb::class_<v1::SavedWindow>(module, "WindowFile")
-      .def("__init__", &MakeForm)
+  nb::class_<v1::SavedWindow>(module, "WindowForm").def("__init__", &MakeForm);
+  nb::class_<WindowFiles>(module, "WindowFiles")
+      .def("__init__", [](WindowFiles* self) { new (self) WindowFiles(worker::kStepperWindow); })
       .def("save", &Save)
       .def("load", &Load);
 }

@@ -9,9 +9,10 @@ NB_MODULE(_native, module) {
   gradcoord::proto::SkipLockOrderChecks();
   module.attr("version") = std::string{gradcoord::Version()};
   python::BindSteps(module);
-  python::BindWindow(module);
+  python::BindLimits(module);
   python::BindAccumulator(module);
   python::BindCheckpoints(module);
   python::BindGroup(module);
   python::BindJob(module);
+  python::BindWindow(module);
 }

@@ -266,13 +266,14 @@ absl::Status Complete(ServerOptions& options) {
 absl::StatusOr<std::unique_ptr<Server>> Server::Start(const std::string& listen,
                                                       const Config& config,
                                                       const ServerOptions& options) {
-  auto listener = Listener::Bind("listen", listen);
-  if (!listener.ok()) return listener.status();
-  const std::string cannot = "cannot listen on " + std::string{Trim(listen)} + ": ";
+  const std::string cannot = "cannot listen on " + Printable(Trim(listen), 300) + ": ";
   ServerOptions complete = options;
   if (const absl::Status status = Complete(complete); !status.ok()) {
     return absl::InvalidArgumentError(cannot + std::string{status.message()});
   }
+  if (absl::Status status = complete.gate->CheckListening(listen); !status.ok()) return status;
+  auto listener = Listener::Bind("listen", listen);
+  if (!listener.ok()) return listener.status();
   if (auto problem = proto::CheckGrpcAfterFork()) return absl::UnavailableError(cannot + *problem);
   if (options.store) {
     const auto advertised = (*listener)->Advertised(options.advertise);

@@ -9,6 +9,7 @@ gradcoord_room(observe
     src/http/connection.cc
     src/http/http.cc
     src/http/http_server.cc
+    src/http/own_names.cc
     src/http/site.cc
     src/metrics/history.cc
     src/metrics/job_log.cc

@@ -59,7 +59,7 @@ def test_grpcurl_lists_describes_and_calls(serve, callers, grpcurl):
 
 
 def test_health_is_open_to_all_and_reflection_is_not(serve, grpcurl, probe, ca, tmp_path):
-    (tmp_path / "token").write_text("s3cret")
+    (tmp_path / "token").write_text("s3cret-9f2c61d07")
     flags = ("--tls-client-ca", ca.cert, "--token-file", tmp_path / "token")
     target = ("-cacert", ca.cert, serve(*ca.server().flags, *flags).address)
     assert '"SERVING"' in output(probe(*target))
@@ -67,7 +67,7 @@ def test_health_is_open_to_all_and_reflection_is_not(serve, grpcurl, probe, ca, 
     assert "over 4,096 bytes" in failure(probe(*target, service="x" * 5000))
     client = ca.client()
     certificate = ("-cert", client.cert, "-key", client.key)
-    token = ("-H", "authorization: Bearer s3cret")
+    token = ("-H", "authorization: Bearer s3cret-9f2c61d07")
     assert "it has no client certificate" in failure(grpcurl(*token, *target, "list"))
     assert "it has no token" in failure(grpcurl(*certificate, *target, "list"))
     assert "version" in output(grpcurl(*certificate, *token, *target, f"{COORDINATOR}/GetStatus"))
@@ -89,10 +89,10 @@ def test_standby_is_healthy_and_a_watch_sees_it_take_over(serve, probe, tmp_path
 
 
 def test_stream_that_joined_its_own_job_cannot_go_on_to_anothers(serve, callers, grpcurl, tmp_path):
-    (tmp_path / "tokens").write_text('a "own"\nb "other"')
+    (tmp_path / "tokens").write_text('token-of-the-first "own"\ntoken-of-the-second "other"')
     address = serve("--token-file", tmp_path / "tokens", *PATIENT).address
-    other = callers.job(address, {"GRADCOORD_TOKEN": "b"}, "other")
-    flags = ("-plaintext", "-H", "authorization: Bearer a", "-d", "@")
+    other = callers.job(address, {"GRADCOORD_TOKEN": "token-of-the-second"}, "other")
+    flags = ("-plaintext", "-H", "authorization: Bearer token-of-the-first", "-d", "@")
     stream = grpcurl(*flags, address, f"{COORDINATOR}/Attach", stdin=subprocess.PIPE)
     for job, size, reply in (("own", 1, '"joined"'), ("other", 2, "its token is not for job")):
         join = {"job": job, "world_size": size, "incarnation": 1, "attempt": 1, "host": "h"}

@@ -1,5 +1,6 @@
 """TLS and mutual TLS, against `gradcoord serve`."""
 
+import json
 import socket
 
 import pytest
@@ -122,10 +123,10 @@ def test_trusted_certificate_in_a_strangers_chain_admits_nobody(serve, callers, 
 
 
 def test_with_tokens_and_a_client_ca_a_caller_needs_both(serve, callers, ca, tmp_path):
-    (tmp_path / "token").write_text("s3cret")
+    (tmp_path / "token").write_text("s3cret-9f2c61d07")
     flags = ("--tls-client-ca", ca.cert, "--token-file", tmp_path / "token")
     address = serve(*ca.server().flags, *flags).address
-    token, certificate = {"GRADCOORD_TOKEN": "s3cret"}, ca.client().env
+    token, certificate = {"GRADCOORD_TOKEN": "s3cret-9f2c61d07"}, ca.client().env
     callers.refused(address, ca.env | token, "it has no client certificate")
     callers.refused(address, ca.env | certificate, "it has no token")
     callers.admitted(address, ca.env | token | certificate)
@@ -177,3 +178,30 @@ def test_resets_are_not_taken_for_a_refusal(serve, callers, ca, tls):
         wait_for(lambda: resetting.connections >= 6 or worker.returncode, "a few tries")
     serve(*(ca.server().flags if tls else ()), listen=resetting.address)
     assert worker.wait() == 0, worker
+
+
+@pytest.mark.parametrize(
+    "flatten",
+    [
+        lambda pem: pem.replace("\n", r"\n"),
+        lambda pem: pem.replace("\n", " "),
+        lambda pem: pem.replace("\n", ""),
+        lambda pem: json.dumps(pem.replace("\n", "\r\n")).replace("/", r"\/"),
+    ],
+    ids=["escapes", "spaces", "nothing", "json"],
+)
+def test_pem_whose_line_ends_were_lost_is_read(serve, callers, ca, other_ca, tmp_path, flatten):
+    def flat(name, *paths):
+        (tmp_path / name).write_text(flatten("".join(path.read_text() for path in paths)))
+        return tmp_path / name
+
+    pair = ca.server()
+    address = serve(*Pair(flat("cert", pair.cert), flat("key", pair.key)).flags).address
+    callers.admitted(address, {"GRADCOORD_TLS_CA": flat("ca", other_ca.cert, ca.cert)})
+
+
+def test_pem_inside_other_text_is_refused_with_that_cause(refusal_to_start, ca, tmp_path):
+    pair, path = ca.server(), tmp_path / "secret.json"
+    for source, given in ((pair.cert, Pair(path, pair.key)), (pair.key, Pair(pair.cert, path))):
+        path.write_text(json.dumps({"pem": source.read_text()}))
+        assert "line ends were lost" in refusal_to_start(*given.flags)

@@ -9,14 +9,14 @@ from callers import PATIENT, Volume
 from processes import wait_for
 
 TOKENS = """# Who may do what.
-s3cret-admin
-s3cret-a "équipe a/"* "solo"
-s3cret-b "run b"
+s3cret-9f2c61d07-admin
+s3cret-9f2c61d07-a "équipe a/"* "solo"
+s3cret-9f2c61d07-b "run b"
 """
 
 
 def token(name):
-    return {"GRADCOORD_TOKEN": f"s3cret-{name}"}
+    return {"GRADCOORD_TOKEN": f"s3cret-9f2c61d07-{name}"}
 
 
 @pytest.fixture
@@ -69,7 +69,7 @@ def test_one_jobs_token_cannot_join_read_or_disturb_anothers(server, callers):
 
 def test_file_from_windows_serves_the_coordinator_and_its_workers(serve, callers, tmp_path):
     path = tmp_path / "token.txt"
-    path.write_bytes(b"\xef\xbb\xbf s3cret-1 \r\n\r\n")
+    path.write_bytes(b"\xef\xbb\xbf s3cret-9f2c61d07-1 \r\n\r\n")
     address = serve("--token-file", path).address
     callers.admitted(address, token(1))
     callers.admitted(address, {"GRADCOORD_TOKEN_FILE": path})
@@ -79,7 +79,7 @@ def test_file_from_windows_serves_the_coordinator_and_its_workers(serve, callers
 
 def test_token_from_a_pipe_is_read_once(processes, bin_dir, callers):
     reading, writing = os.pipe()
-    os.write(writing, b"s3cret-1\n")
+    os.write(writing, b"s3cret-9f2c61d07-1\n")
     os.close(writing)
     flags = ("--listen", "127.0.0.1:0", "--token-file", "/dev/stdin")
     server = processes.start(bin_dir / "gradcoord", "serve", *flags, stdin=reading)
@@ -97,6 +97,7 @@ def test_unusable_token_file_stops_the_start(refusal_to_start, tmp_path, ca):
         ("s3cret".encode("utf-16"), "UTF-16"),
         (b"s3cret\n" + b"#" * 2**20, "1 MiB"),
         (ca.cert.read_bytes(), "PEM"),
+        (b"token\ns3cret-9f2c61d07-a\n", "line 1: a token has at least 16 characters"),
     ):
         path.write_bytes(content)
         said = refusal_to_start("--token-file", path)
@@ -107,7 +108,10 @@ def test_bad_empty_or_missing_new_file_keeps_the_old_tokens(server, secret, call
     job = callers.job(server.address, token("b"), "run b")
     for change, fact in (
         (lambda: secret.update(tokens=""), "has no token"),
-        (lambda: secret.update(tokens="s3cret-new\ns3cret-b run b\n"), "is wrong on line 2"),
+        (
+            lambda: secret.update(tokens="s3cret-9f2c61d07-new\ns3cret-9f2c61d07-b run b\n"),
+            "is wrong on line 2",
+        ),
         (lambda: secret.tokens.resolve().unlink(), "cannot be read"),
     ):
         change()
@@ -116,7 +120,7 @@ def test_bad_empty_or_missing_new_file_keeps_the_old_tokens(server, secret, call
         callers.admitted(server.address, token("admin"))
         callers.refused(server.address, token("new"), "its token is wrong")
     assert len(re.findall("keeping the old tokens", server.stderr)) == 3
-    rotate(server, secret, "s3cret-new")
+    rotate(server, secret, "s3cret-9f2c61d07-new")
     callers.admitted(server.address, token("new"))
 
 
@@ -124,7 +128,7 @@ def test_revoked_or_narrowed_token_ends_its_open_streams_and_no_others(server, s
     kept = callers.job(server.address, token("a"), "équipe a/1")
     narrowed = callers.job(server.address, token("a"), "solo")
     revoked = callers.job(server.address, token("b"), "run b")
-    rotate(server, secret, 's3cret-a "équipe a/"*')
+    rotate(server, secret, 's3cret-9f2c61d07-a "équipe a/"*')
     for job, fact in ((narrowed, 'is not for job "solo"'), (revoked, "has been revoked")):
         job.workers.pop()  # It stays away, so the step cannot end before the stream does.
         job.start_step()
@@ -136,12 +140,12 @@ def test_revoked_or_narrowed_token_ends_its_open_streams_and_no_others(server, s
 def test_job_that_reads_a_token_file_outlives_the_tokens_rotation(
     server, secret, callers, tmp_path
 ):
-    own = Volume(tmp_path / "own", token="s3cret-b\n")
+    own = Volume(tmp_path / "own", token="s3cret-9f2c61d07-b\n")
     job = callers.job(server.address, {"GRADCOORD_TOKEN_FILE": own.token}, "run b")
     job.step()
-    rotate(server, secret, "s3cret-b\ns3cret-new")
-    own.update(token="s3cret-new\n")
+    rotate(server, secret, "s3cret-9f2c61d07-b\ns3cret-9f2c61d07-new")
+    own.update(token="s3cret-9f2c61d07-new\n")
     job.step()
-    rotate(server, secret, "s3cret-new")
+    rotate(server, secret, "s3cret-9f2c61d07-new")
     server.wait_for_output("has been revoked")
     job.step()

@@ -72,6 +72,7 @@ def test_all_options_are_accepted_under_an_awkward_release_name(namespace):
         *("PodMonitor", "PrometheusRule", "ConfigMap")
     }
     container = objects["Deployment"]["spec"]["template"]["spec"]["containers"][0]
+    assert "--allow-plaintext-token" not in container["args"]
     assert container["image"] == "registry.example/gradcoord:20260101"
     # An empty list of peers must close its port, not open it to all.
     ingress = objects["NetworkPolicy"]["spec"]["ingress"]
@@ -101,6 +102,7 @@ def test_bad_values_are_refused(namespace, values, words):
 def test_upgrade_keeps_the_token_and_the_notes_remove_what_is_left(cluster, namespace, open_store):
     notes = namespace.helm("install").stdout
     assert f"GRADCOORD_ADDRESS=gradcoord.{namespace.name}.svc:7411" in notes
+    assert "GRADCOORD_ALLOW_PLAINTEXT_TOKEN=1" in notes
     token = namespace.get("secrets/gradcoord")["data"]["token"]
     store = open_store("gradcoord")
     store.call("swap_lease")

@@ -43,6 +43,17 @@ def test_indexed_job_trains_under_mutual_tls(release, processes, tmp_path):
         scraper.close()
 
 
+def test_page_answers_to_the_services_names(release):
+    port = release.install({"replicas": 1}).coordinators[0].ports["http"]
+    headers = {"Authorization": b"Bearer " + release.secret("gradcoord")["token"]}
+    labels = ("gradcoord", release.name, "svc", "cluster.local", "example")
+    for count, status in enumerate((200, 200, 200, 200, 421), start=1):
+        browser = http.client.HTTPConnection("127.0.0.1", port, timeout=TIMEOUT_S)
+        browser.request("GET", "/", headers=headers | {"Host": ".".join(labels[:count])})
+        assert browser.getresponse().status == status
+        browser.close()
+
+
 def test_elastic_pool_goes_on_when_a_pod_is_evicted(release):
     job = release.install().create_example("elastic-pool")
     log = release.claim("pool") / "steps.jsonl"

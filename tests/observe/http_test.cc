@@ -1,6 +1,7 @@
 #include <arpa/inet.h>
 #include <gtest/gtest.h>
 #include <sys/socket.h>
+#include <unistd.h>
 
 #include <array>
 #include <atomic>
@@ -56,7 +57,7 @@ class Http : public testing::Test {
     return ReadAll(peer);
   }
 
-  std::string Get(const std::string& path, const std::string& header = "Host: test") const {
+  std::string Get(const std::string& path, const std::string& header = "Host: localhost") const {
     return Exchange("GET " + path + " HTTP/1.1\r\n" + header + "\r\n\r\n");
   }
 
@@ -94,6 +95,27 @@ TEST_F(Http, RefusesWhatItDoesNotServe) {
   EXPECT_EQ(Code(Get("/?q=" + std::string(9000, 'x'))), 414);
   EXPECT_EQ(Code(Get("/", "Cookie: " + std::string(40'000, 'x'))), 431);
   EXPECT_EQ(Exchange("\x16\x03\x01"), "");  // TLS, which is off.
+}
+
+TEST_F(Http, ShowsJobsOnlyUnderItsOwnNames) {
+  Start({.names = {"Pool.example"}});
+  std::array<char, 256> machine{};
+  gethostname(machine.data(), machine.size() - 1);
+
+  for (const char* own : {"localhost:9000", "LOCALHOST.", "a.localhost", "127.0.0.1",
+                          "10.1.2.3:7412", "[::1]", "[fd00::1]:7412", "pool.example:7412",
+                          "pool.example.", static_cast<const char*>(machine.data())}) {
+    EXPECT_EQ(Code(Get("/metrics", std::string{"host: "} + own)), 200) << own;
+  }
+  for (const char* other : {"other.example", "localhost.other.example", "127.0.0.1.other.example",
+                            "a.pool.example", "pool", "notlocalhost", "localhost@other.example"}) {
+    const std::string header = std::string{"Host: "} + other;
+    for (const char* path : {"/", "/metrics"}) {
+      EXPECT_EQ(Code(Get(path, header)), 421) << other;
+      EXPECT_TRUE(Has(Get(path, header), "--http-name"));
+    }
+    EXPECT_EQ(Code(Get("/readyz", header)), 200);
+  }
 }
 
 TEST_F(Http, TakesOrdinaryVariations) {

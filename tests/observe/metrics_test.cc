@@ -1,5 +1,6 @@
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <cmath>
 #include <limits>
 
@@ -164,10 +165,27 @@ TEST(Metrics, GainNothingFromRefusedJoinsOfManyNames) {
 
 TEST(Metrics, KeepAJobsNameInsideItsLabel) {
   Scene scene;
+  scene.Start("a\"} 1 forged{b=\"\\", 1);
   scene.Start("a\"} 1\nforged{b=\"\\", 1);
 
-  EXPECT_EQ(scene.Metrics().at(R"(gradcoord_job_epoch{training_job="a\"} 1\nforged{b=\"\\"})"), 1);
+  EXPECT_EQ(scene.Metrics().at(R"(gradcoord_job_epoch{training_job="a\"} 1 forged{b=\"\\"})"), 1);
   EXPECT_FALSE(Has(scene.MetricsText(), "\nforged"));
+}
+
+TEST(Metrics, EscapeControlCharactersAndStillTellJobsApart) {
+  Scene scene;
+  const std::vector<std::string> names = {"\x1b\x1b", "\x1b\\x1b", "\\x1b\x1b", "\\x1b\\x1b",
+                                          std::string("\0\r\x7f\u009b", 5)};
+  for (const std::string& name : names) scene.Start(name, 1);
+
+  const auto is_epoch = [](const auto& sample) {
+    return Has(sample.first, "gradcoord_job_epoch{");
+  };
+  EXPECT_EQ(std::ranges::count_if(scene.Metrics(), is_epoch), names.size());
+  EXPECT_EQ(scene.Metrics().at(R"(gradcoord_job_epoch{training_job="\\x1b\\x1b",escaped="true"})"),
+            1);
+  const auto is_text = [](char c) { return c == '\n' || (c >= ' ' && c <= '~'); };
+  EXPECT_TRUE(std::ranges::all_of(scene.MetricsText(), is_text));
 }
 
 TEST(Metrics, ForOneJobsTokenTellNothingOfOthers) {

@@ -135,6 +135,17 @@ def test_with_mutual_tls_only_probes_get_in_without_a_certificate(start, tmp_pat
     assert [cluster.get("/healthz", tls=tls).status for tls in (None, stranger)] == [200, 200]
 
 
+def test_page_answers_to_the_names_of_its_flags_and_its_certificate(start, tmp_path):
+    authority = Authority(tmp_path, "ours")
+    served = authority.server("IP:127.0.0.1,DNS:*.pods.test")
+    names = {"http_name": "a.test,b.test", "advertise": "leader.test:0"}
+    cluster = start(tls_cert=served.cert, tls_key=served.key, state_dir=tmp_path / "state", **names)
+    tls = ssl.create_default_context(cafile=authority.cert)
+
+    hosts = ("a.test", "b.test:443", "leader.test", "one.pods.test", "c.test")
+    assert [cluster.get("/", tls=tls, host=host).status for host in hosts] == [200] * 4 + [421]
+
+
 def test_serve_with_its_http_port_in_use_fails_and_says_so(start, processes, bin_dir):
     taken = start().http
 

@@ -19,7 +19,7 @@ class Watched(Cluster):
         self._bin_dir = build_dir / "bin"
         self.http = self.coordinator.wait_for_output(r"http on (\S+)\n").group(1)
 
-    def get(self, path, token=None, tls=None):
+    def get(self, path, token=None, tls=None, host=None):
         """`tls` is an SSLContext."""
         if tls:
             connection = http.client.HTTPSConnection(self.http, timeout=TIMEOUT_S, context=tls)
@@ -27,6 +27,7 @@ class Watched(Cluster):
             connection = http.client.HTTPConnection(self.http, timeout=TIMEOUT_S)
         try:
             headers = {"Authorization": f"Bearer {token}"} if token else {}
+            headers |= {"Host": host} if host else {}
             connection.request("GET", path, headers=headers)
             response = connection.getresponse()
             return SimpleNamespace(status=response.status, text=response.read().decode())

@@ -94,6 +94,15 @@ TEST(Corpus, LoadRefusesWhatCannotBeTrainedOnAndSaysWhy) {
   }
 }
 
+TEST(Corpus, LoadTakesTextWithColoursOtherEncodingsOrAStrayByte) {
+  const Scratch scratch;
+  for (const std::string& text :
+       {"\x1b[1ma\x1b[0m\tb\f_\bc\x1f"s, "caf\xe9\x93\x94"s, "a\0b"s, Widen(u"\ufeffwide"s, false),
+        std::string(500, 'a') + "\0\0\x01\x02"s}) {
+    EXPECT_TRUE(Corpus::Load(scratch.Write("text", text)).ok()) << text;
+  }
+}
+
 TEST(Random, MixGivesSplitMix64sFirstOutputForASeedOfZero) {
   EXPECT_EQ(Random::Mix(0x9e3779b97f4a7c15), 0xe220a8397b1dcdaf);
 }

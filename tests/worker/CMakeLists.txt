@@ -15,7 +15,7 @@ gradcoord_test(hosting_test
   LABEL threaded)
 
 gradcoord_test(window_test
-  SOURCES accumulator_test.cc cross_entropy_test.cc saved_test.cc
+  SOURCES accumulator_test.cc cross_entropy_test.cc saved_test.cc window_files_test.cc
   LIBRARIES worker_cluster gradcoord::cross_entropy)
 target_compile_definitions(window_test
   PRIVATE GRADCOORD_TEST_DATA="${PROJECT_SOURCE_DIR}/tests/data")

@@ -53,6 +53,10 @@ TEST(Token, CoordinatorWithoutOneIgnoresIt) {
   EXPECT_TRUE(IsOk(Connect({.address = cluster.address(), .token = "any"}).status()));
 }
 
+TEST(Message, HoldsNoControlCharacter) {
+  EXPECT_EQ(ToStatus({ErrorKind::kArgument, "a\x1b[2J\nb"}).message(), R"(a\x1b[2J\nb)");
+}
+
 TEST(Interrupt, WhileJoiningEndsTheWait) {
   Cluster cluster;
   JobOptions options = cluster.NewJob(2);

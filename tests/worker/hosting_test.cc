@@ -5,6 +5,7 @@
 #include <future>
 #include <regex>
 
+#include "absl/strings/str_join.h"
 #include "gradcoord/client/fetch_status.h"
 #include "gradcoord/client/options.h"
 #include "gradcoord/kernels/threads.h"
@@ -30,8 +31,10 @@ class Hosting : public testing::Test {
   }
 };
 
-// Each rank's outcome, with a thread for each and an exchange through memory.
-std::vector<absl::StatusOr<Job>> ConnectAll(int world_size) {
+// Each rank's outcome, with a thread for each and an exchange through memory, whose text goes in
+// `heard`.
+std::vector<absl::StatusOr<Job>> ConnectAll(int world_size, const std::string& token = "",
+                                            std::string* heard = nullptr) {
   std::vector<std::string> questions(world_size);
   std::string answered;
   std::barrier all(world_size);
@@ -44,12 +47,14 @@ std::vector<absl::StatusOr<Job>> ConnectAll(int world_size) {
       all.arrive_and_wait();
       return answered;
     };
-    connecting[rank] = std::async(std::launch::async, ConnectOrHost,
-                                  JobOptions{.rank = rank, .world_size = world_size}, exchange);
+    connecting[rank] =
+        std::async(std::launch::async, ConnectOrHost,
+                   JobOptions{.rank = rank, .world_size = world_size, .token = token}, exchange);
   }
   std::vector<absl::StatusOr<Job>> jobs;
   jobs.reserve(world_size);
   for (auto& rank : connecting) jobs.push_back(rank.get());
+  if (heard != nullptr) *heard = absl::StrJoin(questions, "\n") + "\n" + answered;
   return jobs;
 }
 
@@ -115,22 +120,36 @@ TEST_F(Hosting, BrokenExchangeIsReported) {
     return ConnectOrHost({.rank = 1, .world_size = 2}, [&](auto&...) { return reply; }).status();
   };
   EXPECT_EQ(error(absl::AbortedError("link down")), absl::AbortedError("link down"));
-  for (const char* reply : {"", "[]", R"({"address": 1, "token": 2})", R"({"error": 3})"}) {
+  for (const char* reply : {"", "[]", R"({"address": 1, "certificate": 2})", R"({"error": 3})"}) {
     EXPECT_TRUE(Fails(error(reply), ErrorKind::kUnavailable, {"malformed"}));
   }
 }
 
-// An earlier release asks with a hash of its machine, and reads the same answer.
-TEST_F(Hosting, AnswerIsTheJsonThatEarlierWorkersRead) {
-  setenv("GRADCOORD_HOST", "127.0.0.1", 1);
-  std::string answered;
+TEST_F(Hosting, RankOfAnotherReleaseIsNamed) {
   const auto exchange = [&](const std::string& question, const MakeAnswer& answer) {
-    answered = answer({question, std::string(64, 'a')});
-    return absl::AbortedError("seen");
+    return answer({question, std::string(64, 'a')});
   };
-  EXPECT_EQ(ConnectOrHost({.world_size = 2}, exchange).status(), absl::AbortedError("seen"));
-  const std::regex form(R"(\{"address":"127\.0\.0\.1:\d+","token":"[0-9a-f]{64}"\})");
-  EXPECT_TRUE(std::regex_match(answered, form)) << answered;
+  EXPECT_TRUE(Fails(ConnectOrHost({.world_size = 2}, exchange).status(), ErrorKind::kUnavailable,
+                    {"question of rank 1", "one release"}));
+}
+
+TEST_F(Hosting, NothingThatIsExchangedLetsACallerIn) {
+  std::string heard;
+  std::vector<absl::StatusOr<Job>> jobs = ConnectAll(2, "chosen", &heard);
+  for (const auto& job : jobs) ASSERT_TRUE(IsOk(job.status()));
+  EXPECT_EQ(heard.find("chosen"), std::string::npos);
+
+  JobOptions caller = {.address = jobs[0]->address(), .token = "chosen"};
+  EXPECT_TRUE(IsOk(client::FetchStatus(caller).status()));
+  const std::regex hex("[0-9a-f]{64}");
+  const std::vector<std::string> words(std::sregex_token_iterator(heard.begin(), heard.end(), hex),
+                                       {});
+  EXPECT_EQ(words.size(), 2);
+  for (const std::string& word : words) {
+    caller.token = word;
+    EXPECT_TRUE(Fails(client::FetchStatus(caller).status(), ErrorKind::kAuth, {"token is wrong"}));
+  }
+  jobs[1]->Close();
 }
 
 TEST_F(Hosting, WhatCannotBeHostedIsRefused) {

@@ -2,4 +2,5 @@
 gradcoord_room(hosting
   SOURCES hosting.cc
   PUBLIC gradcoord::worker
-  PRIVATE gradcoord::server absl::strings $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
+  PRIVATE gradcoord::access gradcoord::credentials gradcoord::server absl::strings
+    $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)

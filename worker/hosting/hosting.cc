@@ -1,3 +1,6 @@
+// The exchange may be overheard, so no token goes through it. Each rank makes its own, and sends
+// rank 0 the digest. Rank 0 answers with its address and its certificate.
+
 #include "gradcoord/worker/hosting.h"
 
 #include <pthread.h>
@@ -15,10 +18,14 @@
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
+#include "gradcoord/access/gate.h"
 #include "gradcoord/client/options.h"
 #include "gradcoord/core/address.h"
 #include "gradcoord/core/socket_address.h"
 #include "gradcoord/core/text.h"
+#include "gradcoord/credentials/digest.h"
+#include "gradcoord/credentials/pem.h"
 #include "gradcoord/proto/hosts.h"
 #include "gradcoord/server/server.h"
 
@@ -28,7 +35,11 @@ namespace {
 using namespace std::chrono_literals;
 using Clock = std::chrono::steady_clock;
 using Coordinator = std::shared_ptr<server::Server>;
+using Gate = std::shared_ptr<access::Gate>;
 using Json = nlohmann::json;
+
+// The ranks trust that one certificate alone, so it need not name the host.
+constexpr char kCertifiedName[] = "gradcoord";
 
 // The coordinators whose own rank has left, and when they must stop waiting for the others.
 std::atomic<int> retiring = 0;
@@ -57,10 +68,9 @@ void Retire(server::Server* server) {
 
 // Starts a coordinator on a free port of `ip`. It outlives the pointer until all its workers have
 // left, or until FinishHosting. Dropping the pointer, on any thread, waits up to 1 s for that.
-absl::StatusOr<Coordinator> HostCoordinator(const std::string& ip, const std::string& token) {
+absl::StatusOr<Coordinator> HostCoordinator(const std::string& ip, const Gate& gate) {
   // Each rank is told of whatever concerns it, so a log would only repeat that.
-  auto server =
-      server::Server::Start(Address{ip, 0}.ToString(), {}, {.token = token, .log = false});
+  auto server = server::Server::Start(Address{ip, 0}.ToString(), {}, {.log = false, .gate = gate});
   if (!server.ok()) return ToStatus({ErrorKind::kUnavailable, Describe(server.status())});
   return Coordinator(server->release(), [owner = getpid()](auto* dropped) {
     // In a forked child the threads and sockets are the parent's.
@@ -90,56 +100,70 @@ std::string MasterIp() {
 }
 
 // A name can mean loopback here and another address elsewhere, so for one it listens on all.
-absl::StatusOr<Coordinator> ListenAs(const std::string& host, const std::string& token) {
-  if (IsIpv6(host) || SocketAddress::Parse(host)) return HostCoordinator(host, token);
-  absl::StatusOr<Coordinator> on_both = HostCoordinator("::", token);
-  return on_both.ok() ? on_both : HostCoordinator("0.0.0.0", token);
+absl::StatusOr<Coordinator> ListenAs(const std::string& host, const Gate& gate) {
+  if (IsIpv6(host) || SocketAddress::Parse(host)) return HostCoordinator(host, gate);
+  absl::StatusOr<Coordinator> on_both = HostCoordinator("::", gate);
+  return on_both.ok() ? on_both : HostCoordinator("0.0.0.0", gate);
 }
 
-// Rank 0's answer to ranks that have described their hosts. It starts `coordinator`, or says why
-// not.
+// Starts `coordinator`, and returns how to reach it or why it did not start.
+Json Host(const std::string& host, access::Options access, Coordinator& coordinator) {
+  if (!IsLoopback(host)) access.self_signed_name = kCertifiedName;
+  const absl::StatusOr<Gate> gate = access::Gate::Open(access);
+  const absl::StatusOr<Coordinator> started = gate.ok() ? ListenAs(host, *gate) : gate.status();
+  if (!started.ok()) return {{"error", std::string(started.status().message())}};
+  coordinator = *started;
+  const Address address{host, ParseAddress(coordinator->address())->port};
+  return {{"address", address.ToString()},
+          {"certificate", access.tls() ? (*gate)->tls_files().pair->chain.pem : ""}};
+}
+
+// Rank 0's answer to the ranks' questions. `chosen_token` lets other callers in, and may be empty.
 Json Offer(const std::vector<std::string>& questions, const std::string& master_ip,
-           const std::string& token, Coordinator& coordinator) {
+           const std::string& chosen_token, Coordinator& coordinator) {
+  access::Options access = {.token = chosen_token};
+  std::vector<std::string> hosts;
+  for (const std::string& question : questions) {
+    const std::vector<std::string> words = absl::StrSplit(question, ' ');
+    if (words.size() != 2 || !absl::Base64Unescape(words[0], &hosts.emplace_back())) {
+      return {{"error", absl::StrCat("the question of rank ", access.token_digests.size(),
+                                     " is malformed; all ranks must be of one release")}};
+    }
+    access.token_digests.push_back(words[1]);
+  }
   std::string host = HostVariable("GRADCOORD_HOST");
   if (host.empty()) {
-    // A question that is no description leaves it unknown whether the ranks share a machine.
-    std::vector<std::string> hosts;
-    for (const std::string& question : questions) {
-      absl::Base64Unescape(question, &hosts.emplace_back());
-    }
     const proto::EndpointChoice choice = proto::ChooseHostingEndpoint(hosts, master_ip);
     if (choice.problem) return {{"error", *choice.problem}};
     host = choice.endpoint.ip;
   } else if (!ParseAddress("[" + host + "]:0")) {
     return {{"error", "GRADCOORD_HOST is " + Quote(host) + "; it must be a name or an IP address"}};
   }
-  const absl::StatusOr<Coordinator> started = ListenAs(host, token);
-  if (!started.ok()) return {{"error", std::string(started.status().message())}};
-  coordinator = *started;
-  const Address address{host, ParseAddress(coordinator->address())->port};
-  return {{"address", address.ToString()}, {"token", token}};
+  return Host(host, std::move(access), coordinator);
 }
 
-// Gives `options` the address and the token of rank 0's coordinator, which it returns on that rank.
-absl::StatusOr<Coordinator> Share(JobOptions& options, const Exchange& exchange) {
+// Rank 0's offer to every rank. On that rank it starts `coordinator`.
+absl::StatusOr<std::string> Share(const std::string& digest, const std::string& chosen_token,
+                                  const Exchange& exchange, Coordinator& coordinator) {
   const std::string master_ip = MasterIp();
-  Coordinator coordinator;
-  const absl::StatusOr<std::string> answer =
-      exchange(absl::Base64Escape(proto::DescribeHost(master_ip).SerializeAsString()),
-               [&](const std::vector<std::string>& questions) {
-                 return Offer(questions, master_ip, options.token, coordinator).dump();
-               });
-  if (!answer.ok()) return answer.status();
-  Json offer = Json::parse(*answer, nullptr, /*allow_exceptions=*/false);
+  const std::string host = absl::Base64Escape(proto::DescribeHost(master_ip).SerializeAsString());
+  return exchange(host + " " + digest, [&](const std::vector<std::string>& questions) {
+    return Offer(questions, master_ip, chosen_token, coordinator).dump();
+  });
+}
+
+// Has `options` lead to the coordinator of `offer`.
+absl::Status Accept(const Json& offer, JobOptions& options) {
   const auto has = [&](const char* key) { return offer.contains(key) && offer[key].is_string(); };
-  if (!has("address") || !has("token")) {
+  if (!has("address") || !has("certificate")) {
     const std::string cause = has("error") ? offer["error"] : "its answer is malformed";
     return ToStatus(
         {ErrorKind::kUnavailable, "rank 0 could not host the coordinator: " + cause, {0}});
   }
   offer["address"].get_to(options.address);
-  offer["token"].get_to(options.token);
-  return coordinator;
+  offer["certificate"].get_to(options.tls.ca_pem);
+  if (!options.tls.ca_pem.empty()) options.tls.server_name = kCertifiedName;
+  return absl::OkStatus();
 }
 
 std::optional<std::string> CheckHosting(const JobOptions& options, bool has_exchange) {
@@ -164,17 +188,24 @@ absl::StatusOr<Job> ConnectOrHost(JobOptions options, const Exchange& exchange) 
   if (auto problem = CheckHosting(options, exchange != nullptr)) {
     return ToStatus({ErrorKind::kJoin, "cannot join: " + *problem});
   }
-  options.token = Trim(options.token).empty() ? RandomToken() : std::string(Trim(options.token));
+  options.token_file.clear();
   options.tls = {};
   options.host_rank = 0;
   if (absl::Status status = CheckOptions(options); !status.ok()) return status;
 
-  const bool alone = options.world_size == 1;
-  absl::StatusOr<Coordinator> coordinator =
-      alone ? HostCoordinator("127.0.0.1", options.token) : Share(options, exchange);
-  if (!coordinator.ok()) return coordinator.status();
-  if (alone) options.address = (*coordinator)->address();
-  return Connect(std::move(options), *std::move(coordinator));
+  const std::string chosen_token = std::exchange(options.token, RandomToken());
+  const std::string digest = credentials::Sha256Hex(options.token);
+  Coordinator coordinator;
+  Json offer;
+  if (options.world_size == 1) {
+    offer = Host("127.0.0.1", {.token = chosen_token, .token_digests = {digest}}, coordinator);
+  } else {
+    const absl::StatusOr<std::string> answer = Share(digest, chosen_token, exchange, coordinator);
+    if (!answer.ok()) return answer.status();
+    offer = Json::parse(*answer, nullptr, /*allow_exceptions=*/false);
+  }
+  if (absl::Status status = Accept(offer, options); !status.ok()) return status;
+  return Connect(std::move(options), std::move(coordinator));
 }
 
 void FinishHosting() {

@@ -25,7 +25,8 @@ auth:
   key: token
 
 tls:
-  # A Secret with tls.crt, tls.key and ca.crt, for the name SERVICE.NAMESPACE.svc. Empty: no TLS.
+  # A Secret with tls.crt, tls.key and ca.crt, for the name SERVICE.NAMESPACE.svc. Empty: no TLS,
+  # so tokens travel unencrypted, and workers need GRADCOORD_ALLOW_PLAINTEXT_TOKEN=1.
   existingSecret: ""
   requireClientCertificates: false  # Workers must show one that ca.crt vouches for.
 

@@ -32,6 +32,7 @@ def connect(
     tls_cert: Path | None = None,
     tls_key: Path | None = None,
     tls_server_name: str | None = None,
+    allow_plaintext_token: bool | None = None,
 ) -> Job:
     """Joins a job, and returns when its epoch has formed. Unavailable after `timeout` seconds.
 
@@ -43,6 +44,8 @@ def connect(
 
     `timeout` is 60 by default. A `patient` process waits for an epoch for as long as a coordinator
     answers, and so does by default one of an elastic job that is given no `timeout`.
+
+    Without TLS the token goes only to a loopback address, unless `allow_plaintext_token` is True.
 
     With no address, a lone process hosts the coordinator itself. So does rank 0 of the process
     group, and every rank of that group must then call this.
@@ -68,9 +71,13 @@ def connect(
                 "rank and world_size, or process_group"
             )
         _set_tls(options, tls_server_name, ca_file=tls_ca, cert_file=tls_cert, key_file=tls_key)
+        if allow_plaintext_token is not None:
+            options.allow_plaintext_token = allow_plaintext_token is True
     except ArgumentError as error:
         raise JoinError(f"cannot join: {error}") from None
     if isinstance(token, str):
+        if len(token) > _native.longest_text:
+            raise AuthError(f"cannot join: the token has {len(token)} characters, far too many")
         options.set_token(token.removeprefix("\ufeff").strip().encode(errors="surrogatepass"))
     elif token is not None:
         raise AuthError(f"cannot join: the token is a {type(token).__name__}; it must be a string")
@@ -102,7 +109,8 @@ def _addresses(address: str | Iterable[str] | None) -> str:
         return _checks.text("the address", address or "").strip()
     if isinstance(address, bytes) or not isinstance(address, Iterable):
         raise _checks.wrong("the address", address, "a string, or a list of strings")
-    listed = [_checks.text("an address", each).strip() for each in address]
+    given = _checks.items("the list of addresses", address, _native.most_addresses)
+    listed = [_checks.text("an address", each).strip() for each in given]
     if not listed or not all(listed):
         raise _checks.wrong("the list of addresses", listed, "one HOST:PORT or more")
     return ",".join(listed)

@@ -1,7 +1,7 @@
 """How torch's ranks talk before they have a coordinator.
 
 They use the process group's store. A collective would stay queued after a timeout or Ctrl-C, and
-be mixed with the caller's next one.
+be mixed with the caller's next one. The store is not encrypted, so nothing secret goes through it.
 """
 
 import secrets
@@ -49,7 +49,7 @@ class Mailbox:
             # Unless rank 0 has taken it already.
             key = f"{self._prefix}/question/{self._rank}"
             self._store.compare_set(key, f"{ticket} {question}", " ")
-        self._put(f"answer/{ticket}", " ")  # It may hold a token.
+        self._put(f"answer/{ticket}", " ")  # Or the store would keep a copy for every rank.
         return reply.removeprefix("=")
 
     def _serve(self, own: str, answer: Callable[[list[str]], str], deadline: float) -> str:

@@ -1,13 +1,17 @@
 #include "gradcoord/access/gate.h"
 
+#include <algorithm>
 #include <ctime>
 #include <optional>
 #include <utility>
 #include <vector>
 
 #include "absl/strings/match.h"
+#include "gradcoord/core/address.h"
 #include "gradcoord/core/arguments.h"
 #include "gradcoord/core/files.h"
+#include "gradcoord/core/network.h"
+#include "gradcoord/core/socket_address.h"
 #include "gradcoord/core/text.h"
 #include "gradcoord/credentials/digest.h"
 #include "gradcoord/credentials/pem.h"
@@ -21,11 +25,13 @@ using credentials::CheckDates, credentials::File, credentials::ScopedToken;
 
 // Tokens are found by their digests. No caller knows the salt, so the time that a search takes says
 // nothing of any token.
-std::string Digest(std::string_view text) {
+std::string Salted(const std::string& sha256) {
   // Never freed: a server may outlive main.
   static const auto& salt = *new std::string(RandomHex() + RandomHex());
-  return credentials::Sha256Hex(salt + std::string{text});
+  return credentials::Sha256Hex(salt + sha256);
 }
+
+std::string Digest(std::string_view text) { return Salted(credentials::Sha256Hex(text)); }
 
 absl::Status CheckClient(credentials::Chain chain, const credentials::Certificates& ca) {
   if (chain.own == nullptr) return absl::UnauthenticatedError("it has no client certificate");
@@ -71,7 +77,11 @@ absl::Status Gate::Start(const Log& log) {
           ? LoadTokens(nullptr)
           : watcher_->Add({{"token file", options_.token_file}}, "tokens",
                           [this](const auto& files) { return LoadTokens(&files[0]); });
-  if (tls()) {
+  if (!options_.self_signed_name.empty()) {
+    auto pair = credentials::MakeSelfSigned(options_.self_signed_name);
+    if (!pair.ok()) return pair.status();
+    tls_files_.pair = std::make_shared<credentials::KeyPair>(*std::move(pair));
+  } else if (tls()) {
     status.Update(watcher_->Add(
         {{"TLS certificate", options_.tls_cert}, {"TLS key", options_.tls_key}},
         "certificate and key", [this](const auto& files) { return LoadPair(files[0], files[1]); }));
@@ -95,9 +105,10 @@ absl::Status Gate::LoadTokens(const File* file) {
   if (!tokens.ok()) return tokens.status();
   // Last, so that it is good for every job even if the file lists it too.
   if (!options_.token.empty()) tokens->push_back({options_.token});
+  for (ScopedToken& rule : *tokens) rule.token = Digest(rule.token);
+  for (const std::string& digest : options_.token_digests) tokens->push_back({Salted(digest)});
   std::map<std::string, Pass> passes;
-  for (ScopedToken& rule : *tokens) {
-    rule.token = Digest(rule.token);
+  for (const ScopedToken& rule : *tokens) {
     passes[rule.token].rule_ = std::make_shared<ScopedToken>(rule);
   }
   const std::lock_guard lock(mutex_);
@@ -126,6 +137,23 @@ absl::Status Gate::LoadClientCa(const File& file) {
   tls_files_.client_ca = std::make_shared<credentials::Certificates>(*std::move(ca));
   passed_.clear();
   return absl::OkStatus();
+}
+
+absl::Status Gate::CheckListening(const std::string& address) const {
+  const std::optional<Address> parsed = ParseAddress(address);
+  // An address that is malformed or unknown cannot be bound, which gives a better message.
+  if (!options_.needs_loopback() || !parsed ||
+      std::ranges::all_of(LookUpHost(parsed->host).ips, IsLoopback)) {
+    return absl::OkStatus();
+  }
+  return absl::FailedPreconditionError(
+      parsed->ToString() +
+      " is not a loopback address, and there is no TLS: tokens would cross the network "
+      "unencrypted. Give --tls-cert and --tls-key, or --allow-plaintext-token to accept that.");
+}
+
+bool Gate::IsCertifiedFor(std::string_view host) const {
+  return tls() && !credentials::CheckHost(tls_files().pair->chain[0], host);
 }
 
 absl::StatusOr<Pass> Gate::Find(const std::string& digest, const char* refusal) const {

@@ -61,11 +61,11 @@ def test_listening_beyond_loopback_with_no_authentication_needs_a_flag(gradcoord
     assert "--allow-unauthenticated" in process.stderr
 
 
-def test_listening_beyond_loopback_with_tokens_needs_none(processes, bin_dir, unshare, tmp_path):
+def test_plaintext_tokens_that_were_allowed_give_no_warning(processes, bin_dir, unshare, tmp_path):
     (tmp_path / "tokens").write_text("a-token-that-is-long-enough\n")
     server = processes.start(
         *(*unshare("--net"), bin_dir / "gradcoord", "serve", "--token-file", tmp_path / "tokens"),
-        *("--listen", "0.0.0.0:7411", "--http", "0.0.0.0:7412"),
+        *("--listen", "0.0.0.0:7411", "--http", "0.0.0.0:7412", "--allow-plaintext-token"),
     )
     server.wait_for_output("listening on 0.0.0.0:7411\nhttp on 0.0.0.0:7412\n")
     assert server.stderr == ""
@@ -166,6 +166,8 @@ def test_serve_with_a_bad_value_names_the_flag_and_quotes_it(gradcoord, flag, va
         (["serve", "--kubernetes-namespace", "a"], "requires --kubernetes-store"),
         (["serve", "--advertise", "a:1"], "--advertise needs --state-dir or --kubernetes-store"),
         (["serve", "--lease-duration", "1s"], "--lease-duration needs --state-dir"),
+        (["serve", "--http-name", "a"], "--http-name requires --http"),
+        (["serve", "--http", "127.0.0.1:0", "--http-name", "a:80"], "name, with no port"),
         (["serve", "--tls-cert", "a"], "--tls-cert requires --tls-key"),
         (["serve", "--tls-client-ca", "a"], "--tls-client-ca requires --tls-cert"),
         (["run", "-n", "2", "--max-failures", "2", "--", "true"], "must be less than -n"),

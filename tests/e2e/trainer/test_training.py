@@ -102,7 +102,7 @@ def test_line_ends_and_marks_train_exactly_as_the_clean_file(workers):
 
 
 @pytest.mark.parametrize(
-    "content", [b"word " * 400_000, bytes(range(256)) * 4], ids=["one huge line", "every byte"]
+    "content", [b"word " * 400_000, bytes(range(26, 256)) * 4], ids=["one huge line", "not UTF-8"]
 )
 def test_unusual_text_is_learned(workers, content):
     workers.data.write_bytes(content)

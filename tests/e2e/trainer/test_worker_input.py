@@ -1,6 +1,12 @@
 """Bad input gets one message, before the worker waits for anybody."""
 
+import bz2
+import gzip
+import io
+import lzma
 import re
+import struct
+import tarfile
 
 import pytest
 
@@ -69,6 +75,31 @@ def test_bad_input_is_refused_with_its_cause(refusal, tmp_path, flags, words):
     (tmp_path / "notes").write_text("mine\n")
     (tmp_path / "link").symlink_to("missing/log")
     assert words in refusal(*flags, cwd=tmp_path)
+
+
+def tar(text):
+    member, buffer = tarfile.TarInfo("book.txt"), io.BytesIO()
+    member.size = len(text) * 50  # So that the archive's own bytes are few.
+    with tarfile.open(fileobj=buffer, mode="w") as archive:
+        archive.addfile(member, io.BytesIO(text * 50))
+    return buffer.getvalue()
+
+
+@pytest.mark.parametrize(
+    "pack",
+    [
+        gzip.compress,
+        bz2.compress,
+        lzma.compress,
+        tar,
+        lambda text: text.decode().encode("utf-16-le"),
+        lambda text: b"%PDF-1.4\n" + text,
+        lambda text: text + struct.pack(f"{len(text)}H", *text),
+    ],
+)
+def test_data_that_is_not_text_is_refused(refusal, tmp_path, pack):
+    (tmp_path / "book").write_bytes(pack(b"".join(b"line %d\n" % n**3 for n in range(1000))))
+    assert '"book" is not text' in refusal("--data", "book", cwd=tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -159,6 +159,7 @@ BAD_FILES = {
     "short": (b"a\nb\nc\n", "has 3 lines of text, but one step takes 4"),
     "latin-1": ("\n".join(LINES).encode("latin-1"), "text.txt, line 4, is not UTF-8"),
     "utf-16": ("\n".join(LINES).encode("utf-16"), "text.txt, line 1, is not UTF-8"),
+    "padded": (b"a\nb\nc\nd\n" + bytes(504), "text.txt is not text"),
 }
 
 

@@ -211,6 +211,66 @@ def test_rank_0_hosts_the_coordinator_where_the_others_can_reach_it(hosts, scrip
     assert said(ranks) == ["10.0.0.1 [2.0]\n10.9.0.1 [2.0]\n10.0.0.1 [2.0]"] * 2
 
 
+def test_hosted_coordinator_speaks_tls_and_its_certificate_lets_the_command_in(
+    hosts, script, bin_dir, tmp_path
+):
+    # An exchange through files, in place of torch's store.
+    source = """
+        import pathlib, sys, time, gradcoord
+        from gradcoord._connect.joining import join
+        class Files:
+            def exchange(self, question, answer):
+                if options.rank:
+                    put("question", question)
+                else:
+                    put("answer", answer([question, get("question")]))
+                return get("answer")
+        folder = pathlib.Path(sys.argv[1])
+        def put(name, text):
+            (folder / f"{name}.tmp").write_text(text)
+            (folder / f"{name}.tmp").rename(folder / name)
+        def get(name):
+            while not (folder / name).exists():
+                time.sleep(0.01)
+            return (folder / name).read_text()
+        options = gradcoord._native.Options()
+        options.rank, options.world_size = int(sys.argv[2]), 2
+        with join(options, Files) as job:
+            print(job.address, job.all_reduce([1]))
+            get("done")
+    """
+    made, token = hosts.cluster(2), {"GRADCOORD_TOKEN": "s3cret", "GRADCOORD_JOB": "hosted"}
+    ranks = [script(host, source, tmp_path, rank, env=token) for rank, host in enumerate(made)]
+    address = ranks[1].wait_for_output(r"(10.0.0.1:\d+) \[2.0\]").group(1)
+    exchanged = (tmp_path / "question").read_text() + (tmp_path / "answer").read_text()
+    assert "s3cret" not in exchanged and "PRIVATE" not in exchanged
+
+    status = (bin_dir / "gradcoord", "status", "--address", address)
+    assert "it wants TLS" in made[1].run(*status, env=token).stderr
+    fetch = f"openssl s_client -connect {address} </dev/null | openssl x509 >{tmp_path}/ca.crt"
+    assert made[0].run("sh", "-c", fetch).returncode == 0
+    tls = {"GRADCOORD_TLS_CA": tmp_path / "ca.crt", "GRADCOORD_TLS_SERVER_NAME": "gradcoord"}
+    assert "hosted" in made[1].run(*status, env=token | tls).stdout
+    (tmp_path / "done").touch()
+    said(ranks)
+
+
+def test_python_sends_a_token_in_the_clear_only_if_told_to(hosts, script, bin_dir, tmp_path):
+    source = """
+        import gradcoord, pytest
+        place = {"address": "node0:7411", "token": "a-token-of-some-length"}
+        for allow in (None, False, "no"):
+            with pytest.raises(gradcoord.AuthError, match="unencrypted"):
+                gradcoord.connect(**place, allow_plaintext_token=allow)
+        print(gradcoord.connect(**place, allow_plaintext_token=True).all_reduce([1]))
+    """
+    first, second = hosts.cluster(2)
+    (tmp_path / "tokens").write_text("a-token-of-some-length")
+    flags = ("--listen=0.0.0.0:7411", f"--token-file={tmp_path}/tokens", "--allow-plaintext-token")
+    first.start(bin_dir / "gradcoord", "serve", *flags).wait_for_output("listening on")
+    assert said([script(second, source)]) == ["[1.0]"]
+
+
 def test_elastic_pool_that_starts_beside_its_coordinator_gains_a_host(hosts, serve_on, script):
     source = """
         import os, time, torch, torch.distributed as dist, gradcoord.torch

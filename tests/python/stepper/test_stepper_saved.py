@@ -203,3 +203,29 @@ def test_a_failed_save_keeps_the_last_file_and_the_window(tmp_path):
         stepper.save(path)
     assert path.read_bytes() == before
     assert stepper.finish().weight == 2 and model.weight.grad.tolist() == [[1, 2], [1, 2]]
+
+
+def save_on_one_rank_only(rank, folder):
+    def make():
+        model = nn.Linear(2, 1, bias=False)
+        return model, Stepper(model, None, distinct=["*"], loss_replicas=1)
+
+    path, obstacle = folder / str(rank), folder / "1.tmp"
+    model, stepper = make()
+    for _ in range(2):
+        add(stepper, model, [2.0, 4.0], 1)
+        stepper.save(path)
+    if rank == 1:
+        obstacle.mkdir()
+    for _ in range(3):  # Rank 0's file is written each time, as before a crash.
+        add(stepper, model, [100.0, 100.0], 1)
+        with pytest.raises(ArgumentError, match="cannot save"):
+            stepper.save(path)
+
+    model, stepper = make()
+    stepper.restore(path)
+    return stepper.finish().microbatches, model.weight.grad.tolist()
+
+
+def test_saves_that_only_one_rank_made_leave_the_last_whole_set(tmp_path):
+    assert run_ranks(save_on_one_rank_only, 2, tmp_path) == [(4, [[1, 2]])] * 2

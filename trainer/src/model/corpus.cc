@@ -57,6 +57,21 @@ std::string Decode(std::string bytes, const char* encoding, size_t unit) {
   return text;
 }
 
+// Whether over 1 in 50 bytes are controls that no encoding or layout of text uses. Compressed data
+// has 1 in 15, and arrays of numbers more. A scraped text may have a few.
+bool IsBinary(std::string_view bytes) {
+  const auto unused = [](unsigned char c) { return c < '\a' || (c >= 0x10 && c < 0x1a); };
+  const size_t count = std::ranges::count_if(bytes, unused);
+  return count > std::max<size_t>(bytes.size() / 50, 1);
+}
+
+bool IsText(std::string_view bytes) {
+  // An archive of text may show only in its header, and a PDF only in its first word.
+  constexpr size_t kHeaderBytes = 4096;
+  return !bytes.starts_with("%PDF-") && !IsBinary(bytes.substr(0, kHeaderBytes)) &&
+         !IsBinary(bytes);
+}
+
 }  // namespace
 
 Corpus::Corpus(std::string bytes) : text_(std::move(bytes)) {
@@ -100,6 +115,11 @@ absl::StatusOr<Corpus> Corpus::Load(const std::string& path) {
   if (bytes.empty()) return refuse("is empty");
   Corpus corpus(std::move(bytes));
   if (corpus.size() == 0) return refuse("has only blank lines");
+  if (!IsText(corpus.text_)) {
+    return refuse(
+        "is not text. If it is compressed, an archive or a document such as a .docx or a PDF, "
+        "extract its text; if it is UTF-16 with no byte-order mark, save it as UTF-8");
+  }
   return corpus;
 }
 

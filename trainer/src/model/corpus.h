@@ -22,7 +22,7 @@ class Corpus {
   // UTF-32 that starts with a mark is read as the same text in UTF-8.
   explicit Corpus(std::string bytes);
 
-  // Refuses what is not a readable regular file with at least one document.
+  // Refuses what is not a readable regular file of text, with at least one document.
   static absl::StatusOr<Corpus> Load(const std::string& path);
 
   size_t size() const { return ends_.size(); }

@@ -12,6 +12,7 @@
 #include "gradcoord/v1/saved.pb.h"
 #include "gradcoord/worker/accumulator.h"
 #include "gradcoord/worker/lone_step.h"
+#include "gradcoord/worker/window_files.h"
 #include "step/binding.h"
 #include "step/layout_step.h"
 #include "window/tensor_set.h"
@@ -44,7 +45,7 @@ class Accumulation {
   void Reset();
 
   // In accumulation_file.cc.
-  absl::Status Save(const std::filesystem::path& path) const;
+  absl::Status Save(const std::filesystem::path& path);
   absl::Status Restore(const std::filesystem::path& path);
 
   const WindowTotals& totals() const { return totals_; }
@@ -81,6 +82,7 @@ class Accumulation {
   bool staging() const { return reduction_ && !reduction_->sync_on_last; }
   bool unreduced() const { return reduction_ && reduction_->sync_on_last; }
   v1::SavedWindow Form() const;
+  int64_t Moment() const;
   std::optional<std::string> Bind(std::span<const NamedTensor> gradients);
 
   // In accumulation_places.cc.
@@ -114,6 +116,10 @@ class Accumulation {
   // The window, and so all that is saved.
   TensorSet sums_;
   WindowTotals totals_;
+
+  WindowFiles files_{kAccumulatorWindow};
+  int64_t updates_at_save_ = 0;
+  uint64_t restores_ = 0;
 
   TensorSet staged_;   // A microbatch in the accumulator's type, when each is reduced.
   TensorSet reduced_;  // What the reduction writes, so that a failure spoils no sum.

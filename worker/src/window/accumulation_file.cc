@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "context.h"
 #include "gradcoord/client/status.h"
 #include "gradcoord/worker/group.h"
 #include "gradcoord/worker/saved_window.h"
@@ -30,8 +31,18 @@ v1::SavedWindow Accumulation::Form() const {
   return form;
 }
 
-absl::Status Accumulation::Save(const std::filesystem::path& path) const {
+// Equal on all ranks with no round. Work that is done again, after a restart or a Restore, comes to
+// the same counts with other sums, and this keeps the files of the two from making a set.
+int64_t Accumulation::Moment() const {
+  if (!step_) return 0;
+  const Channel& channel = step_->channel();
+  const uint64_t run = channel.context->connection->joined().run();
+  return static_cast<int64_t>(run + (channel.epoch.value_or(0) << 32) + restores_);
+}
+
+absl::Status Accumulation::Save(const std::filesystem::path& path) {
   v1::SavedWindow form = Form();
+  form.set_moment(Moment());
   std::vector<SavedFile::Section> sections(sums_.size());
   std::vector<std::vector<std::byte>> copies(sums_.size());
   for (size_t i = 0; i < sums_.size(); ++i) {
@@ -39,25 +50,29 @@ absl::Status Accumulation::Save(const std::filesystem::path& path) const {
     form.mutable_tensors(static_cast<int>(i))->set_present(true);
     if (auto error = sums_.Read(i, copies[i], sections[i])) return ToStatus(*error);
   }
-  return SaveWindow(path, kAccumulatorWindow, std::move(form), totals_, std::move(sections));
+  // Each update is a round.
+  if (std::exchange(updates_at_save_, totals_.updates) != totals_.updates) files_.OnRound();
+  return files_.Save(path, std::move(form), totals_, std::move(sections));
 }
 
 absl::Status Accumulation::Restore(const std::filesystem::path& path) {
   if (busy) return Refuse(kBusy);
-  absl::StatusOr<LoadedWindow> loaded = LoadWindow(path, kAccumulatorWindow, Form());
-  const int64_t microbatches = loaded.ok() ? loaded->saved.loss().microbatches() : 0;
+  std::optional<Group> group;
+  if (step_) group.emplace(step_->channel());
+  const absl::StatusOr<LoadedWindow> loaded =
+      group ? files_.Load(*group, path, Form()) : LoadWindow(path, kAccumulatorWindow, Form());
+  if (!loaded.ok()) return loaded.status();
+  const int64_t microbatches = loaded->saved.loss().microbatches();
   if (microbatches > options_.steps) {
-    loaded = loaded->file.Refuse(absl::StrCat("it holds ", microbatches,
-                                              " microbatches, and this accumulator's window takes ",
-                                              options_.steps));
+    const absl::Status refusal = loaded->file.Refuse(
+        absl::StrCat("it holds ", microbatches,
+                     " microbatches, and this accumulator's window takes ", options_.steps));
+    return group ? Refuse(std::string{refusal.message()}) : refusal;
   }
-  if (!loaded.ok()) return step_ ? Refuse(std::string{loaded.status().message()}) : loaded.status();
-  if (step_) {
-    // Sums that are already reduced hold every rank's microbatches, so their number must agree too.
-    std::string moment = absl::StrCat("restore after update ", loaded->totals.updates);
-    if (!unreduced()) absl::StrAppend(&moment, " and microbatch ", microbatches);
-    if (absl::Status agreed = Group(step_->channel()).Barrier(moment); !agreed.ok()) return agreed;
+  if (absl::Status agreed = group ? group->Barrier("restored") : absl::OkStatus(); !agreed.ok()) {
+    return agreed;
   }
+  ++restores_;
   sums_.Clear();
   for (int i = 0; i < loaded->saved.tensors_size(); ++i) {
     if (!loaded->saved.tensors(i).present()) continue;

@@ -18,6 +18,7 @@ struct TlsOptions {
   std::string cert_file;  // These two, for a coordinator that wants a certificate too.
   std::string key_file;
   std::string server_name;  // The name to expect in its certificate, if not the address's host.
+  std::string ca_pem;       // The CA's text, in place of `ca_file`.
 
   bool operator==(const TlsOptions&) const = default;
 };
@@ -67,12 +68,15 @@ struct JobOptions {
 
   // Used if `token` is empty. It is read again for each new connection.
   std::string token_file;
+
+  // Without TLS the token is sent only to a loopback address, unless this is set.
+  bool allow_plaintext_token = false;
 };
 
 // JoinError or AuthError if the options, apart from the address, are malformed.
 absl::Status CheckOptions(const JobOptions& options);
 
-// Options from GRADCOORD_ADDRESS, _JOB, _TOKEN, _TOKEN_FILE and _TLS_*, with the rank and world
+// Options from GRADCOORD_ADDRESS, _JOB and the variables of docs/access.md, with the rank and world
 // size of the launcher: `gradcoord run`, torchrun, Open MPI, MPICH, srun or an Indexed Job. With no
 // launcher, rank 0 of 1. The address is left empty if it is not set.
 absl::StatusOr<JobOptions> OptionsFromEnvironment();

@@ -51,6 +51,9 @@ absl::StatusOr<Certificates> ParseCertificates(const File& file);
 // Fails unless the two match and OpenSSL would serve them. Dates are not looked at.
 absl::StatusOr<KeyPair> ParseKeyPair(const File& certificate, const File& key);
 
+// A new key, and a certificate for the host `name` that is its own CA. The key never leaves memory.
+absl::StatusOr<KeyPair> MakeSelfSigned(const std::string& name);
+
 // Has a connection show `pair`.
 bool Show(const KeyPair& pair, SSL& connection);
 

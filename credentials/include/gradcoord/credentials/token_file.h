@@ -12,6 +12,7 @@
 namespace gradcoord::credentials {
 
 inline constexpr size_t kTokensPerFile = 4096;
+inline constexpr size_t kShortestToken = 16;  // In a file.
 
 struct JobName {
   std::string text;
@@ -25,7 +26,8 @@ struct ScopedToken {
   bool Allows(std::string_view job) const;
 };
 
-// At least one token. An error gives a line's number and never its text.
+// At least one token. A line that may be a heading or a part of a token is refused. An error gives
+// a line's number and never its text.
 //
 //     # A comment.
 //     TOKEN

@@ -68,6 +68,8 @@ spec:
           args:
             - --listen=[{{ .Values.listenHost }}]:{{ .Values.ports.grpc }}
             - --http=[{{ .Values.listenHost }}]:{{ .Values.ports.http }}
+            {{- $host := include "gradcoord.host" . }}
+            - --http-name={{ $name }},{{ $name }}.{{ .Release.Namespace }},{{ $host }},{{ $host }}.cluster.local
             # The brackets suit either kind of IP address.
             - --advertise=[$(POD_IP)]:{{ .Values.ports.grpc }}
             - --kubernetes-store={{ $name }}
@@ -77,6 +79,8 @@ spec:
             {{- if $tls }}
             - --tls-cert=/etc/gradcoord/tls/tls.crt
             - --tls-key=/etc/gradcoord/tls/tls.key
+            {{- else }}
+            - --allow-plaintext-token
             {{- end }}
             {{- if .Values.tls.requireClientCertificates }}
             - --tls-client-ca=/etc/gradcoord/tls/ca.crt

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import secrets
 from typing import Any
 
 import torch
@@ -12,7 +11,6 @@ from torch import Tensor
 from gradcoord import ArgumentError, _checks, _native
 from gradcoord.torch._internals.tensors import local_tensor
 from gradcoord.torch._placements import row_major
-from gradcoord.torch._ranks.agreement import require_agreement
 from gradcoord.torch._ranks.guards import complete_collectives
 from gradcoord.torch._stepper.gradients import failing_together
 from gradcoord.torch._stepper.held import Held, wide_dtype
@@ -31,12 +29,11 @@ def save(window: Window, normalize: str, path: str | os.PathLike[str]) -> None:
         with failing_together(group):
             window.refuse_pending()
             window.settle()
-        moment = int(group.all_reduce([secrets.randbits(48)], "max", tag="save")[0])
-        with failing_together(group):
             sums = [_on_host(gradients.held.get(parameter)) for parameter in gradients.names]
-            file = _file_of(window, normalize)
-            file.save(_checks.file_name(path), moment, window.scale, window.totals, sums)
-        group.barrier(tag="saved")
+            file, form = _checks.file_name(path), _form_of(window, normalize)
+        group._round(
+            window.files.save, group._native, file, form, window.scale, window.totals, sums
+        )
     finally:
         window.left_gradients()
 
@@ -44,11 +41,13 @@ def save(window: Window, normalize: str, path: str | os.PathLike[str]) -> None:
 def load(
     window: Window, normalize: str, path: str | os.PathLike[str]
 ) -> tuple[_native.WindowTotals, float, Held]:
-    """Returns only if every rank has a good file from the same save. It changes nothing."""
+    """The newest save that every rank has, or an error on all. It changes nothing."""
     group, held = window.group, Held()
     with failing_together(group):
         window.gradients.follow_model()
-        moment, scale, totals, sums = _file_of(window, normalize).load(_checks.file_name(path))
+        file, form = _checks.file_name(path), _form_of(window, normalize)
+    scale, totals, sums = group._round(window.files.load, group._native, file, form)
+    with failing_together(group):
         if scale not in (0, own_scale := window.scaling.scale()):
             raise ArgumentError(
                 f'cannot load "{path}": the loss scale is {scale} in the file, but {own_scale} '
@@ -60,15 +59,11 @@ def load(
             if saved[1] not in range(parameter.dim() + 1):
                 raise ArgumentError(f'cannot load "{path}": the gradient of "{name}" is malformed')
             held[parameter] = _placed(parameter, *saved)
-    require_agreement(
-        group,
-        [row[0] for row in group.all_gather([moment], tag="restore")],
-        lambda other: f'cannot load "{path}": rank {group.ranks[other]} has a file of another save',
-    )
+    group.barrier(tag="restored")
     return totals, scale, held
 
 
-def _file_of(window: Window, normalize: str) -> _native.WindowFile:
+def _form_of(window: Window, normalize: str) -> _native.WindowForm:
     group, gradients = window.group, window.gradients
     tensors = [
         (
@@ -79,7 +74,7 @@ def _file_of(window: Window, normalize: str) -> _native.WindowFile:
         for parameter, name in gradients.names.items()
     ]
     layout = gradients.layout._native
-    return _native.WindowFile(layout, group.rank, group.world_size, normalize, tensors)
+    return _native.WindowForm(layout, group.rank, group.world_size, normalize, tensors)
 
 
 def _on_host(total: Tensor | None) -> tuple[Any, int] | None:

@@ -271,7 +271,7 @@ class Stepper:
         saving.save(self._window, self._normalize, path)
 
     def restore(self, path: str | os.PathLike[str]) -> None:
-        """Replaces the window and statistics, if every rank has a good file from one `save`."""
+        """Replaces the window and statistics with those of the newest `save` that all have."""
         totals, scale, held = saving.load(self._window, self._normalize, path)
         self.reset()
         self._window.gradients.held.update(held)

@@ -46,6 +46,7 @@ class Window:
         self._alone = self.group.world_size == 1
         self.lockstep = lockstep
         self.totals = _native.WindowTotals()
+        self.files = _native.WindowFiles()
         self.number = 0  # Of times that it was closed.
         self._watch: contextlib.ExitStack | None = None
         self._pending: Callable[[], PendingBackward | None] = lambda: None  # A weak reference.

@@ -44,7 +44,8 @@ std::string Simplified(const std::string& head) {
   std::string kept;
   for (const absl::string_view line : absl::StrSplit(head, '\n')) {
     if (!kept.empty() && (line.empty() || line == "\r")) break;
-    if (kept.empty() || absl::StartsWithIgnoreCase(line, "authorization:")) {
+    if (kept.empty() || absl::StartsWithIgnoreCase(line, "authorization:") ||
+        absl::StartsWithIgnoreCase(line, "host:")) {
       kept += std::string{absl::StripSuffix(line, "\r")} + "\r\n";
     } else if (absl::StartsWithIgnoreCase(line, "accept-encoding:") &&
                absl::StrContains(line, "gzip")) {
@@ -86,7 +87,8 @@ std::string AnswerHttp(const std::string& head,
     } else {
       response = handler({in.path,
                           {in.params.begin(), in.params.end()},
-                          AsBearer(in.get_header_value("Authorization"))});
+                          AsBearer(in.get_header_value("Authorization")),
+                          in.get_header_value("Host")});
     }
     out.status = response.status;
     out.body = std::move(response.body);

@@ -12,6 +12,7 @@ struct Request {
   std::string path;
   std::map<std::string, std::string> query;
   std::string authorization;  // The header; a Basic password is given as "Bearer PASSWORD".
+  std::string host;           // The header, or empty.
 };
 
 struct Response {

@@ -29,7 +29,9 @@ class ThreadedServer final : public HttpServer {
  public:
   ThreadedServer(std::unique_ptr<server::Listener> listener, TlsContext tls, const Monitor& monitor,
                  HttpOptions options)
-      : site_(monitor, std::move(options)), tls_(std::move(tls)), listener_(std::move(listener)) {
+      : site_(listener->address().ToString(), monitor, std::move(options)),
+        tls_(std::move(tls)),
+        listener_(std::move(listener)) {
     listener_->Start([this](int /*listening*/, int connected) { Accept(Descriptor{connected}); });
   }
 
@@ -89,6 +91,9 @@ class ThreadedServer final : public HttpServer {
 absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(const std::string& listen,
                                                               const Monitor& monitor,
                                                               HttpOptions options) {
+  if (options.gate != nullptr) {
+    if (absl::Status status = options.gate->CheckListening(listen); !status.ok()) return status;
+  }
   auto listener = server::Listener::Bind("serve HTTP", listen);
   if (!listener.ok()) return listener.status();
   // OpenSSL's writes to a closed socket would raise it. cpp-httplib does this too, but later.

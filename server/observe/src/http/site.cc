@@ -4,6 +4,7 @@
 #include <functional>
 
 #include "assets.h"
+#include "gradcoord/core/text.h"
 #include "metrics/metrics.h"
 #include "metrics/view.h"
 #include "page/page.h"
@@ -30,7 +31,13 @@ Response Refuse(const access::Gate& gate, const absl::Status& why) {
 
 Response Site::Serve(const Request& request, const ssl_st* tls) {
   const std::string& path = request.path;
+  // A probe shows no job, and a load balancer sends it under any name.
   if (path == "/healthz" || path == "/readyz") return Probe(path == "/readyz");
+  if (!names_.Has(request.host)) {
+    return {421, Quote(request.host) +
+                     " is not a name of this coordinator. Use its IP address, or start it with "
+                     "--http-name NAME.\n"};
+  }
   if (path == "/page.css") return {200, kStyleSheet, "text/css; charset=utf-8"};
   if (path == "/page.js") return {200, kScript, "text/javascript; charset=utf-8"};
   if (path == "/icon.svg") return {200, kIcon, "image/svg+xml"};

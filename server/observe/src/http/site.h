@@ -6,6 +6,7 @@
 
 #include "gradcoord/observe/http_server.h"
 #include "http/http.h"
+#include "http/own_names.h"
 
 namespace gradcoord::observe {
 
@@ -13,8 +14,8 @@ namespace gradcoord::observe {
 // thread calls it.
 class Site {
  public:
-  Site(const Monitor& monitor, HttpOptions options)
-      : monitor_(monitor), options_(std::move(options)) {}
+  Site(const std::string& listen, const Monitor& monitor, HttpOptions options)
+      : monitor_(monitor), options_(std::move(options)), names_(listen, options_) {}
 
   // `tls` is the connection, if it is encrypted.
   Response Serve(const Request& request, const ssl_st* tls);
@@ -25,6 +26,7 @@ class Site {
 
   const Monitor& monitor_;
   const HttpOptions options_;
+  const OwnNames names_;
 
   // Guards the rest, and is held while rendering, so that watchers take at most one core.
   std::mutex mutex_;

@@ -3,10 +3,13 @@
 #include <prometheus/metric_family.h>
 #include <prometheus/text_serializer.h>
 
+#include <limits>
 #include <map>
 #include <utility>
 #include <vector>
 
+#include "absl/strings/str_replace.h"
+#include "gradcoord/core/text.h"
 #include "gradcoord/core/version.h"
 
 namespace gradcoord::observe {
@@ -21,7 +24,15 @@ using Type = prometheus::MetricType;
 class Samples {
  public:
   // Every later sample is of this job. Prometheus keeps the label `job` for the scrape's target.
-  void SetJob(const std::string& name) { labels_ = {{"training_job", name}}; }
+  void SetJob(const std::string& name) {
+    constexpr size_t kWhole = std::numeric_limits<int32_t>::max();
+    labels_ = {{"training_job", name}};
+    if (Printable(name, kWhole) == name) return;
+    // The format would pass control characters on. Two jobs must never have the same labels, even
+    // if one's name spells out the other's escapes.
+    labels_[0].value = Printable(absl::StrReplaceAll(name, {{"\\", "\\\\"}}), kWhole);
+    labels_.push_back({"escaped", "true"});
+  }
 
   // As is Prometheus's custom, a counter's name ends in "_total". The rest are gauges.
   void Add(std::string_view name, const char* help, double value, Label label = {}) {

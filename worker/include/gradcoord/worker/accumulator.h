@@ -164,7 +164,8 @@ class Accumulator {
 
   // The window and the statistics. Each rank has a file of its own. Restore refuses one that does
   // not fit this accumulator, and then changes nothing. When bound it is a round, in which all
-  // ranks restore the same moment or none restores anything.
+  // ranks restore the newest save that they all have, or none restores anything. Save is no round,
+  // and keeps earlier files beside `path` for that (docs/saved-state.md).
   absl::Status Save(const std::filesystem::path& path) const;
   absl::Status Restore(const std::filesystem::path& path);
 

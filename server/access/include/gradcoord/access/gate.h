@@ -10,6 +10,7 @@
 #include <set>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "absl/status/statusor.h"
 
@@ -35,9 +36,21 @@ struct Options {
   std::string tls_key;
   std::string tls_client_ca;
 
-  bool authenticates() const {
-    return !token.empty() || !token_file.empty() || !tls_client_ca.empty();
+  // Without TLS, a server that wants tokens listens only on loopback, unless this is set.
+  bool allow_plaintext_token = false;
+
+  // For a coordinator that a rank hosts: the SHA-256, in hexadecimal, of more tokens for every job,
+  // and a name for which to make a certificate in place of `tls_cert` and `tls_key`.
+  std::vector<std::string> token_digests;
+  std::string self_signed_name;
+
+  bool tls() const { return !tls_cert.empty() || !self_signed_name.empty(); }
+  bool wants_token() const {
+    return !token.empty() || !token_file.empty() || !token_digests.empty();
   }
+  bool authenticates() const { return wants_token() || !tls_client_ca.empty(); }
+  // Whether callers on a network would have to send tokens in the clear, and nobody allowed that.
+  bool needs_loopback() const { return wants_token() && !tls() && !allow_plaintext_token; }
 };
 
 class Watcher;
@@ -56,7 +69,7 @@ class Pass {
   std::shared_ptr<const credentials::ScopedToken> rule_;  // With the digest as its token.
 };
 
-// The newest good ones. Each is null if the options name no such file.
+// The newest good ones. Each is null if the options ask for none.
 struct TlsFiles {
   std::shared_ptr<const credentials::KeyPair> pair;
   std::shared_ptr<const credentials::Certificates> client_ca;
@@ -76,9 +89,15 @@ class Gate {
   static absl::StatusOr<std::shared_ptr<Gate>> Open(const Options& options, Log log = {});
   ~Gate();
 
-  bool tls() const { return !options_.tls_cert.empty(); }
-  bool wants_token() const { return !options_.token.empty() || !options_.token_file.empty(); }
+  bool tls() const { return options_.tls(); }
+  bool wants_token() const { return options_.wants_token(); }
   bool wants_certificate() const { return !options_.tls_client_ca.empty(); }
+
+  // OK, or FAILED_PRECONDITION if no server with this gate may listen on the HOST:PORT.
+  absl::Status CheckListening(const std::string& address) const;
+
+  // Whether the newest certificate is for that host. False without TLS.
+  bool IsCertifiedFor(std::string_view host) const;
 
   // A pass, or UNAUTHENTICATED with the reason. `authorization` is the header's value, "Bearer
   // TOKEN", or empty if there is none. It does not look at certificates.

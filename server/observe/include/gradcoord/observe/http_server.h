@@ -3,6 +3,7 @@
 #include <functional>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "gradcoord/access/gate.h"
@@ -19,6 +20,9 @@ struct HttpOptions {
   // Decides who sees which jobs. If it has TLS, the port speaks HTTPS, and only probes may use
   // plain HTTP. Without a gate, everyone sees everything.
   std::shared_ptr<const access::Gate> gate;
+
+  // Host names that it answers to, beside those that docs/monitoring.md lists.
+  std::vector<std::string> names;
 };
 
 // Serves /metrics, /healthz, /readyz and the status page. Destroying it closes its connections, and
@@ -27,8 +31,8 @@ struct HttpOptions {
 class HttpServer {
  public:
   // Listens on HOST:PORT; port 0 picks a free one. Fails, with the cause, on a malformed address,
-  // one that is not this machine's, or a port in use. `monitor` must outlive the server. The
-  // process ignores SIGPIPE from then on.
+  // one that is not this machine's or that the gate forbids, or a port in use. `monitor` must
+  // outlive the server. The process ignores SIGPIPE from then on.
   static absl::StatusOr<std::unique_ptr<HttpServer>> Start(const std::string& listen,
                                                            const Monitor& monitor,
                                                            HttpOptions options);

@@ -16,16 +16,17 @@ using MakeAnswer = std::function<std::string(const std::vector<std::string>& que
 
 // How ranks talk before they have a coordinator, such as by MPI's gather and broadcast. Every rank
 // gives a question, rank 0 alone calls `answer`, and all return its result. Both are lines of text,
-// and the answer holds the job's token.
+// and neither holds a secret.
 using Exchange = std::function<absl::StatusOr<std::string>(const std::string& question,
                                                            const MakeAnswer& answer)>;
 
 // As Connect, but with no address rank 0 hosts a coordinator. It listens on loopback if all ranks
-// share a machine, and otherwise where the others can reach it, or at GRADCOORD_HOST. It wants
-// `options.token`, or else a random one. The environment's token file and TLS do not apply.
+// share a machine, and otherwise where the others can reach it, or at GRADCOORD_HOST. Beyond
+// loopback it speaks TLS, with a certificate of its own. It admits the ranks, and whoever has rank
+// 0's `options.token`. The environment's token file and TLS do not apply.
 //
-// JoinError if it would have to host an elastic job, one with TLS, or several ranks without an
-// `exchange`. If rank 0 cannot listen, every rank gets Unavailable.
+// JoinError if it would have to host an elastic job, one with TLS files, or several ranks without
+// an `exchange`. If rank 0 cannot listen, every rank gets Unavailable.
 //
 // When rank 0 closes the job, the coordinator serves the other ranks until they have left too.
 absl::StatusOr<Job> ConnectOrHost(JobOptions options, const Exchange& exchange = nullptr);
