@@ -31,8 +31,8 @@ TOLERANCES = {"loss": 1e-5, "norm": 1e-3}
 # How far apart the weights may end, as a share of how far they moved.
 MAX_APART = 1e-3
 # Freed memory is used again, as under a caching allocator. Page faults would be most of the noise.
-MALLOC = ["mmap_max=0", f"trim_threshold={2**40}", "arena_max=1", "hugetlb=1"]
-ALLOCATOR = "GLIBC_TUNABLES=" + ":".join(f"glibc.malloc.{setting}" for setting in MALLOC)
+# glibc cannot be told to: its aligned blocks fragment the heap until no memory is left.
+ALLOCATOR = ["LD_PRELOAD=libtcmalloc_minimal.so.4", "TCMALLOC_RELEASE_RATE=0"]
 
 Answer = dict[str, float]
 
@@ -72,7 +72,7 @@ def train(setup: Setup, engine: str) -> Case:
     with Stage(setup) as stage:
         folder = stage.enter_context(tempfile.TemporaryDirectory())
         _, address = stage.serve("gradcoord", RANKS)
-        program = ["env", ALLOCATOR, sys.executable, "-m", f"{__package__}.training_rank"]
+        program = ["env", *ALLOCATOR, sys.executable, "-m", f"{__package__}.training_rank"]
         command = [*program, engine, f"{folder}/store", address]
         ranks = [stage.enter_context(Program(*command, rank)) for rank in range(RANKS)]
         recipes = {name: functools.partial(step, ranks, name) for name in RECIPES}

@@ -6,6 +6,7 @@
 #include "bindings.h"
 #include "gradcoord/worker/checkpoint_folder.h"
 #include "gradcoord/worker/file_checksum.h"
+#include "gradcoord/worker/job.h"
 
 namespace gradcoord::python {
 

@@ -11,8 +11,8 @@ packages_from() {
 }
 
 read -ra build_packages <<<"cmake ninja-build ccache $(packages_from apt ALL TRAINER)"
-read -ra test_packages \
-  <<<"$(packages_from apt TESTS BENCHMARKS) python3-pytest python3-yaml iproute2 openssl"
+read -ra test_packages <<<"$(packages_from apt TESTS BENCHMARKS)"
+test_packages+=(python3-pytest python3-yaml iproute2 openssl libtcmalloc-minimal4)
 read -ra python_packages <<<"$(packages_from apt PYTHON) python3-venv"
 wheel_tools=(nanobind scikit-build-core auditwheel patchelf)
 venv=$root/.cache/venv

@@ -198,17 +198,19 @@ TEST_F(CheckpointTest, ClaimRemovesADeadJobsAndNoOtherFolder) {
 
 TEST_F(CheckpointTest, FenceFailsIfAJobsClaimCannotBeEmptied) {
   namespace fs = std::filesystem;
-  const fs::path claim = scratch().Path(CheckpointFolder::ClaimName({1, 1, 1}));
-  fs::create_directories(claim / "kept");
-  fs::permissions(claim, fs::perms::owner_write, fs::perm_options::remove);
-  fs::permissions(path(), fs::perms::all);
+  const std::filesystem::path claim = scratch().Path(CheckpointFolder::ClaimName({1, 1, 1}));
+  std::filesystem::create_directories(claim / "kept");
+  std::filesystem::permissions(claim, std::filesystem::perms::owner_write,
+                               std::filesystem::perm_options::remove);
+  std::filesystem::permissions(path(), std::filesystem::perms::all);
   const uid_t user = geteuid();
   if (user == 0 && seteuid(65534) != 0) GTEST_SKIP() << "root can remove anything";
   CheckpointFolder folder(path());
   EXPECT_EQ(folder.BeginFence({1, 1, 2}), absl::OkStatus());
   ExpectError(folder.CompleteFence(), "which cannot be removed: Permission denied");
   ASSERT_EQ(seteuid(user), 0);
-  for (const std::string& name : Names()) fs::permissions(scratch().Path(name), fs::perms::all);
+  for (const std::string& name : Names())
+    std::filesystem::permissions(scratch().Path(name), std::filesystem::perms::all);
 }
 
 TEST_F(CheckpointTest, LoadForAnotherModelOfTheSameSizeIsRefused) {
@@ -231,10 +233,10 @@ TEST_F(CheckpointTest, LoadOfWholeFilesWithImpossibleContentIsRefused) {
 class StepFolderTest : public CheckpointTest {
  protected:
   // Makes a claim that names no job, and in it a draft with one file.
-  static fs::path Write(CheckpointFolder& folder) {
+  static std::filesystem::path Write(CheckpointFolder& folder) {
     EXPECT_EQ(folder.Claim({.attempt = CheckpointFolder::NewAttempt()}), absl::OkStatus());
-    fs::path draft = folder.claim() / "draft";
-    fs::create_directory(draft);
+    std::filesystem::path draft = folder.claim() / "draft";
+    std::filesystem::create_directory(draft);
     std::ofstream(draft / "part") << "bytes";
     return draft;
   }
@@ -272,7 +274,7 @@ TEST_F(StepFolderTest, SignsOfDivergenceDisplaceNoSoundCheckpoint) {
 TEST_F(StepFolderTest, SealedFileMustStayAsItWas) {
   const std::string text(600'000, 'x');
   scratch().Write("data", text);
-  const fs::path file = scratch().Path("data");
+  const std::filesystem::path file = scratch().Path("data");
   EXPECT_FALSE(VerifyFile(file).ok());
   ASSERT_EQ(SealFile(file), absl::OkStatus());
   EXPECT_EQ(VerifyFile(file), absl::OkStatus());
@@ -285,7 +287,7 @@ TEST_F(StepFolderTest, SealedFileMustStayAsItWas) {
 
 TEST_F(StepFolderTest, WriterThatWasFencedOutPublishesNothing) {
   CheckpointFolder frozen(path());
-  const fs::path draft = Write(frozen);
+  const std::filesystem::path draft = Write(frozen);
   CheckpointFolder successor(path());
   ASSERT_EQ(successor.BeginFence({}), absl::OkStatus());
   ASSERT_EQ(successor.CompleteFence(), absl::OkStatus());

@@ -159,6 +159,7 @@ class Epoch:
 
     def _start_afresh(self, state: State, survivors: Survivors | None) -> None:
         worker = self._worker
+        self.job._check_fresh_start()
         if survivors is not None and survivors.step > 0 and worker.checkpoints is None:
             own = sorted({name for part in survivors.parts.values() for name in part.own})
             self.job.barrier("lost")

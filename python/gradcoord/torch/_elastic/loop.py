@@ -77,7 +77,8 @@ def run_elastic(
         )
     every, keep = _positive("checkpoint_every", checkpoint_every), _positive("keep", keep)
     pool = {"min_workers": min_workers, "max_workers": max_workers}
-    connection = {"timeout": _TIMEOUT_S, "patient": True} | pool | connection
+    defaults = {"timeout": _TIMEOUT_S, "patient": True, "resumable": checkpoint is not None}
+    connection = defaults | pool | connection
     worker = Worker(None)
     if checkpoint is not None:
         from gradcoord.torch._elastic.checkpoints import Checkpoints  # Slow to import.
