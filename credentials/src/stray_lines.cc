@@ -19,6 +19,8 @@ bool IsWord(absl::string_view word) {
   using absl::ascii_islower, absl::ascii_isupper;
   if (std::ranges::all_of(word, absl::ascii_isdigit)) return word.size() <= 4;
   if (std::ranges::all_of(word, ascii_isupper)) return true;
+  // With more, one random token in a few thousand would pass for words.
+  if (std::ranges::count_if(word, ascii_isupper) > 4) return false;
   for (size_t i = 0; i < word.size(); ++i) {
     const bool capital = ascii_isupper(word[i]) && i + 2 < word.size() &&
                          ascii_islower(word[i + 1]) && ascii_islower(word[i + 2]);

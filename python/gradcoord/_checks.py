@@ -164,7 +164,8 @@ def milliseconds(name: str, seconds: object) -> int:
 
 
 def file_name(value: Path) -> str:
-    is_path = isinstance(value, str | bytes | os.PathLike) and _size(value) <= _native.longest_text
-    if not is_path or b"\0" in os.fsencode(value):
+    if isinstance(value, str | bytes) and len(value) > _native.longest_text:
+        raise ArgumentError(f"the path has {len(value)} characters, far too many")
+    if not isinstance(value, str | bytes | os.PathLike) or b"\0" in os.fsencode(value):
         raise wrong("the path", value, "a file's name")
     return os.fsdecode(value)

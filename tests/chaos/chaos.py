@@ -122,9 +122,7 @@ def run(arguments, processes, folder, disk, hosts):
     print(summary)
     if pauses:
         typical, worst = statistics.median(pauses), max(pauses)
-        print(
-            f"{len(pauses)} kills, to the next step: median {typical:.2f} s, worst {worst:.2f} s"
-        )
+        print(f"{len(pauses)} kills, to the next step: median {typical:.2f} s, worst {worst:.2f} s")
 
 
 def main():

@@ -134,7 +134,7 @@ def test_account_may_do_what_the_store_does_and_no_more(cluster, namespace, open
     store.call("swap_lease", version=store.call("read_lease")["version"])
     store.call("swap_job", job="a")
     store.call("swap_job", job="a", version=store.call("read_job", job="a")["version"])
-    store.call("remove_job", job="a", version=store.call("list_jobs")[0]["version"])
+    store.call("remove_job", job="a", version=store.call("list_jobs")["jobs"][0]["version"])
     used = {(c["objectRef"]["resource"], c["verb"]) for c in cluster.audited_calls(user)[earlier:]}
 
     def rights(token, space):

@@ -62,12 +62,13 @@ def cluster(serve):
 
 @pytest.fixture
 def python(processes, tmp_path, build_dir):
-    """`python(source, *arguments)` starts a script."""
-    scripts = (tmp_path / f"script{i}.py" for i in itertools.count())
+    """`python(source, *arguments)` starts a script. Equal sources are one program."""
+    scripts = {}
 
     def start(source, *arguments, env=None, launcher=()):
-        script = next(scripts)
-        script.write_text(textwrap.dedent(source))
+        script = scripts.setdefault(source, tmp_path / f"script{len(scripts)}.py")
+        if not script.exists():
+            script.write_text(textwrap.dedent(source))
         path = os.pathsep.join([str(build_dir / "python"), os.environ.get("PYTHONPATH", "")])
         env = {"PYTHONPATH": path.rstrip(os.pathsep), "GLOO_SOCKET_IFNAME": "lo"} | (env or {})
         return processes.start(*launcher, sys.executable, "-u", script, *arguments, env=env)

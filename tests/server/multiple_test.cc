@@ -24,9 +24,9 @@ class MultipleTest : public testing::Test {
   void Lose(const std::vector<int>& victims, uint64_t progress = 5) {
     for (const int victim : victims) workers_[victim]->Kill();
     cluster_.Wait(seconds(1));
-    for (Worker* worker : workers_) {
-      if (!worker->frozen && !worker->waiting()) worker->Join(progress);
-    }
+    std::vector<Worker*> survivors = workers_;
+    std::erase_if(survivors, [](Worker* worker) { return worker->frozen || worker->waiting(); });
+    for (Worker* worker : survivors) worker->Join(progress);
   }
 
   // By rank, as places in `workers_`.

@@ -139,6 +139,8 @@ def test_plain_data_is_read_as_it_was_and_nothing_else(protocol):
     for array in (grid, grid.T, grid[:, ::2], np.array(["a", "bc"]), np.array(True)):
         once = plain.loads(pickle.dumps(array, protocol))
         np.testing.assert_array_equal(plain.loads(pickle.dumps(once, 5)), array)
+    for tensor in (torch.ones(0), torch.arange(6).view(2, 3).T, torch.ones(3, dtype=torch.uint16)):
+        assert plain.loads(pickle.dumps(tensor, protocol)).tolist() == tensor.tolist()
     sparse = torch.eye(2).to_sparse()
     assert plain.loads(pickle.dumps(sparse, protocol)).to_dense().equal(torch.eye(2))
     for value in (np.array([None]), Call(getattr, dict, "mro"), Call(eval, "1")):

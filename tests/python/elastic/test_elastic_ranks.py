@@ -80,7 +80,7 @@ def stages(epoch, total, _):
     optimizer = torch.optim.Adam(model.parameters(), 0.1)
     stage = PipelineStage(model, epoch.rank, 2, torch.device("cpu"))
     schedule = ScheduleGPipe(
-        stage, 2, lambda out, target: stepper.record((out - target).square().sum(), len(out))
+        stage, 2, lambda out, target: ((out - target).square().sum(), len(out))
     )
     stepper = gradcoord.torch.Stepper(schedule)
     for step in epoch.steps(total, model=model, optimizer=optimizer):

@@ -13,6 +13,7 @@ SIZE = 4_000_000
 ARRAY = np.ones(SIZE, np.int8)
 BYTES = bytearray(SIZE)
 TEXT = "é" * SIZE
+NUMBER = 1 << SIZE
 NAME = "w\x1b[2J\r\x07\x9b"
 
 OVERSIZED = {
@@ -32,7 +33,7 @@ OVERSIZED = {
     "value": lambda job: job.set_key("k", BYTES),
     "text value": lambda job: job.set_key("k", TEXT),
     "path": lambda job: job.restore_layout(TEXT),
-    "number": lambda job: job.rejoin(1 << SIZE),
+    "number": lambda job: job.rejoin(NUMBER),
     "totals": lambda job: LossTotals.from_bytes(BYTES),
     "job": lambda job: gradcoord.connect(job=TEXT),
     "token": lambda job: gradcoord.connect(token=TEXT),

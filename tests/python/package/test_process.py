@@ -24,7 +24,7 @@ def test_ctrl_c_ends_a_round_and_the_rank_can_rejoin(serve, python, processes, b
     rank = python(
         """
         import sys, gradcoord
-        job = gradcoord.connect(sys.argv[1], rank=1, world_size=2)
+        job = gradcoord.connect(sys.argv[1], job="pair", rank=1, world_size=2)
         try:
             job.barrier("never")
         except KeyboardInterrupt:
@@ -34,7 +34,7 @@ def test_ctrl_c_ends_a_round_and_the_rank_can_rejoin(serve, python, processes, b
         """,
         address,
     )
-    with gradcoord.connect(address, rank=0, world_size=2) as job:
+    with gradcoord.connect(address, job="pair", rank=0, world_size=2) as job:
         wait_until_waiting(processes, bin_dir, address, "never")
         rank.send_signal(signal.SIGINT)
         rank.wait_for_output("interrupted")
@@ -60,7 +60,7 @@ def test_slow_signal_handler_runs_inside_a_round_that_still_completes(
     rank = python(
         """
         import signal, sys, time, gradcoord
-        job = gradcoord.connect(sys.argv[1], rank=1, world_size=2)
+        job = gradcoord.connect(sys.argv[1], job="pair", rank=1, world_size=2)
 
         def handle(*_):
             time.sleep(1.5)  # Longer than the coordinator waits for a heartbeat.
@@ -71,7 +71,7 @@ def test_slow_signal_handler_runs_inside_a_round_that_still_completes(
         """,
         address,
     )
-    with gradcoord.connect(address, rank=0, world_size=2) as job:
+    with gradcoord.connect(address, job="pair", rank=0, world_size=2) as job:
         wait_until_waiting(processes, bin_dir, address, "later")
         rank.send_signal(signal.SIGUSR1)
         rank.wait_for_output("handled")
@@ -84,7 +84,7 @@ def test_exit_without_close_is_a_leave_and_daemon_threads_do_not_spoil_it(serve,
     rank = python(
         """
         import sys, threading, numpy, gradcoord
-        job = gradcoord.connect(sys.argv[1], rank=1, world_size=2)
+        job = gradcoord.connect(sys.argv[1], job="pair", rank=1, world_size=2)
         started = threading.Semaphore(0)
 
         def forever(call):
@@ -102,7 +102,7 @@ def test_exit_without_close_is_a_leave_and_daemon_threads_do_not_spoil_it(serve,
         """,
         address,
     )
-    with gradcoord.connect(address, rank=0, world_size=2) as job:
+    with gradcoord.connect(address, job="pair", rank=0, world_size=2) as job:
         assert (rank.wait(), rank.stderr) == (0, "")
         with pytest.raises(gradcoord.OrderError, match="rank 1"):
             job.barrier()
@@ -281,7 +281,8 @@ def test_extension_exports_only_its_entry_point_and_does_not_link_torch():
 def test_built_stub_lists_what_the_extension_has():
     stub = ast.parse(Path(gradcoord._native.__file__).with_name("_native.pyi").read_text())
     defined = {node.name for node in stub.body if hasattr(node, "name")}
-    assert {*defined, "version"} == {n for n in vars(gradcoord._native) if not n.startswith("_")}
+    defined |= {node.target.id for node in stub.body if isinstance(node, ast.AnnAssign)}
+    assert defined == {n for n in vars(gradcoord._native) if not n.startswith("_")}
 
 
 def test_modules_import_each_other_in_one_direction_even_for_typing():

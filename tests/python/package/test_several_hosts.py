@@ -1,7 +1,6 @@
 """Ranks on several hosts, with nothing set that tells them where to listen."""
 
 import importlib.util
-import itertools
 import json
 import os
 import sys
@@ -41,11 +40,12 @@ SIDECAR = """
 @pytest.fixture
 def script(tmp_path, build_dir):
     """`script(host, source, *arguments)` starts a script there. `before` are Python's own."""
-    paths = (tmp_path / f"script{i}.py" for i in itertools.count())
+    paths = {}  # Equal sources are one program.
 
     def start(host, source, *arguments, env=None, before=()):
-        path = next(paths)
-        path.write_text(textwrap.dedent(source))
+        path = paths.setdefault(source, tmp_path / f"script{len(paths)}.py")
+        if not path.exists():
+            path.write_text(textwrap.dedent(source))
         # The caller's may choose the release of torch.
         folders = filter(None, (os.environ.get("PYTHONPATH"), str(build_dir / "python")))
         env = {"PYTHONPATH": ":".join(folders), "OMP_NUM_THREADS": 1} | (env or {})

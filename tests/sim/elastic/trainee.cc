@@ -6,6 +6,14 @@
 #include "sim/calls.h"
 
 namespace gradcoord::sim {
+namespace {
+
+// A coordinator with no record says what it would to an evicted worker, but keeps the stream.
+bool IsUnknown(const Error& error) {
+  return error.message.find("is no longer in epoch") != std::string::npos;
+}
+
+}  // namespace
 
 Trainee::Trainee(const v1::Join& identity, int number, Supervisor& supervisor, Ledger& ledger,
                  Site& site, Schedule& schedule)
@@ -55,6 +63,7 @@ void Trainee::OnAnswer(const test::Answer& answer) {
   if (in_result()) account_.term = term();
   if (answer.error) {
     ledger_.OnError(account_, *answer.error);
+    account_.evicted = account_.evicted || IsUnknown(*answer.error);
     return Work(schedule().Millis(0, 300), &Trainee::Recover);
   }
   const bool step = ledger_.plan(account_).program[index_].op == Op::kStep;
@@ -78,7 +87,7 @@ void Trainee::OnAnswer(const test::Answer& answer) {
 void Trainee::OnFailure(const Error& error) {
   ledger_.OnError(account_, error);
   failed_ = true;
-  account_.evicted = account_.evicted || dismissed();
+  account_.evicted = account_.evicted || dismissed() || IsUnknown(error);
   account_.term = term();
   if (waiting() || leaving_ || (!pausing_ && schedule().OneIn(2))) return;
   // The callback aborts the tensor engine, and the loop rejoins with no further call.

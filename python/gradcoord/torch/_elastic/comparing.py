@@ -121,10 +121,12 @@ def _digest(value: object) -> int:
 def _digests(path: str, value: object) -> Iterator[tuple[str, int]]:
     """Equal for equal values, which pickles need not be."""
     numpy = sys.modules.get("numpy")
-    if numpy is not None and isinstance(value, numpy.ndarray | numpy.generic):
-        value = value.tolist()
     if isinstance(value, Tensor):
-        value = local_tensor(value).to_dense().tolist()
+        value = local_tensor(value).to_dense()
+    if isinstance(value, Tensor if numpy is None else Tensor | numpy.ndarray | numpy.generic):
+        elements = [digest for _, digest in _digests(path, value.tolist())]
+        yield path, _digest(elements)
+        return
     if isinstance(value, set | frozenset):
         value = sorted(map(repr, value))
     if isinstance(value, float):

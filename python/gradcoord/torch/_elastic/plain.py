@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from gradcoord.torch._internals.saving import safe_globals
+from gradcoord.torch._internals.saving import safe_globals, storage_of
 
 
 class NotPlain(pickle.UnpicklingError):
@@ -72,13 +72,21 @@ def _member(owner: object, name: str) -> enum.Enum:
     return owner[name]
 
 
+def _storage(data: bytes) -> object:
+    """As `pickle` has it: five pickles, a length, and the elements. torch has no safe reader."""
+    file, ids = io.BytesIO(data), list[Any]()
+    for _ in range(5):
+        _reader(file, ids.append).load()
+    return storage_of(file.read()[8:], getattr(ids[0][1], "dtype", torch.uint8))
+
+
 _CONTAINERS = (list, dict, tuple, frozenset, collections.deque, collections.defaultdict)
 _VALUES = (int, float, str, bool, range, slice, types.SimpleNamespace, pathlib.PosixPath)
 _TIMES = (datetime.date, datetime.datetime, datetime.timedelta, datetime.timezone)
 _ADMITTED: dict[str, Any] = {
     **{f"{kind.__module__}.{kind.__name__}": kind for kind in _CONTAINERS + _VALUES + _TIMES},
     "builtins.getattr": _member,
-    "torch.storage._load_from_bytes": lambda data: torch.load(io.BytesIO(data), weights_only=True),
+    "torch.storage._load_from_bytes": _storage,
     "numpy.dtype": _NumpyType,
     "numpy.ndarray": None,
     "numpy.core.numeric._frombuffer": _array,
@@ -88,6 +96,10 @@ _ADMITTED: dict[str, Any] = {
 
 
 def loads(data: bytes, persistent_load: Callable[[str], object] | None = None) -> Any:  # noqa: ANN401
+    return _reader(io.BytesIO(data), persistent_load).load()
+
+
+def _reader(file: io.BytesIO, persistent_load: Callable[[str], object] | None) -> pickle.Unpickler:
     admitted = _ADMITTED | {
         name: each for name, each in safe_globals().items() if name not in _ADMITTED
     }
@@ -99,10 +111,10 @@ def loads(data: bytes, persistent_load: Callable[[str], object] | None = None) -
                 raise NotPlain(path)
             return admitted[path]
 
-    reader = Reader(io.BytesIO(data))
+    reader = Reader(file)
     if persistent_load is not None:
         reader.persistent_load = persistent_load  # type: ignore[method-assign, assignment]
-    return reader.load()
+    return reader
 
 
 class Record:

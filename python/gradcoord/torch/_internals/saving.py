@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING, Any
 
-from torch import _weights_only_unpickler
+import torch
 
 from gradcoord.torch._internals.names import require
 
@@ -15,14 +15,25 @@ if TYPE_CHECKING:
 
 @functools.cache
 def _check() -> None:
-    require(_weights_only_unpickler, "_get_allowed_globals _get_user_allowed_globals")
+    require(torch, "_weights_only_unpickler")
+    require(torch._weights_only_unpickler, "_get_allowed_globals _get_user_allowed_globals")
 
 
 def safe_globals() -> dict[str, Any]:
     """What `torch.load(weights_only=True)` admits, with the caller's `add_safe_globals`."""
     _check()
-    private: Any = _weights_only_unpickler
+    private: Any = torch._weights_only_unpickler
     return {**private._get_allowed_globals(), **private._get_user_allowed_globals()}
+
+
+def storage_of(data: bytes, dtype: torch.dtype) -> object:
+    """What torch's functions that rebuild a pickled tensor take."""
+    elements = torch.empty(len(data), dtype=torch.uint8, device="cpu")
+    if data:
+        elements.copy_(torch.frombuffer(bytearray(data), dtype=torch.uint8))
+    require(elements, "_typed_storage")
+    private: Any = elements.view(dtype)
+    return private._typed_storage()
 
 
 def local_offsets(tensor: DTensor) -> tuple[int, ...]:
