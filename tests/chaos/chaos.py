@@ -120,6 +120,7 @@ def run(arguments, processes, folder, disk, hosts):
     epochs = sum(len({record["epoch"] for record in log}) for log in logs.values())
     print(f"jobs: {len(logs)}; epochs: {epochs}; steps: {distinct}; repeated: {lines - distinct}")
     print(summary)
+    print(f"workers that exited because Gloo was stuck: {pool.stuck}")
     if pauses:
         typical, worst = statistics.median(pauses), max(pauses)
         print(f"{len(pauses)} kills, to the next step: median {typical:.2f} s, worst {worst:.2f} s")

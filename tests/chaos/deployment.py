@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 import signal
 import socket
@@ -37,6 +38,7 @@ class Deployment:
         self.network = network
         self.disk = disk
         self.running = {}  # By host.
+        self.stuck = 0  # Workers that left a wait of Gloo's by exiting.
         self.records = []  # The job's log so far.
         self._processes = processes
         self._bin_dir = bin_dir
@@ -78,6 +80,9 @@ class Deployment:
         for process in self.running.values():
             process.kill()
 
+    def dump_stacks(self):
+        """Into the workers' output, if they can."""
+
     def dismiss(self, host, number=None):
         """From now on its process may exit."""
         self._dismissed.add(host)
@@ -87,7 +92,7 @@ class Deployment:
     def has_exited(self, host):
         """For a dismissed one. A signal may come before the process is ready to catch it."""
         code = self.running[host].returncode
-        stopped = (128 + signal.SIGTERM,) if host in WORKERS else ()
+        stopped = (128 + signal.SIGTERM, os.EX_TEMPFAIL) if host in WORKERS else ()
         if code not in (None, 0, -signal.SIGKILL, -signal.SIGTERM, *stopped):
             raise Violation(f"{host} failed: {self.running[host]}")
         return code is not None
@@ -103,6 +108,10 @@ class Deployment:
 
     def find_workers(self):
         """For a steady job: in the order of their ranks, and then the spare."""
+        ranks = {member["pid"]: member["rank"] for member in self._status()["members"]}
+        return sorted(WORKERS, key=lambda host: ranks.get(self.running[host].pid, MAX_WORKERS))
+
+    def _status(self):
         leader = self.find_coordinators()[0]
         status = self._processes.run(
             *(*self.network.enter(leader), self._bin_dir / "gradcoord", "status", "--json"),
@@ -110,21 +119,24 @@ class Deployment:
         )
         if status.returncode != 0:
             raise Violation(f"the leader of a steady job gave no status: {status}")
-        members = json.loads(status.stdout)["jobs"][0]["members"]
-        ranks = {member["pid"]: member["rank"] for member in members}
-        return sorted(WORKERS, key=lambda host: ranks.get(self.running[host].pid, MAX_WORKERS))
+        return json.loads(status.stdout)["jobs"][0]
 
     def wait(self, condition, what):
         """Meanwhile follows the log, and checks that no process exits unbidden."""
         deadline = time.monotonic() + TIMEOUT_S
         while True:
             for host, process in self.running.items():
-                if host not in self._dismissed and process.returncode is not None:
+                if host in self._dismissed or process.returncode is None:
+                    continue
+                if process.returncode != os.EX_TEMPFAIL:
                     raise Violation(f"{host} exited by itself: {process}")
+                self.stuck += 1
+                self.start(host)
             self.follow_log()
             if condition():
                 return
             if time.monotonic() > deadline:
+                self.dump_stacks()
                 raise Violation(f"something hangs: waited {TIMEOUT_S} s for {what}")
             time.sleep(0.01)
 
@@ -139,6 +151,8 @@ class Deployment:
             return len(last) == 3 and states == {(last[0]["epoch"], MAX_WORKERS)}
 
         self.wait(steady, f"steps with {MAX_WORKERS} workers")
+        # Or a worker could hang unseen, with the spare in its place.
+        self.wait(lambda: self._status().get("unranked"), "the spare")
 
     def follow_log(self):
         with self._log.open("rb") as log:

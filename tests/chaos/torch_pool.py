@@ -1,6 +1,7 @@
 """A pool of run_elastic's workers, forked from a process that has imported torch once."""
 
 import ctypes
+import faulthandler
 import multiprocessing
 import os
 import signal
@@ -8,7 +9,7 @@ import sys
 from pathlib import Path
 
 import verdict
-from deployment import MAX_WORKERS, MIN_WORKERS, WORKER_TIMEOUT_S, Deployment, Violation
+from deployment import MAX_WORKERS, MIN_WORKERS, WORKER_TIMEOUT_S, WORKERS, Deployment, Violation
 from processes import freeze
 
 TOLERANCE = 1e-9
@@ -22,6 +23,7 @@ def _in_child(output, host_pid, *arguments):
     descriptor = os.open(output, os.O_WRONLY | os.O_APPEND)
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
+    faulthandler.register(signal.SIGQUIT, 2, chain=True)
     kinds = ("user",) * (os.geteuid() != 0) + ("net", "uts", "mnt") if host_pid else ()
     for namespace in [os.open(f"/proc/{host_pid}/ns/{kind}", os.O_RDONLY) for kind in kinds]:
         if libc.setns(namespace, 0) != 0:
@@ -55,6 +57,10 @@ class Forked:
         if self.returncode is None:
             freeze(self.pid) if number == signal.SIGSTOP else os.kill(self.pid, number)
 
+    def dump_stacks(self):
+        self.send_signal(signal.SIGQUIT)
+        self._process.join(5)
+
     def kill(self):
         self._process.kill()
         self._process.join()
@@ -78,6 +84,10 @@ class TorchPool(Deployment):
 
     def describe_job(self):
         return ENGINES[(self._first + self._number) % len(ENGINES)]
+
+    def dump_stacks(self):
+        for host in WORKERS:
+            self.running[host].dump_stacks()
 
     def check(self, logs):
         steps = max(record["step"] for log in logs.values() for record in log)

@@ -138,7 +138,7 @@ TEST_F(TakeoverTest, LeaverLingersUntilItsPeersHaveTheLastResult) {
   job_[1].deaf = job_[2].deaf = true;
   for (Worker& worker : job_) worker.Call(Sum({1}));
   job_[0].Leave();
-  cluster_.Wait(seconds(1));
+  cluster_.Wait(seconds(4));
   EXPECT_FALSE(job_[0].session.closed());
   cluster_.Restart();
   cluster_.Wait(milliseconds(100));

@@ -36,7 +36,7 @@ void Process::Receive(server::StreamId stream, const server::Message& message, u
       stream_.reset();
       return session_.OnStreamClosed("the stream ended", now());
     }
-    if (message->has_pulse()) answered_ = true;
+    if (message->has_pulse()) answered_ = has_had_pulse_ = true;
     if (term != 0) term_ = term;
     handling_ = message;
     session_.OnMessage(*message, now());

@@ -63,6 +63,7 @@ class Process : public Endpoint {
   bool in_result() const { return handling_ && handling_->has_result(); }
   bool dismissed() const { return handling_ && handling_->has_goodbye(); }
 
+  bool has_had_pulse() const { return has_had_pulse_; }
   uint64_t term() const { return term_; }  // Of the last coordinator that it heard from.
 
  private:
@@ -79,6 +80,7 @@ class Process : public Endpoint {
   client::Session session_;
   Time clock_offset_;
   std::optional<server::StreamId> stream_;
+  bool has_had_pulse_ = false;
   bool answered_ = false;  // On that stream.
   Time cut_off_until_{};
   Time calm_at_{};  // When it will have got over its last small fault.

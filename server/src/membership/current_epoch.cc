@@ -80,15 +80,20 @@ void CurrentEpoch::Resume(Worker& member) {
   if (!recovery_) {
     if (announced_) Attach(member);
   } else if (member.join.epoch() != number()) {
-    recovery_->Excuse(*member.rank);  // It never heard of the epoch, so has nothing to replay.
+    // It had not heard of the epoch. But its Join may be old, and a deposed leader may tell it
+    // until it has met this one. No leaver waits for a receipt of this number.
+    context_.streams.SendNew(*member.stream).mutable_receipt()->set_id(UINT64_MAX);
   } else {
     recovery_->Restart(*member.rank);
     context_.streams.SendNew(*member.stream).mutable_recall();
   }
 }
 
-void CurrentEpoch::OnReplay(WorkerId member, const v1::Replay& replay, Time now) {
-  if (auto error = recovery_->Add(*workers_[member].rank, replay)) {
+void CurrentEpoch::OnRecovering(WorkerId member, const v1::WorkerMessage& message, Time now) {
+  const int rank = *workers_[member].rank;
+  if (message.has_receipt() && workers_[member].join.epoch() != number()) recovery_->Excuse(rank);
+  if (!message.has_replay()) return;
+  if (auto error = recovery_->Add(rank, message.replay())) {
     const std::string what =
         "could not replay what it knew to a new coordinator (" + error->message + ")";
     Evict({.what = what, .remedy = "It can rejoin", .ids = {member}}, now);

@@ -56,7 +56,8 @@ class CurrentEpoch {
   void RejoinIfAsked(Worker& member, Time now);
   // Lets a member go on, on its new stream, or first asks it to replay.
   void Resume(Worker& member);
-  void OnReplay(WorkerId member, const v1::Replay& replay, Time now);
+  // Takes a replay. A member repeats any call when it is told that the epoch goes on.
+  void OnRecovering(WorkerId member, const v1::WorkerMessage& message, Time now);
   void OnStreamGone(const Worker& member) { epoch_->roster()[*member.rank].stream.reset(); }
 
   // A contribution, shard sums or a request for a key, from any worker.

@@ -60,9 +60,7 @@ void Job::OnMessage(WorkerId id, const v1::WorkerMessage& message, Time now) {
   if (message.has_heartbeat()) {
     SendPulse(worker, now);
   } else if (worker.state == State::kMember && epoch_.recovery()) {
-    // The member repeats any call when it is told that the epoch goes on.
-    if (!message.has_replay()) return;
-    epoch_.OnReplay(id, message.replay(), now);
+    epoch_.OnRecovering(id, message, now);
     Advance(now);
   } else if (message.has_leave()) {
     if (worker.state == State::kLeaving) return;

@@ -9,9 +9,8 @@ namespace {
 using Member = v1::JobRecord::Member;
 using State = Worker::State;
 
-// How long a leaver waits for a peer's receipt,
-constexpr Time kLinger = std::chrono::seconds(2);
-// and for a store that fails though the lease holds. The next leader would take it for dead.
+// How long a leaver waits for a store that fails though the lease holds. The next leader would take
+// it for dead.
 constexpr Time kStoreLinger = std::chrono::seconds(10);
 
 Member::State FateOf(const Worker& leaver) {
@@ -60,7 +59,8 @@ void Leavers::Release(Time now) {
     if (worker.state != State::kLeaving) continue;
     const Time lingered = now - worker.leaving_since;
     if (worker.version_needed == 0) {
-      if (confirmed < worker.receipt_needed && lingered < kLinger) continue;
+      // It may have the only copy of a result. A peer that does not confirm is evicted in time.
+      if (confirmed < worker.receipt_needed) continue;
       workers_.Unrank(worker, FateOf(worker));
       worker.version_needed = record_.version();
     }

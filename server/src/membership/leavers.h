@@ -13,7 +13,7 @@ namespace gradcoord::server {
 //
 // After a takeover, a result that only the leaver had would be lost. So with a store a member
 // lingers until its peers have echoed a receipt that was sent after those results, and then until
-// its departure is stored. Each wait has a limit.
+// its departure is stored. The first wait ends with a silent peer's eviction.
 class Leavers {
  public:
   Leavers(Workers& workers, CurrentEpoch& epoch, const StoredRecord& record,

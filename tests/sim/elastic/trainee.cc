@@ -26,7 +26,11 @@ Trainee::Trainee(const v1::Join& identity, int number, Supervisor& supervisor, L
 }
 
 void Trainee::OnArrival(const v1::WorkerMessage& message) {
-  if (message.has_join()) ledger_.OnArrival(account_);
+  if (!message.has_join()) return;
+  ledger_.OnArrival(account_);
+  // One that rejoins on a new stream is not told if it was evicted meanwhile.
+  const bool is_new = std::exchange(attempt_, message.join().attempt()) != message.join().attempt();
+  if (is_new && !message.join().resume()) account_.term = 0;
 }
 
 void Trainee::OnAnnounced(const Roster& roster, int rank, uint64_t term) {

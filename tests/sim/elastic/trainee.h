@@ -31,7 +31,7 @@ class Trainee final : public Process {
   const Account& account() const { return account_; }
   bool joining() const { return joining_; }
   bool closed_well() const { return closed_well_; }  // Having finished, and not been asked to go.
-  bool admitted() const { return term() != 0; }      // A leader has answered it.
+  bool admitted() const { return has_had_pulse(); }  // A leader has taken its Join.
 
   void AskToLeave();
   void Interrupt();
@@ -59,6 +59,7 @@ class Trainee final : public Process {
   v1::Declared layout_;
   int index_ = 0;  // Of the call in progress, or the next.
   int ticket_ = 0;
+  uint64_t attempt_ = 0;  // Of its last Join that arrived.
   bool joining_ = true;
   bool failed_ = false;  // It has had this epoch's callback.
   bool pausing_ = false;

@@ -16,6 +16,7 @@ from torch.distributed.constants import default_pg_timeout
 from gradcoord import Error, Job, MembershipChanged, StallError, Unavailable, _native
 from gradcoord.torch._clip import layouts, meshes
 from gradcoord.torch._elastic.store import EpochStore
+from gradcoord.torch._elastic.stuck import exit_if_stuck
 from gradcoord.torch._internals import groups, tensors
 from gradcoord.torch._ranks import breaking
 from gradcoord.torch._ranks.network import is_gloo_configured, reachable
@@ -23,6 +24,7 @@ from gradcoord.torch._ranks.network import is_gloo_configured, reachable
 # For ranks that are all present to open their sockets. It also ends a thread that was abandoned.
 _CONNECT_TIMEOUT = datetime.timedelta(seconds=60)
 _POLL_S = 0.02
+_RELEASE_S = 1.0
 _Call = Callable[..., object]
 
 
@@ -35,6 +37,13 @@ class EpochEngine:
         self._store.set_timeout(default_pg_timeout)
         self._gloo_address: str | None = None  # Unless the user has chosen an interface.
         self._groups: list[dist.ProcessGroup] = []
+        self._stopped = threading.Event()
+        self._watchdog = threading.Thread(
+            target=exit_if_stuck,
+            args=(threading.get_ident(), self._stopped),
+            name="gradcoord-watchdog",
+            daemon=True,
+        )
 
     @contextlib.contextmanager
     def running(self, backend: str | None, device_id: torch.device | int | None) -> Iterator[None]:
@@ -65,6 +74,9 @@ class EpochEngine:
 
     def stop(self, *, abort: bool) -> None:
         """Destroys every process group. With `abort`, it waits for no collective."""
+        self._stopped.set()
+        if self._watchdog.ident is not None:
+            self._watchdog.join()
         self._groups = breaking.process_groups()
         if abort:
             breaking.break_engine()
@@ -81,12 +93,17 @@ class EpochEngine:
         """After the epoch's model is dropped: frees its memory, sockets and threads."""
         tensors.forget_meshes()  # Taking the state has used them again.
         gc.collect()
-        # Last, and from Python: a group's destructor joins threads that may want the GIL.
-        self._groups.clear()
+        # Last, and from Python: a group's destructor joins threads that may want the GIL. One of
+        # them may be stuck in a collective that nobody waited for.
+        thread = threading.Thread(target=self._groups.clear, name="gradcoord-release", daemon=True)
+        thread.start()
+        thread.join(_RELEASE_S)
 
     def _on_failure(self, error: Error) -> None:
         if isinstance(error, MembershipChanged | StallError | Unavailable):
             breaking.break_engine()
+            if self._watchdog.ident is None:
+                self._watchdog.start()
 
     def _form_gloo(self, build: _Call, gloo: Any, *place: Any, **options: Any) -> None:  # noqa: ANN401
         if (timeout := options.get("timeout")) is None:  # Not made by torch.distributed.
