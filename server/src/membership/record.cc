@@ -27,7 +27,9 @@ uint64_t ChooseRun(const v1::JobRecord& last, const std::vector<Worker*>& worker
   const Worker* newest = std::ranges::max(workers, {}, [](const Worker* worker) {
     return std::pair(worker->join.has_progress(), worker->join.epoch());
   });
-  return newest->join.run() != 0 ? newest->join.run() : newest->incarnation;
+  if (newest->join.run() != 0) return newest->join.run();
+  // A process that never heard of a run that it began may begin another, on a later stream.
+  return newest->incarnation ^ (uint64_t{newest->join.attempt()} << 32);
 }
 
 std::set<const Worker*> ChooseHolders(const v1::JobRecord& last, uint64_t run,

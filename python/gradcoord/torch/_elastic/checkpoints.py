@@ -78,11 +78,11 @@ class Checkpoints:
         snapshot = take()
         while True:
             self._start(job, snapshot)
-            problem = next((draft for draft in self._drafts if draft.step == step), None)
+            mine = next((draft for draft in self._drafts if draft.step == step), None)
             if self._settle(job, step) or not insist:
                 return
             if job.all_reduce([time.monotonic() > deadline], "max", tag="retry")[0]:
-                refuse_together(job, "unsaved", problem and problem.problem)
+                refuse_together(job, "unsaved", mine.problem if mine else None)
                 raise Refused(f'cannot write to "{self.folder}", so step {step} is not saved')
             time.sleep(_RETRY_S)
 

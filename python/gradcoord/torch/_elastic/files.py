@@ -153,7 +153,7 @@ def _verified(path: Path) -> bytes:
 
 
 def _parts_of(index: Mapping[str, Any]) -> tuple[dict[int, Part], dict[Key, Place]]:
-    parts, places = {}, {}
+    parts, places = dict[int, Part](), dict[Key, Place]()
     for (rank, skeletons, own, generators), pieces, where in index["parts"]:
         parts[rank] = Part(rank, skeletons, own, generators, [Piece(*each) for each in pieces])
         places |= {(rank, number): place for number, place in enumerate(where)}
@@ -190,7 +190,7 @@ def _version_1(path: Path, index: Mapping[str, Any]) -> tuple[dict[int, Part], d
         (chunk.fields["fqn"], tuple(chunk.fields["offset"])): place.fields
         for chunk, place in metadata["storage_data"].items()
     }
-    pieces, places = [], {}
+    pieces, places = list[Piece](), dict[Key, Place]()
     for name, shape, dtype, placements in entries.values():
         for chunk in metadata["state_dict_metadata"][name].fields["chunks"]:
             offsets, sizes = tuple(chunk.fields["offsets"]), tuple(chunk.fields["sizes"])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import functools
 import random
 import sys
 import types
@@ -51,6 +52,11 @@ class _Adapter:
         return self.put(state)
 
 
+def _refill(mapping: MutableMapping[Any, Any], state: dict[Any, Any]) -> None:
+    mapping.clear()
+    mapping.update(state)
+
+
 def as_stateful(name: str, value: Any) -> Stateful:  # noqa: ANN401
     """Anything that can be restored in place."""
     if isinstance(value, DistributedDataParallel):
@@ -63,7 +69,7 @@ def as_stateful(name: str, value: Any) -> Stateful:  # noqa: ANN401
     ):
         value = vars(value)
     if isinstance(value, MutableMapping):
-        return _Adapter(lambda: dict(value), lambda state: (value.clear(), value.update(state)))
+        return _Adapter(lambda: dict(value), functools.partial(_refill, value))
     if isinstance(value, list):
         return _Adapter(value.copy, lambda state: value.__setitem__(slice(None), state))
     if isinstance(value, torch.Tensor):

@@ -57,7 +57,7 @@ def _unfilled_array_type() -> Any:  # noqa: ANN401
     class Array(numpy.ndarray[Any, Any]):
         def __setstate__(self, state: Any) -> None:  # noqa: ANN401
             version, shape, dtype, *rest = state
-            super().__setstate__((version, shape, _NumpyType.real(dtype), *rest))  # type: ignore[arg-type]
+            super().__setstate__((version, shape, _NumpyType.real(dtype), *rest))
 
         def __reduce_ex__(self, protocol: Any) -> Any:  # noqa: ANN401
             return numpy.asarray(self).__reduce_ex__(protocol)
@@ -113,7 +113,7 @@ def _reader(file: io.BytesIO, persistent_load: Callable[[str], object] | None) -
 
     reader = Reader(file)
     if persistent_load is not None:
-        reader.persistent_load = persistent_load  # type: ignore[method-assign, assignment]
+        reader.persistent_load = persistent_load  # type: ignore[method-assign]
     return reader
 
 

@@ -42,7 +42,7 @@ def deferring(on_signal: Callable[[], None]) -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    process, frames = os.getpid(), []
+    process, frames = os.getpid(), list[FrameType | None]()
 
     def handle(_: int, frame: FrameType | None) -> None:
         if os.getpid() != process:  # A forked child has no step to finish.

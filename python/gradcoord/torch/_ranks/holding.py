@@ -3,10 +3,12 @@
 A Stepper finds them, and an elastic loop must save them for each rank.
 """
 
+from typing import Any
+
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-_names = WeakIdKeyDictionary()
+_names: Any = WeakIdKeyDictionary()
 
 
 def note(parameter: Tensor, common_name: str | None, *, is_even: bool) -> None:
