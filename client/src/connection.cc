@@ -25,7 +25,7 @@ Time Bounded(std::chrono::milliseconds timeout) {
   return std::clamp<std::chrono::milliseconds>(timeout, {}, std::chrono::hours(24 * 365 * 100));
 }
 
-// A hash of the name of the elastic job that this process was last a member of.
+// A hash of the name of the elastic job that this process was last a member or a spare of.
 std::atomic<size_t> last_pool = 0;
 
 // With a fresh incarnation.
@@ -84,10 +84,13 @@ absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(JobOptions options)
   };
   std::shared_ptr<Connection> connection(new Connection(std::move(options), listed, *secrets),
                                          destroy);
-  if (absl::Status status = connection->Rejoin(); !status.ok()) return status;
-  if (const JobOptions& own = connection->options(); own.max_workers != 0) {
+  absl::Status status = connection->Rejoin();
+  const JobOptions& own = connection->options();
+  if (own.max_workers != 0 &&
+      (status.ok() || ErrorOf(status).value_or(Error()).kind == ErrorKind::kFinished)) {
     last_pool = std::hash<std::string>()(own.job);
   }
+  if (!status.ok()) return status;
   return connection;
 }
 

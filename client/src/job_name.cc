@@ -1,6 +1,7 @@
 #include "gradcoord/client/job_name.h"
 
 #include <algorithm>
+#include <array>
 #include <filesystem>
 #include <initializer_list>
 #include <iterator>
@@ -12,6 +13,7 @@
 #include "absl/strings/str_replace.h"
 #include "gradcoord/core/files.h"
 #include "gradcoord/core/network.h"
+#include "gradcoord/core/text.h"
 #include "gradcoord/credentials/digest.h"
 #include "gradcoord/proto/hosts.h"
 #include "this_process.h"
@@ -24,6 +26,8 @@ using Words = std::vector<std::string>;
 
 constexpr size_t kLabelBytes = 32;
 constexpr size_t kDigits = 12;
+constexpr std::array<std::string_view, 7> kOwnOptions = {
+    "address", "rank", "local-rank", "node-rank", "device", "device-id", "gpu"};
 
 Words CommandOf(const JobOptions& options) {
   return options.command.empty() ? client::CommandLine() : options.command;
@@ -83,13 +87,24 @@ Words Surroundings(const std::string& program) {
   return facts;
 }
 
-// Without what the workers of one run differ in: their way to the coordinator, and a local rank.
-Words Arguments(const Words& command, const std::string& address) {
+// Without what the workers of one run differ in: their way to the coordinator, rank and device.
+Words Arguments(const Words& command, const JobOptions& options) {
+  const auto is_own = [](const std::string& word) {
+    std::string name = word.substr(0, word.find('='));
+    name.erase(0, name.find_first_not_of('-'));
+    std::ranges::replace(name, '_', '-');
+    return std::ranges::count(kOwnOptions, name) > 0;
+  };
   Words arguments;
   for (auto word = command.begin() + 1; word != command.end(); ++word) {
-    if (word->starts_with("--local-rank=") || word->starts_with("--local_rank=")) continue;
-    const std::string rest = absl::StrReplaceAll(*word, {{address, ""}});
-    if (!rest.empty() && rest != "--address" && rest != "--address=") arguments.push_back(rest);
+    const bool is_value = word[-1].starts_with('-') && word[-1].find('=') == std::string::npos;
+    const bool is_rank = options.max_workers == 0 && !is_value &&
+                         ParseInt(*word).value_or(options.world_size) < options.world_size;
+    if (is_own(*word) || (is_value && !word->starts_with('-') && is_own(word[-1])) || is_rank) {
+      continue;
+    }
+    const std::string rest = absl::StrReplaceAll(*word, {{options.address, ""}});
+    if (!rest.empty()) arguments.push_back(rest);
   }
   return arguments;
 }
@@ -117,12 +132,10 @@ std::string JobName(const JobOptions& options) {
   const std::string_view rank_variable = client::RankVariable();
   Words facts = LaunchId(rank_variable);
   // The ranks of one launch may run different programs, but a pool's workers are all alike.
-  if (!elastic && !facts.empty()) return Name("run", facts);
+  // No launcher sets GRADCOORD_RANK with no name, so the id may be one that a shell exports.
+  if (!elastic && !facts.empty() && rank_variable != "GRADCOORD_RANK") return Name("run", facts);
   std::ranges::move(Surroundings(command.front()), std::back_inserter(facts));
-  // Ranks that are started by hand often get their rank, or their device, as an argument.
-  if (elastic || rank_variable == "PMI_RANK" || rank_variable == "OMPI_COMM_WORLD_RANK") {
-    std::ranges::move(Arguments(command, options.address), std::back_inserter(facts));
-  }
+  std::ranges::move(Arguments(command, options), std::back_inserter(facts));
   return Name(Label(command), facts);
 }
 

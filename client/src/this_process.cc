@@ -31,6 +31,18 @@ bool IsPod() {
   return !Variable("KUBERNETES_SERVICE_HOST").empty() || !Variable("JOB_COMPLETION_INDEX").empty();
 }
 
+Time Read(clockid_t clock) {
+  timespec now{};
+  clock_gettime(clock, &now);
+  return std::chrono::seconds(now.tv_sec) + Time(now.tv_nsec / 1000);
+}
+
+// The kernel's start of a process is that of a shell which has since become this program. The time
+// worked before this library was loaded, as in importing torch, is nearly all the program's.
+constexpr std::chrono::milliseconds kShellsWork{50};
+const Time kProgramStart =
+    Read(CLOCK_BOOTTIME) - std::max<Time>(Read(CLOCK_THREAD_CPUTIME_ID) - kShellsWork, {});
+
 }  // namespace
 
 std::vector<std::string> CommandLine() {
@@ -79,10 +91,8 @@ Time ProcessAge() {
       absl::StrSplit(status.substr(status.rfind(')') + 1), ' ', absl::SkipEmpty());
   int64_t ticks = 0;
   if (fields.size() <= kStartField || !absl::SimpleAtoi(fields[kStartField], &ticks)) return {};
-  timespec now{};
-  clock_gettime(CLOCK_BOOTTIME, &now);
   const Time start = Time(std::chrono::seconds(ticks + 1)) / sysconf(_SC_CLK_TCK);
-  return std::max(std::chrono::seconds(now.tv_sec) + Time(now.tv_nsec / 1000) - start, Time());
+  return std::max(Read(CLOCK_BOOTTIME) - std::max(start, kProgramStart), Time());
 }
 
 }  // namespace gradcoord::client

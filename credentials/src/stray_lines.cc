@@ -13,6 +13,7 @@ namespace {
 
 // Where xxd, openssl, mail, base64 and terminals break a line.
 constexpr std::array<size_t, 5> kWrapColumns = {60, 64, 72, 76, 80};
+constexpr size_t kLongestLabel = 6;  // Such as "k8s" or "2025Q3".
 
 // "token", "TOKEN", "AccessToken" or a part of a date.
 bool IsWord(absl::string_view word) {
@@ -29,20 +30,28 @@ bool IsWord(absl::string_view word) {
   return true;
 }
 
-// Whether it is only words and punctuation, which a random token almost never is.
+// Whether it is words, punctuation and a few short labels, which a random token almost never is.
 bool IsWords(const TokenLine& line) {
   std::string spaced = line.token;
   std::ranges::replace_if(spaced, absl::ascii_ispunct, ' ');
+  const bool may_be_base64 = line.token.find_first_of("+/") != std::string::npos;
+  size_t in_words = 0;
   for (const absl::string_view word : absl::StrSplit(spaced, ' ', absl::SkipEmpty())) {
-    if (!IsWord(word)) return false;
+    const bool is_label = word.size() <= kLongestLabel && !may_be_base64 &&
+                          (std::ranges::none_of(word, absl::ascii_islower) ||
+                           std::ranges::none_of(word, absl::ascii_isupper));
+    if (!IsWord(word) && !is_label) return false;
+    if (IsWord(word)) in_words += word.size();
   }
-  return true;
+  return 2 * in_words >= static_cast<size_t>(std::ranges::count_if(spaced, absl::ascii_isalnum));
 }
 
 // Words may be a pass phrase, unless they are decorated or stand beside random tokens.
 bool IsHeading(const TokenLine& line, bool beside_random) {
   const bool decorated =
       absl::ascii_ispunct(line.token.front()) || absl::ascii_ispunct(line.token.back());
+  const std::string ends = {line.token.front(), line.token.back()};
+  if (line.bare && (ends == "[]" || ends == "<>" || ends == "$}" || ends == "==")) return true;
   return line.bare && (decorated || beside_random) && IsWords(line);
 }
 

@@ -2,6 +2,7 @@
 
 #include <csignal>
 #include <cstdio>
+#include <cstdlib>
 
 #include "bindings.h"
 #include "gradcoord/worker/checkpoint_folder.h"
@@ -52,10 +53,12 @@ void BindCheckpoints(nb::module_& module) {
 
   // Python cannot change its status from `atexit`, short of skipping the handlers that follow.
   module.def("exit_as_terminated", [] {
-    Py_AtExit([] {
+    const auto replace_success = [](int status, void* /*unused*/) {
+      if (status != 0) return;
       std::fflush(nullptr);
       _exit(128 + SIGTERM);
-    });
+    };
+    on_exit(replace_success, nullptr);
   });
 }
 

@@ -75,9 +75,12 @@ std::string Base64(size_t length, int seed = 0) {
 }
 
 TEST(TokenFile, HeadingIsNoToken) {
-  for (const char* heading : {"token", "---", "alice:", "null", "authentication_token",
-                              "GRADCOORD_TOKEN_LIST", "ProductionAccessTokens",
-                              "token,owner,expires", "exported-2027-01-31", "=================="}) {
+  for (const char* heading :
+       {"token", "---", "alice:", "null", "authentication_token", "GRADCOORD_TOKEN_LIST",
+        "ProductionAccessTokens", "token,owner,expires", "exported-2027-01-31",
+        "[k8s-production-tokens]",
+        "==h100-cluster-tokens==", "Tokens-for-2025Q3:", "ml-team-gpu01-tokens",
+        "<YOUR_TOKEN_HERE_V2>", "${GRADCOORD_TOKEN_B64}", "=================="}) {
     EXPECT_TRUE(Refusal(absl::Substitute("$0\n$1\n", heading, kHex))
                     .starts_with("the file is wrong on line 1"))
         << heading;

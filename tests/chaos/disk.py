@@ -2,7 +2,9 @@
 
 import contextlib
 import ctypes
+import itertools
 import os
+import shutil
 import subprocess
 
 _CLONE_NEWNS = 0x20000
@@ -22,7 +24,8 @@ class Disk:
                 raise OSError(ctypes.get_errno(), "cannot make a mount namespace")
             subprocess.run(["mount", "--make-rprivate", "/"], check=True)
             subprocess.run(
-                ["mount", "-t", "tmpfs", "-o", "size=128m", "none", self.path], check=True
+                ["mount", "-t", "tmpfs", "-o", "size=128m,nr_inodes=1000", "none", self.path],
+                check=True,
             )
         return self
 
@@ -31,11 +34,16 @@ class Disk:
             subprocess.run(["umount", "--lazy", self.path], check=True)
 
     def fill(self):
-        filler = os.open(self.path / "filler", os.O_WRONLY | os.O_CREAT)
+        (folder := self.path / "filler").mkdir()
+        filler = os.open(folder / "bytes", os.O_WRONLY | os.O_CREAT)
         with contextlib.suppress(OSError):
             while True:
                 os.write(filler, bytes(1 << 20))
         os.close(filler)
+        # On most file systems a new folder needs room too.
+        with contextlib.suppress(OSError):
+            for number in itertools.count():
+                (folder / str(number)).touch()
 
     def clear(self):
-        (self.path / "filler").unlink()
+        shutil.rmtree(self.path / "filler")

@@ -74,7 +74,11 @@ TEST(JobName, WithNoLauncherComesFromTheFolderAndTheCommand) {
             NameOf(kPool, {}, {"./train.py", "--lr", "1", "--address", kPool.address}));
   EXPECT_NE(NameOf(kPool), NameOf(kPool, {}, {"train.py", "--lr", "2"}));
   EXPECT_NE(NameOf(kPool), NameOf(kPool, {{"SLURM_JOB_ID", "7"}}));
-  EXPECT_EQ(NameOf(kFixed), NameOf(kFixed, {}, {"train.py", "--rank", "1"}));
+  EXPECT_EQ(NameOf(kFixed),
+            NameOf(kFixed, {}, {"train.py", "1", "--rank", "1", "--lr", "1", "--device=cuda:1"}));
+  EXPECT_NE(NameOf(kFixed), NameOf(kFixed, {}, {"train.py", "--lr", "0"}));
+  const Variables exported = {{"GRADCOORD_RANK", "0"}, {"MASTER_PORT", "29500"}};
+  EXPECT_NE(NameOf(kFixed, exported), NameOf(kFixed, exported, {"other.py"}));
   EXPECT_NE(NameOf(kFixed), NameOf(kFixed, {}, {"other/train.py", "--lr", "1"}));
 
   const std::filesystem::path folder = std::filesystem::current_path();

@@ -243,7 +243,8 @@ class Namespace:
     def helm(self, verb, values=None, release="gradcoord", **options):
         """Installs, upgrades or renders the chart."""
         file = self.folder / "values.yaml"
-        file.write_text(yaml.safe_dump({"image": {"repository": "coordinator"}} | (values or {})))
+        needed = {"image": {"repository": "coordinator"}, "tls": {"allowPlaintextToken": True}}
+        file.write_text(yaml.safe_dump(needed | (values or {})))
         arguments = (verb, release, CHART, "-n", self.name, "-f", file)
         return self.cluster.run("helm", *arguments, **options)
 

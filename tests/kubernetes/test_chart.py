@@ -87,6 +87,7 @@ def test_all_options_are_accepted_under_an_awkward_release_name(namespace):
     ("values", "words"),
     [
         ({"image": {"repository": ""}}, "set image.repository"),
+        ({"tls": {}}, "tls.allowPlaintextToken=true"),
         ({"replicaCount": 2}, "replicaCount"),
         ({"leaseDuration": "soon"}, "leaseDuration"),
         ({"ports": {"http": 7411}}, "must differ"),

@@ -28,8 +28,8 @@ class FreshStartTest : public testing::Test {
     cluster_.Restart();
   }
 
-  static v1::ErrorKind Verdict(const Worker& worker) {
-    EXPECT_TRUE(worker.ok());
+  v1::ErrorKind Verdict(const Worker& worker) const {
+    EXPECT_TRUE(worker.ok()) << cluster_.Status().DebugString();
     return worker.joined().no_fresh_start().kind();
   }
 
@@ -77,6 +77,24 @@ TEST_F(FreshStartTest, WithNoCheckpointALatecomerIsRefusedAtOnceUnlessItIsOfANew
   EXPECT_TRUE(Failed(add(std::nullopt), {ErrorKind::kFinished, {}, {"another name"}}));
   EXPECT_TRUE(Failed(add(seconds(6)), {ErrorKind::kFinished, {}, {}}));
   EXPECT_EQ(Verdict(add(seconds(4))), kAllowed);
+}
+
+TEST_F(FreshStartTest, WorkerOfTheNextRunIsNoSpareOfOneThatIsEnding) {
+  Worker& fast = cluster_.AddToPool(2, 2);
+  Worker& slow = cluster_.AddToPool(2, 2);
+  fast.Leave();
+  cluster_.Wait(seconds(1));
+  v1::Join identity = Identity();
+  identity.set_min_workers(2);
+  identity.set_max_workers(2);
+  identity.set_age_us(0);
+  const Worker& next = cluster_.Add(identity);
+  slow.Leave();
+  cluster_.Wait(seconds(1));
+  identity.set_incarnation(identity.incarnation() + 1);
+  cluster_.Add(identity);
+  cluster_.Wait(seconds(1));
+  EXPECT_EQ(Verdict(next), kAllowed);
 }
 
 TEST_F(FreshStartTest, SpareThatDidNotHearOfTheEndIsToldByTheNextLeader) {

@@ -25,9 +25,10 @@ auth:
   key: token
 
 tls:
-  # A Secret with tls.crt, tls.key and ca.crt, for the name SERVICE.NAMESPACE.svc. Empty: no TLS,
-  # so tokens travel unencrypted, and workers need GRADCOORD_ALLOW_PLAINTEXT_TOKEN=1.
+  # A Secret with tls.crt, tls.key and ca.crt, for the name SERVICE.NAMESPACE.svc.
   existingSecret: ""
+  # Needed if there is none. Workers then need GRADCOORD_ALLOW_PLAINTEXT_TOKEN=1.
+  allowPlaintextToken: false
   requireClientCertificates: false  # Workers must show one that ca.crt vouches for.
 
 networkPolicy:

@@ -106,10 +106,7 @@ std::optional<Error> CheckClaim(const Job& job, const v1::Join& join) {
                      (!own || holder->state == Worker::State::kStray);
   if (join.resume() && !member && !stray) return NotAMember(join, job.context());
   if (job.finished() && join.run() == job.run()) return JobFinished(join, job.epoch().number());
-  if (job.over() || (own && leaving)) {
-    return Error{ErrorKind::kUnavailable,
-                 "an earlier job " + Quote(job.name()) + " is still ending"};
-  }
+  if (job.over() || (own && leaving)) return StillEnding(job.name());
   if (!same_size) return WrongSize(job, join);
   if (holder == nullptr) return CheckRoom(job, join);
   if (own) return std::nullopt;

@@ -161,6 +161,10 @@ void Job::Finish(const Past::End& end) {
   for (auto next = workers_.all().begin(); next != workers_.all().end();) {
     const auto& [id, worker] = *next++;
     if (worker.state != State::kWaiting) continue;
+    if (done_since_ && worker.join.epoch() == 0 && !IsLatecomer(worker.born, *done_since_)) {
+      workers_.Remove(id, StillEnding(name()));  // It is of the next run, and tries again.
+      continue;
+    }
     if (finished.spares_size() < kRememberedSpares) finished.add_spares(worker.incarnation);
     workers_.Remove(id, JobFinished(worker.join, end.epoch));
   }

@@ -14,6 +14,8 @@ std::optional<Time> BirthOf(const v1::Join& join, Time now) {
 }
 
 void Past::OnJoin(const v1::Join& join, Time now) {
+  // What it heard while the last run was ending is not of a lost epoch.
+  if (finished_at_ && !IsLatecomer(BirthOf(join, now), *finished_at_)) return;
   const int members = std::clamp(join.latest().members(), 0, join.max_workers());
   if (join.latest().number() > lost_.number()) {
     lost_.set_number(join.latest().number());

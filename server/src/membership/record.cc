@@ -117,6 +117,9 @@ v1::JobRecord NextRecord(const v1::JobRecord& last, const JobSize& size, WorkerM
   for (auto& [id, worker] : workers) {
     if (worker.state == Worker::State::kWaiting && worker.stream) chosen.push_back(&worker);
   }
+  // Workers may know of later epochs than this coordinator does, and numbers must not repeat.
+  uint64_t epoch = last.epoch();
+  for (const Worker* worker : chosen) epoch = std::max(epoch, worker->join.epoch());
   v1::JobRecord record;
   record.set_job(last.job());
   const v1::JobRecord& known =
@@ -132,11 +135,8 @@ v1::JobRecord NextRecord(const v1::JobRecord& last, const JobSize& size, WorkerM
   }
   for (auto& [id, worker] : workers) worker.rank.reset();
 
-  // Workers may know of later epochs than this coordinator does, and numbers must not repeat.
-  uint64_t epoch = last.epoch();
   std::map<std::pair<std::string, std::string>, int> places;
   for (Worker* worker : chosen) {
-    epoch = std::max(epoch, worker->join.epoch());
     worker->rank = record.members_size();
     if (holders.contains(worker)) {
       AddHolder(record.members_size(), record);

@@ -29,14 +29,18 @@ Error JobFinished(const v1::Join& join, uint64_t last_epoch) {
   return error;
 }
 
+Error StillEnding(const std::string& job) {
+  return {ErrorKind::kUnavailable, "an earlier job " + Quote(job) + " is still ending"};
+}
+
 std::optional<Error> NoFreshStart(const std::string& job, v1::JobRecord::FreshStart verdict,
                                   const Config& config) {
   if (verdict == v1::JobRecord::FRESH_START_LATECOMERS) {
     return Error{ErrorKind::kFinished,
                  "job " + Quote(job) +
                      " has finished, and with no checkpoint this worker would train it again from "
-                     "the start. For a new run, set GRADCOORD_JOB or `job` to another name. This "
-                     "one is free once no worker has used it for " +
+                     "the start. For a new run, give another name in GRADCOORD_JOB, `job` or "
+                     "--rdzv-id. This one is free once no worker has used it for " +
                      FormatDuration(config.abandon_timeout) + "."};
   }
   if (verdict != v1::JobRecord::FRESH_START_MEMBERS_MISSING) return std::nullopt;

@@ -17,6 +17,8 @@ Error NotAMember(const v1::Join& join, const CoordinatorContext& context);
 // For one that waited for the run whose last epoch had that number, or was a member of it.
 Error JobFinished(const v1::Join& join, uint64_t last_epoch);
 
+Error StillEnding(const std::string& job);
+
 // See Joined.no_fresh_start.
 std::optional<Error> NoFreshStart(const std::string& job, v1::JobRecord::FreshStart verdict,
                                   const Config& config);

@@ -346,3 +346,33 @@ def test_checkpoint_of_other_training_is_refused_by_every_worker(workers, pool, 
     start = pool(2, 2, *saved)
     for worker in (start(), start()):
         assert "it was made with --batch 32, and this run has 8" in the_error(worker)
+
+
+def test_full_disk_under_checkpoints_and_log_ends_nobody(hosts, workers, bin_dir, tmp_path):
+    host, disk = hosts.add("node0"), tmp_path / "disk"
+    disk.mkdir()
+    mounted = host.run("mount", "-t", "tmpfs", "-o", "size=16m,nr_inodes=50", "none", disk)
+    assert mounted.returncode == 0, mounted
+    seen = Path(f"/proc/{host.pid}/root{disk}")
+    serve = ("serve", "--listen", "127.0.0.1:7411", "--grace", "50ms", "--gather", "60s")
+    host.start(bin_dir / "gradcoord", *serve).wait_for_output("listening on")
+    flags = ("--data", workers.data, "--address", "127.0.0.1:7411", "--max-workers", 2)
+    flags += ("--replicas", 2, "--checkpoint", disk / "saved", "--log", disk / "log")
+    pair = [host.start(bin_dir / "gradcoord-worker", *flags, *SMALL, *ENDLESS) for _ in "ab"]
+    wait_for(lambda: (seen / "log").exists() and read_log(seen / "log"))
+
+    def fill():
+        for name in range(50):
+            with contextlib.suppress(OSError), (seen / f"filler{name}").open("ab", 0) as file:
+                file.write(bytes(16 << 20))
+
+    first = wait_for(lambda: fill() or next((p for p in pair if "lines wait" in p.stderr), None))
+    (second,) = set(pair) - {first}
+    second.kill()
+    wait_for(lambda: fill() or "epoch 2" in first.stdout, lambda: f"the next epoch of {first}")
+    for filler in seen.glob("filler*"):
+        filler.unlink()
+    first.send_signal(signal.SIGTERM)
+    assert first.wait() == 143 and "saved" in first.stdout.splitlines()[-1], first
+    steps = column(read_log(seen / "log"), "step")
+    assert steps == list(range(1, len(steps) + 1)) and f"step {len(steps)}" in first.stdout

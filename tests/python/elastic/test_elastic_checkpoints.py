@@ -277,10 +277,102 @@ def train(epoch):
 pool = {"min_workers": 1, "max_workers": 1, "address": sys.argv[1]}
 gradcoord.torch.run_elastic(train, backend="gloo", **pool)
 print("after")
+sys.exit(eval(sys.argv[2]))
 """
 
 
-def test_a_script_that_did_not_finish_exits_as_terminated(serve, processes):
-    script = processes.run(sys.executable, "-c", SCRIPT, serve().address)
-    assert (script.returncode, script.stdout) == (143, "after\nthe last handler\n"), script
+@pytest.mark.parametrize(("given", "status"), [(None, 143), (3, 3)])
+def test_a_script_that_did_not_finish_exits_as_terminated(serve, processes, given, status):
+    script = processes.run(sys.executable, "-c", SCRIPT, serve().address, str(given))
+    assert (script.returncode, script.stdout) == (status, "after\nthe last handler\n"), script
     assert "training has not finished" in script.stderr
+
+
+def _adam(model):
+    return torch.optim.Adam(model.parameters(), 0.1)
+
+
+def _update(model, optimizer, step):
+    model(torch.tensor([[step + 1.0], [2.0]])).square().sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def after_commit(epoch, total, stop):
+    model, seen = nn.Linear(1, 1), []
+    optimizer = _adam(model)
+    for step in epoch.steps(total, model=model, optimizer=optimizer, seen=seen):
+        _update(model, optimizer, step)
+        epoch.commit()
+        seen.append(torch.rand(()).item())
+        if step + 1 == stop:
+            break
+    return model.weight.item(), seen
+
+
+def in_containers(epoch, total, stop):
+    models, bare, history = (
+        [nn.Linear(1, 1), nn.Linear(1, 1)],
+        torch.ones(1, requires_grad=True),
+        [],
+    )
+    optimizers = {"pair": tuple(map(_adam, models)), "bare": torch.optim.Adam([bare], 0.1)}
+    zero = torch.zeros(())
+    log = {"history": history, "sum": zero, "last": zero}
+    for step in epoch.steps(total, models=models, optimizers=optimizers, bare=[bare], log=log):
+        for model, optimizer in zip(models, optimizers["pair"], strict=True):
+            _update(model, optimizer, step)
+        _update(bare.mul, optimizers["bare"], step)
+        history.append(step)
+        log["sum"], log["last"] = log["sum"] + log["last"], bare.sum()
+        if step + 1 == stop:
+            break
+    return [each.weight.item() for each in models], bare.item(), history, log["sum"].item()
+
+
+def accumulating(epoch, total, stop):
+    model, cursor = nn.Linear(1, 1), {"rows": 0}
+    optimizer = _adam(model)
+    for step in epoch.steps(total, model=model, optimizer=optimizer, cursor=cursor):
+        cursor["rows"] += 1
+        model(torch.rand(1) * cursor["rows"]).square().sum().backward()
+        if step % 4 == 3:
+            optimizer.step()
+            optimizer.zero_grad()
+        if step + 1 == stop:
+            break
+    return model.weight.item(), cursor
+
+
+def exporting(epoch, total, stop):
+    model = nn.Linear(1, 1)
+    optimizer = _adam(model)
+    for step in epoch.steps(total, model=model, optimizer=optimizer):
+        _update(model, optimizer, step)
+        if step + 1 == stop:
+            break
+    weight = model.weight.item()
+    nn.init.zeros_(model.weight)
+    return weight
+
+
+@pytest.mark.parametrize("first", [(6, None), (12, 6)], ids=["ended", "broken"])
+@pytest.mark.parametrize("loop", [after_commit, in_containers, accumulating, exporting])
+def test_resumed_run_ends_as_an_undisturbed_one(alone, folder, loop, first):
+    def run(*limits, **options):
+        torch.manual_seed(0)
+        return alone(lambda epoch: loop(epoch, *limits), **options)
+
+    run(*first, checkpoint_every=3)
+    assert steps_in(folder)[-1] == (4 if loop is accumulating else 6)
+    assert run(12, None) == run(12, None, checkpoint=None)
+
+
+def test_nan_in_batch_statistics_evicts_no_good_checkpoint(alone, folder):
+    def train(epoch):
+        model = nn.BatchNorm1d(1)
+        for step in epoch.steps(12, model=model):
+            model(torch.tensor([[1.0], [torch.nan if step == 4 else 2.0]]))
+
+    alone(train, checkpoint_every=2)
+    assert steps_in(folder) == [2, 4, 10, 12]

@@ -240,3 +240,27 @@ def test_sigterm_that_also_ends_the_loader_loses_no_step(run, parallel):
     assert first[-1]["step"] in (3, 4)
     losses = [line["loss"] for line in first + run(loading, 2, 7, parallel) if line["rank"] == 0]
     assert losses == pytest.approx(reference_losses(7), rel=1e-9)
+
+
+def tied(epoch, total, _, parallel):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Embedding(5, 3), nn.Linear(3, 5))
+    model[1].weight = model[0].weight
+    wrapped = wrap(model, "ddp") if parallel == "ddp" else fully_shard(model, mesh=cpu_mesh())
+    optimizer = torch.optim.Adam(model.parameters(), 0.1)
+    stepper = gradcoord.torch.Stepper(wrapped)
+    for step in epoch.steps(total, model=wrapped, optimizer=optimizer):
+        stepper.backward(wrapped(torch.arange(4) + epoch.rank).square().sum(), 4)
+        say(step=step, rank=epoch.rank, loss=stepper.finish().loss)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def cpu_mesh():
+    return dist.init_device_mesh("cpu", (dist.get_world_size(),))
+
+
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+def test_tied_weights_are_compared_and_come_back(run, parallel):
+    whole = run(tied, 2, 4, parallel, checkpoint="whole")
+    assert run(tied, 2, 2, parallel) + run(tied, 2, 4, parallel) == whole

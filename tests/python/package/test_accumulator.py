@@ -111,6 +111,27 @@ def test_saved_window_goes_on_in_another_accumulator(tmp_path):
     assert second.step({"w": np.array([6.0])}, 1, 1).gradients["w"][0] == 4
 
 
+def test_unreduced_windows_of_two_saves_are_never_mixed(cluster, tmp_path):
+    def make(job):
+        layout = job.declare([Shard("w", [4], job.rank, 2)])
+        return Accumulator(layout, steps=4, reduce=lambda *_: None, balance_check="off")
+
+    def crash_between_saves(job):
+        accumulator = make(job)
+        for microbatch in range(2):
+            accumulator.step({"w": np.ones(2, "f")}, 1, 1)
+            if microbatch == 0 or job.rank == 0:
+                accumulator.save(tmp_path / str(job.rank))
+
+    def restore(job):
+        accumulator = make(job)
+        accumulator.restore(tmp_path / str(job.rank))
+        return accumulator.microbatches
+
+    cluster(2, crash_between_saves)
+    assert cluster(2, restore) == [1, 1]
+
+
 def test_bound_window_totals_over_ranks_and_a_refusal_reaches_all(cluster):
     def body(job):
         layout = job.declare([Shard("w", [2], job.rank, 2), Shard("ice", [1], 0, 1, 2, None, True)])

@@ -4,7 +4,9 @@ import contextlib
 import logging
 import re
 import signal
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -228,3 +230,16 @@ def test_tls_and_a_token_file_come_from_arguments_or_the_environment(
         gradcoord.connect(address, token="")
     with pytest.raises(gradcoord.AuthError, match=r"missing\.pem"):
         gradcoord.connect(address, tls_ca=tmp_path / "missing.pem")
+
+
+def test_shell_that_becomes_the_second_run_is_no_latecomer(address, processes, tmp_path):
+    (script := tmp_path / "train.py").write_text(
+        "import sys, gradcoord\n"
+        "with gradcoord.connect(sys.argv[1], min_workers=1, max_workers=1, resumable=False):\n"
+        "    print('trained')\n"
+    )
+    env = {"PYTHONPATH": Path(gradcoord.__file__).parents[1]}
+    shell = processes.run(
+        "sh", "-c", '"$@"; exec "$@"', "sh", sys.executable, script, address, env=env
+    )
+    assert shell.stdout == "trained\n" * 2, shell

@@ -23,11 +23,12 @@ constexpr int kTries = 1200;
 }  // namespace
 
 absl::StatusOr<TrainingState> Checkpointer::Resume(int64_t held) {
-  if (absl::Status status = StartAttempt(); !status.ok()) return status;
-  absl::StatusOr<Checkpoint> loaded = Load(held);
+  const bool has_state = worker_.flags.elastic && !job_.holders().empty();
+  if (absl::Status status = StartAttempt(/*may_fail=*/has_state); !status.ok()) return status;
+  absl::StatusOr<Checkpoint> loaded = Load(held, /*tries_writing=*/held == 0 && !has_state);
   if (!loaded.ok()) return FailJob(job_, loaded.status());
   if (absl::Status status = CheckSame(loaded->id); !status.ok()) return status;
-  if (job_.rank() == 0) SweepShards(folder_);
+  if (job_.rank() == 0 && has_claim_) SweepShards(folder_);
   step_ = loaded->id.step;
   return std::move(loaded->state);
 }
@@ -45,8 +46,9 @@ absl::Status Checkpointer::Save(const TrainingState& slice, const Placement& pla
 
 absl::Status Checkpointer::TrySave(const TrainingState& slice, const Placement& placement,
                                    bool may_fail) {
+  absl::Status status = has_claim_ ? absl::OkStatus() : StartAttempt(may_fail);
+  if (!has_claim_) return status;
   const CheckpointId id = {slice.step, attempt_};
-  absl::Status status;
   // Replicas are equal, so only the first writes.
   if (placement.replica() == 0) status = WriteShard(folder_.path(), {id, placement.rank}, slice);
   absl::StatusOr<bool> saved = Agree(status, may_fail);
@@ -76,7 +78,9 @@ absl::Status Checkpointer::TrySave(const TrainingState& slice, const Placement& 
 absl::StatusOr<bool> Checkpointer::Agree(const absl::Status& status, bool may_fail) {
   if (!status.ok() && !may_fail) return FailJob(job_, status);
   if (!status.ok() && !std::exchange(has_warned_, true)) {
-    worker_.progress.Say(absl::StrCat(status.message(), ". The state is still in memory"), stderr);
+    worker_.progress.Say(
+        absl::StrCat(status.message(), ". The state is still in memory, and it tries again"),
+        stderr);
   }
   const auto all =
       job_.AllReduce(std::array{status.ok() ? 1.0 : 0.0}, Reduction::kMin, "checkpoint");
@@ -85,34 +89,36 @@ absl::StatusOr<bool> Checkpointer::Agree(const absl::Status& status, bool may_fa
 }
 
 // Rank 0 claims the directory, and only then do the others read from it.
-absl::Status Checkpointer::StartAttempt() {
+absl::Status Checkpointer::StartAttempt(bool may_fail) {
+  absl::Status status;
   if (job_.rank() == 0) {
     attempt_ = CheckpointFolder::NewAttempt();
     const Claimant claimant = {worker_.job_hash, job_.run(), attempt_};
-    absl::Status status = folder_.Claim(claimant);
+    status = folder_.Claim(claimant);
     if (status.ok()) status = folder_.BeginFence(claimant);
-    if (!status.ok()) return FailJob(job_, status);
+    if (!status.ok() && !may_fail) return FailJob(job_, status);
   }
+  const uint64_t own = job_.rank() == 0 ? attempt_ : 0;
   const absl::StatusOr<std::vector<double>> halves =
-      job_.AllReduce(std::array{HighHalf(attempt_), LowHalf(attempt_)}, Reduction::kSum, "attempt");
+      job_.AllReduce(std::array{HighHalf(own), LowHalf(own)}, Reduction::kSum, "attempt");
   if (!halves.ok()) return halves.status();
   attempt_ = JoinHalves((*halves)[0], (*halves)[1]);
   if (job_.rank() == 0) {
-    absl::Status status = folder_.CompleteFence();
+    if (status.ok()) status = folder_.CompleteFence();
     if (status.ok()) status = EnsureManifest(folder_, attempt_);
-    if (!status.ok()) return FailJob(job_, status);
   }
-  return job_.Barrier("claimed");
+  const absl::StatusOr<bool> claimed = Agree(status, may_fail);
+  has_claim_ = claimed.value_or(false);
+  return claimed.status();
 }
 
-// In a job that has no state yet, also tries whether this rank can write.
-absl::StatusOr<Checkpoint> Checkpointer::Load(int64_t held) const {
+absl::StatusOr<Checkpoint> Checkpointer::Load(int64_t held, bool tries_writing) const {
   const std::filesystem::path& directory = folder_.path();
   if (job_.rank() != 0 && access((directory / kManifestName).c_str(), F_OK) != 0) {
     return folder_.Refuse(absl::StrCat("has no manifest on this rank. ", kShareTheDirectory));
   }
   auto loaded = LoadCheckpoint(directory, worker_.model.parameters(), worker_.recipe, held);
-  if (!loaded.ok() || held > 0) return loaded;
+  if (!loaded.ok() || !tries_writing) return loaded;
   // No checkpoint has shards at step 0, so one that a crash leaves is swept.
   const ShardId trial = {{0, attempt_}, job_.rank()};
   if (absl::Status status = WriteShard(directory, trial, {}); !status.ok()) return status;

@@ -20,7 +20,7 @@ class Checkpointer {
 
   // Takes the directory from any earlier epoch. Returns the checkpoint's whole state if it is of a
   // step after `held`, and otherwise an empty one of step 0. Call it first. A checkpoint that is
-  // refused stays as it was.
+  // refused stays as it was. If members have the state, a disk that fails is left to Save.
   absl::StatusOr<TrainingState> Resume(int64_t held);
 
   // Until it ends, on any rank and for any reason, the last checkpoint stands. An elastic job has
@@ -31,11 +31,11 @@ class Checkpointer {
   int64_t step() const { return step_; }  // The checkpoint's.
 
  private:
-  absl::Status StartAttempt();
+  absl::Status StartAttempt(bool may_fail);
   absl::Status TrySave(const TrainingState& slice, const Placement& placement, bool may_fail);
   // A round. Whether every rank's `status` is good, or with `may_fail` false, the job's error.
   absl::StatusOr<bool> Agree(const absl::Status& status, bool may_fail);
-  absl::StatusOr<Checkpoint> Load(int64_t held) const;
+  absl::StatusOr<Checkpoint> Load(int64_t held, bool tries_writing) const;
   absl::Status CheckSame(const CheckpointId& id);
 
   Job& job_;
@@ -43,6 +43,7 @@ class Checkpointer {
   CheckpointFolder folder_;
   uint64_t attempt_ = 0;
   int64_t step_ = 0;
+  bool has_claim_ = false;   // Without one it writes nothing.
   bool has_warned_ = false;  // Since the last save.
 };
 

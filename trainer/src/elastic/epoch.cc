@@ -184,7 +184,13 @@ class Epoch {
     if (worker_.log->HasOtherWriter()) {
       if (absl::Status status = job_.SetKey("log", "rank 0"); !status.ok()) return status;
     }
-    return worker_.log->Append(summary_.record);
+    const bool was_behind = worker_.log->is_behind();
+    absl::Status status = worker_.log->Append(summary_.record);
+    if (status.ok() || !flags_.elastic || !worker_.log->is_behind()) return status;
+    if (!was_behind) {
+      worker_.progress.Say(absl::StrCat(status.message(), ". Its lines wait in memory"), stderr);
+    }
+    return absl::OkStatus();
   }
 
   absl::Status Save(bool insists) {

@@ -20,6 +20,7 @@ namespace {
 
 constexpr size_t kFirstLineBytes = 1 << 20;
 constexpr size_t kRecentBytes = 1 << 16;
+constexpr size_t kUnwrittenBytes = 1 << 24;
 constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
 
 // JSON has no NaN or infinity.
@@ -123,7 +124,8 @@ bool StepLog::Has(const StepRecord& record) {
 absl::Status StepLog::Append(const StepRecord& record) {
   if (!file_.is_open()) file_ = OpenToAppend(path_, O_CREAT);
   if (!file_.is_open()) return Unwritable(path_);
-  std::string line = JsonLine(record);
+  if (Size() != unwritten_at_ || unwritten_.size() > kUnwrittenBytes) unwritten_.clear();
+  std::string line = unwritten_ += JsonLine(record);
   if (HasOtherWriter()) {
     end_ = Size();
     if (const std::string last = ReadEnd(1); !last.empty() && last != "\n") line = "\n" + line;
@@ -131,8 +133,10 @@ absl::Status StepLog::Append(const StepRecord& record) {
   const size_t written = WriteAll(file_, std::as_bytes(std::span(line)));
   if (written == line.size()) {
     if (Size() > 0) end_ += std::ssize(line);
+    unwritten_.clear();
     return absl::OkStatus();
   }
+  const bool is_final = errno == EFBIG;
   absl::Status failure = Unwritable(path_);
   // A disk that fills takes part of the line first. It stays if another's lines follow it.
   const off_t end = lseek(file_.get(), 0, SEEK_CUR);
@@ -140,6 +144,8 @@ absl::Status StepLog::Append(const StepRecord& record) {
     lseek(file_.get(), 0, SEEK_END);  // A shared stream would go on after a hole.
   }
   end_ = 0;  // So that the next line looks at what is there.
+  unwritten_at_ = Size();
+  if (is_final || unwritten_at_ == 0) unwritten_.clear();  // It is no file, or never took a line.
   return failure;
 }
 

@@ -20,7 +20,7 @@ struct StepRecord {
   StepResult result;
 };
 
-// A file of JSON lines, one for each step. Nothing is buffered, and a line is one write, so several
+// A file of JSON lines, one for each step. A line is one write, so several
 // processes may hold the same file. The Worker owns it, and only the main thread uses it.
 class StepLog {
  public:
@@ -29,8 +29,10 @@ class StepLog {
   // unless it is this process's standard output or error.
   static absl::StatusOr<StepLog> Open(const std::string& path);
 
-  // Writes a whole line or, on an error, leaves a regular file as it was.
+  // Writes a whole line or, on an error, leaves a regular file as it was. The line then goes with
+  // the next, unless another process writes first.
   absl::Status Append(const StepRecord& record);
+  bool is_behind() const { return !unwritten_.empty(); }
 
   // Whether a regular file has anything after this object's last line, or before its first.
   bool HasOtherWriter() { return Size() != end_; }
@@ -49,6 +51,8 @@ class StepLog {
   Descriptor file_;  // Not open until the file exists.
   bool shared_;      // It is a standard stream, which has other output.
   off_t end_ = 0;    // Where this object's last line ended.
+  std::string unwritten_;
+  off_t unwritten_at_ = 0;  // The file's size then.
 };
 
 }  // namespace gradcoord::trainer

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <exception>
+#include <filesystem>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -82,7 +84,7 @@ class Accumulation {
   bool staging() const { return reduction_ && !reduction_->sync_on_last; }
   bool unreduced() const { return reduction_ && reduction_->sync_on_last; }
   v1::SavedWindow Form() const;
-  int64_t Moment() const;
+  int64_t Moment(uint64_t saves) const;
   std::optional<std::string> Bind(std::span<const NamedTensor> gradients);
 
   // In accumulation_places.cc.
@@ -119,6 +121,7 @@ class Accumulation {
 
   WindowFiles files_{kAccumulatorWindow};
   int64_t updates_at_save_ = 0;
+  std::map<std::filesystem::path, uint64_t> saves_;  // Since the last update.
   uint64_t restores_ = 0;
 
   TensorSet staged_;   // A microbatch in the accumulator's type, when each is reduced.

@@ -33,16 +33,23 @@ v1::SavedWindow Accumulation::Form() const {
 
 // Equal on all ranks with no round. Work that is done again, after a restart or a Restore, comes to
 // the same counts with other sums, and this keeps the files of the two from making a set.
-int64_t Accumulation::Moment() const {
+int64_t Accumulation::Moment(uint64_t saves) const {
   if (!step_) return 0;
   const Channel& channel = step_->channel();
   const uint64_t run = channel.context->connection->joined().run();
-  return static_cast<int64_t>(run + (channel.epoch.value_or(0) << 32) + restores_);
+  return static_cast<int64_t>(run + (channel.epoch.value_or(0) << 40) + (restores_ << 20) + saves);
 }
 
 absl::Status Accumulation::Save(const std::filesystem::path& path) {
   v1::SavedWindow form = Form();
-  form.set_moment(Moment());
+  // Each update is a round.
+  if (std::exchange(updates_at_save_, totals_.updates) != totals_.updates) {
+    files_.OnRound();
+    saves_.clear();
+  }
+  // Ranks may have unequal numbers of microbatches, so only this tells one save from the next.
+  uint64_t& saves = saves_[path];
+  form.set_moment(Moment(saves));
   std::vector<SavedFile::Section> sections(sums_.size());
   std::vector<std::vector<std::byte>> copies(sums_.size());
   for (size_t i = 0; i < sums_.size(); ++i) {
@@ -50,9 +57,9 @@ absl::Status Accumulation::Save(const std::filesystem::path& path) {
     form.mutable_tensors(static_cast<int>(i))->set_present(true);
     if (auto error = sums_.Read(i, copies[i], sections[i])) return ToStatus(*error);
   }
-  // Each update is a round.
-  if (std::exchange(updates_at_save_, totals_.updates) != totals_.updates) files_.OnRound();
-  return files_.Save(path, std::move(form), totals_, std::move(sections));
+  absl::Status status = files_.Save(path, std::move(form), totals_, std::move(sections));
+  if (status.ok() && unreduced()) ++saves;
+  return status;
 }
 
 absl::Status Accumulation::Restore(const std::filesystem::path& path) {
@@ -73,6 +80,7 @@ absl::Status Accumulation::Restore(const std::filesystem::path& path) {
     return agreed;
   }
   ++restores_;
+  saves_.clear();
   sums_.Clear();
   for (int i = 0; i < loaded->saved.tensors_size(); ++i) {
     if (!loaded->saved.tensors(i).present()) continue;

@@ -3,6 +3,9 @@
 {{- if and .Values.tls.requireClientCertificates (not $tls) }}
 {{- fail "tls.requireClientCertificates needs tls.existingSecret" }}
 {{- end }}
+{{- if not (or $tls .Values.tls.allowPlaintextToken) }}
+{{- fail "tokens would cross the network unencrypted: set tls.existingSecret, or tls.allowPlaintextToken=true to accept that" }}
+{{- end }}
 {{- if and (ne .Values.auth.key "token") (not .Values.auth.existingSecret) }}
 {{- fail "auth.key needs auth.existingSecret" }}
 {{- end }}

@@ -55,7 +55,12 @@ class Checkpoints:
         return None if step < 0 else step
 
     def load(self, job: Job, step: int) -> Checkpoint:
-        return Checkpoint(job, self.folder / self._rules.step_name(step), step)
+        path = self.folder / self._rules.step_name(step)
+        if job.rank == 0 and (path / "doubtful").exists():
+            _log.warning(
+                'training had NaN or infinity at "%s". To go further back, remove it', path
+            )
+        return Checkpoint(job, path, step)
 
     def save_soon(self, job: Job, step: int, take: Callable[[], Snapshot]) -> bool:
         """Waits only for a copy in memory. Returns False if the disk is too far behind."""

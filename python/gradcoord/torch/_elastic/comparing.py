@@ -89,6 +89,7 @@ class Comparison:
             # In a group of its own, whose rounds are no boundaries of the epoch.
             self._layouts[key] = self._job.group("elastic/state", everyone).declare(shards)
         values = {name: row_major(local_tensor(each), None) for name, each in tensors.items()}
+        _separate(values)
         try:
             self._layouts[key].measure(values, replica_tolerance=tolerance)
         except ReplicaError as error:
@@ -96,6 +97,15 @@ class Comparison:
             _refuse(
                 found.partition('"')[2].partition('"')[0].partition(".")[0], f"copies of {found}"
             )
+
+
+def _separate(values: dict[str, Tensor]) -> None:
+    """Copies those that share memory, as tied weights do, which a layout would refuse."""
+    end = 0
+    for name, each in sorted(values.items(), key=lambda item: item[1].data_ptr()):
+        if each.data_ptr() < end:
+            values[name] = each.clone()
+        end = max(end, each.data_ptr() + each.nbytes)
 
 
 def _refuse(name: str, detail: str) -> NoReturn:
@@ -121,16 +131,16 @@ def _digest(value: object) -> int:
 def _digests(path: str, value: object) -> Iterator[tuple[str, int]]:
     """Equal for equal values, which pickles need not be."""
     numpy = sys.modules.get("numpy")
-    if isinstance(value, Tensor):
-        value = local_tensor(value).to_dense()
-    if isinstance(value, Tensor if numpy is None else Tensor | numpy.ndarray | numpy.generic):
-        elements = [digest for _, digest in _digests(path, value.tolist())]
-        yield path, _digest(elements)
-        return
+    if numpy is not None and isinstance(value, numpy.generic):
+        value = value.item()
     if isinstance(value, set | frozenset):
         value = sorted(map(repr, value))
-    if isinstance(value, float):
-        yield path, _digest(f"{value:.6g}")
+    if isinstance(value, Tensor):
+        yield path, zlib.crc32(_bytes(local_tensor(value).to_dense()))
+    elif numpy is not None and isinstance(value, numpy.ndarray) and not value.dtype.hasobject:
+        yield path, zlib.crc32(value.tobytes())
+    elif isinstance(value, float):
+        yield path, _digest(value if value.is_integer() else f"{value:.6g}")
     elif isinstance(value, Mapping | list | tuple | collections.deque):
         for inner, item in leaves(path, value if isinstance(value, Mapping) else list(value)):
             yield from [(path, _digest(item))] if inner == path else _digests(inner, item)

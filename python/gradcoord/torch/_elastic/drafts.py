@@ -110,12 +110,14 @@ class Draft:
             if time.monotonic() > self._deadline:
                 raise ArgumentError("the other ranks' files did not come")
             time.sleep(pause := min(pause * 1.2, 0.2))
-        is_finite = files.write_index(self._path, self._ranks, self._world_size)
+        is_finite, has_nan = files.write_index(self._path, self._ranks, self._world_size)
         if self._earlier is not None:
             self._earlier._thread.join()
         rules = _native.CheckpointFolder(os.fsencode(folder))
         draft = os.fsencode(self._path)
-        if not rules.publish_step(draft, self.step, self._keep, is_finite, self._was_finite):
+        # NaN elsewhere, as in batch statistics, casts the same doubt as in the last step.
+        was_finite = False if has_nan and is_finite else self._was_finite
+        if not rules.publish_step(draft, self.step, self._keep, is_finite, was_finite):
             _log.warning(
                 "training has diverged: after step %d the parameters are not finite. They are "
                 'not saved, and "%s" keeps the last good checkpoint',

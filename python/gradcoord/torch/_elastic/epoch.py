@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import logging
 import weakref
@@ -63,6 +64,8 @@ class Epoch:
         """The steps that the state has had, once `steps` has restored it."""
         self._worker = worker
         self._state: State | None = None
+        self._kept = 0  # The step at which the state was marked, and would go on from.
+        self._at_break: tuple[Snapshot, list[int]] | None = None  # With the parameters' versions.
         self._saved = 0  # The step of the last checkpoint, written or begun.
         self._comparison = Comparison(job)
         self._was_finite: bool | None = None
@@ -93,6 +96,7 @@ class Epoch:
         is_restored = self._restore(held)
         confirm_collectives(self.job, "restored")
         held.mark()
+        self._kept = self.step
         if checkpoints is not None:
             checkpoints.check_loadable(held.snapshot(self.step, held.views()).part)
         self._state, self._worker.held = held, None
@@ -114,14 +118,18 @@ class Epoch:
         otherwise cost this worker its state, which might be half updated.
         """
         if self._in_step and self._state is not None:
-            self._state.mark()
             self._was_finite = self.job._was_finite if self.job._steps != self._job_steps else None
             self.step += 1
             self._in_step = False
-            breaking.note_committed()
+            self._keep(self._state)
 
     def __repr__(self) -> str:
         return f"<gradcoord.torch.Epoch {self.number}: rank {self.rank} of {self.world_size}>"
+
+    def _keep(self, state: State) -> None:
+        state.mark()
+        self._kept = self.step
+        breaking.note_committed()
 
     def _begin(self) -> None:
         # Once a layout is declared only steps are boundaries, and no round that restores state.
@@ -187,12 +195,40 @@ class Epoch:
                 self._end(state)
             self._save_if_due(state, is_first=self.step == first)
             self._in_step, self._has_updated, self._job_steps = True, False, job._steps
-            yield self.step
-            self.commit()
+            try:
+                yield self.step
+            except GeneratorExit:
+                self._note_break(state)
+                raise
+            if not self._in_step:  # What followed a commit belongs to the step too.
+                self._keep(state)
+            elif self._only_accumulated(state):
+                self.step, self._in_step = self.step + 1, False
+            else:
+                self.commit()
             if job._steps == self._job_steps and not job.ending:
                 # The body made no round that can end an epoch.
                 self._boundary.finish_step({}, 0, 0)
         self._save(state, insist=True)
+
+    def _only_accumulated(self, state: State) -> bool:
+        """Gradients are not saved, so such a step is repeated until an update has used them."""
+        is_applied = self._has_updated or self.job._steps != self._job_steps
+        return bool(state.optimizers) and not is_applied and not state.was_written()
+
+    def _note_break(self, state: State) -> None:
+        """The lines after the loop may change the model, as for export. An error comes here too."""
+        is_sound = self.job._notices.alarm is None and not breaking.is_broken()
+        if self._state is not state or self._worker.checkpoints is None or not is_sound:
+            return
+        is_applied = not self._in_step or self._is_torn()
+        with contextlib.suppress(Exception):  # The state is then taken when `train` returns.
+            step = self.step + self._in_step if is_applied else self._kept
+            snapshot = state.snapshot(step, state.views(marked=not is_applied)).on_host()
+            if is_applied:
+                drawn = generators.encode(generators.current())
+                snapshot.part = snapshot.part._replace(generators=drawn)
+            self._at_break = snapshot, state.versions()
 
     def _check(self, state: State) -> None:
         """After an epoch's first step, when what differs between ranks has begun to."""
@@ -214,35 +250,44 @@ class Epoch:
 
     def _finish(self) -> None:
         """After the caller's function has returned, perhaps from inside the loop."""
-        if self._is_torn():
+        if self._is_torn() and (self._at_break is None or self._at_break[0].step > self.step):
             self.commit()
         confirm_collectives(self.job, "finished")
         self._in_step = False
-        if self._state is not None:
-            self._save(self._state, insist=True)
+        state, checkpoints = self._state, self._worker.checkpoints
+        if state is None or checkpoints is None:
+            return
+        if self._at_break is None:
+            self._save(state, insist=True)
+            return
+        snapshot, versions = self._at_break
+        snapshot.was_finite = self._was_finite
+        if not self.job.all_reduce([versions != state.versions()], "max", tag="changed")[0]:
+            self._comparison.check(state.views(marked=True))
+        checkpoints.save_now(self.job, snapshot.step, lambda: snapshot, insist=True)
 
     def _snapshot(self, state: State, *, compare: bool = True) -> Snapshot:
         views = state.views(marked=True)
         if compare:
             self._comparison.check(views)
-        snapshot = state.snapshot(self.step, views)
+        snapshot = state.snapshot(self._kept, views)
         snapshot.was_finite = self._was_finite
         return snapshot
 
     def _save_if_due(self, state: State, *, is_first: bool) -> None:
         checkpoints = self._worker.checkpoints
-        if checkpoints is None or self.step <= self._saved:
+        if checkpoints is None or self._kept <= self._saved:
             return
         # Shards that came from memory would go with the next worker that dies.
-        is_due = self.step // checkpoints.every > self._saved // checkpoints.every
+        is_due = self._kept // checkpoints.every > self._saved // checkpoints.every
         if (is_due or (is_first and state.is_sharded)) and checkpoints.save_soon(
-            self.job, self.step, lambda: self._snapshot(state)
+            self.job, self._kept, lambda: self._snapshot(state)
         ):
-            self._saved = self.step
+            self._saved = self._kept
 
     def _save(self, state: State, *, insist: bool) -> None:
         if (checkpoints := self._worker.checkpoints) is not None:
-            checkpoints.save_now(self.job, self.step, lambda: self._snapshot(state), insist=insist)
+            checkpoints.save_now(self.job, self._kept, lambda: self._snapshot(state), insist=insist)
 
     def _follow_request(self) -> None:
         # Not before the state is restored: newcomers may need it from this worker.
@@ -264,13 +309,14 @@ class Epoch:
             return False
         if self._state.optimizers:
             return self._has_updated
-        if self.job._steps != self._job_steps or self._state.was_updated_by_hand():
+        if self.job._steps != self._job_steps or self._state.was_written():
             return True
         # A write to `.data` leaves no trace, and only a Stepper stops one after an aborted sum.
         return not self._has_stepper and any(each.is_silent for each in breaking.cut_short())
 
     def _hand_over(self) -> None:
         """Leaves the worker with the state between two steps, if it has that whole."""
+        self._at_break = None
         if self._state is not None:
             # A step may have been committed while a collective of it was only queued.
             is_spoilt = breaking.spoilt_a_commit()
@@ -281,8 +327,6 @@ class Epoch:
                     self.step - is_spoilt,
                 )
             else:
-                held = self._snapshot(self._state, compare=False)
-                # On the CPU, so that the objects can be freed.
-                held.blocks = [block.to("cpu", copy=True) for block in held.blocks]
-                self._worker.held = held
+                # So that the objects can be freed.
+                self._worker.held = self._snapshot(self._state, compare=False).on_host()
         self._state = None

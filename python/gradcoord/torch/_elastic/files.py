@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import math
 import os
 import pickle
 import textwrap
@@ -46,9 +47,10 @@ def write_part(
         # torch wraps the reason in an error of its own.
         raise (error.__context__ if isinstance(error.__context__, OSError) else error) from None
     _native.seal_file(os.fsencode(data))
-    pairs = zip(part.pieces, blocks, strict=True)
-    is_finite = all(_is_finite(block) for piece, block in pairs if piece.is_parameter)
-    fields = part._replace(pieces=[])[:-1], list(map(tuple, part.pieces)), places, is_finite
+    largest = list(zip(part.pieces, map(_largest, blocks), strict=True))
+    is_finite = all(math.isfinite(value) for piece, value in largest if piece.is_parameter)
+    health = is_finite, any(math.isnan(value) for _, value in largest)  # Masks hold infinities.
+    fields = part._replace(pieces=[])[:-1], list(map(tuple, part.pieces)), places, *health
     _write(draft / f"part-{part.rank}", fields)
 
 
@@ -59,8 +61,8 @@ def has_parts(draft: Path, count: int) -> bool:
     )
 
 
-def write_index(draft: Path, ranks: Sequence[int], world_size: int) -> bool:
-    """Joins the ranks' parts. Returns whether all parameters are finite."""
+def write_index(draft: Path, ranks: Sequence[int], world_size: int) -> tuple[bool, bool]:
+    """Joins the parts. Returns whether all parameters are finite, and whether anything is NaN."""
     paths = [draft / f"part-{rank}" for rank in ranks]
     parts = [plain.loads(_verified(path)) for path in paths]
     index = {"version": _VERSION, "world_size": world_size, "parts": [each[:3] for each in parts]}
@@ -72,7 +74,7 @@ def write_index(draft: Path, ranks: Sequence[int], world_size: int) -> bool:
     for path in paths:
         path.unlink()
         path.with_suffix(".sum").unlink()
-    return all(each[3] for each in parts)
+    return all(each[3] for each in parts), any(each[4] for each in parts)
 
 
 class Checkpoint:
@@ -135,11 +137,11 @@ def check_loadable(part: Part) -> None:
             raise ArgumentError(f"`{name}` could not be read from a checkpoint: {error}") from None
 
 
-def _is_finite(block: Tensor) -> bool:
+def _largest(block: Tensor) -> float:
     values = torch.view_as_real(block) if block.is_complex() else block
     if not values.is_floating_point() or values.itemsize == 1 or values.numel() == 0:
-        return True
-    return all(extreme.isfinite() for extreme in torch.aminmax(values))
+        return 0.0
+    return torch.stack(torch.aminmax(values)).abs().max().item()
 
 
 def _write(path: Path, value: object) -> None:

@@ -57,7 +57,7 @@ def run_elastic(
 
     Each call has a new default process group. Returns what `train` did, or None if this worker
     was a spare when the job finished, or left on SIGTERM. In the last case `was_preempted()` is
-    true, the program's own handler has run, and a script that just ends exits with status 143.
+    true, the program's own handler has run, and an exit status of 0 becomes 143.
 
     Args:
         checkpoint: A folder that all workers share. Sharded state needs one.

@@ -12,9 +12,7 @@ from types import FrameType
 from typing import Any
 
 from gradcoord import _native
-from gradcoord._connect import shutdown
 
-_program: FrameType | None = None
 _preempted: int | None = None  # The process whose last run was, since a fork copies this.
 
 
@@ -24,15 +22,14 @@ def was_preempted() -> bool:
 
 
 def note_outcome(*, preempted: bool) -> None:
-    global _preempted, _program
+    global _preempted
     _preempted = os.getpid() if preempted else None
-    _program = shutdown._outermost_frame() if preempted else None
 
 
 @atexit.register
 def _tell_scheduler() -> None:
-    """Status 0 would say that the work is done. One that the program chose is kept."""
-    if was_preempted() and not shutdown._was_cut_short(_program):
+    """Status 0 would say that the work is done. Any other is kept."""
+    if was_preempted():
         _native.exit_as_terminated()
 
 

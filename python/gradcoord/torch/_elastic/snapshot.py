@@ -54,6 +54,10 @@ class Snapshot:
     blocks: list[Tensor]  # The elements of each piece.
     was_finite: bool | None = None  # The last step's gradient, if that is known.
 
+    def on_host(self) -> Snapshot:
+        """A copy in CPU memory."""
+        return dataclasses.replace(self, blocks=[b.to("cpu", copy=True) for b in self.blocks])
+
 
 def is_complete(parts: Iterable[Part], world_size: int) -> bool:
     """Whether parts of one state, made by `world_size` ranks, lack nothing that is needed."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -13,7 +12,7 @@ from torch.optim import Optimizer
 
 from gradcoord import Job
 from gradcoord.torch._elastic import generators
-from gradcoord.torch._elastic.objects import PerRank, as_stateful
+from gradcoord.torch._elastic.objects import copied, flattened
 from gradcoord.torch._elastic.snapshot import Kind, Part, Piece, Snapshot, leaves, skeleton_of
 from gradcoord.torch._internals.modules import saved_buffers
 from gradcoord.torch._internals.saving import local_offsets
@@ -36,10 +35,6 @@ class View(NamedTuple):
     state: Any
     is_own: bool
     tensors: dict[str, Held]
-
-
-def _copy(value: object) -> object:
-    return value.detach().clone() if isinstance(value, Tensor) else value
 
 
 def _is_dense(value: object) -> bool:
@@ -67,11 +62,9 @@ class State:
 
     def __init__(self, job: Job, given: Mapping[str, object]) -> None:
         self._place = job.epoch, job.rank, job.world_size
-        self.per_rank = {name: each for name, each in given.items() if isinstance(each, PerRank)}
-        self.objects = {
-            name: as_stateful(name, each.state if isinstance(each, PerRank) else each)
-            for name, each in sorted(given.items())
-        }
+        found = [each for name in sorted(given) for each in flattened(name, given[name])]
+        self.objects = {name: each for name, each, _ in found}
+        self.per_rank = {name: mark for name, _, mark in found if mark is not None}
         self.modules = [each for each in self.objects.values() if isinstance(each, nn.Module)]
         self.optimizers = {n: o for n, o in self.objects.items() if isinstance(o, Optimizer)}
         self.is_sharded = any(map(is_dtensor, self.templates().values()))
@@ -81,10 +74,7 @@ class State:
             for module in root.modules()
             for place in saved_buffers(module)
         ]
-        # With an optimizer, its step tells that an update has begun.
-        self._updated_by_hand = (
-            [] if self.optimizers else [p for each in self.modules for p in each.parameters()]
-        )
+        self._parameters = list({p: 0 for each in self.objects.values() for p in _parameters(each)})
         self._versions: list[int] = []
         self._marked: list[tuple[dict[str, Any], str, Any]] = []
         self._marked_states: dict[str, Any] = {}
@@ -133,24 +123,27 @@ class State:
 
     def mark(self) -> None:
         """Between two steps: copies what may change before an optimizer's update."""
-        self._versions = list(map(version, self._updated_by_hand))
+        self._versions = self.versions()
         settings = [
             (group, key)
             for optimizer in self.optimizers.values()
             for group in optimizer.param_groups
             for key in group.keys() - {"params", "param_names"}
         ]
-        self._marked = [(owner, key, _copy(owner[key])) for owner, key in self._buffers + settings]
+        self._marked = [(owner, key, copied(owner[key])) for owner, key in self._buffers + settings]
         self._marked_states = {
-            name: copy.deepcopy(each.state_dict())
+            name: copied(each.state_dict())
             for name, each in self.objects.items()
             if not isinstance(each, nn.Module | Optimizer)
         }
         self.marked_generators = generators.current()
 
-    def was_updated_by_hand(self) -> bool:
-        """Whether a parameter that no optimizer has was written since `mark`."""
-        return self._versions != list(map(version, self._updated_by_hand))
+    def versions(self) -> list[int]:
+        return list(map(version, self._parameters))
+
+    def was_written(self) -> bool:
+        """Whether a parameter was, since `mark`."""
+        return self._versions != self.versions()
 
     @contextlib.contextmanager
     def _as_marked(self) -> Iterator[None]:
