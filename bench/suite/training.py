@@ -23,8 +23,8 @@ RECIPES = ("gradcoord", "unchecked", "stock")
 # The optimizer makes its state in the first step, and DDP sorts its buckets in the second. The
 # first three check the balance of every parameter, and later ones take turns.
 WARM_UP = 3
-PERIOD = 4
-TURNS = Sizes(full=6 * PERIOD, quick=PERIOD, smoke=1)
+PERIOD = 8
+TURNS = Sizes(full=5 * PERIOD, quick=PERIOD, smoke=1)
 MAX_STEPS = WARM_UP + TURNS.full
 # torch's norm is rounded at each addition.
 TOLERANCES = {"loss": 1e-5, "norm": 1e-3}

@@ -20,7 +20,7 @@ namespace {
 constexpr uint64_t kFullSteps = 3;
 constexpr int kLongestDefaultPeriod = 8;
 // By default a step checks about so many elements, if that period allows.
-constexpr double kElementsAStep = 1 << 25;
+constexpr double kElementsAStep = 1 << 24;
 
 constexpr uint32_t kAllSets = ~uint32_t{0};
 
