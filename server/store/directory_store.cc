@@ -171,7 +171,7 @@ class DirectoryStore final : public Store {
     std::error_code error;
     std::filesystem::create_directory(aside.parent_path(), error);
     if (error) return FileError("make the directory", aside.parent_path(), error);
-    const absl::Status status = staging_.Move(path, aside, [&] {
+    absl::Status status = staging_.Move(path, aside, [&] {
       const absl::StatusOr<StoredJob> job = LoadJob(path);
       if (absl::IsDataLoss(job.status())) return absl::OkStatus();
       if (!job.ok() || (job->version == record.version && !record.version.empty())) {

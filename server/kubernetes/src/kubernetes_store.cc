@@ -188,9 +188,9 @@ class KubernetesStore final : public Store {
     }
     const Json copy = ToDamaged(name_, *object);
     // If it exists, an earlier try made it.
-    const absl::Status copied = records_.Swap(copy, "").status();
+    absl::Status copied = records_.Swap(copy, "").status();
     if (!copied.ok() && !absl::IsAborted(copied)) return copied;
-    const absl::Status removed = records_.Remove(record.key, VersionOf(*object));
+    absl::Status removed = records_.Remove(record.key, VersionOf(*object));
     if (!removed.ok()) return removed;
     return records_.Describe(TextAt(copy, "/metadata/name"));
   }

@@ -149,8 +149,9 @@ def test_checkpoints_are_kept_resumed_and_readable_by_torch(alone, tmp_path):
     assert sorted(path.name for path in folder.iterdir()) == names
 
 
-def test_checkpoint_of_version_1_continues(alone, tmp_path):
-    losses, folder = [], shutil.copytree(VERSION_1, tmp_path / "saved")
+@pytest.mark.parametrize("stored", [VERSION_1, VERSION_1.with_name("torch-checkpoint-v2")])
+def test_stored_checkpoint_continues(alone, tmp_path, stored):
+    losses, folder = [], shutil.copytree(stored, tmp_path / "saved")
     alone(trainer(5, losses), checkpoint=folder)
     check(losses, [3, 4])
     assert sorted(path.name for path in folder.iterdir()) == ["step-000000003", "step-000000005"]

@@ -36,7 +36,7 @@ absl::StatusOr<TrainingState> Checkpointer::Resume(int64_t held) {
 absl::Status Checkpointer::Save(const TrainingState& slice, const Placement& placement,
                                 bool insists) {
   for (int tries = 1;; ++tries) {
-    const absl::Status status = TrySave(slice, placement, worker_.flags.elastic && tries < kTries);
+    absl::Status status = TrySave(slice, placement, worker_.flags.elastic && tries < kTries);
     if (!status.ok() || step_ == slice.step) return status;
     const auto all = job_.AllReduce(std::array{insists ? 1.0 : 0.0}, Reduction::kMin, "retry");
     if (!all.ok() || all->front() == 0) return all.status();
