@@ -264,3 +264,21 @@ def cpu_mesh():
 def test_tied_weights_are_compared_and_come_back(run, parallel):
     whole = run(tied, 2, 4, parallel, checkpoint="whole")
     assert run(tied, 2, 2, parallel) + run(tied, 2, 4, parallel) == whole
+
+
+def losing_rank_0(epoch, total, _):
+    torch.manual_seed(0)
+    for step in epoch.steps(total):
+        if (epoch.number, epoch.rank, step) == (1, 0, 2):
+            os._exit(0)
+        say(step=step, drawn=torch.rand(()).item())
+
+
+def test_last_rank_that_survives_alone_draws_what_all_would_have(pool, serve):
+    options = {"address": serve("--gather", "60s").address, "job": "job"}
+    options |= {"min_workers": 1, "max_workers": 2}
+    workers = [pool.add(_run, losing_rank_0, 5, options) for _ in range(2)]
+    assert [worker.wait() for worker in workers] == [0, 0]
+    torch.manual_seed(0)
+    expected = {(step, torch.rand(()).item()) for step in range(5)}
+    assert {(line["step"], line["drawn"]) for each in workers for line in said(each)} == expected

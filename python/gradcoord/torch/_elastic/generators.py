@@ -77,6 +77,8 @@ def restore(job: Job, saved: Mapping[int, Mapping[str, bytes]], world_size: int,
             donors = [
                 r for r, seed in enumerate(column) if seed == column[job.rank] and r in states
             ]
+            if len(set(column)) == 1:  # Then any will do, and the last may be all that is left.
+                donors += list(states)
         if donors:
             state = plain.loads(states[donors[0]])
             is_torchs = name in ("torch", "cuda")
