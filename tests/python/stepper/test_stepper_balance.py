@@ -381,4 +381,6 @@ def random_runs(rank, seeds):
 
 def test_no_healthy_run_raises_an_alarm(pytestconfig):
     seeds = range(pytestconfig.getoption("alarm_seeds"))
-    run_ranks(random_runs, 4, seeds, timeout=120 + 5 * len(seeds))
+    # Each run's mesh leaves threads behind, so processes are used for a few only.
+    for start in seeds[::21]:
+        run_ranks(random_runs, 4, seeds[start : start + 21], timeout=225)
