@@ -49,9 +49,9 @@ def test_killed_coordinator_stops_every_worker(workers, serve):
 )
 def test_rank_with_other_input_is_named_before_any_step(workers, serve, tmp_path, flags, words):
     (tmp_path / "other.txt").write_text(sample_text().replace("the", "teh", 1), encoding="utf-8")
-    address = serve().address
+    address, named = serve().address, {"GRADCOORD_JOB": "run"}
     ranks = [
-        workers.start_rank(address, r, 3, *(flags if r == 1 else ()), cwd=tmp_path)
+        workers.start_rank(address, r, 3, *(flags if r == 1 else ()), cwd=tmp_path, env=named)
         for r in range(3)
     ]
     for rank in ranks:
