@@ -15,10 +15,10 @@
 namespace gradcoord {
 namespace {
 
-constexpr SavedFile::Format kFormat = {"checksum", 1};
+constexpr SavedFile::Format kChecksumFile = {"checksum", 1};
 constexpr size_t kBlockBytes = size_t{256} << 10;
 
-struct Sum {
+struct Seal {
   uint64_t bytes = 0;
   uint64_t crc = 0;
 };
@@ -27,10 +27,10 @@ absl::Status Refuse(const std::filesystem::path& path, const std::string& proble
   return ToStatus({ErrorKind::kArgument, Quote(path.filename().string()) + " " + problem});
 }
 
-absl::StatusOr<Sum> SumOf(const std::filesystem::path& path) {
+absl::StatusOr<Seal> SumOf(const std::filesystem::path& path) {
   InputFile file(path);
   std::vector<std::byte> block(std::min(kBlockBytes, file.size()));
-  Sum sum;
+  Seal sum;
   while (sum.bytes < file.size()) {
     const size_t count = file.ReadInto(block, sum.bytes);
     if (count == 0) break;
@@ -44,18 +44,18 @@ absl::StatusOr<Sum> SumOf(const std::filesystem::path& path) {
 }  // namespace
 
 absl::Status SealFile(const std::filesystem::path& path) {
-  const absl::StatusOr<Sum> sum = SumOf(path);
+  const absl::StatusOr<Seal> sum = SumOf(path);
   if (!sum.ok()) return sum.status();
   if (const std::error_code error = Sync(path)) {
     return Refuse(path, "cannot be written: " + error.message());
   }
-  return SavedFile::Write(path.string() + ".sum", kFormat, std::array{BytesOf(*sum)});
+  return SavedFile::Write(path.string() + ".sum", kChecksumFile, std::array{BytesOf(*sum)});
 }
 
 absl::Status VerifyFile(const std::filesystem::path& path) {
-  const absl::StatusOr<SavedFile> sealed = SavedFile::Read(path.string() + ".sum", kFormat);
+  const absl::StatusOr<SavedFile> sealed = SavedFile::Read(path.string() + ".sum", kChecksumFile);
   if (!sealed.ok()) return sealed.status();
-  const absl::StatusOr<Sum> sum = SumOf(path);
+  const absl::StatusOr<Seal> sum = SumOf(path);
   if (!sum.ok()) return sum.status();
   if (sealed->sections().size() != 1 || !std::ranges::equal(sealed->sections()[0], BytesOf(*sum))) {
     return Refuse(path, "is damaged: its checksum does not match");
