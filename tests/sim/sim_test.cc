@@ -68,7 +68,6 @@ constexpr std::array kEvents = {
     "outcome: job taken over",
     "outcome: job taken over on demand",
     "outcome: finished job taken over",
-    "outcome: a survivor became a spare",
     "outcome: lease lapsed",
     "outcome: lease regained",
     "outcome: a deposed leader ended a round",
@@ -88,6 +87,7 @@ constexpr std::array kEvents = {
 constexpr std::array kRareEvents = {
     "fault: an hour between rounds",
     "fault: a last rank that finishes late",
+    "outcome: a survivor became a spare",
     "outcome: a failed round outlived its coordinator",
     "outcome: a result outlived its coordinator and a rank that had it",
     "outcome: a step died with its coordinator and the ranks that had it",

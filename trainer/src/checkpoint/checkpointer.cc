@@ -77,14 +77,15 @@ absl::Status Checkpointer::TrySave(const TrainingState& slice, const Placement& 
 
 absl::StatusOr<bool> Checkpointer::Agree(const absl::Status& status, bool may_fail) {
   if (!status.ok() && !may_fail) return FailJob(job_, status);
+  const auto all =
+      job_.AllReduce(std::array{status.ok() ? 1.0 : 0.0}, Reduction::kMin, "checkpoint");
+  if (!all.ok()) return all.status();
+  // No sooner: a rank that was evicted fails to write too, through no fault of the disk.
   if (!status.ok() && !std::exchange(has_warned_, true)) {
     worker_.progress.Say(
         absl::StrCat(status.message(), ". The state is still in memory, and it tries again"),
         stderr);
   }
-  const auto all =
-      job_.AllReduce(std::array{status.ok() ? 1.0 : 0.0}, Reduction::kMin, "checkpoint");
-  if (!all.ok()) return all.status();
   return all->front() > 0;
 }
 
