@@ -39,6 +39,7 @@ def parse_arguments():
     add("--seed", type=int, default=1, help="chooses them (default %(default)s)")
     add("--trainer", choices=POOLS, default="reference", help="(default %(default)s)")
     add("--partitions", choices=["yes", "no", "if-allowed"], default="yes", help="(default yes)")
+    add("--only-kills", action="store_true", help="kill one member at a time, to time recovery")
     add("--keep", action="store_true", help="keep the logs of a run that passes")
     add("--bin", type=Path, default=Path(__file__).parents[2] / "build/bin", help="the programs")
     arguments = parser.parse_args()
@@ -107,6 +108,10 @@ def run(arguments, processes, folder, disk, hosts):
     kinds = [kind for kind in KINDS if hosts or kind.action in SIGNALS]
     kinds = [kind for kind in kinds if disk.can_fill or kind.action != "fill"]
     episodes = plan_episodes(draw, kinds, arguments.faults)
+    if arguments.only_kills:
+        episodes = [
+            ([kind], True) for kind in KINDS if kind.name == "kill member"
+        ] * arguments.faults
     place = processes, switch, disk, arguments.bin.resolve(), folder
     with contextlib.closing(POOLS[arguments.trainer](*place, seed=arguments.seed)) as pool:
         logs, pauses = disturb(pool, draw, episodes, say)
