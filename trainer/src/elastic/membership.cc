@@ -10,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/strings/match.h"
 #include "checkpoint/checkpoint_directory.h"
 #include "elastic/signals.h"
 #include "failure.h"
@@ -114,6 +115,7 @@ class Membership {
       rank_ = job.rank();
       const int64_t steps_before = worker_.progress.counted();
       absl::StatusOr<Ending> ending = RunEpoch(job, worker_, WatchForFailure());
+      if (!elastic_ && !ending.ok()) ending = CauseOf(ending.status(), job);
       if (worker_.progress.counted() > steps_before) fruitless_epochs_ = 0;
       if (ending.ok() ? *ending != Ending::kChanged : !MayRejoin(ending.status())) return ending;
       if (!ending.ok()) worker_.progress.Say("rejoining after " + Describe(ending.status()));
@@ -125,6 +127,15 @@ class Membership {
         return absent && !ending.ok() ? ending : end;
       }
     }
+  }
+
+  // A rank that dies after it has entered a round lets that round end with its peers' report of the
+  // broken connection. The next round shows the death.
+  static absl::Status CauseOf(const absl::Status& failure, Job& job) {
+    const bool is_gloos = absl::StrContains(failure.message(), "Gloo could not");
+    if (!is_gloos || !IsKind(failure, ErrorKind::kArgument)) return failure;
+    const absl::Status alive = job.Barrier("alive");
+    return IsKind(alive, ErrorKind::kMembershipChanged) ? alive : failure;
   }
 
   bool MayRejoin(const absl::Status& failure) {
