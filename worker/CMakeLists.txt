@@ -17,6 +17,7 @@ gradcoord_room(worker
     src/step/layout.cc
     src/step/layout_step.cc
     src/step/lone_step.cc
+    src/step/verdict.cc
     src/window/accumulation.cc
     src/window/accumulation_file.cc
     src/window/accumulation_places.cc

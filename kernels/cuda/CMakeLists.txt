@@ -9,7 +9,7 @@ if(NOT GRADCOORD_NVCC)
 endif()
 
 set(objects "")
-foreach(name IN ITEMS sum_kernels write_kernels)
+foreach(name IN ITEMS sum_kernels wait_kernel write_kernels)
   set(object "${CMAKE_CURRENT_BINARY_DIR}/${name}.o")
   add_custom_command(OUTPUT "${object}"
     COMMAND ${CMAKE_CXX_COMPILER_LAUNCHER} ${GRADCOORD_NVCC} ${GRADCOORD_NVCC_TARGETS}
@@ -21,7 +21,8 @@ foreach(name IN ITEMS sum_kernels write_kernels)
   list(APPEND objects "${object}")
 endforeach()
 
-add_library(gradcoord_cuda STATIC batch.cc cuda_backend.cc runtime.cc workspace.cc ${objects})
+add_library(gradcoord_cuda STATIC
+  batch.cc cuda_backend.cc runtime.cc step_slot.cc step_slots.cc table.cc workspace.cc ${objects})
 add_library(gradcoord::cuda ALIAS gradcoord_cuda)
 target_include_directories(gradcoord_cuda PRIVATE ..)
 # The static runtime looks for the driver only when it is called.

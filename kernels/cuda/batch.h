@@ -7,7 +7,7 @@
 #include <span>
 #include <vector>
 
-#include "cuda/launch.h"
+#include "cuda/table.h"
 #include "cuda/workspace.h"
 
 namespace gradcoord::kernels::cuda {
@@ -16,16 +16,6 @@ namespace gradcoord::kernels::cuda {
 // for each kernel and, if they are sums, one readback. Its list is kept from pass to pass.
 class Batch {
  public:
-  struct Item {
-    Kernel kernel;
-    Task task;  // Without its tiles, or a record's address.
-    int device = 0;
-    void* stream = nullptr;
-    void* source_stream = nullptr;  // Ordered before and after the task, if it is another.
-    size_t record_words = 0;
-    size_t index = 0;  // The caller's own.
-  };
-
   // Takes the record of the item that has `index`.
   using Collect = std::function<void(size_t index, const Word* record)>;
 
@@ -43,12 +33,12 @@ class Batch {
   // The items share their device, which is current, and their streams.
   std::optional<Error> RunTogether(std::span<const Item> items, Factor factor,
                                    const Collect& collect);
-  std::optional<Error> LaunchAll(std::span<const Item> items, const Workspace::Slot& slot,
-                                 Factor factor);
+  std::optional<Error> LaunchAll(int device, cudaStream_t stream, Factor factor);
 
   const int max_blocks_;
   std::deque<Workspace> workspaces_;
   std::vector<Item> items_;
+  std::vector<KernelLaunch> launches_;
 };
 
 }  // namespace gradcoord::kernels::cuda

@@ -1,58 +1,16 @@
 #include "gradcoord/kernels/cuda_backend.h"
 
-#include <algorithm>
-#include <bit>
-#include <cmath>
 #include <limits>
 #include <string>
 
 #include "cuda/batch.h"
 #include "cuda/runtime.h"
+#include "cuda/step_slots.h"
 #include "gradcoord/core/text.h"
 
 namespace gradcoord::kernels {
 namespace cuda {
 namespace {
-
-// At an address that is no multiple of an element's size, no vector is ever aligned.
-int Lead(const TensorView& view) {
-  const size_t offset = reinterpret_cast<uintptr_t>(view.data) % kVectorBytes;
-  const size_t width = ElementBytes(view.dtype);
-  return offset % width == 0 ? static_cast<int>(offset / width) : 0;
-}
-
-Batch::Item ItemOf(Kernel kernel, const AddTask& task) {
-  const auto& [source, target, overwrite] = task;
-  return {.kernel = kernel,
-          .task = {.source = static_cast<const std::byte*>(source.data),
-                   .target = static_cast<std::byte*>(target.data),
-                   .size = source.size,
-                   .extent = target.size,
-                   .lead = Lead(source.size > 0 ? source : target),
-                   .overwrite = overwrite},
-          .device = target.device.index,
-          .stream = target.stream,
-          .source_stream = source.stream};
-}
-
-// The batch puts the sum's record in the target's place.
-Batch::Item Summing(Kernel kernel, const SumShape& shape, const TensorView& view, size_t index) {
-  Batch::Item item = ItemOf(kernel, {view, view});
-  item.record_words = kFirstDigitWord + shape.Digits();
-  item.index = index;
-  return item;
-}
-
-void AddDigits(const SumShape& shape, const Word* record, ExactSum& sum) {
-  for (int i = 0; i < shape.Digits(); ++i) {
-    const Int128 digit = static_cast<int64_t>(record[kFirstDigitWord + i]);
-    // The lowest digits of float64's squares lie below any square, and so are always zero.
-    if (digit == 0) continue;
-    const int exponent = shape.Lowest() + i * SumShape::kDigitBits;
-    const int excess = std::max(exponent - ExactSum::kHighestExponent, 0);
-    sum.AddScaled(digit * (Int128{1} << excess), exponent - excess);
-  }
-}
 
 double NonfiniteSum(Word flags) {
   constexpr double kInfinity = std::numeric_limits<double>::infinity();
@@ -65,7 +23,10 @@ double NonfiniteSum(Word flags) {
 class Gpus final : public CudaBackend {
  public:
   Gpus(int devices, const CudaOptions& options)
-      : devices_(devices), max_blocks_(options.max_blocks), batch_(devices, options.max_blocks) {}
+      : devices_(devices),
+        max_blocks_(options.max_blocks),
+        batch_(devices, options.max_blocks),
+        slots_(options.max_blocks) {}
 
   std::optional<Error> Allocate(int device, size_t bytes, std::shared_ptr<void>& memory) override {
     GRADCOORD_TRY(CheckExists({DeviceType::kCuda, device}));
@@ -100,6 +61,12 @@ class Gpus final : public CudaBackend {
     return Copy(view.data, host, view, cudaMemcpyHostToDevice);
   }
 
+  std::optional<Error> QueueRead(const QueuedWork& work,
+                                 std::shared_ptr<QueuedPasses>& passes) override {
+    GRADCOORD_TRY(CheckExists(work.place.device));
+    return OnDevice(work.place.device.index, [&] { return slots_.QueueRead(work, passes); });
+  }
+
  private:
   std::optional<Error> Read(std::span<const TensorView> tensors, std::span<TensorStats> stats,
                             std::span<const int64_t> firsts) override {
@@ -108,22 +75,11 @@ class Gpus final : public CudaBackend {
       const TensorView& tensor = tensors[i];
       if (!IsOnGpu(tensor)) continue;
       GRADCOORD_TRY(CheckExists(tensor.device));
-      const int64_t first = FirstOf(firsts, i);
-      Batch::Item item = Summing(ReadKernel(tensor.dtype, first != kNoChecksum),
-                                 SquaresShape(tensor.dtype), tensor, i);
-      item.task.position = first;
-      batch_.Add(item);
-      stats[i].maximum = 0;
-      stats[i].squares.Clear();
-      stats[i].checksum = 0;
+      batch_.Add(Reading(tensor, FirstOf(firsts, i), i));
+      ReadRecord(tensor.dtype, nullptr, stats[i]);
     }
-    return batch_.Run({}, [&](size_t i, const Word* record) {
-      // Maximum gives every NaN the same bits.
-      stats[i].maximum = Maximum(0, std::bit_cast<double>(record[kMaximumWord]));
-      if (!std::isfinite(stats[i].maximum)) return;
-      AddDigits(SquaresShape(tensors[i].dtype), record, stats[i].squares);
-      stats[i].checksum = record[kChecksumWord];
-    });
+    return batch_.Run(
+        {}, [&](size_t i, const Word* record) { ReadRecord(tensors[i].dtype, record, stats[i]); });
   }
 
   std::optional<Error> Write(std::span<const AddTask> tasks, Factor factor) override {
@@ -145,7 +101,7 @@ class Gpus final : public CudaBackend {
     batch_.Clear();
     for (size_t i = 0; i < arrays.size(); ++i) {
       const DType dtype = arrays[i].dtype;
-      Batch::Item item = Summing(TermsKernel(dtype), TermsShape(dtype), arrays[i], i);
+      Item item = Summing(TermsKernel(dtype), TermsShape(dtype), arrays[i], i);
       item.task.valid = valid;
       batch_.Add(item);
     }
@@ -200,6 +156,7 @@ class Gpus final : public CudaBackend {
   const int devices_;
   const int max_blocks_;
   Batch batch_;
+  StepSlots slots_;
 };
 
 }  // namespace

@@ -33,11 +33,20 @@ struct Task {
   }
 };
 
+// What the host decided while a queued step's stream waited.
+struct Decision {
+  Factor factor;
+  uint64_t salt = 0;      // Added to positions,
+  uint32_t projects = 0;  // if the projections are wanted.
+  uint32_t clears = 0;    // Every target becomes zero.
+};
+
 struct Launch {
   const Task* tasks = nullptr;  // None is empty.
   int64_t count = 0;
   int64_t tiles = 0;
   Factor factor;
+  const Decision* decision = nullptr;  // On the device. If given, it has the factor.
 };
 
 // A projection has one task and no table. Its target is a sketch::Projection.
@@ -104,7 +113,9 @@ using Kernel = KernelOf<Launch>;
 
 Kernel ReadKernel(DType dtype, bool checksum = false);
 KernelOf<ProjectLaunch> ProjectKernel(DType dtype);
+Kernel QueuedProjectKernel(DType dtype);  // Each task's record is a sketch::Projection.
 Kernel TermsKernel(DType dtype);
 Kernel WriteKernel(DType source, DType target, Factor factor);  // As Backend::Write.
+Kernel ScaleKernel(DType source, DType target);                 // For any factor.
 
 }  // namespace gradcoord::kernels::cuda

@@ -74,6 +74,7 @@ struct WarpTile {
 template <typename F, bool kChecksum>
 constexpr int kReadBlocks = (sizeof(typename F::Bits) == 2 ? 6 : 5) - (kChecksum ? 1 : 0);
 constexpr int kProjectBlocks = 5;
+constexpr int kQueuedProjectBlocks = 4;
 constexpr int kTermsBlocks = 2;  // Terms are few.
 
 template <typename F, bool kChecksum>
@@ -150,18 +151,20 @@ __global__ void __launch_bounds__(kBlockThreads, kTermsBlocks) TermsPass(Launch 
   });
 }
 
+// Adds the projection of every `stride`th tile from `begin` to `end` to the task's target. All
+// threads of the block call it.
 template <typename F>
-__global__ void __launch_bounds__(kBlockThreads, kProjectBlocks) ProjectPass(ProjectLaunch launch) {
+__device__ __forceinline__ void ProjectTiles(const Task& task, int64_t begin, int64_t end,
+                                             int64_t stride, double weight) {
   using Tile = WarpTile<F>;
   using sketch::kBuckets;
-  const Task& task = launch.task;
   // A column for each thread, laid out as a sketch::Projection.
   static_assert(sizeof(sketch::Projection) == (kBuckets + 1) * sizeof(double));
   __shared__ double sums[kBuckets + 1][kBlockThreads];
 #pragma unroll
   for (int bucket = 0; bucket < kBuckets; ++bucket) sums[bucket][threadIdx.x] = 0;
   double squares = 0;
-  for (int64_t tile = blockIdx.x;; tile += gridDim.x) {
+  for (int64_t tile = begin; tile < end; tile += stride) {
     const Tile part(task, tile);
     if (part.first >= task.size) break;
     typename Tile::Vector vectors[Tile::kVectors];
@@ -194,8 +197,25 @@ __global__ void __launch_bounds__(kBlockThreads, kProjectBlocks) ProjectPass(Pro
       total += sums[row][column];
     }
     total = AddAcrossLanes(total);
-    if (lane == 0) atomicAdd(reinterpret_cast<double*>(task.target) + row, total * launch.weight);
+    if (lane == 0) atomicAdd(reinterpret_cast<double*>(task.target) + row, total * weight);
   }
+}
+
+template <typename F>
+__global__ void __launch_bounds__(kBlockThreads, kProjectBlocks) ProjectPass(ProjectLaunch launch) {
+  ProjectTiles<F>(launch.task, blockIdx.x, INT64_MAX, gridDim.x, launch.weight);
+}
+
+// It is queued before anyone knows whether it is wanted, and seldom is.
+template <typename F>
+__global__ void __launch_bounds__(kBlockThreads, kQueuedProjectBlocks)
+    QueuedProjectPass(Launch launch) {
+  if (launch.decision->projects == 0) return;
+  ForEachTask(launch, [&](Task task, int64_t begin, int64_t end) {
+    task.position += launch.decision->salt;
+    ProjectTiles<F>(task, begin, end, 1, 1);
+    __syncthreads();  // The next tensor has its sums in the same place.
+  });
 }
 
 }  // namespace
@@ -213,6 +233,13 @@ KernelOf<ProjectLaunch> ProjectKernel(DType dtype) {
   return WithFormat(dtype, [](auto format) {
     using F = decltype(format);
     return KernelOf<ProjectLaunch>{ProjectPass<F>, WarpTile<F>::kTileElements, kProjectBlocks};
+  });
+}
+
+Kernel QueuedProjectKernel(DType dtype) {
+  return WithFormat(dtype, [](auto format) {
+    using F = decltype(format);
+    return Kernel{QueuedProjectPass<F>, WarpTile<F>::kTileElements, kQueuedProjectBlocks};
   });
 }
 

@@ -87,10 +87,20 @@ struct Tile {
 template <typename Source, typename Target>
 __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks) ScalePass(Launch launch) {
   using T = Tile<Source, Target>;
-  const Scaler<Source, Target> scaler(launch.factor);
+  const bool is_queued = launch.decision != nullptr;
+  const Factor factor = is_queued ? launch.decision->factor : launch.factor;
+  const bool clears = is_queued && launch.decision->clears != 0;
+  const bool is_one = factor.mantissa == 1 && factor.exponent == 0;
+  const Scaler<Source, Target> scaler(factor);
   const auto multiply = [=](auto source, auto /*held*/) { return scaler.Multiply(source); };
   const auto scale = [=](auto source, auto /*held*/) { return scaler.Scale(source); };
-  ForEachTask(launch, [&](const Task& task, int64_t begin, int64_t end) {
+  ForEachTask(launch, [&](Task task, int64_t begin, int64_t end) {
+    if (clears) task.size = 0;  // All is padding.
+    if (is_one && task.source == task.target) {
+      if (task.size == task.extent) return;
+      const int64_t padded_tile = (task.lead + task.size) / T::kElements;
+      if (begin < padded_tile) begin = padded_tile;
+    }
     if (scaler.fits() && !T::IsOdd(task)) {
       for (int64_t tile = begin; tile < end; ++tile) T::ByPacks(task, tile, false, multiply);
     } else {
@@ -132,5 +142,7 @@ Kernel WriteKernel(DType source, DType target, Factor factor) {
     return Writing<decltype(from), decltype(to)>(factor);
   });
 }
+
+Kernel ScaleKernel(DType source, DType target) { return WriteKernel(source, target, {0, 0}); }
 
 }  // namespace gradcoord::kernels::cuda

@@ -37,6 +37,18 @@ std::optional<Error> Projections::Take(std::span<sketch::Projection> totals) {
   return error;
 }
 
+std::optional<Error> Projections::TakeQueued(Place place, std::span<sketch::Projection> totals,
+                                             std::optional<Fetch>& rest) {
+  rest.reset();
+  for (Table& table : tables_) {
+    if (table.device != place.device || table.streams != std::vector{place.stream}) continue;
+    rest = {table.memory.get(), std::span(host_).size_bytes(), /*clears=*/true};
+    table.streams.clear();
+    table.zeroed_on = place.stream;
+  }
+  return Take(totals);
+}
+
 std::optional<Error> Projections::UseTable(Place place, sketch::Projection*& slots) {
   auto table = std::find_if(tables_.begin(), tables_.end(),
                             [&](const Table& each) { return each.device == place.device; });
@@ -48,6 +60,10 @@ std::optional<Error> Projections::UseTable(Place place, sketch::Projection*& slo
     const size_t bytes = std::span(host_).size_bytes();
     if (auto error = backends_.gpu().Allocate(place.device.index, bytes, memory)) return error;
     table = tables_.insert(table, {place.device, memory});
+  }
+  if (table->zeroed_on && *table->zeroed_on != place.stream) {
+    if (auto error = backends_.gpu().Wait({place.device, *table->zeroed_on})) return error;
+    table->zeroed_on.reset();
   }
   std::vector<void*>& streams = table->streams;
   if (std::find(streams.begin(), streams.end(), place.stream) == streams.end()) {

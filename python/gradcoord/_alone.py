@@ -28,17 +28,21 @@ def clip(
         bound = _arrays.bind(gradients, use)
     else:
         arrays = [gradients] if hasattr(gradients, "__dlpack__") else list(gradients)
-        names = _positions(len(arrays))
-        exported = _arrays.export_all("the gradient", names, arrays, signed=False)
-        bound = _native.Gradients(names, exported, None, use, None)
-    if not hasattr(_local, "step"):
-        _local.step = _native.LoneStep()
-    result = StepResult(*_local.step.clip(bound, given))
+        bound = _arrays.bind_in_place(positions(len(arrays)), arrays, use, None)
+    result = StepResult(*lone_step().clip(bound, given))
     if write:
         _arrays.note_step(result, arrays)
     return result
 
 
+def lone_step() -> _native.LoneStep:
+    """This thread's."""
+    if not hasattr(_local, "step"):
+        _local.step = _native.LoneStep()
+    step: _native.LoneStep = _local.step
+    return step
+
+
 @functools.lru_cache(maxsize=8)
-def _positions(length: int) -> list[str]:
+def positions(length: int) -> list[str]:
     return [str(i) for i in range(length)]

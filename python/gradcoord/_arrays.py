@@ -105,6 +105,14 @@ def torch_stream(device: int) -> int:
     return 0 if torch is None else int(torch.cuda.current_stream(device).cuda_stream)
 
 
+def torch_exchange() -> tuple[object, type, type] | None:
+    """For the extension: DLPack's C functions for torch's tensors, and the types that are plain."""
+    torch = sys.modules.get("torch")
+    if torch is None or not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
+        return None
+    return torch.Tensor.__dlpack_c_exchange_api__, torch.Tensor, torch.nn.Parameter
+
+
 def torch_capsule() -> object:
     """For the extension: a sample by which to tell torch's capsules from others."""
     torch = sys.modules.get("torch")
@@ -182,6 +190,19 @@ def bind(
             if name not in gradients:
                 raise ArgumentError(f"`out` has a buffer for {name!r}, which `gradients` lacks")
         outs = export_all("the `out` buffer", names, [out.get(n) for n in names], signed=True)
-    signed = out is not None or use is _native.Use.add
-    arrays = export_all("the gradient", names, list(gradients.values()), signed)
-    return _native.Gradients(names, arrays, outs, use, layout)
+    arrays = list(gradients.values())
+    if out is None and use is not _native.Use.add:
+        return bind_in_place(names, arrays, use, layout)
+    exported = export_all("the gradient", names, arrays, signed=True)
+    return _native.Gradients(names, exported, outs, use, layout)
+
+
+def bind_in_place(
+    names: list[str], arrays: list[Any], use: _native.Use, layout: _native.Layout | None
+) -> _native.Gradients:
+    """For reading them, or scaling them in place."""
+    bound = _native.torch_gradients(names, arrays, use is _native.Use.write)
+    if bound is None:
+        exported = export_all("the gradient", names, arrays, signed=False)
+        bound = _native.Gradients(names, exported, None, use, layout)
+    return bound

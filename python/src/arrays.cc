@@ -1,5 +1,7 @@
 #include "arrays.h"
 
+#include <nanobind/stl/string_view.h>
+
 #include <algorithm>
 #include <span>
 #include <tuple>
@@ -7,11 +9,10 @@
 
 #include "gradcoord/core/text.h"
 #include "gradcoord/kernels/cuda_backend.h"
+#include "torch_tensors.h"
 
 namespace gradcoord::python {
 namespace {
-
-using Code = nb::dlpack::dtype_code;
 
 // Names an array in a message, which is built only if it is needed.
 struct Label {
@@ -60,10 +61,6 @@ struct Contents {
   void* deleter = nullptr;        // Each library has its own.
   std::optional<uint64_t> flags;  // Before version 1 there were none.
 };
-
-nb::object FromPackage(const char* name) {
-  return nb::module_::import_("gradcoord._arrays").attr(name);
-}
 
 // The package gives torch's tensors as bare capsules, for speed. A user may give anyone's.
 bool IsTorchs(const Contents& contents) {
@@ -183,13 +180,7 @@ std::string TypeName(nb::dlpack::dtype type) {
 
 DType TypeOf(const Array& array, const Label& label) {
   const nb::dlpack::dtype type = array.dtype();
-  const auto is = [&](Code code, uint8_t bits) {
-    return type == nb::dlpack::dtype{static_cast<uint8_t>(code), bits, 1};
-  };
-  if (is(Code::Float, 32)) return DType::kFloat32;
-  if (is(Code::Bfloat, 16)) return DType::kBFloat16;
-  if (is(Code::Float, 16)) return DType::kFloat16;
-  if (is(Code::Float, 64)) return DType::kFloat64;
+  if (const std::optional<DType> found = FloatType(type)) return *found;
   label.Refuse("is " + TypeName(type) + "; it must be float16, bfloat16, float32 or float64");
 }
 
@@ -333,6 +324,28 @@ Gradients::Gradients(std::vector<std::string> names, const nb::list& arrays,
     }
   }
   if (layout != nullptr && !permuted.empty()) CheckPadding(*layout, permuted);
+}
+
+std::unique_ptr<Gradients> Gradients::OfTorch(const nb::list& names, const nb::list& tensors,
+                                              bool write) {
+  // Copies, since another thread could change the lists while the step runs.
+  const nb::tuple own_names(names);
+  const nb::tuple own_tensors(tensors);
+  std::unique_ptr<Gradients> made(new Gradients);
+  made->present_.reserve(own_tensors.size());
+  TorchTensors torch;
+  size_t next = 0;
+  for (const nb::handle tensor : own_tensors) {
+    const size_t i = next++;
+    if (tensor.is_none()) continue;
+    const std::optional<TensorView> view = torch.View(tensor);
+    if (!view) return nullptr;
+    made->present_.push_back(
+        {.name = nb::cast<std::string_view>(own_names[i]), .values = *view, .write = write});
+  }
+  made->owners_ = torch.TakeOwners();
+  made->owners_.push_back(own_names);
+  return made;
 }
 
 Gradients::~Gradients() { Await(std::move(awaited_)); }

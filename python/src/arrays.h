@@ -37,6 +37,9 @@ class Gradients {
  public:
   Gradients(std::vector<std::string> names, const nb::list& arrays,
             const std::optional<nb::list>& outs, Use use, const Layout* layout);
+  // The same in far less time, if each is None or one of TorchTensors' own, and otherwise null.
+  static std::unique_ptr<Gradients> OfTorch(const nb::list& names, const nb::list& tensors,
+                                            bool write);
   Gradients(const Gradients&) = delete;
   Gradients& operator=(const Gradients&) = delete;
   // Waits for the work that was queued on GPU arrays other than torch's. Their libraries cannot
@@ -47,6 +50,9 @@ class Gradients {
   const std::vector<NamedTensor>& all() const { return all_; }
 
  private:
+  Gradients() = default;
+
+  std::vector<nb::object> owners_;  // Of what OfTorch's names and views point to.
   std::vector<std::string> names_;
   std::vector<Imported> arrays_;
   std::vector<Gradient> present_;

@@ -18,6 +18,7 @@ nb::tuple ToTuple(const StepResult& result);
 nb::tuple ToTuple(const AccumulatorStats& stats);
 
 void BindSteps(nb::module_& module);
+void BindQueued(nb::module_& module);  // After BindSteps, to whose classes it adds.
 void BindLimits(nb::module_& module);
 void BindWindow(nb::module_& module);
 void BindAccumulator(nb::module_& module);

@@ -9,6 +9,7 @@ NB_MODULE(_native, module) {
   gradcoord::proto::SkipLockOrderChecks();
   module.attr("version") = std::string{gradcoord::Version()};
   python::BindSteps(module);
+  python::BindQueued(module);
   python::BindLimits(module);
   python::BindAccumulator(module);
   python::BindCheckpoints(module);

@@ -6,16 +6,26 @@ add_library(cuda_emulated OBJECT
   emulation/allocations.cc
   emulation/kernels.cc
   emulation/runtime.cc
+  emulation/streams.cc
   emulation/threads.cc
+  emulation/wait_kernel.cc
   ${cuda}/batch.cc
   ${cuda}/cuda_backend.cc
   ${cuda}/runtime.cc
+  ${cuda}/step_slot.cc
+  ${cuda}/step_slots.cc
+  ${cuda}/table.cc
   ${cuda}/workspace.cc)
-set_source_files_properties(emulation/kernels.cc
+set_source_files_properties(emulation/kernels.cc emulation/wait_kernel.cc
   PROPERTIES COMPILE_OPTIONS "-O1;-fno-strict-aliasing;-Wno-unknown-pragmas")
-# A shadow stack would not follow the threads from one stack to another.
+# A shadow stack would not follow the threads from one stack to another. Nor would ThreadSanitizer,
+# which still sees the streams, their copies and the wait.
 set_source_files_properties(emulation/threads.cc
   PROPERTIES COMPILE_OPTIONS "-O1;-fcf-protection=none")
+if(GRADCOORD_SANITIZE STREQUAL "thread")
+  set_property(SOURCE emulation/kernels.cc emulation/threads.cc
+    APPEND PROPERTY COMPILE_OPTIONS -fno-sanitize=thread)
+endif()
 target_include_directories(cuda_emulated PUBLIC emulation .. "${PROJECT_SOURCE_DIR}/kernels")
 target_link_libraries(cuda_emulated PUBLIC gradcoord::backend)
 
@@ -27,6 +37,10 @@ gradcoord_test(cuda_worker_test
   SOURCES worker_test.cc
   LIBRARIES cuda_emulated worker_cluster
   LABEL cuda-emulated)
+gradcoord_test(cuda_queued_test
+  SOURCES queued_clip_test.cc
+  LIBRARIES cuda_emulated worker_cluster
+  LABEL threaded)
 
 add_executable(gpu_check_emulated ../gpu/correctness.cc ../gpu/main.cc ../gpu/timing.cc)
 target_link_libraries(gpu_check_emulated PRIVATE cuda_emulated gradcoord::kernels)
@@ -76,7 +90,8 @@ if(GRADCOORD_PYTHON)
   add_dependencies(extension_emulated _native)
   add_dependencies(cuda-emulated_tests extension_emulated)
   add_test(NAME python.emulated
-    COMMAND "${GRADCOORD_PYTHON}" -B -m pytest "${CMAKE_CURRENT_SOURCE_DIR}/test_python.py")
+    COMMAND "${GRADCOORD_PYTHON}" -B -m pytest "${CMAKE_CURRENT_SOURCE_DIR}/test_python.py"
+            "${CMAKE_CURRENT_SOURCE_DIR}/test_queued_torch.py")
   set_tests_properties(python.emulated PROPERTIES
     LABELS cuda-emulated
     ENVIRONMENT "PYTHONPATH=${PROJECT_BINARY_DIR}/python;GRADCOORD_EMULATED_EXTENSION=$<TARGET_FILE:extension_emulated>")

@@ -52,6 +52,33 @@ uintptr_t NewStream(int device) {
   return std::bit_cast<uintptr_t>(stream);
 }
 
+// As in python/src/torch_tensors.cc.
+struct ExchangeTable {
+  uint32_t version[2];
+  void* others[4];
+  int (*describe)(void* object, nb::dlpack::dltensor* tensor);
+};
+
+// A table like torch's, which says that its tensors are on the first GPU. That GPU can then reach
+// all of the host's memory.
+nb::capsule OnGpu(const nb::capsule& torchs) {
+  static ExchangeTable own;
+  static ExchangeTable real;
+  own = real = *static_cast<const ExchangeTable*>(torchs.data());
+  own.describe = [](void* object, nb::dlpack::dltensor* tensor) {
+    const int code = real.describe(object, tensor);
+    tensor->device = {nb::device::cuda::value, 0};
+    return code;
+  };
+  gradcoord::emulation::ShareHostMemory();
+  return {&own, "dlpack_exchange_api"};
+}
+
+template <auto kFunction, typename... Arguments>
+auto OnStream(uintptr_t stream, Arguments... arguments) {
+  return kFunction(std::bit_cast<cudaStream_t>(stream), arguments...);
+}
+
 }  // namespace
 
 NB_MODULE(emulation, module) {
@@ -60,5 +87,11 @@ NB_MODULE(emulation, module) {
   module.def("download", Download);
   module.def("address", [](const Array& array) { return std::bit_cast<uintptr_t>(array.data()); });
   module.def("new_stream", NewStream);
+  namespace emulation = gradcoord::emulation;
+  module.def("on_gpu", OnGpu);
+  module.def("run_behind_host", OnStream<emulation::RunBehindHost>);
+  module.def("set_held", OnStream<emulation::SetHeld, bool>);
+  module.def("is_idle", OnStream<emulation::IsIdle>);
+  module.def("take_waits", [] { return emulation::TakeCounts().waits; });
   module.def("fail_next_call", [] { gradcoord::emulation::FailAfter(0, cudaErrorInvalidValue); });
 }

@@ -21,7 +21,7 @@ def tools():
 
 @pytest.mark.parametrize(
     ("library", "count"),
-    [("kernels/cuda/libgradcoord_cuda.a", 32), ("trainer/cuda/libgradcoord_trainer_cuda.a", 5)],
+    [("kernels/cuda/libgradcoord_cuda.a", 37), ("trainer/cuda/libgradcoord_trainer_cuda.a", 5)],
 )
 def test_every_kernel_is_sound_on_every_architecture(build_dir, library, count):
     kernels, faults = machine_code.inspect(build_dir / library)

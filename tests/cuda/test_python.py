@@ -1,33 +1,11 @@
-"""The Python package on DLPack arrays of the emulated GPUs. The CPU gives the expected bits.
-
-CTest names the extension that was linked to the emulation in GRADCOORD_EMULATED_EXTENSION.
-"""
+"""The Python package on DLPack arrays of the emulated GPUs. The CPU gives the expected bits."""
 
 import gc
-import importlib
-import importlib.util
 import math
-import os
-import sys
 
+import numpy as np
 import pytest
-
-EXTENSION = os.environ.get("GRADCOORD_EMULATED_EXTENSION")
-if not EXTENSION:
-    pytest.skip("run it with `scripts/test -R python.emulated`", allow_module_level=True)
-
-
-def load(name):
-    spec = importlib.util.spec_from_file_location(name, EXTENSION)
-    sys.modules[name] = module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
-emulation = load("emulation")
-load("gradcoord._native")  # Before the package would find its own.
-gradcoord = importlib.import_module("gradcoord")
-np = importlib.import_module("numpy")
+from emulated_extension import emulation, gradcoord
 
 FLOATS = ["float16", "float32", "float64"]
 CUDA = 2  # DLPack's number for it.

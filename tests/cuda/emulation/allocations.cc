@@ -37,7 +37,7 @@ void* Allocations::Allocate(const Allocation& allocation) {
     data = static_cast<std::byte*>(mapping) + kMargin;
     ASAN_POISON_MEMORY_REGION(mapping, kMargin);
     ASAN_POISON_MEMORY_REGION(data + allocation.bytes, kMargin);
-    Protect(mapping, bytes, false);
+    Protect(mapping, bytes, openings_ > 0);
     mappings_[mapping] = bytes;
   } else {
     data = static_cast<std::byte*>(operator new(allocation.bytes, kAlignment));
@@ -69,8 +69,14 @@ Allocations::Allocation Allocations::Find(const void* data, size_t bytes) const 
   return begin + bytes <= start + allocation.bytes ? allocation : Allocation{};
 }
 
-void Allocations::SetOpen(bool open) {
-  for (const auto& [mapping, bytes] : mappings_) Protect(mapping, bytes, open);
+void Allocations::Open() {
+  if (openings_++ > 0) return;
+  for (const auto& [mapping, bytes] : mappings_) Protect(mapping, bytes, true);
+}
+
+void Allocations::Close() {
+  if (--openings_ > 0) return;
+  for (const auto& [mapping, bytes] : mappings_) Protect(mapping, bytes, false);
 }
 
 }  // namespace gradcoord::emulation

@@ -24,12 +24,14 @@ class Allocations {
   // The allocation that holds all of these bytes; pageable if none does.
   Allocation Find(const void* data, size_t bytes) const;
 
-  // Device memory can be touched only while it is open.
-  void SetOpen(bool open);
+  // Device memory can be touched only while it is open. Calls come in pairs, which may overlap.
+  void Open();
+  void Close();
 
  private:
   std::map<const std::byte*, Allocation> by_address_;
   std::map<void*, size_t> mappings_;
+  int openings_ = 0;
 };
 
 }  // namespace gradcoord::emulation

@@ -1,28 +1,17 @@
-// The emulated runtime: devices, streams, events and copies.
+// The emulated runtime: devices, events and copies.
 
 #include <cuda_runtime.h>
 
 #include <array>
 #include <cstring>
-#include <deque>
 #include <mutex>
 #include <string_view>
 #include <utility>
 #include <vector>
 
-#include "allocations.h"
 #include "emulation.h"
+#include "state.h"
 #include "threads.h"
-
-// No stream waits for another unless it is told to, not even for the default one.
-struct EmulatedStream {
-  int device = 0;
-  std::deque<std::function<void()>> queue;
-  size_t finished = 0;
-  bool capturing = false;
-
-  size_t end() const { return finished + queue.size(); }
-};
 
 // A position in a stream.
 struct EmulatedEvent {
@@ -37,33 +26,14 @@ EmulatedStream* const cudaStreamPerThread = reinterpret_cast<EmulatedStream*>(2)
 namespace gradcoord::emulation {
 namespace {
 
-struct Runtime {
-  Runtime() {
-    for (int device = 0; device < kDevices; ++device) streams.push_back({device});
-  }
-
-  std::mutex mutex;
-  std::deque<EmulatedStream> streams;  // Each device's default one comes first.
-  Allocations allocations;
-  std::array<bool, kDevices> has_context{};  // An element's address is that context's handle.
-  int running_device = 0;
-  Counts counts;
-  int calls_to_failure = -1;
-  cudaError_t failure = cudaSuccess;
-};
-
-// Never destroyed, because a thread's back end may free its memory very late.
-Runtime& State() {
-  static auto* const runtime = new Runtime;
-  return *runtime;
-}
-
-thread_local int current_device = 0;
 thread_local bool* current_context = nullptr;
 thread_local cudaError_t last_error = cudaSuccess;
+thread_local cudaStreamCaptureMode capture_mode = cudaStreamCaptureModeGlobal;
+thread_local bool in_host_function = false;
 
 template <typename Body>
 cudaError_t Call(const Body& body) {
+  if (in_host_function) Fault("a host function called the runtime");
   const std::lock_guard lock(State().mutex);
   ++State().counts.calls;
   cudaError_t code = cudaSuccess;
@@ -97,52 +67,34 @@ int GetContextState(int device, unsigned* /*flags*/, int* active) {
   return Call([&] { *active = State().has_context.at(device) ? 1 : 0; });
 }
 
-EmulatedStream& Resolve(cudaStream_t stream) {
-  if (stream != cudaStreamPerThread)
-    return stream == nullptr ? State().streams[current_device] : *stream;
-  thread_local std::array<EmulatedStream*, kDevices> own{};
-  EmulatedStream*& found = own[current_device];
-  if (found == nullptr) found = &State().streams.emplace_back(EmulatedStream{current_device});
-  return *found;
+// For a call that a capture forbids.
+template <typename Body>
+cudaError_t CallOutsideCapture(const Body& body) {
+  return Call([&] {
+    const bool is_refused = capture_mode != cudaStreamCaptureModeRelaxed &&
+                            std::ranges::any_of(State().streams, &EmulatedStream::capturing);
+    return is_refused ? cudaErrorStreamCaptureUnsupported : body();
+  });
 }
 
-void RunTo(EmulatedStream& stream, size_t position) {
-  for (; stream.finished < position; ++stream.finished) {
-    State().running_device = stream.device;
-    stream.queue.front()();
-    stream.queue.pop_front();
-  }
-}
-
-void WaitFor(EmulatedStream& stream, size_t position) {
-  if (stream.finished >= position) return;
-  ++State().counts.waits;
-  State().allocations.SetOpen(true);
-  RunTo(stream, position);
-  State().allocations.SetOpen(false);
-}
-
-void WaitForDevice() {
-  for (EmulatedStream& stream : State().streams) {
+cudaError_t WaitForDevice() {
+  // By index, since other threads may add streams meanwhile.
+  for (size_t i = 0; i < State().streams.size(); ++i) {
+    EmulatedStream& stream = State().streams[i];
     if (stream.device == current_device) WaitFor(stream, stream.end());
   }
-}
-
-cudaError_t Queue(cudaStream_t handle, std::function<void()> work) {
-  EmulatedStream& stream = Resolve(handle);
-  if (stream.device != current_device) return cudaErrorInvalidResourceHandle;
-  stream.queue.push_back(std::move(work));
   return cudaSuccess;
 }
 
 bool IsOn(int device, const void* data, size_t bytes) {
   const Allocations::Allocation found = State().allocations.Find(data, bytes);
+  if (found.kind == MemoryKind::kPageable) return State().shares_host_memory;
   return found.kind == MemoryKind::kManaged ||
          (found.kind == MemoryKind::kDevice && found.device == device);
 }
 
 cudaError_t Allocate(MemoryKind kind, void** data, size_t bytes) {
-  return Call([&] {
+  return CallOutsideCapture([&] {
     ++State().counts.allocations;
     *data = State().allocations.Allocate({kind, current_device, bytes});
     return *data == nullptr ? cudaErrorMemoryAllocation : cudaSuccess;
@@ -170,9 +122,9 @@ void FailAfter(int calls, cudaError_t code) {
   State().failure = code;
 }
 
-void SetCapturing(cudaStream_t stream, bool capturing) {
+void ShareHostMemory() {
   const std::lock_guard lock(State().mutex);
-  Resolve(stream).capturing = capturing;
+  State().shares_host_memory = true;
 }
 
 void ForgetContexts() {
@@ -198,6 +150,8 @@ cudaError_t QueueKernel(std::function<void()> thread, dim3 grid, dim3 block, cud
   return Call([&] {
     if (grid.x == 0 || block.x == 0) return cudaErrorInvalidValue;
     ++State().counts.launches;
+    // One thread needs no coroutine, and so can sleep while other streams run.
+    if (grid.x == 1 && block.x == 1) return Queue(stream, std::move(thread));
     return Queue(stream, [=, body = std::move(thread)] { RunGrid(body, grid.x, block.x); });
   });
 }
@@ -252,7 +206,9 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr /*attribute*/, int
   return Call([&] { *value = 1; });
 }
 
-cudaError_t cudaDeviceSynchronize() { return Call(emulation::WaitForDevice); }
+cudaError_t cudaDeviceSynchronize() {
+  return emulation::CallOutsideCapture(emulation::WaitForDevice);
+}
 
 cudaError_t cudaMalloc(void** data, size_t bytes) {
   return emulation::Allocate(MemoryKind::kDevice, data, bytes);
@@ -272,15 +228,21 @@ cudaError_t cudaFreeHost(void* data) { return emulation::Free(data); }
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind kind,
                             cudaStream_t stream) {
   return Call([&] {
-    if (emulation::IsOn(current_device, to, bytes) != (kind != cudaMemcpyDeviceToHost) ||
-        emulation::IsOn(current_device, from, bytes) != (kind != cudaMemcpyHostToDevice)) {
+    const auto is_misplaced = [&](const void* data, bool on_device) {
+      if (!on_device && State().shares_host_memory) return false;
+      return emulation::IsOn(current_device, data, bytes) != on_device;
+    };
+    if (is_misplaced(to, kind != cudaMemcpyDeviceToHost) ||
+        is_misplaced(from, kind != cudaMemcpyHostToDevice)) {
       return cudaErrorInvalidValue;
     }
+    if (kind == cudaMemcpyHostToDevice) ++State().counts.uploads;
     if (kind == cudaMemcpyDeviceToHost) {
       ++State().counts.readbacks;
       State().counts.readback_bytes += bytes;
     }
-    if (State().allocations.Find(from, bytes).kind != MemoryKind::kPageable) {
+    if (kind != cudaMemcpyHostToDevice ||
+        State().allocations.Find(from, bytes).kind != MemoryKind::kPageable) {
       return emulation::Queue(stream, [=] { std::memcpy(to, from, bytes); });
     }
     // Only pageable memory has been read by the time that the call returns.
@@ -310,9 +272,10 @@ cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* 
 }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
-  return Call([&] {
+  return emulation::CallOutsideCapture([&] {
     EmulatedStream& resolved = emulation::Resolve(stream);
     emulation::WaitFor(resolved, resolved.end());
+    return cudaSuccess;
   });
 }
 
@@ -345,8 +308,32 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   });
 }
 
+cudaError_t cudaEventQuery(cudaEvent_t event) {
+  return emulation::CallOutsideCapture([&] {
+    const bool is_done = event->stream == nullptr || event->stream->finished >= event->position;
+    return is_done ? cudaSuccess : cudaErrorNotReady;
+  });
+}
+
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
-  return Call([&] {
+  return emulation::CallOutsideCapture([&] {
     if (event->stream != nullptr) emulation::WaitFor(*event->stream, event->position);
+    return cudaSuccess;
+  });
+}
+
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
+  return Call([&] { std::swap(*mode, emulation::capture_mode); });
+}
+
+cudaError_t cudaLaunchHostFunc(cudaStream_t stream, void (*function)(void*), void* argument) {
+  return Call([&] {
+    return emulation::Queue(stream, [=] {
+      emulation::Unlocked([=] {
+        emulation::in_host_function = true;
+        function(argument);
+        emulation::in_host_function = false;
+      });
+    });
   });
 }

@@ -250,7 +250,8 @@ def test_a_gpu_that_was_out_of_memory_is_tried_again(monkeypatch):
 
 def test_a_failed_write_pass_is_not_measured_again(monkeypatch):
     failure = gradcoord.ArgumentError("cudaLaunchKernel failed on cuda:0: launch failure")
-    monkeypatch.setattr(gradcoord, "clip", clip := mock.Mock(side_effect=failure))
+    step = mock.Mock(clip=(clip := mock.Mock(side_effect=failure)))
+    monkeypatch.setattr("gradcoord._alone.lone_step", lambda: step)
     with pytest.raises(gradcoord.ArgumentError, match="launch failure"):
         clip_grad_norm_(holding(torch.ones(3)), 1)
     assert clip.call_count == 1
@@ -335,3 +336,25 @@ def test_plain_tensors_need_no_coordinator(monkeypatch):
     with pytest.raises(gradcoord.JoinError):
         gradcoord.torch.default_job()
     assert clip_grad_norm_(holding(torch.tensor([3.0, 4.0])), 1).item() == 5
+
+
+@pytest.mark.parametrize("case", ["usual", "listed twice", "gaps", "order 1", "float16"])
+def test_compiled_clip_is_one_graph_with_the_eager_result(case):
+    def made(seed):
+        torch.manual_seed(seed)
+        dtype = torch.float16 if case == "float16" else torch.float32
+        parameters = [torch.zeros(4, 3, dtype=dtype, requires_grad=True) for _ in range(3)]
+        for each in parameters[:2]:
+            wide = 1e4 * torch.randn(4, 6).clamp(-5, 5).to(dtype)
+            each.grad = wide[:, ::2] if case == "gaps" else wide[:, ::2].contiguous()
+        return parameters + parameters[:1] if case == "listed twice" else parameters
+
+    def clip(parameters):
+        return 2 * clip_grad_norm_(parameters, 0.5, 1 if case == "order 1" else 2).double()
+
+    torch.compiler.reset()
+    compiled = torch.compile(clip, backend="aot_eager", fullgraph=True)
+    for seed in range(2):
+        given, expected = made(seed), made(seed)
+        assert compiled(given) == clip(expected)
+        assert all(map(torch.equal, [p.grad for p in given[:2]], [p.grad for p in expected[:2]]))

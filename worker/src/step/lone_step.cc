@@ -1,23 +1,23 @@
 #include "gradcoord/worker/lone_step.h"
 
+#include <algorithm>
 #include <cmath>
 #include <string>
 
-#include <algorithm>
 #include "gradcoord/client/options.h"
 #include "gradcoord/client/status.h"
 #include "gradcoord/core/text.h"
-#include "gradcoord/kernels/backends.h"
-#include "gradcoord/kernels/extents.h"
 #include "gradcoord/kernels/threads.h"
+#include "step/verdict.h"
 
 namespace gradcoord {
 namespace {
 
 using Problem = std::optional<std::string>;
 
-Problem CheckGradients(std::span<const Gradient> gradients, const StepSettings& settings) {
-  kernels::Extents written;
+Problem CheckGradients(std::span<const Gradient> gradients, const StepSettings& settings,
+                       kernels::Extents& written) {
+  written.Clear();
   for (size_t i = 0; i < gradients.size(); ++i) {
     const Gradient& gradient = gradients[i];
     const TensorView& view = gradient.values;
@@ -38,6 +38,26 @@ Problem CheckGradients(std::span<const Gradient> gradients, const StepSettings& 
          Quote(gradients[pair->second].name) + " overlap in memory. Give a tied parameter once";
 }
 
+// It runs on a thread of CUDA's.
+kernels::Verdict DecideAlone(const kernels::QueuedPasses& passes, size_t tensors,
+                             const StepSettings& settings) {
+  GradientTotals totals;
+  ExactSum& squares = totals.SquaresFor(1);
+  kernels::TensorStats stats;
+  for (size_t i = 0; i < tensors; ++i) {
+    passes.Stats(i, stats);
+    totals.maximum = Maximum(totals.maximum, stats.maximum);
+    squares.Add(stats.squares);
+  }
+  const StepResult result = ResolveStep(totals, nullptr, settings);
+  kernels::Verdict verdict = worker::VerdictOf(result, /*fused=*/false);
+  if (!result.finite) {
+    verdict.clears = false;
+    verdict.factor = {std::isinf(result.norm) && settings.max_norm ? 0 : std::nan(""), 0};
+  }
+  return verdict;
+}
+
 }  // namespace
 
 LoneStep::LoneStep(int threads)
@@ -46,14 +66,56 @@ LoneStep::LoneStep(int threads)
 
 absl::StatusOr<StepResult> LoneStep::Clip(std::span<const Gradient> gradients,
                                           const StepSettings& settings) {
-  StepSettings used = settings;
-  used.loss_replicas = 1;
-  used.divisor.reset();
-  Problem problem = CheckSettings(used);
-  if (!problem) problem = CheckGradients(gradients, used);
-  if (problem) return ToStatus({ErrorKind::kArgument, *problem, {0}});
+  const absl::StatusOr<StepSettings> used = Check(gradients, settings);
+  if (!used.ok()) return used.status();
   Reserve(gradients.size());
-  return Run(gradients, nullptr, used);
+  return Run(gradients, nullptr, *used);
+}
+
+absl::StatusOr<bool> LoneStep::ClipAsync(std::span<const Gradient> gradients,
+                                         const StepSettings& settings, const TensorView& scalars) {
+  const Place place{scalars.device, scalars.stream};
+  if (Problem problem = worker::CheckScalarsView(scalars)) {
+    return ToStatus({ErrorKind::kArgument, *problem, {0}});
+  }
+  if (!worker::CanQueue(gradients, place)) return false;
+  const absl::StatusOr<StepSettings> used = Check(gradients, settings);
+  if (!used.ok()) return used.status();
+  List(gradients);
+  const kernels::QueuedWork work{
+      .place = place,
+      .tensors = views_,
+      .tasks = tasks_,
+      .scalars = static_cast<StepScalars*>(scalars.data),
+      .decide = [tensors = views_.size(), own = *used](const kernels::QueuedPasses& passes) {
+        return DecideAlone(passes, tensors, own);
+      }};
+  std::shared_ptr<kernels::QueuedPasses> passes;
+  std::optional<Error> error = backend_->OpenGpu();
+  if (!error) error = backend_->gpu().QueueRead(work, passes);
+  if (error) return ToStatus({error->kind, error->message, {0}});
+  error = passes->QueueWrite();
+  if (error) return ToStatus(*error);
+  return true;
+}
+
+absl::StatusOr<StepSettings> LoneStep::Check(std::span<const Gradient> gradients,
+                                             StepSettings settings) {
+  settings.loss_replicas = 1;
+  settings.divisor.reset();
+  Problem problem = CheckSettings(settings);
+  if (!problem) problem = CheckGradients(gradients, settings, written_);
+  if (problem) return ToStatus({ErrorKind::kArgument, *problem, {0}});
+  return settings;
+}
+
+void LoneStep::List(std::span<const Gradient> gradients) {
+  views_.clear();
+  tasks_.clear();
+  for (const Gradient& gradient : gradients) {
+    views_.push_back(gradient.values);
+    if (gradient.write) tasks_.push_back({gradient.values, gradient.values});
+  }
 }
 
 void LoneStep::Reserve(size_t gradients) {
@@ -65,12 +127,7 @@ void LoneStep::Reserve(size_t gradients) {
 
 absl::StatusOr<StepResult> LoneStep::Run(std::span<const Gradient> gradients,
                                          const LossTotals* loss, const StepSettings& settings) {
-  views_.clear();
-  tasks_.clear();
-  for (const Gradient& gradient : gradients) {
-    views_.push_back(gradient.values);
-    if (gradient.write) tasks_.push_back({gradient.values, gradient.values});
-  }
+  List(gradients);
   const auto stats = std::span(stats_).first(views_.size());
   if (auto error = backend_->Measure(views_, stats)) {
     return ToStatus({error->kind, error->message, {0}});

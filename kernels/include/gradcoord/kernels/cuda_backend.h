@@ -5,15 +5,16 @@
 #include <optional>
 
 #include "gradcoord/kernels/backend.h"
+#include "gradcoord/kernels/queued_passes.h"
 
 namespace gradcoord::kernels {
 
 // The passes over tensors on any of this process's GPUs, and the memory calls that go with them.
 //
-// Work is queued on each view's stream. Scale, Add and Project return once it is queued; the other
-// calls wait for it. A task runs on its target's stream, and is ordered with its source's too. Both
-// are on one device. The caller's current device is left as it was. A failed CUDA call is an
-// ArgumentError that names it.
+// Work is queued on each view's stream. Scale, Add, Project and QueueRead return once it is queued;
+// the other calls wait for it. A task runs on its target's stream, and is ordered with its source's
+// too. Both are on one device. The caller's current device is left as it was. A failed CUDA call is
+// an ArgumentError that names it.
 class CudaBackend : public Backend {
  public:
   // Sets `memory` to `bytes` of zeros on the device, aligned to 256. It may outlive the back end.
@@ -27,6 +28,12 @@ class CudaBackend : public Backend {
   [[nodiscard]] virtual std::optional<Error> CopyToHost(const TensorView& view, void* host) = 0;
   [[nodiscard]] virtual std::optional<Error> CopyFromHost(const void* host,
                                                           const TensorView& view) = 0;
+
+  // Queues a step's read pass and fetches, and sets `passes` to the rest of it. It waits only if 32
+  // steps are queued already, and allocates only if no finished step has left it room. A stream
+  // that is capturing a graph is refused, unless the work can `decide`.
+  [[nodiscard]] virtual std::optional<Error> QueueRead(const QueuedWork& work,
+                                                       std::shared_ptr<QueuedPasses>& passes) = 0;
 
  protected:
   CudaBackend() : Backend(DeviceType::kCuda) {}

@@ -30,12 +30,20 @@ class Projections {
   // GPU has failed.
   [[nodiscard]] std::optional<Error> Take(std::span<sketch::Projection> totals);
 
+  // As Take, for a step that is queued at `place`. If all that was added on GPUs was added there,
+  // it does not wait, and leaves that part to the step: `rest` is then set to fetch it, one
+  // Projection for each slot. If the step cannot be queued, call Abandon.
+  [[nodiscard]] std::optional<Error> TakeQueued(Place place, std::span<sketch::Projection> totals,
+                                                std::optional<Fetch>& rest);
+  void Abandon() { tables_.clear(); }
+
  private:
   // The slots on one GPU.
   struct Table {
     Device device;
     std::shared_ptr<void> memory;
-    std::vector<void*> streams;  // That have added to it since it was zero.
+    std::vector<void*> streams;      // That have added to it since it was zero.
+    std::optional<void*> zeroed_on;  // The stream, if that may still be queued.
   };
 
   // Sets `slots` to the device's, and notes the stream.

@@ -1,6 +1,5 @@
 """A drop-in for `torch.nn.utils.clip_grad_norm_`."""
 
-import contextlib
 import types
 import warnings
 from collections.abc import Iterable
@@ -11,11 +10,15 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 import gradcoord
-from gradcoord.torch._clip.meshes import clip_over_meshes, counts
+from gradcoord.torch._clip.in_place import clip_in_place
+from gradcoord.torch._clip.meshes import clip_over_meshes
 from gradcoord.torch._clip.plain import Plain
 from gradcoord.torch._clip.scaling import PLAIN, Request
 from gradcoord.torch._clip.stages import Stages
+from gradcoord.torch._clip.surveys import once_each, survey_of
+from gradcoord.torch._clip.traced import clip_traced
 from gradcoord.torch._internals.engines import unsupported_engine
+from gradcoord.torch._internals.modules import not_compiled
 from gradcoord.torch._internals.tensors import is_dtensor
 
 _REMEDIES = {
@@ -40,29 +43,75 @@ def clip_grad_norm_(
     and GPU gradients is exact and does not overflow: if it is too large for their type, it is
     returned in a wider one. A parameter that is listed twice counts once.
 
-    With plain tensors this involves no other rank. With DTensors, every rank of their meshes must
-    call it with the same parameters in the same order, with or without gradients; the meshes may
-    differ, and plain tensors among them count as replicated.
+    With plain tensors this involves no other rank, and does not wait for a GPU. `torch.compile` and
+    a CUDA graph can then hold it. On a GPU and under the compiler the result's type is chosen
+    before the norm is known: it is torch's, but float32 in place of float16.
+
+    With DTensors, every rank of their meshes must call it with the same parameters in the same
+    order, with or without gradients; the meshes may differ, and plain tensors among them count as
+    replicated.
 
     The members of `group` hold different parameters, as pipeline stages do. All call this, with or
     without gradients, and all get the norm over all of them and clip by it. A DeviceMesh must have
     one dimension.
     """
-    with torch.no_grad(), contextlib.nullcontext() if group is None else Stages(group) as stages:
-        listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-        if not listed and isinstance(parameters, types.GeneratorType) and group is None:
-            warnings.warn(
-                "`parameters` is an empty generator, no gradient clipping will occur.", stacklevel=2
-            )
+    if group is not None:
+        staged = _clip_stage_untraced if torch.compiler.is_compiling() else _clip_stage
+        return staged(parameters, max_norm, norm_type, error_if_nonfinite, group)
+    listed = _listed(parameters)
+    if not listed and isinstance(parameters, types.GeneratorType):
+        warnings.warn(
+            "`parameters` is an empty generator, no gradient clipping will occur.", stacklevel=2
+        )
+    if not torch.compiler.is_compiling():
+        return _clip(listed, max_norm, norm_type, error_if_nonfinite, foreach)
+    _refuse_hidden_shards(listed)
+    norm = clip_traced(listed, max_norm, norm_type, error_if_nonfinite)
+    if norm is None:
+        return _clip_untraced(listed, max_norm, norm_type, error_if_nonfinite, foreach)
+    return norm
+
+
+def _listed(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
+    return [parameters] if isinstance(parameters, Tensor) else list(parameters)
+
+
+def _clip_stage(
+    parameters: Tensor | Iterable[Tensor],
+    max_norm: float,
+    norm_type: float,
+    error_if_nonfinite: bool,
+    group: "dist.ProcessGroup | DeviceMesh | gradcoord.Group",
+) -> Tensor:
+    with Stages(group) as stages:
+        return _clip(_listed(parameters), max_norm, norm_type, error_if_nonfinite, None, stages)
+
+
+def _clip(
+    listed: list[Tensor],
+    max_norm: float,
+    norm_type: float,
+    error_if_nonfinite: bool,
+    foreach: bool | None,
+    stages: Stages | None = None,
+) -> Tensor:
+    with torch.no_grad():
         _refuse_hidden_shards(listed)
-        by_place = _once_each(listed)
-        if not PLAIN.issuperset(map(type, listed)):
-            if any(is_dtensor(each) and counts(each) for each in listed):
-                return clip_over_meshes(by_place, max_norm, norm_type, error_if_nonfinite, stages)
-            # Any DTensors are frozen, or on meshes that this rank is not in.
-            by_place = {place: each for place, each in by_place.items() if not is_dtensor(each)}
-        plain = Plain(by_place, Request(float(max_norm), float(norm_type), error_if_nonfinite))
+        is_plain = PLAIN.issuperset(map(type, listed))
+        if not is_plain and (survey := survey_of(listed)).meshes:
+            return clip_over_meshes(listed, survey, max_norm, norm_type, error_if_nonfinite, stages)
+        request = Request(float(max_norm), float(norm_type), error_if_nonfinite)
+        if is_plain and stages is None:
+            gradients = [grad for each in listed if (grad := each.grad) is not None]
+            if (norm := clip_in_place(gradients, request)) is not None:
+                return norm
+        by_place = {i: each for i, each in once_each(listed).items() if not is_dtensor(each)}
+        plain = Plain(by_place, request)
         return plain.clip(foreach) if stages is None else plain.clip_with(stages)
+
+
+_clip_untraced = not_compiled(_clip)
+_clip_stage_untraced = not_compiled(_clip_stage)
 
 
 def _refuse_hidden_shards(listed: list[Tensor]) -> None:
@@ -72,11 +121,3 @@ def _refuse_hidden_shards(listed: list[Tensor]) -> None:
             f"clip_grad_norm_ does not support the parameters of {engine}, whose gradients on one "
             f"rank may be only a part of the whole. {_REMEDIES[engine]}"
         )
-
-
-def _once_each(listed: list[Tensor]) -> dict[int, Tensor]:
-    """Each parameter by its first place."""
-    if len(set(map(id, listed))) == len(listed):
-        return dict(enumerate(listed))
-    first: dict[int, int] = {}
-    return {i: each for i, each in enumerate(listed) if first.setdefault(id(each), i) == i}

@@ -15,10 +15,11 @@ import torch
 from torch import Tensor
 
 import gradcoord
-from gradcoord import _arrays
+from gradcoord import _arrays, _native
 from gradcoord._rounds import Refusing
 from gradcoord.torch._clip.scaling import Request, copy_to_cpu, is_readable, readable, refuse_freed
-from gradcoord.torch._internals.tensors import distribution, is_dtensor, local_tensor
+from gradcoord.torch._clip.surveys import Survey
+from gradcoord.torch._internals.tensors import is_dtensor, local_tensor, settled_locals
 from gradcoord.torch._placements import is_unsettled, shard_of
 
 _TAG = "clip_grad_norm_"
@@ -29,28 +30,44 @@ _VALUES_A_ROUND = 4096
 class Gradients:
     """This rank's gradients in one call, and the buffers through which the kernels read them."""
 
-    def __init__(self, parameters: dict[str, Tensor], request: Request, may_write: bool) -> None:
+    def __init__(
+        self, parameters: dict[str, Tensor], survey: Survey, request: Request, may_write: bool
+    ) -> None:
         self.parameters = parameters
-        # Everything on which the shards depend.
-        self.description = [
-            (name, distribution(each) if is_dtensor(each) else (each.shape, each.is_complex()))
-            for name, each in parameters.items()
-        ]
-        whole = {name: grad for name, each in parameters.items() if (grad := each.grad) is not None}
-        self.distributed = any(map(is_dtensor, whole.values()))
-        self.unsettled = [name for name in whole if is_unsettled(name, parameters[name])]
-        self.local = {name: local_tensor(each) for name, each in whole.items()}
-        if not _arrays.all_fit(list(self.local.values())):
-            for name, local in self.local.items():
-                refuse_freed(name, local)
-        self.dtypes = {each.dtype for each in (self.local or parameters).values()}
-        self.device = local_tensor(next(iter((self.local or parameters).values()))).device
-        self.exact = all(map(is_readable, self.local.values()))  # The kernels can read them all.
+        self.description = survey.description
         self.limit = request.limit
-        self.write = may_write and request.lets_kernels_write(self.dtypes)
+        self.unsettled: list[str] = []
         self.buffers: dict[str, Tensor] = {}
-        if self.exact and not self.unsettled:
+        whole = {name: grad for name, each in parameters.items() if (grad := each.grad) is not None}
+        self.wholes = list(whole.values())
+        self.distributed = any(map(is_dtensor, self.wholes))
+        # One of each type and device, if all are their own buffers.
+        samples = self._take_as_they_are(list(whole)) if len(whole) > 0 else None
+        if samples is None:
+            self.unsettled = [name for name in whole if is_unsettled(name, parameters[name])]
+            self.local = {name: local_tensor(each) for name, each in whole.items()}
+            if not _arrays.all_fit(list(self.local.values())):
+                for name, local in self.local.items():
+                    refuse_freed(name, local)
+        self.dtypes = {each.dtype for each in samples or (self.local or parameters).values()}
+        self.device = local_tensor(next(iter((self.local or parameters).values()))).device
+        # Whether the kernels can read them all.
+        self.exact = all(map(is_readable, samples or self.local.values()))
+        self.write = may_write and request.lets_kernels_write(self.dtypes)
+        if self.exact and samples:
+            self.buffers = self.local
+        elif self.exact and not self.unsettled:
             self.read(self.local)
+
+    def _take_as_they_are(self, names: list[str]) -> list[Tensor] | None:
+        """The usual case, in a fraction of the time."""
+        local = settled_locals(map(self.parameters.__getitem__, names), self.wholes)
+        bound = None if local is None else _native.torch_gradients(names, local, False)
+        # Copies are compared by their bits, which a negated view does not show.
+        if local is None or bound is None or bound.overlap() or any(map(Tensor.is_neg, local)):
+            return None
+        self.local = dict(zip(names, local, strict=True))
+        return [local[place] for place in bound.samples()]
 
     def read(self, names: Iterable[str]) -> None:
         """Makes the buffers of these gradients, in place of any others."""

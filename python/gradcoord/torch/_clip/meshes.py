@@ -19,7 +19,8 @@ from gradcoord.torch._clip.layouts import Gradients, Layouts, layouts_of
 from gradcoord.torch._clip.peers import Peers
 from gradcoord.torch._clip.scaling import Request, as_tensor, conclude
 from gradcoord.torch._clip.stages import Meshes, Stages
-from gradcoord.torch._internals.tensors import is_dtensor
+from gradcoord.torch._clip.surveys import Survey
+from gradcoord.torch._internals.tensors import replicated
 from gradcoord.torch._placements import settle_gradient
 from gradcoord.torch._ranks.waits import refuse_cut_short
 
@@ -27,37 +28,24 @@ if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
 
-def counts(parameter: Tensor) -> bool:
-    """Asks the parameter, since a rank must take part even if it has no gradient."""
-    if is_dtensor(parameter) and parameter.device_mesh.get_coordinate() is None:
-        return False
-    return parameter.requires_grad or parameter.grad is not None
-
-
-@functools.cache
-def _name(index: int) -> str:
-    return f"parameters[{index}]"
-
-
 def clip_over_meshes(
-    by_place: dict[int, Tensor],
+    listed: list[Tensor],
+    survey: Survey,
     max_norm: float,
     norm_type: float,
     error_if_nonfinite: bool,
     stages: Stages | None,
 ) -> Tensor:
-    from torch.distributed.tensor import DTensor, Replicate
-
-    parameters = {_name(index): each for index, each in by_place.items() if counts(each)}
-    # A mesh is slow to hash, and most parameters share one object.
-    by_id = {id(p.device_mesh): p.device_mesh for p in parameters.values() if is_dtensor(p)}
-    meshes = tuple(dict.fromkeys(by_id.values()))
+    parameters = dict(zip(survey.names, map(listed.__getitem__, survey.places), strict=True))
+    meshes = survey.meshes
     ranks = _connected_ranks(meshes, dist.get_rank())
     peers = Peers(ranks)
     with _explaining(), peers as group:
         request = _request(group.job, max_norm, norm_type, error_if_nonfinite)
         layouts = layouts_of(group.job, ranks)
-        gradients, measured, distributed = _measure(layouts, parameters, request, stages is None)
+        gradients, measured, distributed = _measure(
+            layouts, parameters, survey, request, is_whole=stages is None
+        )
     dtypes = set() if measured is None else gradients.dtypes
     if stages is not None:
         refuse_cut_short()
@@ -70,14 +58,13 @@ def clip_over_meshes(
     value = conclude(list(gradients.local.values()), request, measured, gradients.write)
     if request.coefficient(value) != 1:
         # Autograd keeps one version for a DTensor, and another for its local tensor.
-        wholes = [grad for each in parameters.values() if (grad := each.grad) is not None]
-        torch.autograd.graph.increment_version(wholes)
+        torch.autograd.graph.increment_version(gradients.wholes)
     norm = as_tensor(value, dtypes, gradients.device)
     refuse_cut_short()  # A failure of another job than this one does not fail its round.
     if not distributed and stages is None:
         return norm
     mesh = max(meshes, key=lambda each: each.size())
-    return DTensor.from_local(norm, mesh, [Replicate()] * mesh.ndim, run_check=False)
+    return replicated(norm, mesh)
 
 
 def _request(
@@ -124,7 +111,12 @@ def _explaining() -> Iterator[None]:
 
 
 def _measure(
-    layouts: Layouts, parameters: dict[str, Tensor], request: Request, is_whole: bool
+    layouts: Layouts,
+    parameters: dict[str, Tensor],
+    survey: Survey,
+    request: Request,
+    *,
+    is_whole: bool,
 ) -> tuple[Gradients, gradcoord.StepResult | norms.Norm | None, bool]:
     """Returns the gradients, their norm, and whether any rank has a DTensor's gradient.
 
@@ -136,7 +128,7 @@ def _measure(
         try:
             for name in settle:
                 settle_gradient(name, parameters[name])
-            return Gradients(parameters, request, may_write=is_whole)
+            return Gradients(parameters, survey, request, may_write=is_whole)
         except Exception as error:
             layouts.job.abort(f"clip_grad_norm_ cannot read its gradients: {kind_and_text(error)}")
 

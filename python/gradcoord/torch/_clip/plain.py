@@ -1,5 +1,6 @@
 """`clip_grad_norm_` for plain tensors: by the kernels if they can, and otherwise by torch."""
 
+import contextlib
 import math
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 import gradcoord
 from gradcoord import _arrays
 from gradcoord.torch._clip import norms
+from gradcoord.torch._clip.in_place import clip_in_place
 from gradcoord.torch._clip.scaling import (
     PLAIN,
     Request,
@@ -36,41 +38,40 @@ class Plain:
 
     def clip(self, foreach: bool | None) -> Tensor:
         request = self._request
-        write = request.lets_kernels_write(self._dtypes)
-        result, written = self._step(write) if request.order == 2 else (None, False)
+        if self._is_complex and PLAIN.issuperset(map(type, self._gradients)):
+            self._refuse_freed()
+            gradients = [as_real(each) for each in self._gradients]
+        else:
+            gradients = self._gradients
+        if (norm := clip_in_place(gradients, request)) is not None:
+            return norm
+        result = self._measure() if request.order == 2 else None
         if result is None:
             return self._clip_by_torch(foreach)
-        norm = self._as_tensor(conclude(self._gradients, request, result, written), self._dtypes)
+        norm = self._as_tensor(conclude(self._gradients, request, result), self._dtypes)
         refuse_cut_short()
         return norm
 
     def clip_with(self, stages: Stages) -> Tensor:
         request, order = self._request, self._request.order
-        result, _ = self._step(write=False) if order in (2, math.inf) else (None, False)
+        result = self._measure() if order in (2, math.inf) else None
         own = norms.from_step(result, order, self._is_complex) or self._norm_by_torch()
         refuse_cut_short()
         total, dtypes = stages.total(request, own, self._dtypes)
         return self._as_tensor(conclude(self._gradients, request, total), dtypes)
 
-    def _step(self, write: bool) -> tuple[gradcoord.StepResult | None, bool]:
-        """None if the kernels cannot read the gradients; and whether they were let write."""
+    def _measure(self) -> gradcoord.StepResult | None:
+        """None if the kernels cannot read the gradients."""
         gradients, limit = self._gradients, self._request.limit
         if not gradients or not PLAIN.issuperset(map(type, gradients)) or is_capturing():
-            return None, False
-        if self._is_complex:
-            self._refuse_freed()
-            gradients = [as_real(each) for each in gradients]
-        try:
-            # The kernels check each tensor far faster than a loop here would.
-            return gradcoord.clip(gradients, limit, write=write), write
-        except gradcoord.ArgumentError as error:
-            # A failed read pass names rank 0. After a failed write pass, some may be scaled.
-            if " failed on cuda:" in str(error) and not error.ranks:
-                raise
+            return None
+        # The kernels check each tensor far faster than a loop here would.
+        with contextlib.suppress(gradcoord.ArgumentError):
+            return gradcoord.clip(gradients, limit, write=False)
         self._refuse_freed()
         if not all(map(is_readable, gradients)):
-            return None, False
-        return gradcoord.clip([readable(each) for each in gradients], limit, write=False), False
+            return None
+        return gradcoord.clip([readable(each) for each in gradients], limit, write=False)
 
     def _clip_by_torch(self, foreach: bool | None) -> Tensor:
         self._refuse_freed()

@@ -17,7 +17,7 @@ from gradcoord.torch._placements import is_dense
 
 PLAIN = frozenset({Tensor, torch.nn.Parameter})
 
-_EPSILON = 1e-6
+EPSILON = 1e-6
 _FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
 # torch multiplies in float32, where smaller factors would lose digits or vanish.
 _SMALLEST_FACTOR = 2.0**-100
@@ -40,10 +40,12 @@ class Request(NamedTuple):
         """For a round whose members must have made the same request."""
         return f"clip_grad_norm_(max_norm={self.max_norm}, norm_type={self.order})"
 
+    def may_refuse_finite(self, dtypes: Collection[torch.dtype]) -> bool:
+        """The norm of finite float64 values can be infinite, and that error must come first."""
+        return self.error_if_nonfinite and any(t.to_real() is torch.float64 for t in dtypes)
+
     def lets_kernels_write(self, dtypes: Collection[torch.dtype]) -> bool:
-        # The norm of finite float64 values can be infinite, and that error must come first.
-        may_raise = self.error_if_nonfinite and any(t.to_real() is torch.float64 for t in dtypes)
-        return self.order == 2 and self.limit is not None and not may_raise
+        return self.order == 2 and self.limit is not None and not self.may_refuse_finite(dtypes)
 
     def check(self, norm: SupportsFloat) -> None:
         if self.error_if_nonfinite and not math.isfinite(norm):
@@ -54,7 +56,7 @@ class Request(NamedTuple):
             )
 
     def coefficient(self, norm: float) -> float:
-        ratio = self.max_norm / (norm + _EPSILON)
+        ratio = self.max_norm / (norm + EPSILON)
         return 1.0 if ratio > 1 else ratio
 
 
@@ -146,10 +148,20 @@ def _scale(gradients: list[Tensor], factor: float) -> None:
             gradient.mul_(factor)
 
 
+def _usual_dtype(dtypes: Collection[torch.dtype]) -> torch.dtype:
+    real = [dtype.to_real() for dtype in dtypes] or [torch.get_default_dtype()]
+    return functools.reduce(torch.promote_types, real)
+
+
+def fixed_dtype(dtypes: Collection[torch.dtype]) -> torch.dtype:
+    """For a norm that is not known yet: torch's type, unless that overflows as soon as float16."""
+    usual = _usual_dtype(dtypes)
+    return torch.float32 if usual is torch.float16 else usual
+
+
 def as_tensor(norm: float, dtypes: Collection[torch.dtype], device: torch.device | None) -> Tensor:
     """In the type that torch would return, or if the norm overflows it, the next that holds it."""
-    real = [dtype.to_real() for dtype in dtypes] or [torch.get_default_dtype()]
-    usual = functools.reduce(torch.promote_types, real)
+    usual = _usual_dtype(dtypes)
     fitting = (t for t in (usual, torch.float32, torch.float64) if norm <= torch.finfo(t).max)
     # torch.tensor would copy from the host, and so wait for the write pass.
     return torch.full((), norm, dtype=next(fitting, usual), device=device)

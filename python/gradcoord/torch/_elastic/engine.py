@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch.distributed.constants import default_pg_timeout
 
 from gradcoord import Error, Job, MembershipChanged, StallError, Unavailable, _native
-from gradcoord.torch._clip import layouts, meshes
+from gradcoord.torch._clip import layouts, meshes, surveys
 from gradcoord.torch._elastic.store import EpochStore
 from gradcoord.torch._elastic.stuck import exit_if_stuck
 from gradcoord.torch._internals import groups, tensors
@@ -87,6 +87,7 @@ class EpochEngine:
         groups.restart_names()
         layouts._by_ranks.clear()
         meshes._connected_ranks.cache_clear()
+        surveys._kept.clear()
         tensors.forget_meshes()
 
     def release(self) -> None:

@@ -15,6 +15,7 @@ from torch.utils._pytree import register_pytree_node
 from gradcoord.torch._internals.names import require
 
 if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.tensor import DTensor
 
 # No DTensor exists before its module is imported, and importing it is slow.
@@ -65,6 +66,36 @@ def stored_values(tensor: Tensor) -> Tensor:
 def distribution(tensor: DTensor) -> object:
     """Equal for equal meshes, placements and shapes, and quick to compare."""
     return tensor._spec, tensor._local_tensor.shape
+
+
+def specs_of(tensors: list[Any]) -> list[object]:
+    """For each DTensor an object that stays the same while its mesh, placements and shape do."""
+    kind = sys.modules[_DTENSORS].DTensor if has_dtensors() else ()
+    return [each._spec for each in tensors if isinstance(each, kind)]
+
+
+def settled_locals(parameters: Iterable[Any], gradients: list[Any]) -> list[Tensor] | None:
+    """Each gradient's local tensor, if each is plainly placed as its parameter is."""
+    kind, found = sys.modules[_DTENSORS].DTensor, []
+    for parameter, gradient in zip(parameters, gradients, strict=True):
+        if type(gradient) is kind and type(parameter) is kind:
+            own, usual = gradient._spec, parameter._spec
+            if own is not usual and (
+                own.mesh is not usual.mesh or own.placements != usual.placements
+            ):
+                return None
+            found.append(gradient._local_tensor)
+        elif isinstance(gradient, kind) or isinstance(parameter, kind):
+            return None
+        else:
+            found.append(gradient)
+    return found
+
+
+def replicated(value: Tensor, mesh: DeviceMesh) -> DTensor:
+    from torch.distributed.tensor import DTensor, Replicate
+
+    return DTensor.from_local(value, mesh, [Replicate()] * mesh.ndim, run_check=False)
 
 
 def placed_like(parameter: DTensor, local: Tensor) -> DTensor:

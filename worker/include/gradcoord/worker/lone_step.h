@@ -1,12 +1,13 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
-#include <optional>
 #include "absl/status/statusor.h"
-#include "gradcoord/kernels/backend.h"
+#include "gradcoord/kernels/backends.h"
+#include "gradcoord/kernels/extents.h"
 #include "gradcoord/worker/layout.h"
 
 namespace gradcoord {
@@ -22,8 +23,19 @@ class LoneStep {
   absl::StatusOr<StepResult> Clip(std::span<const Gradient> gradients,
                                   const StepSettings& settings = {});
 
+  // The same, queued on the stream of `scalars`, which is a GPU's and has room for a StepScalars.
+  // It does not wait, and a CUDA graph can capture it. As in torch's clip, a norm that is NaN or
+  // infinite multiplies the gradients by NaN or zero. Returns false, and does nothing, unless all
+  // gradients are on that stream.
+  absl::StatusOr<bool> ClipAsync(std::span<const Gradient> gradients, const StepSettings& settings,
+                                 const TensorView& scalars);
+
  private:
   friend class worker::Accumulation;
+
+  // Checks the arguments of a clip, and returns the settings that it uses.
+  absl::StatusOr<StepSettings> Check(std::span<const Gradient> gradients, StepSettings settings);
+  void List(std::span<const Gradient> gradients);
 
   // After this, Run allocates nothing for so many gradients.
   void Reserve(size_t gradients);
@@ -31,7 +43,8 @@ class LoneStep {
   absl::StatusOr<StepResult> Run(std::span<const Gradient> gradients, const LossTotals* loss,
                                  const StepSettings& settings);
 
-  std::unique_ptr<kernels::Backend> backend_;
+  std::unique_ptr<kernels::Backends> backend_;
+  kernels::Extents written_;
   std::vector<TensorView> views_;
   std::vector<kernels::ScaleTask> tasks_;
   std::vector<kernels::TensorStats> stats_;
