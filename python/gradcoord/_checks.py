@@ -3,6 +3,7 @@
 A size is checked before anything is copied, since a gradient given by mistake may fill the memory.
 """
 
+import contextlib
 import enum
 import itertools
 import math
@@ -11,7 +12,7 @@ import os
 import reprlib
 import sys
 from collections.abc import Iterable, Mapping
-from typing import Any, SupportsFloat, SupportsIndex, TypeVar
+from typing import Any, SupportsFloat, TypeVar
 
 from gradcoord import _native
 from gradcoord._errors import ArgumentError
@@ -141,11 +142,22 @@ def items(name: str, value: object, most: int | None = None, advice: str = "") -
 def numbers_of(name: str, values: object) -> list[float]:
     """One rank's values in a round."""
     listed = items(name, values, _native.most_values, ". Tensors belong on the tensor engine")
+    with contextlib.suppress(OverflowError):  # The slow way names the value.
+        if (kinds := set(map(type, listed))) <= {float, int, bool}:
+            return listed if kinds == {float} else list(map(float, listed))
     return [number(f"{name}[{i}]", value) for i, value in enumerate(listed)]
 
 
-def wholes_of(name: str, values: Iterable[SupportsIndex], bits: int, most: int) -> list[int]:
-    return [whole(f"{name}[{i}]", value, bits) for i, value in enumerate(items(name, values, most))]
+def wholes_of(
+    name: str, values: object, bits: int = 64, most: int | None = None, quote: str = ""
+) -> list[int]:
+    """In an error, `quote` surrounds the name and its index."""
+    listed, bound = items(f"{quote}{name}{quote}", values, most), 1 << bits - 1
+    if not listed or (
+        set(map(type, listed)) == {int} and -bound <= min(listed) <= max(listed) < bound
+    ):
+        return listed
+    return [whole(f"{quote}{name}[{i}]{quote}", value, bits) for i, value in enumerate(listed)]
 
 
 def choice(name: str, value: object, choices: type[_Choice]) -> _Choice:

@@ -154,3 +154,11 @@ def reference(objective, max_norm):
     norm = torch.nn.utils.clip_grad_norm_(model.parameters(), max_norm)
     gradients = {name: each.grad for name, each in model.named_parameters()}
     return (total / weight).item(), norm.item(), count, gradients
+
+
+def allocations(run):
+    """The bytes that torch's allocator gave, or as negative numbers took back, in order."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        run()
+    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    return [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]

@@ -14,6 +14,8 @@ from torch.utils.checkpoint import checkpoint
 from gradcoord import ArgumentError
 from gradcoord.torch.losses import Packing, causal_cross_entropy, cross_entropy, pool
 
+from loss_models import allocations
+
 close = torch.testing.assert_close
 LENGTHS = [0, 4, 1, 0, 2, 7, 0]
 
@@ -164,10 +166,7 @@ def test_autocast_around_backward_does_not_change_a_float32_head():
 
 def memory(run):
     """The largest allocation and the peak of live memory, in bytes, as torch's allocator saw."""
-    with torch.profiler.profile(profile_memory=True) as profile:
-        run()
-    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
-    sizes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+    sizes = allocations(run)
     return max(sizes), max(itertools.accumulate(sizes))
 
 
@@ -186,6 +185,34 @@ def test_no_allocation_holds_more_than_a_chunk_of_logits():
     assert peak < 8 * largest
     largest, _ = memory(lambda: cross_entropy(head(hidden), labels).sum().backward())
     assert largest == tokens * classes * 4
+
+
+@pytest.mark.filterwarnings("ignore:.*Profiler clears events")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("tokens", [16, 64, 300])
+def test_the_head_holds_less_than_all_the_logits_would(tokens, dtype):
+    leaves = [torch.randn(rows, 128, dtype=dtype, requires_grad=True) for rows in (tokens, 4000)]
+    labels = torch.randint(4000, (tokens,))
+    _, ours = memory(
+        lambda: torch.autograd.grad(causal_cross_entropy(*leaves, labels).sum(), leaves)
+    )
+    assert ours < memory(lambda: torch.autograd.grad(whole(*leaves, labels), leaves))[1]
+
+
+@pytest.mark.parametrize("chunk_rows", [1, 256])
+@pytest.mark.parametrize("smoothing", [0, 0.2, 1])
+@pytest.mark.parametrize("classes", [5, 37])
+def test_tiles_of_rows_or_of_classes_give_the_whole_heads_gradients(classes, smoothing, chunk_rows):
+    head, hidden = nn.Linear(4, classes).double(), torch.randn(11, 4).double().requires_grad_()
+    labels, weights = torch.randint(classes, (11,)), torch.rand(classes).double()
+    with torch.no_grad():
+        head.bias.add_(1e6)  # A sum of exponentials alone would not do.
+        head.bias[3], weights[3] = -math.inf, 0
+    options = {"smoothing": smoothing, "class_weights": weights}
+    ours = causal_cross_entropy(hidden, head, labels, shift=False, chunk_rows=chunk_rows, **options)
+    plain = cross_entropy(head(hidden), labels, **options).values
+    leaves, seeds = [hidden, *head.parameters()], torch.randn(11).double() * (labels != 3)
+    close(*(torch.autograd.grad(each, leaves, seeds) for each in (ours.values, plain)))
 
 
 def test_frozen_head_costs_no_gradient():
@@ -319,6 +346,13 @@ H, W, Y = torch.zeros(2, 3, 4), torch.zeros(6, 4, requires_grad=True), torch.zer
         (lambda: Packing(3), "`lengths` is 3"),
         (lambda: Packing.from_offsets([2, 5]), "it must start with 0"),
         (lambda: Packing.from_offsets([0, 5, 4]), "`offsets[2]` is 4, after 5"),
+        (lambda: Packing.from_offsets(torch.tensor([0, 5, 4])), "`offsets[2]` is 4, after 5"),
+        (lambda: Packing.from_offsets(torch.tensor([1, 5])), "it must start with 0"),
+        (lambda: Packing.from_offsets(torch.tensor([0, 6]), shape=[5]), "lengths total 6"),
+        (
+            lambda: Packing.from_offsets(torch.tensor([0, 2, 2, 8]), shape=(4, 2)),
+            "document 2 crosses from row 1 to row 3",
+        ),
         (lambda: Packing.from_position_ids(H), "`position_ids` is torch.float32"),
         (lambda: Packing([2]).cross_attention_mask(Packing([1, 1])), "`source` has 2 documents"),
         (

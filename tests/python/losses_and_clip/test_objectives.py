@@ -4,11 +4,14 @@ import math
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.nn import functional
 
 from gradcoord import ArgumentError
 from gradcoord.torch import losses
 from gradcoord.torch.losses import Terms
+
+from loss_models import allocations
 
 NAN, INF = math.nan, math.inf
 close = torch.testing.assert_close
@@ -241,6 +244,77 @@ def test_half_precision_errors_do_not_overflow():
 def test_binary_targets_may_be_booleans():
     terms = losses.binary_cross_entropy_with_logits(torch.tensor([2.0]), torch.tensor([True]))
     assert terms.sum().item() == pytest.approx(math.log1p(math.exp(-2)))
+
+
+def junk_row(name):
+    """The objective's sum as a function of its inputs, of which row 1 is masked and holds NaN."""
+    inputs, targets = torch.randn(3, 5).double(), torch.randn(3, 5).double().softmax(-1)
+    valid = torch.tensor([True, False, True])
+    inputs[1] = targets[1] = NAN
+    alone = lambda x: WEIGHTED[name](x[valid], targets[valid]).sum()  # noqa: E731
+    return inputs.requires_grad_(), lambda x: WEIGHTED[name](x, targets, valid=valid).sum(), alone
+
+
+@pytest.mark.parametrize("name", sorted(WEIGHTED.keys() - {"causal"}))
+def test_masked_nan_stays_out_of_every_kind_of_derivative(name):
+    inputs, total, alone = junk_row(name)
+    expected, direction = gradient(alone(inputs), inputs), torch.randn_like(inputs)
+    with torch.autograd.set_detect_anomaly(True):
+        close(gradient(total(inputs), inputs), expected)
+    close(torch.func.grad(total)(inputs), expected)
+    with forward_ad.dual_level():
+        dual = total(forward_ad.make_dual(inputs, direction))
+        close(forward_ad.unpack_dual(dual).tangent, (expected * direction).sum())
+    second = [
+        gradient(
+            torch.autograd.grad(each(inputs) ** 2, inputs, create_graph=True)[0].square().sum(),
+            inputs,
+        )
+        for each in (total, alone)
+    ]
+    close(*second)
+
+
+@pytest.mark.parametrize("name", ["soft", "squared"])
+def test_an_objective_compiles_as_one_graph(name):
+    inputs, total, alone = junk_row(name)
+    compiled = torch.compile(total, backend="aot_eager", fullgraph=True)
+    close(gradient(compiled(inputs), inputs), gradient(alone(inputs), inputs))
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize("shape", [None, (2,), (1, 3), (2, 3, 4)])
+def test_terms_total_alike_before_and_after_their_arrays_are_made(shape, weighted):
+    valid = None if shape is None else torch.arange(math.prod(shape)).view(shape) != 1
+    weights = torch.tensor([0.5, 3.0]) if weighted else None
+    terms = losses.squared_error(*torch.randn(2, 2, 3, 4), valid=valid, sample_weights=weights)
+    totals = terms.sum(), terms.weight(), terms.count()
+    completed = terms.complete()
+    close((completed.global_weight, completed.global_count), (float(totals[1]), int(totals[2])))
+    assert terms.valid.shape == terms.normalizers.shape == (2, 3, 4)
+    assert not terms.values[~terms.valid].any() and not terms.normalizers[~terms.valid].any()
+    close(totals, (terms.values.sum(), terms.normalizers.sum(), terms.valid.sum()))
+    terms.valid[0, 0, 0] = False
+    assert terms.count() == totals[2] - 1 and terms.weight() == totals[1] - (0.5 if weighted else 1)
+
+
+@pytest.mark.filterwarnings("ignore:.*Profiler clears events")
+@pytest.mark.parametrize(
+    ("ours", "torchs"),
+    [
+        (losses.squared_error, lambda x, t: functional.mse_loss(x, t, reduction="none")),
+        (losses.soft_cross_entropy, lambda x, t: functional.cross_entropy(x, t)),
+        (
+            lambda x, t: losses.cross_entropy(x, t.argmax(1), class_weights=t[0]),
+            lambda x, t: functional.cross_entropy(x, t.argmax(1), t[0]),
+        ),
+    ],
+)
+def test_an_objective_makes_no_more_large_tensors_than_torchs(ours, torchs):
+    x, t = torch.randn(64, 1000, requires_grad=True), torch.rand(64, 1000)
+    made = [allocations(lambda: gradient(each(x, t).sum(), x)) for each in (ours, torchs)]  # noqa: B023
+    found, allowed = (sum(size >= x.nbytes for size in sizes) for sizes in made)
+    assert 0 < found <= allowed
 
 
 X, Y = torch.zeros(2, 3), torch.tensor([0, 2])

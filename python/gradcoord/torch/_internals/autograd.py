@@ -17,6 +17,17 @@ _NONE, _MEAN = 0, 1  # ATen's numbers for a loss's reduction.
 
 def check() -> None:
     require(torch, "_C._current_autograd_node _C._current_graph_task_id Tensor._backward_hooks")
+    require(torch, "_C._are_functorch_transforms_active autograd.forward_ad._current_level")
+
+
+def is_ordinary() -> bool:
+    """Whether operations run one by one, and only a backward that allows NaN will derive them."""
+    return not (
+        torch.compiler.is_compiling()
+        or torch.is_anomaly_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+    )
 
 
 def current_node() -> Node | None:
@@ -48,7 +59,15 @@ def renew_hooks(leaf: Tensor) -> None:
 
 def is_custom(node: Node) -> bool:
     """Such a node may hold a collective, or a backward of its own."""
-    return isinstance(node, BackwardCFunction) or "CppNode" in node.name()
+    if isinstance(node, BackwardCFunction):
+        return "is_like_torchs" not in vars(node)
+    return "CppNode" in node.name()
+
+
+def promise_like_torchs(ctx: Any) -> None:  # noqa: ANN401
+    """In a Function's forward: its backward is local, and gives None when it is given None."""
+    ctx.set_materialize_grads(False)
+    ctx.is_like_torchs = True
 
 
 def leaf_of(node: Node) -> Tensor | None:

@@ -154,7 +154,7 @@ class Scope:
             if not isinstance(loss, Terms):
                 return values
             try:
-                return Terms(values, loss.normalizers, loss.valid).complete(self._group, "scope")
+                return loss._with_values(values).complete(self._group, "scope")
             except ArgumentError as error:
                 # Every rank has passed agree_scope, so this is the objective's on all of them.
                 make_scope_error(error, "objective", f"the objective is wrong: {error}")

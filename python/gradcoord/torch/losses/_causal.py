@@ -1,10 +1,8 @@
 """Cross-entropy from hidden states, over a head that runs on a few rows at a time."""
 
-from typing import Any, Unpack
+from typing import Unpack
 
-import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from gradcoord import ArgumentError
 from gradcoord._checks import whole
@@ -12,9 +10,9 @@ from gradcoord.torch._internals.modules import has_forward_hooks
 from gradcoord.torch._internals.tensors import is_dtensor
 from gradcoord.torch.losses._checks import FLOAT, check_hidden, check_tensor
 from gradcoord.torch.losses._classes import ClassLoss, ClassOptions
+from gradcoord.torch.losses._head import ChunkedHead
 from gradcoord.torch.losses._packing import Packing, documents_of
 from gradcoord.torch.losses._terms import Terms
-from gradcoord.torch.losses._weights import masked
 
 
 def causal_cross_entropy(
@@ -45,9 +43,9 @@ def causal_cross_entropy(
 
     def values_at(read: Tensor) -> Tensor:
         # This waits for the device, and saves running the head on padding and prompts. Inside
-        # _ChunkedHead it would keep torch.compile from tracing the Function.
+        # ChunkedHead it would keep torch.compile from tracing the Function.
         positions, states = read.reshape(-1).nonzero().view(-1), hidden.flatten(0, -2)
-        values: Tensor = _ChunkedHead.apply(states, weight, bias, positions, loss, rows)
+        values: Tensor = ChunkedHead.apply(states, weight, bias, positions, loss, rows)
         return values
 
     return loss.label_terms(values_at)
@@ -84,73 +82,3 @@ def _parameters(
     if bias is not None:
         check_tensor("bias", bias, FLOAT, hidden.device, (len(weight),))
     return weight, bias
-
-
-def _product_dtype(hidden: Tensor, weight: Tensor) -> torch.dtype:
-    """The type in which a linear layer would multiply them."""
-    dtype = torch.promote_types(hidden.dtype, weight.dtype)
-    if dtype != torch.float64 and torch.is_autocast_enabled(hidden.device.type):
-        return torch.get_autocast_dtype(hidden.device.type)
-    return dtype
-
-
-class _ChunkedHead(torch.autograd.Function):
-    """Keeps no logits: backward computes each chunk's again."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,  # noqa: ANN401
-        hidden: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        positions: Tensor,
-        loss: ClassLoss,
-        chunk_rows: int,
-    ) -> Tensor:
-        dtype, labels = _product_dtype(hidden, weight), loss.labels.reshape(-1)
-        ctx.save_for_backward(hidden, weight, bias, labels, positions)
-        ctx.settings = loss, chunk_rows, dtype
-        values = hidden.new_zeros(len(hidden), dtype=loss.dtype)
-        weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
-        with torch.autocast(hidden.device.type, enabled=False):
-            for chunk in torch.split(positions, chunk_rows):
-                logits = functional.linear(hidden[chunk].to(dtype), weight, bias)
-                values[chunk] = loss.values(logits, labels[chunk])
-        return values
-
-    @staticmethod
-    def backward(ctx: Any, *seeds: Tensor) -> tuple[Tensor | None, ...]:  # noqa: ANN401
-        if torch.is_grad_enabled():
-            raise ArgumentError(
-                "`causal_cross_entropy` has no second derivative, which `create_graph=True` asks "
-                "for; give the head's logits to `cross_entropy`"
-            )
-        hidden, weight, bias, labels, positions = ctx.saved_tensors
-        loss, chunk_rows, dtype = ctx.settings
-        # Sums over chunks are kept in at least float32; autograd gives them the inputs' types.
-        wide = torch.promote_types(dtype, torch.float32)
-        for_hidden, for_weight, for_bias = ctx.needs_input_grad[:3]
-        hidden_gradient = torch.zeros_like(hidden) if for_hidden else None
-        weight_gradient = torch.zeros_like(weight, dtype=wide) if for_weight else None
-        bias_gradient = torch.zeros_like(bias, dtype=wide) if for_bias else None
-        weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
-
-        with torch.autocast(hidden.device.type, enabled=False):
-            for chunk in torch.split(positions, chunk_rows):
-                seed = seeds[0][chunk]
-                # A zero seed adds nothing, not even the NaN of a row that holds one.
-                rows = masked(hidden[chunk], seed != 0).to(dtype)
-                logits = functional.linear(rows, weight, bias).requires_grad_()
-                with torch.enable_grad():
-                    (slopes,) = torch.autograd.grad(
-                        loss.values(logits, labels[chunk]), logits, seed
-                    )
-                if hidden_gradient is not None:
-                    hidden_gradient[chunk] = (slopes @ weight).to(hidden.dtype)
-                if weight_gradient is not None and dtype == wide:
-                    weight_gradient.addmm_(slopes.T, rows)
-                elif weight_gradient is not None:
-                    weight_gradient += slopes.T @ rows
-                if bias_gradient is not None:
-                    bias_gradient += slopes.sum(0, dtype=wide)
-        return hidden_gradient, weight_gradient, bias_gradient, None, None, None

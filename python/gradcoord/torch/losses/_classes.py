@@ -16,15 +16,10 @@ from gradcoord.torch.losses._checks import (
     refuse_any,
     working_dtype,
 )
+from gradcoord.torch.losses._masks import cleared, masked
 from gradcoord.torch.losses._shifting import predicted
 from gradcoord.torch.losses._terms import Terms
-from gradcoord.torch.losses._weights import (
-    Positions,
-    Weighting,
-    checked_valid,
-    checked_weights,
-    masked,
-)
+from gradcoord.torch.losses._weights import Positions, Weighting, checked_valid, checked_weights
 
 _LABELS = Kind("integer. For probabilities, use `soft_cross_entropy`", INTEGER.admits)
 
@@ -44,6 +39,8 @@ class ClassLoss(Positions):
     With `places`, the positions in their documents, each label moves to the row before it.
     Labels that are not read become class 0.
     """
+
+    valid: Tensor
 
     def __init__(
         self,
@@ -67,8 +64,9 @@ class ClassLoss(Positions):
             if valid is None:
                 counted = counted & (places != 0)
             else:
-                counted = counted & predicted(places, labels, counted, checked_valid(valid, labels))
-        super().__init__(counted, **weighting)
+                valid = checked_valid(valid, labels.shape, labels.device).expand(labels.shape)
+                counted = counted & predicted(places, labels, counted, valid)
+        super().__init__(labels.shape, labels.device, counted, **weighting)
         is_class = (labels >= 0) & (labels < classes)
         weighs = self.valid if self.weights is None else self.weights != 0
         rule = f"from 0 to {classes - 1}, or {ignore_index} to be ignored"
@@ -93,18 +91,32 @@ class ClassLoss(Positions):
         if self.weights is not None:
             self.weights = self.weights.roll(-1, -1)
 
-    def values(self, logits: Tensor, labels: Tensor) -> Tensor:
-        """One value for each row of a matrix of logits."""
-        log_p = functional.log_softmax(logits, -1, dtype=self.dtype)
+    def log_p(self, logits: Tensor) -> Tensor:
+        return functional.log_softmax(logits, -1, dtype=self.dtype)
+
+    def values(self, log_p: Tensor, labels: Tensor) -> Tensor:
+        """One value for each row of a matrix. A row whose label has no share may give NaN."""
+        weights = self._class_weights
+        if self._smoothing == 0:
+            return functional.nll_loss(log_p, labels, weights, reduction="none")
         # A class with no share is left out, so that a logit of minus infinity can rule it out.
-        if self._class_weights is not None:
-            log_p = torch.where(self._class_weights == 0, 0, log_p) * self._class_weights
+        if weights is not None:
+            log_p = cleared(log_p * weights, weights.bool().unsqueeze(0))
         if self._smoothing == 1:
             return -log_p.mean(-1)
         values = functional.nll_loss(log_p, labels, reduction="none")
-        if self._smoothing == 0:
-            return values
         return (1 - self._smoothing) * values - self._smoothing * log_p.mean(-1)
+
+    def shares(self, labels: Tensor, classes: int) -> tuple[Tensor, Tensor | None]:
+        """A value is the sum of shares times `-log_p`: one for its label, and one for each class.
+
+        The second are the same for all labels, and None without smoothing.
+        """
+        weights = self._class_weights
+        if weights is None:
+            weights = torch.ones(classes, dtype=self.dtype, device=labels.device)
+        spread = weights * (self._smoothing / classes) if self._smoothing else None
+        return weights[labels] * (1 - self._smoothing), spread
 
     def label_terms(self, values_at: Callable[[Tensor], Tensor]) -> Terms:
         """As `terms`, from one value for each label, in order."""
@@ -114,4 +126,9 @@ class ClassLoss(Positions):
             # Smoothing gives every label a share of all the classes.
             shares = self._class_weights.any() if self._smoothing else normalizers != 0
             has_share = has_share & shares
-        return self.terms(lambda read: values_at(read).view(read.shape), normalizers, has_share)
+
+        def zero_unless(read: Tensor | None) -> Tensor:
+            assert read is not None
+            return masked(values_at(read).view(read.shape), read)
+
+        return self.terms(zero_unless, normalizers, has_share)

@@ -16,10 +16,12 @@ from torch.nn import functional
 
 from gradcoord import ArgumentError
 from gradcoord._checks import number
+from gradcoord.torch._internals.autograd import is_ordinary
 from gradcoord.torch.losses._checks import FLOAT, REAL, check_tensor, working_dtype
 from gradcoord.torch.losses._classes import ClassLoss, ClassOptions
+from gradcoord.torch.losses._masks import cleared, masked, shielded
 from gradcoord.torch.losses._terms import Terms
-from gradcoord.torch.losses._weights import Positions, Weighting, masked
+from gradcoord.torch.losses._weights import Positions, Weighting
 
 
 def cross_entropy(logits: Tensor, labels: Tensor, **options: Unpack[ClassOptions]) -> Terms:
@@ -31,16 +33,20 @@ def cross_entropy(logits: Tensor, labels: Tensor, **options: Unpack[ClassOptions
     count = math.prod(_row_shape(logits))
     loss = ClassLoss(logits, labels, logits.shape[-1], **options)
     shape, flat = (count, logits.shape[-1]), loss.labels.reshape(-1)
-    return loss.label_terms(lambda read: loss.values(masked(logits, read).reshape(shape), flat))
+    return loss.label_terms(
+        lambda read: loss.values(loss.log_p(shielded(logits, read).reshape(shape)), flat)
+    )
 
 
 def soft_cross_entropy(logits: Tensor, targets: Tensor, **weighting: Unpack[Weighting]) -> Terms:
     """One term for each row of probabilities in `targets`, summed over the last dimension."""
 
     def loss(logits: Tensor, targets: Tensor) -> Tensor:
-        absent = targets == 0
-        log_p = _log_softmax(logits, absent)
-        return -(targets * torch.where(absent & log_p.isneginf(), 0, log_p)).sum(-1)
+        present = targets.bool()
+        log_p = _log_softmax(logits, targets, 0)
+        if _may_be_learned(targets):  # One that is 0 has a derivative too, if that is finite.
+            return -(targets * masked(log_p, present | log_p.isfinite())).sum(-1)
+        return -cleared(targets * log_p, present).sum(-1)
 
     return _terms(loss, "logits", logits, targets, _row_shape(logits), **weighting)
 
@@ -54,11 +60,14 @@ def kl_divergence(
     """
 
     def loss(logits: Tensor, targets: Tensor) -> Tensor:
+        present = ~targets.isneginf() if log_targets else targets.bool()
+        log_p = _log_softmax(logits, targets, -math.inf if log_targets else 0)
+        parts = functools.partial(functional.kl_div, reduction="none", log_target=log_targets)
+        if not _may_be_learned(targets):
+            return cleared(parts(log_p, targets), present).sum(-1)
         # Where a target is 0, both sides become certain: that adds 0 and has no NaN derivative.
-        absent = targets.isneginf() if log_targets else targets == 0
-        log_p = torch.where(absent, 0, _log_softmax(logits, absent))
-        targets = torch.where(absent, 0 if log_targets else 1, targets)
-        return functional.kl_div(log_p, targets, reduction="none", log_target=log_targets).sum(-1)
+        certain = 0 if log_targets else 1
+        return parts(masked(log_p, present), torch.where(present, targets, certain)).sum(-1)
 
     return _terms(loss, "logits", logits, targets, _row_shape(logits), **weighting)
 
@@ -94,10 +103,16 @@ def huber_error(
     return _terms(loss, "predictions", predictions, targets, **weighting)
 
 
-def _log_softmax(logits: Tensor, absent: Tensor) -> Tensor:
-    """A row in which every class is `absent` from the target need not have a softmax."""
-    read = ~absent.all(-1) | logits.detach().amax(-1).isfinite()
-    return functional.log_softmax(masked(logits, read), -1)
+def _may_be_learned(targets: Tensor) -> bool:
+    return targets.requires_grad or not is_ordinary()
+
+
+def _log_softmax(logits: Tensor, targets: Tensor, absent: float) -> Tensor:
+    """A row in which every target is `absent` need not have a softmax."""
+    targets = targets.detach()
+    has_share = (targets.amax(-1) != absent) | (targets.amin(-1) != absent)
+    read = has_share | logits.detach().amax(-1).isfinite()
+    return functional.log_softmax(shielded(logits, read), -1)
 
 
 def _row_shape(logits: Tensor) -> torch.Size:
@@ -121,12 +136,10 @@ def _terms(
     """`shape` is that of what `loss` returns, if it is not that of `inputs`."""
     check_tensor(name, inputs, FLOAT)
     check_tensor("targets", targets, REAL, inputs.device, inputs.shape)
-    every = inputs.new_ones(inputs.shape if shape is None else shape, dtype=torch.bool)
-    positions = Positions(every, **weighting)
+    positions = Positions(inputs.shape if shape is None else shape, inputs.device, **weighting)
     dtype = working_dtype(inputs, targets, positions.weights)
 
-    def values_at(read: Tensor) -> Tensor:
-        pair = (each if read is every else masked(each, read) for each in (inputs, targets))
-        return loss(*(each.to(dtype) for each in pair))
+    def values_at(read: Tensor | None) -> Tensor:
+        return cleared(loss(*(shielded(each, read).to(dtype) for each in (inputs, targets))), read)
 
     return positions.terms(values_at)

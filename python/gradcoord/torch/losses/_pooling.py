@@ -5,11 +5,12 @@ from typing import Literal
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from gradcoord import ArgumentError
 from gradcoord.torch.losses._checks import MASK, check_hidden, check_tensor, working_dtype
+from gradcoord.torch.losses._masks import masked
 from gradcoord.torch.losses._packing import Packing, documents_of
-from gradcoord.torch.losses._weights import masked
 
 
 def pool(
@@ -28,33 +29,47 @@ def pool(
     if mode not in ("mean", "max", "first", "last"):
         raise ArgumentError(f'`mode` is {mode!r}; it must be "mean", "max", "first" or "last"')
     shape, width = check_hidden(hidden).shape[:-1], hidden.shape[-1]
+    if visible is not None:
+        visible = check_tensor("visible", visible, MASK, hidden.device, shape).bool()
     documents = documents_of(packing, shape, hidden.device)
-    ids = documents.document_ids().view(-1)
-    if visible is None:
-        visible = torch.ones_like(ids, dtype=torch.bool)
-    else:
-        visible = check_tensor("visible", visible, MASK, hidden.device, shape).bool().reshape(-1)
-    counts = ids.new_zeros(len(documents.lengths)).index_add(0, ids, visible.long())
-    tokens = hidden.reshape(len(ids), width)
+    # For each offset, the visible tokens before it.
+    before = documents.offsets().long()
+    if visible is not None:
+        running = functional.pad(visible.reshape(-1).cumsum(0), (1, 0))
+        before = running[before]
+    counts, tokens = before.diff(), hidden.reshape(shape.numel(), width)
 
-    if mode == "mean":
-        sums = _sums(masked(tokens, visible).to(working_dtype(hidden)), ids, len(counts))
-        pooled = (sums / counts.clamp(min=1).unsqueeze(1)).to(hidden.dtype)
-    elif mode == "max":
-        tokens = torch.where(visible.unsqueeze(1), tokens, -math.inf)
-        lowest = tokens.new_full((len(counts), width), -math.inf)
-        pooled = lowest.scatter_reduce(0, ids.unsqueeze(1).expand_as(tokens), tokens, "amax")
+    if len(tokens) == 0:
+        pooled = tokens.sum(0).expand(len(counts), width)
+    elif mode in ("first", "last"):
+        places = before[:-1] if mode == "first" else before[1:] - 1
+        if visible is not None:
+            places = torch.searchsorted(running[1:], places, right=True)
+        pooled = tokens.index_select(0, places.clamp(0, len(tokens) - 1))
+    elif mode == "mean":
+        sums = _sums(hidden, visible, None if packing is None else documents)
+        pooled = (sums.reshape(len(counts), width) / counts.clamp(min=1)[:, None]).to(hidden.dtype)
     else:
-        # Visible tokens are numbered from 1 across the batch.
-        last = counts.cumsum(0)
-        wanted = last if mode == "last" else last - counts + 1
-        chosen = visible & (visible.cumsum(0) == wanted[ids])
-        pooled = _sums(masked(tokens, chosen), ids, len(counts))
+        if visible is not None:
+            hidden = torch.where(visible.unsqueeze(-1), hidden, -math.inf)
+        if packing is None:
+            pooled = hidden.amax(-2).reshape(len(counts), width)
+        else:
+            ids = documents.document_ids().view(-1, 1).expand_as(tokens)
+            lowest = tokens.new_full((len(counts), width), -math.inf)
+            pooled = lowest.scatter_reduce(0, ids, hidden.reshape(tokens.shape), "amax")
 
     valid = counts > 0
     sequences = shape[:-1] if packing is None else valid.shape
     return masked(pooled, valid).view(*sequences, width), valid.view(sequences)
 
 
-def _sums(tokens: Tensor, ids: Tensor, documents: int) -> Tensor:
-    return tokens.new_zeros((documents, tokens.shape[1])).index_add(0, ids, tokens)
+def _sums(hidden: Tensor, visible: Tensor | None, packing: Packing | None) -> Tensor:
+    dtype = working_dtype(hidden)
+    if packing is None:
+        return (hidden if visible is None else masked(hidden, visible)).sum(-2, dtype=dtype)
+    ids, spare = packing.document_ids().view(-1), len(packing.lengths)
+    if visible is not None:  # The others go to a document that is dropped.
+        ids = torch.where(visible.reshape(-1), ids, spare)
+    tokens = hidden.flatten(0, -2).to(dtype)
+    return tokens.new_zeros((spare + 1, tokens.shape[1])).index_add_(0, ids, tokens)[:spare]

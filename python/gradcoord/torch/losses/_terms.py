@@ -1,8 +1,11 @@
 """A loss before it is reduced, and its completion over a group."""
 
+import copy
 import dataclasses
 import functools
 import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -94,15 +97,35 @@ class Terms:
         self, values: Tensor, normalizers: Tensor | None = None, valid: Tensor | None = None
     ) -> None:
         check_tensor("values", values, _WIDE)
-        if normalizers is None:
-            normalizers = torch.ones_like(values)
-        if valid is None:
-            valid = torch.ones_like(values, dtype=torch.bool)
-        check_tensor("normalizers", normalizers, _WIDE, values.device, values.shape)
-        check_tensor("valid", valid, MASK, values.device, values.shape)
+        if normalizers is not None:
+            check_tensor("normalizers", normalizers, _WIDE, values.device, values.shape)
+        if valid is not None:
+            check_tensor("valid", valid, MASK, values.device, values.shape)
         object.__setattr__(self, "values", values)
-        object.__setattr__(self, "normalizers", normalizers.detach())
-        object.__setattr__(self, "valid", valid.bool())
+        object.__setattr__(self, "_shape", values.shape)
+        for name, given in (("normalizers", normalizers), ("valid", valid)):
+            if given is None:
+                object.__setattr__(self, f"_{name}", None)
+            else:
+                object.__setattr__(self, name, given.bool() if name == "valid" else given.detach())
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Tensor:
+            """`normalizers` and `valid` can be as large as the logits, so they are made on demand.
+
+            Until then `_normalizers` and `_valid` stand for them: None for ones, or else a tensor
+            that broadcasts. Normalizers that are 1 just where a term is valid are that mask.
+            """
+            if name not in ("normalizers", "valid"):
+                raise AttributeError(f"'Terms' object has no attribute {name!r}")
+            brief, values = self._brief(name), self.values
+            if brief is None:
+                brief = values.new_ones((), dtype=torch.bool)
+            is_flags = name == "normalizers" and brief.dtype == torch.bool
+            whole = values.new_empty(values.shape, dtype=values.dtype if is_flags else brief.dtype)
+            object.__setattr__(self, name, whole.copy_(brief))
+            return whole
 
     def sum(self) -> Tensor:
         """The sum of the valid values. It is connected to the graph even if there are none."""
@@ -110,11 +133,15 @@ class Terms:
 
     def weight(self) -> Tensor:
         """The sum of the valid normalizers, with no derivative."""
-        return self._total(self.normalizers)
+        if (normalizers := self._unusual_normalizers()) is None:
+            return self.count().to(self.values.dtype)
+        return self._total(normalizers)
 
     def count(self) -> Tensor:
         """The number of valid positions, as an int64."""
-        return self.valid.sum()
+        if (valid := self._brief("valid")) is None:
+            return self.values.new_full((), self.values.numel(), dtype=torch.int64)
+        return self._repeated(valid.count_nonzero(), valid)
 
     def complete(self, group: Group | None = None, tag: str = "") -> CompletedLoss:
         """Totals the terms over `group`, by default the whole job, exactly and in one round.
@@ -123,8 +150,14 @@ class Terms:
         """
         group = checked_group(group)
         try:
+            if (shape := vars(self).get("_shape", self.values.shape)) != self.values.shape:
+                raise ArgumentError(f"`values` had the shape {list(shape)}, and was resized")
             local_sum = self.sum()
-            values, normalizers, valid = map(_flat, (self.values, self.normalizers, self.valid))
+            values = _flat(self.values)
+            normalizers, valid = (
+                None if each is None else _flat(each.expand(self.values.shape))
+                for each in (self._unusual_normalizers(), self._brief("valid"))
+            )
         except Exception as error:
             group.abort(f"the loss terms cannot be summed: {kind_and_text(error)}")
         totals = group.complete_loss(values, normalizers, valid, tag=tag)
@@ -138,9 +171,47 @@ class Terms:
             group.world_size,
         )
 
+    def _with_values(self, values: Tensor) -> "Terms":
+        terms = copy.copy(self)
+        object.__setattr__(terms, "values", values)
+        return terms
+
+    def _brief(self, name: str) -> Tensor | None:
+        brief: Tensor | None = getattr(self, name if name in self.__dict__ else f"_{name}")
+        return brief
+
+    def _unusual_normalizers(self) -> Tensor | None:
+        """None if each valid term's is 1."""
+        brief = self._brief("normalizers")
+        if brief is None or brief.dtype != torch.bool:
+            return brief
+        return self.normalizers if "valid" in self.__dict__ else None  # The caller may change that.
+
     def _total(self, array: Tensor) -> Tensor:
-        dtype = working_dtype(self.values, self.normalizers)
-        return torch.where(self.valid, array, 0).sum(dtype=dtype)
+        dtype = working_dtype(self.values, self._brief("normalizers"))
+        if (valid := self._brief("valid")) is None:
+            return self._repeated(array.sum(dtype=dtype), array)
+        # A row that one flag covers is summed first, which leaves little to mask.
+        if along := [i for i in range(array.ndim) if valid.shape[i] == 1 != array.shape[i]]:
+            array = array.sum(along, keepdim=True, dtype=dtype)
+        kept = torch.where(valid, array, 0)
+        return self._repeated(kept.sum(dtype=dtype), kept, along)
+
+    def _repeated(self, total: Tensor, brief: Tensor, summed: Sequence[int] = ()) -> Tensor:
+        """The `total` of `brief`, had it been spread along the dimensions not `summed`."""
+        times = 1
+        for i, size in enumerate(self.values.shape):
+            times *= size if brief.shape[i] == 1 and i not in summed else 1
+        return total if times == 1 else total * times
+
+
+def brief_terms(values: Tensor, normalizers: Tensor | None, valid: Tensor | None) -> Terms:
+    """The last two may have size 1 in any dimension. Normalizers default to `valid`."""
+    terms = Terms(values)
+    normalizers = valid if normalizers is None else normalizers.detach()
+    object.__setattr__(terms, "_normalizers", normalizers)
+    object.__setattr__(terms, "_valid", valid)
+    return terms
 
 
 def _flat(array: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Masks and sample weights, which every objective takes."""
 
+import math
 from collections.abc import Callable
 from typing import TypedDict
 
@@ -8,7 +9,8 @@ from torch import Tensor
 
 from gradcoord import ArgumentError
 from gradcoord.torch.losses._checks import MASK, REAL, Kind, check_tensor, refuse_any
-from gradcoord.torch.losses._terms import Terms
+from gradcoord.torch.losses._masks import masked
+from gradcoord.torch.losses._terms import Terms, brief_terms
 
 
 class Weighting(TypedDict, total=False):
@@ -21,66 +23,77 @@ class Weighting(TypedDict, total=False):
 class Positions:
     """Which of a batch's terms are valid, and how much each weighs.
 
-    `counted` has the terms' shape. Where it is false, a term is not valid whatever `valid` says.
+    Each has size 1 in the dimensions along which it was not given, and is None if it was not given
+    at all. Where `counted` is false, a term is not valid whatever `valid` says.
     """
 
     def __init__(
-        self, counted: Tensor, /, sample_weights: Tensor | None = None, valid: Tensor | None = None
+        self,
+        shape: torch.Size,
+        device: torch.device,
+        counted: Tensor | None = None,
+        /,
+        sample_weights: Tensor | None = None,
+        valid: Tensor | None = None,
     ) -> None:
         self.valid = counted
         if valid is not None:
-            self.valid = counted & checked_valid(valid, counted)
+            self.valid = _both(counted, checked_valid(valid, shape, device))
         self.weights: Tensor | None = None  # 0 where it is not valid, whatever was there.
         if sample_weights is not None:
-            weights = _spread("sample_weights", sample_weights, REAL, counted)
-            self.weights = checked_weights("sample_weights", masked(weights, self.valid))
+            weights = _aligned("sample_weights", sample_weights, REAL, shape, device)
+            weights = weights.clone() if self.valid is None else masked(weights, self.valid)
+            self.weights = checked_weights("sample_weights", weights)
 
     def terms(
         self,
-        values_at: Callable[[Tensor], Tensor],
+        values_at: Callable[[Tensor | None], Tensor],
         normalizers: Tensor | None = None,
         has_share: Tensor | None = None,
     ) -> Terms:
-        """`values_at(read)` gives all the values, but must read inputs only where `read` is true.
+        """`values_at(read)` gives the values. Where `read` is false they and the gradients are 0.
 
         A term with no weight, or no share of any class, is counted and not read.
         """
-        valid = self.valid
-        read = valid if has_share is None else valid & has_share
-        if self.weights is not None:
-            weighs = self.weights != 0
-            if self.weights.requires_grad:  # Its derivative is the value, also at 0.
+        valid, weights = self.valid, self.weights
+        read = _both(valid, has_share)
+        if weights is not None:
+            weighs = weights.bool()
+            if weights.requires_grad:  # Its derivative is the value, also at 0.
                 with torch.no_grad():
                     weighs = weighs | values_at(read).isfinite()
-            read = read & weighs
-        values = masked(values_at(read), read)
-        normalizers = valid.to(values.dtype) if normalizers is None else masked(normalizers, valid)
-        if self.weights is not None:
-            values, normalizers = values * self.weights, normalizers * self.weights
-        return Terms(values, normalizers, valid)
+            read = _both(read, weighs)
+        values = values_at(read)
+        if normalizers is not None and valid is not None:
+            normalizers = masked(normalizers, valid)
+        if weights is not None:
+            values = values * weights
+            normalizers = weights.to(values.dtype) if normalizers is None else normalizers * weights
+        return brief_terms(values, normalizers, valid)
 
 
-def checked_valid(valid: Tensor, like: Tensor) -> Tensor:
-    return _spread("valid", valid, MASK, like).bool()
+def checked_valid(valid: Tensor, shape: torch.Size, device: torch.device) -> Tensor:
+    return _aligned("valid", valid, MASK, shape, device).to(torch.bool, copy=True)
 
 
 def checked_weights(name: str, weights: Tensor) -> Tensor:
-    refuse_any(name, weights, ~(weights.isfinite() & (weights >= 0)), "finite and not negative")
+    """This waits for the device."""
+    if weights.numel() > 0:
+        least, most = weights.detach().aminmax()
+        if not (least >= 0) & (most < math.inf):
+            wrong = ~(weights.isfinite() & (weights >= 0))
+            refuse_any(name, weights, wrong, "finite and not negative")
     return weights
 
 
-def masked(tensor: Tensor, valid: Tensor) -> Tensor:
-    """Zeros where `valid`, which covers the leading dimensions, is false.
-
-    Inputs are masked, not only results: backward would multiply a NaN by zero, and keep it.
-    """
-    valid = valid.reshape(valid.shape + (1,) * (tensor.ndim - valid.ndim))
-    return torch.where(valid, tensor, tensor.new_zeros(()))
+def _both(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    return second if first is None else first if second is None else first & second
 
 
-def _spread(name: str, tensor: Tensor, kind: Kind, like: Tensor) -> Tensor:
-    check_tensor(name, tensor, kind, like.device)
-    shape = like.shape
+def _aligned(
+    name: str, tensor: Tensor, kind: Kind, shape: torch.Size, device: torch.device
+) -> Tensor:
+    check_tensor(name, tensor, kind, device)
     # Aligned at the left, unlike broadcasting: a list with one entry a sample means just that.
     sizes = zip(tensor.shape, shape, strict=False)
     if tensor.ndim > len(shape) or any(size not in (1, full) for size, full in sizes):
@@ -88,4 +101,4 @@ def _spread(name: str, tensor: Tensor, kind: Kind, like: Tensor) -> Tensor:
             f"`{name}` has shape {list(tensor.shape)}; expected {list(shape)}, or its leading "
             "dimensions"
         )
-    return tensor.reshape(tensor.shape + (1,) * (len(shape) - tensor.ndim)).expand(shape)
+    return tensor.reshape(tensor.shape + (1,) * (len(shape) - tensor.ndim))
