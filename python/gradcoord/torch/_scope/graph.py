@@ -14,9 +14,10 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.autograd.graph import Node
 
-from gradcoord import ArgumentError, Group, ScopeRecord
+from gradcoord import ArgumentError, Group
 from gradcoord.torch._internals.autograd import is_custom
 from gradcoord.torch._scope.collectives import AllToAll, Gather
+from gradcoord.torch._scope.needs import agree
 from gradcoord.torch._scope.stages import guarding_stages, in_stage
 
 
@@ -116,14 +117,9 @@ class Graph:
         # What made each record's input on this rank. Tokens do not count.
         sources = {index: node.next_functions[0][0] for index, node in nodes.items()}
         known = {node: 1 << index for index, node in nodes.items()}
-        used = _behind(loss.grad_fn, known)
-        claims = [
-            ScopeRecord(
-                each.kind, each.role, bool(used >> i & 1), _bits(_behind(sources.get(i), known))
-            )
-            for i, each in enumerate(self.records)
-        ]
-        needed = group.agree_scope(claims, tag)
+        inputs = [_behind(sources.get(i), known) for i in range(len(self.records))]
+        labels = [(each.kind, each.role) for each in self.records]
+        needed = agree(group, labels, inputs, _behind(loss.grad_fn, known), tag)
         for record in self.records:
             record.needed = needed[record.index]
 
@@ -179,11 +175,3 @@ def _nothing_from_nothing(
 
 def _sources(node: Node) -> list[Node]:
     return [source for source, _ in node.next_functions if source is not None]
-
-
-def _bits(bits: int) -> list[int]:
-    indices = []
-    while bits:
-        indices.append((bits & -bits).bit_length() - 1)
-        bits &= bits - 1
-    return indices
