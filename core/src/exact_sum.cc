@@ -141,8 +141,10 @@ WideFloat ExactSum::Magnitude() const {
 }
 
 double ExactSum::ToDouble() const {
-  const double magnitude = Magnitude().ToDouble();
-  return IsNegative() ? -magnitude : magnitude;
+  const Digits digits = ToDigits();
+  const double magnitude =
+      RoundLimbs(digits.limbs(), kLowestExponent + 64 * digits.first_limb(), false).ToDouble();
+  return digits.negative() ? -magnitude : magnitude;
 }
 
 bool operator==(const ExactSum& a, const ExactSum& b) {
@@ -173,6 +175,41 @@ void FloatSum::Add(const FloatSum& other) {
 double FloatSum::ToDouble() const {
   if (std::isnan(nonfinite)) return kNan;
   return std::isinf(nonfinite) ? nonfinite : finite.ToDouble();
+}
+
+void FloatSums::Add(std::span<const double> terms) {
+  constexpr int kReach = 28;
+  static_assert(53 + 2 * kReach + std::countr_zero(kMostTerms) <= 126);
+  ++terms_;
+  GRADCOORD_CHECK(terms.size() == sums_.size() && terms_ <= kMostTerms);
+  for (size_t i = 0; i < terms.size(); ++i) {
+    Sum& sum = sums_[i];
+    if (std::isfinite(terms[i])) {
+      const DoubleParts parts = Decompose(terms[i]);
+      if (parts.integer == 0) continue;
+      if (sum.near == 0) sum.exponent = parts.exponent - kReach;
+      if (const int shift = parts.exponent - sum.exponent; shift >= 0 && shift <= 2 * kReach) {
+        const auto integer = static_cast<int64_t>(parts.integer);
+        sum.near += Int128{parts.negative ? -integer : integer} << shift;
+        continue;
+      }
+    }
+    if (!sum.far) sum.far = std::make_unique<FloatSum>();
+    sum.far->Add(terms[i]);
+  }
+}
+
+double FloatSums::ToDouble(size_t index) const {
+  const Sum& sum = sums_[index];
+  if (sum.far) {
+    FloatSum whole = *sum.far;
+    whole.finite.AddScaled(sum.near, sum.exponent);
+    return whole.ToDouble();
+  }
+  const bool negative = sum.near < 0;
+  const double magnitude =
+      WideFloat::FromInteger(negative ? -sum.near : sum.near, sum.exponent).ToDouble();
+  return negative ? -magnitude : magnitude;
 }
 
 double Maximum(double a, double b) {

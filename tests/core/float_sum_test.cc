@@ -8,6 +8,8 @@
 #include <limits>
 #include <vector>
 
+#include "random.h"
+
 namespace gradcoord::test {
 namespace {
 
@@ -31,6 +33,39 @@ TEST(FloatSum, AddOfNonFiniteTermsEndsAsIeeeAdditionDoes) {
   EXPECT_EQ(std::bit_cast<uint64_t>(merged(kInfinity, -kInfinity).ToDouble()), 0x7ff8000000000000U);
   const FloatSum sum = merged(2, -std::nan("7"));
   EXPECT_EQ(std::bit_cast<uint64_t>(sum.ToDouble()), 0x7ff8000000000000U);
+}
+
+TEST(FloatSums, EachHasTheBitsOfAFloatSum) {
+  Random random;
+  // The ranges of exponent fields are within one integer's reach, about at it, and far beyond it.
+  const std::vector<std::pair<int, int>> fields = {
+      {1020, 1030}, {990, 1050}, {0, 40}, {2040, 2046}, {0, 2046}};
+  for (int trial = 0; trial < 500; ++trial) {
+    FloatSums sums(fields.size());
+    std::vector<FloatSum> wanted(fields.size());
+    std::vector<double> terms(fields.size());
+    for (int count = random.Between(1, 9); count > 0; --count) {
+      for (size_t i = 0; i < fields.size(); ++i) {
+        const std::array odd = {-terms[i], -terms[i], -0.0, kInfinity, std::nan("")};
+        terms[i] = random.OneIn(5) ? odd[random.Between(0, 4)]
+                                   : random.Double(fields[i].first, fields[i].second);
+        wanted[i].Add(terms[i]);
+      }
+      sums.Add(terms);
+      for (size_t i = 0; i < fields.size(); ++i) {
+        ASSERT_EQ(std::bit_cast<uint64_t>(sums.ToDouble(i)),
+                  std::bit_cast<uint64_t>(wanted[i].ToDouble()));
+      }
+    }
+  }
+}
+
+TEST(FloatSums, TheMostTermsAtTheEndOfItsReachDoNotOverflow) {
+  const double largest = std::nextafter(0x1p29, 0);
+  FloatSums sums(1);
+  sums.Add(std::array{1.0});
+  for (size_t i = 1; i < FloatSums::kMostTerms; ++i) sums.Add(std::array{largest});
+  EXPECT_EQ(sums.ToDouble(0), std::fma(largest, FloatSums::kMostTerms - 1, 1));
 }
 
 TEST(FloatSum, MaximumAndMinimumInEitherOrderRankZerosAndLetNanWin) {

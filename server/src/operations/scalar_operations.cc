@@ -26,30 +26,30 @@ class AllReduce final : public Operation {
     const v1::Reduction reduction = contribution.all_reduce().reduction();
     const bool sum = reduction == v1::REDUCTION_SUM;
     if (values_.empty()) {
-      const size_t bytes = values.size() * (sum ? sizeof(FloatSum) : sizeof(double));
+      const size_t bytes = values.size() * (sum ? FloatSums::kMostBytes : sizeof(double));
       if (auto fault = memory_.Grow(bytes)) return fault;
       values_.assign(values.begin(), values.end());
-      sums_.resize(sum ? values.size() : 0);
+      if (sum) sums_.emplace(values.size());
+    }
+    if (sums_) {
+      sums_->Add({values.data(), values_.size()});
+      return std::nullopt;
     }
     const auto pick = reduction == v1::REDUCTION_MAX ? Maximum : Minimum;
-    for (int i = 0; i < values.size(); ++i) {
-      if (sum) {
-        sums_[i].Add(values[i]);
-      } else {
-        values_[i] = pick(values_[i], values[i]);
-      }
-    }
+    for (int i = 0; i < values.size(); ++i) values_[i] = pick(values_[i], values[i]);
     return std::nullopt;
   }
 
   Outcome Finish() override {
-    for (size_t i = 0; i < sums_.size(); ++i) values_[i] = sums_[i].ToDouble();
+    for (size_t i = 0; sums_ && i < values_.size(); ++i) values_[i] = sums_->ToDouble(i);
     return ValuesOutcome(values_);
   }
 
  private:
+  static_assert(limits::kWorldSize <= FloatSums::kMostTerms);
+
   std::vector<double> values_;
-  std::vector<FloatSum> sums_;
+  std::optional<FloatSums> sums_;
 };
 
 class AllGather final : public Operation {

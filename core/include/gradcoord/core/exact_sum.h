@@ -2,7 +2,9 @@
 
 #include <array>
 #include <cstdint>
+#include <memory>
 #include <span>
+#include <vector>
 
 #include "gradcoord/core/wide_float.h"
 
@@ -74,6 +76,31 @@ struct FloatSum {
   void Add(double value);
   void Add(const FloatSum& other);
   double ToDouble() const;
+};
+
+// Many FloatSums side by side, each in 32 bytes while its terms are of like size. The terms within
+// 2^28 of a sum's first go into one integer, and only a sum that meets another gets a whole
+// FloatSum.
+class FloatSums {
+ public:
+  static constexpr size_t kMostTerms = size_t{1} << 17;
+  static constexpr size_t kMostBytes = 32 + sizeof(FloatSum);  // For one sum.
+
+  explicit FloatSums(size_t count = 0) : sums_(count) {}
+
+  // Adds one term to each, at most kMostTerms times.
+  void Add(std::span<const double> terms);
+  double ToDouble(size_t index) const;
+
+ private:
+  struct Sum {
+    Int128 near = 0;
+    int exponent = 0;  // Of `near`, which may take another while it is zero.
+    std::unique_ptr<FloatSum> far;
+  };
+
+  std::vector<Sum> sums_;
+  size_t terms_ = 0;
 };
 
 // The larger or smaller value. NaN wins, and -0 is below +0, so order never matters.
