@@ -17,6 +17,7 @@ import torch.distributed as dist
 from torch import nn
 
 import gradcoord.torch
+from gradcoord.torch._elastic.objects import set_aside
 from gradcoord.torch._elastic.store import EpochStore
 
 from elastic_support import (
@@ -291,3 +292,15 @@ def test_stepper_does_not_keep_a_ddp_model_alive(alone):
     model = alone(train)
     gc.collect()
     assert model() is None
+
+
+@pytest.mark.parametrize("picklable", [True, False])
+def test_state_that_is_set_aside_stays_as_it_was(picklable):
+    batches, seen = [[0, 1], [2, 3]], torch.ones(2, requires_grad=True) * 2
+    state = {"batches": batches, "seen": seen, "key": len if picklable else lambda _: 0}
+    recall = set_aside(state)
+    batches[1].pop()
+    seen.zero_()
+    kept = recall()
+    assert kept["batches"] == [[0, 1], [2, 3]] and kept["key"] is state["key"]
+    assert kept["seen"].tolist() == [2, 2] and not kept["seen"].requires_grad

@@ -5,7 +5,9 @@ from __future__ import annotations
 import argparse
 import copy
 import dataclasses
+import io
 import operator
+import pickle
 import random
 import sys
 import types
@@ -79,6 +81,45 @@ def copied(value: Any) -> Any:  # noqa: ANN401
     if type(value) in (list, tuple):
         return value[:] if _is_flat(value) else type(value)(map(copied, value))
     return copy.deepcopy(value)
+
+
+def set_aside(value: Any) -> Callable[[], Any]:  # noqa: ANN401
+    """What `value` is now, for a function to return later, if at all.
+
+    Each step sets a sampler's state aside, and few read it. A pickle is the fastest deep copy of
+    a million numbers, however they are nested. Tensors stay out of it, on their devices.
+    """
+    writer = _Writer(file := io.BytesIO())
+    try:
+        writer.dump(value)
+    except Exception:  # Such as for a lambda, which a copy shares.
+        kept = copied(value)
+        return lambda: kept
+    tensors = writer.tensors
+    return lambda: _Reader(file.getvalue(), tensors).load()
+
+
+class _Writer(pickle.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, 5)
+        self.tensors: list[torch.Tensor] = []
+
+    def reducer_override(self, value: object) -> Any:  # noqa: ANN401
+        """Unlike `persistent_id`, it is not called for each number."""
+        if not isinstance(value, torch.Tensor):
+            return NotImplemented
+        self.tensors.append(copied(value))
+        return _Reader, (len(self.tensors) - 1,)  # Which takes its own name for the list.
+
+
+class _Reader(pickle.Unpickler):
+    def __init__(self, data: bytes, tensors: list[torch.Tensor]) -> None:
+        super().__init__(io.BytesIO(data))
+        self._tensors = tensors
+
+    def find_class(self, module: str, name: str) -> Any:  # noqa: ANN401
+        is_tensor = (module, name) == (__name__, _Reader.__name__)
+        return self._tensors.__getitem__ if is_tensor else super().find_class(module, name)
 
 
 def _is_flat(values: Iterable[object]) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import io
+import itertools
 import math
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -73,16 +74,29 @@ def is_complete(parts: Iterable[Part], world_size: int) -> bool:
     return bool(parts) and not any(missing.values())
 
 
-def leaves(path: str, value: object) -> Iterator[tuple[str, Any]]:
-    """What is in nested dictionaries and lists, by dotted name. A list of numbers is one leaf."""
+def leaves(path: str, value: object, *, floats: bool = True) -> Iterator[tuple[str, Any]]:
+    """What is in nested dictionaries and lists, by dotted name.
+
+    A list of integers or words is one leaf. Without `floats`, so is any that holds only
+    numbers, however they are nested.
+    """
     if isinstance(value, Mapping):
         for key, item in value.items():
-            yield from leaves(f"{path}.{key}", item)
-    elif isinstance(value, list | tuple) and not set(map(type, value)) <= {int, str, bool}:
+            yield from leaves(f"{path}.{key}", item, floats=floats)
+    elif isinstance(value, list | tuple) and not _is_leaf(value, floats):
         for index, item in enumerate(value):
-            yield from leaves(f"{path}.{index}", item)
+            yield from leaves(f"{path}.{index}", item, floats=floats)
     else:
         yield path, value
+
+
+def _is_leaf(values: Iterable[Any], floats: bool) -> bool:
+    kinds = set(map(type, values))
+    if floats:
+        return kinds <= {int, str, bool}
+    if kinds and kinds <= {list, tuple}:
+        return _is_leaf(list(itertools.chain.from_iterable(values)), floats)
+    return kinds <= {int, str, bool, float, type(None)}
 
 
 def skeleton_of(state: object, names: Mapping[int, str]) -> bytes:

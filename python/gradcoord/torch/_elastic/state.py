@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from gradcoord import Job
 from gradcoord.torch._elastic import generators
-from gradcoord.torch._elastic.objects import copied, flattened
+from gradcoord.torch._elastic.objects import copied, flattened, set_aside
 from gradcoord.torch._elastic.snapshot import Kind, Part, Piece, Snapshot, leaves, skeleton_of
 from gradcoord.torch._internals.modules import saved_buffers
 from gradcoord.torch._internals.saving import local_offsets
@@ -77,14 +77,14 @@ class State:
         self._parameters = list({p: 0 for each in self.objects.values() for p in _parameters(each)})
         self._versions: list[int] = []
         self._marked: list[tuple[dict[str, Any], str, Any]] = []
-        self._marked_states: dict[str, Any] = {}
+        self._marked_states: dict[str, Callable[[], Any]] = {}
         self.marked_generators: dict[str, Any] = {}
 
     def views(self, *, marked: bool = False) -> dict[str, View]:
         with self._as_marked() if marked else contextlib.nullcontext():
             known = self._marked_states if marked else {}
             return {
-                name: self._view(name, known[name] if name in known else each.state_dict())
+                name: self._view(name, known[name]() if name in known else each.state_dict())
                 for name, each in self.objects.items()
             }
 
@@ -132,7 +132,7 @@ class State:
         ]
         self._marked = [(owner, key, copied(owner[key])) for owner, key in self._buffers + settings]
         self._marked_states = {
-            name: copied(each.state_dict())
+            name: set_aside(each.state_dict())
             for name, each in self.objects.items()
             if not isinstance(each, nn.Module | Optimizer)
         }
@@ -165,7 +165,7 @@ class State:
             by_memory |= {_memory(b): None for b in each.buffers() if _is_dense(b)}
             by_memory |= {_memory(p): p for p in parameters if _is_dense(p)}
         tensors: dict[str, Held] = {}
-        for path, tensor in leaves(name, state):
+        for path, tensor in leaves(name, state, floats=False):
             if not _is_dense(tensor):
                 continue
             memory = _memory(tensor) if by_memory else None
