@@ -1,6 +1,7 @@
 """An accumulator's memory as its caller sees it: in the caller's library, and on its streams."""
 
 import contextlib
+import functools
 import math
 import sys
 from collections.abc import Callable, Iterator
@@ -29,22 +30,29 @@ class Forms:
 
     def flat(self, name: str, array: Any) -> Any:  # noqa: ANN401
         """One of the extension's arrays, with no copy."""
-        kind = self._kinds.get(name, self._usual)
-        on_gpu = not hasattr(array, "__array_interface__")
-        if _arrays.is_torch_type(kind):
-            torch = sys.modules["torch"]
-            return torch.from_dlpack(array.__dlpack__()) if on_gpu else torch.from_numpy(array)
-        library = sys.modules.get(kind.__module__.partition(".")[0])
-        if on_gpu and library and library.__name__ != "numpy" and hasattr(library, "from_dlpack"):
-            return library.from_dlpack(array)
-        return array
+        return _converter(self._kinds.get(name, self._usual), type(array))(array)  # type: ignore[arg-type]
 
     def shaped(self, name: str, array: Any) -> Any:  # noqa: ANN401
         """As `flat`, in its gradient's shape if that has as many elements."""
         array, shape = self.flat(name, array), self._shapes.get(name)
-        if shape is not None and getattr(array, "shape", None) == (math.prod(shape),):
-            return array.reshape(shape)
-        return array
+        if shape is None or len(shape) == 1 or getattr(array, "shape", None) != (math.prod(shape),):
+            return array
+        return array.reshape(shape)
+
+
+@functools.lru_cache(maxsize=64)
+def _converter(kind: type, source: type) -> Callable[[Any], Any]:
+    on_gpu = not hasattr(source, "__array_interface__")
+    convert: Callable[[Any], Any] = lambda array: array  # noqa: E731
+    library = sys.modules.get(kind.__module__.partition(".")[0])
+    if _arrays.is_torch_type(kind):
+        torch = sys.modules["torch"]
+        convert = (
+            (lambda array: torch.from_dlpack(array.__dlpack__())) if on_gpu else torch.from_numpy
+        )
+    elif on_gpu and library and library.__name__ != "numpy" and hasattr(library, "from_dlpack"):
+        convert = library.from_dlpack
+    return convert
 
 
 @contextlib.contextmanager

@@ -42,16 +42,27 @@ void Save(WindowFiles& files, Group& group, const std::filesystem::path& path, v
   Blocking([&] { return files.SaveTogether(group, path, form, totals, sections); });
 }
 
-// What Save was given, with a bytearray for each tensor's elements.
+// A DLPack array on the section's own memory, or None if it is empty.
+nb::object BytesIn(const SavedFile& file, SavedFile::Section section) {
+  using Memory = std::shared_ptr<std::byte>;
+  if (section.empty()) return nb::none();
+  const nb::capsule owner(new Memory(file.memory()),
+                          [](void* held) noexcept { delete static_cast<Memory*>(held); });
+  return nb::ndarray<nb::array_api, uint8_t>(const_cast<std::byte*>(section.data()),
+                                             {section.size()}, owner)
+      .cast(nb::rv_policy::reference);
+}
+
+// What Save was given, and for each tensor whether its bytes are indices and values.
 nb::tuple Load(WindowFiles& files, Group& group, const std::filesystem::path& path,
                const v1::SavedWindow& form) {
   const auto loaded = Blocking([&] { return files.Load(group, path, form); });
   nb::list sums;
   for (const v1::SavedWindow::Tensor& tensor : loaded.saved.tensors()) {
-    const SavedFile::Section bytes = loaded.tensors[sums.size()];
-    const nb::bytearray elements(bytes.data(), bytes.size());
-    sums.append(tensor.present() ? nb::object(nb::make_tuple(elements, tensor.sparse_dimensions()))
-                                 : nb::none());
+    const nb::object bytes = BytesIn(loaded.file, loaded.tensors[sums.size()]);
+    const nb::object sum =
+        nb::make_tuple(bytes, tensor.sparse_dimensions(), loaded.IsSparse(tensor));
+    sums.append(tensor.present() ? sum : nb::none());
   }
   return nb::make_tuple(loaded.saved.loss_scale(), loaded.totals, sums);
 }

@@ -1,5 +1,6 @@
 """A declaration that is wrong, or cannot be derived, names the parameter on every rank."""
 
+import fnmatch
 import re
 import warnings
 
@@ -16,6 +17,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 from torch.nn.parallel import DistributedDataParallel as Ddp
 
 from gradcoord.torch import Stepper, default_job
+from gradcoord.torch._stepper.parameters import _PatternIndex
 
 from ranks import run_ranks
 from stepper_support import MAX_NORM, Model, Reference, batches, everyone, failure_of, run_window
@@ -296,3 +298,15 @@ def test_a_stepper_may_have_part_of_the_job():
     for rank, (kind, message, ranks) in enumerate(run_ranks(two_models_in_one_job, 4)):
         assert kind == "LayoutError" and "make it first" in message
         assert ranks == [rank % 2, rank % 2 + 2]
+
+
+def test_many_patterns_match_as_the_shell_does_and_few_are_tried(monkeypatch):
+    names = [f"layers.{i}.experts.{j}.up" for i in range(30) for j in range(10)]
+    patterns = ["*", "l[a.]yers.1.*", "*.?.up", "layers.[", "", *names[::2]]
+    patterns += [f"*.{i}.experts.{j}.*" for i in range(30) for j in range(10)]
+    matches, tried = fnmatch.fnmatchcase, []
+    monkeypatch.setattr(fnmatch, "fnmatchcase", lambda *pair: tried.append(pair) or matches(*pair))
+    index = _PatternIndex(patterns)
+    for name in names:
+        assert index.matching([name]) == [each for each in patterns if matches(name, each)]
+    assert len(tried) <= 5 * len(names)

@@ -51,6 +51,30 @@ def test_version_2_stays_readable():
     check_half_filled(model, stepper)
 
 
+def table(rows=1000):
+    model = nn.Embedding.from_pretrained(torch.ones(rows, 2), freeze=False, sparse=True)
+    return model, Stepper(model, max_norm=None)
+
+
+def test_version_3_keeps_only_the_rows_of_a_sparse_gradient(tmp_path):
+    model, stepper = table()
+    stepper.backward(model(torch.tensor([900, 3, 900])).sum(), 2)
+    stepper.save(tmp_path / "window")
+    assert (tmp_path / "window").stat().st_size < 300
+    for path in (tmp_path / "window", VERSION_1.with_name("torch-window-v3")):
+        model, stepper = table()
+        stepper.restore(path)
+        assert stepper.finish().weight == 2
+        gradient = model.weight.grad.coalesce()
+        assert gradient.indices().tolist() == [[3, 900]]
+        assert gradient.values().tolist() == [[0.5, 0.5], [1, 1]]
+
+    data = path.read_bytes().replace(struct.pack("<q", 900), struct.pack("<q", 1000))
+    (tmp_path / "window").write_bytes(resealed(data))
+    with pytest.raises(ArgumentError, match='gradient of "weight" is malformed'):
+        stepper.restore(tmp_path / "window")
+
+
 def check_half_filled(model, stepper):
     assert stepper.stats == gradcoord.AccumulatorStats(1, 2, 0, 50**0.5, 50**0.5)
     model.zero_grad()
@@ -156,7 +180,7 @@ def test_version_1_stays_readable_with_several_ranks_and_every_kind_of_parameter
         (lambda data: b"PK" + data, "not a gradcoord file"),
         (lambda data: data[:-6] + b"\1" + data[-5:], "checksum"),
         (lambda data: VERSION_1.with_name("window-v1").read_bytes(), 'holds a "window"'),
-        (lambda data: resealed(data[:24] + b"\3" + data[25:]), "version is 3"),
+        (lambda data: resealed(data[:24] + b"\4" + data[25:]), "version is 4"),
         (lambda data: resealed(data[:28] + b"\xff\xff" + data[30:]), "do not fill it"),
         (lambda data: resealed(data.replace(b'"updates": 1', b'"updates":-1')), "counters"),
         (lambda data: resealed(data.replace(b'"clips": 0', b'"clips": 2')), "counters"),

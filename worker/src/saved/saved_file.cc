@@ -2,15 +2,17 @@
 
 #include <fcntl.h>
 #include <sys/file.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 #include <zlib.h>
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <cerrno>
+#include <cstdlib>
 #include <cstring>
-#include <new>
 #include <optional>
 #include <system_error>
 
@@ -30,6 +32,10 @@ static_assert(std::endian::native == std::endian::little, "saved files are littl
 
 // The high byte and the line ends show up a transfer that treated the file as text.
 constexpr std::array<char, 8> kMagic = {'\x89', 'G', 'C', 'D', '\r', '\n', '\x1a', '\n'};
+
+constexpr size_t kAlignment = 64;
+// Bytes are summed a block at a time, while they are in the cache for their reading or writing.
+constexpr size_t kBlockSize = size_t{256} << 10;
 
 // Followed by each section's length in 8 bytes, the sections, and a CRC-32 of all that came before.
 struct Header {
@@ -67,9 +73,15 @@ std::error_code WriteContent(const Descriptor& file, SavedFile::Format format,
   std::vector<Section> pieces = {BytesOf(header), std::as_bytes(std::span(lengths))};
   pieces.insert(pieces.end(), sections.begin(), sections.end());
   uint32_t crc = 0;
-  for (const Section piece : pieces) crc = Checksum(crc, piece);
-  pieces.push_back(BytesOf(crc));
-  return ftruncate(file.get(), 0) == 0 ? WriteAndSync(file, pieces) : LastError();
+  if (ftruncate(file.get(), 0) != 0) return LastError();
+  for (const Section piece : pieces) {
+    for (size_t done = 0; done < piece.size(); done += kBlockSize) {
+      const Section block = piece.subspan(done, std::min(kBlockSize, piece.size() - done));
+      crc = Checksum(crc, block);
+      if (WriteAll(file, block) < block.size()) return LastError();
+    }
+  }
+  return WriteAndSync(file, std::array{BytesOf(crc)});
 }
 
 // Whether `fd` is the only writer of the file at `path`. File systems without locks are trusted.
@@ -94,31 +106,38 @@ Problem ReadHeader(InputFile& file, Header& header) {
          to_string(size) + " bytes, and its header says " + to_string(header.file_bytes);
 }
 
-Problem CheckContent(const Header& header, Section bytes, SavedFile::Format format,
-                     std::vector<Section>& sections) {
-  Section body = bytes.first(bytes.size() - sizeof(uint32_t));
-  const uint32_t crc = Checksum(0, body);
-  if (std::memcmp(&crc, &bytes[body.size()], sizeof crc) != 0) {
-    return "it is corrupt: its checksum does not match";
-  }
+Problem CheckFormat(const Header& header, SavedFile::Format format) {
   const std::string_view kind(header.kind.data(), strnlen(header.kind.data(), header.kind.size()));
   if (kind != format.kind) return "it holds a " + Quote(kind) + ", not a " + Quote(format.kind);
   if (header.version == 0 || header.version > format.version) {
     return "its format version is " + to_string(header.version) +
            ", and this release reads up to " + to_string(format.version);
   }
-  body = body.subspan(sizeof header);
-  const char* misfit = "it is corrupt: its sections do not fill it";
-  if (header.sections > body.size() / sizeof(uint64_t)) return misfit;
-  Section rest = body.subspan(header.sections * sizeof(uint64_t));
-  for (size_t i = 0; i < header.sections; ++i) {
-    uint64_t length = 0;
-    std::memcpy(&length, &body[i * sizeof length], sizeof length);
-    if (length > rest.size()) return misfit;
-    sections.push_back(rest.first(length));
-    rest = rest.subspan(length);
+  return std::nullopt;
+}
+
+size_t RoundedUp(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
+
+// Null if there is no room. To fault in small pages would take longer than to read the file.
+std::shared_ptr<std::byte> Allocate(size_t bytes) {
+  constexpr size_t kHugePage = size_t{2} << 20;
+  const size_t unit = bytes < kHugePage ? kAlignment : kHugePage;
+  void* memory = std::aligned_alloc(unit, RoundedUp(bytes, unit));
+  if (memory != nullptr && unit == kHugePage) madvise(memory, bytes, MADV_HUGEPAGE);
+  return {static_cast<std::byte*>(memory), [](std::byte* held) { std::free(held); }};
+}
+
+// Each section's length, or nothing if they do not fill the file.
+std::optional<std::vector<uint64_t>> ReadLengths(InputFile& file, const Header& header) {
+  uint64_t rest = header.file_bytes - sizeof header - sizeof(uint32_t);
+  if (header.sections > rest / sizeof(uint64_t)) return std::nullopt;
+  std::vector<uint64_t> lengths(header.sections);
+  rest -= file.ReadInto(std::as_writable_bytes(std::span(lengths)), sizeof header);
+  for (const uint64_t length : lengths) {
+    if (length > rest) return std::nullopt;
+    rest -= length;
   }
-  return rest.empty() ? Problem() : misfit;
+  return rest == 0 ? std::optional(std::move(lengths)) : std::nullopt;
 }
 
 }  // namespace
@@ -149,15 +168,36 @@ absl::StatusOr<SavedFile> SavedFile::Read(const std::filesystem::path& path, For
   InputFile file(path);
   Header header;
   if (Problem problem = ReadHeader(file, header)) return saved.Refuse(*problem);
-  saved.bytes_.reset(new (std::nothrow) std::byte[header.file_bytes]);
-  if (saved.bytes_ == nullptr) return saved.Refuse("it does not fit in memory");
-  const std::span bytes(saved.bytes_.get(), header.file_bytes);
-  if (file.ReadInto(bytes) < bytes.size()) {
+  const std::optional<std::vector<uint64_t>> lengths = ReadLengths(file, header);
+  uint32_t crc = Checksum(0, BytesOf(header));
+  size_t offset = sizeof header;
+  if (lengths) {
+    crc = Checksum(crc, std::as_bytes(std::span(*lengths)));
+    offset += lengths->size() * sizeof(uint64_t);
+  }
+  // Without lengths the rest is read as one piece, since a wrong checksum is the better reason.
+  const size_t end = header.file_bytes - sizeof crc;
+  const std::vector<uint64_t> pieces = lengths.value_or(std::vector<uint64_t>{end - offset});
+  saved.memory_ = Allocate(header.file_bytes + pieces.size() * kAlignment);
+  if (saved.memory_ == nullptr) return saved.Refuse("it does not fit in memory");
+  std::byte* next = saved.memory_.get();
+  for (const uint64_t length : pieces) {
+    for (size_t done = 0; done < length; done += kBlockSize) {
+      const std::span block(next + done, std::min(kBlockSize, length - done));
+      offset += file.ReadInto(block, offset);
+      crc = Checksum(crc, block);
+    }
+    saved.sections_.emplace_back(next, length);
+    next += RoundedUp(length, kAlignment);
+  }
+  uint32_t wanted = 0;
+  offset += file.ReadInto(std::as_writable_bytes(std::span(&wanted, 1)), end);
+  if (file.error() || offset < header.file_bytes) {
     return saved.Refuse(file.error() ? file.error().message() : "it shrank while it was read");
   }
-  if (Problem problem = CheckContent(header, bytes, format, saved.sections_)) {
-    return saved.Refuse(*problem);
-  }
+  if (crc != wanted) return saved.Refuse("it is corrupt: its checksum does not match");
+  if (Problem problem = CheckFormat(header, format)) return saved.Refuse(*problem);
+  if (!lengths) return saved.Refuse("it is corrupt: its sections do not fill it");
   saved.version_ = header.version;
   return saved;
 }

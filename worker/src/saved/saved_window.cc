@@ -60,6 +60,7 @@ Problem CheckTensors(const LoadedWindow& loaded, const v1::SavedWindow& form) {
     if (saved.present() && saved.dtype() != own.dtype()) {
       return Differs("the gradient of " + Quote(own.name()), saved.dtype(), own.dtype());
     }
+    if (loaded.IsSparse(saved)) continue;
     const int64_t width = (own.dtype().empty() ? form.dtype() : own.dtype()) == "float64" ? 8 : 4;
     if (std::ssize(loaded.tensors[i]) != (saved.present() ? own.elements() * width : 0)) {
       return "it is corrupt: the section of " + Quote(own.name()) + " has the wrong length";

@@ -68,11 +68,15 @@ class Held(dict[Tensor, Tensor]):
         """Sums the members' gradients. One that no member has stays missing."""
         self.take(parameters)
         device = device_for(group, local_tensor(parameters[0]).device)
-        present = torch.tensor([p in self for p in parameters], dtype=torch.int32).to(device)
-        dist.all_reduce(present, group=group)
+        # The most and the fewest sparse dimensions that any member has, and the most rows.
+        forms = torch.tensor([self._form_of(p) for p in parameters], dtype=torch.int64).to(device)
+        dist.all_reduce(forms, dist.ReduceOp.MAX, group=group)
         by_dtype: dict[torch.dtype, list[Tensor]] = {}
-        for parameter, copies in zip(parameters, present.tolist(), strict=True):
-            if copies == 0:
+        for parameter, (most, fewest, rows) in zip(parameters, forms.tolist(), strict=True):
+            if most < 0:
+                continue
+            if most == -fewest > 0:
+                self[parameter] = self._sparse_sum(group, device, parameter, most, rows)
                 continue
             if parameter not in self:
                 zeros = torch.zeros_like(local_tensor(parameter), dtype=wide_dtype(parameter))
@@ -86,3 +90,36 @@ class Held(dict[Tensor, Tensor]):
                 totals, torch.split(flat, [t.numel() for t in totals]), strict=True
             ):
                 total.copy_(piece.view(total.shape))
+
+    def _form_of(self, parameter: Tensor) -> tuple[int, int, int]:
+        if (total := self.get(parameter)) is None:
+            return -1, -parameter.dim(), 0
+        if not total.is_sparse:
+            return 0, 0, 0
+        total = self[parameter] = total.coalesce()
+        return total.sparse_dim(), -total.sparse_dim(), len(total.values())
+
+    def _sparse_sum(
+        self,
+        group: dist.ProcessGroup,
+        device: torch.device,
+        parameter: Tensor,
+        dimensions: int,
+        rows: int,
+    ) -> Tensor:
+        """Gathers the members' rows, since not every engine can sum a sparse tensor."""
+        indices = torch.full((rows, dimensions), -1, device=device)
+        shape = (rows, *parameter.shape[dimensions:])
+        values = torch.zeros(shape, dtype=wide_dtype(parameter), device=device)
+        if (own := self.get(parameter)) is not None:
+            count = len(own.values())
+            indices[:count], values[:count] = own.indices().T, own.values()
+        wholes = [
+            each.new_empty((rows * group.size(), *each.shape[1:])) for each in (indices, values)
+        ]
+        for whole, part in zip(wholes, (indices, values), strict=True):
+            if part.numel() > 0:
+                dist.all_gather_into_tensor(whole, part, group=group)
+        indices, values = (whole[wholes[0][:, 0] >= 0] for whole in wholes)
+        total = torch.sparse_coo_tensor(indices.T, values, parameter.shape, check_invariants=False)
+        return total.to(parameter.device).coalesce()

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import fnmatch
 import itertools
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 import torch
@@ -112,6 +114,37 @@ class Tree:
         self._found[parameter].aliases.update((name, full_name))
 
 
+class _PatternIndex:
+    """A name can only match a pattern if it holds each run of the pattern's plain characters.
+
+    So a pattern is filed under its rarest run, and is tried only on the names that hold it.
+    """
+
+    def __init__(self, patterns: Iterable[str]) -> None:
+        self._order = {pattern: place for place, pattern in enumerate(patterns)}
+        runs = {
+            pattern: re.split(r"[*?]", pattern.partition("[")[0])
+            for pattern in self._order
+            if re.search(r"[*?[]", pattern)
+        }
+        self._exact = self._order.keys() - runs.keys()
+        counts = collections.Counter(run for each in runs.values() for run in each)
+        self._by_run: dict[str, list[str]] = {}
+        for pattern, each in runs.items():
+            rarest = min(each, key=lambda run: (not run, counts[run], -len(run)))
+            self._by_run.setdefault(rarest, []).append(pattern)
+        self._lengths = set(map(len, self._by_run))
+
+    def matching(self, names: Collection[str]) -> list[str]:
+        """The patterns that match any of the names, in the order in which they were given."""
+        found = self._exact.intersection(names)
+        for name in names:
+            held = {name[i : i + n] for n in self._lengths for i in range(len(name) - n + 1)}
+            for run in held & self._by_run.keys():
+                found.update(p for p in self._by_run[run] if fnmatch.fnmatchcase(name, p))
+        return sorted(found, key=self._order.__getitem__)
+
+
 class Patterns:
     """Shell-style patterns of whole names, each with an optional process group."""
 
@@ -127,14 +160,11 @@ class Patterns:
             self.groups[pattern] = self._group_of(pattern, within)
         # For each pattern, a parameter that it has matched.
         self.examples: dict[str, str | None] = dict.fromkeys(self.groups)
+        self._index = _PatternIndex(self.groups)
 
     def match(self, named: Named) -> tuple[bool, dist.ProcessGroup | None]:
         """Whether a pattern matches, and its group."""
-        matches = [
-            pattern
-            for pattern in self.groups
-            if any(fnmatch.fnmatchcase(alias, pattern) for alias in named.aliases)
-        ]
+        matches = self._index.matching(named.aliases)
         self.examples.update(dict.fromkeys(matches, named.name))
         if len({self.groups[pattern] for pattern in matches}) > 1:
             raise LayoutError(

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 from gradcoord import ArgumentError, _checks, _native
 from gradcoord.torch._internals.tensors import local_tensor
@@ -56,9 +57,14 @@ def load(
         for (parameter, name), saved in zip(window.gradients.names.items(), sums, strict=True):
             if saved is None:
                 continue
-            if saved[1] not in range(parameter.dim() + 1):
-                raise ArgumentError(f'cannot load "{path}": the gradient of "{name}" is malformed')
-            held[parameter] = _placed(parameter, *saved)
+            try:
+                held[parameter] = _placed(parameter, *saved)
+            except (ValueError, RuntimeError) as error:
+                if isinstance(error, torch.OutOfMemoryError):
+                    raise
+                raise ArgumentError(
+                    f'cannot load "{path}": the gradient of "{name}" is malformed'
+                ) from error
     group.barrier(tag="restored")
     return totals, scale, held
 
@@ -80,12 +86,30 @@ def _form_of(window: Window, normalize: str) -> _native.WindowForm:
 def _on_host(total: Tensor | None) -> tuple[Any, int] | None:
     if total is None:
         return None
-    elements = row_major(total.detach().to_dense().cpu(), None)
-    return elements, total.sparse_dim() if total.is_sparse else 0
+    if not total.is_sparse:
+        return row_major(total.detach().cpu(), None), 0
+    total = total.detach().coalesce()
+    parts = [row_major(each.cpu(), None).flatten() for each in (total.indices(), total.values())]
+    return torch.cat([each.view(torch.uint8) for each in parts]), total.sparse_dim()
 
 
-def _placed(parameter: Tensor, elements: bytearray, sparse_dimensions: int) -> Tensor:
-    total = torch.empty_like(local_tensor(parameter), dtype=wide_dtype(parameter))
-    if elements:
-        total.copy_(torch.frombuffer(elements, dtype=total.dtype).view(total.shape))
+def _placed(parameter: Tensor, array: object, sparse_dimensions: int, has_indices: bool) -> Tensor:
+    """On the memory that the file was read into, if the parameter's device and strides allow."""
+    local, dtype = local_tensor(parameter), wide_dtype(parameter)
+    if sparse_dimensions not in range(local.dim() + 1):
+        raise ValueError(f"it has {sparse_dimensions} sparse dimensions")
+    data = torch.empty(0, dtype=torch.uint8, device="cpu") if array is None else from_dlpack(array)
+    if has_indices:
+        row = local.shape[sparse_dimensions:]
+        rows = len(data) // (8 * sparse_dimensions + row.numel() * dtype.itemsize)
+        indices, values = data.tensor_split([8 * sparse_dimensions * rows])
+        return torch.sparse_coo_tensor(
+            indices.view(torch.int64).view(sparse_dimensions, rows),
+            values.clone().view(dtype).view(rows, *row),
+            local.shape,
+            check_invariants=True,
+        ).to(local.device)
+    total = data.view(dtype).view(local.shape)
+    if not (local.is_cpu and local.is_contiguous()):
+        total = torch.empty_like(local, dtype=dtype).copy_(total)
     return total.to_sparse(sparse_dimensions) if sparse_dimensions else total

@@ -34,7 +34,7 @@ class SharedSums:
             return
         parameters = [each.parameter for each in self._undecided]
         held.take(parameters)
-        totals = Held({p: held[p].to_dense().clone() for p in parameters if p in held})
+        totals = Held({p: held[p].clone() for p in parameters if p in held})
         totals.sum_over(self._group, parameters)
         for partition in list(self._undecided):
             parameter = partition.parameter
@@ -56,7 +56,8 @@ class SharedSums:
         if total is not None:
             mean = total / self._group.size()
             pair = mean if own is None else mean - own, mean
-            norms = torch.stack([each.abs().double().square().sum() for each in pair])
+            values = [each.coalesce().values() if each.is_sparse else each for each in pair]
+            norms = torch.stack([each.abs().double().square().sum() for each in values])
         mesh_groups = parameter.device_mesh.get_all_groups() if is_dtensor(parameter) else []
         for group in [self._group, *mesh_groups]:
             dist.all_reduce(norms := norms.to(device_for(group, norms.device)), group=group)

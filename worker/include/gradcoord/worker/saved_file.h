@@ -33,8 +33,11 @@ class SavedFile {
 
   uint32_t version() const { return version_; }
 
-  // Valid as long as this object, at any alignment.
+  // Valid as long as this object, and each aligned for any number.
   std::span<const Section> sections() const { return sections_; }
+
+  // The memory of the sections, which a holder may keep and write.
+  const std::shared_ptr<std::byte>& memory() const { return memory_; }
 
   // The error for a whole file whose content cannot be used: `cannot load "PATH": PROBLEM`.
   absl::Status Refuse(const std::string& problem) const;
@@ -44,7 +47,7 @@ class SavedFile {
 
   std::filesystem::path path_;
   uint32_t version_ = 0;
-  std::unique_ptr<std::byte[]> bytes_;
+  std::shared_ptr<std::byte> memory_;
   std::vector<Section> sections_;
 };
 

@@ -18,7 +18,7 @@
 namespace gradcoord::worker {
 
 inline constexpr SavedFile::Format kAccumulatorWindow{"window", 1};
-inline constexpr SavedFile::Format kStepperWindow{"torch-window", 2};
+inline constexpr SavedFile::Format kStepperWindow{"torch-window", 3};
 
 v1::SavedLayout DescribeLayout(int rank, int world_size, std::span<const Shard> shards);
 
@@ -32,6 +32,11 @@ struct LoadedWindow {
   v1::SavedWindow saved;
   WindowTotals totals;
   std::vector<SavedFile::Section> tensors;  // In `file`, in the order of the form's.
+
+  // Whether the tensor's section has indices and values, whose lengths its reader must check.
+  bool IsSparse(const v1::SavedWindow::Tensor& tensor) const {
+    return tensor.present() && tensor.sparse_dimensions() != 0 && file.version() >= 3;
+  }
 };
 
 // Reads and checks the whole file. If the form's loss scale is 0, the file may have any.
