@@ -21,6 +21,10 @@ add_executable(gradcoord-bench-bare-server wire/bare_server.cc)
 target_link_libraries(gradcoord-bench-bare-server
   PRIVATE gradcoord::service absl::strings)
 
+add_executable(gradcoord-bench-sweep sweep.cc wire/crowd.cc)
+target_link_libraries(gradcoord-bench-sweep PRIVATE gradcoord::cross_entropy gradcoord::service
+  PkgConfig::OpenBLAS absl::strings nlohmann_json::nlohmann_json)
+
 if(GRADCOORD_TESTS)
   add_test(NAME bench.smoke
     COMMAND "${GRADCOORD_TEST_PYTHON}" -B -m suite --smoke --build "${PROJECT_BINARY_DIR}"

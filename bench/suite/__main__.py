@@ -13,7 +13,7 @@ from pathlib import Path
 
 from .programs import Failed, Setup
 
-NAMES = ["rounds", "scale", "cores", "soak", "python", "training", "kernels"]
+NAMES = ["rounds", "scale", "cores", "soak", "python", "training", "kernels", "sweep"]
 
 
 def parse_arguments() -> argparse.Namespace:
