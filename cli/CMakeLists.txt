@@ -2,6 +2,7 @@ add_subdirectory(flags)
 
 # The parts that only write text, which are tested without a process.
 add_library(gradcoord_cli_text STATIC
+  src/status/history.cc
   src/status/json.cc
   src/status/report.cc)
 target_include_directories(gradcoord_cli_text PUBLIC src)
@@ -11,6 +12,7 @@ target_link_libraries(gradcoord_cli_text
 
 add_executable(gradcoord
   src/coordinator.cc
+  src/drain.cc
   src/logging.cc
   src/main.cc
   src/messages.cc

@@ -1,6 +1,7 @@
 # The state machine. It does not link gRPC, so it cannot do I/O by accident.
 gradcoord_room(session
-  SOURCES src/link.cc src/memory.cc src/pending_call.cc src/round_order.cc src/session.cc src/status.cc
+  SOURCES src/link.cc src/memory.cc src/pending_call.cc src/reporter.cc
+          src/round_order.cc src/session.cc src/status.cc
   PUBLIC gradcoord::proto absl::statusor
   PRIVATE absl::cord)
 

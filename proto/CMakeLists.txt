@@ -1,7 +1,7 @@
 set(generated "${CMAKE_CURRENT_BINARY_DIR}/generated")
 file(MAKE_DIRECTORY "${generated}")
 
-set(protos values round status stream coordinator saved record)
+set(protos values progress history round status stream coordinator saved record)
 list(TRANSFORM protos PREPEND "gradcoord/v1/")
 list(TRANSFORM protos APPEND ".proto" OUTPUT_VARIABLE inputs)
 list(TRANSFORM protos PREPEND "${generated}/")
@@ -20,7 +20,7 @@ add_custom_command(
   COMMENT "Generating the wire contract")
 
 gradcoord_room(proto
-  SOURCES src/convert.cc src/hosts.cc ${message_sources}
+  SOURCES src/convert.cc src/describe.cc src/hosts.cc ${message_sources}
   PUBLIC gradcoord::core protobuf::libprotobuf)
 target_include_directories(gradcoord_proto SYSTEM PUBLIC "$<BUILD_INTERFACE:${generated}>")
 

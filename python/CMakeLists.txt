@@ -12,13 +12,14 @@ nanobind_add_module(_native NB_STATIC NB_SUPPRESS_WARNINGS STABLE_ABI NB_DOMAIN 
   src/bind_group.cc
   src/bind_job.cc
   src/bind_limits.cc
+  src/bind_progress.cc
   src/bind_queued.cc
   src/bind_steps.cc
   src/bind_window.cc
   src/calls.cc
   src/module.cc
   src/torch_tensors.cc)
-target_link_libraries(_native PRIVATE gradcoord::hosting absl::cleanup)
+target_link_libraries(_native PRIVATE gradcoord::hosting absl::cleanup absl::str_format)
 target_link_options(_native PRIVATE "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
 get_directory_property(nanobind_library BUILDSYSTEM_TARGETS)
 list(FILTER nanobind_library INCLUDE REGEX "^nanobind")

@@ -2,14 +2,16 @@
 gradcoord_room(coordinator
   SOURCES
     src/coordinator.cc
+    src/history/ended_jobs.cc
+    src/history/job_history.cc
+    src/history/past.cc
     src/membership/admission.cc
     src/membership/current_epoch.cc
-    src/membership/finished_jobs.cc
+    src/membership/drains.cc
     src/membership/job.cc
     src/membership/job_status.cc
     src/membership/leavers.cc
     src/membership/liveness.cc
-    src/membership/past.cc
     src/membership/record.cc
     src/membership/refusals.cc
     src/membership/workers.cc
@@ -22,6 +24,10 @@ gradcoord_room(coordinator
     src/operations/signature.cc
     src/operations/sketch_weights.cc
     src/operations/step_operation.cc
+    src/progress/hold_up.cc
+    src/progress/pace.cc
+    src/progress/reports.cc
+    src/progress/stall_watch.cc
     src/rounds/epoch.cc
     src/rounds/group.cc
     src/rounds/history.cc
@@ -35,7 +41,8 @@ gradcoord_room(coordinator
     src/takeover/rebuild.cc
     src/takeover/recovery.cc
     src/takeover/stored_record.cc
-  PUBLIC gradcoord::proto)
+  PUBLIC gradcoord::proto
+  PRIVATE absl::strings)
 target_include_directories(gradcoord_coordinator PRIVATE src)
 
 add_subdirectory(access)

@@ -1,5 +1,6 @@
 gradcoord_room(worker
   SOURCES
+    src/collective_order.cc
     src/context.cc
     src/group.cc
     src/job.cc
@@ -18,6 +19,7 @@ gradcoord_room(worker
     src/step/layout_step.cc
     src/step/lone_step.cc
     src/step/verdict.cc
+    src/step/origin_search.cc
     src/window/accumulation.cc
     src/window/accumulation_file.cc
     src/window/accumulation_places.cc

@@ -28,6 +28,7 @@ using flags::AddAddress, flags::AddChoice, flags::AddCount, flags::AddDuration, 
 constexpr Time kShortestTimer = std::chrono::milliseconds(1);
 constexpr Time kShortestLease = std::chrono::milliseconds(100);
 constexpr size_t kLargestCount = 1'000'000'000;
+constexpr size_t kMostEnded = 1000;
 constexpr size_t kHelpColumn = 34;
 constexpr size_t kMessageBytes = 600;
 constexpr std::array<std::string_view, 3> kLogLevels = {"info", "warn", "off"};
@@ -66,9 +67,11 @@ void AddCoordinator(CLI::App& app, CoordinatorOptions& options) {
   AddDuration(app, "--silence-timeout", config.silence_timeout, kShortestTimer,
               "Give up on a rank that sends nothing this long");
   AddDuration(app, "--stall-warning", config.stall_warning, kShortestTimer,
-              "Warn of a live rank that others wait on this long");
+              "Warn of a rank that hangs this long while others wait");
   AddDuration(app, "--stall-timeout", config.stall_timeout, kShortestTimer,
-              "Fail a round that waits this long on a live rank");
+              "Free the others after this long; a pool evicts the rank");
+  AddDuration(app, "--busy-timeout", config.busy_timeout, kShortestTimer,
+              "The same, for a rank that shows that it still works");
   AddDuration(app, "--settle", config.settle, Time::zero(),
               "How long a failing round waits to hear from the rest");
   AddDuration(app, "--gather", config.gather, Time::zero(),
@@ -81,6 +84,8 @@ void AddCoordinator(CLI::App& app, CoordinatorOptions& options) {
   AddCount(app, "--max-ranks", config.max_ranks, kLargestCount, "Ranks over all jobs");
   AddSize(app, "--max-job-bytes", config.max_job_bytes, "Memory held for one job");
   AddSize(app, "--max-bytes", config.max_bytes, "Memory held for all jobs");
+  AddCount(app, "--keep-ended", config.keep_ended, kMostEnded,
+           "Post-mortems of jobs, each for a week", 0);
   AddCount(app, "--threads", options.threads, kMaxThreads,
            "Threads that serve workers, one for each 256");
 }
@@ -177,26 +182,53 @@ std::optional<std::string> CheckAddresses(const std::string& text) {
   return ParseAddress(text) ? std::nullopt : ParseAddresses(text, addresses);
 }
 
-CLI::App& AddStatus(CLI::App& app, StatusOptions& options) {
-  CLI::App& status = AddCommand(
-      app, "status", "Show a coordinator's jobs, and who waits on whom",
+// A command that calls a coordinator at `address`.
+CLI::App& AddCaller(CLI::App& app, const std::string& name, const std::string& description,
+                    const std::string& example, std::string& address, Time& timeout) {
+  CLI::App& command = AddCommand(
+      app, name, description,
       "It presents GRADCOORD_TOKEN or GRADCOORD_TOKEN_FILE, and reads GRADCOORD_TLS_CA, "
       "_CERT,\n_KEY, _SERVER_NAME and GRADCOORD_ALLOW_PLAINTEXT_TOKEN, as workers do.\n\n"
-      "Example:\n  gradcoord status --address 127.0.0.1:7411 --job run1 --json");
+      "Example:\n  gradcoord " +
+          name + " --address 127.0.0.1:7411 --job run1 " + example);
   const std::string inherited = Variable("GRADCOORD_ADDRESS");
-  if (!inherited.empty()) options.address = inherited;
-  const auto read = [&options](const std::string& text) {
-    options.address = Trim(text);
+  if (!inherited.empty()) address = inherited;
+  const auto read = [&address](const std::string& text) {
+    address = Trim(text);
     return !CheckAddresses(text).has_value();
   };
-  AddValue(status, "--address", "HOST:PORT",
+  AddValue(command, "--address", "HOST:PORT",
            "The coordinator, or several; GRADCOORD_ADDRESS if set",
            "HOST:PORT with a port up to 65535, or several with commas between them", read)
-      ->default_str(options.address);
-  AddJob(status, options.job, "Show this job alone");
+      ->default_str(address);
+  AddDuration(command, "--timeout", timeout, kShortestTimer, "The longest wait for a reply");
+  return command;
+}
+
+CLI::App& AddStatus(CLI::App& app, StatusOptions& options) {
+  CLI::App& status = AddCaller(app, "status", "Show a coordinator's jobs, and who holds them up",
+                               "--json", options.address, options.timeout);
+  AddJob(status, options.job, "Show this job alone, also after it has ended");
+  status.add_flag("--stacks", options.stacks, "Show each rank's Python stack, equal ones together")
+      ->needs("--job");
   status.add_flag("--json", options.json, "Print JSON, with every member, instead of tables");
-  AddDuration(status, "--timeout", options.timeout, kShortestTimer, "The longest wait for a reply");
   return status;
+}
+
+CLI::App& AddDrain(CLI::App& app, DrainOptions& options) {
+  CLI::App& drain =
+      AddCaller(app, "drain", "Take a rank or a host out of an elastic job, losing no step",
+                "--host node-7 --wait 5m", options.address, options.timeout);
+  AddJob(drain, options.job, "The job (required)");
+  AddCount(drain, "--rank", options.rank, limits::kWorldSize - 1,
+           "The process that has this rank now", 0);
+  AddText(drain, "--host", "NAME", options.host, "Every process there, also those that come later")
+      ->excludes("--rank");
+  drain.add_flag("--undo", options.undo, "Let them back in");
+  AddDuration(drain, "--wait", options.wait, Time::zero(),
+              "Wait this long at most until they are out")
+      ->excludes("--undo");
+  return drain;
 }
 
 // CLI11 reports through exceptions. They end in RunCommandLine.
@@ -211,6 +243,13 @@ void CheckServe(const CLI::App& serve) {
   // Or the user would count on a failover that cannot happen.
   for (const std::string flag : {"--advertise", "--lease-duration"}) {
     if (serve.count(flag) > 0) Refuse(flag + " needs --state-dir or --kubernetes-store");
+  }
+}
+
+void CheckDrain(const CLI::App& drain) {
+  if (drain.count("--job") == 0) Refuse("say which job to drain, with --job NAME");
+  if (drain.count("--rank") + drain.count("--host") == 0) {
+    Refuse("say whom to drain, with --rank N or --host NAME");
   }
 }
 
@@ -245,9 +284,11 @@ int RunCommandLine(int argc, char** argv) {
   CoordinatorOptions serve_options;
   RunOptions run_options;
   StatusOptions status_options;
+  DrainOptions drain_options;
   const CLI::App& serve = AddServe(app, serve_options);
   const CLI::App& run = AddRun(app, run_options);
   const CLI::App& status = AddStatus(app, status_options);
+  const CLI::App& drain = AddDrain(app, drain_options);
 
   // CLI11 never sees a worker's arguments, since it would rewrite ones like "[1,2]".
   int own = 1;
@@ -258,27 +299,31 @@ int RunCommandLine(int argc, char** argv) {
     const std::vector<std::string> stray = app.remaining(/*recurse=*/!run.parsed());
     if (app.get_subcommands().empty() && (stray.empty() || !stray[0].starts_with('-'))) {
       Refuse((stray.empty() ? "no command given" : "unknown command " + Quote(stray[0])) +
-             "; the commands are serve, run and status");
+             "; the commands are serve, run, status and drain");
     }
     if (!stray.empty()) RefuseStray(stray[0]);
     if (!run.parsed() && rest.size() > 1) RefuseStray(rest[1]);
     if (serve.parsed()) CheckServe(serve);
+    if (drain.parsed()) CheckDrain(drain);
     if (run.parsed()) CompleteRun(run_options, run.remaining(), rest);
     // The flag was checked when it was read, so a bad address came from the environment.
-    if (const auto problem = CheckAddresses(status_options.address); problem && status.parsed()) {
+    const auto problem =
+        CheckAddresses(drain.parsed() ? drain_options.address : status_options.address);
+    if (problem && (status.parsed() || drain.parsed())) {
       Refuse("GRADCOORD_ADDRESS: " + *problem);
     }
   } catch (const CLI::Success& request) {
     return app.exit(request);
   } catch (const CLI::ParseError& error) {
     std::string help = "gradcoord";
-    for (const CLI::App* command : {&serve, &run, &status}) {
+    for (const CLI::App* command : {&serve, &run, &status, &drain}) {
       if (command->parsed()) help += " " + command->get_name();
     }
     Say(Printable(error.what(), kMessageBytes) + " (see " + help + " --help)");
     return kExitUsage;
   }
   if (serve.parsed()) return Serve(serve_options);
+  if (drain.parsed()) return Drain(drain_options);
   return run.parsed() ? Run(std::move(run_options)) : ShowStatus(status_options);
 }
 

@@ -59,11 +59,23 @@ struct StatusOptions {
   std::string address = kDefaultAddress;  // Or several, with commas between them.
   std::string job;                        // Empty for every job.
   bool json = false;
+  bool stacks = false;
   Time timeout = std::chrono::seconds(5);
+};
+
+struct DrainOptions {
+  std::string address = kDefaultAddress;
+  std::string job;
+  int rank = 0;  // Unless there is a host.
+  std::string host;
+  bool undo = false;
+  Time wait{};  // For the workers to be out.
+  Time timeout = std::chrono::seconds(10);
 };
 
 int Serve(const CoordinatorOptions& options);
 int Run(RunOptions options);
 int ShowStatus(const StatusOptions& options);
+int Drain(const DrainOptions& options);
 
 }  // namespace gradcoord::cli

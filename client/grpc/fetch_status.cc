@@ -2,12 +2,14 @@
 
 #include <algorithm>
 #include <list>
+#include <random>
 #include <utility>
 
 #include "channel.h"
 #include "gradcoord/client/status.h"
 #include "gradcoord/core/arguments.h"
 #include "gradcoord/core/limits.h"
+#include "gradcoord/proto/convert.h"
 #include "gradcoord/proto/grpc_fork.h"
 
 namespace gradcoord::client {
@@ -16,15 +18,15 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 // Asks all the addresses at once, so that a frozen one delays nothing.
-class StatusQuery {
+template <typename Request, typename Reply, auto kMethod>
+class Query {
  public:
-  StatusQuery(const std::vector<Address>& addresses, Secrets secrets, const std::string& job)
-      : secrets_(std::move(secrets)) {
-    request_.set_job(job);
+  Query(const std::vector<Address>& addresses, Secrets secrets, Request request)
+      : secrets_(std::move(secrets)), request_(std::move(request)) {
     for (const Address& address : addresses) Ask({address, address});
   }
 
-  ~StatusQuery() {
+  ~Query() {
     for (Call& call : calls_) call.context.TryCancel();
     queue_.Shutdown();
     void* tag = nullptr;
@@ -33,7 +35,7 @@ class StatusQuery {
     }
   }
 
-  absl::StatusOr<v1::StatusReply> Run(Time timeout) {
+  absl::StatusOr<Reply> Run(Time timeout) {
     const Clock::time_point deadline = Clock::now() + timeout;
     while (Clock::now() < deadline) {
       for (Search& search : searches_) {
@@ -53,6 +55,10 @@ class StatusQuery {
         const bool withheld = secrets_.WithholdsToken(call.ip.host);
         return ToStatus(Refused(search.target().address, call.status, withheld));
       }
+      if (call.status.error_code() == grpc::StatusCode::UNIMPLEMENTED &&
+          std::is_same_v<Request, v1::DrainRequest>) {
+        return ToStatus({ErrorKind::kUnavailable, "the coordinator is too old to drain workers"});
+      }
       if (call.status.ok()) Follow(call);
       search.OnFailed(call.ip, Cause(call.status), MayBeTls(call.status));
     }
@@ -65,8 +71,8 @@ class StatusQuery {
     Address ip;
     std::unique_ptr<v1::Coordinator::Stub> stub;
     grpc::ClientContext context;
-    std::unique_ptr<grpc::ClientAsyncResponseReader<v1::StatusReply>> reader;
-    v1::StatusReply reply;
+    std::unique_ptr<grpc::ClientAsyncResponseReader<Reply>> reader;
+    Reply reply;
     grpc::Status status;
   };
 
@@ -79,7 +85,7 @@ class StatusQuery {
     call.search = &search;
     call.ip = ip;
     call.stub = Dial(search, ip, call.context);
-    call.reader = call.stub->AsyncGetStatus(&call.context, request_, &queue_);
+    call.reader = (*call.stub.*kMethod)(&call.context, request_, &queue_);
     call.reader->Finish(&call.reply, &call.status, &call);
   }
 
@@ -94,7 +100,7 @@ class StatusQuery {
     if (std::ranges::none_of(searches_, asked)) Ask({*leader, call.search->target().given});
   }
 
-  absl::StatusOr<v1::StatusReply> Failure() const {
+  absl::StatusOr<Reply> Failure() const {
     std::string places;
     for (const Search& search : searches_) {
       const Address& address = search.target().address;
@@ -109,17 +115,16 @@ class StatusQuery {
   }
 
   const Secrets secrets_;
-  v1::StatusRequest request_;
+  const Request request_;
   std::list<Resolver> resolvers_;  // One for each search.
   std::list<Search> searches_;
   grpc::CompletionQueue queue_;
   std::list<Call> calls_;
-  std::optional<v1::StatusReply> standby_;
+  std::optional<Reply> standby_;
 };
 
-}  // namespace
-
-absl::StatusOr<v1::StatusReply> FetchStatus(const JobOptions& options) {
+template <typename Reply, auto kMethod, typename Request>
+absl::StatusOr<Reply> AskLeader(const JobOptions& options, Request request) {
   std::vector<Address> addresses;
   std::optional<std::string> problem = ParseAddresses(options.address, addresses);
   if (!problem && !options.job.empty()) problem = CheckMember(options.job, 0, 1);
@@ -130,7 +135,25 @@ absl::StatusOr<v1::StatusReply> FetchStatus(const JobOptions& options) {
   const proto::GrpcUse use;
   const Time timeout =
       std::clamp<std::chrono::milliseconds>(options.timeout, {}, std::chrono::hours(24 * 365));
-  return StatusQuery(addresses, *std::move(secrets), options.job).Run(timeout);
+  request.set_job(options.job);
+  return Query<Request, Reply, kMethod>(addresses, *std::move(secrets), request).Run(timeout);
+}
+
+}  // namespace
+
+absl::StatusOr<v1::StatusReply> FetchStatus(const JobOptions& options, bool stacks) {
+  v1::StatusRequest request;
+  request.set_stacks(stacks);
+  return AskLeader<v1::StatusReply, &v1::Coordinator::Stub::AsyncGetStatus>(options, request);
+}
+
+absl::StatusOr<v1::DrainReply> Drain(const JobOptions& options, v1::DrainRequest request) {
+  std::random_device random;
+  request.set_id(std::uniform_int_distribution<uint64_t>(1)(random));
+  auto reply = AskLeader<v1::DrainReply, &v1::Coordinator::Stub::AsyncDrain>(options, request);
+  if (reply.ok() && reply->has_error()) return ToStatus(proto::Decode(reply->error()));
+  if (!reply.ok() || !reply->standby()) return reply;
+  return ToStatus({ErrorKind::kUnavailable, "only a standby answered, and it cannot change a job"});
 }
 
 }  // namespace gradcoord::client

@@ -97,7 +97,7 @@ absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(JobOptions options)
 Connection::Connection(JobOptions options, std::string addresses, Secrets secrets)
     : options_(std::move(options)),
       session_(MakeIdentity(options_), std::move(addresses), Bounded(options_.timeout),
-               options_.host_rank, options_.patient),
+               options_.host_rank, options_.patient, reporter_.get()),
       transport_(std::make_unique<Transport>(options_, std::move(secrets))),
       background_([this] { KeepAlive(); }) {}
 
@@ -146,10 +146,10 @@ absl::Status Connection::Rejoin(std::optional<uint64_t> progress) {
   return Call([&](Time now) { session_.Join(now, progress); }).status();
 }
 
-void Connection::Close() {
+void Connection::Close(std::optional<v1::Failure> failure) {
   if (!CheckThread().ok()) return;
   Lock lock(mutex_);
-  session_.Leave(clock_.Now());
+  session_.Leave(clock_.Now(), std::move(failure));
   PumpUntil(lock, [&] { return session_.closed(); });
   std::thread background = std::move(background_);
   // gRPC shuts down with its last user, and only then can a forked child start it again.
@@ -251,6 +251,7 @@ void Connection::Flush() {
   Session::Output& output = session_.output();
   for (const auto& action : output.actions) transport_->Perform(action, session_.target());
   output.actions.clear();
+  for (const bool overdue : std::exchange(output.looks, {})) options_.on_look(*reporter_, overdue);
   if (output.failures.empty() && output.warnings.empty() && output.waits.empty()) return;
   callback_thread_ = std::this_thread::get_id();
   Notify(options_.on_failure, output.failures);

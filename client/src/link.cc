@@ -35,13 +35,6 @@ void Link::Send(std::shared_ptr<const v1::WorkerMessage> message, Time now) {
   actions_.push_back({Action::Kind::kSend, std::move(message)});
 }
 
-void Link::SendHeartbeatIfDue(Time now) {
-  if (!open_ || now - last_heartbeat_ < heartbeat_interval_) return;
-  auto message = std::make_shared<v1::WorkerMessage>();
-  message->mutable_heartbeat();
-  Send(std::move(message), now);
-}
-
 void Link::Close() {
   if (std::exchange(open_, false)) actions_.push_back({Action::Kind::kClose});
 }

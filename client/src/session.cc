@@ -21,18 +21,20 @@ constexpr Time kLingerTimeout = std::chrono::seconds(15);
 constexpr Time kFirstWaitReport = std::chrono::seconds(2);
 // As long as a coordinator gives a closed stream by default.
 constexpr Time kHostGrace = milliseconds(500);
+constexpr Time kPollInterval = milliseconds(20);
 
 std::shared_ptr<v1::WorkerMessage> NewMessage() { return std::make_shared<v1::WorkerMessage>(); }
 
 }  // namespace
 
 Session::Session(v1::Join identity, std::string address, Time timeout, std::optional<int> host_rank,
-                 bool patient)
+                 bool patient, Reporter* reporter)
     : identity_(std::move(identity)),
       address_(std::move(address)),
       timeout_(timeout),
       host_rank_(host_rank),
-      patient_(patient) {}
+      patient_(patient),
+      reporter_(reporter) {}
 
 void Session::Join(Time now, std::optional<uint64_t> progress) {
   if (phase_ == Phase::kLeaving || phase_ == Phase::kClosed) return Fail(standing_error_);
@@ -61,6 +63,8 @@ void Session::Contribute(v1::Contribution contribution, ShardSumSource shard_sum
   round.set_epoch(joined_.epoch());
   order_.Enter(contribution);
   if (round.group().empty()) contribution.set_leaving(leave_requested_);
+  if (reporter_ != nullptr)
+    reporter_->BeginCall(contribution.has_step() ? contribution.mutable_step() : nullptr);
   call_.StartRound(std::move(contribution), std::move(shard_sums));
   link_.Send(call_.message(), now);
 }
@@ -73,6 +77,7 @@ void Session::RequestKey(std::string key, std::optional<std::string> value, Time
   request.set_key(std::move(key));
   if (value) request.set_value(*std::move(value));
   key_deadline_ = now + timeout;
+  if (reporter_ != nullptr) reporter_->BeginCall(nullptr);
   call_.StartKeyRequest(std::move(request));
   link_.Send(call_.message(), now);
 }
@@ -85,8 +90,9 @@ void Session::Interrupt() {
           /*caller_knows=*/true);
 }
 
-void Session::Leave(Time now) {
+void Session::Leave(Time now, std::optional<v1::Failure> failure) {
   if (phase_ == Phase::kLeaving || phase_ == Phase::kClosed) return;
+  last_words_ = std::move(failure);
   standing_error_ = {ErrorKind::kUnavailable, "job " + Quote(identity_.job()) + " is closed"};
   if (call_.message() || phase_ == Phase::kJoining) Fail(standing_error_);
   const bool was_member = phase_ == Phase::kMember;
@@ -157,10 +163,25 @@ void Session::OnTick(Time now) {
   if (reconnecting() && now - *link_.lost_since() >= timeout_) return DropOut(Timeout());
   if (phase_ == Phase::kJoining) ReportWait(now);
   if (link_.RetryIsDue(now)) OpenStream(now);
-  link_.SendHeartbeatIfDue(now);
+  SendHeartbeatIfDue(now);
+}
+
+void Session::SendHeartbeatIfDue(Time now) {
+  const bool reports = reporter_ != nullptr && phase_ == Phase::kMember && link_.open();
+  bool has_news = false;
+  if (reports && now >= next_poll_) {
+    next_poll_ = now + kPollInterval;
+    has_news = reporter_->Poll(link_.heartbeat_interval(), output_.looks);
+  }
+  if (!has_news && !link_.HeartbeatIsDue(now)) return;
+  auto message = NewMessage();
+  v1::Heartbeat& heartbeat = *message->mutable_heartbeat();
+  if (reports) reporter_->Report(joined_.epoch(), heartbeat);
+  link_.Send(std::move(message), now);
 }
 
 void Session::Finish(Answer answer) {
+  if (reporter_ != nullptr) reporter_->EndCall(answer.ok());
   call_.Finish(std::move(answer));
   if (phase_ != Phase::kLeaving) deadline_.reset();
 }
@@ -189,8 +210,9 @@ void Session::SendJoin(Time now) {
 
 void Session::SendLeave(Time now) {
   auto message = NewMessage();
-  message->mutable_leave()->set_unfinished(leave_requested_);
+  message->mutable_leave()->set_unfinished(leave_requested_ || last_words_);
   message->mutable_leave()->set_finishes_job(marked_finished_);
+  if (last_words_) *message->mutable_leave()->mutable_failure() = *last_words_;
   link_.Send(std::move(message), now);
 }
 
@@ -268,6 +290,8 @@ void Session::OnJoined(const v1::Joined& joined, Time now) {
       identity_.mutable_latest()->set_members(joined.world_size());
     }
     order_.StartEpoch();
+    if (reporter_ != nullptr)
+      reporter_->BeginEpoch(joined.ranks_on_machine() == joined.world_size());
     memory_ = {};
     newcomers_ = 0;  // The last Pulse counted those who have just been admitted.
     Finish(v1::CoordinatorMessage());
@@ -288,6 +312,8 @@ void Session::OnPulse(const v1::Pulse& pulse, Time now) {
   link_.OnPulse(pulse);
   if (pulse.has_latest()) *identity_.mutable_latest() = pulse.latest();
   newcomers_ = pulse.newcomers();
+  drained_ = pulse.drained();
+  if (pulse.wants_stack() && reporter_ != nullptr) reporter_->WantStack();
   waiting_for_ = pulse.waiting_for();
   if (patient_ && phase_ == Phase::kJoining) deadline_ = now + timeout_;
 }

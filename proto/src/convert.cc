@@ -95,6 +95,21 @@ std::optional<std::string> AddTo(const v1::Loss& loss, LossTotals& totals) {
   return std::nullopt;
 }
 
+void Encode(const Origin& origin, v1::Origin& out) {
+  out.mutable_ranks()->Assign(origin.ranks.begin(), origin.ranks.end());
+  if (origin.microbatch) out.set_microbatch(*origin.microbatch);
+  out.set_parameter(origin.parameter);
+  out.set_place(static_cast<v1::Origin::Place>(origin.place));
+}
+
+Origin Decode(const v1::Origin& origin) {
+  const bool known = v1::Origin::Place_IsValid(origin.place());
+  return {{origin.ranks().begin(), origin.ranks().end()},
+          origin.has_microbatch() ? std::optional(origin.microbatch()) : std::nullopt,
+          origin.parameter(),
+          known ? static_cast<Origin::Place>(origin.place()) : Origin::Place::kGradient};
+}
+
 void Encode(const StepResult& result, v1::StepResult& out) {
   out.set_norm(result.norm);
   out.set_maximum(result.maximum);
@@ -113,6 +128,7 @@ void Encode(const StepResult& result, v1::StepResult& out) {
   out.set_factor_exponent(result.factor.exponent);
   out.set_warning(Printable(result.warning, limits::kErrorBytes));
   out.mutable_vetoed_by()->Assign(result.vetoed_by.begin(), result.vetoed_by.end());
+  if (result.origin) Encode(*result.origin, *out.mutable_origin());
 }
 
 std::optional<StepResult> Decode(const v1::StepResult& result) {
@@ -136,7 +152,8 @@ std::optional<StepResult> Decode(const v1::StepResult& result) {
       .microbatches = result.microbatches(),
       .factor = factor,
       .warning = result.warning(),
-      .vetoed_by = {result.vetoed_by().begin(), result.vetoed_by().end()}};
+      .vetoed_by = {result.vetoed_by().begin(), result.vetoed_by().end()},
+      .origin = result.has_origin() ? std::optional(Decode(result.origin())) : std::nullopt};
 }
 
 void Encode(const ScopeRecord& record, v1::AgreeScope::Record& out) {
@@ -153,11 +170,13 @@ ScopeRecord Decode(const v1::AgreeScope::Record& record) {
           {record.inputs().begin(), record.inputs().end()}};
 }
 
-void SetFailure(v1::Contribution& contribution, ErrorKind kind, const std::string& reason) {
+void SetFailure(v1::Contribution& contribution, ErrorKind kind, const std::string& reason,
+                FailureSource source) {
   contribution.clear_tag();
   v1::Failure& failure = *contribution.mutable_failure();
   failure.set_kind(static_cast<v1::ErrorKind>(kind));
   failure.set_reason(Printable(reason, limits::kReasonBytes));
+  failure.set_source(static_cast<v1::Failure::Source>(source));
 }
 
 bool SameRound(const v1::RoundId& a, const v1::RoundId& b) {

@@ -1,5 +1,6 @@
 """The errors, as docs/errors.md describes them."""
 
+import re
 from collections.abc import Iterable
 
 from gradcoord import _native
@@ -73,6 +74,27 @@ def kind_and_text(error: BaseException) -> str:
     except Exception:  # The peers must hear of the failure whatever its __str__ does.
         text = ""
     return type(error).__name__ + (f": {text}" if text else "")
+
+
+def causes(error: BaseException | None, *, implicit: bool = False) -> list[BaseException]:
+    """`error`, what it was raised from, and so on. With `implicit`, also what it interrupted."""
+    chain: dict[int, BaseException] = {}
+    while error is not None and id(error) not in chain:
+        chain[id(error)] = error
+        error = error.__cause__ or (error.__context__ if implicit else None)
+    return list(chain.values())
+
+
+def source_of(error: BaseException) -> _native.FailureSource:
+    """Gloo's errors are plain RuntimeErrors, which only their words tell from others."""
+    text = kind_and_text(error)
+    is_engines = type(error).__name__ in ("DistBackendError", "DistNetworkError") or (
+        isinstance(error, RuntimeError) and "gloo/transport/" in text
+    )
+    if not is_engines:
+        return _native.FailureSource.own
+    timed_out = re.search(r"Timed out waiting \d\d+ms for (send|recv)|operation timeout", text)
+    return _native.FailureSource.engine_timeout if timed_out else _native.FailureSource.engine
 
 
 # Tracebacks then show the names that users catch.

@@ -1,6 +1,8 @@
 """One rank's job, groups and layouts. They are together because each leads to the others."""
 
 import contextlib
+import sys
+import threading
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Self
@@ -11,6 +13,7 @@ from gradcoord._connect import shutdown
 from gradcoord._errors import Error
 from gradcoord._layout import LayoutSteps, native_shard
 from gradcoord._notices import Notices
+from gradcoord._progress import InPhase, Phase
 from gradcoord._rounds import Refusing, Rounds
 from gradcoord._values import Shard
 
@@ -81,6 +84,8 @@ class Job(Group):
         self.name = native.name()
         self._is_named = bool(options.job)  # By the caller or the environment.
         self._membership = native
+        self._reporter = notices.reporter = native.reporter()
+        notices.native.wake()  # It may have been asked to look already.
         self._groups = weakref.WeakValueDictionary[tuple[int, str], Group]()
         self._close = shutdown.Closer(self, native, notices, elastic=options.max_workers > 0)
 
@@ -120,6 +125,14 @@ class Job(Group):
         return self._membership.leave_requested()
 
     @property
+    def drained(self) -> bool:
+        """Whether `gradcoord drain` has asked for this worker. It is known no later than `ending`.
+
+        Save what only this worker has. `rejoin` then waits, as a spare's does.
+        """
+        return self._membership.drained()
+
+    @property
     def newcomers(self) -> int:
         """Workers that an elastic job would admit at its next boundary, as of a heartbeat."""
         return self._membership.newcomers()
@@ -136,6 +149,22 @@ class Job(Group):
     @property
     def closed(self) -> bool:
         return self._close.closed
+
+    def phase(self, name: Phase, *, step: int | None = None) -> InPhase:
+        """Says what the training thread does from now on, so that a hang or a slow rank is placed.
+
+        A rank in "evaluation", "compilation" or "checkpoint" is not taken to hang. As a `with`
+        block, the phase before comes back at its end. `step` is the number of the step in progress,
+        from which the job counts on; give it after resuming from a checkpoint. It is not a round.
+        """
+        phase = _checks.choice("the phase", name, _native.Phase)
+        number = None if step is None else _checks.whole("step", step)
+        if not self._notices.is_own:  # As in a data loader's worker.
+            return InPhase(None, phase)
+        self._notices.native.thread = threading.get_ident()
+        if number is not None:
+            self._reporter.set_step(number)
+        return InPhase(self._reporter, phase)
 
     def group(self, name: str, ranks: Iterable[int]) -> Group:
         """Opens a group with its own order of rounds, until the epoch ends.
@@ -177,7 +206,7 @@ class Job(Group):
             raise _checks.wrong("progress", progress, "a number of steps, or None")
         self._membership.rejoin(progress)
         self._notices.deliver()
-        self._notices.alarm = None
+        self._notices.alarm = self._notices.unheard = None
         self._notices.rank = self.rank
 
     def _check_fresh_start(self) -> None:
@@ -203,15 +232,18 @@ class Job(Group):
         """Leaves the job. Ranks that then wait on this one get an OrderError.
 
         In an elastic job they get MembershipChanged. Spares get JobFinished once all members have
-        closed it, except after `request_leave`, on an exception or on `sys.exit`.
+        closed it, except after `request_leave`, on an exception or on `sys.exit`. An exception
+        that ends the job becomes its recorded cause, and is as this rank's death to the others.
         """
-        self._close()
+        self._close(cause=sys.exception())
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None = None, *_: object) -> None:
-        self._close(failing=kind is not None)
+    def __exit__(
+        self, _kind: object = None, error: BaseException | None = None, *_: object
+    ) -> None:
+        self._close(failing=error is not None, cause=error)
 
     def __repr__(self) -> str:
         state = "closed" if self.closed else f"at {self.address}"

@@ -24,6 +24,7 @@ class Rounds:
         self._notices = notices
         self._steps = 0  # The calls of finish_step that have succeeded.
         self._was_finite = True  # The last of them.
+        self._failures = 0  # Of rounds.
         self._last_failure: Callable[[], Error | None] = lambda: None
         """What this group's last failed round raised, while anything else still holds it."""
 
@@ -94,7 +95,10 @@ class Rounds:
 
         Raises the round's error: an ArgumentError, unless another came first.
         """
-        self._round(self._native.abort, _checks.printable(reason))
+        self._abort(reason, _native.FailureSource.own)
+
+    def _abort(self, reason: object, source: _native.FailureSource) -> NoReturn:
+        self._round(self._native.abort, _checks.printable(reason), source)
         raise AssertionError("an aborted round succeeded")
 
     def refuse_layout(self, reason: object = "") -> NoReturn:
@@ -106,6 +110,7 @@ class Rounds:
         try:
             return call(*arguments)
         except Error as error:
+            self._failures += 1
             self._last_failure = weakref.ref(error)  # Its traceback could hold much memory.
             self._notices.round_failed(error)
             raise

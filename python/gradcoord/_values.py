@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,20 @@ class ScopeRecord:
 
 
 @dataclass(frozen=True)
+class Origin:
+    """Where a step's NaN or infinity first appeared, before any sum spread it."""
+
+    ranks: list[int]
+    """The job's, ascending. The other fields are of the one that met it earliest."""
+    microbatch: int | None
+    """From 0, in that rank's window."""
+    parameter: str | None
+    """The first to whose gradient backward brought it."""
+    place: Literal["activations", "loss", "gradient", "after_sum"]
+    """With "after_sum" no rank saw it sooner, so `ranks` hold it and need not have made it."""
+
+
+@dataclass(frozen=True)
 class StepResult:
     """A step's outcome, the same on every rank."""
 
@@ -61,6 +75,13 @@ class StepResult:
     """Of copies that differ, under replica_check="warn", or of a shared loss."""
     vetoed_by: list[int]
     """The ranks that vetoed the step. If there are any, `finite` is false."""
+    origin: Origin | None
+    """None unless the loss or a gradient is not finite."""
+
+    @property
+    def origin_ranks(self) -> list[int]:
+        """The origin's ranks, or none."""
+        return [] if self.origin is None else self.origin.ranks
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@
 #include <nanobind/stl/variant.h>
 #include <sys/eventfd.h>
 
+#include <atomic>
 #include <memory>
 #include <mutex>
 #include <tuple>
@@ -23,17 +24,19 @@ namespace {
 
 using Milliseconds = std::chrono::milliseconds;
 
-// Failures, warnings and waits, queued for a Python thread that reads `descriptor`. The
-// connection's callbacks thus never wait for the GIL.
+// Failures, warnings, waits and requests to look, queued for a Python thread that reads
+// `descriptor`. The connection's callbacks thus never wait for the GIL.
 class Notices {
  public:
-  using Notice = std::variant<Error, StallWarning, std::string>;
+  using Notice = std::variant<Error, StallWarning, std::string, std::monostate>;
 
   Notices() {
     if (ready_.get() < 0) {
       Raise({ErrorKind::kUnavailable, "cannot join: no file descriptor is free"});
     }
   }
+
+  std::atomic<uint64_t> thread = PyThread_get_thread_ident();  // The one that trains.
 
   int descriptor() const { return ready_.get(); }
   void Wake() const { eventfd_write(ready_.get(), 1); }
@@ -64,6 +67,9 @@ void BindNotices(nb::module_& module) {
   nb::class_<Notices>(module, "Notices")
       .def(nb::init<>())
       .def("descriptor", &Notices::descriptor)
+      .def_prop_rw(
+          "thread", [](const Notices& self) { return self.thread.load(); },
+          [](Notices& self, uint64_t thread) { self.thread = thread; })
       .def("wake", &Notices::Wake)
       .def("take", &Notices::Take);
 }
@@ -114,6 +120,9 @@ Job Join(JobOptions options, const std::shared_ptr<Notices>& notices,
   options.on_failure = add;
   options.on_warning = add;
   options.on_waiting = add;
+  options.on_look = [notices](Reporter& reporter, bool overdue) {
+    overdue ? reporter.SawStack(StackWithoutGil(notices->thread)) : notices->Add(std::monostate());
+  };
   options.interrupted = SignalHandlerRaised;
   return Blocking([&] {
     absl::StatusOr<Job> job = ConnectOrHost(std::move(options), ask);
@@ -129,6 +138,16 @@ Job Join(JobOptions options, const std::shared_ptr<Notices>& notices,
 auto FindEndpoint(const Job& job, const std::string& preferred) {
   const Endpoint found = Blocking([&] { return job.FindEndpoint(preferred); });
   return std::tuple(found.ip, found.interface, found.outward);
+}
+
+// `kind` is the name of an exception's class.
+void CloseAfter(Job& job, const std::string& reason, const std::string& kind,
+                FailureSource source) {
+  std::optional<ErrorKind> known;
+  for (int each = 1; each <= static_cast<int>(ErrorKind::kBalance); ++each) {
+    if (kind == ErrorKindName(static_cast<ErrorKind>(each))) known = static_cast<ErrorKind>(each);
+  }
+  job.CloseAfter(reason, known, source);
 }
 
 void SetKey(Job& job, std::string_view key, const nb::bytes& bytes) {
@@ -157,6 +176,9 @@ void BindJob(nb::module_& module) {
       .def("mark_finished", &Job::MarkFinished)
       .def("ending", &Job::ending, without_gil)
       .def("newcomers", &Job::newcomers, without_gil)
+      .def("drained", &Job::drained, without_gil)
+      .def("reporter", &Job::reporter)
+      .def("close_after", &CloseAfter, without_gil)
       .def("find_endpoint", &FindEndpoint)
       .def("request_leave", &Job::RequestLeave)
       .def("leave_requested", &Job::leave_requested)

@@ -2,6 +2,7 @@
 
 #include <nanobind/stl/shared_ptr.h>
 
+#include <array>
 #include <cmath>
 
 #include "bindings.h"
@@ -94,10 +95,19 @@ nb::list ShardsOf(const Layout& layout) {
 }  // namespace
 
 nb::tuple ToTuple(const StepResult& r) {
+  nb::object origin = nb::none();
+  if (r.origin) {
+    constexpr std::array kPlaces = {"after_sum", "activations", "loss", "gradient"};
+    const std::string& name = r.origin->parameter;
+    origin = nb::module_::import_("gradcoord._values")
+                 .attr("Origin")(r.origin->ranks, r.origin->microbatch,
+                                 name.empty() ? std::nullopt : std::optional(name),
+                                 kPlaces.at(static_cast<size_t>(r.origin->place)));
+  }
   return nb::make_tuple(r.norm, r.maximum, r.coefficient, r.clipped, r.finite, r.nonfinite_ranks,
                         r.nonfinite_partition, r.loss, r.loss_sum, r.weight, r.count,
                         r.microbatches, std::ldexp(r.factor.mantissa, r.factor.exponent), r.warning,
-                        r.vetoed_by);
+                        r.vetoed_by, origin);
 }
 
 void BindSteps(nb::module_& module) {
@@ -142,6 +152,8 @@ void BindSteps(nb::module_& module) {
              return Check(layout.CheckBalance({check, period, std::move(paths)}));
            })
       .def("expect_identical_copies", &Layout::ExpectIdenticalCopies)
+      .def("rehearse_next_step", &Layout::RehearseNextStep)
+      .def("origin_search", &Layout::origin_search)
       .def("note_unused", &Layout::NoteUnused)
       .def("unused", &Layout::unused)
       .def("save", BlockingAs<const std::filesystem::path&>(&Layout::Save))

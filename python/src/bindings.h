@@ -7,6 +7,7 @@
 
 #include "arrays.h"
 #include "calls.h"
+#include "gradcoord/client/reporter.h"
 #include "gradcoord/worker/window_totals.h"
 
 // The parts of gradcoord._native, from which the build makes its stub. They only convert: the
@@ -17,6 +18,11 @@ namespace gradcoord::python {
 nb::tuple ToTuple(const StepResult& result);
 nb::tuple ToTuple(const AccumulatorStats& stats);
 
+// The frames of a Python thread, innermost first. Call it only while another holds the GIL for
+// long.
+std::string StackWithoutGil(uint64_t thread);
+
+void BindProgress(nb::module_& module);
 void BindSteps(nb::module_& module);
 void BindQueued(nb::module_& module);  // After BindSteps, to whose classes it adds.
 void BindLimits(nb::module_& module);

@@ -8,6 +8,7 @@ NB_MODULE(_native, module) {
   nanobind::set_leak_warnings(false);
   gradcoord::proto::SkipLockOrderChecks();
   module.attr("version") = std::string{gradcoord::Version()};
+  python::BindProgress(module);
   python::BindSteps(module);
   python::BindQueued(module);
   python::BindLimits(module);

@@ -9,8 +9,8 @@
 namespace gradcoord::server {
 
 // Raw, so that a reply to many ranks is serialised once, and a bad request gets an answer.
-using Service = v1::Coordinator::WithRawMethod_Attach<
-    v1::Coordinator::WithAsyncMethod_GetStatus<v1::Coordinator::Service>>;
+using Service = v1::Coordinator::WithRawMethod_Attach<v1::Coordinator::WithAsyncMethod_GetStatus<
+    v1::Coordinator::WithAsyncMethod_Drain<v1::Coordinator::Service>>>;
 
 // What the completion queue hands back.
 using Tag = std::function<void(bool ok)>;

@@ -29,9 +29,11 @@ Time WallClock() {
   return std::chrono::duration_cast<Time>(std::chrono::system_clock::now().time_since_epoch());
 }
 
-Time AgeOf(const v1::JobRecord::Finished& finished) {
+// Of the job's end.
+Time AgeOf(const v1::JobRecord& record) {
   const Time now = WallClock();
-  return now - std::max(std::min(Time(finished.unix_time_us()), now), Time::zero());
+  const Time ended(std::max(record.finished().unix_time_us(), record.ended_unix_time_us()));
+  return now - std::max(std::min(ended, now), Time::zero());
 }
 
 std::optional<std::string> CheckStored(const StoredJob& job) {
@@ -62,6 +64,9 @@ void Host::Drain() {
     std::optional<std::string> record;
     if (write.record && write.record->has_finished()) {
       write.record->mutable_finished()->set_unix_time_us(WallClock().count());
+    }
+    if (write.record && write.record->has_ended_unix_time_us()) {
+      write.record->set_ended_unix_time_us((WallClock() - write.age).count());
     }
     if (write.record) record = write.record->SerializeAsString();
     store_threads_->Write(leadership_.term(), std::move(write.job), std::move(record));
@@ -145,8 +150,8 @@ void Host::TakeJobs(const StoreThreads::Report& report, Time now) {
     v1::JobRecord record;
     // It has passed CheckStored.
     if (!job.version.empty() && record.ParseFromString(job.record)) {
-      const bool restored = !coordinator_->Restore(record, now, AgeOf(record.finished()));
-      if (restored && !record.has_finished()) ++jobs_taken_;
+      const bool restored = !coordinator_->Restore(record, now, AgeOf(record));
+      if (restored && !record.has_finished() && !record.has_ended_unix_time_us()) ++jobs_taken_;
     }
     TellOfDamage(job.job);
     coordinator_->OnTaken(job.job, std::nullopt, now);
@@ -259,6 +264,14 @@ v1::StatusReply Host::Status(const v1::StatusRequest& request, Time now,
   // The cause may name another's job.
   const bool hidden = may_see && !store_error_.empty();
   reply.set_store_error(hidden ? "the coordinator's log says why" : store_error_);
+  return reply;
+}
+
+v1::DrainReply Host::DrainWorkers(const v1::DrainRequest& request, Time now) {
+  if (leading_) return coordinator_->Drain(request, now);
+  v1::DrainReply reply;
+  reply.set_standby(true);
+  reply.set_leader(Printable(leader_, limits::kReasonBytes));
   return reply;
 }
 

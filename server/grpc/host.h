@@ -42,6 +42,8 @@ class Host {
   v1::StatusReply Status(const v1::StatusRequest& request, Time now,
                          const JobFilter& may_see = {}) const;
 
+  v1::DrainReply DrainWorkers(const v1::DrainRequest& request, Time now);
+
   bool leading() const { return leading_; }
 
   // Set once its first role is known; an error if it never can lead.

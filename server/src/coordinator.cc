@@ -7,8 +7,9 @@
 #include "gradcoord/core/limits.h"
 #include "gradcoord/core/text.h"
 #include "gradcoord/core/version.h"
+#include "gradcoord/proto/convert.h"
+#include "history/ended_jobs.h"
 #include "membership/admission.h"
-#include "membership/finished_jobs.h"
 #include "membership/job.h"
 #include "membership/job_status.h"
 #include "membership/record.h"
@@ -27,7 +28,7 @@ constexpr size_t kStatusBytes = limits::kReplyBytes / 4;
 Coordinator::Coordinator(const Config& config, const std::optional<v1::Leadership>& leadership,
                          std::optional<size_t> max_record_bytes)
     : context_(new CoordinatorContext{config, leadership, max_record_bytes}),
-      finished_(std::make_unique<FinishedJobs>(*context_)) {}
+      ended_(std::make_unique<EndedJobs>(*context_)) {}
 
 Coordinator::~Coordinator() = default;
 
@@ -38,11 +39,11 @@ void Coordinator::BeginTakeover() { held_ = std::make_unique<HeldStreams>(contex
 // The limits on jobs and ranks do not apply, because a running job must not be lost to them.
 std::optional<Error> Coordinator::Restore(const v1::JobRecord& record, Time now, Time age) {
   if (auto error = CheckRecord(record)) return error;
-  if (jobs_.contains(record.job()) || finished_->FinishedAt(record.job())) {
+  if (jobs_.contains(record.job()) || ended_->Has(record.job())) {
     return ArgumentError("its job is known already");
   }
-  if (record.has_finished()) {
-    finished_->Add(record, now - age, now - age);
+  if (record.has_finished() || record.has_ended_unix_time_us()) {
+    ended_->Add(record, now - age, now - age);
   } else {
     Add(record.job(), JobSize(record)).Restore(record, now);
   }
@@ -73,7 +74,7 @@ void Coordinator::ExpectWorkers(Time now) { context_->expects_workers_until = no
 
 void Coordinator::OnStored(const std::string& job, const std::optional<Error>& failure, Time now) {
   const auto found = jobs_.find(job);
-  if (found == jobs_.end()) return finished_->OnStored(job, failure, now);
+  if (found == jobs_.end()) return ended_->OnStored(job, failure, now);
   found->second->OnStored(failure, now);
   RemoveIfEnded(*found->second, now);
 }
@@ -134,7 +135,7 @@ void Coordinator::OnTick(Time now) {
     job.Tick(now);
     RemoveIfEnded(job, now);
   }
-  finished_->Tick(now, [this](const std::string& name) { return jobs_.contains(name); });
+  ended_->Tick(now, [this](const std::string& name) { return jobs_.contains(name); });
 }
 
 void Coordinator::Dismiss(StreamId stream, const Error& error, Time now) {
@@ -151,11 +152,45 @@ v1::StatusReply Coordinator::Status(const v1::StatusRequest& request, Time now,
   reply.set_version(Version());
   if (context_->leadership) *reply.mutable_leadership() = *context_->leadership;
   size_t room = kStatusBytes;
+  const bool by_name = !request.job().empty();
+  const auto wanted = [&](const std::string& name) {
+    return (!by_name || request.job() == name) && (!may_see || may_see(name));
+  };
   for (const auto& [name, job] : jobs_) {
-    const bool asked = request.job().empty() || request.job() == name;
-    if (asked && (!may_see || may_see(name))) ReportJob(*job, now, room, *reply.add_jobs());
+    if (wanted(name)) ReportJob(*job, by_name && request.stacks(), now, room, *reply.add_jobs());
   }
+  ended_->Report([&](const std::string& name) { return wanted(name) && !jobs_.contains(name); },
+                 now, room, by_name ? *reply.mutable_jobs() : *reply.mutable_ended());
   return reply;
+}
+
+void Coordinator::WantStacks(const std::string& job, Time now) {
+  if (const auto found = jobs_.find(job); found != jobs_.end()) found->second->WantStacks(now);
+}
+
+bool Coordinator::AwaitsStacks(const std::string& job, Time now) const {
+  const auto found = jobs_.find(job);
+  const Epoch* epoch = found == jobs_.end() ? nullptr : found->second->epoch().get();
+  for (int rank = 0; epoch != nullptr && rank < epoch->roster().size(); ++rank) {
+    if (epoch->roster().reports.AwaitsStack(rank, now)) return true;
+  }
+  return false;
+}
+
+v1::DrainReply Coordinator::Drain(const v1::DrainRequest& request, Time now) {
+  const auto found = jobs_.find(request.job());
+  if (found != jobs_.end()) return found->second->Drain(request, now);
+  v1::DrainReply reply;
+  const std::string job = "job " + Quote(request.job());
+  proto::Encode(held_ ? Error{ErrorKind::kUnavailable, job + " is not taken over yet. Try again"}
+                      : ArgumentError("no " + job + " is running"),
+                *reply.mutable_error());
+  return reply;
+}
+
+bool Coordinator::IsStored(const std::string& job) const {
+  const auto found = jobs_.find(job);
+  return found != jobs_.end() && found->second->record().stored();
 }
 
 size_t Coordinator::bytes_held() const { return context_->budget.used(); }
@@ -164,7 +199,7 @@ std::optional<Error> Coordinator::Join(StreamId stream, const v1::Join& join, Ti
   if (auto error = CheckJoin(join, *context_->streams.Find(stream))) return error;
   if (HasMetALaterLeader(join)) return Error{ErrorKind::kUnavailable, "it has been deposed"};
   const JobSize size(join);
-  std::optional<Error> missed = size.elastic ? finished_->MissedTheEnd(join) : std::nullopt;
+  std::optional<Error> missed = size.elastic ? ended_->MissedTheEnd(join) : std::nullopt;
   if (missed && !join.resume()) return missed;
 
   const auto found = jobs_.find(join.job());
@@ -174,7 +209,7 @@ std::optional<Error> Coordinator::Join(StreamId stream, const v1::Join& join, Ti
   if (job == nullptr || job->epoch().number() == 0) {
     // A member of an elastic job that is unknown here is let in, for the state that it may hold.
     if (join.resume() && (!size.elastic || missed)) return NotAMember(join, *context_);
-    if (auto error = finished_->OnJoin(join, now)) return error;
+    if (auto error = ended_->OnJoin(join, now)) return error;
   }
   if (job != nullptr) return job->Join(stream, join, now);
 
@@ -182,7 +217,7 @@ std::optional<Error> Coordinator::Join(StreamId stream, const v1::Join& join, Ti
     return join.resume() ? NotAMember(join, *context_) : error;
   }
   job = &Add(join.job(), size);
-  if (const auto finished_at = finished_->FinishedAt(join.job())) {
+  if (const auto finished_at = ended_->FinishedAt(join.job())) {
     job->FollowFinishedRun(*finished_at);
   }
   std::optional<Error> refusal = job->Join(stream, join, now);
@@ -204,12 +239,17 @@ Job& Coordinator::Add(const std::string& name, const JobSize& size) {
 
 bool Coordinator::RemoveIfEnded(Job& job, Time now) {
   if (!job.ended()) return false;
-  context_->streams.Info("job " + Quote(job.name()) + " ended");
+  const v1::JobHistory& history = job.history().get();
+  const std::string cause = history.cause().error().message();
+  context_->streams.Info("job " + Quote(job.name()) + " ended" +
+                         (cause.empty() ? "" : ". Its first cause: " + cause));
   context_->streams.Report({Event::Kind::kJobEnded, job.name()});
-  if (job.finished()) {
-    finished_->Add(job.record().get(), job.done_since().value_or(now), now);
+  if (job.finished() || job.record().get().has_ended_unix_time_us()) {
+    v1::JobRecord record = job.record().get();
+    *record.mutable_history() = history;
+    ended_->Add(std::move(record), job.done_since().value_or(now), now);
   } else if (job.epoch().number() > 0) {
-    finished_->Forget(job.name());
+    ended_->Forget(job.name());
   }
   ranks_ -= job.size().max;
   jobs_.erase(jobs_.find(job.name()));

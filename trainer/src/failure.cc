@@ -3,6 +3,8 @@
 #include <string>
 #include <vector>
 
+#include "absl/strings/match.h"
+
 namespace gradcoord::trainer {
 
 absl::Status Final(const absl::Status& status) { return {status.code(), Describe(status)}; }
@@ -13,7 +15,12 @@ absl::Status FailJob(Job& job, const absl::Status& cause) {
 }
 
 absl::Status AbortJob(Job& job, const absl::Status& cause) {
-  return job.Abort(std::string{cause.message()});
+  return job.Abort(std::string{cause.message()}, SourceOf(cause));
+}
+
+FailureSource SourceOf(const absl::Status& failure) {
+  const bool is_gloos = !ErrorOf(failure) && absl::StartsWith(failure.message(), "Gloo could not");
+  return is_gloos ? FailureSource::kEngine : FailureSource::kOwn;
 }
 
 absl::Status FailOnDifference(const Job& job, std::span<const std::vector<double>> ranks,

@@ -28,6 +28,8 @@ absl::Status AbortJob(Job& job, const absl::Status& cause);
 absl::Status FailOnDifference(const Job& job, std::span<const std::vector<double>> ranks,
                               const std::string& problem);
 
+FailureSource SourceOf(const absl::Status& failure);
+
 bool IsKind(const absl::Status& status, ErrorKind kind);
 
 }  // namespace gradcoord::trainer

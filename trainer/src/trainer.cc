@@ -20,6 +20,12 @@ std::span<float> FloatsOf(const TensorView& view) {
   return {static_cast<float*>(view.data), static_cast<size_t>(view.size)};
 }
 
+template <typename Call>
+auto InEngine(Job& job, std::string_view name, const Call& call) {
+  const EngineCall waiting = job.InEngine(name);
+  return call();
+}
+
 }  // namespace
 
 Trainer::Trainer(Job& job, const Worker& worker, const Sharding& sharding)
@@ -75,9 +81,9 @@ absl::StatusOr<TrainingState> Trainer::Assemble(const StateSummary& summary,
       const Sharding old(worker_.model.parameters(), {0, given->offer.shard_world});
       old.Put(given->state.arrays[i], given->offer.shard_rank, whole.arrays[i]);
     }
-    if (absl::Status status = engine_.Merge(whole.arrays[i]); !status.ok()) {
-      return AbortJob(job_, status);
-    }
+    const absl::Status merged =
+        InEngine(job_, "merge", [&] { return engine_.Merge(whole.arrays[i]); });
+    if (!merged.ok()) return AbortJob(job_, merged);
   }
   return whole;
 }
@@ -93,6 +99,8 @@ void Trainer::Start(const TrainingState& whole) {
 // Nothing is divided here: the batch's weight is not known until the last microbatch has brought
 // on Reduce, and then the step's one round.
 absl::StatusOr<WindowResult> Trainer::Measure(bool wants_stop) {
+  job_.SetStep(state_.step + 1);
+  job_.SetPhase(Phase::kData);
   if (absl::Status status = GatherValues(); !status.ok()) return status;
   stopping_ = wants_stop;
   const std::vector<std::string_view> share = NextShare();
@@ -114,6 +122,7 @@ absl::StatusOr<WindowResult> Trainer::Measure(bool wants_stop) {
 }
 
 absl::Status Trainer::Advance(const WindowResult& window) {
+  job_.SetPhase(Phase::kOptimizer);
   if (window.finite) {
     for (size_t i = 0; i < window.gradients.size(); ++i) {
       const auto mean = processor_.Read(FloatsOf(*window.gradients[i].values));
@@ -123,6 +132,7 @@ absl::Status Trainer::Advance(const WindowResult& window) {
     AdamWUpdate(state_, gradient_, ScheduledRate(settings_.learning_rate, state_.step + 1));
   }
   ++state_.step;
+  job_.SetPhase(Phase::kOther);
   return absl::OkStatus();
 }
 
@@ -131,7 +141,9 @@ absl::StatusOr<bool> Trainer::Probe() {
   Backpropagate(NextShare());
   const absl::StatusOr<std::span<const float>> whole = processor_.Read(whole_gradient_.elements);
   const absl::Status reduced =
-      whole.ok() ? engine_.Reduce(*whole, gradient_).status() : whole.status();
+      whole.ok()
+          ? InEngine(job_, "reduce", [&] { return engine_.Reduce(*whole, gradient_).status(); })
+          : whole.status();
   if (!reduced.ok()) return AbortJob(job_, reduced);
   const bool finite =
       std::all_of(gradient_.begin(), gradient_.end(), [](float x) { return std::isfinite(x); });
@@ -141,9 +153,9 @@ absl::StatusOr<bool> Trainer::Probe() {
 }
 
 absl::Status Trainer::GatherValues() {
-  if (absl::Status status = engine_.Gather(state_.values(), whole_values_); !status.ok()) {
-    return AbortJob(job_, status);
-  }
+  const absl::Status gathered =
+      InEngine(job_, "gather", [&] { return engine_.Gather(state_.values(), whole_values_); });
+  if (!gathered.ok()) return AbortJob(job_, gathered);
   processor_.Write(whole_values_, placed_values_.elements);
   return absl::OkStatus();
 }
@@ -158,6 +170,7 @@ std::vector<std::string_view> Trainer::NextShare() const {
 
 // Leaves the gradient of the documents' summed loss in whole_gradient_.
 LossTotals Trainer::Backpropagate(Documents documents) {
+  job_.SetPhase(Phase::kBackward);  // The model runs both passes in one call.
   processor_.Zero(whole_gradient_.elements);
   return worker_.model.Backpropagate(documents, placed_values_.elements, whole_gradient_.elements);
 }
@@ -173,7 +186,8 @@ absl::Status Trainer::Reduce(std::span<const TensorView> local,
     if (!added.ok()) return added;
     rest = kernels::Part(rest, size, rest.size);
   }
-  const absl::StatusOr<bool> stop = engine_.Reduce(*whole, gradient_, stopping_);
+  const absl::StatusOr<bool> stop =
+      InEngine(job_, "reduce", [&] { return engine_.Reduce(*whole, gradient_, stopping_); });
   if (!stop.ok()) return stop.status();
   stopping_ = *stop;
   for (size_t i = 0; i < shards.size(); ++i) {

@@ -29,9 +29,10 @@ absl::StatusOr<v1::Result> RunTagged(const Channel& channel, v1::Contribution co
   return RunRound(channel, std::move(contribution));
 }
 
-absl::Status FailRound(const Channel& channel, ErrorKind kind, const std::string& reason) {
+absl::Status FailRound(const Channel& channel, ErrorKind kind, const std::string& reason,
+                       FailureSource source) {
   v1::Contribution contribution;
-  proto::SetFailure(contribution, kind, reason);
+  proto::SetFailure(contribution, kind, reason, source);
   const absl::Status status = RunRound(channel, std::move(contribution)).status();
   return status.ok() ? MalformedReply("abort") : status;
 }

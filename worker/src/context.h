@@ -36,7 +36,8 @@ absl::StatusOr<v1::Result> RunTagged(const Channel& channel, v1::Contribution co
                                      std::string_view tag);
 
 // Fails the channel's next round for every member, and returns that round's error.
-absl::Status FailRound(const Channel& channel, ErrorKind kind, const std::string& reason);
+absl::Status FailRound(const Channel& channel, ErrorKind kind, const std::string& reason,
+                       FailureSource source = FailureSource::kOwn);
 
 // For an answer that does not fit the call.
 absl::Status MalformedReply(const char* call);

@@ -88,9 +88,9 @@ absl::StatusOr<Layout> Group::Declare(std::vector<Shard> shards) {
   return Layout(std::make_shared<worker::LayoutStep>(channel, std::move(shards), declared));
 }
 
-absl::Status Group::Abort(std::string_view reason) {
+absl::Status Group::Abort(std::string_view reason, FailureSource source) {
   return worker::FailRound(channel_, ErrorKind::kArgument,
-                           reason.empty() ? "it aborted" : std::string(reason));
+                           reason.empty() ? "it aborted" : std::string(reason), source);
 }
 
 absl::Status Group::RefuseLayout(std::string_view reason) {

@@ -27,7 +27,10 @@ Job::Job(const std::shared_ptr<worker::Context>& context)
     : Group({context, context->connection->joined().rank(),
              context->connection->joined().world_size()}) {}
 
-Job::~Job() { Close(); }
+Job::~Job() {
+  if (std::uncaught_exceptions() > exceptions_) CloseAfter("threw an exception");
+  Close();
+}
 
 const std::string& Job::address() const { return channel_.context->connection->options().address; }
 
@@ -67,6 +70,12 @@ void Job::RequestLeave() { channel_.context->connection->RequestLeave(); }
 bool Job::leave_requested() const { return channel_.context->connection->leave_requested(); }
 
 int Job::newcomers() const { return channel_.context->connection->newcomers(); }
+
+bool Job::drained() const { return channel_.context->connection->drained(); }
+
+const std::shared_ptr<Reporter>& Job::reporter() const {
+  return channel_.context->connection->reporter();
+}
 
 int Job::threads() const { return channel_.context->Threads(); }
 
@@ -125,6 +134,15 @@ absl::Status Job::Rejoin(std::optional<uint64_t> progress) {
     channel_.world_size = joined.world_size();
   }
   return status;
+}
+
+void Job::CloseAfter(std::string_view reason, std::optional<ErrorKind> kind, FailureSource source) {
+  if (!channel_.context) return;
+  v1::Contribution abort;
+  proto::SetFailure(abort, kind.value_or(ErrorKind::kArgument), std::string(reason), source);
+  if (!kind) abort.mutable_failure()->clear_kind();
+  channel_.context->connection->Close(abort.failure());
+  Close();
 }
 
 void Job::Close() {

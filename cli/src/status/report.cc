@@ -1,5 +1,7 @@
 #include <algorithm>
 #include <map>
+#include <numeric>
+#include <ranges>
 #include <set>
 #include <span>
 #include <tuple>
@@ -9,6 +11,7 @@
 #include "gradcoord/core/limits.h"
 #include "gradcoord/core/text.h"
 #include "gradcoord/observe/job_status.h"
+#include "gradcoord/proto/describe.h"
 #include "status/text.h"
 
 namespace gradcoord::cli {
@@ -17,12 +20,12 @@ namespace {
 using Group = v1::GroupStatus;
 using Job = v1::JobStatus;
 using Member = v1::MemberStatus;
-using Row = std::vector<std::string>;
 using observe::WordOf;
 
 constexpr int kDetailedJobs = 4;
 constexpr int kUncollapsedMembers = 16;
 constexpr size_t kNotableMembers = 8;
+constexpr int kListedEnded = 10;
 constexpr size_t kDetailedGroups = 4;
 constexpr int kRecentRounds = 5;
 constexpr size_t kCellBytes = 48;
@@ -32,24 +35,6 @@ constexpr int64_t kNotableSilenceMs = 5000;
 // In characters, since a UTF-8 continuation byte takes no column.
 size_t Width(const std::string& text) {
   return std::count_if(text.begin(), text.end(), [](char c) { return (c & 0xc0) != 0x80; });
-}
-
-// Lines up rows of printable text in columns. All are as long as the first.
-std::string FormatTable(const std::vector<Row>& rows, size_t indent) {
-  std::vector<size_t> widths(rows[0].size());
-  for (const Row& row : rows) {
-    for (size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], Width(row[i]));
-  }
-  std::string out;
-  for (const Row& row : rows) {
-    size_t padding = indent;
-    for (size_t i = 0; i < row.size(); ++i) {
-      out.append(padding, ' ').append(row[i]);
-      padding = widths[i] - Width(row[i]) + kGap;
-    }
-    out += '\n';
-  }
-  return out;
 }
 
 std::string Cell(const std::string& text) {
@@ -82,7 +67,8 @@ std::set<int> NotableRanks(const Job& job) {
         member.state() == Member::STATE_LOST || member.state() == Member::STATE_DISCONNECTED;
     const bool silent =
         member.state() != Member::STATE_LEFT && member.silent_ms() >= kNotableSilenceMs;
-    const bool late = few_awaited && awaited.contains(member.rank());
+    const bool late = (few_awaited && awaited.contains(member.rank())) || member.drained() ||
+                      (job.has_straggler() && job.straggler().rank() == member.rank());
     if (few || lost || late || silent) {
       ranked.emplace_back(!lost, !late, !silent, -member.silent_ms(), member.rank());
     }
@@ -94,23 +80,39 @@ std::set<int> NotableRanks(const Job& job) {
   return notable;
 }
 
-Row MemberRow(const Member& member) {
+Row MemberRow(const Member& member, bool with_progress) {
   std::string round = "-";
   if (member.last_sequence() != 0) {
     round = std::to_string(member.last_sequence()) + " (" + Cell(member.last_call()) + ")";
     if (!member.last_group().empty()) round += " of group " + Quote(member.last_group());
   }
-  return {std::to_string(member.rank()), WordOf(member.state()),           Cell(member.host()),
-          std::to_string(member.pid()),  Milliseconds(member.silent_ms()), round};
+  Row row = {std::to_string(member.rank()),
+             WordOf(member.state()) + (member.drained() ? ", drained" : ""),
+             Cell(member.host()),
+             std::to_string(member.pid()),
+             Milliseconds(member.silent_ms()),
+             round};
+  if (!with_progress) return row;
+  const bool reports = member.phase() != v1::PHASE_UNSPECIFIED;
+  const auto& work = member.work_us();
+  row.insert(
+      row.end(),
+      {member.has_step() ? std::to_string(member.step()) : "-",
+       reports ? proto::PhaseWord(member.phase()) + ", " + Milliseconds(member.phase_ms()) : "-",
+       work.empty() ? "-" : Microseconds(std::reduce(work.begin(), work.end()))});
+  return row;
 }
 
 std::string Members(const Job& job) {
   const std::set<int> notable = NotableRanks(job);
   std::vector<Row> rows = {{"RANK", "STATE", "HOST", "PID", "SILENT", "LAST ROUND"}};
+  const bool with_progress = std::ranges::any_of(
+      job.members(), [](const Member& member) { return member.phase() != v1::PHASE_UNSPECIFIED; });
+  if (with_progress) rows[0].insert(rows[0].end(), {"STEP", "PHASE", "WORK A STEP"});
   std::map<std::string, std::vector<int>> others;
   for (const Member& member : job.members()) {
     if (notable.contains(member.rank())) {
-      rows.push_back(MemberRow(member));
+      rows.push_back(MemberRow(member, with_progress));
     } else {
       others[WordOf(member.state())].push_back(member.rank());
     }
@@ -132,7 +134,8 @@ std::string Unranked(const Job& job) {
   const int listed = std::min<int>(job.unranked_size(), kNotableMembers);
   for (int i = 0; i < listed; ++i) {
     const Member& worker = job.unranked(i);
-    out += absl::StrFormat("%s %s (pid %d)", i == 0 ? "" : ",", Cell(worker.host()), worker.pid());
+    out += absl::StrFormat("%s %s (pid %d%s)", i == 0 ? "" : ",", Cell(worker.host()), worker.pid(),
+                           worker.drained() ? ", drained" : "");
   }
   return out + (listed < job.unranked_size() ? ", ...\n" : "\n");
 }
@@ -160,7 +163,9 @@ std::string RecentRounds(const Group& group) {
     const bool ok = round.error() == v1::ERROR_KIND_UNSPECIFIED;
     rows.push_back({std::to_string(round.sequence()), Cell(round.call()), Cell(round.tag()),
                     Microseconds(round.duration_us()), std::to_string(round.last_rank()),
-                    ok ? "ok" : KindWord(round.error())});
+                    !ok                 ? KindWord(round.error())
+                    : round.nonfinite() ? "not finite"
+                                        : "ok"});
   }
   return FormatTable(rows, 4);
 }
@@ -205,8 +210,8 @@ std::string JobDetail(const Job& job) {
   }
   std::set<std::string> said;
   if (job.has_failure()) out += "  " + *said.insert(Failure(job.failure())).first + "\n";
-  out += Members(job) + Unranked(job);
-  out += Groups(job, said);
+  out += TroubleReport(job) + Members(job) + Unranked(job);
+  out += Groups(job, said) + HistoryReport(job) + StacksReport(job);
   if (job.truncated()) out += "\n  Some members or groups were left out; --job NAME shows more.\n";
   return out;
 }
@@ -220,9 +225,34 @@ std::string Note(const Job& job) {
   const std::vector<int> absent = AbsentRanks(job);
   if (!absent.empty()) return "not joined: " + FormatRanks(absent);
   if (!job.waiting_for().empty()) return "waiting for " + Cell(job.waiting_for());
+  if (job.hold_up().is_hang()) {
+    return job.hold_up().behind().empty() ? "hangs" : "hangs on " + Ranks(job.hold_up().behind());
+  }
+  const auto& steps = job.history().steps();
+  if (!steps.empty() && steps.rbegin()->has_origin()) {
+    return "not finite, from " + Ranks(steps.rbegin()->origin().ranks());
+  }
+  if (job.has_straggler()) return "rank " + std::to_string(job.straggler().rank()) + " is slow";
   const Group::OpenRound* round = observe::OldestRound(job);
   if (round == nullptr) return "-";
   return "waits on " + Ranks(round->missing_ranks()) + " for " + Milliseconds(round->age_ms());
+}
+
+std::string Ended(const v1::StatusReply& reply) {
+  if (reply.ended().empty()) return "";
+  std::vector<Row> rows = {{"ENDED JOB", "OUTCOME", "AGO", "LAST STEP", "CAUSE"}};
+  for (const Job& job : reply.ended() | std::views::take(kListedEnded)) {
+    const v1::JobHistory& history = job.history();
+    const v1::Error& cause = history.cause().error();
+    const std::string who = cause.ranks().empty() ? "" : ", " + Ranks(cause.ranks());
+    rows.push_back(
+        {Cell(job.name()), WordOf(history.outcome()), FormatAge(job.ended_ms_ago()),
+         history.steps().empty() ? "-" : std::to_string(history.steps().rbegin()->number()),
+         history.has_cause() ? KindWord(cause.kind()) + who : "-"});
+  }
+  const int more = reply.ended_size() - kListedEnded;
+  return "\n" + FormatTable(rows, 0) +
+         (more > 0 ? "--json lists " + std::to_string(more) + " more.\n" : "");
 }
 
 std::string Heading(const std::string& address, const v1::StatusReply& reply) {
@@ -242,18 +272,36 @@ std::string Heading(const std::string& address, const v1::StatusReply& reply) {
 
 }  // namespace
 
+std::string FormatTable(const std::vector<Row>& rows, size_t indent) {
+  std::vector<size_t> widths(rows[0].size());
+  for (const Row& row : rows) {
+    for (size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], Width(row[i]));
+  }
+  std::string out;
+  for (const Row& row : rows) {
+    size_t padding = indent;
+    for (size_t i = 0; i < row.size(); ++i) {
+      out.append(padding, ' ').append(row[i]);
+      padding = widths[i] - Width(row[i]) + kGap;
+    }
+    out += '\n';
+  }
+  return out;
+}
+
 std::string StatusReport(const std::string& address, const v1::StatusReply& reply) {
   std::string out = Heading(address, reply);
   if (reply.jobs_size() <= kDetailedJobs) {
     for (const Job& job : reply.jobs()) out += JobDetail(job);
-    return out;
+    return out + Ended(reply);
   }
   std::vector<Row> rows = {{"JOB", "STATE", "EPOCH", "RANKS", "NOTE"}};
   for (const Job& job : reply.jobs()) {
     rows.push_back({Cell(job.name()), WordOf(job.state()), std::to_string(job.epoch()),
                     std::to_string(job.world_size()) + Bounds(job), Note(job)});
   }
-  return out + "\n" + FormatTable(rows, 0) + "\n--job NAME shows a job's members and rounds.\n";
+  return out + "\n" + FormatTable(rows, 0) + "\n--job NAME shows a job's members and rounds.\n" +
+         Ended(reply);
 }
 
 }  // namespace gradcoord::cli

@@ -15,7 +15,7 @@ int ShowStatus(const StatusOptions& options) {
   call.address = options.address;
   call.job = options.job;
   call.timeout = std::chrono::ceil<std::chrono::milliseconds>(options.timeout);
-  const auto reply = client::FetchStatus(call);
+  const auto reply = client::FetchStatus(call, options.stacks);
   if (!reply.ok()) return Fail(reply.status());
   if (!options.job.empty() && reply->jobs().empty() && !reply->standby()) {
     return Fail("the coordinator at " + options.address + " has no job " + Quote(options.job));

@@ -11,7 +11,8 @@ import weakref
 from types import FrameType
 from typing import Any
 
-from gradcoord import _native
+from gradcoord import _checks, _native
+from gradcoord._errors import Error, causes, kind_and_text, source_of
 from gradcoord._notices import Notices
 
 jobs = weakref.WeakSet[Any]()
@@ -27,14 +28,14 @@ class Closer:
         self._native = native
         self._notices = notices
         self._elastic = elastic
-        self._program = _outermost_frame() if elastic else None
+        self._program = _outermost_frame()
         jobs.add(job)
         weakref.finalize(job, self).atexit = False
         if multiprocessing.parent_process() is not None:
             # A child that multiprocessing forked ends without running atexit's functions.
             multiprocessing.util.Finalize(None, _close_all, exitpriority=0)
 
-    def __call__(self, *, failing: bool | None = None) -> None:
+    def __call__(self, *, failing: bool | None = None, cause: BaseException | None = None) -> None:
         if self._elastic and not self.closed:
             if failing is None:
                 failing = sys.exception() is not None or _was_cut_short(self._program)
@@ -42,8 +43,24 @@ class Closer:
                 self._native.request_leave()  # So spares are not told that the work is done.
         self.closed = True
         self._program = None  # It keeps the script's globals alive.
+        if (failure := _failure_in(cause)) is not None:
+            # A trainer may wrap what it was told in an exception of its own.
+            told = next((each for each in causes(failure) if isinstance(each, Error)), None)
+            reason = _checks.printable(f"raised {kind_and_text(failure)}")
+            self._native.close_after(reason, type(told).__name__, source_of(failure))
         self._native.close()
         self._notices.stop()
+
+    def at_exit(self) -> None:
+        uncaught = getattr(sys, "last_value", None) if _was_cut_short(self._program) else None
+        self(cause=sys.exception() or uncaught)
+
+
+def _failure_in(error: BaseException | None) -> BaseException | None:
+    """Launchers catch an exception and exit. Other BaseExceptions only steer the program."""
+    if isinstance(error, SystemExit) and error.code not in (0, None):
+        error = error.__context__
+    return error if isinstance(error, Exception | KeyboardInterrupt) else None
 
 
 def _was_cut_short(program: FrameType | None) -> bool:
@@ -67,5 +84,5 @@ def _outermost_frame() -> FrameType | None:
 @atexit.register
 def _close_all() -> None:
     for job in list(jobs):
-        job.close()
+        job._close.at_exit()
     _native.finish_hosting()

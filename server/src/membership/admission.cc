@@ -26,7 +26,8 @@ std::optional<Error> CheckRoom(const Job& job, const v1::Join& join) {
   }
   // An epoch that cannot be stored would never start, so the worker is refused before it waits.
   const size_t workers = std::max<size_t>(joined + 1, job.size().smallest());
-  const size_t bytes = job.workers().record_size().With({join.host(), join.machine()}, workers);
+  const size_t bytes = job.workers().record_size().With({join.host(), join.machine()}, workers) +
+                       DrainedBytes(job.record().get());
   const std::optional<size_t>& limit = job.context().max_record_bytes;
   if (!limit || bytes <= *limit) return std::nullopt;
   return Error{ErrorKind::kJoin,

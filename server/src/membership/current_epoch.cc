@@ -4,10 +4,12 @@
 #include <set>
 #include <utility>
 
+#include "gradcoord/core/limits.h"
 #include "gradcoord/core/text.h"
 #include "gradcoord/proto/convert.h"
 #include "gradcoord/proto/hosts.h"
 #include "membership/refusals.h"
+#include "progress/hold_up.h"
 
 namespace gradcoord::server {
 
@@ -18,6 +20,7 @@ void CurrentEpoch::Form() {
   workers_.ChooseMembers(epoch_ ? epoch_->rounds() : 0);
   SampleHosts();
   MakeEpoch();
+  history_.OnEpoch(number(), epoch_->roster().size());
   formed_version_ = record_.version();
   announced_ = false;
 }
@@ -110,6 +113,7 @@ void CurrentEpoch::OnCall(WorkerId id, const Worker& worker, const v1::WorkerMes
     }
     // An epoch is not ended for newcomers while the next could not form.
     epoch_->roster().turnover.newcomers = record_.writable() ? workers_.Newcomers() : 0;
+    epoch_->roster().turnover.draining = record_.writable() && workers_.Draining();
     epoch_->Contribute(*worker.rank, message.contribution(), now);
   } else if (message.has_shard_sums()) {
     if (!Has(worker, message.shard_sums().round().epoch())) return;
@@ -121,13 +125,48 @@ void CurrentEpoch::OnCall(WorkerId id, const Worker& worker, const v1::WorkerMes
   }
 }
 
-void CurrentEpoch::Leave(Worker& member, Time now) {
+void CurrentEpoch::OnHeartbeat(const Worker& worker, const v1::Heartbeat& heartbeat, Time now) {
+  if (!Has(worker, number())) return;
+  epoch_->roster().reports.OnHeartbeat(*worker.rank, number(), heartbeat, now);
+}
+
+bool CurrentEpoch::WantsStack(const Worker& worker) const {
+  return Has(worker, number()) && epoch_->roster().reports[*worker.rank].stack_asked_at;
+}
+
+void CurrentEpoch::Leave(Worker& member, const v1::Leave& leave, Time now) {
   TakeOut(member, Peer::State::kLeft, State::kLeaving);
+  if (auto error = leave.has_failure() ? Blame(*member.rank, leave.failure(), now) : std::nullopt) {
+    return epoch_->Fail(*std::move(error), now);
+  }
   if (workers_.size().elastic && !member.finished && !epoch_->roster().turnover.ending) {
     return epoch_->Fail(
         epoch_->roster().EpochOver({*member.rank}, "left. Call rejoin to go on without it."), now);
   }
   epoch_->Leave(*member.rank, now);
+}
+
+// The error with which a rank's last failure ends the epoch, unless it only follows from another.
+std::optional<Error> CurrentEpoch::Blame(int rank, const v1::Failure& failure, Time now) {
+  const Roster& roster = epoch_->roster();
+  const bool has_kind = failure.kind() != v1::ERROR_KIND_UNSPECIFIED;
+  if (has_kind && history_.OnEcho(static_cast<ErrorKind>(failure.kind()))) return std::nullopt;
+  std::string reason = Printable(failure.reason(), limits::kReasonBytes);
+  if (reason.ends_with('.')) reason.pop_back();
+  const Error error = roster.EpochOver({rank}, reason + ". Its own log should have more.");
+  if (failure.source() == v1::Failure::SOURCE_OWN) {
+    if (epoch_->failure() != nullptr) {
+      context_.streams.Warn(error.message);
+      history_.OnError(error, roster);
+    }
+    return error;
+  }
+  if (failure.source() == v1::Failure::SOURCE_ENGINE_TIMEOUT) {
+    const std::vector<int> others = roster.Ranks(Peer::State::kPresent);
+    if (auto stall = ExplainEngineTimeout({&rank, 1}, others, roster, now)) return stall;
+  }
+  history_.OnSymptom(error, roster);
+  return std::nullopt;
 }
 
 void CurrentEpoch::Evict(const Eviction& eviction, Time now) {
@@ -156,17 +195,27 @@ void CurrentEpoch::Evict(const Eviction& eviction, Time now) {
   }
   if (ranks.empty()) return;
   if (recovery_) return recovery_->Fail(std::move(error));
-  if (epoch_->failure() != nullptr) context_.streams.Warn(error.message);
+  if (epoch_->failure() != nullptr) {
+    context_.streams.Warn(error.message);
+    history_.OnError(error, epoch_->roster());
+  }
   epoch_->Fail(std::move(error), now);
 }
 
 void CurrentEpoch::Tick(Time now) {
-  if (epoch_ && !recovery_) epoch_->Tick(now);
+  if (!epoch_ || recovery_) return;
+  const std::vector<int> hung = epoch_->Tick(now);
+  if (!workers_.size().elastic || !context_.has_lease) return;
+  // The next epoch would otherwise wait for them to rejoin.
+  Eviction eviction{.what = "hangs", .remedy = "Stop its process"};
+  for (const int rank : hung) eviction.ids.push_back(record_.get().members(rank).incarnation());
+  Evict(eviction, now);
 }
 
 void CurrentEpoch::MakeEpoch() {
   const v1::JobRecord& record = record_.get();
-  epoch_ = std::make_unique<Epoch>(Roster(record, context_.streams), context_.config, budget_);
+  epoch_ = std::make_unique<Epoch>(Roster(record, context_.streams, history_, budget_),
+                                   context_.config, budget_);
   ranks_at_place_.clear();
   ranks_on_machine_.clear();
   for (const v1::JobRecord::Member& member : record.members()) {

@@ -32,8 +32,9 @@ struct Eviction {
 // The epoch has a rank's stream only from the Joined on that stream until the rank is no member.
 class CurrentEpoch {
  public:
-  CurrentEpoch(Workers& workers, const StoredRecord& record, CoordinatorContext& context)
-      : workers_(workers), record_(record), context_(context) {}
+  CurrentEpoch(Workers& workers, const StoredRecord& record, JobHistory& history,
+               CoordinatorContext& context)
+      : workers_(workers), record_(record), history_(history), context_(context) {}
 
   const Epoch* get() const { return epoch_.get(); }  // Null before the first.
   uint64_t number() const { return record_.get().epoch(); }
@@ -63,19 +64,29 @@ class CurrentEpoch {
   // A contribution, shard sums or a request for a key, from any worker.
   void OnCall(WorkerId id, const Worker& worker, const v1::WorkerMessage& message, Time now);
 
-  void Leave(Worker& member, Time now);  // It is then leaving, and still has its rank.
+  // These take any worker, and concern only members.
+  void OnHeartbeat(const Worker& worker, const v1::Heartbeat& heartbeat, Time now);
+  void WantStack(const Worker& member, Time now) {
+    epoch_->roster().reports.WantStack(*member.rank, now);
+  }
+  bool WantsStack(const Worker& worker) const;
+
+  // It is then leaving, and still has its rank.
+  void Leave(Worker& member, const v1::Leave& leave, Time now);
   void Evict(const Eviction& eviction, Time now);
   void Tick(Time now);
 
  private:
   void MakeEpoch();
   void SampleHosts();
+  std::optional<Error> Blame(int rank, const v1::Failure& failure, Time now);
   void Attach(Worker& member);
   void TakeOut(Worker& member, Peer::State peer, Worker::State state);
   Error StaleEpoch(WorkerId id, uint64_t number) const;
 
   Workers& workers_;
   const StoredRecord& record_;
+  JobHistory& history_;
   CoordinatorContext& context_;
   // The job's. It outlives what draws on it.
   Budget budget_{context_.config.max_job_bytes, "--max-job-bytes", &context_.budget};

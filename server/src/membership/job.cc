@@ -6,6 +6,7 @@
 #include "gradcoord/core/text.h"
 #include "gradcoord/proto/convert.h"
 #include "membership/admission.h"
+#include "membership/drains.h"
 #include "membership/job_status.h"
 #include "membership/refusals.h"
 
@@ -18,10 +19,18 @@ using State = Worker::State;
 // So that one whose Goodbye is lost does not start the job again.
 constexpr int kRememberedSpares = 1024;
 
+// Often enough to tell a rank that hangs from one that moves, before the stall timers.
+Time HeartbeatInterval(const Config& config) {
+  const Time for_stalls = std::clamp<Time>(std::min(config.stall_warning, config.stall_timeout) / 5,
+                                           std::chrono::milliseconds(100), std::chrono::seconds(1));
+  return std::min(config.silence_timeout / 5, for_stalls);
+}
+
 }  // namespace
 
 void Job::Restore(const v1::JobRecord& record, Time now) {
   record_.Load(record);
+  history_.Load(record.history());
   epoch_.Restore(now);
   liveness_.OnTakeover(now);
   // When that run finished is not known, and may be long ago.
@@ -58,6 +67,7 @@ void Job::OnMessage(WorkerId id, const v1::WorkerMessage& message, Time now) {
   worker.heard = now;
   if (message.has_replay() || message.has_receipt()) worker.reconnected_at.reset();
   if (message.has_heartbeat()) {
+    epoch_.OnHeartbeat(worker, message.heartbeat(), now);
     SendPulse(worker, now);
   } else if (worker.state == State::kMember && epoch_.recovery()) {
     epoch_.OnRecovering(id, message, now);
@@ -82,6 +92,46 @@ void Job::OnStreamGone(WorkerId id, Time now) {
   worker.stream.reset();
   liveness_.OnStreamGone(worker, now);
   if (worker.state == State::kMember) epoch_.OnStreamGone(worker);
+}
+
+void Job::WantStacks(Time now) {
+  for (const auto& [id, worker] : workers_.all()) {
+    if (!worker.stream || !epoch_.Has(worker, epoch_.number())) continue;
+    epoch_.WantStack(worker, now);
+    SendPulse(worker, now);
+  }
+}
+
+v1::DrainReply Job::Drain(const v1::DrainRequest& request, Time now) {
+  if (request.id() != 0 && request.id() == last_drain_.first) return last_drain_.second;
+  const std::string job = "job " + Quote(name());
+  std::optional<Error> error;
+  if (request.target_case() == v1::DrainRequest::TARGET_NOT_SET) {
+    error = ArgumentError("say which rank or host to drain");
+  } else if (!size().elastic) {
+    error = ArgumentError(
+        job +
+        " has a fixed size, so it cannot go on without a rank. Only an elastic job can be drained");
+  } else if (over_) {
+    error = ArgumentError(job + " is ending");
+  } else if (!epoch_.get() || !epoch_.announced() || epoch_.recovery() || !record_.writable()) {
+    error = {ErrorKind::kUnavailable,
+             job + " cannot be changed while it waits for " + WaitingFor(*this, now)};
+  }
+  v1::DrainReply reply;
+  if (error) proto::Encode(*error, *reply.mutable_error());
+  if (!error) reply = ApplyDrain(request, workers_, record_, context_);
+  if (reply.has_error()) return reply;
+  const std::vector<int> ranks(reply.ranks().begin(), reply.ranks().end());
+  context_.streams.Info(job + (request.undo() ? " takes back " : " drains ") +
+                        (ranks.empty() ? "workers" : FormatRanks(ranks)) + " on " +
+                        Quote(reply.host()));
+  for (const auto& [id, worker] : workers_.all()) {
+    if (worker.stream && worker.process.host == reply.host()) SendPulse(worker, now);
+  }
+  last_drain_ = {request.id(), reply};
+  Advance(now);
+  return reply;
 }
 
 void Job::OnStored(const std::optional<Error>& failure, Time now) {
@@ -133,7 +183,13 @@ void Job::EndIfDone(Time now) {
     // An elastic job that has lost everybody keeps its record, so that its epochs go on rising.
     const bool refillable = size().elastic && epoch_.get() && !abandoned_;
     if (workers_.ranked() > 0 || workers_.Count(State::kWaiting) > 0 || refillable) return;
-    if (epoch_.get()) record_.Remove();
+  }
+  if (context_.config.keep_ended > 0 && (end || epoch_.get())) {
+    history_.End(end || std::ranges::count(record_.get().members(), Member::STATE_FINISHED,
+                                           &Member::state) == record_.get().members_size());
+    record_.End(now);
+  } else if (!end && epoch_.get()) {
+    record_.Remove();
   }
   over_ = true;
   for (auto& [id, leaver] : workers_.all()) leaver.version_needed = record_.version();
@@ -210,8 +266,9 @@ void Job::SendWorkersSearching(Time now) {
 
 void Job::SendPulse(const Worker& worker, Time now) {
   v1::Pulse& pulse = *context_.streams.SendNew(*worker.stream).mutable_pulse();
-  pulse.set_heartbeat_interval_us(
-      std::min<Time>(context_.config.silence_timeout / 5, std::chrono::seconds(1)).count());
+  pulse.set_heartbeat_interval_us(HeartbeatInterval(context_.config).count());
+  pulse.set_wants_stack(epoch_.WantsStack(worker));
+  pulse.set_drained(worker.drained);
   pulse.set_silence_timeout_us(context_.config.silence_timeout.count());
   if (context_.leadership) *pulse.mutable_leadership() = *context_.leadership;
   pulse.set_newcomers(workers_.Newcomers());
@@ -219,8 +276,10 @@ void Job::SendPulse(const Worker& worker, Time now) {
     pulse.mutable_latest()->set_number(epoch_.number());
     pulse.mutable_latest()->set_members(workers_.ranked());
   }
-  if (worker.state == State::kWaiting || !epoch_.announced() ||
-      (epoch_.recovery() && !worker.join.resume())) {
+  if (worker.state == State::kWaiting && worker.drained) {
+    pulse.set_waiting_for("nothing from this worker, which has been drained and can be stopped");
+  } else if (worker.state == State::kWaiting || !epoch_.announced() ||
+             (epoch_.recovery() && !worker.join.resume())) {
     // Every heartbeat asks, so a large job looks only once a tick.
     constexpr int kAlwaysSearched = 256;
     if (size().max <= kAlwaysSearched || waiting_for_.empty())

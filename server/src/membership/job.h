@@ -3,12 +3,14 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <utility>
 
 #include "context.h"
+#include "history/job_history.h"
+#include "history/past.h"
 #include "membership/current_epoch.h"
 #include "membership/leavers.h"
 #include "membership/liveness.h"
-#include "membership/past.h"
 #include "membership/workers.h"
 #include "takeover/stored_record.h"
 
@@ -18,11 +20,13 @@ namespace gradcoord::server {
 // and then takes the steps that have become due. The Coordinator owns it. Not thread-safe.
 //
 // Once it is over it takes no new worker and forms no epoch. It has ended, and may be destroyed,
-// when its last leaver is gone and the store has forgotten it, or knows that it has finished.
+// when its last leaver is gone and the store knows that it has ended, or has forgotten it.
 class Job {
  public:
   Job(const std::string& name, JobSize size, CoordinatorContext& context)
-      : context_(context), record_(name, context), workers_(size, record_, past_, context) {}
+      : context_(context),
+        record_(name, context, &history_.get()),
+        workers_(size, record_, past_, context) {}
   Job(const Job&) = delete;
   Job& operator=(const Job&) = delete;
 
@@ -42,6 +46,7 @@ class Job {
 
   const CoordinatorContext& context() const { return context_; }
   const StoredRecord& record() const { return record_; }
+  const JobHistory& history() const { return history_; }
   const Past& past() const { return past_; }
   const Workers& workers() const { return workers_; }
   const CurrentEpoch& epoch() const { return epoch_; }
@@ -55,6 +60,9 @@ class Job {
   // These take the worker of a bound stream.
   void OnMessage(WorkerId id, const v1::WorkerMessage& message, Time now);
   void OnStreamGone(WorkerId id, Time now);
+
+  void WantStacks(Time now);
+  v1::DrainReply Drain(const v1::DrainRequest& request, Time now);
 
   void OnStored(const std::optional<Error>& failure, Time now);
   void OnLeaseRegained(Time now) { liveness_.OnLeaseRegained(now); }
@@ -73,15 +81,17 @@ class Job {
   CoordinatorContext& context_;
 
   // Each refers only to those before it.
+  JobHistory history_;
   StoredRecord record_;
   Past past_{context_};
   Workers workers_;
-  CurrentEpoch epoch_{workers_, record_, context_};
+  CurrentEpoch epoch_{workers_, record_, history_, context_};
   Liveness liveness_{workers_, epoch_, context_.config};
   Leavers leavers_{workers_, epoch_, record_, liveness_, context_};
 
   std::string waiting_for_;  // As last worked out in this tick.
   std::optional<Time> done_since_;
+  std::pair<uint64_t, v1::DrainReply> last_drain_;  // With its request's id.
   bool abandoned_ = false;
   bool over_ = false;
 };

@@ -39,6 +39,7 @@ void ReportWorker(const Worker& worker, Time now, v1::MemberStatus& status) {
                                                    : v1::MemberStatus::STATE_JOINING);
   }
   status.set_silent_ms(std::chrono::floor<std::chrono::milliseconds>(now - worker.heard).count());
+  status.set_drained(worker.drained);
   if (!worker.stream) status.set_state(v1::MemberStatus::STATE_DISCONNECTED);
 }
 
@@ -73,7 +74,7 @@ std::string WaitingFor(const Job& job, Time now) {
     const std::vector<int> missing = RanksNotWaiting(workers);
     return missing.empty() ? "a rank to reconnect" : FormatRanks(missing);
   }
-  const int count = workers.Count(State::kWaiting) + workers.Count(State::kMember);
+  const int count = workers.Usable(State::kWaiting) + workers.Usable(State::kMember);
   const int away = job.epoch().get() ? 0 : workers.Count(State::kStray) + job.past().Missing(now);
   if (away > 0) return FormatCount(away, "member") + " from before its coordinator's restart";
   if (count < size.smallest()) {
@@ -85,7 +86,8 @@ std::string WaitingFor(const Job& job, Time now) {
     return "its members to rejoin (" + FormatRanks(epoch.roster().Ranks(Peer::State::kPresent)) +
            ")";
   }
-  if (size.Fit(count) > workers.ranked()) return "its members to finish a step";
+  if (size.Fit(count) > workers.ranked() || workers.Draining())
+    return "its members to finish a step";
   const std::string spares = size.MultipleInWords() + ", and the rest are spares";
   if (workers.ranked() >= size.largest()) {
     return "a member to go: it has max_workers=" + to_string(size.max) + spares;
@@ -94,7 +96,7 @@ std::string WaitingFor(const Job& job, Time now) {
          " to come: it has " + FormatCount(workers.ranked(), "member") + spares;
 }
 
-void ReportJob(const Job& job, Time now, size_t& room, v1::JobStatus& status) {
+void ReportJob(const Job& job, bool all_stacks, Time now, size_t& room, v1::JobStatus& status) {
   const JobSize& size = job.size();
   const Workers& workers = job.workers();
   const Epoch* epoch = job.epoch().get();
@@ -115,6 +117,10 @@ void ReportJob(const Job& job, Time now, size_t& room, v1::JobStatus& status) {
                                         : v1::JobStatus::STATE_RUNNING);
   if (recovering || forming) status.set_waiting_for(WaitingFor(job, now));
 
+  *status.mutable_history() = job.history().get();
+  *status.mutable_drained_hosts() = job.record().get().drained_hosts();
+  if (epoch && !recovering) epoch->ReportProgress(all_stacks, now, room, status);
+
   std::vector<const Worker*> by_rank(status.world_size());
   for (const auto& [id, worker] : workers.all()) {
     if (worker.state == State::kLeaving) continue;
@@ -128,6 +134,8 @@ void ReportJob(const Job& job, Time now, size_t& room, v1::JobStatus& status) {
     member.set_rank(rank);
     if (worker == nullptr || worker->state == State::kMember) {
       ReportPeer(epoch->roster()[rank], member);
+      epoch->roster().reports.Tell(rank, now, member);
+      epoch->roster().pace.Tell(rank, member);
     }
     if (worker != nullptr) ReportWorker(*worker, now, member);
     room -= std::min(room, member.ByteSizeLong());

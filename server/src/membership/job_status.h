@@ -14,6 +14,6 @@ namespace gradcoord::server {
 std::string WaitingFor(const Job& job, Time now);
 
 // Fills in `status`, with members and groups while `room` bytes remain.
-void ReportJob(const Job& job, Time now, size_t& room, v1::JobStatus& status);
+void ReportJob(const Job& job, bool all_stacks, Time now, size_t& room, v1::JobStatus& status);
 
 }  // namespace gradcoord::server

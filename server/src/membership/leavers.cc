@@ -25,7 +25,7 @@ void Leavers::OnLeave(WorkerId id, const v1::Leave& leave, Time now) {
   worker.finished = member && (leave.finishes_job() || !leave.unfinished()) && epoch_.announced();
   if (worker.finished && leave.finishes_job() && workers_.size().elastic) workers_.MarkLastEpoch();
   worker.leaving_since = now;
-  if (member) epoch_.Leave(worker, now);
+  if (member) epoch_.Leave(worker, leave, now);
   if (!member || !context_.leadership) {
     workers_.Unrank(worker, FateOf(worker));
     return workers_.Remove(id, std::nullopt);

@@ -117,11 +117,22 @@ v1::JobRecord NextRecord(const v1::JobRecord& last, const JobSize& size, WorkerM
   for (auto& [id, worker] : workers) {
     if (worker.state == Worker::State::kWaiting && worker.stream) chosen.push_back(&worker);
   }
+  // Drained survivors stay for one more step if the others that had the state have died.
+  const auto has_state = [](const Worker* worker) {
+    return worker->rank && worker->join.has_progress();
+  };
+  const bool others_have_state = std::ranges::any_of(
+      chosen, [&](const Worker* worker) { return !worker->drained && has_state(worker); });
+  std::erase_if(chosen, [&](const Worker* worker) {
+    return worker->drained && (others_have_state || !has_state(worker));
+  });
   // Workers may know of later epochs than this coordinator does, and numbers must not repeat.
   uint64_t epoch = last.epoch();
   for (const Worker* worker : chosen) epoch = std::max(epoch, worker->join.epoch());
   v1::JobRecord record;
   record.set_job(last.job());
+  *record.mutable_drained_hosts() = last.drained_hosts();
+  *record.mutable_drained() = last.drained();
   const v1::JobRecord& known =
       IsProvisional(last, chosen) ? v1::JobRecord::default_instance() : last;
   record.set_run(ChooseRun(known, chosen));
@@ -159,6 +170,9 @@ v1::JobRecord NextRecord(const v1::JobRecord& last, const JobSize& size, WorkerM
 
 std::optional<Error> CheckRecord(const v1::JobRecord& record) {
   const JobSize size(record);
+  if (record.has_ended_unix_time_us() && !record.has_finished()) {
+    return AsError(CheckMember(record.job(), 0, 1));
+  }
   if (auto error = size.Check(record.job(), 0)) return error;
   if (record.epoch() == 0 || record.epoch() > 2 * kMaxEpoch) {
     return ArgumentError("its epoch is out of range");

@@ -74,6 +74,7 @@ struct Worker {
   State state = State::kWaiting;
   // In the last epoch. A member keeps it while it waits for the next, so it marks a survivor.
   std::optional<int> rank;
+  bool drained = false;  // As the record has it, or its host.
 
   v1::Join join;  // Its last. Empty from a takeover until it reconnects.
   std::optional<StreamId> stream;

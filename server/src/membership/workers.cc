@@ -14,7 +14,12 @@ WorkerId Workers::IdOf(const v1::Join& join) const {
 int Workers::Newcomers() const {
   if (!size_.elastic) return 0;
   const int survivors = std::max(ranked_ - Count(State::kMember), 0);
-  return std::max(size_.Fit(ranked_ + Count(State::kWaiting) - survivors) - ranked_, 0);
+  return std::max(size_.Fit(ranked_ + Usable(State::kWaiting) - survivors) - ranked_, 0);
+}
+
+bool Workers::Draining() const {
+  return Usable(State::kMember) < Count(State::kMember) &&
+         Usable(State::kMember) + Usable(State::kWaiting) >= size_.smallest();
 }
 
 Worker& Workers::OnJoin(StreamId stream, const v1::Join& join, Time now) {
@@ -64,7 +69,7 @@ void Workers::Restore(Time now) {
 
 bool Workers::UpdateQuorum(Time now) {
   if (Count(State::kMember) > 0 || Count(State::kStray) > 0 ||
-      Count(State::kWaiting) < size_.smallest()) {
+      Usable(State::kWaiting) < size_.smallest()) {
     enough_since_.reset();
     return false;
   }
@@ -76,7 +81,7 @@ bool Workers::UpdateQuorum(Time now) {
   // A steady trickle of arrivals puts the start off by no more than this many `gather` times.
   constexpr int kLongestGather = 5;
   const Time gather = context_.config.gather;
-  if (ranked_ == 0 && Count(State::kWaiting) < size_.largest() && now - last_arrival_ < gather &&
+  if (ranked_ == 0 && Usable(State::kWaiting) < size_.largest() && now - last_arrival_ < gather &&
       now - *enough_since_ < kLongestGather * gather) {
     return false;
   }
@@ -84,7 +89,7 @@ bool Workers::UpdateQuorum(Time now) {
   for (const auto& [id, worker] : all_) {
     if (worker.state != State::kWaiting) continue;
     if (worker.rank && !worker.stream) return false;  // A survivor is worth its grace.
-    connected += worker.stream ? 1 : 0;
+    connected += worker.stream && !worker.drained ? 1 : 0;
   }
   return connected >= size_.smallest();
 }
@@ -102,9 +107,17 @@ void Workers::ChooseMembers(uint64_t committed_rounds) {
 }
 
 void Workers::SetState(Worker& worker, State state) {
-  --counts_[static_cast<int>(worker.state)];
-  ++counts_[static_cast<int>(state)];
+  Tally(worker, -1);
   worker.state = state;
+  Tally(worker, 1);
+}
+
+void Workers::FollowDrains() {
+  for (auto& [id, worker] : all_) {
+    Tally(worker, -1);
+    worker.drained = IsDrained(worker);
+    Tally(worker, 1);
+  }
 }
 
 void Workers::MarkLastEpoch() { record_.Change().set_last_epoch(true); }
@@ -120,15 +133,26 @@ void Workers::Remove(WorkerId id, const std::optional<Error>& error) {
   Worker& worker = all_.at(id);
   Unrank(worker, v1::JobRecord::Member::STATE_LOST);
   if (worker.stream) context_.streams.Dismiss(*worker.stream, error);
-  --counts_[static_cast<int>(worker.state)];
+  Tally(worker, -1);
   record_size_.Remove({worker.process.host, worker.machine});
   all_.erase(id);
 }
 
 void Workers::Add(WorkerId id, Worker worker) {
-  ++counts_[static_cast<int>(worker.state)];
+  worker.drained = IsDrained(worker);
+  Tally(worker, 1);
   record_size_.Add({worker.process.host, worker.machine});
   all_[id] = std::move(worker);
+}
+
+void Workers::Tally(const Worker& worker, int more) {
+  counts_[static_cast<int>(worker.state)] += more;
+  if (worker.drained) drained_[static_cast<int>(worker.state)] += more;
+}
+
+bool Workers::IsDrained(const Worker& worker) const {
+  return std::ranges::count(record_.get().drained(), worker.incarnation) > 0 ||
+         std::ranges::count(record_.get().drained_hosts(), worker.process.host) > 0;
 }
 
 }  // namespace gradcoord::server

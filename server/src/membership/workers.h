@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "context.h"
-#include "membership/past.h"
+#include "history/past.h"
 #include "membership/worker.h"
 #include "takeover/record_size.h"
 #include "takeover/stored_record.h"
@@ -29,8 +29,10 @@ class Workers {
   WorkerId IdOf(const v1::Join& join) const;
 
   int Count(State state) const { return counts_[static_cast<int>(state)]; }
+  int Usable(State state) const { return Count(state) - drained_[static_cast<int>(state)]; }
   int ranked() const { return ranked_; }
   int Newcomers() const;  // Those that an elastic job would admit at its next boundary.
+  bool Draining() const;  // Whether it would let drained members go there.
   const RecordSize& record_size() const { return record_size_; }
 
   // Adds the worker, as waiting, if it is new, and gives it `stream` in place of its last.
@@ -47,13 +49,16 @@ class Workers {
   void ChooseMembers(uint64_t committed_rounds);
 
   void SetState(Worker& worker, State state);
-  void MarkLastEpoch();                                            // See Leave.finishes_job.
+  void FollowDrains();   // After the record's have changed.
+  void MarkLastEpoch();  // See Leave.finishes_job.
   void Unrank(Worker& worker, v1::JobRecord::Member::State fate);  // If it has a rank.
   // Says goodbye with `error`. One that still has a rank is recorded as lost.
   void Remove(WorkerId id, const std::optional<Error>& error);
 
  private:
   void Add(WorkerId id, Worker worker);
+  void Tally(const Worker& worker, int more);
+  bool IsDrained(const Worker& worker) const;
 
   JobSize size_;
   StoredRecord& record_;
@@ -62,6 +67,7 @@ class Workers {
   WorkerMap all_;
   RecordSize record_size_;
   int counts_[4] = {};  // By state.
+  int drained_[4] = {};
   int ranked_ = 0;
   uint64_t arrivals_ = 0;
   Time last_arrival_{};

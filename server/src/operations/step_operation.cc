@@ -2,6 +2,7 @@
 #include <cmath>
 #include <map>
 #include <set>
+#include <tuple>
 #include <utility>
 
 #include "gradcoord/core/limits.h"
@@ -37,6 +38,8 @@ class Step final : public Operation {
     if (auto error = AddGradients(group_.ranks[member], step)) return error;
     if (auto problem = balances_.Add(step.balance())) return Malformed(*problem);
     if (auto error = AddUnused(step)) return error;
+    if (auto error = AddOrigin(group_.ranks[member], step)) return error;
+    if (step.has_number()) number_ = std::max(number_.value_or(INT64_MIN), step.number());
     if (step.mode() != v1::STEP_MODE_FINISH) return std::nullopt;
     if (static_cast<size_t>(settings_.loss_replicas) > group_.ranks.size()) {
       return ArgumentError("loss_replicas is " + std::to_string(settings_.loss_replicas) +
@@ -63,9 +66,10 @@ class Step final : public Operation {
     result.nonfinite_ranks.assign(nonfinite_ranks_.begin(), nonfinite_ranks_.end());
     result.nonfinite_partition = std::move(nonfinite_partition_);
     result.vetoed_by = Ascending(std::move(vetoed_by_));
+    if (result.vetoed_by.empty()) result.origin = FindOrigin(result);
+    const std::optional<int64_t> number = number_ ? number_ : settings_.step;
     for (auto& [error, warns] : Findings()) {
-      const std::string step =
-          settings_.step ? "step " + std::to_string(*settings_.step) : "a step";
+      const std::string step = number ? "step " + std::to_string(*number) : "a step";
       error.message = "in " + step + " of " + group_.title + ", " + error.message;
       if (!warns) return {.error = std::move(error)};
       group_.roster.ReportWarning(error);
@@ -125,6 +129,41 @@ class Step final : public Operation {
     return std::nullopt;
   }
 
+  // Keeps the ranks of the least depth, and the rest of the one with the earliest microbatch.
+  std::optional<Error> AddOrigin(int rank, const v1::Step& step) {
+    const bool in_loss =
+        step.mode() == v1::STEP_MODE_FINISH && !std::isfinite(step.loss().nonfinite());
+    if (!step.has_origin() && !in_loss) return std::nullopt;
+    if (step.origin().parameter().size() > limits::kPartitionNameBytes) {
+      return Malformed("the origin's parameter has too long a name");
+    }
+    Origin met =
+        step.has_origin() ? proto::Decode(step.origin()) : Origin{.place = Origin::Place::kLoss};
+    const std::tuple order(step.origin().depth(), met.microbatch.value_or(INT64_MAX), rank);
+    if (origin_ && std::get<0>(order) > std::get<0>(origin_order_)) return std::nullopt;
+    const bool is_beside = origin_ && std::get<0>(order) == std::get<0>(origin_order_);
+    met.ranks = is_beside ? std::move(origin_->ranks) : std::vector<int>();
+    met.ranks.push_back(rank);
+    if (is_beside && origin_order_ < order) {
+      origin_->ranks = std::move(met.ranks);
+    } else {
+      origin_ = std::move(met);
+      origin_order_ = order;
+    }
+    return std::nullopt;
+  }
+
+  std::optional<Origin> FindOrigin(const StepResult& result) {
+    if (result.finite && std::isfinite(result.loss)) return std::nullopt;
+    if (origin_) {
+      origin_->ranks = Ascending(std::move(origin_->ranks));
+      return origin_;
+    }
+    // With neither, finite losses have a total that is not.
+    if (result.nonfinite_ranks.empty()) return Origin{group_.ranks, {}, "", Origin::Place::kLoss};
+    return Origin{result.nonfinite_ranks, {}, result.nonfinite_partition};
+  }
+
   std::optional<Error> AddUnused(const v1::Step& step) {
     if (step.unused_size() != step.unused_holders_size()) return Malformed("its lists differ");
     for (int i = 0; i < step.unused_size(); ++i) {
@@ -182,6 +221,9 @@ class Step final : public Operation {
   std::vector<int> vetoed_by_;
   std::set<int> nonfinite_ranks_;
   std::string nonfinite_partition_;  // Of the lowest of them.
+  std::optional<Origin> origin_;
+  std::tuple<uint32_t, int64_t, int> origin_order_;
+  std::optional<int64_t> number_;
 
   // What an inquiry is about, if there is one.
   std::optional<Copies> copies_;

@@ -5,8 +5,6 @@
 
 #include "gradcoord/core/arguments.h"
 #include "gradcoord/core/text.h"
-#include "gradcoord/proto/convert.h"
-#include "rounds/waits.h"
 
 namespace gradcoord::server {
 
@@ -77,16 +75,20 @@ void Epoch::Attach(int rank, StreamId stream) {
   if (failure_) roster_.Send(rank, world().Alarm(v1::Alarm::SCOPE_EPOCH, 0, *failure_));
 }
 
-void Epoch::Tick(Time now) {
-  if (failure_) return;
+std::vector<int> Epoch::Tick(Time now) {
+  if (failure_) return {};
   for (auto& [name, group] : groups_) group.Tick(now);
-  WatchWaits(now);
-  ReleaseKeyWaiters();
+  FollowUp(now);
+  std::optional<StallWatch::Failure> stall = failure_ ? std::nullopt : stalls_.Tick(groups_, now);
+  if (!stall) return {};
+  Fail(std::move(stall->error), now);
+  return std::move(stall->hung);
 }
 
 void Epoch::Fail(Error error, Time now) {
   if (failure_) return;
   roster_.ReportFailure(error);
+  roster_.history.OnEpochFailed(error);
   failure_ = std::make_shared<const Error>(std::move(error));
   const Message alarm = world().Alarm(v1::Alarm::SCOPE_EPOCH, 0, *failure_);
   for (int rank = 0; rank < roster_.size(); ++rank) roster_.Send(rank, alarm);
@@ -101,6 +103,12 @@ void Epoch::ReportGroups(Time now, size_t& room, v1::JobStatus& status) const {
     group.Report(now, report);
     room -= std::min(room, report.ByteSizeLong());
   }
+}
+
+void Epoch::ReportProgress(bool all_stacks, Time now, size_t& room, v1::JobStatus& status) const {
+  if (auto straggler = roster_.Straggler()) *status.mutable_straggler() = *std::move(straggler);
+  if (!failure_) stalls_.Report(groups_, now, status);
+  stalls_.ReportStacks(all_stacks, room, status);
 }
 
 std::optional<Error> Epoch::Admit(int rank, const v1::Contribution& contribution) {
@@ -154,27 +162,6 @@ std::optional<Error> Epoch::AddGroup(const std::string& name, const std::vector<
   }
   groups_.try_emplace(name, name, ranks, roster_, budget_, config_.settle);
   return std::nullopt;
-}
-
-void Epoch::WatchWaits(Time now) {
-  std::vector<Group*> blocked;
-  for (auto& [name, group] : groups_) {
-    if (group.blocked()) blocked.push_back(&group);
-  }
-  if (auto deadlock = FindDeadlock(blocked, roster_)) return Fail(*std::move(deadlock), now);
-  for (Group* group : blocked) {
-    const Time age = group->age(now);
-    if (age >= config_.stall_timeout) return Fail(ExplainStall(*group, roster_, now), now);
-    if (age < config_.stall_warning || !group->MarkWarned()) continue;
-    auto message = NewMessage();
-    v1::Warning& warning = *message->mutable_warning();
-    const Error stall = ExplainStall(*group, roster_, now);
-    proto::Encode(stall, *warning.mutable_stall());
-    const std::vector<int> waiting = group->members().WaitingRanks();
-    if (!waiting.empty()) warning.set_first_waiting_rank(waiting[0]);
-    roster_.ReportWarning(stall);
-    for (const int rank : waiting) roster_.Send(rank, message);
-  }
 }
 
 Error Epoch::PastTheBoundary() const {

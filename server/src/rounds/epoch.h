@@ -8,6 +8,7 @@
 
 #include "budget.h"
 #include "gradcoord/server/config.h"
+#include "progress/stall_watch.h"
 #include "rounds/group.h"
 #include "rounds/key_store.h"
 #include "rounds/roster.h"
@@ -48,20 +49,22 @@ class Epoch {
   // Gives the rank a new stream, and repeats the alarms that the old one may have lost.
   void Attach(int rank, StreamId stream);
 
-  void Tick(Time now);
+  // Returns the ranks that hang, if it has just failed for them.
+  std::vector<int> Tick(Time now);
 
   // Fails every group that has not failed already, and tells every rank.
   void Fail(Error error, Time now);
 
   // Adds groups to `status` while `room` bytes remain.
   void ReportGroups(Time now, size_t& room, v1::JobStatus& status) const;
+  // The same, for who holds the job up, who is slow, and their stacks.
+  void ReportProgress(bool all_stacks, Time now, size_t& room, v1::JobStatus& status) const;
 
  private:
   Group& world() { return groups_.begin()->second; }
   // Sees to it that the contribution's group exists and has the rank, or says why it cannot.
   std::optional<Error> Admit(int rank, const v1::Contribution& contribution);
   std::optional<Error> AddGroup(const std::string& name, const std::vector<int>& ranks);
-  void WatchWaits(Time now);
   Error PastTheBoundary() const;
   void FollowUp(Time now);
   void ReleaseKeyWaiters();
@@ -71,6 +74,7 @@ class Epoch {
   Budget& budget_;
   std::map<std::string, Group> groups_;  // The empty name comes first.
   KeyStore keys_;
+  StallWatch stalls_{roster_, config_};
   uint64_t world_sequence_ = 0;  // When the waits for keys were last looked at.
   std::shared_ptr<const Error> failure_;
 };

@@ -7,6 +7,7 @@
 #include "gradcoord/core/ranks_by_claim.h"
 #include "gradcoord/core/text.h"
 #include "gradcoord/proto/convert.h"
+#include "progress/hold_up.h"
 #include "rounds/waits.h"
 #include "takeover/rebuild.h"
 
@@ -92,6 +93,7 @@ void Group::Contribute(int rank, const v1::Contribution& contribution, Time now)
   Enter(member, contribution, fingerprint);
   members_.OnArrival(member);
   context_.roster[rank].waiting = true;
+  context_.roster.reports.OnRound(rank, now);
   open_->Add(member, contribution, now);
   Advance(now);
 }
@@ -253,7 +255,8 @@ void Group::Complete(Time now) {
     return Advance(now);
   }
   Turnover& turnover = context_.roster.turnover;
-  if (name_.empty() && open_->boundary() && (turnover.newcomers > 0 || !open_->leaving().empty())) {
+  if (name_.empty() && open_->boundary() &&
+      (turnover.newcomers > 0 || turnover.draining || !open_->leaving().empty())) {
     turnover.ending = true;
     turnover.leaving = Ascending(open_->leaving());
   }
@@ -265,6 +268,10 @@ void Group::FailDoomedRound(Time now) {
   const std::string round = NameRound(sequence());
   if (open_->has_mismatch()) return FailAndAlarm(open_->MismatchError(round), now);
   if (members_.gone() > 0) return FailAndAlarm(ExplainLeftEarly(*this, context_.roster), now);
+  if (const std::vector<int> timed_out = open_->TimedOutRanks(); !timed_out.empty()) {
+    auto stall = ExplainEngineTimeout(timed_out, members_.MissingRanks(), context_.roster, now);
+    if (stall) return void(context_.roster.turnover.failure = std::move(stall));
+  }
   if (opening()) return FailAndAlarm(open_->FaultError(round), now);
   DropFetchedAnswers();
   if (members_.missing() == 0 || CanEndEarly()) FailRound(open_->FaultError(round), now);

@@ -22,7 +22,11 @@ class History {
  private:
   static constexpr int kRecent = 8;
 
+  void CountLast(std::optional<int> rank, bool is_timed);
+
   v1::GroupStatus status_;
+  uint64_t timed_steps_ = 0;  // Once there are any, only these count towards the rank that is last.
+  int leader_ = 0;
   std::unordered_map<int, uint64_t> times_last_;  // By rank.
 };
 

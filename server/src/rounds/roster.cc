@@ -19,8 +19,12 @@ std::string Process::ToString() const {
   return Printable(host, kHostBytes) + ", pid " + std::to_string(pid);
 }
 
-Roster::Roster(const v1::JobRecord& record, Streams& streams)
-    : turnover{.elastic = record.max_workers() != 0},
+Roster::Roster(const v1::JobRecord& record, Streams& streams, JobHistory& job_history,
+               Budget& budget)
+    : history(job_history),
+      reports(record.members_size(), budget),
+      pace(record.members_size()),
+      turnover{.elastic = record.max_workers() != 0},
       job_(record.job()),
       epoch_(record.epoch()),
       streams_(streams) {
@@ -38,6 +42,20 @@ std::vector<int> Roster::Ranks(Peer::State state) const {
     if (peers_[rank].state == state) ranks.push_back(rank);
   }
   return ranks;
+}
+
+void Roster::ReportFailure(const Error& error) {
+  streams_.Warn(job_, epoch_, error);
+  history.OnError(error, *this);
+}
+
+std::optional<v1::Straggler> Roster::Straggler() const {
+  std::optional<v1::Straggler> straggler = pace.Worst();
+  if (!straggler) return std::nullopt;
+  straggler->set_host(peers_[straggler->rank()].process.host);
+  straggler->set_pid(peers_[straggler->rank()].process.pid);
+  straggler->set_epoch(epoch_);
+  return straggler;
 }
 
 void Roster::ReportWarning(const Error& warning) {

@@ -7,6 +7,9 @@
 #include <string>
 #include <vector>
 
+#include "history/job_history.h"
+#include "progress/pace.h"
+#include "progress/reports.h"
 #include "streams.h"
 
 namespace gradcoord::server {
@@ -43,9 +46,10 @@ struct Peer {
 struct Turnover {
   bool elastic = false;
   int newcomers = 0;
+  bool draining = false;
   std::vector<int> leaving;  // The ranks that asked to go, at the boundary.
   bool ending = false;       // A boundary has said so.
-  // A round needs a member that was free to go. The epoch fails with this.
+  // A round has found that the epoch cannot go on, as when it needs a member that was free to go.
   std::optional<Error> failure;
 };
 
@@ -55,7 +59,8 @@ struct Turnover {
 // A rank waits in at most one round, over all groups. One that is no longer present never is again.
 class Roster {
  public:
-  Roster(const v1::JobRecord& record, Streams& streams);  // No rank has a stream yet.
+  // No rank has a stream yet.
+  Roster(const v1::JobRecord& record, Streams& streams, JobHistory& job_history, Budget& budget);
 
   const std::string& job() const { return job_; }
   uint64_t epoch() const { return epoch_; }
@@ -66,7 +71,7 @@ class Roster {
   std::vector<int> Ranks(Peer::State state) const;
 
   // These log, and tell those who watch.
-  void ReportFailure(const Error& error) { streams_.Warn(job_, epoch_, error); }
+  void ReportFailure(const Error& error);
   void ReportWarning(const Error& warning);
 
   // Dropped if the rank has no stream: it asks again on its next one.
@@ -85,6 +90,11 @@ class Roster {
   // The error that ends the epoch. `what` follows the names of `ranks`, if there are any.
   Error EpochOver(const std::vector<int>& ranks, const std::string& what) const;
 
+  std::optional<v1::Straggler> Straggler() const;  // The worst, while any is named.
+
+  JobHistory& history;
+  Reports reports;
+  Pace pace;
   Turnover turnover;
   uint64_t rounds_ended = 0;  // In all groups.
 

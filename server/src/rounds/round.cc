@@ -1,5 +1,7 @@
 #include "rounds/round.h"
 
+#include <algorithm>
+
 #include "gradcoord/core/limits.h"
 #include "gradcoord/core/ranks_by_claim.h"
 #include "gradcoord/core/text.h"
@@ -27,8 +29,19 @@ void Round::Add(int member, const v1::Contribution& contribution, Time now) {
   if (contribution.leaving()) leaving_.push_back(rank);
   if (contribution.has_failure()) {
     const bool layout = contribution.failure().kind() == v1::ERROR_KIND_LAYOUT;
-    return AddFault(rank, Error{layout ? ErrorKind::kLayout : ErrorKind::kArgument,
-                                contribution.failure().reason()});
+    const v1::Failure::Source source = contribution.failure().source();
+    has_timeout_ |= source == v1::Failure::SOURCE_ENGINE_TIMEOUT;
+    return AddFault(
+        rank,
+        Error{layout ? ErrorKind::kLayout : ErrorKind::kArgument, contribution.failure().reason()},
+        source != v1::Failure::SOURCE_OWN);
+  }
+  const v1::Step& step = contribution.step();
+  is_rehearsal_ |= step.rehearsal();
+  if (step.has_number()) number_ = std::max(number_.value_or(INT64_MIN), step.number());
+  if (step.has_work() && std::ssize(group_.ranks) == group_.roster.size()) {
+    group_.roster.pace.Add(rank, step.work());
+    ++timed_;
   }
   Signature signature;
   if (auto fault = ReadSignature(contribution, signature)) return AddFault(rank, fault);
@@ -53,6 +66,10 @@ Error Round::MismatchError(const std::string& name) const {
   return ExplainMismatch(name, group_.roster, signature_, agreeing_ranks_, others_);
 }
 
+std::vector<int> Round::TimedOutRanks() const {
+  return has_timeout_ && has_only_symptoms_ ? Ascending(faulty_ranks_) : std::vector<int>();
+}
+
 Error Round::FaultError(const std::string& name) const {
   Error error{quoted_faults_[0].second.kind, "", Ascending(faulty_ranks_)};
   error.message = name + " failed on " + group_.roster.Name(error.ranks);
@@ -64,8 +81,12 @@ Error Round::FaultError(const std::string& name) const {
   return error;
 }
 
-void Round::AddFault(int rank, const std::optional<Error>& fault) {
-  if (!fault) return;
+void Round::AddFault(int rank, const std::optional<Error>& fault, bool is_symptom) {
+  if (!fault || (is_symptom && !has_only_symptoms_)) return;
+  if (!is_symptom && std::exchange(has_only_symptoms_, false)) {
+    faulty_ranks_.clear();
+    quoted_faults_.clear();
+  }
   faulty_ranks_.push_back(rank);
   if (quoted_faults_.size() == kQuotedFaults) return;
   Error quoted{fault->kind, Printable(fault->message, limits::kReasonBytes)};

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <string>
 #include <unordered_map>
-#include <unordered_set>
 #include <utility>
 #include <vector>
 
@@ -75,29 +74,6 @@ std::optional<Error> FindDeadlock(std::span<Group* const> blocked, const Roster&
     }
   }
   return std::nullopt;
-}
-
-Error ExplainStall(const Group& group, const Roster& roster, Time now) {
-  std::vector<int> stuck;
-  std::vector<const Group*> queue = {&group};
-  std::unordered_set<const Group*> seen = {&group};
-  for (size_t i = 0; i < queue.size(); ++i) {
-    for (const int rank : queue[i]->members().MissingRanks()) {
-      // A rank that only just entered another round has been busy, so it shares the blame.
-      const Group* next = WaitsIn(rank, *queue[i], roster);
-      if (next == nullptr || 2 * next->age(now) < group.age(now)) stuck.push_back(rank);
-      if (next != nullptr && seen.insert(next).second) queue.push_back(next);
-    }
-  }
-  stuck = Ascending(stuck.empty() ? group.members().MissingRanks() : std::move(stuck));
-  const auto idle = std::ranges::find_if(stuck, [&](int rank) { return !roster[rank].waiting; });
-  std::string message = group.NameOpenRound() + " has waited " + FormatDuration(group.age(now)) +
-                        " for " + roster.Name(stuck) +
-                        (queue.size() > 1 ? ", through ranks that wait in other groups" : "") +
-                        ". " + roster.LastSeen(idle == stuck.end() ? stuck[0] : *idle) +
-                        " Its heartbeats continue, so take a stack trace of its training thread; "
-                        "if it is only slow, raise the coordinator's --stall-timeout.";
-  return {ErrorKind::kStall, std::move(message), std::move(stuck)};
 }
 
 Error ExplainLeftEarly(const Group& group, const Roster& roster) {

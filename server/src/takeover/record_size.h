@@ -5,6 +5,8 @@
 #include <string>
 #include <utility>
 
+#include "gradcoord/v1/record.pb.h"
+
 namespace gradcoord::server {
 
 // A bound on the bytes of a job's name and record, whichever of its workers an epoch takes and
@@ -44,5 +46,13 @@ class RecordSize {
   size_t bytes_;                 // Of all but the members.
   std::map<Place, int> places_;  // How many workers each has.
 };
+
+// What a record's lists of drained workers add to that bound.
+inline size_t DrainedBytes(const v1::JobRecord& record) {
+  constexpr size_t kEntryBytes = 12;
+  size_t bytes = kEntryBytes * record.drained_size();
+  for (const std::string& host : record.drained_hosts()) bytes += kEntryBytes + host.size();
+  return bytes;
+}
 
 }  // namespace gradcoord::server

@@ -11,14 +11,21 @@ constexpr Time kWriteRetry = std::chrono::milliseconds(500);
 
 }  // namespace
 
-StoredRecord::StoredRecord(const std::string& job, CoordinatorContext& context)
-    : context_(context) {
+StoredRecord::StoredRecord(const std::string& job, CoordinatorContext& context,
+                           const v1::JobHistory* history)
+    : context_(context), history_(history) {
   record_.set_job(job);
 }
 
 v1::JobRecord& StoredRecord::Change() {
   ++version_;
   return record_;
+}
+
+v1::JobRecord& StoredRecord::End(Time ended_at) {
+  ended_at_ = ended_at;
+  record_.set_ended_unix_time_us(0);
+  return Change();
 }
 
 void StoredRecord::Remove() {
@@ -29,8 +36,14 @@ void StoredRecord::Remove() {
 void StoredRecord::WriteIfDue(Time now) {
   if (stored() || writing_version_ || !context_.has_lease || now < next_write_) return;
   writing_version_ = version_;
-  context_.streams.output().writes.push_back(
-      {job(), removed_ ? std::nullopt : std::optional(record_)});
+  Output::Write& write = context_.streams.output().writes.emplace_back(Output::Write{job()});
+  if (removed_) return;
+  v1::JobRecord& record = write.record.emplace(record_);
+  write.age = now - ended_at_.value_or(now);
+  if (history_ != nullptr) *record.mutable_history() = *history_;
+  constexpr size_t kTimesBytes = 32;
+  const size_t bytes = job().size() + record.ByteSizeLong() + kTimesBytes;
+  if (bytes > context_.max_record_bytes.value_or(bytes)) record.clear_history();
 }
 
 bool StoredRecord::OnStored(const std::optional<Error>& failure, Time now) {

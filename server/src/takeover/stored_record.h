@@ -15,17 +15,23 @@ namespace gradcoord::server {
 // version, so versions are stored in order. With no store, each counts as stored at once.
 class StoredRecord {
  public:
-  StoredRecord(const std::string& job, CoordinatorContext& context);
+  // Each write also has the `history` of that moment, if one is given and the store has room.
+  StoredRecord(const std::string& job, CoordinatorContext& context,
+               const v1::JobHistory* history = nullptr);
 
   // Of the last epoch to form. Before the first it has only the job's name.
   const v1::JobRecord& get() const { return record_; }
   const std::string& job() const { return record_.job(); }
 
   // It is what the store has, so it is no change.
-  void Load(const v1::JobRecord& record) { record_ = record; }
+  void Load(const v1::JobRecord& record) {
+    record_ = record;
+    record_.clear_history();
+  }
   // Starts a new version, for the caller to edit at once.
   v1::JobRecord& Change();
-  void Remove();  // From the store, for good.
+  v1::JobRecord& End(Time ended_at);  // The same, for the job's post-mortem.
+  void Remove();                      // From the store, for good.
 
   uint64_t version() const { return version_; }
   bool Stored(uint64_t version) const { return !context_.leadership || stored_version_ >= version; }
@@ -40,7 +46,9 @@ class StoredRecord {
 
  private:
   CoordinatorContext& context_;
+  const v1::JobHistory* history_;
   v1::JobRecord record_;
+  std::optional<Time> ended_at_;
   bool removed_ = false;
   uint64_t version_ = 0;
   uint64_t stored_version_ = 0;

@@ -96,7 +96,7 @@ def busy(rank, job):
         if rank == 1:
             raise Boom("on purpose")
         assert told.wait(30)
-        for _ in range(round(1.5 * waits._GLOO_AGE_S / waits._POLL_S)):
+        for _ in range(round(1.5 * waits._GLOO_AGE_S / waits.POLL_S)):
             assert looks.acquire(timeout=30)
             dist.all_reduce(torch.ones(3), group=pair)
         job.barrier()

@@ -80,7 +80,9 @@ class Epoch {
     }
     if (!flags_.checkpoint) return absl::OkStatus();
 
+    job_.SetPhase(Phase::kCheckpoint);
     absl::StatusOr<TrainingState> newer = checkpointer_.emplace(job_, worker_).Resume(step());
+    job_.SetPhase(Phase::kOther);
     if (!newer.ok() || newer->step == 0) return newer.status();
     ForgetRecovery();
     loaded_ = *std::move(newer);
@@ -194,7 +196,10 @@ class Epoch {
   }
 
   absl::Status Save(bool insists) {
-    return checkpointer_->Save(trainer_.state(), sharding_.placement(), insists);
+    job_.SetPhase(Phase::kCheckpoint);
+    absl::Status saved = checkpointer_->Save(trainer_.state(), sharding_.placement(), insists);
+    job_.SetPhase(Phase::kOther);
+    return saved;
   }
 
   // Every rank takes the whole state, so that any one of them is enough for the next epoch.

@@ -54,6 +54,11 @@ class Membership {
     if (IsKind(ending.status(), ErrorKind::kFinished)) ending = EndWait(ending.status());
     // Without this, closing tells spares that the job is done.
     if (elastic_ && !(ending.ok() && *ending == Ending::kFinished)) job->RequestLeave();
+    if (const absl::Status& failure = ending.status(); !failure.ok()) {
+      const std::optional<Error> error = ErrorOf(failure);
+      job->CloseAfter("failed: " + Describe(failure),
+                      error ? std::optional(error->kind) : std::nullopt, SourceOf(failure));
+    }
     return ending;
   }
 

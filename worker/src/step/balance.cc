@@ -59,9 +59,11 @@ std::optional<std::string> Balance::Check(std::span<const Shard> shards,
          "first element";
 }
 
-Balance::Balance(std::span<const Shard> shards, const BalanceOptions& options, int threads)
+Balance::Balance(std::span<const Shard> shards, const BalanceOptions& options, int threads,
+                 std::shared_ptr<OriginSearch> origin_search)
     : check_(options.check),
       period_(options.period),
+      origin_search_(std::move(origin_search)),
       backend_(threads),
       projections_(backend_, 2 * shards.size()),
       taken_(2 * shards.size()),
@@ -103,6 +105,12 @@ absl::Status Balance::Add(std::string_view name, const TensorView& values, int64
   }
   if (!(share > 0 && std::isfinite(share))) return refuse("its share must be finite and positive");
   const std::lock_guard lock(mutex_);
+  if (kernels::IsOnGpu(values)) {
+    if (entry.queued == 0) entry.queued = ++queued_;
+  } else if (origin_search_->WantsGradients()) {
+    if (auto error = backend_.Measure({&values, 1}, {&stats_, 1})) return refuse(error->message);
+    if (!std::isfinite(stats_.maximum)) origin_search_->NoteGradient(name);
+  }
   if (!IsDue(entry)) return absl::OkStatus();
   if (auto error = Project(2 * found->second, values, first, share)) return refuse(error->message);
   ++entry.terms;
@@ -119,11 +127,12 @@ void Balance::Clear() {
   // A GPU that fails here fails the next step too.
   if (std::exchange(has_untaken_, false)) std::ignore = projections_.Take(taken_);
   for (Entry& entry : entries_) {
-    entry.terms = 0;
+    entry.terms = entry.queued = 0;
     entry.rounding = 0;
     entry.produced = {};
   }
   skips_ = false;
+  origin_search_->Clear();
 }
 
 std::optional<Error> Balance::Summarise(std::span<const Gradient> gradients,
@@ -170,6 +179,7 @@ std::optional<Error> Balance::Summarise(std::span<const Gradient> gradients,
     }
   }
   balance.set_sets(due_);
+  FindOriginOnGpu();
   return std::nullopt;
 }
 
@@ -201,6 +211,23 @@ void Balance::Advance() {
   for (uint64_t set = steps_ % period; set < sketch::kBalanceSets; set += period) {
     due_ |= uint32_t{1} << set;
   }
+}
+
+void Balance::CheckAllAgain() {
+  const std::lock_guard lock(mutex_);
+  if (queued_ == 0 || check_ == BalanceCheck::kOff) return;
+  steps_ = 0;
+  due_ = kAllSets;
+}
+
+// A GPU's sums are read once a step, so they do not tell the microbatch.
+void Balance::FindOriginOnGpu() const {
+  const Entry* first = nullptr;
+  for (const Entry& entry : entries_) {
+    if (entry.queued == 0 || std::isfinite(entry.produced.squares)) continue;
+    if (first == nullptr || entry.queued < first->queued) first = &entry;
+  }
+  if (first != nullptr) origin_search_->NoteGradientOfWindow(first->shard.name);
 }
 
 bool Balance::IsDue(const Entry& entry) const {

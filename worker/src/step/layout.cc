@@ -34,6 +34,7 @@ absl::StatusOr<StepResult> Layout::FinishStep(std::span<const Gradient> gradient
                                               const LocalLoss& loss, const StepSettings& settings) {
   if (auto problem = CheckLoss(loss.weight, loss.count)) {
     if (step_->callers_balance) step_->callers_balance->Clear();
+    step_->origin_search->Clear();
     return worker::FailRound(step_->channel(), ErrorKind::kArgument, *problem);
   }
   LossTotals totals;
@@ -54,7 +55,8 @@ absl::StatusOr<std::shared_ptr<Balance>> Layout::CheckBalance(const BalanceOptio
   if (auto problem = Balance::Check(shards(), options)) {
     return ToStatus({ErrorKind::kArgument, *problem});
   }
-  step_->callers_balance = std::make_shared<Balance>(shards(), options, step_->threads());
+  step_->callers_balance =
+      std::make_shared<Balance>(shards(), options, step_->threads(), step_->origin_search);
   return step_->callers_balance;
 }
 
@@ -65,6 +67,10 @@ void Layout::NoteUnused(std::vector<std::string> names) { step_->NoteUnused(std:
 const std::vector<std::string>& Layout::unused() const { return step_->unused(); }
 
 void Layout::VetoNextStep() { step_->VetoNextStep(); }
+
+void Layout::RehearseNextStep() { step_->RehearseNextStep(); }
+
+const std::shared_ptr<OriginSearch>& Layout::origin_search() const { return step_->origin_search; }
 
 void Layout::ShareLoss(LossSharing sharing) { step_->ShareLoss(std::move(sharing)); }
 

@@ -20,7 +20,9 @@ LayoutStep::LayoutStep(Channel channel, std::vector<Shard> shards, const v1::Dec
       binding_(std::move(shards)),
       compared_(binding_.shards(), declared),
       backend_(threads()),
-      stats_(binding_.shards().size()) {}
+      stats_(binding_.shards().size()) {
+  for (const Shard& shard : binding_.shards()) role_ += static_cast<uint32_t>(TotalElements(shard));
+}
 
 int LayoutStep::threads() const { return channel_.context->Threads(); }
 
@@ -30,6 +32,10 @@ absl::StatusOr<StepResult> LayoutStep::Run(v1::StepMode mode, std::span<const Gr
   unused_ = std::exchange(noted_unused_, {});
   absl::Cleanup unconfirmed = [&] { unused_.clear(); };
   const bool vetoes = std::exchange(vetoes_, false);
+  const bool rehearses = std::exchange(rehearses_, false);
+  const absl::Cleanup forget_origin = [&] {
+    if (mode == v1::STEP_MODE_FINISH) origin_search->Clear();
+  };
   if (vetoes) gradients = {};
   const bool writes = mode != v1::STEP_MODE_MEASURE;
   std::optional<std::string> problem = std::exchange(unwritten_, std::nullopt);
@@ -62,6 +68,8 @@ absl::StatusOr<StepResult> LayoutStep::Run(v1::StepMode mode, std::span<const Gr
   ListUnused(step);
   if (compares) compared_.Summarise(binding_, stats, step);
   step.set_veto(vetoes);
+  step.set_rehearsal(rehearses);
+  if (writes && !rehearses) step.mutable_work()->set_role(role_);
   if (vetoes) step.set_maximum(std::nan(""));
   if (auto error = balance == nullptr
                        ? std::nullopt
@@ -69,6 +77,7 @@ absl::StatusOr<StepResult> LayoutStep::Run(v1::StepMode mode, std::span<const Gr
                                             *step.mutable_balance())) {
     return FailRound(channel_, ErrorKind::kArgument, error->message);
   }
+  if (mode == v1::STEP_MODE_FINISH) origin_search->Summarise(step);
   const absl::StatusOr<v1::Result> reply =
       RunRound(channel_, std::move(contribution), [&](v1::ShardSums& sums) {
         sums.set_identical(identical_);
@@ -86,6 +95,7 @@ absl::StatusOr<StepResult> LayoutStep::Run(v1::StepMode mode, std::span<const Gr
     return !std::ranges::binary_search(reply->step().unused(), sketch::HashName(name));
   });
   if (balance != nullptr && result->finite && result->maximum > 0) balance->Advance();
+  if (balance != nullptr && result->origin) balance->CheckAllAgain();
   if (writes && result->finite) {
     if (auto error = backend_.Scale(binding_.tasks(), result->factor)) {
       unwritten_ = "it could not write its last step, which other ranks have: " + error->message;

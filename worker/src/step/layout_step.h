@@ -32,6 +32,7 @@ class LayoutStep {
   const std::vector<Shard>& shards() const { return binding_.shards(); }
 
   void VetoNextStep() { vetoes_ = true; }
+  void RehearseNextStep() { rehearses_ = true; }
   void ShareLoss(LossSharing sharing) { shared_loss_.emplace(channel_, std::move(sharing)); }
 
   void ExpectIdenticalCopies() { identical_ = true; }
@@ -44,6 +45,7 @@ class LayoutStep {
                                  Balance* balance = nullptr);
 
   std::shared_ptr<Balance> callers_balance;  // From Layout::CheckBalance.
+  const std::shared_ptr<OriginSearch> origin_search = std::make_shared<OriginSearch>();
 
  private:
   // These add what the read pass found to `step`.
@@ -59,7 +61,9 @@ class LayoutStep {
   GradientTotals totals_;
   std::optional<SharedLoss> shared_loss_;
   std::optional<std::string> unwritten_;  // Why the last write pass failed. The next step says so.
+  uint32_t role_ = 0;  // Ranks with equal amounts of the model have the same work to do.
   bool vetoes_ = false;
+  bool rehearses_ = false;
   bool identical_ = false;
   std::vector<std::string> noted_unused_;
   std::vector<std::string> unused_;

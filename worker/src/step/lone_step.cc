@@ -143,7 +143,10 @@ absl::StatusOr<StepResult> LoneStep::Run(std::span<const Gradient> gradients,
   }
 
   StepResult result = ResolveStep(totals_, loss, settings);
+  if (!std::isfinite(result.loss)) result.origin = {.ranks = {0}, .place = Origin::Place::kLoss};
   if (!result.finite) {
+    if (!result.origin) result.origin = {.ranks = {0}};
+    result.origin->parameter = nonfinite;
     result.nonfinite_ranks = {0};
     result.nonfinite_partition = nonfinite;
   } else if (auto error = backend_->Scale(tasks_, result.factor)) {

@@ -153,6 +153,7 @@ Accumulation::Finished Accumulation::Flush() {
 void Accumulation::Reset() {
   sums_.Clear();
   totals_.loss.Clear();
+  if (step_) step_->origin_search->Clear();
   if (Balance* checked = balance()) checked->Clear();
 }
 
@@ -257,6 +258,9 @@ Accumulation::Finished Accumulation::Count(const LossTotals& loss) {
   // A weightless microbatch's sum counts where its gradient does, unless it is 0/0.
   if (!loss.weight.IsZero()) {
     total.sum.Add(loss.sum);
+    if (step_ && loss.sum.nonfinite != 0) {
+      step_->origin_search->NoteLoss(static_cast<int64_t>(total.microbatches));
+    }
   } else if (step_) {
     total.sum.finite.Add(loss.sum.finite);
   }

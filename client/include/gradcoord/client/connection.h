@@ -37,6 +37,8 @@ class Connection {
   v1::Joined joined() const { return Read(&Session::joined); }
   bool ending() const { return Read(&Session::ending); }
   int newcomers() const { return Read(&Session::newcomers); }
+  bool drained() const { return Read(&Session::drained); }
+  const std::shared_ptr<Reporter>& reporter() const { return reporter_; }
   bool leave_requested() const { return session_.leave_requested(); }
 
   // See Job.
@@ -49,7 +51,7 @@ class Connection {
   absl::Status Rejoin(std::optional<uint64_t> progress = std::nullopt);
   void RequestLeave() { session_.RequestLeave(); }  // Safe in a signal handler.
   void MarkFinished() { session_.MarkFinished(); }
-  void Close();
+  void Close(std::optional<v1::Failure> failure = {});
 
  private:
   using Lock = std::unique_lock<std::mutex>;
@@ -75,6 +77,8 @@ class Connection {
   void KeepAlive();
 
   const JobOptions options_;
+  const std::shared_ptr<Reporter> reporter_ =
+      std::make_shared<Reporter>(options_.on_look != nullptr);
   const pid_t pid_ = getpid();
   std::atomic<std::thread::id> callback_thread_;
   mutable std::atomic<bool> was_reachable_ = false;

@@ -42,7 +42,10 @@ class Link {
   bool RetryIsDue(Time now) const { return !open_ && now >= retry_at_; }
   void Open(Time now);
   void Send(std::shared_ptr<const v1::WorkerMessage> message, Time now);
-  void SendHeartbeatIfDue(Time now);
+  bool HeartbeatIsDue(Time now) const {
+    return open_ && now - last_heartbeat_ >= heartbeat_interval_;
+  }
+  Time heartbeat_interval() const { return heartbeat_interval_; }
   void Close();
 
   void OnHeard(Time now) { last_heard_ = now; }

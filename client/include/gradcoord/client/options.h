@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "gradcoord/client/reporter.h"
 #include "gradcoord/core/error.h"
 
 // How a worker joins a job. Plain data, which the connection copies.
@@ -40,7 +41,7 @@ struct JobOptions {
   // promptly, and must not throw or call the job.
   std::function<void(const Error&)> on_failure;
 
-  // Told whom this rank waits for, when a round has been open for a long time.
+  // Told whom this rank waits for, when it has waited for a long time.
   std::function<void(const StallWarning&)> on_warning;
 
   // For a coordinator that wants one. White space around it is ignored.
@@ -85,6 +86,11 @@ struct JobOptions {
 
   // Without TLS the token is sent only to a loopback address, unless this is set.
   bool allow_plaintext_token = false;
+
+  // For a program that can look at its own training thread, as Python can. It is asked to, now and
+  // then while that thread reports nothing, and answers from any thread with Reporter::Saw. If a
+  // stack is wanted and no answer has come for a second, it is asked again and `overdue`.
+  std::function<void(Reporter&, bool overdue)> on_look;
 };
 
 // JoinError or AuthError if the options, apart from the address, are malformed.

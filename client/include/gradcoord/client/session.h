@@ -9,6 +9,7 @@
 #include "gradcoord/client/link.h"
 #include "gradcoord/client/memory.h"
 #include "gradcoord/client/pending_call.h"
+#include "gradcoord/client/reporter.h"
 #include "gradcoord/client/round_order.h"
 #include "gradcoord/client/route.h"
 #include "gradcoord/core/error.h"
@@ -37,12 +38,13 @@ class Session {
     std::vector<Error> failures;  // For JobOptions::on_failure.
     std::vector<StallWarning> warnings;
     std::vector<std::string> waits;  // For JobOptions::on_waiting.
+    std::vector<bool> looks;         // For JobOptions::on_look.
   };
 
   // `identity` has the job, the rank or the pool's size, the incarnation and the process. The rest
-  // are those of JobOptions.
+  // are those of JobOptions. A `reporter` outlives it.
   Session(v1::Join identity, std::string address, Time timeout, std::optional<int> host_rank = {},
-          bool patient = false);
+          bool patient = false, Reporter* reporter = nullptr);
 
   // Calls. Start one only after TakeAnswer has returned the last one's answer.
 
@@ -64,8 +66,8 @@ class Session {
   // At any time, with no lock. See Job::MarkFinished.
   void MarkFinished() { marked_finished_ = true; }
 
-  // At any time. It fails a call in progress, and is done when closed().
-  void Leave(Time now);
+  // At any time. It fails a call in progress, and is done when closed(). See Leave.failure.
+  void Leave(Time now, std::optional<v1::Failure> failure = {});
 
   void OnMessage(v1::CoordinatorMessage message, Time now);
   void OnStreamClosed(const std::string& reason, Time now);
@@ -79,6 +81,7 @@ class Session {
   Route::Target target() const { return link_.target(); }  // Of the last kOpen.
   bool ending() const { return memory_.ending(); }
   int newcomers() const { return newcomers_; }
+  bool drained() const { return drained_; }
   bool reconnecting() const { return phase_ == Phase::kMember && link_.lost_since().has_value(); }
   bool closed() const { return phase_ == Phase::kClosed; }
 
@@ -90,6 +93,7 @@ class Session {
   void OpenStream(Time now);
   void SendJoin(Time now);
   void SendLeave(Time now);
+  void SendHeartbeatIfDue(Time now);
   void RepeatCall(Time now);
   void DropOut(const Error& error, bool caller_knows = false);
   void ReportWait(Time now);
@@ -109,6 +113,7 @@ class Session {
   Time timeout_;
   std::optional<int> host_rank_;
   bool patient_;
+  Reporter* reporter_;
   Output output_;
 
   Link link_{address_, identity_.incarnation(), output_.actions};
@@ -121,6 +126,9 @@ class Session {
   Error standing_error_{ErrorKind::kUnavailable, "this rank has not joined"};
   v1::Joined joined_;
   int newcomers_ = 0;
+  bool drained_ = false;
+  std::optional<v1::Failure> last_words_;
+  Time next_poll_{};  // Of the reporter.
   std::atomic<bool> leave_requested_ = false;
   std::atomic<bool> marked_finished_ = false;
   std::optional<Time> first_joined_at_;  // When the identity's age was true.

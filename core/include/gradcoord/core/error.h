@@ -31,7 +31,11 @@ struct Error {
   bool operator==(const Error&) const = default;
 };
 
-// A round has been open for a long time. Every rank that waits in it is told the same.
+// Whose a rank's failure is. What its tensor engine reports is usually a symptom of another rank's
+// fault, which the coordinator then looks for. The numbers are those of the wire.
+enum class FailureSource { kOwn = 0, kEngine = 1, kEngineTimeout = 2 };
+
+// Ranks have waited for a long time, in a round or in the engine. Each of them is told the same.
 struct StallWarning {
   std::string message;
   std::vector<int> ranks;      // Those that hold it up, ascending.

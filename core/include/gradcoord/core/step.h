@@ -64,6 +64,17 @@ struct GradientTotals {
   ExactSum& SquaresFor(uint32_t replicas);
 };
 
+// Where a step's NaN or infinity first appeared, before any sum spread it.
+struct Origin {
+  // With kAfterSum no rank saw it sooner, so `ranks` hold it and need not have made it.
+  enum class Place { kAfterSum = 0, kActivations = 1, kLoss = 2, kGradient = 3 };
+
+  std::vector<int> ranks;  // The job's, ascending. The rest is of the one that met it earliest.
+  std::optional<int64_t> microbatch;  // From 0, in that rank's window.
+  std::string parameter;              // The first partition to whose gradient backward brought it.
+  Place place = Place::kAfterSum;
+};
+
 // A step's outcome, the same on every rank.
 struct StepResult {
   double norm = 0;         // Of the unscaled, normalised gradient, before clipping.
@@ -77,10 +88,11 @@ struct StepResult {
   double loss_sum = 0;
   double weight = 0;
   int64_t count = 0;
-  int64_t microbatches = 0;    // In an accumulator's window, over all ranks.
-  Factor factor;               // coefficient / (weight * loss_scale)
-  std::string warning;         // Of a check that only warns.
-  std::vector<int> vetoed_by;  // Ranks, ascending. If there are any, `finite` is false.
+  int64_t microbatches = 0;      // In an accumulator's window, over all ranks.
+  Factor factor;                 // coefficient / (weight * loss_scale)
+  std::string warning;           // Of a check that only warns.
+  std::vector<int> vetoed_by;    // Ranks, ascending. If there are any, `finite` is false.
+  std::optional<Origin> origin;  // If the loss or a gradient is not finite.
 };
 
 // Rounds the totals into a result. With no `loss` the gradients are not divided by a weight.

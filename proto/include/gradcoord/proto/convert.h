@@ -32,6 +32,9 @@ void Encode(const LossTotals& loss, v1::Loss& out);
 // Says why `loss` is malformed, in which case `totals` may hold part of it.
 [[nodiscard]] std::optional<std::string> AddTo(const v1::Loss& loss, LossTotals& totals);
 
+void Encode(const Origin& origin, v1::Origin& out);
+Origin Decode(const v1::Origin& origin);
+
 void Encode(const StepResult& result, v1::StepResult& out);
 // Nothing if the factor is malformed.
 std::optional<StepResult> Decode(const v1::StepResult& result);
@@ -40,7 +43,8 @@ void Encode(const ScopeRecord& record, v1::AgreeScope::Record& out);
 ScopeRecord Decode(const v1::AgreeScope::Record& record);
 
 // Makes `contribution` one that fails its round for every member.
-void SetFailure(v1::Contribution& contribution, ErrorKind kind, const std::string& reason);
+void SetFailure(v1::Contribution& contribution, ErrorKind kind, const std::string& reason,
+                FailureSource source = FailureSource::kOwn);
 
 bool SameRound(const v1::RoundId& a, const v1::RoundId& b);
 

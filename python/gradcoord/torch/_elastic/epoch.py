@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Protocol, Self, TypeVar
 from torch import nn
 
 from gradcoord import ArgumentError, Job, _checks
+from gradcoord._native import Phase
 from gradcoord.torch._elastic import generators
 from gradcoord.torch._elastic.comparing import Comparison
 from gradcoord.torch._elastic.refusals import Refused
@@ -19,7 +20,7 @@ from gradcoord.torch._elastic.restoring import Source, Survivors, restore
 from gradcoord.torch._elastic.snapshot import Snapshot
 from gradcoord.torch._elastic.state import State
 from gradcoord.torch._internals.modules import not_compiled
-from gradcoord.torch._ranks import breaking
+from gradcoord.torch._ranks import breaking, reporting
 from gradcoord.torch._ranks.guards import confirm_collectives
 
 if TYPE_CHECKING:
@@ -93,7 +94,8 @@ class Epoch:
         every = checkpoints and checkpoints.every
         self._agree(f"{total} steps, checkpoint_every={every} and the state {sorted(state)}")
         self._has_stepper = self.job._steps != self._job_steps  # Making one is a step.
-        is_restored = self._restore(held)
+        with reporting.in_phase(Phase.checkpoint):
+            is_restored = self._restore(held)
         confirm_collectives(self.job, "restored")
         held.mark()
         self._kept = self.step
@@ -195,11 +197,14 @@ class Epoch:
                 self._end(state)
             self._save_if_due(state, is_first=self.step == first)
             self._in_step, self._has_updated, self._job_steps = True, False, job._steps
+            job._reporter.set_step(self.step + 1)
+            reporting.phase(Phase.data)
             try:
                 yield self.step
             except GeneratorExit:
                 self._note_break(state)
                 raise
+            reporting.phase(Phase.other)
             if not self._in_step:  # What followed a commit belongs to the step too.
                 self._keep(state)
             elif self._only_accumulated(state):
@@ -239,7 +244,8 @@ class Epoch:
 
     def _end(self, state: State) -> NoReturn:
         confirm_collectives(self.job, "ended")  # Stopping the engine would abort what is queued.
-        told, has_own = self._worker.told_to_leave, any(v.is_own for v in state.views().values())
+        told = self._worker.told_to_leave or self.job.drained
+        has_own = any(view.is_own for view in state.views().values())
         leaving, staying, own = self.job.all_reduce([told, not told, has_own], "max", tag="ending")
         # Where one worker is told to leave, the rest may be next. Own state may fit no other size.
         if (leaving or own) and self._worker.checkpoints is not None:
@@ -264,7 +270,8 @@ class Epoch:
         snapshot.was_finite = self._was_finite
         if not self.job.all_reduce([versions != state.versions()], "max", tag="changed")[0]:
             self._comparison.check(state.views(marked=True))
-        checkpoints.save_now(self.job, snapshot.step, lambda: snapshot, insist=True)
+        with reporting.in_phase(Phase.checkpoint):
+            checkpoints.save_now(self.job, snapshot.step, lambda: snapshot, insist=True)
 
     def _snapshot(self, state: State, *, compare: bool = True) -> Snapshot:
         views = state.views(marked=True)
@@ -280,14 +287,17 @@ class Epoch:
             return
         # Shards that came from memory would go with the next worker that dies.
         is_due = self._kept // checkpoints.every > self._saved // checkpoints.every
-        if (is_due or (is_first and state.is_sharded)) and checkpoints.save_soon(
-            self.job, self._kept, lambda: self._snapshot(state)
-        ):
-            self._saved = self._kept
+        if is_due or (is_first and state.is_sharded):
+            with reporting.in_phase(Phase.checkpoint):
+                if checkpoints.save_soon(self.job, self._kept, lambda: self._snapshot(state)):
+                    self._saved = self._kept
 
     def _save(self, state: State, *, insist: bool) -> None:
         if (checkpoints := self._worker.checkpoints) is not None:
-            checkpoints.save_now(self.job, self._kept, lambda: self._snapshot(state), insist=insist)
+            with reporting.in_phase(Phase.checkpoint):
+                checkpoints.save_now(
+                    self.job, self._kept, lambda: self._snapshot(state), insist=insist
+                )
 
     def _follow_request(self) -> None:
         # Not before the state is restored: newcomers may need it from this worker.

@@ -14,12 +14,14 @@ import torch.distributed as dist
 
 import gradcoord
 from gradcoord import ArgumentError, Error, Job, JobFinished, MembershipChanged, StallError, _checks
+from gradcoord._errors import causes
 from gradcoord.torch import _internals
 from gradcoord.torch._elastic import sigterm
 from gradcoord.torch._elastic.engine import EpochEngine
 from gradcoord.torch._elastic.epoch import Epoch, EpochEnded, Worker
 from gradcoord.torch._elastic.refusals import Refused
-from gradcoord.torch._ranks.guards import causes, guarded
+from gradcoord.torch._ranks import reporting
+from gradcoord.torch._ranks.guards import guarded
 from gradcoord.torch._ranks.jobs import as_default
 
 if TYPE_CHECKING:
@@ -161,6 +163,7 @@ class _Loop(Generic[_Result]):
             with guarded(job):
                 epoch._begin()
                 with engine.running(self._backend, self._device_id):
+                    reporting.attach(job)
                     result = self._train(epoch)
                     epoch._finish()
                     results.append(result)

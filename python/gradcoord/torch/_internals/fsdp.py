@@ -12,9 +12,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from gradcoord.torch._internals import groups
 from gradcoord.torch._internals.names import has, require
 
 _Pairs = Iterable[tuple[Tensor, Tensor]]
+_Announce = Callable[[str, bool], None]
 
 
 class Sharding(NamedTuple):
@@ -29,11 +31,15 @@ class Sharding(NamedTuple):
 class Fsdp:
     """The modules of a model that `fully_shard` has wrapped. They sum until all who ask `close`."""
 
-    def __init__(self, modules: list[Any]) -> None:
+    def __init__(self, modules: list[Any], waiting: Callable[[Any], Any]) -> None:
+        """`waiting` wraps each call in which a GPU's stream waits for other ranks."""
         self._modules = modules
+        self._waiting = waiting
         self._groups = [group for module in modules for group in _checked_groups(module)]
         self._is_native = all(has(m, "finalize_backward", since="2.15") for m in modules)
         self._listener: Callable[[], Callable[[_Pairs], None] | None] = lambda: None
+        self._announced: dict[Any, str] = {}
+        self._announce: Callable[[], _Announce | None] = lambda: None
         self.index()
         for module in modules if self._is_native else ():
             require(module, _NATIVE)
@@ -56,11 +62,18 @@ class Fsdp:
             summing["reduce_scatter_unused_params"] = True
         else:
             _note_pending(group)
-            summing["post_backward"] = functools.partial(_post_backward, group)
+        post_backward = type(group).post_backward if self._is_native else _post_backward
+        summing["post_backward"] = functools.partial(_reduce, post_backward, group)
+        summing["unshard"] = functools.partial(_unshard, group)
         require(group, " ".join(summing))
         summing["wait_for_unshard"] = functools.partial(_wait_for_unshard, group)
+        for name in _WAITING if group.device.type != "cpu" else ():
+            call = summing.get(name) or functools.partial(getattr(type(group), name), group)
+            summing[name] = self._waiting(call)
         own = {name: getattr(group, name) for name in summing}
-        vars(group).setdefault("_gradcoord", _Adoption(own)).users.add(self)
+        adoption = vars(group).setdefault("_gradcoord", _Adoption(own))
+        adoption.users.add(self)
+        adoption.latest = weakref.ref(self)
         vars(group).update(summing)
 
     def close(self) -> None:
@@ -76,6 +89,16 @@ class Fsdp:
     def on_gather(self, listener: Callable[[_Pairs], None]) -> None:
         """Calls a method, which it does not keep alive, as `gathered` would after each gather."""
         self._listener = weakref.WeakMethod(listener)
+
+    def on_collective(self, listener: _Announce, names: dict[Tensor, str], ranks: int) -> None:
+        """Calls `listener(name, is_syncing)`, a method that it does not keep alive, before each
+        gather and sum of training. Only units that span so many `ranks` count."""
+        self._announce = weakref.WeakMethod(listener)
+        for group in self._groups:
+            parameters = (each.sharded_param for each in group.fsdp_params)
+            spanning = (p for p in parameters if p in names and p.device_mesh.size() == ranks)
+            if (parameter := next(spanning, None)) is not None:
+                self._announced[group] = names[parameter]
 
     def gathered(self) -> _Pairs:
         """Each sharded parameter that has ever been gathered, with the whole that autograd sees."""
@@ -196,6 +219,7 @@ class Fsdp:
         return [module for module in self._modules if module._get_fsdp_state()._is_root]
 
 
+_WAITING = ("wait_for_unshard", "post_backward", "finalize_backward")
 _NATIVE = "reset_iter_state set_manual_backward_finalization"
 
 
@@ -203,6 +227,28 @@ _NATIVE = "reset_iter_state set_manual_backward_finalization"
 class _Adoption:
     own_settings: dict[str, object]
     users: weakref.WeakSet[Fsdp] = dataclasses.field(default_factory=weakref.WeakSet)
+    latest: Callable[[], Fsdp | None] = lambda: None
+
+
+def _announce(group: Any, deed: str, *, is_syncing: bool) -> None:  # noqa: ANN401
+    user = group._gradcoord.latest()
+    is_wanted = user in group._gradcoord.users and group in user._announced
+    if is_wanted and (listener := user._announce()) is not None:
+        listener(f"FSDP2 {deed} the unit of {user._announced[group]}", is_syncing)
+
+
+def _unshard(group: Any, *arguments: object, **keywords: object) -> None:  # noqa: ANN401
+    in_backward = groups.in_backward()
+    is_due = group._all_gather_result is None and not group.is_unsharded
+    if is_due and (group.unshard_in_backward if in_backward else torch.is_grad_enabled()):
+        _announce(group, "gathers", is_syncing=group.reduce_grads or not in_backward)
+    type(group).unshard(group, *arguments, **keywords)
+
+
+def _reduce(post_backward: Callable[[Any], None], group: Any, *_: object) -> None:  # noqa: ANN401
+    if group.reduce_grads and any(each.sharded_param.requires_grad for each, _ in _gathered(group)):
+        _announce(group, "sums", is_syncing=True)
+    post_backward(group)
 
 
 def _wait_for_unshard(group: Any) -> None:  # noqa: ANN401
@@ -221,17 +267,18 @@ def _checked_groups(module: Any) -> list[Any]:  # noqa: ANN401
         "_state_ctx.all_states _state_ctx.is_last_backward _state_ctx.iter_forward_root "
         "_state_ctx.post_backward_final_callback_queued",
     )
-    groups = _groups_of(state)
-    for group in groups:
+    found = _groups_of(state)
+    for group in found:
         require(
             group,
-            "_partial_reduce_output _training_state all_reduce_grads finalize_backward fsdp_params "
-            "mesh_info.mesh mesh_info.shard_mesh_dim post_backward reduce_grads reshard "
-            "reshard_after_backward wait_for_unshard",
+            "_partial_reduce_output _training_state all_reduce_grads device finalize_backward "
+            "fsdp_params mesh_info.mesh mesh_info.shard_mesh_dim post_backward reduce_grads "
+            "reshard reshard_after_backward wait_for_unshard _all_gather_result is_unsharded "
+            "unshard unshard_in_backward",
         )
         for parameter in group.fsdp_params[:1]:
             require(parameter, "fsdp_placement mp_policy padded_sharded_param_size sharded_param")
-    return groups
+    return found
 
 
 def _groups_of(state: Any) -> list[Any]:  # noqa: ANN401
@@ -257,7 +304,7 @@ def _note_pending(group: Any) -> None:  # noqa: ANN401
     )
 
 
-def _post_backward(group: Any, *_: object) -> None:  # noqa: ANN401
+def _post_backward(group: Any) -> None:  # noqa: ANN401
     """Notes a sum that it puts off, and sums zeros for what this rank did not use."""
     group._post_backward_pending = not group.reduce_grads
     if group.reduce_grads:

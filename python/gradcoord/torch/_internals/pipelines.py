@@ -1,5 +1,7 @@
 """Pipeline schedules."""
 
+import functools
+import itertools
 import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -12,6 +14,8 @@ if TYPE_CHECKING:
     from torch.distributed.pipelining.schedules import _PipelineSchedule
 
     AnySchedule = _PipelineSchedule
+
+_CHUNKS = ("forward_one_chunk", "backward_one_chunk", "backward_weight_one_chunk")
 
 
 def is_schedule(value: object) -> bool:
@@ -32,6 +36,8 @@ class Schedule:
         require(schedule, "_stage" if is_single else "_stages")
         stages = [schedule._stage] if is_single else schedule._stages
         self.modules: dict[int, nn.Module] = {stage.stage_index: stage.submod for stage in stages}
+        self.stages: int = stages[0].num_stages
+        self._stages = stages
         self.microbatches: int = schedule._n_microbatches
         self.loss_fn = schedule._loss_fn
         self._schedule = schedule
@@ -49,6 +55,28 @@ class Schedule:
 
         schedule._loss_fn, schedule._compute_loss = loss_fn, compute_loss
 
+    def follow_stages(
+        self,
+        before: Callable[[bool, int, int], object],
+        after_forward: Callable[[int, int, object], object],
+    ) -> None:
+        """Calls `before(is_forward, microbatch, stage)`, and `after_forward` with an output."""
+
+        def run(stage: Any, name: str, *arguments: Any, **keywords: Any) -> object:  # noqa: ANN401
+            is_forward = name == _CHUNKS[0]
+            chunk = arguments[0] if arguments else keywords[f"{name[0]}wd_chunk_id"]
+            before(is_forward, chunk, stage.stage_index)
+            output = getattr(type(stage), name)(stage, *arguments, **keywords)
+            if is_forward:
+                after_forward(chunk, stage.stage_index, output)
+            return output
+
+        for stage in self._stages:
+            require(stage, " ".join(_CHUNKS))
+            vars(stage).update({name: functools.partial(run, stage, name) for name in _CHUNKS})
+
     def restore_loss(self, loss_fn: Callable[..., object]) -> None:
         self._schedule._loss_fn = loss_fn
         del self._schedule._compute_loss
+        for stage, name in itertools.product(self._stages, _CHUNKS):
+            vars(stage).pop(name, None)

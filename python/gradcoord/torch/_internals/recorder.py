@@ -1,5 +1,6 @@
 """Which collectives a rank is in, by torch's flight recorders and by its own stack."""
 
+import math
 import os
 import pickle
 import sys
@@ -10,11 +11,11 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from gradcoord.torch._internals import groups
+from gradcoord.torch._internals import groups, stacks
 from gradcoord.torch._internals.names import has, require
 
-# Their functions only queue a collective, or wait for one.
-_WAITING_MODULES = ("torch.distributed.distributed_c10d", "torch.distributed.pipelining.schedules")
+# The members of these give tensors of one size. Those of others need not.
+_EVEN_CALLS = ("all_reduce", "broadcast", "_all_gather_base", "_reduce_scatter_base")
 
 
 class Entry(NamedTuple):
@@ -25,6 +26,8 @@ class Entry(NamedTuple):
     group_id: int
     number: int
     entered_ns: int  # By the wall clock.
+    place: int = 0  # Among its group's collectives, from 1 on every member. 0 for a send.
+    call: str = ""  # The same on every member.
 
     @property
     def is_silent(self) -> bool:
@@ -65,13 +68,22 @@ def open_entries(process_groups: list[dist.ProcessGroup]) -> Iterator[Entry]:
         for entry in (each for dump in dumps for each in pickle.loads(dump).get("entries", ())):
             if not entry["retired"]:
                 group = entry["process_group"][0], entry["pg_id"]
-                yield Entry(name, *group, entry["record_id"], entry["time_created_ns"])
+                place = 0 if entry["is_p2p"] else entry["collective_seq_id"]
+                when = entry["record_id"], entry["time_created_ns"]
+                yield Entry(name, *group, *when, place, _call_of(entry))
+
+
+def _call_of(entry: dict[str, Any]) -> str:
+    call: str = entry["profiling_name"].partition(":")[2]
+    if call not in _EVEN_CALLS:
+        return call.partition(" ")[0].strip("_")
+    return f"{call.strip('_')} of {sum(map(math.prod, entry['input_sizes']))} elements"
 
 
 def waiting_call(thread: int) -> FrameType | None:
     """The call of torch.distributed in which the thread is, if any."""
     frame = sys._current_frames().get(thread)
-    return frame if frame and frame.f_globals.get("__name__") in _WAITING_MODULES else None
+    return frame if frame and stacks.in_wait([frame]) else None
 
 
 def _has_one_for_each() -> bool:

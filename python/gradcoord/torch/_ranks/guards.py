@@ -7,10 +7,10 @@ from typing import Any
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from gradcoord import ArgumentError, Error, Group
-from gradcoord._errors import kind_and_text
+from gradcoord._errors import causes, kind_and_text, source_of
 from gradcoord.torch import _internals
 from gradcoord.torch._internals.modules import not_compiled
-from gradcoord.torch._ranks import breaking, waits
+from gradcoord.torch._ranks import breaking, reporting, waits
 from gradcoord.torch._ranks.jobs import default_job
 
 
@@ -38,12 +38,13 @@ def engine_intact(group: Group | None = None) -> bool:
 def checked_group(group: Group | None) -> Group:
     _internals.check()
     if group is None:
-        return default_job()
+        group = default_job()
     if not isinstance(group, Group):
         raise ArgumentError(
             f"`group` is a {type(group).__name__}; it must be a gradcoord job or group, such as "
             "`gradcoord.torch.default_job()` or its `group(name, ranks)`"
         )
+    reporting.attach(group.job)
     return group
 
 
@@ -101,7 +102,7 @@ def guarded(
             if (last := group._last_failure()) is not earlier and last in causes(error):
                 raise
             try:
-                group.abort(reason(error))
+                group._abort(reason(error), source_of(error))
             except Error as failure:
                 raise failure from error
         finally:
@@ -116,12 +117,3 @@ def guarded(
                 group.abort("it was interrupted")
         waits.settle()
         raise
-
-
-def causes(error: BaseException | None, *, implicit: bool = False) -> list[BaseException]:
-    """`error`, what it was raised from, and so on. With `implicit`, also what it interrupted."""
-    chain: dict[int, BaseException] = {}
-    while error is not None and id(error) not in chain:
-        chain[id(error)] = error
-        error = error.__cause__ or (error.__context__ if implicit else None)
-    return list(chain.values())

@@ -17,6 +17,7 @@ from gradcoord._connect.mailbox import Mailbox
 from gradcoord._connect.naming import default_options, name_after_group
 from gradcoord._errors import JoinError
 from gradcoord._job import Job, all_jobs
+from gradcoord.torch._ranks import reporting
 from gradcoord.torch._ranks.breaking import process_groups
 
 
@@ -44,6 +45,7 @@ class _Jobs:
             job = self.by_ranks.get(ranks)
             if job is None or job.closed:
                 job = self.by_ranks[ranks] = _connect(group, ranks)
+                reporting.attach(job)
             return job
 
 

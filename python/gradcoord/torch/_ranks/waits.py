@@ -18,7 +18,7 @@ _PATIENCE_S = 0.25
 _GLOO_AGE_S = 0.5
 # Where a wait may go unrecorded, a rank that stays in the block this long is taken to wait.
 _BLIND_PATIENCE_S = 5.0
-_POLL_S = 0.025
+POLL_S = 0.025
 
 _watched: list[Job] = []
 
@@ -31,8 +31,8 @@ def watching(job: Job) -> Iterator[None]:
 
     def look() -> None:
         # One look is not enough: the rank may be computing, and enter the engine later.
-        suspects = _Suspects(waiter)
-        while not stop.wait(_POLL_S):
+        suspects = Suspects(waiter)
+        while not stop.wait(POLL_S):
             if job._notices.alarm is None:  # The rank has fetched the failure.
                 suspects.clear()
             elif suspects.any_stuck():
@@ -74,7 +74,7 @@ def refuse_cut_short(*, has_failed: bool = False) -> None:
 
 def settle() -> None:
     """Breaks the engine if a collective is left over, which the next one would be mixed with."""
-    suspects, caught_up = _Suspects(None), time.monotonic() + breaking.RECORDER_LAG_S
+    suspects, caught_up = Suspects(None), time.monotonic() + breaking.RECORDER_LAG_S
     while (is_stuck := suspects.any_stuck()) or suspects:
         # If the stream waits for none of them, an old one may only just have finished.
         may_be_stale = any(isinstance(each, recorder.Entry) and each.is_silent for each in suspects)
@@ -82,13 +82,14 @@ def settle() -> None:
             may_be_stale and time.monotonic() < caught_up and breaking.is_stream_idle()
         ):
             return breaking.break_engine()
-        time.sleep(_POLL_S)
+        time.sleep(POLL_S)
 
 
-class _Suspects(dict[object, float]):
+class Suspects(dict[object, float]):
     """What this rank may be waiting in, each with the time at which it counts as stuck."""
 
-    def __init__(self, thread: int | None) -> None:
+    def __init__(self, thread: int | None, *, may_guess: bool = True) -> None:
+        self._may_guess = may_guess
         self._thread = thread
 
     def any_stuck(self) -> bool:
@@ -100,7 +101,8 @@ class _Suspects(dict[object, float]):
             old_s = breaking.RECORDER_LAG_S if entry.is_silent else _GLOO_AGE_S
             patience[entry] = max(_PATIENCE_S, old_s - age_s)
         if live and self._thread is not None and not recorder.sees_all(live):
-            patience[None] = _BLIND_PATIENCE_S
+            if self._may_guess:
+                patience[None] = _BLIND_PATIENCE_S
             if (call := recorder.waiting_call(self._thread)) is not None:
                 patience[call] = _GLOO_AGE_S
         due = {each: self.get(each, now + wait_s) for each, wait_s in patience.items()}

@@ -8,12 +8,16 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from gradcoord import ArgumentError, Group
+from gradcoord._native import Phase
+from gradcoord.torch._ranks import reporting
 from gradcoord.torch._ranks.agreement import require_agreement
+from gradcoord.torch._stepper.engines.engine import Engine
 from gradcoord.torch._stepper.window import Window
 
 Batch = TypeVar("Batch")
 
 _END: Any = object()  # Follows the last batch.
+_sync = reporting.waiting(Engine.sync)
 
 
 class Loop:
@@ -77,13 +81,16 @@ class Loop:
                 lockstep = self._lockstep = (
                     _Lockstep(window.group, batches) if window.lockstep else None
                 )
+                reporting.phase(Phase.data)
                 for batch, following in itertools.pairwise(itertools.chain(batches, [_END])):
                     self._is_last = following is _END
                     if lockstep is not None:
                         lockstep.enter(last=self._is_last)
                     self._number, self._microbatches = number, window.totals.microbatches
                     engine.set_sync(self._is_last or not self._sync_on_last)
+                    reporting.phase(Phase.forward)
                     yield batch
+                    reporting.phase(Phase.data)
                     if window.number != number:
                         return
                     self._refuse_skipped()
@@ -92,7 +99,8 @@ class Loop:
                 self._number = None
                 window.gradients.production.begin()
                 with window.gradients.watch.moving():
-                    engine.sync()
+                    reporting.phase(Phase.other)
+                    _sync(engine)
         finally:
             engine.leave_window()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 import threading
@@ -109,9 +110,10 @@ class Production:
             self.by_hand = present - self.used
             self.has_begun = True
 
-    def skip(self) -> None:
-        """This window's gradients cannot all be accounted for."""
+    def skip(self) -> bool:
+        """This window's gradients cannot all be accounted for. Returns False, for `_add`."""
         self._balance.skip()
+        return False
 
     def end(self) -> None:
         self.has_begun = False
@@ -140,15 +142,30 @@ class Production:
             self.used.add(source.partition.name)
         if self.has_begun:
             self.backwards.add(current_backward())
-            self._add(key, gradient)
+            if not self._add(key, gradient):
+                self._scan(source.partition.name, gradient)
 
-    def _add(self, key: _Key, gradient: Tensor, copies: int = 1) -> None:
-        """`copies` ranks hold this same gradient, besides those that its placements show."""
+    def _scan(self, name: str, gradient: Tensor) -> None:
+        """For the origin of a NaN, which the balance looks for in whatever it is given on a CPU."""
+        values = local_tensor(gradient)
+        if not values.is_cpu:
+            return
+        with contextlib.suppress(ArgumentError, RuntimeError):
+            values = values if values.layout is torch.strided else stored_values(values)
+            if values.dim() == 2 and not values.is_contiguous():  # As a Linear's weight's is.
+                values = values.t()
+            self._balance.add(name, to_dlpack(row_major(values, None)), 0, 1.0)
+
+    def _add(self, key: _Key, gradient: Tensor, copies: int = 1) -> bool:
+        """`copies` ranks hold this same gradient, besides those that its placements show.
+
+        Returns True if the balance has taken it.
+        """
         name, is_whole = key
         source = self._sources[name]
         partition, sharding, first = source.partition, source.sharding, 0
         if partition.name not in self._due:
-            return
+            return False
         if is_dtensor(gradient):
             placed = _placed(gradient.detach(), self._hooks.leaf(key))
             if placed is None:
@@ -170,7 +187,8 @@ class Production:
             array = to_dlpack(row_major(values, partition.order))
             self._balance.add(partition.name, array, first, 1 / (copies * partition.loose))
         except (ArgumentError, RuntimeError):
-            self.skip()  # If the step cannot read it either, it says why on every rank.
+            return self.skip()  # If the step cannot read it either, it says why on every rank.
+        return True
 
 
 def _placed(gradient: Tensor, leaf: Tensor) -> tuple[Tensor, int] | None:

@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from gradcoord import BalanceError, LossTotals, ReplicaError, StepResult, _native
-from gradcoord.torch._ranks import breaking, waits
-from gradcoord.torch._stepper.gradients import failing_together
+from gradcoord.torch._ranks import breaking, reporting, waits
+from gradcoord.torch._stepper.gradients import Gradients, failing_together
 from gradcoord.torch._stepper.window import Window
 
 _REPLICA_HINT = (
@@ -21,6 +21,7 @@ _BALANCE_HINT = (
     ' With a Stepper that is `edited=["pattern"]`; and give it the DDP wrapper or the schedule, '
     "not the module inside."
 )
+_reduce = reporting.waiting(Gradients.reduce)
 
 
 def finish(window: Window, normalize: str, settings: dict[str, Any]) -> StepResult:
@@ -30,7 +31,8 @@ def finish(window: Window, normalize: str, settings: dict[str, Any]) -> StepResu
     with window.guarded():
         window.check_cleared()
         window.follow_model()
-        buffers = gradients.reduce(keep_wide=not scaling.fused)
+        buffers = _reduce(gradients, keep_wide=not scaling.fused)
+    window.progress.end_step()
     try:
         with failing_together(window.group):
             _check(window, buffers)
@@ -57,6 +59,7 @@ def finish(window: Window, normalize: str, settings: dict[str, Any]) -> StepResu
     finally:
         window.close()
         gradients.deliver()
+        window.progress.after_step()
     gradients.drop(gradients.layout._native.unused())
     window.totals.add_update(result.norm, result.clipped)
     if result.weight == 0 and result.maximum > 0 and normalize == "weight":

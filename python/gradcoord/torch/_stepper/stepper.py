@@ -19,7 +19,9 @@ from gradcoord import (
     StepResult,
 )
 from gradcoord._checks import wrong
+from gradcoord._native import Phase
 from gradcoord.torch._internals.pipelines import is_schedule
+from gradcoord.torch._ranks import reporting
 from gradcoord.torch._ranks.guards import checked_group
 from gradcoord.torch._stepper import saving, step
 from gradcoord.torch._stepper.engines import pipeline
@@ -27,6 +29,7 @@ from gradcoord.torch._stepper.gradients import Gradients, failing_together
 from gradcoord.torch._stepper.loop import Batch, Loop
 from gradcoord.torch._stepper.microbatch import PendingBackward
 from gradcoord.torch._stepper.parameters import PatternList, Patterns, Ties, roots_of
+from gradcoord.torch._stepper.progress import Progress
 from gradcoord.torch._stepper.reading import loss_of
 from gradcoord.torch._stepper.scaling import Scaling
 from gradcoord.torch._stepper.window import Window
@@ -144,6 +147,7 @@ class Stepper:
                 f"normalize={normalize} lockstep={lockstep} sync_on_last={self._sync_on_last} "
                 f"balance_check={balance_check!s:.20} balance_period={balance_period!s:.20}"
             )
+            gradients.layout._native.rehearse_next_step()
             gradients.layout.finish_step(
                 {}, 0, 0, max_norm=max_norm, loss_scale=scaling.scale(), **self._settings
             )
@@ -152,12 +156,15 @@ class Stepper:
             self._window = window = Window(
                 gradients,
                 scaling,
+                Progress(gradients.layout, [root for _, root in roots]),
                 lockstep=lockstep,
                 weighted=normalize == "weight",
                 checks_seeds=balance_check == "error" and normalize != "none",
             )
             if self._has_schedule:
-                undo.callback(pipeline.attach(model, window.scheduled, window.record))
+                undo.callback(
+                    pipeline.attach(model, window.scheduled, window.record, window.progress)
+                )
             self._undo = undo.pop_all()
 
     def close(self) -> None:
@@ -268,7 +275,8 @@ class Stepper:
 
         The engine first sums what it holds, so call it between microbatches.
         """
-        saving.save(self._window, self._normalize, path)
+        with reporting.in_phase(Phase.checkpoint):
+            saving.save(self._window, self._normalize, path)
 
     def restore(self, path: str | os.PathLike[str]) -> None:
         """Replaces the window and statistics with those of the newest `save` that all have."""

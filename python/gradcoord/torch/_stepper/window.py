@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 
 from torch import Tensor
 
-from gradcoord import ArgumentError, BackwardResult, Error, Group, LayoutError, _native
+from gradcoord import ArgumentError, BackwardResult, Error, Group, LayoutError, LossTotals, _native
 from gradcoord._errors import describe
 from gradcoord.torch._ranks import waits
 from gradcoord.torch._ranks.guards import guarded
@@ -16,6 +16,7 @@ from gradcoord.torch._stepper.gradients import Gradients
 from gradcoord.torch._stepper.loss_graph import may_reach
 from gradcoord.torch._stepper.means import MeanCheck
 from gradcoord.torch._stepper.microbatch import Microbatch, PendingBackward, Recorded
+from gradcoord.torch._stepper.progress import Progress
 from gradcoord.torch._stepper.reading import Loss, Reading
 from gradcoord.torch._stepper.scaling import Scaling
 
@@ -31,6 +32,7 @@ class Window:
         self,
         gradients: Gradients,
         scaling: Scaling,
+        progress: Progress,
         *,
         lockstep: bool,
         weighted: bool,
@@ -42,9 +44,13 @@ class Window:
         self.is_retired = False  # Its Stepper is closed.
         self.gradients = gradients
         self.scaling = scaling
+        self.progress = progress
         self.group: Group = gradients.layout.group
         self._alone = self.group.world_size == 1
         self.lockstep = lockstep
+        if not self._alone:
+            names, ranks = gradients.names, self.group.world_size
+            gradients.engine.fsdp.on_collective(progress.before_collective, names, ranks)
         self.totals = _native.WindowTotals()
         self.files = _native.WindowFiles()
         self.number = 0  # Of times that it was closed.
@@ -75,7 +81,8 @@ class Window:
         self.totals.clear()
         self.gradients.leftovers.in_window = False
         self.gradients.production.end()
-        self._unread: list[Reading] = []
+        self._unread: list[tuple[int, Reading]] = []  # Each with its microbatch.
+        self.progress.close()
         self._recorded: list[Recorded] = []
         # Why this rank will fail the step's round. Until then it keeps its peers' engine going.
         self._problem: Error | None = None
@@ -89,6 +96,7 @@ class Window:
 
     def discard(self) -> None:
         self.close()
+        self.progress.forget_order()
         if (pending := self._pending()) is not None:
             pending._microbatch = None
         self.gradients.clear()
@@ -119,6 +127,7 @@ class Window:
 
     def run(self, microbatch: Microbatch, *, wait: bool = True) -> BackwardResult:
         gradients = self.gradients
+        self.progress.enter_backward(self.totals.microbatches)
         has_weight = self._add(microbatch, wait=wait, by_caller=False)
         skips = self._alone and has_weight is False and not gradients.engine.has_fsdp
         runs = microbatch.has_graph and not skips
@@ -131,12 +140,15 @@ class Window:
                 gradients.widen()
             gradients.engine.backward(microbatch.scaled(self.scale, has_weight) if runs else None)
             self.left_gradients()
+        self.progress.leave_backward()
         self.totals.add_microbatches(1)
         return microbatch.result(ran=runs)
 
     def record(self, loss: Loss, microbatches: int = 0) -> Tensor:
         """Adds the numbers of a loss whose backward the caller runs, and returns it scaled."""
         microbatch = self.begin(loss)
+        if microbatches:
+            self.progress.enter_backward(self.totals.microbatches)
         has_weight = self._add(microbatch, wait=False, by_caller=True)
         # A stage that has no loss records a constant, and runs another backward.
         if self.lockstep and microbatch.has_graph and self.gradients.engine.has_fsdp:
@@ -161,7 +173,9 @@ class Window:
             self.gradients.watch.stop()
             # Otherwise the forward in which it learns shapes makes DDP sum the first microbatch.
             self.gradients.engine.set_sync(False)
+            self.progress.enter_schedule(self.totals.microbatches)
             yield
+            self.progress.leave_backward()
             self.gradients.engine.set_sync(True)
             self.left_gradients()
         self.totals.add_microbatches(microbatches)
@@ -188,10 +202,12 @@ class Window:
     def settle(self) -> None:
         """Reads what was left on a device, and raises what was put off."""
         while self._unread:
+            microbatch, reading = self._unread.pop(0)
             try:
-                self.totals.add(self._unread.pop(0).read()._native)
+                self._count(microbatch, reading.read())
             except ArgumentError as error:
                 self.fail_later(error)
+        self.progress.settle()
         for recorded in self._recorded:
             if (problem := recorded.problem(self.gradients.production.backwards)) is not None:
                 self.fail_later(ArgumentError(problem))
@@ -220,7 +236,7 @@ class Window:
         reading = microbatch.reading
         has_weight: bool | Tensor = False
         if reading is not None and reading.in_transit and not wait and microbatch.has_graph:
-            self._unread.append(reading)
+            self._unread.append((self.progress.microbatch, reading))
             has_weight = reading.has_weight()
         elif reading is not None:
             try:
@@ -230,7 +246,7 @@ class Window:
                         "`loss_sum` has no graph to backpropagate. Pass the tensor itself, not "
                         "detached and not made under no_grad"
                     )
-                self.totals.add(totals._native)
+                self._count(self.progress.microbatch, totals)
                 microbatch.totals, has_weight = totals, totals.weight > 0
             except Exception as error:
                 microbatch.problem = describe(error)
@@ -240,6 +256,10 @@ class Window:
             self.fail_later(ArgumentError(microbatch.problem))
         self.open(by_caller=by_caller)
         return has_weight
+
+    def _count(self, microbatch: int, totals: LossTotals) -> None:
+        self.totals.add(totals._native)
+        self.progress.note_loss(microbatch, totals.loss_sum)
 
     def _require_graph(self, microbatch: Microbatch) -> None:
         loss, names = microbatch.loss_sum, self.gradients.names

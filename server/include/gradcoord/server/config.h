@@ -26,6 +26,10 @@ struct Config {
   Time gather = std::chrono::seconds(1);
   // An elastic job, or one that was taken over, is forgotten when nobody has come for this long.
   Time abandon_timeout = std::chrono::minutes(10);
+
+  // In place of `stall_timeout`, for a wait on a rank that shows that it still works.
+  Time busy_timeout = std::chrono::hours(3);
+  size_t keep_ended = 100;  // Post-mortems.
 };
 
 }  // namespace gradcoord::server

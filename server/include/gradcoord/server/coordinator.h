@@ -18,7 +18,7 @@
 
 namespace gradcoord::server {
 
-class FinishedJobs;
+class EndedJobs;
 class HeldStreams;
 class Job;
 struct CoordinatorContext;
@@ -49,6 +49,8 @@ struct Output {
   struct Write {
     std::string job;
     std::optional<v1::JobRecord> record;  // Or else remove the job's, if it has one.
+    Time age{};  // Of the job's end, if the record has one. The caller fills in the wall clock's
+                 // times.
   };
 
   std::vector<Send> sends;
@@ -84,7 +86,7 @@ class Coordinator {
   // each job can be fenced and read when it is wanted, and none waits for the others.
   void BeginTakeover();
   // Takes over a stored job that no worker has been answered about. Refuses a bad record. That
-  // of a finished job was written `age` ago.
+  // of a job that has ended is `age` old.
   std::optional<Error> Restore(const v1::JobRecord& record, Time now, Time age = {});
   // The job has been restored, or has no record. With a `failure`, its workers are to try again.
   void OnTaken(const std::string& job, const std::optional<Error>& failure, Time now);
@@ -118,6 +120,15 @@ class Coordinator {
   v1::StatusReply Status(const v1::StatusRequest& request, Time now,
                          const JobFilter& may_see = {}) const;
 
+  // Asks the job's ranks for their stacks, for a later Status. They have all answered, or have had
+  // their time, when AwaitsStacks is false.
+  void WantStacks(const std::string& job, Time now);
+  bool AwaitsStacks(const std::string& job, Time now) const;
+
+  // The caller holds back a reply that has no error until the job IsStored.
+  v1::DrainReply Drain(const v1::DrainRequest& request, Time now);
+  bool IsStored(const std::string& job) const;
+
   // What counts against Config::max_bytes.
   size_t bytes_held() const;
 
@@ -130,7 +141,7 @@ class Coordinator {
   const std::unique_ptr<CoordinatorContext> context_;
   std::map<std::string, std::unique_ptr<Job>> jobs_;
   size_t ranks_ = 0;  // The jobs' largest sizes, in all.
-  const std::unique_ptr<FinishedJobs> finished_;
+  const std::unique_ptr<EndedJobs> ended_;
   std::unique_ptr<HeldStreams> held_;  // Null unless a takeover is under way.
 };
 

@@ -35,12 +35,12 @@ struct Event {
   std::optional<Error> error;
 
   // Of kRoundEnded.
-  const char* call = "";                       // One of a fixed few, such as "finish_step".
-  bool whole_job = false;                      // The round was of the group of all ranks.
-  Time duration{};                             // From the first contribution to the answer,
-  Time wait{};                                 // and to the last contribution.
+  const char* call = "";   // One of a fixed few, such as "finish_step".
+  bool whole_job = false;  // The round was of the group of all ranks.
+  Time duration{};         // From the first contribution to the answer,
+  Time wait{};  // and to the last, or what the step lost to its slowest rank if that is more.
   std::shared_ptr<const v1::StepResult> step;  // If it was a step that succeeded,
-  std::optional<int64_t> step_number;          // and the workers numbered it.
+  std::optional<int64_t> step_number;  // and the workers numbered it or it was of all ranks.
   bool has_loss = false;
 };
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <mutex>
 #include <optional>
 #include <span>
@@ -15,6 +16,7 @@
 #include "gradcoord/core/step.h"
 #include "gradcoord/kernels/backends.h"
 #include "gradcoord/kernels/projections.h"
+#include "gradcoord/worker/origin_search.h"
 
 namespace gradcoord {
 
@@ -60,9 +62,11 @@ class Balance {
   // Why these cannot be its options, or nothing.
   static std::optional<std::string> Check(std::span<const Shard> shards,
                                           const BalanceOptions& options);
-  Balance(std::span<const Shard> shards, const BalanceOptions& options, int threads);
+  Balance(std::span<const Shard> shards, const BalanceOptions& options, int threads,
+          std::shared_ptr<OriginSearch> origin_search = std::make_shared<OriginSearch>());
 
-  // The shards that the coming step checks. Add does nothing for the others.
+  // The shards that the coming step checks. Of the others, Add only looks for NaN and
+  // infinity, and that only on a CPU.
   std::vector<std::string> Due() const;
 
   // Notes a gradient before any engine has seen it: elements of the partition from `first` on.
@@ -88,6 +92,7 @@ class Balance {
     // Of the coming step:
     uint64_t terms = 0;
     double rounding = 0;  // The relative error of the narrowest type so far.
+    uint64_t queued = 0;  // The place of its first gradient among those on a GPU, from 1.
     sketch::Projection produced;
     sketch::Projection arrived;
   };
@@ -96,10 +101,12 @@ class Balance {
   std::optional<Error> Summarise(std::span<const Gradient> gradients, std::span<const int> shards,
                                  std::span<const TensorView> owned, v1::Balance& balance);
   void Itemise(v1::ShardSums& sums) const;
-  void Advance();  // After a step that had gradients to judge, and passed.
+  void Advance();        // After a step that had gradients to judge, and passed.
+  void CheckAllAgain();  // After one that was not finite: on a GPU only a check finds the origin.
 
   bool IsDue(const Entry& entry) const;
   std::optional<Error> Project(size_t slot, const TensorView& values, int64_t first, double weight);
+  void FindOriginOnGpu() const;
   static double Variance(const Entry& entry);
   static bool IsUntouched(const Entry& entry);
 
@@ -107,12 +114,15 @@ class Balance {
   const std::optional<int> period_;
   std::vector<Entry> entries_;  // One for each shard.
   std::unordered_map<std::string_view, size_t> by_name_;
+  const std::shared_ptr<OriginSearch> origin_search_;
   int default_period_ = 1;
 
   mutable std::mutex mutex_;  // For the rest, and the entries' sums.
   kernels::Backends backend_;
   kernels::Projections projections_;  // Slot 2 * i is what entry i produced, and the next arrived.
   std::vector<sketch::Projection> taken_;
+  kernels::TensorStats stats_;
+  uint64_t queued_ = 0;
   bool has_untaken_ = false;
   uint64_t steps_ = 0;
   uint32_t due_;  // A bit for each set.

@@ -55,7 +55,8 @@ class Group {
 
   // Takes the place of this rank's next call, whichever that was, and fails that round for every
   // member. Returns the round's error, which is another rank's if that came first.
-  absl::Status Abort(std::string_view reason);
+  // If the engine has timed out, that is a StallError which names the ranks that it waited for.
+  absl::Status Abort(std::string_view reason, FailureSource source = FailureSource::kOwn);
   // The same as a LayoutError, for a rank that cannot work out what to declare.
   absl::Status RefuseLayout(std::string_view reason);
 

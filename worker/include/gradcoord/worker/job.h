@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <exception>
 #include <memory>
 #include <optional>
 #include <string>
@@ -68,6 +69,18 @@ class Job : public Group {
   // Workers that an elastic job would admit at its next boundary, as of the last heartbeat.
   int newcomers() const;
 
+  // Whether `gradcoord drain` has asked for this worker. It is known no later than ending(). Save
+  // what only this worker has, and Rejoin, which then waits as a spare's does; or Close.
+  bool drained() const;
+
+  // Tell the coordinator where the training thread is, so that it can name a rank that hangs or is
+  // slow. Neither waits. SetStep gives the number of the step in progress, and counts on from it.
+  void SetPhase(Phase phase) { reporter()->SetPhase(phase); }
+  void SetStep(int64_t number) { reporter()->SetStep(number); }
+  // Hold it around each call of the tensor engine that waits for other ranks.
+  [[nodiscard]] EngineCall InEngine(std::string_view call) { return {*reporter(), call}; }
+  const std::shared_ptr<Reporter>& reporter() const;
+
   // This process's share of the cores, given the job's other ranks on the machine.
   // GRADCOORD_THREADS overrides it.
   int threads() const;
@@ -106,9 +119,18 @@ class Job : public Group {
   // MembershipChanged. If the coordinator has a store, it lingers until they have its last result.
   void Close();
 
+  // Closes because of a failure that ends this process, which becomes the job's recorded cause. To
+  // the other ranks it is a death, unless they were told of it too. `reason` follows the rank's
+  // name, as in "ran out of memory". `kind` is the failure's, if it is an error of gradcoord's.
+  // Destroying the job while an exception unwinds does this too.
+  void CloseAfter(std::string_view reason, std::optional<ErrorKind> kind = {},
+                  FailureSource source = FailureSource::kOwn);
+
  private:
   friend absl::StatusOr<Job> Connect(JobOptions options, std::shared_ptr<void> kept);
   explicit Job(const std::shared_ptr<worker::Context>& context);
+
+  int exceptions_ = std::uncaught_exceptions();
 };
 
 // Returns when every rank has joined. JoinError if the coordinator refuses this rank, Unavailable

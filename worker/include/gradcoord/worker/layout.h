@@ -16,6 +16,7 @@
 #include "gradcoord/kernels/tensor_view.h"
 #include "gradcoord/worker/balance.h"
 #include "gradcoord/worker/loss.h"
+#include "gradcoord/worker/origin_search.h"
 
 namespace gradcoord {
 
@@ -73,6 +74,13 @@ class Layout {
   // This rank's next step reads no gradient, and no rank writes any. All get a result that is not
   // `finite`, with this rank in `vetoed_by`. It is no error, and the coordinator counts no step.
   void VetoNextStep();
+
+  // The next step only tries its settings, and the coordinator counts none. Every member calls it.
+  void RehearseNextStep();
+
+  // Takes what this rank meets before the sum, for the `origin` of the next FinishStep. A Balance
+  // and an Accumulator tell it what they see.
+  const std::shared_ptr<OriginSearch>& origin_search() const;
 
   // From now on a shared loss counts once, in place of `loss_replicas`. The first three steps that
   // have weight take one more round, and fail with a LayoutError if the ranks' losses differ. Every

@@ -15,8 +15,10 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
 
 from gradcoord import ArgumentError, LayoutError
+from gradcoord._native import Phase
 from gradcoord.torch._internals.ddp import GradBucket, HookState, Reducer, hooks
 from gradcoord.torch._internals.tensors import version
+from gradcoord.torch._ranks import reporting
 from gradcoord.torch._stepper.clearing import Watch
 from gradcoord.torch._stepper.engines.all_reduce import all_reduce
 from gradcoord.torch._stepper.held import Held, gradient_dtype
@@ -27,6 +29,7 @@ _COMPRESSING = {
     default_hooks.fp16_compress_hook: torch.float16,
     default_hooks.bf16_compress_hook: torch.bfloat16,
 }
+_begin_forward = reporting.waiting(Reducer.begin_forward)
 
 
 class Ddp(HookState):
@@ -138,7 +141,7 @@ class Ddp(HookState):
             return
         self._follow_requires_grad()
         with _keeping_gradients([] if self._reducer.has_final_buckets else self.parameters):
-            self._reducer.begin_forward()
+            _begin_forward(self._reducer)
         self._is_aligned = True
 
     def prepare_backward(self) -> None:
@@ -210,6 +213,7 @@ class Ddp(HookState):
         module = self._module
         if self.users == 0:
             return
+        reporting.before_forward()
         if not any(p.requires_grad for p in self.managed):
             # As a critic is for the generator's loss. The reducer must expect no backward.
             if module.require_backward_grad_sync and not self.rigid:
@@ -235,6 +239,8 @@ class Ddp(HookState):
         if bucket.is_last():
             self._is_summed = True
             self._has_run_forward = self._is_aligned = self._expects_backward = False
+            if self.users:  # Backward has nothing left to do but wait.
+                reporting.phase(Phase.engine)
         divisor = 1 if self.users else len(self.ranks)
         return all_reduce(bucket.buffer(), self._module.process_group, self.sent_as, divisor)
 

@@ -14,6 +14,7 @@ from gradcoord import LayoutError
 from gradcoord.torch._internals.ddp import REPLICATED
 from gradcoord.torch._internals.engines import unsupported_engine
 from gradcoord.torch._internals.fsdp import Fsdp
+from gradcoord.torch._ranks import reporting
 from gradcoord.torch._stepper.clearing import Watch
 from gradcoord.torch._stepper.held import Held
 from gradcoord.torch._stepper.parameters import Tree
@@ -75,7 +76,10 @@ class Engine:
             self.is_rigid |= ddp.rigid
         # FSDP keeps parameters gathered from a forward until its backward, even on one rank.
         self.has_fsdp = bool(self._sharded)
-        self.fsdp = Fsdp(self._sharded)
+        self.fsdp = Fsdp(self._sharded, reporting.waiting)
+        for module in self._sharded[:1]:
+            hook = module.register_forward_pre_hook(reporting.before_forward, prepend=True)
+            undo.callback(hook.remove)
         undo.callback(self.fsdp.close)
         self.is_rigid |= any(len(ranks) > 1 for ranks in self.fsdp.ranks().values())
         if self.fsdp.has_unsummed:  # What an earlier backward left with sync off must not count.

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from gradcoord import ArgumentError
 from gradcoord.torch._internals.pipelines import Schedule
+from gradcoord.torch._stepper.progress import Progress
 from gradcoord.torch._stepper.reading import Loss, loss_of
 
 
@@ -25,6 +26,7 @@ def attach(
     schedule: Any,  # noqa: ANN401
     running: Callable[[int], AbstractContextManager[object]],
     record: Callable[[Loss], Tensor],
+    progress: Progress,
 ) -> Callable[[], None]:
     """Runs each training `step` inside `running(microbatches)`, and records its losses.
 
@@ -64,5 +66,6 @@ def attach(
 
     loss_fn._gradcoord_original = own  # type: ignore[attr-defined]
     parts.set_loss(loss_fn, record_latest)
+    progress.follow_pipeline(parts)
     schedule.scale_grads, schedule.step = False, step
     return detach

@@ -30,9 +30,10 @@ inline std::span<const int> Span(const google::protobuf::RepeatedField<int32_t>&
   return {ranks.data(), static_cast<size_t>(ranks.size())};
 }
 
-// Those that some open round lacks.
+// Those that hold the job up. Before that is known, those that some open round lacks.
 inline std::set<int> AwaitedRanks(const v1::JobStatus& job) {
-  std::set<int> awaited;
+  std::set<int> awaited(job.hold_up().behind().begin(), job.hold_up().behind().end());
+  if (!awaited.empty() && job.hold_up().is_hang()) return awaited;
   for (const v1::GroupStatus& group : job.groups()) {
     const auto& missing = group.open_round().missing_ranks();
     awaited.insert(missing.begin(), missing.end());

@@ -1,4 +1,4 @@
-#include "membership/past.h"
+#include "history/past.h"
 
 #include <algorithm>
 #include <chrono>

@@ -1,0 +1,145 @@
+"""Tells this process's jobs which phase it is in, and when it waits in the engine.
+
+A process has one training thread, so each word goes to every job that torch's side has used.
+"""
+
+import contextlib
+import functools
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from typing import ParamSpec, TypeVar
+
+import torch
+from torch import nn
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from gradcoord import Job
+from gradcoord._native import Phase, Reporter
+from gradcoord.torch._internals import groups
+from gradcoord.torch._ranks.device_clock import DeviceClock
+from gradcoord.torch._ranks.lookout import Lookout
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+_lookouts: dict[Reporter, Lookout] = {}
+_reporters: tuple[Reporter, ...] = ()  # Replaced whole, since autograd's threads read it.
+_clock: DeviceClock | None = None
+
+
+def attach(job: Job) -> Lookout:
+    """From now on the job hears of this thread. Again after its epoch or process group changes."""
+    _hook_torch()
+    reporter = job._reporter
+    if reporter not in _lookouts:
+        _lookouts[reporter] = Lookout(job)
+        weakref.finalize(job, _detach, reporter).atexit = False
+        for each, lookout in list(_lookouts.items()):
+            if lookout.is_closed:
+                _detach(each)
+        _detach(None)
+    job._notices.native.thread = threading.get_ident()
+    lookout = _lookouts.get(reporter) or Lookout(job)
+    lookout.follow_process_group(job)
+    return lookout
+
+
+def _detach(reporter: Reporter | None) -> None:
+    global _reporters
+    if reporter is not None:
+        _lookouts.pop(reporter, None)
+    _reporters = tuple(_lookouts)
+
+
+def use_clock(clock: DeviceClock | None) -> None:
+    global _clock
+    _clock = clock
+
+
+def phase(now: Phase) -> Phase:
+    """Returns the one before."""
+    before = now
+    for reporter in _reporters:
+        before = reporter.set_phase(now)
+    if _clock is not None:
+        _clock.set_phase(now)
+    return before
+
+
+@contextlib.contextmanager
+def in_phase(now: Phase) -> Iterator[None]:
+    before = phase(now)
+    try:
+        yield
+    finally:
+        phase(before)
+
+
+def before_forward(_module: nn.Module | None = None, _arguments: object = None) -> None:
+    """A forward without gradients is an evaluation's or a helper's, and only shows life."""
+    if torch.compiler.is_compiling():
+        return
+    if torch.is_grad_enabled():
+        phase(Phase.forward)
+    else:
+        for reporter in _reporters:
+            reporter.mark()
+
+
+def waiting(call: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Wraps a call that may wait for other ranks. If the job's failure ends it, it raises that."""
+
+    @functools.wraps(call)
+    def in_engine(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
+        if torch.compiler.is_compiling() or not _is_training_thread():
+            return call(*arguments, **keywords)
+        reporters, clock = _reporters, _clock
+        for reporter in reporters:
+            reporter.enter_engine()
+        if clock is not None:
+            clock.enter_engine()
+        try:
+            return call(*arguments, **keywords)
+        except RuntimeError as symptom:
+            for lookout in list(_lookouts.values()):
+                lookout.raise_if_freed(symptom)
+            raise
+        finally:
+            for reporter in reporters:
+                reporter.leave_engine()
+            if clock is not None:
+                clock.leave_engine()
+
+    return in_engine
+
+
+def _is_training_thread() -> bool:
+    """Or one that runs its backward. Others, such as a checkpoint's, wait beside the training."""
+    thread = threading.get_ident()
+    return any(each.thread == thread for each in list(_lookouts.values())) or groups.in_backward()
+
+
+def _on_optimizer(now: Phase) -> None:
+    if not torch.compiler.is_compiling():
+        phase(now)
+
+
+@functools.cache
+def _hook_torch() -> None:
+    groups.wrap_waits(waiting)
+    register_optimizer_step_pre_hook(lambda *_: _on_optimizer(Phase.optimizer))
+    register_optimizer_step_post_hook(lambda *_: _on_optimizer(Phase.other))
+
+
+def _forget() -> None:
+    _lookouts.clear()
+    _detach(None)
+    use_clock(None)
+
+
+os.register_at_fork(after_in_child=_forget)
