@@ -225,19 +225,29 @@ double Minimum(double a, double b) {
 WideFloat SumOfQuotients(std::span<const CopiedSum> terms) {
   if (terms.size() == 1 && terms[0].copies == 1) return terms[0].sum.Magnitude();
 
-  // A total is at least 2^-32 of limb 0, so two more limbs below that one leave it 96 bits.
-  constexpr int kBelow = 2;
-  const size_t length = kBelow + ExactSum::kLimbs + terms.size() / 2 + 1;
+  // Only the limbs that some term uses are worked on.
+  int begin = ExactSum::kLimbs;
+  int end = 0;
+  for (const CopiedSum& term : terms) {
+    GRADCOORD_CHECK(term.copies != 0);
+    const ExactSum::Digits digits = term.sum.ToDigits();
+    if (digits.limbs().empty()) continue;
+    begin = std::min(begin, digits.first_limb());
+    end = std::max(end, digits.first_limb() + static_cast<int>(digits.limbs().size()));
+  }
+  if (begin >= end) return {};
+  // The total is at least 2^-32 of the lowest of them, so two more below that leave it 96 bits.
+  begin -= 2;
+  const size_t length = end - begin + terms.size() / 2 + 1;
 
   // Everything goes over the product of the divisors.
   Limbs numerator(length);
   Limbs scaled;
   for (const CopiedSum& term : terms) {
-    GRADCOORD_CHECK(term.copies != 0);
     const ExactSum::Digits digits = term.sum.ToDigits();
+    if (digits.limbs().empty()) continue;
     scaled.assign(length, 0);
-    std::copy(digits.limbs().begin(), digits.limbs().end(),
-              scaled.begin() + kBelow + digits.first_limb());
+    std::ranges::copy(digits.limbs(), scaled.begin() + (digits.first_limb() - begin));
     for (const CopiedSum& other : terms) {
       if (&other != &term) MultiplyBy(scaled, other.copies);
     }
@@ -245,7 +255,7 @@ WideFloat SumOfQuotients(std::span<const CopiedSum> terms) {
   }
   bool inexact = false;
   for (const CopiedSum& term : terms) inexact = DivideBy(numerator, term.copies) || inexact;
-  return RoundLimbs(numerator, ExactSum::kLowestExponent - 64 * kBelow, inexact);
+  return RoundLimbs(numerator, ExactSum::kLowestExponent + 64 * begin, inexact);
 }
 
 }  // namespace gradcoord
