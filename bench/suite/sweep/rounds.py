@@ -73,6 +73,7 @@ repeated(
     "guard of an all-reduce", "no guard", guarded, lambda: dist.all_reduce(torch.ones(100_000)), 4
 )
 repeated("Job.group", "new_group", lambda job: job.group(str(next(serial)), [0, 1]), subgroup, 1)
+repeated("Job.rejoin", "new_group", lambda job: job.rejoin(), subgroup, 1)
 
 
 @row("Job.set_key and get_key", "torch's TCPStore", "bytes", 8, 100_000, ranks=2)

@@ -6,6 +6,7 @@ import itertools
 import math
 import os
 import pickle
+import tempfile
 from collections.abc import Callable
 from fractions import Fraction
 from pathlib import Path
@@ -15,11 +16,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed import checkpoint
 
 import gradcoord
 from gradcoord.torch import Epoch, Stepper, clip_grad_norm_, run_elastic
 
-from .table import Pair, Place, row
+from .table import Pair, Place, Work, row
 
 Named = dict[str, Tensor]
 TINY = 1e-3  # A limit that the gradients are over.
@@ -324,3 +326,66 @@ def cursor(form: str, order: Callable[[int], object]) -> None:
 
 cursor("a list", lambda count: list(range(count)))
 cursor("batches", lambda count: [list(range(i, i + 10)) for i in range(0, count, 10)])
+
+
+@row(
+    "run_elastic with a checkpoint, written and then loaded",
+    "torch's distributed checkpoint",
+    "layers of 512",
+    1,
+    8,
+)
+def _(layers: int, place: Place) -> Pair:
+    runs = itertools.count()
+    model = nn.Sequential(*(nn.Linear(512, 512) for _ in range(layers)))
+
+    def train(epoch: Epoch) -> None:
+        list(epoch.steps(1, model=model))
+
+    def ours() -> None:
+        with tempfile.TemporaryDirectory(dir=place.folder) as folder:
+            for _ in range(2):
+                name = f"{place.job.name}, {layers}, {next(runs)}"
+                run_elastic(
+                    train,
+                    min_workers=1,
+                    max_workers=1,
+                    checkpoint=folder,
+                    address=place.job.address,
+                    job=name,
+                )
+
+    def plain() -> None:
+        with tempfile.TemporaryDirectory(dir=place.folder) as folder:
+            for call in (checkpoint.save, checkpoint.load):  # type: ignore[attr-defined]
+                dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)  # type: ignore[attr-defined]
+                call(model.state_dict(), checkpoint_id=folder)
+                dist.destroy_process_group()
+
+    return ours, plain
+
+
+@row("huggingface.Trainer.train", "Hugging Face's", "layers of 128", 1, 1)
+def _(layers: int, place: Place) -> Pair:
+    import transformers
+
+    from gradcoord.torch.huggingface import Trainer
+
+    transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
+    config = transformers.GPT2Config(vocab_size=256, n_embd=128, n_layer=layers, n_head=2)
+    data = [{"input_ids": each, "labels": each} for each in torch.randint(256, (4, 64))]
+    arguments = transformers.TrainingArguments(
+        str(place.folder),
+        max_steps=2,
+        per_device_train_batch_size=2,
+        save_strategy="no",
+        use_cpu=True,
+        disable_tqdm=True,
+    )
+
+    def train(kind: type[transformers.Trainer]) -> Work:
+        trainer = kind(transformers.GPT2LMHeadModel(config), arguments, train_dataset=data)
+        trainer.remove_callback(transformers.PrinterCallback)
+        return lambda: trainer.train() and None
+
+    return train(Trainer), train(transformers.Trainer)
