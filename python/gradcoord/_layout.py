@@ -24,6 +24,8 @@ class LayoutSteps:
         self.group = group
         self._native = native
         self._balance: Balance | None = None
+        # For the step at hand: the arrays that have only some rows, those rows, and their length.
+        self._sparse: dict[str, tuple[Any, Any, int]] = {}
 
     @functools.cached_property
     def shards(self) -> tuple[Shard, ...]:
@@ -175,7 +177,11 @@ class LayoutSteps:
 
     def _bind(self, gradients: Named, out: Named | None, write: bool) -> _native.Gradients:
         use = _native.Use.write if write else _native.Use.read
-        return _arrays.bind(gradients, use, out, self._native)
+        bound = _arrays.bind(gradients, use, out, self._native)
+        for name, (values, rows, length) in self._sparse.items():
+            if gradients.get(name) is values:
+                bound.set_rows(name, rows, length)
+        return bound
 
     def _result(self, fields: tuple[Any, ...]) -> StepResult:
         result = StepResult(*fields)

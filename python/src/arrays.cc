@@ -348,6 +348,13 @@ std::unique_ptr<Gradients> Gradients::OfTorch(const nb::list& names, const nb::l
   return made;
 }
 
+void Gradients::SetRows(const std::string& name, const Rows& rows, int64_t row_length) {
+  const auto found = std::ranges::find(present_, name, &Gradient::name);
+  if (found == present_.end()) return;
+  found->row_length = row_length;
+  found->rows = {rows_.emplace_back(rows).data(), rows.size()};
+}
+
 Gradients::~Gradients() { Await(std::move(awaited_)); }
 
 void AddToBalance(Balance& balance, const std::string& name, nb::handle array, int64_t first,

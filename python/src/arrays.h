@@ -46,6 +46,10 @@ class Gradients {
   // know of it, and may read or reuse the memory on any stream.
   ~Gradients();
 
+  // Says that the gradient of that name has only these rows. See Gradient::rows.
+  using Rows = nb::ndarray<const int64_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+  void SetRows(const std::string& name, const Rows& rows, int64_t row_length);
+
   const std::vector<Gradient>& present() const { return present_; }
   const std::vector<NamedTensor>& all() const { return all_; }
 
@@ -55,6 +59,7 @@ class Gradients {
   std::vector<nb::object> owners_;  // Of what OfTorch's names and views point to.
   std::vector<std::string> names_;
   std::vector<Imported> arrays_;
+  std::vector<Rows> rows_;
   std::vector<Gradient> present_;
   std::vector<NamedTensor> all_;
   std::unordered_map<int, TensorView> awaited_;  // One such array of each device.

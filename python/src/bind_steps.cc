@@ -128,7 +128,8 @@ void BindSteps(nb::module_& module) {
   nb::class_<Gradients>(module, "Gradients")
       .def(nb::init<std::vector<std::string>, const nb::list&, const std::optional<nb::list>&, Use,
                     const Layout*>(),
-           "names"_a, "arrays"_a, "outs"_a, "use"_a, "layout"_a.none());
+           "names"_a, "arrays"_a, "outs"_a, "use"_a, "layout"_a.none())
+      .def("set_rows", &Gradients::SetRows);
 
   nb::class_<Layout>(module, "Layout")
       .def("measure", Step<const StepSettings&>(&Layout::Measure))

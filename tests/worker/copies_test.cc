@@ -39,6 +39,32 @@ TEST(Copies, OfOneNormThatDifferInContentNameTheOddRank) {
   });
 }
 
+TEST(Copies, ThatAreSparseAreComparedWhereTheirRowsLie) {
+  Cluster().Run(2, [](Job& job) {
+    Layout layout = Must(job.Declare({{.name = "w", .shape = {1000, 2}, .replicas = 2}}));
+    std::vector<float> values;
+    const auto clip = [&](std::vector<int64_t> rows, int64_t row_length = 2) {
+      const Gradient gradient{
+          .name = "w", .values = ViewOf(values), .row_length = row_length, .rows = rows};
+      return layout.Clip({&gradient, 1}, {.max_norm = 2.5, .epsilon = 0});
+    };
+    values = {3, 0, 0, 4};
+    EXPECT_TRUE(Fails(clip({5, 998 + job.rank()}).status(), ErrorKind::kReplica, {"differ"}));
+    for (const std::vector<int64_t>& rows : {std::vector<int64_t>{5, 5}, {-1, 5}, {5, 1000}}) {
+      EXPECT_TRUE(Fails(clip(rows).status(), ErrorKind::kArgument, {"do not ascend"}));
+    }
+    EXPECT_TRUE(Fails(clip({5}).status(), ErrorKind::kArgument, {"has 4 elements; expected 2"}));
+    EXPECT_EQ(Must(clip({5, 999})).norm, 5);
+    EXPECT_EQ(values, (std::vector<float>{1.5, 0, 0, 2}));
+    if (job.rank() == 1) {  // The same gradient, but dense.
+      values.assign(2000, 0);
+      values[10] = 1.5;
+      values[1999] = 2;
+    }
+    EXPECT_EQ(Must(clip({5, 999}, job.rank() == 1 ? 0 : 2)).norm, 2.5);
+  });
+}
+
 TEST(Copies, MayLieWithinTheToleranceOfEachOther) {
   Cluster().Run(2, [](Job& job) {
     Layout layout = Must(job.Declare({{.name = "w", .shape = {1000}, .replicas = 2}}));

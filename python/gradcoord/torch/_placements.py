@@ -107,6 +107,8 @@ class Buffer(NamedTuple):
     values: torch.Tensor
     # Set if `values` is a copy: call it after the core has written.
     write_back: Callable[[], object] | None = None
+    # Set if it is sparse: on the CPU, the rows that `values` has, and the length of one.
+    rows: tuple[torch.Tensor, int] | None = None
 
 
 def gradient_buffer(name: str, parameter: torch.Tensor, order: Order) -> Buffer | None:
@@ -119,8 +121,7 @@ def gradient_buffer(name: str, parameter: torch.Tensor, order: Order) -> Buffer 
         return None
     local = local_tensor(gradient)
     if local.layout is not torch.strided:
-        dense, write_back = _densified(name, parameter, local)
-        return Buffer(buffer_of(dense, None).values, write_back)
+        return _sparse_buffer(name, parameter, local)
     if not is_dense(local) and 0 in local.stride():
         # Elements of an expanded tensor share memory, so it cannot be written.
         parameter.grad = gradient.detach().clone(memory_format=torch.contiguous_format)
@@ -165,9 +166,7 @@ def is_dense(tensor: torch.Tensor) -> bool:
     return True
 
 
-def _densified(
-    name: str, parameter: torch.Tensor, local: torch.Tensor
-) -> tuple[torch.Tensor, Callable[[], object]]:
+def _sparse_buffer(name: str, parameter: torch.Tensor, local: torch.Tensor) -> Buffer:
     if local.layout is not torch.sparse_coo or is_dtensor(parameter):
         raise gradcoord.ArgumentError(
             f'the gradient of "{name}" has the layout {local.layout}. It must be strided, or '
@@ -175,5 +174,8 @@ def _densified(
         )
     # The gradient stays sparse, which optimizers such as SparseAdam need.
     sparse = parameter.grad = local.coalesce()
-    dense = sparse.to_dense()
-    return dense, lambda: sparse.values().copy_(dense[tuple(sparse.indices())])
+    rows = sparse.indices().new_zeros(len(sparse.values()))
+    for size, indices in zip(sparse.shape, sparse.indices(), strict=False):
+        rows = rows * size + indices
+    length = math.prod(sparse.shape[sparse.sparse_dim() :]) * (1 + sparse.is_complex())
+    return buffer_of(sparse.values(), None)._replace(rows=(rows.cpu(), length))

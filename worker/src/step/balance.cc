@@ -13,6 +13,7 @@
 #include "gradcoord/core/text.h"
 #include "gradcoord/v1/round.pb.h"
 #include "gradcoord/worker/layout.h"
+#include "step/binding.h"
 
 namespace gradcoord {
 namespace {
@@ -150,7 +151,10 @@ std::optional<Error> Balance::Summarise(std::span<const Gradient> gradients,
     }
     const int64_t first = entry.path.first.value_or(FlatFirst(entry.shard));
     const size_t slot = 2 * static_cast<size_t>(shards[i]) + 1;
-    if (auto error = Project(slot, owned[i], first, 1.0 / entry.shard.replicas)) return error;
+    const auto add = [&](const TensorView& elements, int64_t offset) {
+      return Project(slot, elements, first + offset, 1.0 / entry.shard.replicas);
+    };
+    if (auto error = worker::ForEachStretch(gradients[i], owned[i], add)) return error;
   }
   has_untaken_ = false;
   if (auto error = projections_.Take(taken_)) return error;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "gradcoord/core/sketch.h"
 #include "gradcoord/core/text.h"
 
 namespace gradcoord::worker {
@@ -14,6 +15,7 @@ Binding::Binding(std::vector<Shard> shards) : shards_(std::move(shards)) {
   }
   shard_indices_.reserve(shards_.size());
   owned_.reserve(shards_.size());
+  row_hashes_.reserve(shards_.size());
   tasks_.reserve(shards_.size());
   buffers_.Reserve(shards_.size());
 }
@@ -22,6 +24,7 @@ std::optional<std::string> Binding::Bind(std::span<const Gradient> gradients, bo
   ++calls_;
   shard_indices_.clear();
   owned_.clear();
+  row_hashes_.clear();
   tasks_.clear();
   buffers_.Clear();
   size_t next = 0;
@@ -69,10 +72,24 @@ std::optional<std::string> Binding::BindOne(const Gradient& gradient, int shard,
     return "a gradient was given for " + Quote(gradient.name) +
            ", which is declared frozen. Leave it out, or declare the layout again";
   }
-  if (auto problem = AddBuffer(gradient.values, shard, false)) return problem;
+  Extent extent = extents_[shard];
+  uint64_t row_hash = 0;
+  if (gradient.row_length != 0) {
+    const int64_t end = extent.owned / gradient.row_length;
+    bool fits = gradient.row_length > 0;
+    for (int64_t last = -1; const int64_t row : gradient.rows) {
+      fits = fits && row > std::exchange(last, row) && row < end;
+      row_hash += sketch::Mix(~static_cast<uint64_t>(row));
+    }
+    if (!fits) {
+      return NameBuffer(shard, false) + " is sparse, and its rows do not ascend within the shard";
+    }
+    extent.owned = extent.slots = std::ssize(gradient.rows) * gradient.row_length;
+  }
+  if (auto problem = AddBuffer(gradient.values, extent, shard, false)) return problem;
   if (gradient.out) {
     if (!gradient.write) return NameBuffer(shard, true) + " was given, but `write` is off";
-    if (auto problem = AddBuffer(*gradient.out, shard, true)) return problem;
+    if (auto problem = AddBuffer(*gradient.out, extent, shard, true)) return problem;
     if (gradient.out->dtype != DType::kFloat32 && gradient.out->dtype != DType::kFloat64) {
       return NameBuffer(shard, true) + " is " + DTypeName(gradient.out->dtype) +
              "; it must be float32 or float64";
@@ -86,16 +103,17 @@ std::optional<std::string> Binding::BindOne(const Gradient& gradient, int shard,
            "a float32 `out` buffer";
   }
   TensorView owned = gradient.values;
-  owned.size = extents_[shard].owned;
+  owned.size = extent.owned;
+  row_hashes_.push_back(row_hash);
   shard_indices_.push_back(shard);
   owned_.push_back(owned);
   if (gradient.write) tasks_.push_back({owned, gradient.out.value_or(gradient.values)});
   return std::nullopt;
 }
 
-std::optional<std::string> Binding::AddBuffer(const TensorView& view, int shard, bool out) {
+std::optional<std::string> Binding::AddBuffer(const TensorView& view, const Extent& extent,
+                                              int shard, bool out) {
   using std::to_string;
-  const Extent& extent = extents_[shard];
   if (view.size < extent.owned || view.size > extent.slots) {
     return NameBuffer(shard, out) + " has " + FormatCount(view.size, "element") + "; expected " +
            to_string(extent.owned) +

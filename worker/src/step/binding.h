@@ -14,6 +14,20 @@
 
 namespace gradcoord::worker {
 
+// Calls `visit(elements, offset)` for each stretch of a gradient's `owned` elements that lies
+// together in its shard, until that returns an error.
+template <typename Visit>
+std::optional<Error> ForEachStretch(const Gradient& gradient, const TensorView& owned,
+                                    const Visit& visit) {
+  const int64_t length = gradient.row_length;
+  if (length == 0) return visit(owned, 0);
+  for (int64_t i = 0; i < std::ssize(gradient.rows); ++i) {
+    const TensorView row = kernels::Part(owned, i * length, (i + 1) * length);
+    if (auto error = visit(row, gradient.rows[i] * length)) return error;
+  }
+  return std::nullopt;
+}
+
 // Matches one call's gradients to the declared shards, and checks everything about their buffers.
 // Its lists are reused, so a step allocates nothing here. The step that owns it is its only caller.
 class Binding {
@@ -36,7 +50,8 @@ class Binding {
 
   // One entry for each gradient.
   std::span<const int> shard_indices() const { return shard_indices_; }
-  std::span<const TensorView> owned() const { return owned_; }  // Without the padding.
+  std::span<const TensorView> owned() const { return owned_; }          // Without the padding.
+  std::span<const uint64_t> row_hashes() const { return row_hashes_; }  // 0 unless it is sparse.
   // One for each that is written.
   std::span<const kernels::ScaleTask> tasks() const { return tasks_; }
 
@@ -48,7 +63,8 @@ class Binding {
   };
 
   std::optional<std::string> BindOne(const Gradient& gradient, int shard, bool unscaling);
-  std::optional<std::string> AddBuffer(const TensorView& view, int shard, bool out);
+  std::optional<std::string> AddBuffer(const TensorView& view, const Extent& extent, int shard,
+                                       bool out);
   std::optional<std::string> Claim(std::string_view name, size_t& shard);
   std::string NameBuffer(int shard, bool out) const;
 
@@ -59,6 +75,7 @@ class Binding {
 
   std::vector<int> shard_indices_;
   std::vector<TensorView> owned_;
+  std::vector<uint64_t> row_hashes_;
   std::vector<kernels::ScaleTask> tasks_;
   kernels::Extents buffers_;  // A shard's gradient is number 2 * shard, and its `out` the next.
 };

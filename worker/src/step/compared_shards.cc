@@ -4,6 +4,14 @@
 #include "gradcoord/kernels/projections.h"
 
 namespace gradcoord::worker {
+namespace {
+
+// Sparse copies are equal if their rows and their values are.
+uint64_t ChecksumOf(const Binding& binding, std::span<const kernels::TensorStats> stats, size_t i) {
+  return stats[i].checksum == 0 ? 0 : stats[i].checksum + binding.row_hashes()[i];
+}
+
+}  // namespace
 
 ComparedShards::ComparedShards(std::span<const Shard> shards, const v1::Declared& declared)
     : declared_(declared) {
@@ -28,7 +36,8 @@ void ComparedShards::Summarise(const Binding& binding, Stats stats, v1::Step& st
     const uint64_t squares = sketch::Residue(stats[i].squares);
     step.set_sketch(
         sketch::Add(step.sketch(), sketch::Multiply(declared_.sketch_weights(slot), squares)));
-    step.set_checksum(step.checksum() + declared_.checksum_weights(slot) * stats[i].checksum);
+    step.set_checksum(step.checksum() +
+                      declared_.checksum_weights(slot) * ChecksumOf(binding, stats, i));
   }
 }
 
@@ -41,8 +50,11 @@ void ComparedShards::Itemise(const Binding& binding, std::span<const Gradient> g
   std::vector<sketch::Projection> projections(count);
   // If a GPU fails, the empty lists fail the step in this rank's name.
   for (size_t i = 0; i < stats.size(); ++i) {
-    const auto [slot, first] = places_[binding.shard_indices()[i]];
-    if (slot >= 0 && pass.Add(slot, binding.owned()[i], salt + first, 1)) return;
+    const Place place = places_[binding.shard_indices()[i]];
+    const auto add = [&](const TensorView& elements, int64_t offset) {
+      return pass.Add(place.slot, elements, salt + place.first + offset, 1);
+    };
+    if (place.slot >= 0 && ForEachStretch(gradients[i], binding.owned()[i], add)) return;
   }
   if (pass.Take(projections)) return;
 
@@ -58,7 +70,7 @@ void ComparedShards::Itemise(const Binding& binding, std::span<const Gradient> g
     if (squares.is_zero()) continue;
     sums.set_mantissas(slot, squares.mantissa());
     sums.set_exponents(slot, squares.exponent());
-    sums.set_checksums(slot, stats[i].checksum);
+    sums.set_checksums(slot, ChecksumOf(binding, stats, i));
     sums.set_orders(slot, gradients[i].order);
     const double norm = squares.Sqrt().ToDouble();
     for (int b = 0; b < sketch::kBuckets; ++b) {

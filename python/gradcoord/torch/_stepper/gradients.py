@@ -206,6 +206,8 @@ class Gradients:
                 buffers[partition.name] = buffer.values
                 if buffer.write_back is not None:
                     self._write_backs.append(buffer.write_back)
+                if buffer.rows is not None:
+                    self.layout._sparse[partition.name] = buffer.values, *buffer.rows
         return buffers
 
     def unused(self) -> list[str]:
@@ -267,6 +269,7 @@ class Gradients:
 
     def deliver(self) -> None:
         """After the step, whatever came of it: leaves every gradient in `.grad`."""
+        self.layout._sparse.clear()
         while self._write_backs:
             self._write_backs.pop()()
         self.held.release(self.held)
@@ -285,6 +288,7 @@ class Gradients:
         self.watch.stop()
         self.held.clear()
         self._write_backs.clear()
+        self.layout._sparse.clear()
         for parameter in self.names:
             parameter.grad = None
 

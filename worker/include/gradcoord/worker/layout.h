@@ -35,6 +35,10 @@ struct Gradient {
   bool write = true;
   // If its elements are not in row-major order, any number that tells that order from others.
   uint32_t order = 0;
+  // If `row_length` is not 0 it is sparse. The owned elements are rows of that length, and `values`
+  // has only those that `rows` lists, in ascending order. The list is in the CPU's memory.
+  int64_t row_length = 0;
+  std::span<const int64_t> rows;
 };
 
 // Which ranks work on one batch and so report the same loss, as tensor-parallel ranks do.
