@@ -71,7 +71,7 @@ class GrpcServer final : public Server {
     host_.emplace(config_, options_, [this] { Wake(); });
     if (!options_.store && !new_port) host_->coordinator().ExpectWorkers(now_);
     const Serving serving = {service_, *queue_, *options_.gate, *host_, now_};
-    streams_.emplace(serving);
+    streams_.emplace(serving, config_.silence_timeout);
     status_calls_.emplace(serving);
     standard_services_->Start(*queue_);
     while (!host_->started()) Turn(lock);

@@ -1,5 +1,6 @@
 #include "stream_calls.h"
 
+#include <algorithm>
 #include <cstddef>
 #include <optional>
 #include <utility>
@@ -21,6 +22,13 @@ constexpr size_t kArenaBytes = 2048;  // A step's message fits.
 constexpr size_t kSmallMessageBytes = size_t{8} << 10;
 constexpr size_t kPostponedBytes = size_t{64} << 20;
 
+// In gRPC 1.51, starting a read sends a window update at once. That wakes a rank which only
+// waits for its result, and costs a third of its contribution. After the result it costs nothing.
+// So the next read waits for any reply, or else about as long as it takes to serve each worker
+// once.
+constexpr Time kRestPerWorker = std::chrono::microseconds(40);
+constexpr int kRestsInSilence = 10;
+
 size_t CostOf(const grpc::Slice& bytes) { return bytes.size() + kMessageOverheadBytes; }
 
 }  // namespace
@@ -40,14 +48,17 @@ struct StreamCalls::Stream {
   std::optional<access::Pass> pass;  // If it was admitted.
   std::optional<std::string> job;    // That it has asked to join.
   Time postponed_at{};
+  std::optional<Time> rests_until;  // It has contributed, and is not read meanwhile.
   std::optional<Time> closing_since;
   grpc::Status status;  // What it finishes with.
 
   bool is_open() const { return pass && !closing_since; }
 };
 
-StreamCalls::StreamCalls(const Serving& serving)
-    : serving_(serving), generation_(serving.gate.generation()) {
+StreamCalls::StreamCalls(const Serving& serving, Time silence_timeout)
+    : serving_(serving),
+      longest_rest_(silence_timeout / kRestsInSilence),
+      generation_(serving.gate.generation()) {
   for (int i = 0; i < kAcceptsPosted; ++i) Accept();
 }
 
@@ -56,6 +67,12 @@ StreamCalls::~StreamCalls() = default;
 void StreamCalls::Tick() {
   if (const uint64_t now = serving_.gate.generation(); std::exchange(generation_, now) != now) {
     RenewPasses();
+  }
+  for (; !rests_.empty() && rests_.front().first <= serving_.now; rests_.pop_front()) {
+    const auto found = streams_.find(rests_.front().second);
+    if (found == streams_.end() || found->second->rests_until != rests_.front().first) continue;
+    found->second->rests_until.reset();
+    MarkDue(*found->second);
   }
   if (serving_.now < next_sweep_) return;
   next_sweep_ = serving_.now + kSweepInterval;
@@ -152,6 +169,10 @@ void StreamCalls::Deliver(Stream& stream) {
     if (!status.ok()) return Refuse(stream, status);
     stream.job = message->join().job();
   }
+  if (message->has_contribution()) {
+    stream.rests_until = serving_.now + std::min(workers() * kRestPerWorker, longest_rest_);
+    rests_.emplace_back(*stream.rests_until, stream.id);
+  }
   serving_.host.OnMessage(stream.id, *message, serving_.now);
 }
 
@@ -183,6 +204,7 @@ void StreamCalls::Settle(Stream& stream) {
 }
 
 void StreamCalls::Queue(Stream& stream, const grpc::Slice& bytes, bool last) {
+  stream.rests_until.reset();
   stream.outgoing.push_back(bytes);
   stream.backlog_bytes += CostOf(bytes);
   if (last) stream.closing_since = serving_.now;
@@ -218,7 +240,8 @@ bool StreamCalls::StartNext(Stream& stream, ServerLock& lock) {
     stream.writing = stream.finished = true;
     lock.unlock();
     stream.call.Finish(stream.status, &stream.written);
-  } else if (!stream.reading && !stream.closing_since && stream.backlog_bytes < kBacklogBytes) {
+  } else if (!stream.reading && !stream.closing_since && !stream.rests_until &&
+             stream.backlog_bytes < kBacklogBytes) {
     stream.reading = true;
     lock.unlock();
     stream.call.Read(&stream.incoming, &stream.read);

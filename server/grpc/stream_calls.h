@@ -4,6 +4,7 @@
 #include <deque>
 #include <memory>
 #include <unordered_map>
+#include <utility>
 
 #include "calls.h"
 #include "server_mutex.h"
@@ -14,7 +15,7 @@ namespace gradcoord::server {
 // Unless it says otherwise, every method needs the server's lock.
 class StreamCalls {
  public:
-  explicit StreamCalls(const Serving& serving);
+  StreamCalls(const Serving& serving, Time silence_timeout);
   ~StreamCalls();
 
   void Tick();
@@ -53,8 +54,10 @@ class StreamCalls {
   static bool StartNext(Stream& stream, ServerLock& lock);
 
   Serving serving_;
+  const Time longest_rest_;
   std::unordered_map<StreamId, std::unique_ptr<Stream>> streams_;
   std::deque<Stream*> due_;
+  std::deque<std::pair<Time, StreamId>> rests_;  // When each ends, unless a reply has ended it.
   std::deque<Stream*> postponed_;
   size_t postponed_bytes_ = 0;
   Time next_sweep_{};  // For streams that linger.

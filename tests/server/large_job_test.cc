@@ -43,6 +43,18 @@ class LargeJobTest : public testing::Test {
   Job& job = cluster.Start(kRanks, Long("job"), Long("host").substr(0, 250));
 };
 
+TEST(Heartbeats, ThinOutInAVeryLargeJob) {
+  for (const auto& [ranks, ms] : {std::pair(4096, 1000), {6144, 1500}, {65536, 2000}}) {
+    v1::WorkerMessage message;
+    v1::Join& join = *message.mutable_join();
+    join.set_job("large");
+    join.set_world_size(ranks);
+    join.set_incarnation(1);
+    join.set_attempt(1);
+    EXPECT_EQ(Cluster().SendOnNewStream(message).at(0).pulse().heartbeat_interval_us(), 1000 * ms);
+  }
+}
+
 TEST_F(LargeJobTest, LayoutReplicaAndArgumentErrorsFitAScreen) {
   const std::vector<int> odd = Ranks(true);
   for (Worker& worker : job) {

@@ -20,9 +20,13 @@ using State = Worker::State;
 constexpr int kRememberedSpares = 1024;
 
 // Often enough to tell a rank that hangs from one that moves, before the stall timers.
-Time HeartbeatInterval(const Config& config) {
+// A heartbeat costs as much as a contribution, so the ranks of a very large job send fewer.
+Time HeartbeatInterval(const Config& config, int ranks) {
+  constexpr int kEachSecond = 4096;
+  const Time longest =
+      Time(std::chrono::seconds(1)) * std::clamp(ranks, kEachSecond, 2 * kEachSecond) / kEachSecond;
   const Time for_stalls = std::clamp<Time>(std::min(config.stall_warning, config.stall_timeout) / 5,
-                                           std::chrono::milliseconds(100), std::chrono::seconds(1));
+                                           std::chrono::milliseconds(100), longest);
   return std::min(config.silence_timeout / 5, for_stalls);
 }
 
@@ -266,7 +270,8 @@ void Job::SendWorkersSearching(Time now) {
 
 void Job::SendPulse(const Worker& worker, Time now) {
   v1::Pulse& pulse = *context_.streams.SendNew(*worker.stream).mutable_pulse();
-  pulse.set_heartbeat_interval_us(HeartbeatInterval(context_.config).count());
+  const int ranks = size().elastic ? workers_.ranked() : size().max;
+  pulse.set_heartbeat_interval_us(HeartbeatInterval(context_.config, ranks).count());
   pulse.set_wants_stack(epoch_.WantsStack(worker));
   pulse.set_drained(worker.drained);
   pulse.set_silence_timeout_us(context_.config.silence_timeout.count());

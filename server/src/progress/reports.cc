@@ -10,7 +10,7 @@
 namespace gradcoord::server {
 namespace {
 
-// Heartbeats come at least once a second.
+// Heartbeats come every second, or in a very large job every two.
 constexpr Time kBelieved = std::chrono::seconds(4);
 // A rank whose interpreter is locked takes a second, after the heartbeat that asks it.
 constexpr Time kStackPatience = std::chrono::seconds(3);
