@@ -174,7 +174,7 @@ class Stage(contextlib.ExitStack):
     def serve(self, kind: Kind, world_size: int, *flags: str) -> tuple[Program, str]:
         """A server on a free port of loopback, and its address."""
         if kind == "bare":
-            server = self.start("gradcoord-bench-bare-server", world_size)
+            server = self.start("gradcoord-bench-bare-server", world_size, *flags)
         else:
             flags = ("--listen=127.0.0.1:0", "--log-level=off", *flags)
             server = self.start("gradcoord", "serve", *flags)

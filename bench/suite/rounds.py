@@ -6,7 +6,8 @@ import pwd
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 from .figures import Case, Cases, take_turns
@@ -51,8 +52,8 @@ def coordinated(stage: Stage, size: int, rounds: int) -> Contender:
     return batch_of(ranks, rounds)
 
 
-def bare(stage: Stage, size: int, rounds: int) -> Contender:
-    _, address = stage.serve("bare", size)
+def bare(stage: Stage, size: int, rounds: int, flags: Sequence[str] = ()) -> Contender:
+    _, address = stage.serve("bare", size, *flags)
     ranks = [stage.start("gradcoord-bench-load", "bare", address, r, 1, size) for r in range(size)]
     return batch_of(ranks, rounds)
 
@@ -88,7 +89,11 @@ def mpi(stage: Stage, size: int, rounds: int) -> Contender:
 
 
 def run(setup: Setup) -> Cases:
-    starters = {"gradcoord": coordinated, "bare gRPC": bare}
+    starters: dict[str, Callable[[Stage, int, int], Contender]] = {
+        "gradcoord": coordinated,
+        "bare gRPC": bare,
+        "bare, reading late": partial(bare, flags=["late"]),
+    }
     if setup.effort != "smoke":
         starters |= {"torch Gloo": gloo, "Open MPI": mpi}
     for size in setup.pick(PROCESSES):
@@ -105,6 +110,7 @@ def run(setup: Setup) -> Cases:
             case.add(name, "us", samples)
         ours = times["gradcoord"]
         case.add_ratio("gradcoord / bare gRPC", ours, times["bare gRPC"], at_most=1.3)
+        case.add_ratio("gradcoord / bare, reading late", ours, times["bare, reading late"])
         if "torch Gloo" in times:
             case.add_ratio("torch Gloo / gradcoord", times["torch Gloo"], ours, at_least=5)
         if "Open MPI" in times:

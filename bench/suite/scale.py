@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .figures import Case, Cases, take_turns
-from .programs import Kind, Program, Setup, Sizes, Stage, allow_connections
+from .programs import Failed, Kind, Program, Setup, Sizes, Stage, allow_connections
 
-RANKS = Sizes(full=[256, 1024, 4096], quick=[256, 1024, 4096], smoke=[24])
+RANKS = Sizes(full=[256, 1024, 4096, 16384], quick=[256, 1024, 4096], smoke=[24])
 TURNS = Sizes(full=7, quick=3, smoke=1)
+JOINING_RANKS = Sizes(full=4096, quick=4096, smoke=24)
 JOIN_TURNS = Sizes(full=3, quick=1, smoke=1)
 CONTRIBUTIONS = Sizes(full=65536, quick=16384, smoke=72)
 DECLARING_RANKS = Sizes(full=1024, quick=1024, smoke=8)
@@ -21,6 +22,7 @@ WATCH_PAUSE_MS = 2
 
 
 class Served(NamedTuple):
+    join_s: float
     round_ms: float
     cpu_us: float
     rank_kb: float
@@ -35,13 +37,15 @@ class Declared(NamedTuple):
     worst_idle_round_ms: float
 
 
-def serve(setup: Setup, kind: Kind, ranks: int) -> Served:
+def serve(setup: Setup, kind: Kind, ranks: int, *flags: str, mute: bool = False) -> Served:
     rounds = setup.pick(CONTRIBUTIONS) // ranks
     with Stage(setup) as stage:
-        server, address = stage.serve(kind, ranks)
+        server, address = stage.serve(kind, ranks, *flags)
         empty_bytes = server.resident_bytes()
-        load = stage.start("gradcoord-bench-load", kind, address, 0, ranks, ranks)
-        load.line()
+        load = stage.start(
+            "gradcoord-bench-load", kind, address, 0, ranks, ranks, *(["mute"] if mute else [])
+        )
+        join_s = load.seconds()
         if kind == "gradcoord":
             load.ask("declare 2")
         load.ask("rounds 0")
@@ -49,6 +53,7 @@ def serve(setup: Setup, kind: Kind, ranks: int) -> Served:
         seconds = load.ask(f"rounds {rounds}")
         cpu_s = server.cpu_seconds() - cpu_s
         return Served(
+            join_s=join_s,
             round_ms=1e3 * seconds / rounds,
             cpu_us=1e6 * cpu_s / ((rounds + 1) * ranks),  # One more round lined the ranks up.
             rank_kb=(server.resident_bytes() - empty_bytes) / ranks / 1e3,
@@ -86,14 +91,26 @@ def declare(setup: Setup, ranks: int) -> Declared:
 
 
 def serving(setup: Setup, ranks: int) -> Case:
-    kinds: list[Kind] = ["gradcoord", "bare"]
-    contenders = {str(kind): partial(serve, setup, kind, ranks) for kind in kinds}
-    ours, bare = take_turns(contenders, setup.pick(TURNS)).values()
+    contenders = {
+        "gradcoord": partial(serve, setup, "gradcoord", ranks),
+        "with no heartbeats": partial(
+            serve, setup, "gradcoord", ranks, "--silence-timeout=1h", mute=True
+        ),
+        "bare gRPC": partial(serve, setup, "bare", ranks),
+        "bare, reading late": partial(serve, setup, "bare", ranks, "late"),
+    }
+    turns = setup.pick(TURNS if ranks <= setup.pick(JOINING_RANKS) else JOIN_TURNS)
+    served = take_turns(contenders, turns)
+    ours, bare = served["gradcoord"], served["bare gRPC"]
     case = Case(f"{ranks:,} ranks, each on its own connection")
-    our_cpu, bare_cpu = [x.cpu_us for x in ours], [x.cpu_us for x in bare]
-    case.add("CPU a contribution: gradcoord", "us", our_cpu)
-    case.add("CPU a contribution: bare gRPC", "us", bare_cpu)
-    case.add_ratio("CPU: gradcoord / bare gRPC", our_cpu, bare_cpu, at_most=1.5)
+    cpu = {name: [x.cpu_us for x in samples] for name, samples in served.items()}
+    for name, samples in cpu.items():
+        case.add(f"CPU a contribution: {name}", "us", samples)
+    case.add_ratio("CPU: gradcoord / bare gRPC", cpu["gradcoord"], cpu["bare gRPC"], at_most=1.3)
+    case.add_ratio(
+        "CPU: with no heartbeats / bare gRPC", cpu["with no heartbeats"], cpu["bare gRPC"]
+    )
+    case.add("joining: gradcoord", "s", [x.join_s for x in ours])
     case.add("memory a rank: gradcoord", "kB", [x.rank_kb for x in ours], at_most=100)
     case.add("memory a rank: bare gRPC", "kB", [x.rank_kb for x in bare])
     case.add("a round: gradcoord", "ms", [x.round_ms for x in ours])
@@ -151,8 +168,14 @@ def declaring(setup: Setup, ranks: int) -> Case:
 
 
 def run(setup: Setup) -> Cases:
-    allow_connections(max(setup.pick(RANKS)))
     for ranks in setup.pick(RANKS):
-        yield serving(setup, ranks)
-    yield joining(setup, max(setup.pick(RANKS)))
+        try:
+            allow_connections(ranks)
+        except Failed as why:
+            if ranks <= setup.pick(JOINING_RANKS):
+                raise
+            yield Case(f"{ranks:,} ranks", skipped=[str(why)])
+        else:
+            yield serving(setup, ranks)
+    yield joining(setup, setup.pick(JOINING_RANKS))
     yield declaring(setup, setup.pick(DECLARING_RANKS))

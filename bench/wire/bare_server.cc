@@ -1,8 +1,11 @@
-// The least that a round over gRPC can be: one thread and one completion queue, with the
+// A round over gRPC and nothing more: one thread and one completion queue, with the
 // coordinator's settings, and no protobuf, checks or timers. A message starts with a float64. When
 // every stream has sent one, all get the sum, in a message of the same length.
 //
-//     gradcoord-bench-bare-server WORLD_SIZE
+//     gradcoord-bench-bare-server WORLD_SIZE [late]
+//
+// It reads a stream again at once, as gRPC's own examples do. With `late` it does so only after its
+// reply, as the coordinator does, which saves gRPC 1.51 a window update.
 
 #include <grpcpp/generic/async_generic_service.h>
 #include <grpcpp/security/server_credentials.h>
@@ -23,7 +26,7 @@ using Tag = std::function<void()>;
 
 class BareServer {
  public:
-  explicit BareServer(int world_size) : world_size_(world_size) {
+  BareServer(int world_size, bool late) : world_size_(world_size), late_(late) {
     grpc::ServerBuilder builder;
     int port = 0;
     builder.AddListeningPort("127.0.0.1:0", grpc::InsecureServerCredentials(), &port);
@@ -79,7 +82,7 @@ class BareServer {
     reply_.resize(slice.size());
     ++arrived_;
     ReplyIfDue();  // First, because starting a read sends a window update.
-    stream.call.Read(&stream.incoming, &stream.read);
+    if (!late_) stream.call.Read(&stream.incoming, &stream.read);
   }
 
   void ReplyIfDue() {
@@ -90,10 +93,14 @@ class BareServer {
     sum_ = 0;
     arrived_ = 0;
     writing_ = world_size_;
-    for (Stream& stream : streams_) stream.call.Write(bytes, &written_);
+    for (Stream& stream : streams_) {
+      stream.call.Write(bytes, &written_);
+      if (late_) stream.call.Read(&stream.incoming, &stream.read);
+    }
   }
 
   const int world_size_;
+  const bool late_;
   grpc::AsyncGenericService service_;
   std::unique_ptr<grpc::ServerCompletionQueue> queue_;
   std::unique_ptr<grpc::Server> server_;
@@ -112,7 +119,9 @@ class BareServer {
 }  // namespace gradcoord::bench
 
 int main(int argc, char** argv) {
-  if (argc != 2) gradcoord::bench::Fail("usage: gradcoord-bench-bare-server WORLD_SIZE");
+  const bool late = argc == 3 && std::string_view(argv[2]) == "late";
+  if (argc != 2 && !late)
+    gradcoord::bench::Fail("usage: gradcoord-bench-bare-server WORLD_SIZE [late]");
   gradcoord::proto::SkipLockOrderChecks();
-  gradcoord::bench::BareServer(gradcoord::bench::ParseCount(argv[1])).Run();
+  gradcoord::bench::BareServer(gradcoord::bench::ParseCount(argv[1]), late).Run();
 }

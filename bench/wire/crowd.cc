@@ -48,21 +48,14 @@ std::shared_ptr<grpc::Channel> Dial(const std::string& address) {
 struct Crowd::State {
   grpc::CompletionQueue queue;
   std::deque<Stream> streams;
+  std::string address;
   std::string bytes;
   Stream* unread = nullptr;  // As in the worker library, its next read starts late.
 };
 
 Crowd::Crowd(const std::string& address, int streams) : state_(std::make_unique<State>()) {
-  for (int i = 0; i < streams; ++i) {
-    Stream& stream = state_->streams.emplace_back();
-    stream.read = {i, true};
-    stream.written = {i, false};
-    stream.call =
-        grpc::GenericStub(Dial(address))
-            .PrepareCall(&stream.context, "/gradcoord.v1.Coordinator/Attach", &state_->queue);
-    stream.call->StartCall(&stream.written);
-    stream.call->Read(&stream.incoming, &stream.read);
-  }
+  state_->address = address;
+  for (int i = 0; i < streams; ++i) state_->streams.emplace_back();
 }
 
 Crowd::~Crowd() {
@@ -74,13 +67,23 @@ Crowd::~Crowd() {
   }
 }
 
-void Crowd::Send(int stream, const std::string& bytes) {
+void Crowd::Send(int index, const std::string& bytes) {
+  Stream& stream = state_->streams[index];
+  if (stream.call == nullptr) {
+    stream.read = {index, true};
+    stream.written = {index, false};
+    stream.call =
+        grpc::GenericStub(Dial(state_->address))
+            .PrepareCall(&stream.context, "/gradcoord.v1.Coordinator/Attach", &state_->queue);
+    stream.call->StartCall(&stream.written);
+    stream.call->Read(&stream.incoming, &stream.read);
+  }
   const grpc::Slice slice(bytes);
-  state_->streams[stream].outgoing.emplace_back(&slice, 1);
-  state_->streams[stream].WriteNext();
+  stream.outgoing.emplace_back(&slice, 1);
+  stream.WriteNext();
 }
 
-void Crowd::Poll(const OnMessage& on_message, Clock::time_point deadline) {
+bool Crowd::Poll(const OnMessage& on_message, Clock::time_point deadline) {
   if (Stream* stream = std::exchange(state_->unread, nullptr)) {
     stream->call->Read(&stream->incoming, &stream->read);
   }
@@ -92,19 +95,21 @@ void Crowd::Poll(const OnMessage& on_message, Clock::time_point deadline) {
   }
   void* tag = nullptr;
   bool ok = false;
-  if (state_->queue.AsyncNext(&tag, &ok, until) != grpc::CompletionQueue::GOT_EVENT) return;
+  if (state_->queue.AsyncNext(&tag, &ok, until) != grpc::CompletionQueue::GOT_EVENT) return false;
   const Stream::Event event = *static_cast<Stream::Event*>(tag);
   if (!ok) Fail("stream " + std::to_string(event.stream) + " broke, or could not connect");
   Stream& stream = state_->streams[event.stream];
   if (!event.is_read) {
     stream.writing = false;
-    return stream.WriteNext();
+    stream.WriteNext();
+    return true;
   }
   grpc::Slice slice;
   if (!stream.incoming.DumpToSingleSlice(&slice).ok()) Fail("a reply could not be read");
   state_->bytes.assign(reinterpret_cast<const char*>(slice.begin()), slice.size());
   state_->unread = &stream;
   on_message(event.stream, state_->bytes);
+  return true;
 }
 
 }  // namespace gradcoord::bench

@@ -18,10 +18,11 @@ class Crowd {
   Crowd(const std::string& address, int streams);
   ~Crowd();
 
-  void Send(int stream, const std::string& bytes);
+  // A stream's first message opens it.
+  void Send(int index, const std::string& bytes);
 
-  // Handles one event, or none if the deadline comes first.
-  void Poll(const OnMessage& on_message, Clock::time_point deadline = Clock::time_point::max());
+  // Handles one event, or returns false if the deadline comes first.
+  bool Poll(const OnMessage& on_message, Clock::time_point deadline = Clock::time_point::max());
 
  private:
   struct State;

@@ -2,9 +2,10 @@
 //
 //     gradcoord-bench-load gradcoord|bare ADDRESS FIRST_RANK RANKS WORLD_SIZE [mute]
 //
-// To a coordinator it speaks the workers' protocol, with heartbeats unless mute. To the bare server
-// it sends messages of a step's length. It answers with seconds: first those from the first
-// connection until all ranks had joined, and then those of each command:
+// To a coordinator it speaks the workers' protocol, with the progress and work that a trainer
+// reports, and with heartbeats unless mute. To the bare server it sends messages of a step's
+// length. It answers with seconds: first those from the first connection until all ranks had
+// joined, and then those of each command:
 //   declare N  Declares N shards on every rank, to a coordinator. Encoding them is not timed.
 //   rounds N   One round to line the ranks up, then N that are timed.
 // Heartbeats pause between commands.
@@ -32,12 +33,30 @@ struct Ranks {
   bool mute = false;
 };
 
+// Sends each rank's request. While that opens their streams, which takes seconds for thousands, it
+// serves those that are open, as their own processes would.
+template <typename Request, typename Serve>
+void SendAll(Crowd& crowd, int ranks, bool is_first, const Request& request, const Serve& serve) {
+  constexpr int kOpenedAtOnce = 256;
+  for (int i = 0; i < ranks; ++i) {
+    crowd.Send(i, request(i));
+    while (is_first && i % kOpenedAtOnce == kOpenedAtOnce - 1 && serve()) {
+    }
+  }
+}
+
 // What a worker sends for the gradients and the loss of work.h.
 v1::Step StepOf(int rank, int world_size, int partitions, int64_t round,
                 const v1::Declared& declared) {
   v1::Step step;
   step.set_mode(v1::STEP_MODE_FINISH);
   step.set_layout(declared.layout());
+  step.set_number(round);
+  step.mutable_work()->set_role(partitions);
+  for (int phase = 0; phase < v1::Phase_ARRAYSIZE; ++phase) {
+    const bool works = phase >= v1::PHASE_OTHER && phase <= v1::PHASE_OPTIMIZER;
+    step.mutable_work()->add_phase_us(works ? 100'000 + (rank + round) % 1000 : 0);
+  }
   step.set_maximum(GradientOf(round));
   proto::Encode(StepSettings{}, *step.mutable_settings());
   LossTotals loss;
@@ -74,11 +93,11 @@ class BareLoad {
 
   void Round() {
     ++round_;
-    for (int i = 0; i < ranks_.count; ++i) {
+    const auto request = [this](int i) -> const std::string& {
       const double loss = LossOf(ranks_.first + i, round_);
       std::memcpy(request_.data(), &loss, sizeof loss);
-      crowd_.Send(i, request_);
-    }
+      return request_;
+    };
     int waiting = ranks_.count;
     const Crowd::OnMessage check = [&](int, const std::string& bytes) {
       double sum = 0;
@@ -87,6 +106,8 @@ class BareLoad {
       CheckLossSum(ranks_.world_size, round_, sum);
       --waiting;
     };
+    SendAll(crowd_, ranks_.count, round_ == 1, request,
+            [&] { return crowd_.Poll(check, Clock::now()); });
     while (waiting > 0) crowd_.Poll(check);
   }
 
@@ -178,7 +199,6 @@ class CoordinatedLoad {
   // Sends every rank's request, and waits until each has had a reply other than a Pulse.
   template <typename Check>
   void Exchange(const Check& check) {
-    for (int i = 0; i < ranks_.count; ++i) crowd_.Send(i, members_[i].request);
     int waiting = ranks_.count;
     const Crowd::OnMessage handle = [&](int i, const std::string& bytes) {
       v1::CoordinatorMessage reply;
@@ -187,6 +207,11 @@ class CoordinatedLoad {
       check(i, reply);
       --waiting;
     };
+    const auto request = [this](int i) -> const std::string& { return members_[i].request; };
+    SendAll(crowd_, ranks_.count, round_ == 0, request, [&] {
+      SendHeartbeats();
+      return crowd_.Poll(handle, Clock::now());
+    });
     while (waiting > 0) {  // NOLINT(bugprone-infinite-loop): `handle` counts down.
       SendHeartbeats();
       crowd_.Poll(handle, due_.empty() ? Clock::time_point::max() : due_.front().first);
@@ -205,7 +230,13 @@ class CoordinatedLoad {
       due_.pop_front();
       due_.emplace_back(now + interval_, i);
       v1::WorkerMessage message;
-      message.mutable_heartbeat();
+      v1::Progress& progress = *message.mutable_heartbeat()->mutable_progress();
+      progress.set_epoch(epoch_);
+      progress.set_step(round_);
+      progress.set_phase(v1::PHASE_BACKWARD);
+      progress.set_phase_us(100'000);
+      progress.set_moves(++moves_);
+      progress.set_collectives(100 * round_);
       crowd_.Send(i, message.SerializeAsString());
     }
   }
@@ -216,6 +247,7 @@ class CoordinatedLoad {
   std::deque<std::pair<Clock::time_point, int>> due_;  // Heartbeats, the soonest first.
   std::chrono::microseconds interval_{};
   uint64_t epoch_ = 0;
+  uint64_t moves_ = 0;
   int64_t round_ = 0;
   int partitions_ = 0;
 };

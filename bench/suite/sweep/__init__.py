@@ -55,4 +55,5 @@ def run(setup: Setup) -> Cases:
                     cases.append(case)
                     yield case
     missed = [case.title for case in cases if any(each.met is False for each in case.figures)]
-    yield Case("\n  ".join([f"Of {len(cases)} rows, {len(missed)} missed a target", *missed]))
+    if turns:
+        yield Case("\n  ".join([f"Of {len(cases)} rows, {len(missed)} missed a target", *missed]))
