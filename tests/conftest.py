@@ -29,6 +29,7 @@ _KEPT_VARIABLES = (
 
 def pytest_addoption(parser):
     parser.addoption("--alarm-seeds", type=int, default=21, help="healthy runs that must pass")
+    parser.addoption("--culprit-seeds", default="16", help="trials with a fault: [FIRST+]COUNT")
 
 
 @pytest.fixture(scope="session")

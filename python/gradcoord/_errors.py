@@ -85,8 +85,17 @@ def causes(error: BaseException | None, *, implicit: bool = False) -> list[BaseE
     return list(chain.values())
 
 
+def raised(error: BaseException) -> str:
+    """For other ranks. What it was raised from comes first, since a long message is cut short."""
+    first = causes(error)[-1]
+    if first is error or isinstance(error, Error):
+        return f"raised {kind_and_text(error)}"
+    return f"raised {kind_and_text(first)}, and from it {kind_and_text(error)}"
+
+
 def source_of(error: BaseException) -> _native.FailureSource:
     """Gloo's errors are plain RuntimeErrors, which only their words tell from others."""
+    error = causes(error)[-1]
     text = kind_and_text(error)
     is_engines = type(error).__name__ in ("DistBackendError", "DistNetworkError") or (
         isinstance(error, RuntimeError) and "gloo/transport/" in text

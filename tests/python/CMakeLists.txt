@@ -23,4 +23,10 @@ gradcoord_python_test(scope "scope|abort|moe")
 gradcoord_python_test(nccl "nccl|internals")
 gradcoord_python_test(losses_and_clip "losses|objectives|clip")
 gradcoord_python_test(elastic "elastic")
+gradcoord_python_test(culprits "culprits")
 gradcoord_python_test(package ".")
+
+add_library(faulty_blas MODULE culprits/faulty_blas.cc)
+set_target_properties(faulty_blas PROPERTIES
+  LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/tests/bin")
+target_link_libraries(faulty_blas PRIVATE ${CMAKE_DL_LIBS})

@@ -100,6 +100,8 @@ def spring(folder, point):
         trap.unlink()
         if action == "raise":
             raise ValueError("a fault of this worker's own")
+        if action == "hang":
+            time.sleep(10**6)
         os.kill(os.getpid(), getattr(signal, action))
 
 
@@ -202,7 +204,7 @@ class Worker:
         return (self.folder / "output").read_text()
 
     def trap(self, point, action):
-        """Has the worker raise, or send itself the named signal, when it next gets to `point`."""
+        """Has the worker raise, hang or send itself the named signal, when next at `point`."""
         (self.folder / "trap").write_text(action)
         (self.folder / "trap").rename(self.folder / f"trap-{point}")
 

@@ -12,7 +12,7 @@ from types import FrameType
 from typing import Any
 
 from gradcoord import _checks, _native
-from gradcoord._errors import Error, causes, kind_and_text, source_of
+from gradcoord._errors import Error, causes, raised, source_of
 from gradcoord._notices import Notices
 
 jobs = weakref.WeakSet[Any]()
@@ -46,7 +46,7 @@ class Closer:
         if (failure := _failure_in(cause)) is not None:
             # A trainer may wrap what it was told in an exception of its own.
             told = next((each for each in causes(failure) if isinstance(each, Error)), None)
-            reason = _checks.printable(f"raised {kind_and_text(failure)}")
+            reason = _checks.printable(raised(failure))
             self._native.close_after(reason, type(told).__name__, source_of(failure))
         self._native.close()
         self._notices.stop()

@@ -7,7 +7,7 @@ from typing import Any
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from gradcoord import ArgumentError, Error, Group
-from gradcoord._errors import causes, kind_and_text, source_of
+from gradcoord._errors import causes, raised, source_of
 from gradcoord.torch import _internals
 from gradcoord.torch._internals.modules import not_compiled
 from gradcoord.torch._ranks import breaking, reporting, waits
@@ -90,7 +90,7 @@ def _guarding_updates(group: Group) -> Iterator[None]:
 @contextlib.contextmanager
 def guarded(
     group: Group,
-    reason: Callable[[Exception], str] = lambda error: f"raised {kind_and_text(error)}",
+    reason: Callable[[Exception], str] = raised,
 ) -> Iterator[None]:
     """`guard`, but it never waits for a device. `reason` words an exception for the other ranks."""
     earlier = group._last_failure()

@@ -100,9 +100,7 @@ class Lookout:
             sighting.sees_waits = False
 
     def _on_failure(self, error: Error) -> None:
-        if isinstance(error, StallError | OrderError | MembershipChanged) and error.ranks != [
-            self._notices.rank
-        ]:
+        if isinstance(error, StallError | OrderError | MembershipChanged):
             threading.Thread(
                 target=self._free, args=(error,), name="gradcoord-freeing", daemon=True
             ).start()

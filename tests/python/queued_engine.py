@@ -8,6 +8,7 @@
 - With `card_only`, tensors on the CPU are refused. The meta device stands for the card.
 """
 
+import collections
 import dataclasses
 import functools
 import itertools
@@ -60,6 +61,7 @@ def memory_of(values):
 class Collective:
     group_name: str
     memory: set
+    place: int
     number: int = dataclasses.field(default_factory=lambda: next(_numbers))
     entered_ns: int = dataclasses.field(default_factory=time.time_ns)
     finished: float | None = None
@@ -71,6 +73,7 @@ class Stream:
     def __init__(self):
         self.id = next(_numbers)
         self.collectives = []
+        self._entered = collections.Counter()
         self.is_aborted = False
         self.work_s = 0.0  # How long the card computes before each collective.
         self.changed = threading.Condition()
@@ -80,7 +83,9 @@ class Stream:
     def add(self, group_name, operation, arguments):
         with self.changed:
             self.collectives = [each for each in self.collectives if each.finished is None]
-            self.collectives.append(collective := Collective(group_name, memory_of(arguments)))
+            self._entered[group_name] += 1
+            collective = Collective(group_name, memory_of(arguments), self._entered[group_name])
+            self.collectives.append(collective)
         self._queue.put((collective, operation, arguments))
 
     def wait(self, memory=None):
@@ -105,6 +110,9 @@ class Stream:
                 "process_group": (each.group_name, ""),
                 "time_created_ns": each.entered_ns,
                 "retired": False,
+                "is_p2p": False,
+                "collective_seq_id": each.place,
+                "profiling_name": "nccl:collective",
             }
             for each in self.collectives
             if each.finished is None or each.finished > last_poll
