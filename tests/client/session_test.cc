@@ -95,7 +95,7 @@ TEST_F(SessionTest, ReturnAfterTheGraceFailsEveryCallUntilRejoin) {
 TEST_F(SessionTest, EpochNumbersRiseEvenIfTheCoordinatorHasForgottenTheJob) {
   for (Worker& worker : job) worker.Kill();
   cluster.Wait(seconds(1));
-  ASSERT_EQ(cluster.Status().name(), "");
+  ASSERT_EQ(cluster.Status().state(), v1::JobStatus::STATE_ENDED);
   Worker& fresh = cluster.Add(0, 2);
   job[1].frozen = false;
   job[1].Join();

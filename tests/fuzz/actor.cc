@@ -131,7 +131,9 @@ void Actor::Receive(const v1::CoordinatorMessage& message) {
 }
 
 void Spoil(Input& input, v1::JobRecord& record) {
-  v1::JobRecord::Member& member = *record.mutable_members(input.Below(record.members_size()));
+  v1::JobRecord::Member none;  // A post-mortem need have no members.
+  v1::JobRecord::Member& member =
+      record.members().empty() ? none : *record.mutable_members(input.Below(record.members_size()));
   switch (input.Below(32)) {
     case 31:
     case 30:

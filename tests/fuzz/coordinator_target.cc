@@ -56,8 +56,8 @@ class Stage {
     CheckBystanders();
     SetLease(true);
     for (Actor& actor : actors_) Close(actor);
-    for (int turn = 0; turn < 4; ++turn) {
-      coordinator_->OnTick(now_ += kConfig.abandon_timeout);
+    for (int turn = 0; turn < 4; ++turn) {  // The last outlasts the post-mortems.
+      coordinator_->OnTick(now_ += turn < 3 ? kConfig.abandon_timeout : std::chrono::days(7));
       Drain();
       AnswerWrites(false);
     }

@@ -271,7 +271,7 @@ v1::JobStatus Cluster::Status(const std::string& name) const {
 
 void Cluster::Route() {
   while (!coordinator.output().writes.empty()) {
-    for (const auto& [job, record] : std::exchange(coordinator.output().writes, {})) {
+    for (const auto& [job, record, age] : std::exchange(coordinator.output().writes, {})) {
       ++writes;
       if (!store_failure && record) store[job] = *record;
       if (!store_failure && !record) store.erase(job);

@@ -112,7 +112,7 @@ TEST_F(ElasticTest, SpareWaitsWithoutDisturbingAndIsToldOfTheEnd) {
   EXPECT_EQ(cluster_.Status().unranked_size(), 1);
   member.Leave();
   EXPECT_TRUE(Failed(spare, {ErrorKind::kFinished, {}, {"run1"}}));
-  EXPECT_EQ(cluster_.Status().name(), "");
+  EXPECT_EQ(cluster_.Status().state(), v1::JobStatus::STATE_ENDED);
 }
 
 TEST_F(ElasticTest, DeathFailsTheStepAndTheSurvivorGoesOnAtOnce) {
@@ -177,7 +177,7 @@ TEST_F(ElasticTest, MemberThatNeverRejoinsIsEvictedAsAStall) {
   EXPECT_EQ(b_->joined().world_size(), 1);
 }
 
-TEST_F(ElasticTest, AbandonedJobKeepsItsEpochsRisingAndIsThenForgotten) {
+TEST_F(ElasticTest, AbandonedJobKeepsItsEpochsRisingAndThenEnds) {
   StartTwo();
   a_->Kill();
   b_->Kill();
@@ -187,7 +187,7 @@ TEST_F(ElasticTest, AbandonedJobKeepsItsEpochsRisingAndIsThenForgotten) {
   EXPECT_EQ(next.epoch(), 2U);
   next.Kill();
   cluster_.Wait(minutes(11), seconds(1));
-  EXPECT_EQ(cluster_.Status().name(), "");
+  EXPECT_EQ(cluster_.Status().state(), v1::JobStatus::STATE_ENDED);
   EXPECT_EQ(cluster_.coordinator.bytes_held(), 0U);
 }
 

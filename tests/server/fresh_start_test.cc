@@ -10,7 +10,6 @@ namespace {
 
 using testing::ElementsAre;
 using testing::HasSubstr;
-using testing::IsEmpty;
 
 class FreshStartTest : public testing::Test {
  protected:
@@ -42,7 +41,7 @@ TEST_F(FreshStartTest, LatecomersAreToldAcrossRestartsUntilTheNameIsFree) {
   EXPECT_EQ(Verdict(first), kAllowed);
   first.Leave();
   cluster_.Restart();
-  EXPECT_EQ(cluster_.Status().name(), "");
+  EXPECT_EQ(cluster_.Status().state(), v1::JobStatus::STATE_ENDED);
   Worker& late = Add();
   EXPECT_TRUE(Is(late.joined().no_fresh_start(), {ErrorKind::kFinished, {}, {"another name"}}));
   late.Kill();
@@ -52,7 +51,8 @@ TEST_F(FreshStartTest, LatecomersAreToldAcrossRestartsUntilTheNameIsFree) {
   EXPECT_EQ(Verdict(later), v1::ERROR_KIND_FINISHED);
   later.Leave();
   cluster_.Wait(minutes(11), seconds(1));
-  EXPECT_THAT(cluster_.store, IsEmpty());
+  EXPECT_FALSE(cluster_.store.at("run1").has_finished());
+  cluster_.Restart();
   EXPECT_EQ(Verdict(Add()), kAllowed);
 }
 

@@ -158,11 +158,11 @@ TEST_F(MembershipTest, ResultThatOneRankHasReachesAnotherEvenAfterTheEpochFails)
   EXPECT_EQ(job[1].failures.size(), 1);
 }
 
-TEST_F(MembershipTest, JobThatAllHaveLeftIsForgottenAndItsNameIsFree) {
+TEST_F(MembershipTest, JobThatAllHaveLeftEndsAndItsNameIsFree) {
   ASSERT_TRUE(CarriesOn(job));
   for (Worker& worker : job) worker.Leave();
   EXPECT_EQ(cluster.coordinator.bytes_held(), 0);
-  EXPECT_EQ(cluster.Status().name(), "");
+  EXPECT_EQ(cluster.Status().state(), v1::JobStatus::STATE_ENDED);
   EXPECT_TRUE(CarriesOn(cluster.Start(2)));
 }
 

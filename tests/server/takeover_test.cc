@@ -155,15 +155,17 @@ TEST_F(TakeoverTest, LastRankOutlivesTheOthersAndARestartAndThenTheRecordGoes) {
   EXPECT_THAT(job_[2].failures, IsEmpty());
   job_[2].Leave();
   EXPECT_TRUE(job_[2].session.closed());
+  EXPECT_EQ(cluster_.Status().history().outcome(), v1::JobHistory::OUTCOME_FINISHED);
+  cluster_.Wait(std::chrono::days(7), std::chrono::days(1));
   EXPECT_THAT(cluster_.store, IsEmpty());
   EXPECT_EQ(cluster_.Status().name(), "");
 }
 
-TEST_F(TakeoverTest, JobThatNobodyComesBackToIsRemoved) {
+TEST_F(TakeoverTest, JobThatNobodyComesBackToEnds) {
   for (Worker& worker : job_) worker.frozen = true;
   cluster_.Restart();
   cluster_.Wait(minutes(11), seconds(1));
-  EXPECT_THAT(cluster_.store, IsEmpty());
+  EXPECT_TRUE(cluster_.store.at("run1").has_ended_unix_time_us());
   EXPECT_EQ(cluster_.coordinator.bytes_held(), 0U);
 }
 

@@ -13,7 +13,8 @@ std::string Simulate(uint64_t seed, Tally& tally, std::ostream* trace) {
   // The other timers have their defaults. These are shorter because idle ticks cost real time.
   const server::Config config{.stall_warning = std::chrono::seconds(15),
                               .stall_timeout = std::chrono::seconds(75),
-                              .abandon_timeout = std::chrono::seconds(60)};
+                              .abandon_timeout = std::chrono::seconds(60),
+                              .keep_ended = 0};
   Schedule schedule(seed, tally, trace);
   Site site(config, MakeClimate(schedule), schedule);
   std::deque<Launcher> jobs;
