@@ -77,6 +77,7 @@ struct Model {
 
   void Write(const std::filesystem::path& path) const {
     std::vector<std::span<const std::byte>> pieces;
+    pieces.reserve(values.size());
     for (const auto& v : values) pieces.push_back(std::as_bytes(std::span(v)));
     if (WriteAndSync(OpenFile(path, O_WRONLY | O_CREAT | O_TRUNC), pieces)) Fail("cannot write");
   }
