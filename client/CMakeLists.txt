@@ -7,7 +7,7 @@ gradcoord_room(session
 
 gradcoord_room(client
   SOURCES
-    grpc/channel.cc grpc/fetch_status.cc grpc/handshake.cc grpc/search.cc
+    grpc/channel.cc grpc/fetch_status.cc grpc/handshake.cc grpc/knock.cc grpc/search.cc
     src/connection.cc src/job_name.cc src/options.cc src/secrets.cc src/this_process.cc
   PUBLIC gradcoord::session
   PRIVATE gradcoord::credentials gradcoord::service absl::cleanup Threads::Threads)

@@ -2,9 +2,11 @@
 
 #include <grpcpp/alarm.h>
 
+#include <algorithm>
 #include <deque>
 #include <list>
 #include <map>
+#include <optional>
 #include <utility>
 
 #include "channel.h"
@@ -12,6 +14,7 @@
 #include "gradcoord/proto/convert.h"
 #include "gradcoord/proto/grpc_fork.h"
 #include "gradcoord/proto/hosts.h"
+#include "knock.h"
 
 namespace gradcoord::client {
 
@@ -86,6 +89,7 @@ class Transport {
     Tag started{this}, read{this}, written{this}, finished{this};
     v1::CoordinatorMessage incoming;
     grpc::Status status;
+    std::optional<Knock> knock;  // Until it is known whether a host is there.
     bool wanted = true;
     bool writing = true;  // Or starting.
     bool broken = false;
@@ -103,21 +107,39 @@ class Transport {
 
   // Dials what is due, and sees that Dispatch is called again if no stream's event will do it.
   void Advance() {
+    GiveUpOnAbsentHosts();
     while (const std::optional<Address> ip = search_->Next()) {
       Call& call = calls_.emplace_back();
       call.ip = *ip;
+      // A name can give a lost coordinator's address for as long as it is cached.
+      if (admitted_) call.knock.emplace();
       call.stub = Dial(*search_, *ip, call.context);
       call.stream = call.stub->PrepareAsyncAttach(&call.context, &queue_);
       call.stream->StartCall(&call.started);
     }
-    if ((search_->busy() || search_->failed()) && !std::exchange(alarm_set_, true)) {
+    const bool knocks =
+        std::ranges::any_of(calls_, [](const Call& c) { return c.knock.has_value(); });
+    if ((knocks || search_->busy() || search_->failed()) && !std::exchange(alarm_set_, true)) {
       alarm_.Set(&queue_, After(Search::kPollInterval), &alarm_);
+    }
+  }
+
+  void GiveUpOnAbsentHosts() {
+    for (Call& call : calls_) {
+      if (!call.knock) continue;
+      const Knock::Finding finding = call.knock->Poll(call.ip);
+      if (finding != Knock::Finding::kNone) call.knock.reset();
+      if (finding == Knock::Finding::kNoHost && std::exchange(call.wanted, false)) {
+        call.context.TryCancel();
+        search_->OnFailed(call.ip, "it did not answer", /*examine=*/false);
+      }
     }
   }
 
   // Ends the search, and every stream but `kept`.
   void Keep(Call* kept) {
     for (Call& call : calls_) {
+      call.knock.reset();
       if (&call != kept && std::exchange(call.wanted, false)) call.context.TryCancel();
     }
     current_ = kept;

@@ -70,7 +70,13 @@ absl::Status Elector::Advance() {
 bool Elector::IsVacant() {
   // Its own, from a term that has ended or from a write that seemed to fail.
   if (lease_.holder.empty() || lease_.holder == holder_) return true;
-  return clock_() - seen_since_ >= lease_.duration || store_.HolderIsGone(lease_);
+  const Time unchanged = clock_() - seen_since_;
+  if (unchanged >= lease_.duration || store_.HolderIsGone(lease_)) return true;
+  // A newcomer has not watched for long, but may have other evidence: the lease's age, or that it
+  // has the holder's address itself. A wrong clock or flag could fake either, so the holder must
+  // also have missed two renewals.
+  const bool seems_over = lease_.age >= lease_.duration || lease_.address == address_;
+  return seems_over && unchanged >= 2 * lease_.duration / kRenewalsPerDuration;
 }
 
 void Elector::Follow(const std::string& leader) {

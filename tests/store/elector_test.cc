@@ -54,6 +54,42 @@ TEST_F(Election, LeaseOfAHolderThatIsGoneIsTakenAtOnce) {
   EXPECT_TRUE(b_.elector.Holds(2));
 }
 
+TEST_F(Election, LeaseThatRanOutBeforeANewcomerCameIsTakenAfterTwoMissedRenewals) {
+  a_.elector.Step();
+  shelf_->lease.age = kDuration - milliseconds(1);
+  b_.elector.Step();
+  now_ += 2 * kDuration / 5;
+  b_.elector.Step();
+  EXPECT_FALSE(b_.leading());
+  shelf_->lease.age = kDuration;
+  b_.elector.Step();
+  EXPECT_TRUE(b_.elector.Holds(2));
+}
+
+TEST_F(Election, RestartAtTheHoldersAddressWaitsForTwoMissedRenewals) {
+  a_.elector.Step();
+  Candidate again(*this, "a:1", Time::zero());
+  again.elector.Step();
+  now_ += 2 * kDuration / 5 - milliseconds(1);
+  again.elector.Step();
+  EXPECT_FALSE(again.leading());
+  now_ += milliseconds(1);
+  again.elector.Step();
+  EXPECT_TRUE(again.elector.Holds(2));
+}
+
+TEST_F(Election, StoreWithAWrongClockDoesNotDeposeALeaderThatRenews) {
+  for (int i = 0; i < 20; ++i) {
+    const Time wait = a_.elector.Step();
+    shelf_->lease.age = std::chrono::hours(1);
+    b_.elector.Step();
+    now_ += wait;
+    b_.elector.Step();
+    EXPECT_TRUE(a_.elector.Holds(1));
+    EXPECT_FALSE(b_.leading());
+  }
+}
+
 TEST_F(Election, ResigningHandsOverAtOnceAndForGood) {
   a_.elector.Step();
   a_.store.FailNextWrite(Fault::kLoseReply);  // So it does not know the lease's version.

@@ -3,6 +3,9 @@
 #include <httplib.h>
 #include <openssl/ssl.h>
 
+#include <algorithm>
+#include <optional>
+#include <thread>
 #include <utility>
 
 #include "absl/strings/match.h"
@@ -10,10 +13,29 @@
 #include "gradcoord/core/limits.h"
 #include "gradcoord/core/text.h"
 #include "gradcoord/core/version.h"
-#include "gradcoord/credentials/file.h"
 
 namespace gradcoord::server::kubernetes {
 namespace {
+
+// The API server closes a connection that has been idle for 90 s, and a balancer in front of it may
+// forget one without a word.
+constexpr std::chrono::seconds kLongestIdle(30);
+// A store that obeyed any pause could be silenced for good by one bad header.
+constexpr int kLongestPauseSeconds = 60;
+
+absl::Time ParseHttpDate(const std::string& text) {
+  absl::Time time;
+  const bool parsed = absl::ParseTime("%a, %d %b %Y %H:%M:%S GMT", text, &time, nullptr);
+  return parsed ? time : absl::InfinitePast();
+}
+
+// How long a server that is overloaded, or is starting, wants to be left alone.
+std::optional<std::chrono::seconds> PauseAskedBy(const httplib::Response& response) {
+  const bool says_when = response.status >= 500 && response.has_header("Retry-After");
+  if (response.status != 429 && !says_when) return std::nullopt;
+  const int seconds = ParseInt(response.get_header_value("Retry-After")).value_or(1);
+  return std::chrono::seconds(std::clamp(seconds, 1, kLongestPauseSeconds));
+}
 
 // Later releases of httplib serve several TLS libraries, and have dropped OpenSSL's accessors.
 SSL_CTX* ContextOf(const auto& client) {
@@ -58,20 +80,22 @@ std::string TextAt(const Json& object, const std::string& pointer) {
                                                              : std::string();
 }
 
-absl::StatusOr<std::string> ReadCredential(const std::string& folder, const std::string& file) {
-  const auto read = credentials::ReadFile("service account's file", folder + "/" + file);
-  if (!read.ok()) return absl::FailedPreconditionError(read.status().message());
-  if (Trim(read->text).empty()) return absl::FailedPreconditionError(read->name + " is empty");
-  return std::string(Trim(read->text));
-}
-
-ApiClient::ApiClient(Address server, std::string credentials, std::chrono::seconds timeout)
-    : server_(std::move(server)), credentials_(std::move(credentials)), timeout_(timeout) {}
+ApiClient::ApiClient(const Cluster& cluster, std::chrono::seconds timeout)
+    : server_(cluster.server), credentials_(cluster.credentials), timeout_(timeout) {}
 
 ApiClient::~ApiClient() = default;
 
 absl::StatusOr<Json> ApiClient::Send(const Call& call) {
-  absl::StatusOr<Json> reply = Exchange(call);
+  const Clock::time_point deadline = Clock::now() + timeout_;
+  absl::StatusOr<Json> reply;
+  do {
+    if (paused_until_ >= deadline) {
+      reply = pause_cause_;
+      break;
+    }
+    std::this_thread::sleep_until(std::exchange(paused_until_, {}));
+    reply = Exchange(call);
+  } while (paused_until_ != Clock::time_point());
   if (reply.ok()) return reply;
   return absl::Status(reply.status().code(),
                       "cannot " + call.what + ": " + std::string{reply.status().message()});
@@ -103,9 +127,6 @@ absl::StatusOr<Json> ApiClient::Exchange(const Call& call) {
   if (const std::optional<std::string> problem = CheckToken(*token)) {
     return absl::FailedPreconditionError("in " + Quote(credentials_ + "/token") + ", " + *problem);
   }
-  if (client_ == nullptr) {
-    if (absl::Status status = Connect(); !status.ok()) return status;
-  }
 
   httplib::Request request;
   request.method = call.method;
@@ -121,21 +142,46 @@ absl::StatusOr<Json> ApiClient::Exchange(const Call& call) {
     request.body = call.body.dump(-1, ' ', false, Json::error_handler_t::replace);
   }
 
-  const httplib::Result result = client_->send(request);
-  if (!result) {
+  const absl::StatusOr<httplib::Response> response = Transmit(request);
+  if (!response.ok()) return response.status();
+  server_time_ = ParseHttpDate(response->get_header_value("Date"));
+  Json reply = Json::parse(response->body, nullptr, /*allow_exceptions=*/false);
+  if (response->status / 100 == 2 && !TextAt(reply, "/apiVersion").empty()) return reply;
+  // Behind a load balancer, a new connection may reach a healthier server.
+  if (response->status >= 500) client_.reset();
+  absl::Status refusal = Refusal(response->status, reply);
+  if (const std::optional<std::chrono::seconds> pause = PauseAskedBy(*response)) {
+    paused_until_ = Clock::now() + *pause;
+    pause_cause_ = refusal;
+  }
+  return refusal;
+}
+
+absl::StatusOr<httplib::Response> ApiClient::Transmit(const httplib::Request& request) {
+  const Clock::time_point began = Clock::now();
+  if (began - used_at_ > kLongestIdle) client_.reset();
+  while (true) {
+    const bool reused = client_ != nullptr;
+    if (!reused) {
+      if (absl::Status status = Connect(); !status.ok()) return status;
+    }
+    httplib::Result result = client_->send(request);
+    used_at_ = Clock::now();
+    if (result) return std::move(*result);
     const std::string why = WhyNoReply(result, *client_, Quote(credentials_ + "/ca.crt"), timeout_);
     client_.reset();
-    return absl::UnavailableError("the API server at " + server_.ToString() + " " + why);
+    // Some releases of httplib take a TLS connection that the server has closed for a live one.
+    if (!reused || used_at_ - began >= timeout_) {
+      return absl::UnavailableError("the API server at " + server_.ToString() + " " + why);
+    }
   }
-  Json reply = Json::parse(result->body, nullptr, /*allow_exceptions=*/false);
-  if (result->status / 100 == 2 && !TextAt(reply, "/apiVersion").empty()) return reply;
-  // Behind a load balancer, a new connection may reach a healthier server.
-  if (result->status >= 500) client_.reset();
-  return Refusal(result->status, reply);
 }
 
 absl::Status ApiClient::Refusal(int code, const Json& reply) const {
   const std::string server = "the API server at " + server_.ToString();
+  if (code == 429 && TextAt(reply, "/kind") != "Status") {  // As from its own rate limiter.
+    return absl::UnavailableError(server + " is overloaded or unwell (too many requests)");
+  }
   if (TextAt(reply, "/kind") != "Status") {
     return absl::UnavailableError(server + " answered with HTTP status " + std::to_string(code) +
                                   " and a body that is not Kubernetes's");

@@ -7,11 +7,14 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "gradcoord/core/address.h"
+#include "absl/time/time.h"
+#include "cluster.h"
 
 namespace httplib {
 class SSLClient;
-}
+struct Request;
+struct Response;
+}  // namespace httplib
 
 namespace gradcoord::server::kubernetes {
 
@@ -19,9 +22,6 @@ using Json = nlohmann::json;
 
 // The string at a JSON pointer such as "/metadata/name", or "" if there is none.
 std::string TextAt(const Json& object, const std::string& pointer);
-
-// One of the small files that the kubelet mounts, without the white space around it.
-absl::StatusOr<std::string> ReadCredential(const std::string& folder, const std::string& file);
 
 struct Call {
   std::string what;  // Completes "cannot ...", as in: read the Lease "a/b".
@@ -32,19 +32,28 @@ struct Call {
 };
 
 // One connection to the API server, for one thread. The token is read for every call, and the
-// certificate authority for every connection that follows a failure, as both are rotated. The
-// Kubernetes store owns one for the lease and one for the jobs.
+// certificate authority for every connection, as both are rotated. The Kubernetes store owns one
+// for the lease and one for the jobs.
 class ApiClient {
  public:
-  ApiClient(Address server, std::string credentials, std::chrono::seconds timeout);
+  ApiClient(const Cluster& cluster, std::chrono::seconds timeout);
   ~ApiClient();
 
   // NotFound if the object or its namespace is missing, and Aborted if the object has changed or
-  // exists already.
+  // exists already. A call may be sent twice, so a write must name the version that it replaces.
+  //
+  // When the server asks for a pause, nothing is sent until that is over. The call waits for it if
+  // it ends within the timeout, and is otherwise Unavailable.
   absl::StatusOr<Json> Send(const Call& call);
 
+  // The server's clock at its last reply, or the infinite past.
+  absl::Time server_time() const { return server_time_; }
+
  private:
+  using Clock = std::chrono::steady_clock;
+
   absl::StatusOr<Json> Exchange(const Call& call);
+  absl::StatusOr<httplib::Response> Transmit(const httplib::Request& request);
   absl::Status Connect();
   absl::Status Refusal(int code, const Json& reply) const;
 
@@ -52,6 +61,10 @@ class ApiClient {
   const std::string credentials_;
   const std::chrono::seconds timeout_;
   std::unique_ptr<httplib::SSLClient> client_;
+  Clock::time_point used_at_;
+  Clock::time_point paused_until_;
+  absl::Status pause_cause_;
+  absl::Time server_time_ = absl::InfinitePast();
 };
 
 }  // namespace gradcoord::server::kubernetes

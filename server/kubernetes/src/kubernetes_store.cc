@@ -1,7 +1,6 @@
 #include "gradcoord/server/kubernetes_store.h"
 
 #include <chrono>
-#include <cstdlib>
 #include <utility>
 
 #include "absl/strings/ascii.h"
@@ -17,46 +16,16 @@ namespace {
 constexpr std::chrono::seconds kLeaseTimeout(2);
 constexpr std::chrono::seconds kJobTimeout(5);
 constexpr char kPageItems[] = "32";  // Each may hold a megabyte.
-constexpr size_t kLabelBytes = 63;
-
-absl::Status CheckLabel(const std::string& what, const std::string& name) {
-  if (!name.empty() && name.size() <= kLabelBytes && name.front() != '-' && name.back() != '-' &&
-      name.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789-") == std::string::npos) {
-    return absl::OkStatus();
-  }
-  return absl::InvalidArgumentError(
-      what + " " + Quote(name) +
-      " must be 1 to 63 lower-case letters, digits and hyphens, with no hyphen at either end");
-}
-
-absl::StatusOr<Address> FindApiServer() {
-  const char* host = std::getenv("KUBERNETES_SERVICE_HOST");
-  const char* port = std::getenv("KUBERNETES_SERVICE_PORT");
-  if (host == nullptr || port == nullptr) {
-    return absl::FailedPreconditionError(
-        "the Kubernetes store needs KUBERNETES_SERVICE_HOST and KUBERNETES_SERVICE_PORT, which are "
-        "set in every pod. Outside a cluster, use --state-dir");
-  }
-  const std::string name(Trim(host));
-  const std::optional<Address> server =
-      ParseAddress((name.starts_with('[') ? name : "[" + name + "]") + ":" + port);
-  if (!server || server->port == 0) {
-    return absl::InvalidArgumentError("KUBERNETES_SERVICE_HOST and KUBERNETES_SERVICE_PORT are " +
-                                      Quote(host) + " and " + Quote(port) +
-                                      ", which are not a host and a port");
-  }
-  return *server;
-}
 
 // The objects of one kind in one namespace.
 class Collection {
  public:
-  Collection(std::string kind, const std::string& api, std::string space, const Address& server,
-             const std::string& credentials, std::chrono::seconds timeout)
+  Collection(std::string kind, const std::string& api, const Cluster& cluster,
+             std::chrono::seconds timeout)
       : kind_(std::move(kind)),
-        space_(std::move(space)),
+        space_(cluster.space),
         path_(api + "/namespaces/" + space_ + "/" + absl::AsciiStrToLower(kind_) + "s"),
-        api_(server, credentials, timeout) {}
+        api_(cluster, timeout) {}
 
   // Null if there is none.
   absl::StatusOr<Json> Read(const std::string& name) {
@@ -102,6 +71,8 @@ class Collection {
     return "the " + kind_ + " " + Quote(space_ + "/" + name);
   }
 
+  absl::Time server_time() const { return api_.server_time(); }
+
  private:
   static absl::Status GoneIsChanged(const absl::Status& status) {
     return absl::IsNotFound(status) ? absl::AbortedError(status.message()) : status;
@@ -117,12 +88,11 @@ class Collection {
 
 class KubernetesStore final : public Store {
  public:
-  KubernetesStore(std::string name, const std::string& space, const Address& server,
-                  const std::string& credentials)
+  KubernetesStore(std::string name, const Cluster& cluster)
       : name_(std::move(name)),
-        space_(space),
-        leases_("Lease", "/apis/coordination.k8s.io/v1", space, server, credentials, kLeaseTimeout),
-        records_("ConfigMap", "/api/v1", space, server, credentials, kJobTimeout) {}
+        space_(cluster.space),
+        leases_("Lease", "/apis/coordination.k8s.io/v1", cluster, kLeaseTimeout),
+        records_("ConfigMap", "/api/v1", cluster, kJobTimeout) {}
 
   std::string Name() const override {
     return "the Kubernetes store " + Quote(space_ + "/" + name_);
@@ -133,7 +103,8 @@ class KubernetesStore final : public Store {
   absl::StatusOr<Lease> ReadLease() override {
     const absl::StatusOr<Json> object = leases_.Read(name_);
     if (!object.ok()) return object.status();
-    return object->is_null() ? Lease() : leases_.Named(*object, FromLease(*object));
+    if (object->is_null()) return Lease();
+    return leases_.Named(*object, FromLease(*object, leases_.server_time()));
   }
 
   absl::StatusOr<StoreVersion> SwapLease(const Lease& lease) override {
@@ -211,21 +182,10 @@ absl::StatusOr<std::unique_ptr<Store>> OpenKubernetesStore(const KubernetesStore
   if (absl::Status status = kubernetes::CheckLabel("the store's name", name); !status.ok()) {
     return status;
   }
-  const absl::StatusOr<Address> server = kubernetes::FindApiServer();
-  if (!server.ok()) return server.status();
-
-  const std::string folder(options.credentials.empty() ? kPodCredentials : options.credentials);
-  for (const char* file : {"token", "ca.crt"}) {
-    const absl::StatusOr<std::string> text = kubernetes::ReadCredential(folder, file);
-    if (!text.ok()) return text.status();
-  }
-  absl::StatusOr<std::string> space = std::string(Trim(options.kubernetes_namespace));
-  if (space->empty()) space = kubernetes::ReadCredential(folder, "namespace");
-  if (!space.ok()) return space.status();
-  if (absl::Status status = kubernetes::CheckLabel("the namespace", *space); !status.ok()) {
-    return status;
-  }
-  return std::make_unique<kubernetes::KubernetesStore>(name, *space, *server, folder);
+  const absl::StatusOr<kubernetes::Cluster> cluster =
+      kubernetes::FindCluster(options.credentials, options.kubernetes_namespace);
+  if (!cluster.ok()) return cluster.status();
+  return std::make_unique<kubernetes::KubernetesStore>(name, *cluster);
 }
 
 }  // namespace gradcoord::server

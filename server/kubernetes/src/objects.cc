@@ -56,6 +56,21 @@ Json Metadata(const std::string& store, const std::string& name, uint64_t term,
   return metadata;
 }
 
+// The API server notes when each client last changed an object. Both of its times are cut to whole
+// seconds.
+Time AgeOf(const Json& object, absl::Time server_time) {
+  const Json::json_pointer entries("/metadata/managedFields");
+  if (!object.contains(entries) || object.at(entries).empty()) return {};
+  absl::Time written = absl::InfinitePast();
+  for (const Json& entry : object.at(entries)) {
+    absl::Time time;
+    if (!absl::ParseTime(absl::RFC3339_sec, TextAt(entry, "/time"), &time, nullptr)) return {};
+    written = std::max(written, time);
+  }
+  const absl::Duration age = server_time - written - absl::Seconds(1);
+  return absl::ToChronoMicroseconds(std::max(age, absl::ZeroDuration()));
+}
+
 }  // namespace
 
 std::string ConfigMapName(const std::string& store, const std::string& job) {
@@ -111,7 +126,7 @@ Json ToDamaged(const std::string& store, const Json& object) {
   return copy;
 }
 
-absl::StatusOr<Lease> FromLease(const Json& object) {
+absl::StatusOr<Lease> FromLease(const Json& object, absl::Time server_time) {
   Lease lease;
   Time::rep microseconds = 0;
   absl::Status status = CheckFormat(object);
@@ -127,6 +142,7 @@ absl::StatusOr<Lease> FromLease(const Json& object) {
   lease.address = Annotation(object, "address");
   lease.duration = Time(microseconds);
   lease.version = VersionOf(object);
+  lease.age = AgeOf(object, server_time);
   return lease;
 }
 

@@ -29,7 +29,7 @@ Json ToConfigMap(const std::string& store, const StoredJob& job);
 Json ToDamaged(const std::string& store, const Json& object);
 
 // DataLoss, with words that follow the object's name, if it cannot be used.
-absl::StatusOr<Lease> FromLease(const Json& object);
+absl::StatusOr<Lease> FromLease(const Json& object, absl::Time server_time);
 absl::StatusOr<StoredJob> FromConfigMap(const std::string& store, const Json& object);
 
 }  // namespace gradcoord::server::kubernetes

@@ -21,6 +21,7 @@ struct Lease {
   std::string address;  // The holder's HOST:PORT.
   Time duration{};
   StoreVersion version;
+  Time age{};  // When it was read, that version was at least this old by the store's own clock.
 };
 
 struct StoredJob {

@@ -2,20 +2,17 @@
 
 #include <memory>
 #include <string>
-#include <string_view>
 
 #include "absl/status/statusor.h"
 #include "gradcoord/server/store.h"
 
 namespace gradcoord::server {
 
-inline constexpr std::string_view kPodCredentials = "/var/run/secrets/kubernetes.io/serviceaccount";
-
 struct KubernetesStoreOptions {
   // Of the Lease. It also labels the jobs' ConfigMaps, and starts their names.
   std::string name;
   std::string kubernetes_namespace;  // Empty: the one that `credentials` names.
-  // A folder with the files token, ca.crt and namespace. Empty: kPodCredentials.
+  // A folder with the files token, ca.crt and namespace. Empty: the pod's.
   std::string credentials;
 };
 

@@ -15,8 +15,9 @@ Time LeaseClock();
 
 // One process's part in the election: it takes the store's lease when that is free, and renews it.
 //
-// A rival takes a lease that it has seen unchanged for its whole duration. The holder trusts it for
-// four fifths of that from before the write began. So clocks need only run at about the same rate.
+// A rival takes a lease that has been unchanged for its whole duration, as it has seen or as the
+// store says. The holder trusts it for four fifths of that from before the write began. So clocks
+// need only run at about the same rate.
 //
 // StoreThreads owns it, and it has no thread of its own. One thread calls Step and Resign, which
 // block; the rest is thread-safe.
