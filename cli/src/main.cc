@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <array>
+#include <csignal>
 #include <string_view>
 #include <utility>
 
@@ -16,6 +17,7 @@
 #include "gradcoord/flags/values.h"
 #include "gradcoord/proto/abseil_log.h"
 #include "gradcoord/proto/grpc_locks.h"
+#include "gradcoord/server/kubernetes_workload.h"
 #include "messages.h"
 #include "options.h"
 
@@ -231,6 +233,20 @@ CLI::App& AddDrain(CLI::App& app, DrainOptions& options) {
   return drain;
 }
 
+CLI::App& AddScaleToZero(CLI::App& app, server::ScaleToZeroOptions& options) {
+  CLI::App& command = AddCommand(
+      app, "scale-to-zero", "In Kubernetes, remove the pods of a finished job",
+      "It waits until no pod of the workload is in its init containers, where the training chart\n"
+      "runs workers.\n\nExample:\n  gradcoord scale-to-zero --workload deployment/pool --after 5m");
+  AddText(command, "--workload", "KIND/NAME", options.workload,
+          "A deployment or a statefulset, in the pod's namespace")
+      ->required();
+  AddDuration(command, "--after", options.after, Time::zero(), "How long the pods then stay");
+  AddText(command, "--kubernetes-credentials", "DIR", options.credentials,
+          "Holds token, ca.crt and namespace; by default the pod's");
+  return command;
+}
+
 // CLI11 reports through exceptions. They end in RunCommandLine.
 [[noreturn]] void Refuse(const std::string& message) { throw CLI::ValidationError(message); }
 
@@ -284,11 +300,13 @@ int RunCommandLine(int argc, char** argv) {
   CoordinatorOptions serve_options;
   RunOptions run_options;
   StatusOptions status_options;
+  server::ScaleToZeroOptions scale_options;
   DrainOptions drain_options;
   const CLI::App& serve = AddServe(app, serve_options);
   const CLI::App& run = AddRun(app, run_options);
   const CLI::App& status = AddStatus(app, status_options);
   const CLI::App& drain = AddDrain(app, drain_options);
+  const CLI::App& scale = AddScaleToZero(app, scale_options);
 
   // CLI11 never sees a worker's arguments, since it would rewrite ones like "[1,2]".
   int own = 1;
@@ -299,7 +317,7 @@ int RunCommandLine(int argc, char** argv) {
     const std::vector<std::string> stray = app.remaining(/*recurse=*/!run.parsed());
     if (app.get_subcommands().empty() && (stray.empty() || !stray[0].starts_with('-'))) {
       Refuse((stray.empty() ? "no command given" : "unknown command " + Quote(stray[0])) +
-             "; the commands are serve, run, status and drain");
+             "; the commands are serve, run, status, drain and scale-to-zero");
     }
     if (!stray.empty()) RefuseStray(stray[0]);
     if (!run.parsed() && rest.size() > 1) RefuseStray(rest[1]);
@@ -316,7 +334,7 @@ int RunCommandLine(int argc, char** argv) {
     return app.exit(request);
   } catch (const CLI::ParseError& error) {
     std::string help = "gradcoord";
-    for (const CLI::App* command : {&serve, &run, &status, &drain}) {
+    for (const CLI::App* command : {&serve, &run, &status, &drain, &scale}) {
       if (command->parsed()) help += " " + command->get_name();
     }
     Say(Printable(error.what(), kMessageBytes) + " (see " + help + " --help)");
@@ -324,6 +342,11 @@ int RunCommandLine(int argc, char** argv) {
   }
   if (serve.parsed()) return Serve(serve_options);
   if (drain.parsed()) return Drain(drain_options);
+  if (scale.parsed()) {
+    std::signal(SIGPIPE, SIG_IGN);  // The API server may close a connection.
+    const absl::Status scaled = server::ScaleToZero(scale_options, Say);
+    return scaled.ok() ? 0 : Fail(scaled);
+  }
   return run.parsed() ? Run(std::move(run_options)) : ShowStatus(status_options);
 }
 

@@ -1,93 +1,55 @@
-# PyTorch on two pods, in the namespace of the release "gradcoord". torchrun's agents meet through
-# the coordinator, so no pod needs a fixed name. Set `image` to your build of a worker's Dockerfile
-# with --target torch.
-apiVersion: v1
-kind: ConfigMap
-metadata:
-  name: torchrun
-data:
+# PyTorch on 2 to 4 pods, whose agents meet through the coordinator. IMAGE is built with --target torch.
+#   helm install torchrun deploy/helm/training -f deploy/examples/torchrun.yaml --set image.repository=IMAGE
+kind: torchrun
+workers: 2
+torchrun:
+  minNodes: 2
+  maxNodes: 4
+command: [/mnt/code/train.py, --steps=200]
+resources:
+  requests:
+    cpu: 500m
+    memory: 2Gi
+files:
   train.py: |
+    import argparse
+    import json
+    from pathlib import Path
+
     import torch
     import torch.distributed as dist
 
     import gradcoord.torch
 
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--steps", type=int, required=True)
+    steps = parser.parse_args().steps
+    saved, log = Path("/mnt/run/checkpoint.pt"), Path("/mnt/run/steps.jsonl")
+
     dist.init_process_group("gloo")
-    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 1))
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    stepper = gradcoord.torch.Stepper(model, max_norm=1.0)
-    for step in range(1, 51):
-        for x in stepper.window([torch.randn(16, 8)]):
-            errors = model(x) - x.sum(1, keepdim=True)
-            stepper.backward(errors.square().sum(), len(x))
+    rank, world_size = dist.get_rank(), dist.get_world_size()
+    torch.manual_seed(0)
+    model = torch.nn.Linear(256, 256)
+    # torchrun starts the script again whenever the pods change, so it resumes from its checkpoint.
+    state = torch.load(saved) if saved.exists() else {"step": 0, "model": model.state_dict()}
+    model.load_state_dict(state["model"])
+    wrapped = torch.nn.parallel.DistributedDataParallel(model)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    stepper = gradcoord.torch.Stepper(wrapped, max_norm=1.0)
+
+    for step in range(state["step"] + 1, steps + 1):
+        # The batch depends on the step alone, so the number of pods does not change the losses.
+        batch = torch.randn(32, 256, generator=torch.Generator().manual_seed(step))
+        for x in stepper.window([batch[rank::world_size]]):
+            stepper.backward((wrapped(x) - x.flip(1)).square().sum(), len(x))
         result = stepper.finish()
         optimizer.step()
         optimizer.zero_grad()
-        print(f"step {step} loss {result.loss} weight {result.weight}")
+        if rank == 0:
+            line = {"step": step, "loss": result.loss, "weight": result.weight}
+            with log.open("a") as file:
+                file.write(json.dumps(line | {"world_size": world_size}) + "\n")
+            if step % 10 == 0 or step == steps:
+                torch.save({"step": step, "model": model.state_dict()}, saved.with_suffix(".new"))
+                saved.with_suffix(".new").replace(saved)
     dist.destroy_process_group()
----
-apiVersion: batch/v1
-kind: Job
-metadata:
-  name: torchrun
-spec:
-  parallelism: 2
-  podFailurePolicy:
-    rules:
-      - action: Ignore  # Preemption and drains do not count against backoffLimit.
-        onPodConditions:
-          - type: DisruptionTarget
-  template:
-    spec:
-      restartPolicy: Never
-      automountServiceAccountToken: false
-      securityContext:
-        runAsNonRoot: true
-        fsGroup: 65532
-        seccompProfile:
-          type: RuntimeDefault
-      containers:
-        - name: agent
-          image: registry.example/gradcoord-torch
-          command: [torchrun]
-          args:
-            - --nnodes=2:4
-            - --nproc-per-node=1
-            - --max-restarts=3
-            - --rdzv-backend=gradcoord
-            - --rdzv-endpoint=gradcoord:7411
-            - --rdzv-id=torchrun
-            - --local-addr=$(POD_IP)
-            - /mnt/code/train.py
-          env:
-            - name: POD_IP
-              valueFrom:
-                fieldRef:
-                  fieldPath: status.podIP
-            - name: GRADCOORD_TOKEN
-              valueFrom:
-                secretKeyRef:
-                  name: gradcoord
-                  key: token
-            - name: GRADCOORD_ALLOW_PLAINTEXT_TOKEN  # If the release has TLS, give its CA instead.
-              value: "1"
-          resources:
-            requests:
-              cpu: "1"
-              memory: 2Gi
-          securityContext:
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities:
-              drop: [ALL]
-          volumeMounts:
-            - name: code
-              mountPath: /mnt/code
-            - name: scratch
-              mountPath: /tmp
-      volumes:
-        - name: code
-          configMap:
-            name: torchrun
-        - name: scratch
-          emptyDir: {}

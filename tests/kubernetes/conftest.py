@@ -7,11 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from cluster import Cluster, Namespace
-from pods import Release
-from processes import Processes
-
 sys.path.append(str(Path(__file__).parents[1] / "e2e"))  # For its training.py.
+
+from api_server import ApiServer
+from coordinators import Coordinators
+from kube_api import Namespace
+from processes import Processes
 
 
 @pytest.fixture(scope="session")
@@ -19,7 +20,7 @@ def cluster(tmp_path_factory, clean_env):
     processes = Processes(tmp_path_factory.mktemp("servers"), clean_env)
     with (
         contextlib.closing(processes),
-        contextlib.closing(Cluster(processes, tmp_path_factory.mktemp("cluster"))) as started,
+        contextlib.closing(ApiServer(processes, tmp_path_factory.mktemp("cluster"))) as started,
     ):
         yield started
 
@@ -41,7 +42,7 @@ def ipv6():
 
 @pytest.fixture
 def release(cluster, processes, bin_dir):
-    """Not installed yet."""
-    made = Release(cluster, processes, bin_dir)
+    """None is started yet."""
+    made = Coordinators(cluster, processes, bin_dir)
     yield made
     made.stop()

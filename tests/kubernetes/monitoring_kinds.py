@@ -35,7 +35,7 @@ _ENDPOINT = _object(
     interval=_DURATION,
     scheme=_TEXT | {"enum": ["http", "https"]},
     authorization=_object(type=_TEXT, credentials=_SECRET_KEY),
-    tlsConfig=_object(serverName=_TEXT, ca=_object(secret=_SECRET_KEY)),
+    tlsConfig=_object(serverName=_TEXT, ca=_object(secret=_SECRET_KEY, configMap=_SECRET_KEY)),
 )
 _RULE = _object(
     "expr", alert=_TEXT, expr=_TEXT, labels=_TEXTS, annotations=_TEXTS, **{"for": _DURATION}

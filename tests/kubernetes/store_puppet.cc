@@ -31,7 +31,8 @@ Json Show(const Lease& lease) {
           {"holder", lease.holder},
           {"address", lease.address},
           {"duration_us", lease.duration.count()},
-          {"version", lease.version}};
+          {"version", lease.version},
+          {"age_us", lease.age.count()}};
 }
 
 Json Show(const StoredJob& job) {

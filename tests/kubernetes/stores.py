@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from cluster import encode
+from kube_api import encode
 
 
 class Store:

@@ -1,9 +1,9 @@
-"""Real coordinators, with the chart's arguments and account, under a real training run."""
+"""Real coordinators, with the chart's account, under a real training run."""
 
 import signal
 
-from cluster import replace_file
-from pods import Training
+from api_server import replace_file
+from coordinators import Training
 from processes import wait_for
 from training import column, read_log, the_error
 
@@ -15,13 +15,12 @@ def term(release):
     return int(release.lease()["metadata"]["annotations"]["gradcoord/term"])
 
 
-def assert_unbroken(release, training):
-    """Every step was taken once, in the first epoch, and the job's record goes with the job."""
+def assert_unbroken(training):
+    """Every step was taken once, in the first epoch."""
     training.stop()
     records = read_log(training.log)
     assert column(records, "step") == list(range(1, len(records) + 1))
     assert set(column(records, "epoch")) == {1}
-    wait_for(lambda: not release.records(), "the removal of the job's record")
     return records
 
 
@@ -29,14 +28,14 @@ def test_killing_the_leader_loses_no_step(release, processes, bin_dir, tmp_path)
     training = Training(release.install(), *ENDLESS)
     training.advance()
     (record,) = release.records()
-    assert record["metadata"]["annotations"]["gradcoord/job"] == "indexed"
+    assert record["metadata"]["annotations"]["gradcoord/job"] == "run"
     assert release.lease()["spec"]["leaseDurationSeconds"] == 5  # All that a standby waits.
 
     before = term(release)
     wait_for(release.leader).kill()
     training.advance()
     assert term(release) > before and release.running() == [release.leader()]
-    records = assert_unbroken(release, training)
+    records = assert_unbroken(training)
 
     log = tmp_path / "undisturbed.jsonl"
     data = next(word for word in training.ranks[0].command if word.startswith("--data="))
@@ -50,7 +49,7 @@ def test_killing_the_leader_loses_no_step(release, processes, bin_dir, tmp_path)
 
 def test_rolling_upgrade_hands_over_without_waiting_for_the_lease(release):
     # No wait in a test is this long, so only a lease that was given up can be taken.
-    training = Training(release.install({"leaseDuration": "10m"}), *ENDLESS)
+    training = Training(release.install("--lease-duration=10m"), *ENDLESS)
     training.advance()
     for expected in (2, 3):
         old = release.leader()
@@ -59,7 +58,7 @@ def test_rolling_upgrade_hands_over_without_waiting_for_the_lease(release):
         training.advance()
         assert term(release) == expected and release.running() == [release.leader()]
         release.start_coordinator(replacing=old)
-    assert_unbroken(release, training)
+    assert_unbroken(training)
 
 
 def test_steps_go_on_through_an_outage_of_the_api_server(release, cluster):
@@ -75,11 +74,11 @@ def test_steps_go_on_through_an_outage_of_the_api_server(release, cluster):
         wait_for(has_lost_its_lease, lambda: f"the end of the lease of {leader}")
         training.advance()
         leader.wait_for_output(rf"the API server at 127\.0\.0\.1:{cluster.port} ")
-        assert all(release.probe(pod, "livenessProbe") for pod in release.coordinators)
+        assert all(release.probe(pod, "/healthz") for pod in release.coordinators)
     for pod in release.coordinators:
-        wait_for(lambda pod=pod: release.probe(pod, "readinessProbe"), "readiness")
+        wait_for(lambda pod=pod: release.probe(pod, "/readyz"), "readiness")
     training.advance()
-    assert_unbroken(release, training)
+    assert_unbroken(training)
 
 
 def test_rotated_token_is_picked_up(release):
@@ -102,14 +101,12 @@ def test_rotated_token_is_picked_up(release):
 
 
 def test_job_whose_record_would_not_fit_is_refused_at_once(release):
-    template = release.install().create_example("indexed-job")["template"]
-    place = {"JOB_COMPLETION_INDEX": 0, "GRADCOORD_WORLD_SIZE": 32768}
-    error = the_error(release.start_worker(template, env=place))
+    error = the_error(release.install().start_rank(0, 32768))
     assert "JoinError" in error and "the limit is 1048576" in error
     assert not release.records()
 
 
 def test_standby_sends_workers_to_a_leader_with_an_ipv6_address(release, ipv6):
-    release.install(pod_ip=ipv6)
+    release.install(host=f"[{ipv6}]")
     standbys = [pod for pod in release.coordinators if pod is not release.leader()]
     Training(release, SMALL, "--steps=3", pods=standbys).wait()

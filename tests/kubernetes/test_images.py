@@ -1,11 +1,11 @@
-"""The Dockerfiles agree with the rest of the repository. scripts/check-images runs their builds."""
+"""The Dockerfiles agree with the rest of the repository. scripts/cluster builds them."""
 
 import os
 import re
 
 import pytest
 
-from cluster import CHART
+from kube_api import CHART, TRAINING_CHART
 from platform_tools import ROOT
 
 CONTEXT = re.findall(r"^!(.+)$", (ROOT / ".dockerignore").read_text(), re.MULTILINE)
@@ -31,6 +31,7 @@ def test_context_has_every_folder_that_is_built():
     assert all((ROOT / path).exists() for path in CONTEXT)
 
 
-def test_chart_asks_for_the_image_of_this_release():
+@pytest.mark.parametrize("chart", [CHART, TRAINING_CHART], ids=lambda chart: chart.name)
+def test_chart_asks_for_the_image_of_this_release(chart):
     version = re.search(r"gradcoord VERSION (\S+)", (ROOT / "CMakeLists.txt").read_text()).group(1)
-    assert f'appVersion: "{version}"' in (CHART / "Chart.yaml").read_text()
+    assert f'appVersion: "{version}"' in (chart / "Chart.yaml").read_text()

@@ -3,10 +3,12 @@
 import base64
 import os
 import resource
+import time
 
 import pytest
 
-from cluster import encode
+from kube_api import encode
+from processes import wait_for
 from stores import open_store_fixture  # noqa: F401
 
 LEASE = {
@@ -22,13 +24,23 @@ def test_lease_reads_back_exactly_and_shows_its_holder(open_store, namespace):
     store = open_store()
     assert store.call("read_lease")["version"] == ""
     version = store.call("swap_lease", **LEASE)
-    assert store.call("read_lease") == LEASE | {"version": version}
+    assert store.call("read_lease").items() > (LEASE | {"version": version}).items()
     spec = namespace.get("leases/store")["spec"]
     assert (spec["holderIdentity"], spec["leaseDurationSeconds"]) == ("node-a 17", 2)
 
     released = LEASE | {"holder": "", "address": ""}
     version = store.call("swap_lease", **released, version=version)
-    assert store.call("read_lease") == released | {"version": version}
+    assert store.call("read_lease").items() > (released | {"version": version}).items()
+
+
+def test_lease_has_an_age_that_is_never_too_high(open_store):
+    store = open_store()
+    version = ""
+    for _ in range(2):
+        written = time.monotonic()
+        version = store.call("swap_lease", **LEASE, version=version)
+        age_us = wait_for(lambda: store.call("read_lease")["age_us"], "an age")
+        assert age_us / 1e6 <= time.monotonic() - written
 
 
 @pytest.mark.parametrize(

@@ -7,10 +7,12 @@ import shutil
 import socket
 import ssl
 import threading
+import time
 
 import pytest
 
-from cluster import make_certificate, replace_file
+from api_server import replace_file
+from kube_api import make_certificate
 from processes import wait_for
 from stores import open_store_fixture  # noqa: F401
 
@@ -108,15 +110,32 @@ def test_call_to_a_frozen_server_ends_and_the_store_recovers(open_store, cluster
 
 
 @contextlib.contextmanager
-def answering(cluster, host, status, body):
-    """A server with one answer, for those that a real one cannot be made to give."""
+def answering(cluster, *answers, host="127.0.0.1"):
+    """A server for answers that a real one cannot be made to give. It repeats the last.
+
+    An answer is a status, a body and any headers. It then closes the connection unannounced, as a
+    real one does when that has been idle. Yields its variables, and the times of the requests.
+    """
+    times = []
 
     class Handler(http.server.BaseHTTPRequestHandler):
+        protocol_version = "HTTP/1.1"
+
         def do_GET(self):
+            self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            status, body, *headers = answers[min(len(times), len(answers) - 1)]
+            times.append(time.monotonic())
             self.send_response(status)
-            self.send_header("Content-Length", str(len(body)))
+            for header in (("Content-Length", str(len(body))), *headers):
+                self.send_header(*header)
             self.end_headers()
             self.wfile.write(body.encode())
+            self.close_connection = True
+            with contextlib.suppress(OSError):
+                self.connection.setblocking(False)
+                self.connection.unwrap()  # TLS's farewell, which looks like data to a bare peek.
+
+        do_POST = do_GET
 
     class Server(http.server.HTTPServer):
         address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -131,7 +150,7 @@ def answering(cluster, host, status, body):
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         try:
             port = server.socket.getsockname()[1]
-            yield {"KUBERNETES_SERVICE_HOST": host, "KUBERNETES_SERVICE_PORT": port}
+            yield {"KUBERNETES_SERVICE_HOST": host, "KUBERNETES_SERVICE_PORT": port}, times
         finally:
             server.shutdown()
 
@@ -140,13 +159,16 @@ def failure(message, **fields):
     return json.dumps({"kind": "Status", "message": message} | fields)
 
 
+NO_LEASE = (404, failure("none", reason="NotFound"))
+
+
 @pytest.mark.parametrize(
     ("status", "body", "code", "words"),
     [
         (404, "<html>", "UNAVAILABLE", "HTTP status 404 and a body that is not Kubernetes's"),
         (200, "[", "UNAVAILABLE", "not Kubernetes's"),
         (200, "{}", "UNAVAILABLE", "not Kubernetes's"),
-        (429, failure("slow\ndown"), "UNAVAILABLE", "overloaded or unwell (slow\\ndown)"),
+        (503, failure("slow\ndown"), "UNAVAILABLE", "overloaded or unwell (slow\\ndown)"),
         (409, failure("race", details={"kind": "resourcequotas"}), "UNAVAILABLE", "race"),
         (500, failure("mvcc: database space exceeded"), "RESOURCE_EXHAUSTED", "etcd is full"),
     ],
@@ -154,12 +176,44 @@ def failure(message, **fields):
 def test_odd_answer_is_never_taken_for_an_empty_store(
     open_store, cluster, status, body, code, words
 ):
-    with answering(cluster, "127.0.0.1", status, body) as env:
+    with answering(cluster, (status, body)) as (env, _):
         store = open_store(env=env)
         for verb in ("read_lease", "list_jobs"):
             assert words in store.refusal(code, verb)
 
 
 def test_server_may_have_an_ipv6_address(open_store, cluster, ipv6):
-    with answering(cluster, ipv6, 404, failure("none", reason="NotFound")) as env:
+    with answering(cluster, NO_LEASE, host=ipv6) as (env, _):
         assert open_store(env=env).call("read_lease")["version"] == ""
+
+
+def test_connection_that_the_server_has_closed_costs_no_call(open_store, cluster):
+    stored = {"apiVersion": "v1", "metadata": {"uid": "u", "resourceVersion": "1"}}
+    with answering(cluster, (201, json.dumps(stored))) as (env, times):
+        store = open_store(env=env)
+        for job in "abc":
+            assert store.call("swap_job", job=job) == "u/1"
+    assert len(times) == 3
+
+
+@pytest.mark.parametrize(
+    ("refusal", "pause"),
+    [
+        ((429, "Too many requests, please try again later.", ("Retry-After", "2")), 2),
+        ((429, failure("no header")), 1),
+        ((503, failure("starting"), ("Retry-After", "1")), 1),
+    ],
+)
+def test_call_is_made_again_after_the_pause_that_is_asked_for(open_store, cluster, refusal, pause):
+    with answering(cluster, refusal, NO_LEASE) as (env, times):
+        store = open_store(env=env)
+        assert store.call("read_job", job="a")["version"] == ""
+    assert len(times) == 2 and times[1] - times[0] >= pause
+
+
+def test_long_pause_fails_calls_at_once_and_spares_the_server(open_store, cluster):
+    with answering(cluster, (429, "Too many requests", ("Retry-After", "60"))) as (env, times):
+        store = open_store(env=env)
+        for _ in range(3):
+            assert "too many requests" in store.refusal("UNAVAILABLE", "read_lease")
+    assert len(times) == 1

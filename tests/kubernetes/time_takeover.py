@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from pods import Training
+from coordinators import Training
 from processes import wait_for
 
 TRIALS = 7

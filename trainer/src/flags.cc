@@ -35,6 +35,8 @@ constexpr const char* kFooter = R"(Environment:
   GRADCOORD_JOB               The job's name (default: one from the launcher, or from this command)
   GRADCOORD_THREADS           Threads for this rank's matrix products (default 1)
   GRADCOORD_NO_RESTART        If 1, a fixed-size job does not wait for a rank that has died
+  GRADCOORD_REPLACES_RANKS    If 1, a worker that a signal stops never exits with 0, and the
+                              others wait for its replacement
   GLOO_SOCKET_IFNAME          The interface for Gloo (default: one that the other ranks can reach)
   RANK, WORLD_SIZE            Set by the launcher; those of Open MPI, MPICH and srun work too
 

@@ -25,11 +25,22 @@ auth:
   key: token
 
 tls:
-  # A Secret with tls.crt, tls.key and ca.crt, for the name SERVICE.NAMESPACE.svc.
+  # Unset: on, but a release that runs without TLS is not upgraded until you choose, as its workers
+  # would be cut off. With false, workers need GRADCOORD_ALLOW_PLAINTEXT_TOKEN=1.
+  enabled: null
+  # A Secret with tls.crt and tls.key, for the name SERVICE.NAMESPACE.svc. Empty: the chart makes an
+  # authority and a certificate, good for ten years.
   existingSecret: ""
-  # Needed if there is none. Workers then need GRADCOORD_ALLOW_PLAINTEXT_TOKEN=1.
-  allowPlaintextToken: false
-  requireClientCertificates: false  # Workers must show one that ca.crt vouches for.
+  # A ConfigMap with the authorities that sign that certificate and the workers', such as
+  # trust-manager writes. Empty: ca.crt of the Secret.
+  trustBundle: ""
+  trustBundleKey: ca.crt
+  # Workers must show a certificate. `helm test` shows the serving one.
+  requireClientCertificates: false
+
+# Keeps the account to its own ConfigMaps and Lease, which RBAC cannot. It needs Kubernetes 1.30, and
+# the right to make a ValidatingAdmissionPolicy. Without it, give the release a namespace of its own.
+admissionPolicy: true
 
 networkPolicy:
   enabled: true
@@ -47,6 +58,14 @@ networkPolicy:
   # The pods may call only DNS and these ports: see `kubectl get endpointslice kubernetes -n default`.
   apiServerPorts: [443, 6443, 8443]
   apiServerCidrs: []  # Empty: any address.
+  # On Cilium no address rule matches the API server. This adds a CiliumNetworkPolicy that does.
+  cilium: false
+  # sidecar: lets the proxy reach istiod. ambient: lets the tunnel and the node's probes in.
+  istio: none
+  istioNamespace: istio-system
+  # More rules, as for another mesh.
+  extraIngress: []
+  extraEgress: []
 
 podMonitor:
   enabled: false
@@ -81,4 +100,4 @@ podAnnotations: {}
 priorityClassName: ""
 nodeSelector: {}
 tolerations: []
-affinity: {}
+affinity: {}  # A podAntiAffinity here replaces the preference for different zones.

@@ -13,12 +13,12 @@ SMALL = ("--batch", 8)
 def job(workers, serve):
     """`job(world_size, *flags)` starts every rank. Returns them, and what starts one again."""
 
-    def make(world_size, *flags):
+    def make(world_size, *flags, **options):
         server = serve("--grace", "50ms")
 
         def start(rank):
             all_flags = (*SMALL, "--steps", 10**9, *flags)
-            return workers.start_rank(server.address, rank, world_size, *all_flags)
+            return workers.start_rank(server.address, rank, world_size, *all_flags, **options)
 
         ranks = [start(rank) for rank in range(world_size)]
         workers.wait_for_lines(12)
@@ -39,6 +39,19 @@ def test_restarted_ranks_rejoin_from_the_checkpoint(workers, job, tmp_path):
     assert "rejoining after MembershipChanged" in ranks[1].stdout and ranks[1].stderr == ""
     _, *later = epochs_of(workers.assert_unbroken(*SMALL))
     assert len(later) == 2 and all(first["step"] % 5 == 1 and first["step"] > 5 for first in later)
+
+
+def test_ranks_stay_for_one_that_a_signal_stopped_if_it_will_be_replaced(workers, job, tmp_path):
+    ranks, start = job(3, "--checkpoint", tmp_path / "saved", env={"GRADCOORD_REPLACES_RANKS": 1})
+    for epoch, rank in enumerate((2, 0), start=1):
+        ranks[rank].send_signal(signal.SIGTERM)
+        assert ranks[rank].wait() == 143
+        ranks[rank] = start(rank)
+        workers.wait_for_world(3, after_epoch=epoch)
+    for rank in ranks:
+        rank.send_signal(signal.SIGTERM)
+    assert [rank.wait() for rank in ranks] == [143] * 3, ranks
+    assert steps_repeated(workers.assert_unbroken(*SMALL)) == 0
 
 
 def test_restarted_rank_0_takes_the_state_from_its_replica(workers, job):

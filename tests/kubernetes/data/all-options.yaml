@@ -9,13 +9,23 @@ leaseDuration: 8s
 logFormat: text
 extraArgs: [--stall-timeout=30m]
 auth: {existingSecret: tokens, key: all}
-tls: {existingSecret: certificate, requireClientCertificates: true}
+tls:
+  enabled: true
+  existingSecret: certificate
+  trustBundle: roots
+  trustBundleKey: roots.pem
+  requireClientCertificates: true
+admissionPolicy: false
 networkPolicy:
   enabled: true
   grpcFrom: [{ipBlock: {cidr: 192.0.2.0/24}}]
   httpFrom: []
   apiServerPorts: [6443]
   apiServerCidrs: [192.0.2.1/32, "2001:db8::/64"]
+  istio: sidecar
+  istioNamespace: mesh
+  extraIngress: [{ports: [{port: 4191}]}]
+  extraEgress: [{ports: [{port: 8080}]}]
 podMonitor:
   enabled: true
   labels: {release: prometheus}

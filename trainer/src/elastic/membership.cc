@@ -38,6 +38,12 @@ bool LauncherRestartsRanks() {
   return text.empty() || text == "0";
 }
 
+// Whether a worker that a signal has stopped is started again, unless it exits with 0.
+bool LauncherReplacesStoppedRanks() {
+  const std::string text = Variable("GRADCOORD_REPLACES_RANKS");
+  return !text.empty() && text != "0" && LauncherRestartsRanks();
+}
+
 class Membership {
  public:
   explicit Membership(Worker& worker) : worker_(worker), elastic_(worker.flags.elastic) {}
@@ -121,6 +127,8 @@ class Membership {
       const int64_t steps_before = worker_.progress.counted();
       absl::StatusOr<Ending> ending = RunEpoch(job, worker_, WatchForFailure());
       if (!elastic_ && !ending.ok()) ending = CauseOf(ending.status(), job);
+      const bool peer_stopped = ending.ok() && *ending == Ending::kStopped && CaughtSignal() == 0;
+      if (peer_stopped && LauncherReplacesStoppedRanks()) ending = Ending::kChanged;
       if (worker_.progress.counted() > steps_before) fruitless_epochs_ = 0;
       if (ending.ok() ? *ending != Ending::kChanged : !MayRejoin(ending.status())) return ending;
       if (!ending.ok()) worker_.progress.Say("rejoining after " + Describe(ending.status()));
@@ -202,7 +210,9 @@ class Membership {
 }  // namespace
 
 absl::StatusOr<Ending> JoinAndTrain(JobOptions options, Worker& worker) {
-  return Membership(worker).Run(std::move(options));
+  absl::StatusOr<Ending> ending = Membership(worker).Run(std::move(options));
+  const bool left = ending.ok() && *ending == Ending::kLeft;
+  return left && LauncherReplacesStoppedRanks() ? Ending::kStopped : ending;
 }
 
 }  // namespace gradcoord::trainer

@@ -1,19 +1,5 @@
 {{- $name := include "gradcoord.name" . }}
-{{- $tls := .Values.tls.existingSecret }}
-{{- if and .Values.tls.requireClientCertificates (not $tls) }}
-{{- fail "tls.requireClientCertificates needs tls.existingSecret" }}
-{{- end }}
-{{- if not (or $tls .Values.tls.allowPlaintextToken) }}
-{{- fail "tokens would cross the network unencrypted: set tls.existingSecret, or tls.allowPlaintextToken=true to accept that" }}
-{{- end }}
-{{- if and (ne .Values.auth.key "token") (not .Values.auth.existingSecret) }}
-{{- fail "auth.key needs auth.existingSecret" }}
-{{- end }}
-{{- if eq (int .Values.ports.grpc) (int .Values.ports.http) }}
-{{- fail "ports.grpc and ports.http must differ" }}
-{{- end }}
-{{- $repository := required "set image.repository to an image built from deploy/docker/coordinator.Dockerfile" .Values.image.repository }}
-{{- $tag := .Values.image.tag | default .Chart.AppVersion }}
+{{- $tls := include "gradcoord.tlsSecret" . }}
 apiVersion: apps/v1
 kind: Deployment
 {{ include "gradcoord.metadata" (list .) }}
@@ -38,35 +24,34 @@ spec:
     spec:
       serviceAccountName: {{ $name }}
       automountServiceAccountToken: true
-      enableServiceLinks: false
-      securityContext:
-        runAsNonRoot: true
-        seccompProfile:
-          type: RuntimeDefault
-        {{- with .Values.podSecurityContext }}
-        {{- toYaml . | nindent 8 }}
-        {{- end }}
+      {{- include "gradcoord.pod" . | nindent 6 }}
       # Preferred, not required: an upgrade's extra pod must fit on a small cluster.
       topologySpreadConstraints:
-        {{- range list "kubernetes.io/hostname" "topology.kubernetes.io/zone" }}
-        - topologyKey: {{ . }}
+        - topologyKey: kubernetes.io/hostname
           maxSkew: 1
           whenUnsatisfiable: ScheduleAnyway
           matchLabelKeys: [pod-template-hash]
           labelSelector:
             matchLabels:
-              {{- include "gradcoord.selector" $ | nindent 14 }}
+              {{- include "gradcoord.selector" . | nindent 14 }}
+      # Zones are no second constraint, as a node with no zone label would then escape both.
+      affinity:
+        {{- with .Values.affinity }}
+        {{- toYaml . | nindent 8 }}
         {{- end }}
-      {{- range $key := list "imagePullSecrets" "priorityClassName" "nodeSelector" "tolerations" "affinity" }}
-      {{- with get $.Values $key }}
-      {{- dict $key . | toYaml | nindent 6 }}
-      {{- end }}
-      {{- end }}
+        {{- if not (hasKey (.Values.affinity | default dict) "podAntiAffinity") }}
+        podAntiAffinity:
+          preferredDuringSchedulingIgnoredDuringExecution:
+            - weight: 50
+              podAffinityTerm:
+                topologyKey: topology.kubernetes.io/zone
+                labelSelector:
+                  matchLabels:
+                    {{- include "gradcoord.selector" . | nindent 20 }}
+        {{- end }}
       containers:
         - name: coordinator
-          {{- /* A number in a values file is a float, which would print with an exponent. */}}
-          image: {{ printf "%s:%v" $repository (kindIs "string" $tag | ternary $tag (int64 $tag)) | quote }}
-          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          {{- include "gradcoord.container" . | nindent 10 }}
           command: [gradcoord, serve]
           args:
             - --listen=[{{ .Values.listenHost }}]:{{ .Values.ports.grpc }}
@@ -86,7 +71,7 @@ spec:
             - --allow-plaintext-token
             {{- end }}
             {{- if .Values.tls.requireClientCertificates }}
-            - --tls-client-ca=/etc/gradcoord/tls/ca.crt
+            - --tls-client-ca=/etc/gradcoord/trust/ca.crt
             {{- end }}
             {{- range .Values.extraArgs }}
             - {{ quote . }}
@@ -106,8 +91,9 @@ spec:
             httpGet:
               path: /readyz
               port: http
-            periodSeconds: 5
+            periodSeconds: 1  # Workers that have lost every coordinator wait for this.
             timeoutSeconds: 3
+            failureThreshold: 5
           livenessProbe:
             httpGet:
               path: /healthz
@@ -119,12 +105,6 @@ spec:
           resources:
             {{- toYaml . | nindent 12 }}
           {{- end }}
-          securityContext:
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities:
-              drop: [ALL]
-          terminationMessagePolicy: FallbackToLogsOnError
           # Whole folders, as the kubelet does not update a subPath when its Secret changes.
           volumeMounts:
             - name: auth
@@ -135,15 +115,18 @@ spec:
               mountPath: /etc/gradcoord/tls
               readOnly: true
             {{- end }}
+            {{- if .Values.tls.requireClientCertificates }}
+            - name: trust
+              mountPath: /etc/gradcoord/trust
+              readOnly: true
+            {{- end }}
       volumes:
-        - name: auth
-          secret:
-            secretName: {{ include "gradcoord.tokenSecret" . | quote }}
-            items:
-              - key: {{ quote .Values.auth.key }}
-                path: token
+        {{- include "gradcoord.authVolume" . | nindent 8 }}
         {{- if $tls }}
         - name: tls
           secret:
             secretName: {{ quote $tls }}
+        {{- end }}
+        {{- if .Values.tls.requireClientCertificates }}
+        {{- include "gradcoord.trustVolume" . | nindent 8 }}
         {{- end }}

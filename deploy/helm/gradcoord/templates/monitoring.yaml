@@ -16,14 +16,15 @@ spec:
         credentials:
           name: {{ .Values.podMonitor.tokenSecret | default (include "gradcoord.tokenSecret" .) | quote }}
           key: {{ .Values.podMonitor.tokenKey | default .Values.auth.key | quote }}
-      {{- with .Values.tls.existingSecret }}
+      {{- if include "gradcoord.tlsSecret" . }}
+      {{- $trust := include "gradcoord.trust" . | fromYaml }}
       scheme: https
       tlsConfig:
-        serverName: {{ include "gradcoord.host" $ }}
+        serverName: {{ include "gradcoord.host" . }}
         ca:
-          secret:
-            name: {{ quote . }}
-            key: ca.crt
+          {{ $trust.kind }}:
+            name: {{ quote $trust.name }}
+            key: {{ quote $trust.key }}
       {{- end }}
 {{- end }}
 {{- if .Values.prometheusRule.enabled }}

@@ -16,7 +16,7 @@ rules:
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     verbs: [create]
-  # The jobs' records, whose names are not known ahead.
+  # The jobs' records, whose names are not known ahead. The admission policy narrows this.
   - apiGroups: [""]
     resources: [configmaps]
     verbs: [get, list, create, update, delete]
