@@ -115,7 +115,9 @@ class TrainerMixin(_Base):
 
     def get_batch_samples(self, *args: _Theirs, **kwargs: _Theirs) -> _Theirs:
         """As the Trainer's, without its collective: the step's one round totals the counts."""
-        with self.__guarded(self.__stepper_of(self.model_wrapped)):
+        stepper = self.__stepper_of(self.model_wrapped)
+        stepper.layout.group.job.phase("data", step=self.state.global_step + 1)
+        with self.__guarded(stepper):
             return super().get_batch_samples(*args, **kwargs)
 
     def _clip_grad_norm(self, model: nn.Module) -> float:
@@ -180,6 +182,7 @@ class TrainerMixin(_Base):
         """Returns what the Trainer adds up and logs: the window's loss, at its last microbatch."""
         stepper = self.__stepper_of(model)
         self.__result = None
+        stepper.layout.group.job.phase("forward")
         with (
             self.__guarded(stepper),
             patch.multiple(self, create=True, current_gradient_accumulation_steps=1),
@@ -194,10 +197,10 @@ class TrainerMixin(_Base):
         if not result.finite and self.accelerator.scaler is None:
             model.zero_grad()  # An optimizer passes over parameters that have no gradient.
             _logger.warning(
-                'step %d is skipped: the gradient of "%s" is not finite on ranks %s',
+                'step %d is skipped: the gradient of "%s" is not finite, which began on ranks %s',
                 self.state.global_step + 1,
-                result.nonfinite_partition,
-                list(result.nonfinite_ranks),
+                (result.origin and result.origin.parameter) or result.nonfinite_partition,
+                result.origin_ranks,
             )
         return torch.tensor(result.loss, device=self.args.device)
 

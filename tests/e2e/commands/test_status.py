@@ -79,7 +79,7 @@ def test_status_of_an_idle_coordinator_shows_no_jobs(status, coordinator):
     reply = json.loads(status(coordinator.address, "--json").stdout)
     assert re.fullmatch(r"\d+\.\d+\.\d+", reply.pop("version"))
     no_store = {"standby": False, "leader": None, "term": None, "store_error": None}
-    assert reply == {"address": coordinator.address, "jobs": []} | no_store
+    assert reply == {"address": coordinator.address, "jobs": [], "ended": []} | no_store
 
 
 def test_status_of_a_forming_job_names_the_ranks_that_have_not_started(
@@ -107,10 +107,20 @@ def test_status_of_a_forming_job_names_the_ranks_that_have_not_started(
                 "host": socket.gethostname(),
                 "pid": worker.pid,
                 "last_round": None,
+                "drained": False,
+                "progress": None,
+                "work_us": None,
             }
             for rank, worker in workers.items()
         ],
         "groups": [],
+        "hold_up": None,
+        "straggler": None,
+        "stacks": [],
+        "drained_hosts": [],
+        "ended_ms_ago": None,
+        "history": {"outcome": None, "cause": None, "straggler": None, "nonfinite_steps": 0}
+        | {"steps": [], "epochs": [], "nonfinite": []},
     }
     table = status(coordinator.address).stdout
     assert 'job "run1": forming, epoch 0, 4096 ranks\n' in table
@@ -118,24 +128,31 @@ def test_status_of_a_forming_job_names_the_ranks_that_have_not_started(
     assert "  not joined: ranks 1, 3-4095\n" in table
 
 
-def test_status_of_a_training_job_shows_its_recent_rounds_and_who_is_usually_last(
+def test_status_of_a_training_job_shows_its_recent_rounds_and_its_ranks_progress(
     status, coordinator, start_worker, wait_for_job
 ):
     for rank in range(2):
         start_worker("run1", rank, 2)
-    job = wait_for_job("run1", is_training)
+    job = wait_for_job(
+        "run1", lambda job: is_training(job) and all(m["progress"] for m in job["members"])
+    )
     assert (job["state"], job["epoch"], job["absent_ranks"]) == ("running", 1, [])
     group = whole_job(job)
     assert (group["ranks"], group["failure"]) == ([0, 1], None)
-    assert group["usually_last"]["rank"] in (0, 1)
-    assert group["rounds"] / 2 <= group["usually_last"]["rounds"] <= group["rounds"]
+    for member in job["members"]:
+        assert 1 <= member["progress"]["step"] <= job["history"]["steps"][-1]["number"] + 1
+        assert member["progress"]["collectives"] > 0 and member["work_us"]["backward"] > 0
     last = group["recent_rounds"][-1]
     assert last.pop("duration_us") >= 0
     assert last.pop("last_rank") in (0, 1)
-    assert last == {"sequence": group["rounds"], "call": "finish_step", "tag": "", "error": None}
+    assert (last.pop("error"), last.pop("finite")) == (None, True)
+    assert last == {"sequence": group["rounds"], "call": "finish_step", "tag": ""}
 
     table = status(coordinator.address).stdout
-    assert re.search(r"whole job \(ranks 0, 1\): \d+ rounds; usually last: rank [01], in ", table)
+    assert re.search(r"whole job \(ranks 0, 1\): \d+ rounds", table)
+    assert re.search(
+        r"STEP +PHASE +WORK A STEP\n  0 .* \d+ +[a-z]+, [\d.]+ m?s +[\d.]+ [um]?s\n", table
+    )
     assert re.search(r"\n    \d+ +finish_step +- +[\d.]+ (us|ms|s) +[01] +ok\n", table)
 
 

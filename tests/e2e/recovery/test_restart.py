@@ -89,7 +89,7 @@ def test_worker_that_died_with_the_coordinator_is_named_and_the_pool_goes_on(sto
 
 
 def test_last_rank_finishes_across_a_restart_and_the_record_goes(stored, state_dir):
-    cluster = stored()
+    cluster = stored(keep_ended="0")
     ranks = cluster.job(3)
     same_value([ranks[2].call("set_key", key="mine", value="kept")])
     ranks.check_working()
@@ -107,7 +107,7 @@ def test_last_rank_finishes_across_a_restart_and_the_record_goes(stored, state_d
 
 
 def test_jobs_that_nobody_comes_back_to_are_removed(stored, state_dir):
-    cluster = stored(abandon_timeout="500ms")
+    cluster = stored(abandon_timeout="500ms", keep_ended="0")
     workers = cluster.job(1) + cluster.job(1, min_workers=1, max_workers=1)
     cluster.coordinator.kill()
     for worker in workers:

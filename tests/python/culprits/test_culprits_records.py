@@ -2,6 +2,9 @@
 
 import json
 import math
+import os
+import subprocess
+import time
 
 import pytest
 import torch
@@ -168,3 +171,23 @@ def test_a_devices_times_are_read_a_step_late_and_leave_out_its_waits():
     assert step(2) is None  # The device has not finished the first.
     device.done_ms = device.queued_ms
     assert step(3) == pytest.approx({Phase.data: 0.002, Phase.backward: 0.025, Phase.engine: 0.1})
+
+
+def slow_before_a_collective(rank, address, gradcoord_command):
+    os.environ.update(GRADCOORD_ADDRESS=address, GRADCOORD_JOB="j")
+    model = DistributedDataParallel(nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)))
+    stepper = Stepper(model)
+    for _ in range(40):
+        time.sleep(0.03 * (rank == 1))
+        torch.distributed.all_reduce(torch.ones(1))  # The others wait here, and that is no work.
+        stepper.backward(model(torch.ones(2, 3)).sum(), 2)
+        stepper.finish()
+    status = [gradcoord_command, "status", "--address", address, "--json"]
+    return json.loads(subprocess.run(status, capture_output=True, check=True).stdout)["jobs"][0]
+
+
+def test_the_rank_that_is_usually_last_is_the_one_that_works_longest(serve, bin_dir):
+    job = run_ranks(slow_before_a_collective, 3, serve().address, bin_dir / "gradcoord")[0]
+    last, slow = job["groups"][0]["usually_last"], job["straggler"]
+    assert (last["rank"], slow["rank"], slow["others"]) == (1, 1, 0)
+    assert last["rounds"] >= 30 and slow["lost_us"] >= 30 * 25_000

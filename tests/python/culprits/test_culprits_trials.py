@@ -134,6 +134,8 @@ def test_the_rank_at_fault_is_named_and_no_other(
     seeds = request.config.getoption("--culprit-seeds")
     first, _, count = seeds.rpartition("+")
     seeds = range(int(first or 0), int(first or 0) + int(count) // (4 if healthy else 1))
+    for _ in range(2 * healthy):
+        processes.start("sh", "-c", "while :; do :; done")
 
     def failure(seed):
         trial, seen = Trial.of(seed, healthy=healthy), None

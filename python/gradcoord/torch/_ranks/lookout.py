@@ -55,7 +55,7 @@ class Lookout:
         self._step_ended_ns = time.time_ns()
 
     def raise_if_freed(self, symptom: BaseException) -> None:
-        if (error := self._freed_for) is not None and breaking.is_broken():
+        if (error := self._freed_for) is not None and error is self._notices.alarm:
             raise error from symptom
 
     def _groups(self) -> list[dist.ProcessGroup]:

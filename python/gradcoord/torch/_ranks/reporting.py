@@ -35,30 +35,34 @@ _clock: DeviceClock | None = None
 def attach(job: Job) -> Lookout:
     """From now on the job hears of this thread. Again after its epoch or process group changes."""
     _hook_torch()
-    reporter = job._reporter
-    if reporter not in _lookouts:
-        _lookouts[reporter] = Lookout(job)
-        weakref.finalize(job, _detach, reporter).atexit = False
-        for each, lookout in list(_lookouts.items()):
-            if lookout.is_closed:
-                _detach(each)
-        _detach(None)
+    if (lookout := _lookouts.get(job._reporter)) is None:
+        lookout = _lookouts[job._reporter] = Lookout(job)
+        weakref.finalize(job, _drop_closed).atexit = False
+        _drop_closed()
     job._notices.native.thread = threading.get_ident()
-    lookout = _lookouts.get(reporter) or Lookout(job)
     lookout.follow_process_group(job)
     return lookout
 
 
-def _detach(reporter: Reporter | None) -> None:
+def _drop_closed() -> None:
     global _reporters
-    if reporter is not None:
-        _lookouts.pop(reporter, None)
+    for reporter, lookout in list(_lookouts.items()):
+        if lookout.is_closed:
+            _lookouts.pop(reporter, None)
     _reporters = tuple(_lookouts)
 
 
-def use_clock(clock: DeviceClock | None) -> None:
+def time_on(card: torch.device) -> None:
+    """From now on phases are timed on its current stream, and not by the host."""
     global _clock
-    _clock = clock
+    _clock = DeviceClock.of(card)
+
+
+def end_step(reporter: Reporter) -> None:
+    """Before a step's round. On a GPU the read pass begins by waiting for the engine's sums."""
+    phase(Phase.other if _clock is None else Phase.engine)
+    if _clock is not None:
+        reporter.set_work(_clock.end_step())
 
 
 def phase(now: Phase) -> Phase:
@@ -137,9 +141,10 @@ def _hook_torch() -> None:
 
 
 def _forget() -> None:
+    global _clock
+    _clock = None
     _lookouts.clear()
-    _detach(None)
-    use_clock(None)
+    _drop_closed()
 
 
 os.register_at_fork(after_in_child=_forget)

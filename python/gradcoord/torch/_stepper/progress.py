@@ -15,7 +15,6 @@ from gradcoord._native import Phase
 from gradcoord.torch._internals.pipelines import Schedule
 from gradcoord.torch._internals.tensors import local_tensor
 from gradcoord.torch._ranks import reporting
-from gradcoord.torch._ranks.device_clock import DeviceClock
 
 
 class Progress:
@@ -34,9 +33,8 @@ class Progress:
         self._outputs: list[tuple[int, int, Tensor]] = []
         devices = (parameter.device for root in roots for parameter in root.parameters())
         card = next((each for each in devices if each.type == "cuda"), None)
-        is_timed = card is not None and job.world_size > 1
-        self._clock = DeviceClock.of(card) if card is not None and is_timed else None
-        reporting.use_clock(self._clock)
+        if card is not None and job.world_size > 1:
+            reporting.time_on(card)
         self._reporter.set_role(0)
         self._group, self._failures = layout.group, layout.group._failures
         self._order = _native.CollectiveOrder(layout.group._native)
@@ -83,10 +81,7 @@ class Progress:
 
     def end_step(self) -> None:
         """Before its round."""
-        # On a GPU the read pass begins by waiting for the engine's sums.
-        reporting.phase(Phase.other if self._clock is None else Phase.engine)
-        if self._clock is not None:
-            self._reporter.set_work(self._clock.end_step())
+        reporting.end_step(self._reporter)
 
     def after_step(self) -> None:
         reporting.phase(Phase.other)
