@@ -15,12 +15,16 @@ gradcoord_room(observe
     src/metrics/job_log.cc
     src/metrics/metrics.cc
     src/metrics/monitor.cc
+    src/metrics/view.cc
+    src/page/findings.cc
+    src/page/history_sections.cc
     src/page/html.cc
     src/page/job_page.cc
     src/page/members_section.cc
     src/page/page.cc
     src/page/plot.cc
     src/page/sections.cc
+    src/page/work.cc
   PUBLIC gradcoord::access gradcoord::coordinator PkgConfig::Prometheus absl::statusor absl::strings
   PRIVATE gradcoord::server httplib::httplib OpenSSL::SSL spdlog::spdlog Threads::Threads)
 # It shares the gRPC server's Listener.

@@ -4,15 +4,25 @@ rule_files:
 evaluation_interval: 1m
 
 tests:
-  - name: a stall fires while it lasts, and is not also idleness
+  - name: a hang fires while it lasts, with its rank if it has one, and a long wait does not
     interval: 1m
     input_series:
-      - series: gradcoord_job_open_round_age_seconds{job="gc",instance="a",training_job="stuck"}
+      - series: gradcoord_job_hang_seconds{job="gc",instance="a",training_job="stuck"}
         values: 0+60x40 0
-      - series: gradcoord_job_last_round_time_seconds{job="gc",instance="a",training_job="stuck"}
-        values: 0x40 2460
-      - series: gradcoord_job_open_round_age_seconds{job="gc",instance="a",training_job="slow"}
-        values: 100x41
+      - series: gradcoord_job_culprit_rank{job="gc",instance="a",training_job="stuck",fault="hang"}
+        values: -1 0x39 -1
+      - series: gradcoord_job_hang_seconds{job="gc",instance="a",training_job="crossed"}
+        values: 0+60x40 0
+      - series: gradcoord_job_culprit_rank{job="gc",instance="a",training_job="crossed",fault="hang"}
+        values: -1x41
+      - series: gradcoord_job_open_round_age_seconds{job="gc",instance="a",training_job="saves"}
+        values: 0+60x41
+      - series: gradcoord_job_wait_seconds{job="gc",instance="a",training_job="saves"}
+        values: 0+60x41
+      - series: gradcoord_job_hang_seconds{job="gc",instance="a",training_job="saves"}
+        values: 0x41
+      - series: gradcoord_job_culprit_rank{job="gc",instance="a",training_job="saves",fault="hang"}
+        values: -1x41
     alert_rule_test:
       - {eval_time: 2m, alertname: GradcoordJobStalled}
       - eval_time: 3m
@@ -20,30 +30,125 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, job: gc, training_job: stuck}
             exp_annotations:
-              summary: Job stuck is stalled
+              summary: Job stuck hangs
               description: >-
-                A round has been open for 3m 0s. The status page names the ranks that it waits for.
-      - {eval_time: 35m, alertname: GradcoordJobIdle}
+                Rank 0 has not moved for over 2 minutes, and others wait for it. The status page has
+                its host, phase and stack.
+          - exp_labels: {severity: critical, job: gc, training_job: crossed}
+            exp_annotations:
+              summary: Job crossed hangs
+              description: >-
+                Its ranks have waited for each other for over 2 minutes. The status page says in
+                which calls.
       - {eval_time: 41m, alertname: GradcoordJobStalled}
 
-  - name: a job whose ranks all hang is idle
+  - name: a job whose ranks are all stuck is idle, one that saves only after hours, and agents never
     interval: 1m
     input_series:
-      - series: gradcoord_job_last_round_time_seconds{job="gc",instance="a",training_job="hung"}
-        values: 0x31
-      - series: gradcoord_job_last_round_time_seconds{job="gc",instance="a",training_job="busy"}
-        values: 0+60x31
+      - series: gradcoord_job_idle_seconds{job="gc",instance="a",training_job="stuck"}
+        values: 0+60x31 stale
+      - series: gradcoord_job_busy_ranks{job="gc",instance="a",training_job="stuck"}
+        values: 0x31 stale
+      - series: gradcoord_job_idle_seconds{job="gc",instance="a",training_job="saves"}
+        values: 0+60x181
+      - series: gradcoord_job_busy_ranks{job="gc",instance="a",training_job="saves"}
+        values: 1x181
+      - series: gradcoord_job_last_round_time_seconds{job="gc",instance="a",training_job="x.nodes"}
+        values: 0x181
+      - series: gradcoord_job_idle_seconds{job="gc",instance="a",training_job="x.nodes"}
+        values: 0x181
+      - series: gradcoord_job_busy_ranks{job="gc",instance="a",training_job="x.nodes"}
+        values: 0x181
     alert_rule_test:
       - {eval_time: 30m, alertname: GradcoordJobIdle}
       - eval_time: 31m
         alertname: GradcoordJobIdle
         exp_alerts:
-          - exp_labels: {severity: warning, job: gc, training_job: hung}
+          - exp_labels: {severity: warning, job: gc, training_job: stuck}
             exp_annotations:
-              summary: Job hung makes no progress
+              summary: Job stuck makes no progress
               description: >-
-                No round has ended for 31m 0s. Its ranks all hang outside gradcoord, or too few have
-                joined.
+                For 31m 0s, no round has ended and no rank has moved. Its ranks are all stuck, or
+                too few have joined.
+      - {eval_time: 180m, alertname: GradcoordJobIdle}
+      - eval_time: 181m
+        alertname: GradcoordJobIdle
+        exp_alerts:
+          - exp_labels: {severity: warning, job: gc, training_job: saves}
+            exp_annotations:
+              summary: Job saves makes no progress
+              description: >-
+                For 3h 1m 0s, no round has ended and no rank has moved. Its ranks are all stuck, or
+                too few have joined.
+
+  - name: a straggler fires once it has cost a minute, and until it is no longer named
+    interval: 1m
+    input_series:
+      - series: gradcoord_job_straggler_lost_seconds{job="gc",instance="a",training_job="run"}
+        values: 0+12x20 0
+      - series: gradcoord_job_culprit_rank{job="gc",instance="a",training_job="run",fault="straggler"}
+        values: -1 4095x19 -1
+    alert_rule_test:
+      - {eval_time: 10m, alertname: GradcoordStraggler}
+      - eval_time: 11m
+        alertname: GradcoordStraggler
+        exp_alerts:
+          - exp_labels: {severity: warning, job: gc, training_job: run}
+            exp_annotations:
+              summary: Job run has a straggler
+              description: >-
+                Rank 4095 keeps working longer than its peers, and has cost the job over a minute.
+                The status page has its host and its time by phase.
+      - {eval_time: 21m, alertname: GradcoordStraggler}
+
+  - name: a failed job fires before it has gone and after, even once its name is used again
+    interval: 1m
+    input_series:
+      - series: gradcoord_job_state{job="gc",instance="a",training_job="run",state="failed"}
+        values: 0 1x3 stale _ 0x20
+      - series: gradcoord_job_end_time_seconds{job="gc",instance="a",training_job="run",outcome="failed"}
+        values: _x5 290 stale
+      - series: gradcoord_job_end_time_seconds{job="gc",instance="a",training_job="old",outcome="failed"}
+        values: -9000x25
+      - series: gradcoord_job_end_time_seconds{job="gc",instance="a",training_job="done",outcome="finished"}
+        values: 0x25
+      - series: gradcoord_job_state{job="gc",instance="a",training_job="recovers",state="failed"}
+        values: 0 0 1 1 0x20
+    alert_rule_test:
+      - {eval_time: 2m, alertname: GradcoordJobFailed}
+      - eval_time: 3m
+        alertname: GradcoordJobFailed
+        exp_alerts: &failed
+          - exp_labels: {severity: warning, job: gc, training_job: run}
+            exp_annotations:
+              summary: Job run has failed
+              description: &failed_description The status page has its first cause, with the rank and the host.
+      - {eval_time: 5m, alertname: GradcoordJobFailed, exp_alerts: *failed}
+      - {eval_time: 19m, alertname: GradcoordJobFailed, exp_alerts: *failed}
+      - {eval_time: 20m, alertname: GradcoordJobFailed}
+
+  - name: workers that torchrun restarts have not failed, unless it gives up
+    interval: 1m
+    input_series:
+      - series: gradcoord_job_end_time_seconds{job="gc",instance="a",training_job="grows.round-1-0a3f",outcome="failed"}
+        values: 0x10
+      - series: gradcoord_job_state{job="gc",instance="a",training_job="grows.nodes",state="running"}
+        values: 0 1x3 stale
+      - series: gradcoord_job_end_time_seconds{job="gc",instance="a",training_job="grows.nodes",outcome="finished"}
+        values: _x5 290x5
+      - series: gradcoord_job_end_time_seconds{job="gc",instance="a",training_job="dies.round-1-0a3f",outcome="failed"}
+        values: 0x10
+      - series: gradcoord_job_state{job="gc",instance="a",training_job="dies.nodes",state="running"}
+        values: 0x10
+    alert_rule_test:
+      - eval_time: 4m
+        alertname: GradcoordJobFailed
+        exp_alerts: &gave_up
+          - exp_labels: {severity: warning, job: gc, training_job: dies.round-1-0a3f}
+            exp_annotations:
+              summary: Job dies.round-1-0a3f has failed
+              description: *failed_description
+      - {eval_time: 10m, alertname: GradcoordJobFailed, exp_alerts: *gave_up}
 
   - name: drift fires once, under its job's name, and then clears
     interval: 1m
@@ -102,20 +207,28 @@ tests:
         values: 0+1000x40
       - series: gradcoord_job_nonfinite_steps_total{job="gc",instance="a",training_job="float16"}
         values: 0+1x40
+      - series: gradcoord_job_culprit_rank{job="gc",instance="a",training_job="diverges",fault="nonfinite"}
+        values: -1x19 3x20
+      - series: gradcoord_job_culprit_rank{job="gc",instance="a",training_job="float16",fault="nonfinite"}
+        values: 1x40
     alert_rule_test:
       - {eval_time: 19m, alertname: GradcoordNonFiniteSteps}
       - eval_time: 20m
         alertname: GradcoordNonFiniteSteps
-        exp_alerts: &nonfinite
+        exp_alerts:
           - exp_labels: {severity: warning, job: gc, training_job: diverges}
             exp_annotations:
               summary: Job diverges has non-finite steps
-              description: 5% of its steps in the last 10 minutes met a NaN or an infinity.
+              description: >-
+                Over 1% of its steps in the last 10 minutes met a NaN or an infinity. The last of
+                them began on rank 3.
       - {eval_time: 31m, alertname: GradcoordNonFiniteSteps}
 
-  - name: a non-finite step that is there at the first scrape fires
+  - name: a non-finite step that is there at the first scrape fires, also with no one origin
     interval: 1m
     input_series:
+      - series: gradcoord_job_culprit_rank{job="gc",instance="a",training_job="diverges",fault="nonfinite"}
+        values: _x20 -1
       - series: gradcoord_job_start_time_seconds{job="gc",instance="a",training_job="diverges"}
         values: _x20 1190
       - series: gradcoord_job_steps_total{job="gc",instance="a",training_job="diverges"}
@@ -123,7 +236,13 @@ tests:
       - series: gradcoord_job_nonfinite_steps_total{job="gc",instance="a",training_job="diverges"}
         values: _x20 1
     alert_rule_test:
-      - {eval_time: 20m, alertname: GradcoordNonFiniteSteps, exp_alerts: *nonfinite}
+      - eval_time: 20m
+        alertname: GradcoordNonFiniteSteps
+        exp_alerts:
+          - exp_labels: {severity: warning, job: gc, training_job: diverges}
+            exp_annotations:
+              summary: Job diverges has non-finite steps
+              description: Over 1% of its steps in the last 10 minutes met a NaN or an infinity.
 
   - name: churn fires in a new job, but not for an old job's past
     interval: 1m

@@ -13,23 +13,17 @@ using Kind = server::Event::Kind;
 
 constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
 
-// A sample of job "run".
-double Of(const Scene& scene, const std::string& name, const std::string& label = "") {
-  return scene.Metrics().at("gradcoord_job_" + name + "{training_job=\"run\"" +
-                            (label.empty() ? "" : "," + label) + "}");
-}
-
 TEST(Metrics, OfANewJobHaveTheCountersThatAlertsUseAtZeroAndNoLoss) {
   Scene scene;
   scene.Start("run", 2);
 
-  EXPECT_EQ(Of(scene, "steps_total"), 0);
-  EXPECT_EQ(Of(scene, "nonfinite_steps_total"), 0);
-  EXPECT_EQ(Of(scene, "replica_drifts_total"), 0);
-  EXPECT_EQ(Of(scene, "refusals_total", "reason=\"finished\""), 0);
-  EXPECT_EQ(Of(scene, "epochs_total"), 1);
-  EXPECT_EQ(Of(scene, "state", "state=\"running\""), 1);
-  EXPECT_EQ(Of(scene, "state", "state=\"failed\""), 0);
+  EXPECT_EQ(scene.Of("steps_total"), 0);
+  EXPECT_EQ(scene.Of("nonfinite_steps_total"), 0);
+  EXPECT_EQ(scene.Of("replica_drifts_total"), 0);
+  EXPECT_EQ(scene.Of("refusals_total", "reason=\"finished\""), 0);
+  EXPECT_EQ(scene.Of("epochs_total"), 1);
+  EXPECT_EQ(scene.Of("state", "state=\"running\""), 1);
+  EXPECT_EQ(scene.Of("state", "state=\"failed\""), 0);
   EXPECT_FALSE(Has(scene.MetricsText(), "gradcoord_job_loss"));
 }
 
@@ -39,31 +33,30 @@ TEST(Metrics, GiveTheLastStepAndCountAll) {
   scene.Step("run", 7, 3.5, 0.5);
   scene.Step("run", 8, kNaN, 0.5);
   scene.Step("run", 9, 3, kNaN);
-  EXPECT_TRUE(std::isnan(Of(scene, "gradient_norm")));
+  EXPECT_TRUE(std::isnan(scene.Of("gradient_norm")));
   scene.now += std::chrono::seconds(5);
   scene.Step("run", 10, 2.25, 4);
 
-  EXPECT_EQ(Of(scene, "step"), 10);
-  EXPECT_EQ(Of(scene, "loss"), 2.25);
-  EXPECT_EQ(Of(scene, "weight"), 100);
-  EXPECT_EQ(Of(scene, "gradient_norm"), 4);
-  EXPECT_EQ(Of(scene, "clip_coefficient"), 0.25);
-  EXPECT_EQ(Of(scene, "steps_total"), 4);
-  EXPECT_EQ(Of(scene, "clipped_steps_total"), 1);
-  EXPECT_EQ(Of(scene, "nonfinite_steps_total"), 2);
-  EXPECT_EQ(Of(scene, "rounds_total", "call=\"finish_step\""), 4);
-  EXPECT_EQ(Of(scene, "round_duration_seconds_bucket", "le=\"0.0025\""), 0);
-  EXPECT_EQ(Of(scene, "round_duration_seconds_bucket", "le=\"0.005\""), 4);
-  EXPECT_DOUBLE_EQ(Of(scene, "round_wait_seconds_sum"), 0.008);
-  EXPECT_EQ(Of(scene, "last_round_time_seconds") - Of(scene, "start_time_seconds"), 5);
+  EXPECT_EQ(scene.Of("step"), 10);
+  EXPECT_EQ(scene.Of("loss"), 2.25);
+  EXPECT_EQ(scene.Of("weight"), 100);
+  EXPECT_EQ(scene.Of("gradient_norm"), 4);
+  EXPECT_EQ(scene.Of("clip_coefficient"), 0.25);
+  EXPECT_EQ(scene.Of("steps_total"), 4);
+  EXPECT_EQ(scene.Of("clipped_steps_total"), 1);
+  EXPECT_EQ(scene.Of("nonfinite_steps_total"), 2);
+  EXPECT_EQ(scene.Of("rounds_total", "call=\"finish_step\""), 4);
+  EXPECT_EQ(scene.Of("round_duration_seconds_bucket", "le=\"0.0025\""), 0);
+  EXPECT_EQ(scene.Of("round_duration_seconds_bucket", "le=\"0.005\""), 4);
+  EXPECT_DOUBLE_EQ(scene.Of("round_wait_seconds_sum"), 0.008);
+  EXPECT_EQ(scene.Of("last_round_time_seconds") - scene.Of("start_time_seconds"), 5);
 }
 
-TEST(Metrics, NumberUnnumberedStepsAndKeepMeasuresAndGroupsOutOfTheGauges) {
+TEST(Metrics, KeepMeasuresAndGroupsOutOfTheGauges) {
   Scene scene;
   scene.Start("run", 2);
-  server::Event event = Scene::StepEvent("run", std::nullopt, 0, 0.5);
+  server::Event event = Scene::StepEvent("run", 2, 0, 0.5);
   event.has_loss = false;
-  scene.Send(event);
   scene.Send(event);
   event = Scene::StepEvent("run", 50, 9, 9);
   event.whole_job = false;
@@ -72,9 +65,9 @@ TEST(Metrics, NumberUnnumberedStepsAndKeepMeasuresAndGroupsOutOfTheGauges) {
   event.call = "measure";
   scene.Send(event);
 
-  EXPECT_EQ(Of(scene, "step"), 2);
-  EXPECT_EQ(Of(scene, "gradient_norm"), 0.5);
-  EXPECT_EQ(Of(scene, "steps_total"), 3);
+  EXPECT_EQ(scene.Of("step"), 2);
+  EXPECT_EQ(scene.Of("gradient_norm"), 0.5);
+  EXPECT_EQ(scene.Of("steps_total"), 2);
   EXPECT_FALSE(Has(scene.MetricsText(), "gradcoord_job_loss"));
 }
 
@@ -88,18 +81,18 @@ TEST(Metrics, LeaveAVetoedStepOut) {
   event.step = vetoed;
   scene.Send(event);
 
-  EXPECT_EQ(Of(scene, "steps_total"), 1);
-  EXPECT_EQ(Of(scene, "nonfinite_steps_total"), 0);
-  EXPECT_EQ(Of(scene, "gradient_norm"), 0.5);
+  EXPECT_EQ(scene.Of("steps_total"), 1);
+  EXPECT_EQ(scene.Of("nonfinite_steps_total"), 0);
+  EXPECT_EQ(scene.Of("gradient_norm"), 0.5);
 }
 
 TEST(Metrics, ShowAStallWhileItLasts) {
   Scene scene;
   Scene::Stall(scene.Start("run", 4), 2, 90'500);
 
-  EXPECT_EQ(Of(scene, "open_round_age_seconds"), 90.5);
-  EXPECT_EQ(Of(scene, "awaited_ranks"), 1);
-  EXPECT_EQ(Of(scene, "members", "state=\"waiting\""), 3);
+  EXPECT_EQ(scene.Of("open_round_age_seconds"), 90.5);
+  EXPECT_EQ(scene.Of("awaited_ranks"), 1);
+  EXPECT_EQ(scene.Of("members", "state=\"waiting\""), 3);
 }
 
 TEST(Metrics, CountDriftWhetherRefusedOrWarnedOf) {
@@ -109,9 +102,9 @@ TEST(Metrics, CountDriftWhetherRefusedOrWarnedOf) {
   scene.Send({Kind::kWarning, "run", 1, Error{ErrorKind::kReplica, "copies differ"}});
   scene.Send({Kind::kWarning, "run", 1, Error{ErrorKind::kStall, "a long wait"}});
 
-  EXPECT_EQ(Of(scene, "replica_drifts_total"), 2);
-  EXPECT_EQ(Of(scene, "refusals_total", "reason=\"replica\""), 1);
-  EXPECT_EQ(Of(scene, "refusals_total", "reason=\"stall\""), 0);
+  EXPECT_EQ(scene.Of("replica_drifts_total"), 2);
+  EXPECT_EQ(scene.Of("refusals_total", "reason=\"replica\""), 1);
+  EXPECT_EQ(scene.Of("refusals_total", "reason=\"stall\""), 0);
 }
 
 TEST(Metrics, OfAJobEndWithItThoughItsRefusalsStayCounted) {
@@ -124,7 +117,7 @@ TEST(Metrics, OfAJobEndWithItThoughItsRefusalsStayCounted) {
   EXPECT_FALSE(Has(scene.MetricsText(), "training_job"));
   EXPECT_EQ(scene.Metrics().at("gradcoord_refusals_total{reason=\"order\"}"), 1);
   scene.Send({Kind::kJobStarted, "run"});
-  EXPECT_EQ(Of(scene, "steps_total"), 0);
+  EXPECT_EQ(scene.Of("steps_total"), 0);
 }
 
 TEST(Metrics, FollowLeadershipAndAStandbyHasNoJobs) {
@@ -195,10 +188,11 @@ TEST(Metrics, ForOneJobsTokenTellNothingOfOthers) {
   const std::string alone = scene.MetricsText();
   scene.Start("other", 2);
   scene.Refuse("other", ErrorKind::kOrder, "calls differ");
+  scene.End("a third", "calls differ");
   scene.monitor.OnStoreWrite(true, Time{1});
 
   EXPECT_EQ(scene.MetricsText(), alone);
-  EXPECT_EQ(Of(scene, "world_size"), 2);
+  EXPECT_EQ(scene.Of("world_size"), 2);
 }
 
 }  // namespace

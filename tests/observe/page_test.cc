@@ -1,15 +1,11 @@
 #include <gtest/gtest.h>
 
-#include <limits>
-
 #include "scene.h"
 
 namespace gradcoord::observe {
 namespace {
 
 using Kind = server::Event::Kind;
-
-#define EXPECT_HAS(text, part) EXPECT_TRUE(Has(text, part)) << (text)
 
 TEST(Page, OfTheOnlyJobShowsItsStepPlotsAndMembers) {
   Scene scene;
@@ -42,12 +38,11 @@ TEST(Page, SaysWhatIsWrongWithAJob) {
   Scene scene;
   v1::JobStatus& job = scene.Start("run", 4);
   EXPECT_HAS(scene.Page().body, ">running<");
-  scene.Step("run", 1, 1, std::numeric_limits<double>::infinity());
-  EXPECT_HAS(scene.Page().body, "The last step met a NaN");
+  scene.Step("run", 1, 1, 1);
   scene.now += std::chrono::minutes(11);
-  EXPECT_HAS(scene.Page().body, "No round has ended for 11 min 0 s.");
+  EXPECT_HAS(scene.Page().body, "For 11 min 0 s, no round has ended");
   Scene::Stall(job, 2, 125'000);
-  EXPECT_HAS(scene.Page().body, "Waiting 2 min 5 s for rank 2 (node-2).");
+  EXPECT_HAS(scene.Page().body, "Rank 2 (node-2) has not come");
   job.mutable_groups(0)->mutable_failure()->set_message("rank 2 never came");
   EXPECT_HAS(scene.Page().body, ">failed<");
 
@@ -69,12 +64,24 @@ TEST(Page, KeepsEveryNameAsText) {
   job.add_unranked()->set_host(name);
   job.mutable_groups(0)->set_name(name);
   job.mutable_groups(0)->mutable_open_round()->set_tag(name);
+  job.add_stacks()->set_frames(name);
+  job.add_drained_hosts(name);
+  job.mutable_straggler()->set_host(name);
+  job.mutable_members(1)->add_work_us(1);
+  v1::JobHistory& history = *scene.End(name + "2", name).mutable_history();
+  history.mutable_cause()->set_host(name);
+  history.add_epochs();
+  history.add_epochs()->mutable_failure()->set_message(name);
+  history.add_nonfinite()->set_origin_host(name);
+  history.mutable_nonfinite(0)->mutable_origin()->add_ranks(1);
+  history.mutable_nonfinite(0)->mutable_origin()->set_parameter(name);
   scene.Refuse(name, ErrorKind::kOrder, name);
   scene.Refuse(name + "\xff", ErrorKind::kJoin, name);
   scene.status.set_store_error(name);
   scene.Start("other", 1);
   std::vector<std::string> pages = {scene.Page().body, scene.Page({{"job", name}}).body,
                                     scene.Page({{"job", name}, {"q", name}}).body,
+                                    scene.Page({{"job", name + "2"}}).body,
                                     scene.Page({{"job", name + "\xff"}}).body};
   EXPECT_HAS(pages[0], "href='?job=%27%22%3E%3Cevil%3E%26amp%3B%7B%7D'");
   scene.status.set_standby(true);
@@ -96,7 +103,7 @@ TEST(Page, OfALargeJobIsSmallAndPutsTheLateRankFirst) {
 
   EXPECT_LT(page.size(), 64 << 10);
   EXPECT_LT(page.find(">node-3001<"), page.find(">node-0<"));
-  EXPECT_HAS(page, "title='rank 3001: waited on'");
+  EXPECT_HAS(page, "title='rank 3001: hung'");
   EXPECT_HAS(page, "4,095 waiting");
   EXPECT_HAS(page, "href='?job=run&#38;from=32#members'");
   EXPECT_HAS(scene.Page({{"job", "run"}, {"from", "4090"}}).body, ">node-4095<");
@@ -124,7 +131,6 @@ TEST(Page, KeepsTheErrorOfAJobThatEndedThroughManyRefusedJoins) {
   scene.Start("run", 2);
   scene.Refuse("run", ErrorKind::kLayout, "the layout is wrong");
   scene.Refuse("run", ErrorKind::kLayout, "the layout is wrong");
-  for (int step = 0; step < 50; ++step) scene.Step("run", step, 1, std::nan(""));
   scene.Send({Kind::kJobEnded, "run"});
   for (int i = 0; i < 100; ++i) scene.Refuse(std::to_string(i), ErrorKind::kJoin, "cannot join");
   const Response response = scene.Page({{"job", "run"}});
@@ -132,7 +138,6 @@ TEST(Page, KeepsTheErrorOfAJobThatEndedThroughManyRefusedJoins) {
   EXPECT_EQ(response.status, 404);
   EXPECT_EQ(CountOf(response.body, "the layout is wrong"), 1);
   EXPECT_HAS(response.body, ">2 times<");
-  EXPECT_HAS(response.body, ">50 times<");
   EXPECT_FALSE(Has(response.body, "cannot join"));
 }
 
@@ -158,6 +163,9 @@ TEST(Page, ForOneJobsTokenIsTheSameWhateverOtherJobsDo) {
   scene.status.set_store_error("the disk is full");
   const std::string index = scene.Page().body;
   const std::string other = scene.Page({{"job", "other"}}).body;
+  const std::string ended = scene.Page({{"job", "gone"}}).body;
+  const std::string all_ended = scene.Page({{"ended", "1"}}).body;
+  scene.End("gone", "calls differ");
   scene.Start("other", 2);
   scene.Refuse("other", ErrorKind::kOrder, "calls differ");
   scene.Refuse("a third", ErrorKind::kJoin, "cannot join");
@@ -165,6 +173,8 @@ TEST(Page, ForOneJobsTokenIsTheSameWhateverOtherJobsDo) {
 
   EXPECT_EQ(scene.Page().body, index);
   EXPECT_EQ(scene.Page({{"job", "other"}}).body, other);
+  EXPECT_EQ(scene.Page({{"job", "gone"}}).body, ended);
+  EXPECT_EQ(scene.Page({{"ended", "1"}}).body, all_ended);
 }
 
 TEST(Page, OfAStandbyNamesTheLeader) {

@@ -52,6 +52,7 @@ def test_metrics_follow_a_job_through_steps_errors_a_stall_and_its_end(start):
         key(ranks, "rounds_total", 'call="finish_step"'): 2,
         key(ranks, "epochs_total"): 1,
         key(ranks, "awaited_ranks"): 1,
+        key(ranks, "hang_seconds"): 0,
         key(ranks, "members", 'state="waiting"'): 1,
         "gradcoord_lease_held": 1,
     }
@@ -65,9 +66,37 @@ def test_metrics_follow_a_job_through_steps_errors_a_stall_and_its_end(start):
 
     ranks.call("close")
     metrics = cluster.wait_for_metrics(lambda m: m["gradcoord_jobs"] == 0)
-    assert not [name for name in metrics if "training_job" in name]
+    ended = key(ranks, "end_time_seconds", 'outcome="finished"')
+    assert [name for name in metrics if "training_job" in name] == [ended]
     assert metrics['gradcoord_refusals_total{reason="replica"}'] == 1
     assert "ReplicaError" in cluster.get("/").text
+
+
+def test_a_hang_is_named_and_its_post_mortem_outlives_the_coordinator(start, tmp_path):
+    cluster = start(state_dir=tmp_path, stall_warning="200ms", grace="10ms", settle="10ms")
+    ranks = cluster.replicated_job(2)
+    each = [{"gradients": {"w": [1.0, 2.0]}, "loss_sum": loss} for loss in (1.0, math.nan)]
+    ranks.call("finish_step", each, weight=1.0, step=41)
+    ranks[1].send("barrier")
+
+    metrics = cluster.wait_for_metrics(lambda m: m.get(key(ranks, "hang_seconds"), 0) > 0)
+    culprits = {"hang": 0, "straggler": -1, "nonfinite": 1}
+    assert {f: metrics[key(ranks, "culprit_rank", f'fault="{f}"')] for f in culprits} == culprits
+    assert f"Rank 0 ({ranks[0].label}) has not come" in cluster.get("/").text
+
+    ranks[0].process.kill()
+    ranks[1].receive()
+    ranks[1].call("close")
+    failed = key(ranks, "end_time_seconds", 'outcome="failed"')
+    before = cluster.wait_for_metrics(lambda m: failed in m)[failed]
+    cluster.coordinator.send_signal(signal.SIGTERM)
+    cluster.coordinator.wait()
+    cluster = start(state_dir=tmp_path)
+
+    assert cluster.wait_for_metrics(lambda m: failed in m)[failed] == pytest.approx(before, abs=5)
+    page = cluster.get(f"/?job={ranks.job}").text
+    assert f"after step 41, on rank 0 ({ranks[0].label})" in page
+    assert "Step 41 was not finite: NaN or infinity first appeared on rank 1" in page
 
 
 def test_drift_that_is_only_warned_of_is_counted(start):

@@ -47,12 +47,12 @@ class Prometheus:
             return json.load(response)["data"]
 
     def wait_for(self, query):
-        """The labels and value of each series, once there are some and none is NaN."""
+        """The labels and value of each series that is not NaN, once there is one."""
 
         def ask():
             result = self.api("query", query=query)["result"]
             found = [(series["metric"], float(series["value"][1])) for series in result]
-            return found if not any(math.isnan(value) for _, value in found) else None
+            return [(labels, value) for labels, value in found if not math.isnan(value)]
 
         return wait_for(ask, f"data from {query}")
 
@@ -69,6 +69,9 @@ def run(tmp_path_factory, clean_env, build_dir):
         cluster.prometheus = Prometheus(processes, folder, cluster.http)
         # Before the job, so that its write to the store is an increase.
         cluster.prometheus.wait_for("up == 1")
+        # For two series that a healthy run lacks: a rank that is usually last, and an end time.
+        cluster.job(2, token=TOKEN).call("barrier")
+        cluster.job(1, token=TOKEN).call("close")
         cluster.workers = cluster.train(folder, AWKWARD_NAME, 2, token=TOKEN)
         cluster.prometheus.wait_for("rate(gradcoord_job_steps_total[1m]) > 0")
         yield cluster
@@ -131,6 +134,8 @@ def test_the_docs_list_every_metric_and_the_rules_use_no_other(run):
 
     assert set(re.findall(r"^\| `(gradcoord_\w+)", docs, re.MULTILINE)) == served
     assert set(re.findall(r"gradcoord_\w+", (FILES / "alerts.yaml").read_text())) <= served
+    drawn = set(re.findall(r"gradcoord_\w+", (FILES / "dashboard.json").read_text()))
+    assert {re.sub("_(bucket|sum)$", "", name) for name in drawn} <= served
 
 
 def test_drift_in_a_job_that_ends_at_once_fires_its_alert_and_no_other(run):

@@ -5,30 +5,77 @@
 #
 # A job can misbehave before its first scrape, and increase() takes no account of the value at
 # which a counter first appears. So each rule on a job's counter has a term for a new series.
+#
+# An alert that names a rank has it as its value and not as a label, so it stays one alert.
 groups:
   - name: gradcoord-jobs
     rules:
+      # A wait on a rank that still works is no hang, however long it is.
       - alert: GradcoordJobStalled
-        expr: max by (namespace, job, training_job) (gradcoord_job_open_round_age_seconds) > 120
+        expr: |
+          max by (namespace, job, training_job) (gradcoord_job_culprit_rank{fault="hang"})
+          and max by (namespace, job, training_job) (gradcoord_job_hang_seconds) > 120
         labels:
           severity: critical
         annotations:
-          summary: Job {{ $labels.training_job }} is stalled
+          summary: Job {{ $labels.training_job }} hangs
           description: >-
-            A round has been open for {{ $value | humanizeDuration }}. The status page names the
-            ranks that it waits for.
+            {{ if ge $value 0.0 }}Rank {{ $value }} has not moved for over 2 minutes, and others wait
+            for it. The status page has its host, phase and stack.{{ else }}Its ranks have waited for
+            each other for over 2 minutes. The status page says in which calls.{{ end }}
 
+      # An evaluation, a compilation or a checkpoint gets as long as the default --busy-timeout.
       - alert: GradcoordJobIdle
         expr: |
-          time() - max by (namespace, job, training_job) (gradcoord_job_last_round_time_seconds) > 1800
-          unless max by (namespace, job, training_job) (gradcoord_job_open_round_age_seconds) > 120
+          max by (namespace, job, training_job) (
+            gradcoord_job_idle_seconds > 3 * 3600
+            or gradcoord_job_idle_seconds > 1800 and gradcoord_job_busy_ranks == 0
+          )
         labels:
           severity: warning
         annotations:
           summary: Job {{ $labels.training_job }} makes no progress
           description: >-
-            No round has ended for {{ $value | humanizeDuration }}. Its ranks all hang outside
-            gradcoord, or too few have joined.
+            For {{ $value | humanizeDuration }}, no round has ended and no rank has moved. Its ranks
+            are all stuck, or too few have joined.
+
+      - alert: GradcoordStraggler
+        expr: |
+          max by (namespace, job, training_job) (gradcoord_job_culprit_rank{fault="straggler"})
+          and max by (namespace, job, training_job) (gradcoord_job_straggler_lost_seconds) > 60
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: Job {{ $labels.training_job }} has a straggler
+          description: >-
+            Rank {{ $value }} keeps working longer than its peers, and has cost the job over a
+            minute. The status page has its host and its time by phase.
+
+      # A job that has failed lasts until its last worker goes, which a hung one never does.
+      #
+      # torchrun ends its workers' job NAME.round-... to restart them, also just to admit a node.
+      # That is no failure while its agents' job NAME.nodes runs, or if that has finished.
+      - alert: GradcoordJobFailed
+        expr: |
+          group by (namespace, job, training_job) (
+            label_replace(
+              gradcoord_job_state{state="failed"} == 1
+              or time() - max_over_time(gradcoord_job_end_time_seconds{outcome="failed"}[15m]) < 900,
+              "agents", "$1.nodes", "training_job", "(.+)\\.round-[0-9]+-[0-9a-f]+"
+            )
+            unless on (namespace, job, agents) label_replace(
+              gradcoord_job_state{state="running"} == 1
+              or gradcoord_job_end_time_seconds{outcome="finished"},
+              "agents", "$1", "training_job", "(.+)"
+            )
+          )
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: Job {{ $labels.training_job }} has failed
+          description: The status page has its first cause, with the rank and the host.
 
       # The error usually ends the job, perhaps before a scrape has seen it. Then only the
       # coordinator's own counter is left, and the alert has no training_job.
@@ -54,6 +101,8 @@ groups:
       # Dynamic loss scaling overflows about once in 2,000 steps on purpose, so this is a share.
       - alert: GradcoordNonFiniteSteps
         expr: |
+          max by (namespace, job, training_job) (gradcoord_job_culprit_rank{fault="nonfinite"})
+          and
           sum by (namespace, job, training_job) (
             gradcoord_job_nonfinite_steps_total - gradcoord_job_nonfinite_steps_total offset 10m >= 0
             or gradcoord_job_nonfinite_steps_total and time() - gradcoord_job_start_time_seconds < 900
@@ -68,8 +117,8 @@ groups:
         annotations:
           summary: Job {{ $labels.training_job }} has non-finite steps
           description: >-
-            {{ $value | humanizePercentage }} of its steps in the last 10 minutes met a NaN or an
-            infinity.
+            Over 1% of its steps in the last 10 minutes met a NaN or an infinity.
+            {{- if ge $value 0.0 }} The last of them began on rank {{ $value }}.{{ end }}
 
       - alert: GradcoordJobChurn
         expr: |

@@ -1,8 +1,6 @@
 #include "gradcoord/observe/job_log.h"
 
 #include <algorithm>
-#include <cmath>
-#include <limits>
 #include <utility>
 
 #include "gradcoord/core/limits.h"
@@ -26,39 +24,31 @@ std::shared_ptr<prometheus::Histogram> RoundHistogram() {
       0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 2.5, 10, 60, 600});
 }
 
-std::string NonfiniteMessage(const v1::StepResult& step, std::optional<int64_t> number) {
-  std::string message = number ? "Step " + std::to_string(*number) : "A step of a group";
-  if (step.finite()) return message + " had a loss of " + FormatNumber(step.loss()) + ".";
-  message += " had a NaN or an infinity in its gradients";
-  if (!step.nonfinite_ranks().empty())
-    message += " on " + FormatRanks(Span(step.nonfinite_ranks()));
-  if (!step.nonfinite_partition().empty()) {
-    message += ", first in partition " + Quote(step.nonfinite_partition());
-  }
-  return message + ". No gradient was written.";
+std::string NonfiniteInGroup(const v1::Origin& origin) {
+  const bool is_known = origin.place() != v1::Origin::PLACE_UNSPECIFIED;
+  std::string message = "A step of a group was not finite: NaN or infinity ";
+  message += (is_known ? "first appeared on " : "is on ") + FormatRanks(Span(origin.ranks()));
+  if (origin.has_microbatch()) message += ", in microbatch " + std::to_string(origin.microbatch());
+  if (!origin.parameter().empty()) message += ", in the gradient of " + Quote(origin.parameter());
+  return message + ".";
 }
 
 void RecordStep(const server::Event& event, WallTime now, JobLog& log, History& history) {
   const v1::StepResult& step = *event.step;
   if (!step.vetoed_by().empty()) return;  // It measured nothing, and nothing is wrong.
-  const std::optional<double> loss = event.has_loss ? std::optional(step.loss()) : std::nullopt;
-  const bool finite = step.finite() && std::isfinite(loss.value_or(0));
   ++log.steps;
   if (step.clipped()) ++log.clipped_steps;
-
-  std::optional<int64_t> number = event.step_number;
+  if (step.has_origin()) ++log.nonfinite_steps;
   // Groups have norms of their own, which would not make one curve.
   if (event.whole_job) {
-    const int64_t last = log.step ? log.step->number : 0;
-    if (!number) number = last + (last < std::numeric_limits<int64_t>::max() ? 1 : 0);
-    log.step = LastStep{*number, step.norm(), step.coefficient(), loss, step.weight(), finite};
-    history.Add(*number, event.epoch, loss, step.norm());
+    const std::optional<double> loss = event.has_loss ? std::optional(step.loss()) : std::nullopt;
+    log.step = {event.step_number.value_or(0), step.norm(), step.coefficient(), loss,
+                step.weight()};
+    history.Add(log.step->number, event.epoch, loss, step.norm());
+  } else if (step.has_origin()) {  // The job's own history has only the steps of all ranks.
+    Remember({now, kNonfinite, /*warning=*/true, event.job, NonfiniteInGroup(step.origin())},
+             kIncidents, log.incidents);
   }
-
-  if (finite) return;
-  ++log.nonfinite_steps;
-  Remember({now, kNonfinite, /*warning=*/true, event.job, NonfiniteMessage(step, number)},
-           kIncidents, log.incidents);
 }
 
 }  // namespace
@@ -67,7 +57,7 @@ Incident IncidentOf(const server::Event& event, WallTime now) {
   const ErrorKind kind = event.error->kind;
   const bool warning = event.kind == Kind::kWarning;
   std::string_view title = ErrorKindName(kind);
-  if (warning) title = kind == ErrorKind::kReplica ? "Replicas differ" : "Long wait";
+  if (warning) title = kind == ErrorKind::kReplica ? "Replicas differ" : "Hang";
   if (warning && kind == ErrorKind::kBalance) title = "Gradients out of balance";
   // An elastic job meets these in its ordinary life.
   const bool routine = kind == ErrorKind::kMembershipChanged || kind == ErrorKind::kFinished;
@@ -111,6 +101,8 @@ void JobLog::Record(const server::Event& event, WallTime now, History& history) 
     last_round = now;
   } else if (event.error) {
     if (event.kind == Kind::kRefusal) ++refusals[event.error->kind];
+    // A job that was at rest is not idle from the moment that it has to form again.
+    if (event.kind == Kind::kRefusal && event.epoch != 0) last_round = now;
     if (event.error->kind == ErrorKind::kReplica) ++drift;
     Remember(IncidentOf(event, now), kIncidents, incidents);
   }

@@ -2,8 +2,6 @@
 
 #include <utility>
 
-#include "metrics/view.h"
-
 namespace gradcoord::observe {
 
 Monitor::Monitor(std::function<WallTime()> clock) : clock_(std::move(clock)), log_{clock_()} {
@@ -24,7 +22,7 @@ void Monitor::OnEvents(std::span<const server::Event> events) {
     } else if (found == jobs_.end()) {
       if (refusal) Remember(IncidentOf(event, now), CoordinatorLog::kIncidents, log_.of_no_job);
     } else if (event.kind == Kind::kJobEnded) {
-      // The error that ended a job is what its owner comes to read.
+      // Its post-mortem has only the first cause, and none of the errors that it outlived.
       for (Incident& incident : found->second.log.incidents) {
         Remember(std::move(incident), CoordinatorLog::kIncidents, log_.of_ended_jobs);
       }
@@ -67,19 +65,6 @@ History Monitor::history(const std::string& job) const {
   const std::lock_guard lock(mutex_);
   const auto found = jobs_.find(job);
   return found == jobs_.end() ? History() : found->second.history;
-}
-
-View::View(const Monitor& monitor, const v1::StatusReply& snapshot, const JobFilter& filter)
-    : status(snapshot), sees_all(!filter), now(monitor.now()), log(monitor.coordinator()) {
-  const auto hidden = [&](const std::string& job) { return !sees_all && !filter(job); };
-  for (std::vector<Incident>* incidents : {&log.of_ended_jobs, &log.of_no_job}) {
-    std::erase_if(*incidents, [&](const Incident& incident) { return hidden(incident.job); });
-  }
-  for (const v1::JobStatus& job : status.jobs()) {
-    if (hidden(job.name())) continue;
-    // One that has ended since the snapshot has no log.
-    if (auto job_log = monitor.job(job.name())) jobs.push_back({monitor, job, *std::move(job_log)});
-  }
 }
 
 }  // namespace gradcoord::observe

@@ -13,28 +13,23 @@ using Group = v1::GroupStatus;
 
 constexpr size_t kGroups = 12;
 
-Html Heading(const JobView& job, WallTime now) {
+Html Notes(const JobView& job, WallTime now) {
   const v1::JobStatus& status = job.status;
-  const Health health = HealthOf(job, now);
-  Html notes("<span>epoch {}</span><span>{}</span>", status.epoch(),
-             status.world_size() == 1 ? "1 rank" : Grouped(status.world_size()) + " ranks");
-  if (status.max_workers() > 0) {
-    notes.Add("<span>elastic, {} to {}</span>", status.min_workers(), status.max_workers());
+  Html notes;
+  const auto drained = std::ranges::count_if(status.unranked(), &v1::MemberStatus::drained);
+  if (const auto spares = status.unranked_size() - drained; spares > 0) {
+    notes.Add("<span>{} with no rank</span>", spares);
   }
-  if (!status.unranked().empty()) notes.Add("<span>{} with no rank</span>", status.unranked_size());
+  if (drained > 0) notes.Add("<a href='#members'>{} drained</a>", drained);
   notes.Add("<span>first seen {}</span>", Ago(job.log.started, now));
   if (!job.log.rounds.empty()) {
     notes.Add("<span>last active {}</span>", Ago(job.log.last_round, now));
   }
-  Html out("<div class='title'><h1 class='name'>{}</h1>{}</div><div class='notes'>{}</div>",
-           status.name(), Badge(health), notes);
-  if (!health.detail.empty()) {
-    out.Add("<p class='banner name {}'>{}</p>", health.tone(), health.detail);
-  }
-  return out;
+  return notes;
 }
 
-Html Figures(const JobLog& log) {
+Html Figures(const JobView& job) {
+  const JobLog& log = job.log;
   if (log.steps == 0) return {};
   Html figures;
   const auto add = [&](std::string_view name, const std::string& value) {
@@ -47,7 +42,9 @@ Html Figures(const JobLog& log) {
     if (step->loss) add("Weight", Rounded(step->weight));
   }
   add("Clipped steps", Grouped(log.clipped_steps));
-  add("Non-finite steps", Grouped(log.nonfinite_steps));
+  // The log counts the steps of groups too, and the history those from before a takeover.
+  add("Non-finite steps",
+      Grouped(std::max(log.nonfinite_steps, job.status.history().nonfinite_steps())));
   return Html("<dl class='card figures'>{}</dl>", figures);
 }
 
@@ -66,18 +63,19 @@ Html Plots(const JobView& job) {
 Html GroupRow(const v1::JobStatus& job, const Group& group) {
   std::string doing = "no open round";
   if (group.has_failure()) {
-    doing = group.failure().message();
+    const std::string& message = group.failure().message();
+    doing = message == job.failure().message() ? "failed with its epoch" : message;
   } else if (group.has_open_round()) {
     const Group::OpenRound& round = group.open_round();
     doing = round.call() + (round.tag().empty() ? "" : " " + Quote(round.tag())) + " has waited " +
-            Lasting(std::chrono::milliseconds(round.age_ms())) + " for " +
+            Lasting(Milliseconds(round.age_ms())) + " for " +
             NameRanks(job, Span(round.missing_ranks()));
   }
   std::string last;
-  if (group.has_usually_last_rank() && group.ranks_size() > 1 && group.rounds() > 0) {
+  if (group.has_usually_last_rank() && group.ranks_size() > 1) {
     const int rank = group.usually_last_rank();
-    last = NameRanks(job, {&rank, 1}) + ", " +
-           std::to_string(100 * group.usually_last_rounds() / group.rounds()) + "%";
+    last = NameRanks(job, {&rank, 1}) + ", in " +
+           FormatCount(static_cast<int64_t>(group.usually_last_rounds()), "round");
   }
   return Html(
       "<tr><td class='name'>{}</td><td class='wide'>{}</td><td class='number wide'>{}</td>"
@@ -108,9 +106,22 @@ Html GroupsSection(const v1::JobStatus& job) {
 
 }  // namespace
 
+Html JobHeading(const v1::JobStatus& job, const Findings& findings, const Html& notes) {
+  Html size("<span>epoch {}</span><span>{}</span>", job.epoch(),
+            job.world_size() == 1 ? "1 rank" : Grouped(job.world_size()) + " ranks");
+  if (job.max_workers() > 0) {
+    size.Add("<span>elastic, {} to {}</span>", job.min_workers(), job.max_workers());
+  }
+  return Html("<div class='title'><h1 class='name'>{}</h1>{}</div><div class='notes'>{}{}</div>{}",
+              job.name(), Badge(findings), size, notes, Banners(findings, job));
+}
+
 Html JobSections(const JobView& job, const Query& query, WallTime now) {
-  return Html("<section id='job'>{}{}{}</section>{}{}", Heading(job, now), Figures(job.log),
-              Plots(job), GroupsSection(job.status), MembersSection(job, query));
+  const v1::JobStatus& status = job.status;
+  return Html("<section id='job'>{}{}{}</section>{}{}{}{}",
+              JobHeading(status, FindingsOf(job, now), Notes(job, now)), Figures(job), Plots(job),
+              MembersSection(status, query), NonfiniteSection(status.history()),
+              EpochsSection(status.history()), GroupsSection(status));
 }
 
 }  // namespace gradcoord::observe

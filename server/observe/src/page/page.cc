@@ -13,7 +13,6 @@ namespace {
 
 constexpr size_t kRows = 50;
 constexpr size_t kShownIncidents = 16;
-constexpr size_t kDetailBytes = 160;
 
 Query QueryOf(const std::map<std::string, std::string>& parameters) {
   const auto get = [&](const std::string& name) {
@@ -21,7 +20,8 @@ Query QueryOf(const std::map<std::string, std::string>& parameters) {
     return found == parameters.end() ? "" : found->second.substr(0, limits::kNameBytes + 1);
   };
   return {get("job"), std::string{Trim(get("q"))},
-          static_cast<size_t>(std::max(0, ParseInt(get("from")).value_or(0)))};
+          static_cast<size_t>(std::max(0, ParseInt(get("from")).value_or(0))),
+          get("job").empty() && !get("ended").empty()};
 }
 
 Html Masthead(const View& view, const std::vector<const Incident*>& incidents) {
@@ -70,18 +70,14 @@ Html Standby(const v1::StatusReply& status) {
                  status.leader()));
 }
 
-Html JobRow(const JobView& job, const Health& health) {
+Html JobRow(const JobView& job, const Findings& findings) {
   const std::optional<LastStep>& step = job.log.step;
   const bool has_loss = step && step->loss;
-  Html detail;
-  if (!health.detail.empty()) {
-    detail.Add("<div class='detail'>{}</div>", Printable(health.detail, kDetailBytes));
-  }
   return Html(
       "<tr><td class='name'><a href='{}'>{}</a>{}</td><td>{}</td><td class='number wide'>{}</td>"
       "<td class='number wide'>{}</td><td class='number'>{}</td><td class='number wide'>{}</td>"
       "<td class='wide'>{}</td><td class='number wide'>{}</td></tr>",
-      Link({job.status.name()}), job.status.name(), detail, Badge(health),
+      Link({job.status.name()}), job.status.name(), Summary(findings), Badge(findings),
       Grouped(job.status.world_size()), job.status.epoch(), step ? Grouped(step->number) : "",
       has_loss ? Rounded(*step->loss) : "", Sparkline(job.monitor.history(job.status.name())),
       step ? Rounded(step->norm) : "");
@@ -89,16 +85,16 @@ Html JobRow(const JobView& job, const Health& health) {
 
 // Those in trouble come first.
 Html JobList(const View& view, const Query& query) {
-  std::vector<std::pair<Health, const JobView*>> listed;
+  std::vector<std::pair<Findings, const JobView*>> listed;
   int64_t ranks = 0;
   int64_t troubled = 0;
   for (const JobView& job : view.jobs) {
-    Health health = HealthOf(job, view.now);
+    Findings findings = FindingsOf(job, view.now);
     ranks += job.status.world_size();
-    troubled += health.level != Health::Level::kGood ? 1 : 0;
-    if (Matches(query, job.status.name())) listed.emplace_back(std::move(health), &job);
+    troubled += findings[0].level < Finding::Level::kCalm ? 1 : 0;
+    if (Matches(query, job.status.name())) listed.emplace_back(std::move(findings), &job);
   }
-  std::ranges::stable_sort(listed, {}, [](const auto& entry) { return entry.first.level; });
+  std::ranges::stable_sort(listed, {}, [](const auto& entry) { return entry.first[0].level; });
 
   const Html headings(
       "<th>Job</th><th>State</th><th class='number wide'>Ranks</th>"
@@ -112,6 +108,23 @@ Html JobList(const View& view, const Query& query) {
       Grouped(view.jobs.size()), Grouped(ranks),
       troubled == 0 ? "all running" : Grouped(troubled) + " to look at",
       SearchBox(query, "Find a job"), PagedTable(query, headings, listed.size(), kRows, row));
+}
+
+// A list of one would only cost a click.
+Html Overview(const View& view, const Query& query) {
+  if (view.jobs.empty() && view.ended.size() == 1) return PostMortem(*view.ended[0]);
+  Html out;
+  if (view.jobs.empty()) {
+    out.Add(
+        "<section><h1>No job is running</h1><p class='card empty'>A job appears here when its "
+        "first worker joins.</p></section>");
+  } else if (view.jobs.size() == 1) {
+    out = JobSections(view.jobs[0], {view.jobs[0].status.name()}, view.now);
+  } else {
+    out = JobList(view, query);
+  }
+  if (!view.ended.empty()) out.Add("{}", EndedList(view, {.search = query.search, .ended = true}));
+  return out;
 }
 
 // The newest, of the one job that the query names or of all.
@@ -153,27 +166,23 @@ Response RenderPage(const View& view, const std::map<std::string, std::string>& 
   const Query query = QueryOf(parameters);
   const auto named =
       std::ranges::find(view.jobs, query.job, [](const JobView& job) { return job.status.name(); });
+  const auto ended = std::ranges::find(view.ended, query.job, &v1::JobStatus::name);
   int status = 200;
   Html main;
   if (view.status.standby()) {
     main = Standby(view.status);
   } else if (named != view.jobs.end()) {
     main = JobSections(*named, query, view.now);
+  } else if (ended != view.ended.end()) {
+    main = PostMortem(**ended);
   } else if (!query.job.empty()) {
     status = 404;
     main = Html(
-        "<section><h1 class='name'>{}</h1><p class='card empty'>No such job is running, or your "
-        "token is not for it. <a href='?'>See all jobs.</a></p></section>",
+        "<section><h1 class='name'>{}</h1><p class='card empty'>No such job is running or has "
+        "a post-mortem, or your token is not for it. <a href='?'>See all jobs.</a></p></section>",
         query.job);
-  } else if (view.jobs.empty()) {
-    main = Html(
-        "<section><h1>No jobs</h1><p class='card empty'>A job appears here when its first worker "
-        "joins.</p></section>");
-  } else if (view.jobs.size() == 1) {
-    // A list of one would only cost a click.
-    main = JobSections(view.jobs[0], {view.jobs[0].status.name()}, view.now);
   } else {
-    main = JobList(view, query);
+    main = query.ended ? EndedList(view, query) : Overview(view, query);
   }
   const std::vector<const Incident*> incidents = Incidents(view, query);
   const Html page(

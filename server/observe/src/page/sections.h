@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "metrics/view.h"
+#include "page/findings.h"
 #include "page/html.h"
 
 // The parts that the status page is made of.
@@ -17,27 +18,18 @@ struct Query {
   std::string job;     // Empty for the list of jobs.
   std::string search;  // Among the jobs, or among one job's members.
   size_t from = 0;     // The first row to show.
+  bool ended = false;  // The list is of the jobs that have ended.
 };
 
 // "?job=a%20b&from=50". What is empty or 0 is left out.
 std::string Link(const Query& query);
 
-// How a job is doing, at a glance.
-struct Health {
-  enum class Level { kBad, kWatch, kGood };  // In the order that they are listed.
-
-  Level level;
-  std::string word;    // "stalled".
-  std::string detail;  // "Waiting 2 min 3 s for rank 7 (node-b)."
-
-  const char* tone() const;  // A class of the style sheet.
-};
-Health HealthOf(const JobView& job, WallTime now);
-Html Badge(const Health& health);
+const v1::MemberStatus* FindMember(const v1::JobStatus& job, int rank);  // Or null.
 
 // "rank 7 (node-b)" or "ranks 0-3, 7".
 std::string NameRanks(const v1::JobStatus& job, std::span<const int> ascending);
 
+std::string Ago(Time age);
 std::string Ago(WallTime time, WallTime now);
 
 // `headings` are its first row.
@@ -49,9 +41,16 @@ Html PagedTable(const Query& query, const Html& headings, size_t total, size_t p
 Html SearchBox(const Query& query, std::string_view hint);
 bool Matches(const Query& query, std::string_view text);
 
-Html MembersSection(const JobView& job, const Query& query);
+// Its name, its size, `notes` and the findings.
+Html JobHeading(const v1::JobStatus& job, const Findings& findings, const Html& notes);
+Html MembersSection(const v1::JobStatus& job, const Query& query);
+Html NonfiniteSection(const v1::JobHistory& history);
+Html EpochsSection(const v1::JobHistory& history);
 
-// All about one job but its incidents.
+// All about one job but its incidents: one that runs, and one that has ended.
 Html JobSections(const JobView& job, const Query& query, WallTime now);
+Html PostMortem(const v1::JobStatus& job);
+
+Html EndedList(const View& view, const Query& query);
 
 }  // namespace gradcoord::observe

@@ -45,7 +45,6 @@ struct LastStep {
   double coefficient = 1;
   std::optional<double> loss;
   double weight = 0;
-  bool finite = true;  // Both its gradients and its loss.
 };
 
 struct JobLog {
@@ -55,7 +54,7 @@ struct JobLog {
   void Record(const server::Event& event, WallTime now, History& history);
 
   WallTime started;
-  WallTime last_round;  // Or the start of the job or epoch, if that was later.
+  WallTime last_round;  // Or when the job began, or an epoch began or failed, if that was later.
   uint64_t epochs = 0;
   std::map<std::string, uint64_t> rounds;  // By call.
   uint64_t steps = 0;
