@@ -46,12 +46,9 @@ class LargeJobTest : public testing::Test {
 TEST(Heartbeats, ThinOutInAVeryLargeJob) {
   for (const auto& [ranks, ms] : {std::pair(4096, 1000), {6144, 1500}, {65536, 2000}}) {
     v1::WorkerMessage message;
-    v1::Join& join = *message.mutable_join();
-    join.set_job("large");
-    join.set_world_size(ranks);
-    join.set_incarnation(1);
-    join.set_attempt(1);
-    EXPECT_EQ(Cluster().SendOnNewStream(message).at(0).pulse().heartbeat_interval_us(), 1000 * ms);
+    Cluster cluster;
+    *message.mutable_join() = cluster.Identity(0, ranks, "large");
+    EXPECT_EQ(cluster.SendOnNewStream(message).at(0).pulse().heartbeat_interval_us(), 1000 * ms);
   }
 }
 
