@@ -6,6 +6,12 @@ gradcoord_room(worker
     src/job.cc
     src/loss/loss.cc
     src/loss/shared_loss.cc
+    src/queue/late_loss.cc
+    src/queue/pending_step.cc
+    src/queue/queue_step.cc
+    src/queue/queued_round.cc
+    src/queue/relay.cc
+    src/queue/verdict.cc
     src/saved/json_window.cc
     src/saved/checkpoint_folder.cc
     src/saved/file_checksum.cc
@@ -13,13 +19,14 @@ gradcoord_room(worker
     src/saved/saved_file.cc
     src/saved/saved_window.cc
     src/step/balance.cc
+    src/step/balance_account.cc
     src/step/binding.cc
     src/step/compared_shards.cc
     src/step/layout.cc
     src/step/layout_step.cc
     src/step/lone_step.cc
-    src/step/verdict.cc
     src/step/origin_search.cc
+    src/step/step_round.cc
     src/window/accumulation.cc
     src/window/accumulation_file.cc
     src/window/accumulation_places.cc

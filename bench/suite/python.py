@@ -1,13 +1,17 @@
 """Norms and clips called from Python, beside torch's and a plain read of the same tensors."""
 
 import ctypes
+import functools
 import math
 import os
 import time
 from collections.abc import Callable, Sequence
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor, Shard
 
 import gradcoord
 import gradcoord.torch
@@ -19,6 +23,7 @@ from .programs import Failed, Setup, Sizes
 THREADS = 2
 TURNS = Sizes(full=21, quick=6, smoke=1)
 SMALL_TURNS = Sizes(full=501, quick=101, smoke=1)
+SHARDS = Sizes(full=8, quick=8, smoke=512)
 ROWS, ROW_TOKENS = 4, 128
 TOKENS = ROWS * ROW_TOKENS
 MAX_NORM = 1.0
@@ -50,7 +55,7 @@ def whole_range(dtype: torch.dtype) -> Tensor:
 
 
 def repeated(values: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
-    tensors = [torch.empty_like(each, dtype=values.dtype) for each in like]
+    tensors = [torch.empty_like(each, dtype=values.dtype, device="cpu") for each in like]
     for tensor in tensors:
         for part in torch.split(tensor.view(-1), len(values)):
             part.copy_(values[: len(part)])
@@ -218,11 +223,103 @@ def small_tensors(setup: Setup) -> Case:
     )
 
 
+def one_read(setup: Setup, title: str, gradients: list[Tensor]) -> Cases:
+    """The steps that need no write pass. torch's clip always makes one."""
+    parameters = parameters_for(gradients)
+    named = {str(i): gradient for i, gradient in enumerate(gradients)}
+    wanted = norm_of(gradients)
+
+    def compare(name: str, calls: dict[str, Callable[[], float | Tensor]], target: float) -> Case:
+        case = Case(name)
+        contenders = {
+            who: timed(who.partition(",")[0], call, wanted) for who, call in calls.items()
+        }
+        times = race(case, contenders, setup.pick(TURNS))
+        for who in list(calls)[1:]:
+            case.add_ratio(f"torch / {who}", times["torch"], times[who], at_least=target)
+        return case
+
+    def clip_by(function: Callable[[list[Tensor], float], Tensor]) -> Callable[[], Tensor]:
+        return lambda: function(parameters, 2 * wanted)
+
+    stock = clip_by(functools.partial(torch.nn.utils.clip_grad_norm_, foreach=True))
+    calls = {"torch": stock, "gradcoord": clip_by(gradcoord.torch.clip_grad_norm_)}
+    yield compare(f"A clip that does not bite: {title}", dict(calls), 2.5)
+
+    def divide_and_clip() -> Tensor:
+        torch._foreach_div_(gradients, 1.0)  # It costs what any weight does, and changes nothing.
+        return stock()
+
+    with gradcoord.connect(rank=0, world_size=1) as job:
+        layout = job.declare([gradcoord.Shard(name, list(x.shape)) for name, x in named.items()])
+        step = functools.partial(layout.finish_step, named, 1.0)
+        yield compare(
+            f"Normalise and clip with no write pass: {title}",
+            {
+                "torch": divide_and_clip,
+                "gradcoord, fused": lambda: step(1, max_norm=wanted / 2, write=False).norm,
+                "gradcoord, known weights": lambda: (
+                    step(TOKENS, max_norm=2 * wanted, divisor=1).norm
+                ),
+            },
+            3,
+        )
+
+
+def eighth_of_8b(setup: Setup) -> list[Tensor]:
+    """One of eight ranks' shards of Llama 3 8B, in bfloat16: 2 GB."""
+    width, hidden = 4096, 14336
+    layer = [width * rows for rows in (width, 1024, 1024, width, hidden, hidden, hidden, 1, 1)]
+    sizes = [128256 * width, 128256 * width, width, *layer * 32]
+    shapes = [torch.empty(size // setup.pick(SHARDS), device="meta") for size in sizes]
+    return repeated(torch.randn(PERIOD, dtype=torch.bfloat16), shapes)
+
+
+def host_time(setup: Setup, count: int, mesh: DeviceMesh | None) -> Case:
+    """The tensors are so short that all the time is the host's work for each, as on a GPU."""
+
+    def placed(tensor: Tensor) -> Tensor:
+        return tensor if mesh is None else DTensor.from_local(tensor, mesh, [Shard(0)])
+
+    gradients = [torch.randn(16) for _ in range(count)]
+    parameters = [torch.nn.Parameter(placed(torch.empty(16))) for _ in gradients]
+    for parameter, gradient in zip(parameters, gradients, strict=True):
+        parameter.grad = placed(gradient)
+    return clip(
+        f"Host time of a clip: {count:,} {'plain tensors' if mesh is None else 'DTensors'}",
+        gradients,
+        {
+            "gradcoord": lambda: gradcoord.torch.clip_grad_norm_(parameters, MAX_NORM),
+            "torch": lambda: torch.nn.utils.clip_grad_norm_(parameters, MAX_NORM, foreach=True),
+        },
+        norm=norm_of(gradients),
+        turns=setup.pick(SMALL_TURNS),
+        at_least=5,
+    )
+
+
+def host_times(setup: Setup) -> Cases:
+    """With DTensors ours includes its round, with a coordinator that this process hosts."""
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group(
+        "gloo", store=torch._C._distributed_c10d.HashStore(), rank=0, world_size=1
+    )
+    try:
+        for mesh in (None, init_device_mesh("cpu", (1,))):
+            for count in (300, 2000):
+                yield host_time(setup, count, mesh)
+    finally:
+        gradcoord.torch.default_job().close()
+        dist.destroy_process_group()
+
+
 def run(setup: Setup) -> Cases:
     os.environ["GRADCOORD_THREADS"] = str(THREADS)
     torch.set_num_threads(THREADS)
     torch.manual_seed(1)
     yield small_tensors(setup)
+    yield from host_times(setup)
+    yield from one_read(setup, "an eighth of an 8B model, bfloat16", eighth_of_8b(setup))
 
     missing = gpt2.fetch(gpt2.SMALL)
     real = backward_pass()
@@ -232,6 +329,7 @@ def run(setup: Setup) -> Cases:
     case = normalise_and_clip(setup, source, real)
     case.skipped += [missing] if missing else []
     yield case
+    yield from one_read(setup, f"GPT-2 small's gradients, float32, {source}", real)
 
     for dtype in DTYPES:
         yield norm(setup, "normal", repeated(torch.randn(PERIOD, dtype=dtype), real))

@@ -12,6 +12,7 @@ import sys
 import tempfile
 from collections.abc import Sequence
 
+from . import training_host
 from .figures import Case, Cases, take_turns
 from .gpt2 import DISTILLED, fetch
 from .programs import Failed, Program, Setup, Sizes, Stage
@@ -93,6 +94,7 @@ def train(setup: Setup, engine: str) -> Case:
 
 
 def run(setup: Setup) -> Cases:
+    yield from training_host.run(setup)
     missing = fetch(DISTILLED)
     for engine in ("DDP", "FSDP2"):
         case = train(setup, engine)

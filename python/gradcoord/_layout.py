@@ -111,10 +111,7 @@ class LayoutSteps:
                 divisor,
             )
             bound = self._bind(gradients, out, write)
-        fields = self.group._round(self._native.finish, bound, loss, given)
-        self.group._steps += 1
-        result = self._result(fields)
-        self.group._was_finite = result.finite
+        result = self._finished(self.group._round(self._native.finish, bound, loss, given))
         if write:
             _arrays.note_step(result, gradients, out)
         return result
@@ -182,6 +179,12 @@ class LayoutSteps:
             if gradients.get(name) is values:
                 bound.set_rows(name, rows, length)
         return bound
+
+    def _finished(self, fields: tuple[Any, ...]) -> StepResult:
+        self.group._steps += 1
+        result = self._result(fields)
+        self.group._was_finite = result.finite
+        return result
 
     def _result(self, fields: tuple[Any, ...]) -> StepResult:
         result = StepResult(*fields)

@@ -3,6 +3,8 @@
 #include <nanobind/stl/unique_ptr.h>
 
 #include <algorithm>
+#include <bit>
+#include <cstdint>
 
 #include "bindings.h"
 #include "gradcoord/kernels/extents.h"
@@ -46,9 +48,61 @@ bool ClipAlone(LoneStep& step, const Gradients& gradients, const StepSettings& s
   return Blocking([&] { return step.ClipAsync(gradients.present(), settings, view); });
 }
 
+// The number, unless it has an address on the device.
+template <typename Number>
+Late<Number> LateOf(Number number, uintptr_t address) {
+  if (address == 0) return number;
+  return std::bit_cast<const Number*>(address);
+}
+
+void BindLoss(nb::module_& module) {
+  nb::class_<QueuedLoss>(module, "QueuedLoss")
+      .def(nb::init<>())
+      .def_rw("totals", &QueuedLoss::totals)
+      .def("add_microbatch",
+           [](QueuedLoss& loss, int64_t number, double loss_sum, double weight, int64_t count,
+              const std::vector<uintptr_t>& addresses) {
+             loss.microbatches.push_back({LateOf(loss_sum, addresses.at(0)),
+                                          LateOf(weight, addresses.at(1)),
+                                          LateOf(count, addresses.at(2)), number});
+           })
+      .def("add_activations",
+           [](QueuedLoss& loss, uintptr_t address, int64_t microbatch, int stage) {
+             loss.activations.push_back({LateOf(0.0, address), microbatch, stage});
+           })
+      .def("add_condition",
+           [](QueuedLoss& loss, uintptr_t address, double expected, std::string problem) {
+             loss.conditions.push_back({LateOf(0.0, address), expected, std::move(problem)});
+           });
+}
+
+PendingStep QueueClip(Layout& layout, const Gradients& gradients, const StepSettings& settings,
+                      nb::handle scalars) {
+  const QueueOptions options{ScalarsView(scalars)};
+  const Turn turn(&layout, "layout");
+  return Blocking([&] { return layout.ClipAsync(gradients.present(), settings, options); });
+}
+
+PendingStep QueueFinish(Layout& layout, const Gradients& gradients, const QueuedLoss& loss,
+                        const StepSettings& settings, nb::handle scalars, bool fused) {
+  const QueueOptions options{ScalarsView(scalars), fused};
+  const Turn turn(&layout, "layout");
+  return Blocking(
+      [&] { return layout.FinishStepAsync(gradients.present(), loss, settings, options); });
+}
+
 }  // namespace
 
 void BindQueued(nb::module_& module) {
+  BindLoss(module);
+  nb::class_<PendingStep>(module, "PendingStep")
+      .def("ready", &PendingStep::ready)
+      .def("wait",
+           [](const PendingStep& step) { return ToTuple(Blocking([&] { return step.Wait(); })); })
+      .def("cancel", &PendingStep::Cancel);
+  nb::borrow<nb::class_<Layout>>(nb::type<Layout>())
+      .def("clip_async", &QueueClip)
+      .def("finish_async", &QueueFinish);
   module.def("torch_gradients", &Gradients::OfTorch,
              nb::sig("def torch_gradients(names: list, tensors: list, write: bool, /) -> "
                      "Gradients | None"));

@@ -144,19 +144,23 @@ void BindSteps(nb::module_& module) {
       .def("share_loss",
            [](Layout& layout, int first, const std::string& advice, const std::string& warning) {
              const Turn turn(&layout, "layout");
+             const WithoutGil released;
              layout.ShareLoss({first, advice, warning});
            })
-      .def("check_balance",
-           [](Layout& layout, BalanceCheck check, std::optional<int> period,
-              std::vector<GradientPath> paths) {
-             const Turn turn(&layout, "layout");
-             return Check(layout.CheckBalance({check, period, std::move(paths)}));
-           })
-      .def("expect_identical_copies", &Layout::ExpectIdenticalCopies)
+      .def(
+          "check_balance",
+          [](Layout& layout, BalanceCheck check, std::optional<int> period,
+             std::vector<GradientPath> paths) {
+            const Turn turn(&layout, "layout");
+            return Blocking([&] { return layout.CheckBalance({check, period, std::move(paths)}); });
+          })
+      .def("expect_identical_copies", &Layout::ExpectIdenticalCopies, nb::call_guard<WithoutGil>())
       .def("rehearse_next_step", &Layout::RehearseNextStep)
       .def("origin_search", &Layout::origin_search)
       .def("note_unused", &Layout::NoteUnused)
-      .def("unused", &Layout::unused)
+      .def("unused", &Layout::unused, nb::call_guard<WithoutGil>())
+      .def("announce_weight", BlockingMethod(&Layout::AnnounceWeight))
+      .def("note_normalised", &Layout::NoteNormalised)
       .def("save", BlockingAs<const std::filesystem::path&>(&Layout::Save))
       .def("shards", &ShardsOf);
   nb::class_<LoneStep>(module, "LoneStep")

@@ -6,11 +6,16 @@ and lets it run dry before torch looks at anything.
 
 import contextlib
 import importlib
+import re
 import time
+from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from emulated_extension import emulation, gradcoord
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard
 
 gt = importlib.import_module("gradcoord.torch")
 STREAM = emulation.new_stream(0)
@@ -26,19 +31,19 @@ def run_dry():
 
 
 @contextlib.contextmanager
-def on_busy_gpu():
-    """The block must queue work, and not wait for it."""
+def on_busy_gpu(*, may_wait=False):
+    """Unless it `may_wait`, the block must queue work, and not wait for it."""
     capsule, *types = gradcoord._arrays.torch_exchange()
     exchange = emulation.on_gpu(capsule), *types
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("gradcoord._arrays.torch_exchange", lambda: exchange)
         patch.setattr("gradcoord._arrays.torch_stream", lambda _: STREAM)
         patch.setattr("gradcoord.torch._scalars.Scalars.is_queued", lambda _: True)
-        emulation.set_held(STREAM, True)
+        emulation.set_held(STREAM, not may_wait)
         emulation.take_waits()
         try:
             yield
-            assert emulation.take_waits() == 0 and not emulation.is_idle(STREAM)
+            assert may_wait or (emulation.take_waits() == 0 and not emulation.is_idle(STREAM))
         finally:
             run_dry()
 
@@ -66,3 +71,174 @@ def test_clip_of_plain_tensors_does_not_wait_and_has_the_cpus_bits(max_norm, lis
         norm = gt.clip_grad_norm_(given * (1 + listed_twice), max_norm)
     assert norm == wanted and norm.dim() == 0 and same_gradients(given, expected)
     assert given[1].grad._version > version
+
+
+@pytest.fixture
+def job():
+    with gradcoord.connect(world_size=1) as alone:
+        yield alone
+
+
+@pytest.fixture
+def on_device(monkeypatch):
+    """A microbatch's numbers stay in their tensors, and reading them is noted."""
+    reads = []
+    arrival = mock.Mock(synchronize=lambda: reads.append(1))
+    reading = "gradcoord.torch._stepper.microbatches.reading"
+    monkeypatch.setattr(f"{reading}._must_travel", lambda tensors: len(tensors) > 0)
+    monkeypatch.setattr(f"{reading}._send_to_host", lambda words: (words, arrival))
+    return reads
+
+
+class Trainer:
+    def __init__(self, job, **options):
+        torch.manual_seed(0)
+        self.model = torch.nn.Sequential(torch.nn.Linear(5, 7), torch.nn.Linear(7, 3))
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), 0.1, fused=True)
+        self.stepper = gt.Stepper(self.model, 0.5, optimizer=self.optimizer, job=job, **options)
+
+    def fill(self, seed, *, factor=1.0, weight=4.0, own=None):
+        torch.manual_seed(seed)
+        for number, rows in enumerate(self.stepper.window([torch.randn(4, 5), torch.randn(4, 5)])):
+            loss_sum = self.model(rows).square().sum() * (factor if number else 1)
+            numbers = loss_sum, torch.tensor(weight) if number else 4, torch.tensor(2**60 + 1)
+            if own is None:
+                self.stepper.backward(*numbers)
+            else:
+                (own * self.stepper.record(*numbers)).backward()
+
+    def queue(self):
+        with on_busy_gpu():
+            pending = self.stepper.finish_async()
+            assert not pending.ready()
+        return pending
+
+    def warm_up(self):
+        """A first step waits, to make the balance's table on the device."""
+        self.fill(99)
+        with on_busy_gpu(may_wait=True):
+            self.stepper.finish_async().result()
+        self.optimizer.zero_grad()
+        return self
+
+    def update(self):
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("own", [None, 1], ids=["backward", "record"])
+def test_stepper_does_not_wait_and_trains_with_the_bits_of_finish(job, on_device, fused, own):
+    queued, blocking = Trainer(job, fused=fused).warm_up(), Trainer(job, fused=fused)
+    for seed in range(4):
+        blocking.fill(seed, own=own)
+        expected = blocking.stepper.finish()
+        on_device.clear()
+        queued.fill(seed, own=own)
+        pending = queued.queue()
+        assert not on_device and pending.ok
+        assert (pending.norm.item(), pending.loss.item()) == (expected.norm, expected.loss)
+        assert seed % 2 or pending.result() == expected
+        assert same_gradients(queued.model.parameters(), blocking.model.parameters())
+        queued.update()
+        blocking.update()
+        assert all(map(torch.equal, queued.model.parameters(), blocking.model.parameters()))
+    assert queued.stepper.stats.updates == 5
+
+
+@pytest.mark.parametrize("fault", ["nan", "weight", "seed", "balance"])
+def test_step_that_is_not_ok_has_the_outcome_of_finish_and_is_skipped(job, on_device, fault):
+    def spoil(trainer):
+        faults = {"nan": {"factor": torch.nan}, "weight": {"weight": -2.0}, "seed": {"own": 0.25}}
+        trainer.fill(0, **faults.get(fault, {}))
+        if fault == "balance":
+            trainer.model[0].weight.grad.mul_(2)
+        return trainer
+
+    def outcome(call):
+        try:
+            result = call()
+        except gradcoord.Error as error:
+            return type(error), re.sub(r"round \d+|step \d+", "", str(error))
+        return result.finite, result.origin
+
+    expected = outcome(spoil(Trainer(job, fused=True)).stepper.finish)
+    trainer = spoil(Trainer(job, fused=True).warm_up())
+    pending, before = trainer.queue(), [each.clone() for each in trainer.model.parameters()]
+    assert not pending.ok and not any(each.grad.any() for each in trainer.model.parameters())
+    trainer.update()
+    assert all(map(torch.equal, trainer.model.parameters(), before))
+    assert outcome(pending.result) == expected and expected[0] is not True
+    trainer.fill(1)
+    assert trainer.queue().result().finite
+
+
+def test_error_that_nobody_asked_for_is_raised_by_the_next_step(job, on_device):
+    trainer = Trainer(job).warm_up()
+    trainer.fill(0, weight=-2.0)
+    trainer.queue()
+    trainer.fill(1)
+    with pytest.raises(gradcoord.ArgumentError, match="weight is -2"):
+        trainer.stepper.finish_async()
+    trainer.fill(2)
+    assert trainer.queue().result().finite
+
+
+def test_grad_scaler_backs_off_after_a_queued_step_that_overflowed(job, on_device):
+    scaler = torch.amp.GradScaler("cpu", init_scale=8.0)
+    trainer = Trainer(job, loss_scale=scaler).warm_up()
+    scaler.update()
+    for factor, scale in ((1.0, 8), (torch.inf, 4), (1.0, 4)):
+        trainer.fill(0, factor=factor)
+        pending, before = trainer.queue(), trainer.model[0].bias.clone()
+        scaler.step(trainer.optimizer)
+        scaler.update()
+        assert scaler.get_scale() == scale
+        assert torch.equal(trainer.model[0].bias, before) != bool(pending.ok)
+
+
+@pytest.fixture
+def mesh(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield init_device_mesh("cpu", (1,))
+    gt.default_job().close()
+    dist.destroy_process_group()
+
+
+def test_clip_of_dtensors_can_be_told_not_to_wait(mesh):
+    expected, local = holding(), holding()[:-1]
+    wanted = gt.clip_grad_norm_(expected, 0.5)
+    given = [torch.nn.Parameter(DTensor.from_local(p.detach(), mesh, [Shard(0)])) for p in local]
+    for parameter, own in zip(given, local, strict=True):
+        parameter.grad = DTensor.from_local(own.grad, mesh, [Shard(0)])
+    gt.clip_grad_norm_(given, 1e9, wait=False)  # The first call agrees on the layout.
+    with on_busy_gpu():
+        norm = gt.clip_grad_norm_(given, 0.5, wait=False)
+    assert norm.to_local() == wanted and same_gradients(local, expected[:-1])
+
+
+def test_unused_parameter_under_ddp_still_has_no_gradient(mesh):
+    model = torch.nn.Linear(2, 1)
+    model.spare = torch.nn.Parameter(torch.ones(1))
+    wrapped = torch.nn.parallel.DistributedDataParallel(model)
+    with gt.Stepper(wrapped) as stepper:
+        stepper.backward(wrapped(torch.ones(2)).sum(), 1)
+        # Unlike a GPU's, this memory would be reused while the write pass is still queued.
+        zeros = model.spare.grad
+        with on_busy_gpu(may_wait=True):
+            assert stepper.finish_async().ready()
+    assert zeros is not None and model.spare.grad is None and model.weight.grad.any()
+
+
+def test_breaking_the_engine_cancels_a_step_that_waits_behind_it(job, mesh, monkeypatch):
+    trainer = Trainer(job).warm_up()
+    trainer.fill(0)
+    with on_busy_gpu():
+        monkeypatch.setattr(gradcoord.Job, "world_size", 2)  # A lone rank is not watched.
+        pending = trainer.stepper.finish_async()
+        monkeypatch.undo()
+        gt._ranks.breaking.break_engine()
+    assert not pending.ok
+    with pytest.raises(gradcoord.ArgumentError, match="a collective was aborted"):
+        pending.result()

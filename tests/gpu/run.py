@@ -21,7 +21,7 @@ BUILD = ROOT / "build-gpu-check"
 LOGS = BUILD / "logs"
 EMULATED = ROOT / "build" / "tests" / "bin"
 CORES_PER_PART = 2
-# The limit of the parts that run together. With the others' it comes to less than six minutes.
+# The limit of the parts that run together. With the others' it comes to less than eight minutes.
 TOGETHER_S = 180
 NEEDS_NO_PACK = ("kernels", "time-passes")
 FIND_CARD = """
@@ -78,20 +78,23 @@ def packed_parts(options, folder):
         "e2e/trainer/test_gpu_worker.py",
         "e2e/trainer/test_training.py::test_max_norm_none_clips_nothing",
     ]
-    timing = [
-        sys.executable,
-        ROOT / "tests/gpu/time_clip.py",
-        "cpu" if options.rehearse else "cuda",
-    ]
+
+    def timing(name, seconds):
+        command = [sys.executable, ROOT / f"tests/gpu/time_{name}.py"]
+        command += ["cpu" if options.rehearse else "cuda", *["--small"] * options.small]
+        return Part(f"time-{name}", seconds, [command], env, alone=True)
+
     return [
         tests("python", "python/gpu/test_gpu.py"),
         tests("training", "python/gpu/test_gpu_training.py"),
+        tests("queued", "python/gpu/test_gpu_queued.py"),
         tests("worker", *worker),
         ranks("ddp"),
         ranks("fsdp"),
         ranks("elastic"),
         ranks("raising", seconds=55, alone=True),
-        Part("time-clip", 45, [timing + ["--small"] * options.small], env, alone=True),
+        timing("clip", 60),
+        timing("step", 90),
     ]
 
 

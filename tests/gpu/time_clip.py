@@ -1,14 +1,20 @@
 """Usage: time_clip.py DEVICE [--small]
 
 Times gradcoord's clip_grad_norm_ beside torch's, in turns, from the call until the device is done.
+Then the same with a division by the weight, and the time for which a clip keeps the host.
 """
 
+import functools
 import math
 import statistics
 import sys
+import tempfile
 import time
 
 import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard
 
 import gradcoord
 import gradcoord.torch
@@ -36,12 +42,48 @@ MODELS = {
 }
 
 
-def milliseconds(device, work, *arguments):
+def milliseconds(device, work, *arguments, on_host=False):
     torch.get_device_module(device).synchronize()
     start = time.perf_counter()
     work(*arguments)
-    torch.get_device_module(device).synchronize()
+    if not on_host:
+        torch.get_device_module(device).synchronize()
     return 1000 * (time.perf_counter() - start)
+
+
+def medians(device, calls, **how):
+    turns = [[milliseconds(device, call, **how) for call in calls] for _ in range(WARM_UP + RUNS)]
+    return map(statistics.median, zip(*turns[WARM_UP:], strict=True))
+
+
+def time_normalising(parameters, device):
+    """A weight of 1 keeps the values as they are, and costs torch the same."""
+    gradients = [parameter.grad for parameter in parameters]
+    named = {str(i): gradient for i, gradient in enumerate(gradients)}
+    shards = [gradcoord.Shard(name, gradient.shape) for name, gradient in named.items()]
+    step = functools.partial(gradcoord.torch.default_job().declare(shards).finish_step, named, 1, 1)
+
+    def theirs():
+        torch._foreach_div_(gradients, 1.0)
+        torch.nn.utils.clip_grad_norm_(parameters, 1e30)
+
+    fused = functools.partial(step, write=False)
+    known_weights = functools.partial(step, max_norm=1e30, divisor=1)
+    times = medians(device, [theirs, fused, known_weights])
+    return "with the division: torch {:7.3f}  fused {:7.3f}  known weights {:7.3f}".format(*times)
+
+
+def time_host(count, mesh, device):
+    def made():
+        tensor = torch.ones(256, device=device)
+        return tensor if mesh is None else DTensor.from_local(tensor, mesh, [Shard(0)])
+
+    parameters = [torch.nn.Parameter(made()) for _ in range(count)]
+    for parameter in parameters:
+        parameter.grad = made()
+    theirs = functools.partial(torch.nn.utils.clip_grad_norm_, parameters, 1.0)
+    ours = functools.partial(gradcoord.torch.clip_grad_norm_, parameters, 1.0, wait=False)
+    return "torch {:7.3f}  ours {:7.3f}".format(*medians(device, [theirs, ours], on_host=True))
 
 
 def time_model(sizes, dtype, device):
@@ -63,11 +105,12 @@ def time_model(sizes, dtype, device):
             (gradcoord.torch.clip_grad_norm_, 2 * limit),
         ]
         turns.append([milliseconds(device, clip, parameters, given) for clip, given in calls])
-    medians = map(statistics.median, zip(*turns[WARM_UP:], strict=True))
-    return "torch {:7.3f}  clipping {:7.3f}  not clipping {:7.3f}".format(*medians)
+    times = map(statistics.median, zip(*turns[WARM_UP:], strict=True))
+    clips = "torch {:7.3f}  clipping {:7.3f}  not clipping {:7.3f}".format(*times)
+    return f"{clips}; {time_normalising(parameters, device)}"
 
 
-def main(device, *flags):
+def time_all(device, flags):
     print(f"clip_grad_norm_ with torch {torch.__version__} on {device}, median milliseconds:")
     for name, sizes in MODELS.items():
         if "--small" in flags:
@@ -78,6 +121,18 @@ def main(device, *flags):
             except torch.OutOfMemoryError:
                 times = "skipped: out of memory"
             print(f"{name:11} {dtype:9} {times}")
+    print("The host's milliseconds in the call:")
+    for kind, mesh in (("plain", None), ("DTensor", init_device_mesh(device, (1,)))):
+        for count in (3, 20) if "--small" in flags else (300, 2000):
+            print(f"{count:4} {kind:7} {time_host(count, mesh, device)}")
+
+
+def main(device, *flags):
+    with tempfile.TemporaryDirectory() as folder:
+        backend = "gloo" if device == "cpu" else "nccl"
+        dist.init_process_group(backend, f"file://{folder}/store", rank=0, world_size=1)
+        time_all(device, flags)
+        dist.destroy_process_group()
 
 
 if __name__ == "__main__":

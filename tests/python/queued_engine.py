@@ -24,6 +24,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import gradcoord
+from gradcoord.torch._clip.layouts import Layouts
 from gradcoord.torch._ranks import breaking
 
 c10d = torch._C._distributed_c10d
@@ -214,6 +215,9 @@ def install(card_only=False):
 
         setattr(gradcoord.Layout, name, read_pass)
     after_waiting(gradcoord, "clip")
+    # The drop-in clip's own ways to the read pass.
+    after_waiting(gradcoord._native.LoneStep, "clip")
+    after_waiting(Layouts, "_clip")
     after_waiting(torch.Tensor, "tolist")
     after_waiting(torch.Tensor, "numpy")
     breaking.wait_for_stream, breaking.is_stream_idle = engine.wait, engine.is_idle

@@ -1,5 +1,8 @@
 #include "context.h"
 
+#include <algorithm>
+#include <chrono>
+
 #include "gradcoord/client/status.h"
 #include "gradcoord/core/arguments.h"
 #include "gradcoord/kernels/threads.h"
@@ -13,8 +16,19 @@ int Context::Threads() const {
   return kernels::ThreadShare(joined.ranks_on_machine(), joined.ranks_on_host());
 }
 
+void Context::AwaitQueued(std::shared_ptr<QueuedRound> round) const {
+  relay->Await(interrupted, std::move(round));
+}
+
+// A last step that is cut short is lost on all ranks. But its stream may be stuck for good.
+void Context::StopQueued(const std::string& reason, std::shared_ptr<QueuedRound> round) const {
+  constexpr std::chrono::milliseconds kPatience = std::chrono::seconds(30);
+  relay->Stop(std::min(kPatience, connection->options().timeout), reason, std::move(round));
+}
+
 absl::StatusOr<v1::Result> RunRound(const Channel& channel, v1::Contribution contribution,
                                     client::ShardSumSource shard_sums) {
+  channel.context->AwaitQueued();
   contribution.mutable_round()->set_group(channel.group);
   contribution.mutable_round()->set_epoch(channel.epoch.value_or(0));
   return channel.context->connection->Round(std::move(contribution), std::move(shard_sums));

@@ -11,6 +11,7 @@
 
 #include "gradcoord/client/connection.h"
 #include "gradcoord/worker/channel.h"
+#include "queue/relay.h"
 
 namespace gradcoord::worker {
 
@@ -20,11 +21,18 @@ struct Context {
   std::atomic<std::shared_ptr<void>> kept;  // Until the job is closed. It outlives the connection.
   std::shared_ptr<client::Connection> connection;
   std::optional<int> threads_override;
+  const std::shared_ptr<Relay> relay = std::make_shared<Relay>();
+  Relay::Hook interrupted;  // The user's.
 
   std::mutex groups_mutex;
   std::map<std::string, std::pair<uint64_t, std::vector<int>>> groups;  // Epoch and ranks, by name.
 
   int Threads() const;
+
+  // Wait for that queued round, or for all. Every other call of the connection's does so first, as
+  // all ranks must make their rounds in one order. The second gives up after a while.
+  void AwaitQueued(std::shared_ptr<QueuedRound> round = nullptr) const;
+  void StopQueued(const std::string& reason, std::shared_ptr<QueuedRound> round = nullptr) const;
 };
 
 // One round on the channel's group.

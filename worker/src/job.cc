@@ -17,6 +17,12 @@ absl::StatusOr<Job> Connect(JobOptions options, std::shared_ptr<void> kept) {
   const absl::StatusOr<std::optional<int>> threads = ThreadsOverride(ErrorKind::kJoin);
   if (!threads.ok()) return threads.status();
   context->threads_override = *threads;
+  // The user's hook may need a lock that a thread holds while it waits for a stream.
+  context->interrupted = options.interrupted;
+  options.interrupted = [own = context->interrupted] {
+    const worker::QueuedRound* round = worker::Relay::Running();
+    return round != nullptr ? round->is_interrupted() : own && own();
+  };
   auto connection = client::Connection::Open(std::move(options));
   if (!connection.ok()) return connection.status();
   context->connection = *std::move(connection);
@@ -117,16 +123,20 @@ absl::Status Job::SetKey(std::string_view key, std::string_view value) {
   if (auto problem = CheckKey(key, value)) {
     return ToStatus({ErrorKind::kArgument, *problem, {rank()}});
   }
+  channel_.context->AwaitQueued();
   return channel_.context->connection->RequestKey(std::string(key), std::string(value)).status();
 }
 
 absl::StatusOr<std::string> Job::GetKey(std::string_view key, std::chrono::milliseconds timeout) {
   if (auto problem = CheckKey(key, "")) return ToStatus({ErrorKind::kArgument, *problem, {rank()}});
+  channel_.context->AwaitQueued();
   return channel_.context->connection->RequestKey(std::string(key), std::nullopt, timeout);
 }
 
 absl::Status Job::Rejoin(std::optional<uint64_t> progress) {
   client::Connection& connection = *channel_.context->connection;
+  channel_.context->StopQueued("it rejoined while a step was queued");
+  channel_.context->AwaitQueued();
   const absl::Status status = connection.Rejoin(progress);
   if (connection.options().max_workers > 0) {
     const v1::Joined joined = connection.joined();
@@ -142,11 +152,13 @@ void Job::CloseAfter(std::string_view reason, std::optional<ErrorKind> kind, Fai
   proto::SetFailure(abort, kind.value_or(ErrorKind::kArgument), std::string(reason), source);
   if (!kind) abort.mutable_failure()->clear_kind();
   channel_.context->connection->Close(abort.failure());
+  channel_.context->relay->Stop({}, "it failed while a step was queued");
   Close();
 }
 
 void Job::Close() {
   if (!channel_.context) return;  // It was moved from.
+  channel_.context->StopQueued("it closed the job while a step was queued");
   channel_.context->connection->Close();
   channel_.context->kept.store(nullptr);
 }

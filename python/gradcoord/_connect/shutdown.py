@@ -27,7 +27,7 @@ class Closer:
         self.closed = False
         self._native = native
         self._notices = notices
-        self._elastic = elastic
+        self.is_elastic = elastic
         self._program = _outermost_frame()
         jobs.add(job)
         weakref.finalize(job, self).atexit = False
@@ -36,7 +36,7 @@ class Closer:
             multiprocessing.util.Finalize(None, _close_all, exitpriority=0)
 
     def __call__(self, *, failing: bool | None = None, cause: BaseException | None = None) -> None:
-        if self._elastic and not self.closed:
+        if self.is_elastic and not self.closed:
             if failing is None:
                 failing = sys.exception() is not None or _was_cut_short(self._program)
             if failing:

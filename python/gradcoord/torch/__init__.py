@@ -10,10 +10,12 @@ from gradcoord.torch._ranks.guards import engine_intact, guard
 from gradcoord.torch._ranks.jobs import default_job
 from gradcoord.torch._scope.scope import Route, Scope
 from gradcoord.torch._scope.stages import ScopeError
+from gradcoord.torch._stepper.pending import PendingStep
 from gradcoord.torch._stepper.stepper import Stepper
 
 __all__ = [
     "Epoch",
+    "PendingStep",
     "PerRank",
     "Route",
     "Scope",

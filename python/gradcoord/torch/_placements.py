@@ -151,7 +151,7 @@ def row_major(values: torch.Tensor, order: Order) -> torch.Tensor:
         values = values.permute(order)
     if values.is_complex():
         values = torch.view_as_real(values.resolve_conj().resolve_neg().contiguous())
-    return values.resolve_neg().contiguous()
+    return (values.resolve_neg() if values.is_neg() else values).contiguous()
 
 
 def is_dense(tensor: torch.Tensor) -> bool:

@@ -1,5 +1,7 @@
 """What a queued step leaves on its gradients' device."""
 
+import struct
+
 import torch
 from torch import Tensor
 
@@ -14,6 +16,11 @@ class Scalars:
     def is_queued(device: torch.device) -> bool:
         """Whether the kernels' work on that device runs behind the host."""
         return device.type == "cuda"
+
+    def set(self, norm: float, loss: float, *, ok: bool) -> None:
+        """For a step that was never queued."""
+        packed = bytearray(struct.pack("ddff?7x", norm, loss, 1, not ok, ok))
+        self.words.copy_(torch.frombuffer(packed, dtype=torch.float64))
 
     @property
     def norm(self) -> Tensor:

@@ -25,6 +25,7 @@ from stepper_support import (
     loss_of,
     relative,
     run_window,
+    sgd,
     whole,
 )
 
@@ -56,6 +57,20 @@ def _stepping(rank, device, engine):
     return train(Stepper(wrapped, MAX_NORM), wrapped, model, device, rank, 2)
 
 
+def _queueing(rank, device, engine):
+    wrapped, model = _wrapped(engine, device)
+    stepper, reference, optimizer = Stepper(wrapped, MAX_NORM), Reference(), sgd(model)
+    steps = []
+    for step in range(3):
+        for each in stepper.window(moved(batches(step, rank), device)):
+            stepper.backward(*loss_of(wrapped, each))
+        steps.append((stepper.finish_async(), reference.step(everyone(step, 2)).norm))
+        reference.update(optimizer)
+    for pending, expected in steps:
+        assert pending.norm.item() == pending.result().norm == pytest.approx(expected, TOLERANCE)
+    return pending.result().norm
+
+
 def _clipping(rank, device):
     model, _ = _wrapped("fsdp", device)
     reference = Reference().step(everyone(0, 2, 1))
@@ -77,6 +92,18 @@ def test_ddp_stepper_trains_as_float64_does(pair):
 @on_card
 def test_fsdp_stepper_trains_as_float64_does(pair):
     first, second = pair(_stepping, "fsdp")
+    assert first == second
+
+
+@on_card
+def test_ddp_steps_that_are_queued_train_as_float64_does(pair):
+    first, second = pair(_queueing, "ddp")
+    assert first == second
+
+
+@on_card
+def test_fsdp_steps_that_are_queued_train_as_float64_does(pair):
+    first, second = pair(_queueing, "fsdp")
     assert first == second
 
 

@@ -148,7 +148,8 @@ def test_signature_is_torchs():
         return [(each.name, each.kind, each.default) for each in parameters]
 
     group = ("group", inspect.Parameter.KEYWORD_ONLY, None)
-    assert summary(clip_grad_norm_) == [*summary(stock), group]
+    wait = ("wait", inspect.Parameter.KEYWORD_ONLY, True)
+    assert summary(clip_grad_norm_) == [*summary(stock), group, wait]
 
 
 @pytest.mark.parametrize("order", [2, 1, 0])

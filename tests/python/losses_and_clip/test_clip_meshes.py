@@ -479,6 +479,35 @@ def a_layout_that_the_coordinator_dropped_is_declared_again(rank, grid):
 
 
 @scenario
+def a_clip_that_does_not_wait_gives_the_same_and_fails_a_call_late(rank, grid):
+    def clip(parameters):
+        return clip_grad_norm_(parameters, 0.5, wait=False).to_local()
+
+    def is_zero(parameters):
+        return not any(whole(each.grad).any() for each in parameters)
+
+    for length in (5, 5, 4, 4):  # All ranks change their parameters together.
+        torch.manual_seed(length)
+        given = mixture(grid)[:length]
+        torch.manual_seed(length)
+        expected = mixture(grid)[:length]
+        assert clip(given) == clip_grad_norm_(expected, 0.5).to_local()
+        assert all(torch.equal(whole(a.grad), whole(b.grad)) for a, b in zip(given, expected))  # noqa: B905
+    for fault, kind in (("copy", gradcoord.ReplicaError), ("list", gradcoord.ArgumentError)):
+        parameters = mixture(grid)
+        for _ in range(2):
+            clip(parameters)
+        if rank == 1 and fault == "copy":
+            parameters[-1].grad.neg_()
+        more = [held(torch.ones(1))] if rank == 1 and fault == "list" else []
+        assert clip(parameters + more).isnan() and is_zero(parameters)
+        with pytest.raises(kind) as caught:
+            clip(parameters)
+        assert caught.value.ranks == [1]
+        check(mixture(grid), 0.5)
+
+
+@scenario
 def limits_that_differ_are_an_order_error_and_a_new_epoch_works(rank, grid):
     parameters = mixture(grid)
     with fails(parameters, gradcoord.OrderError, "max_norm", [1]):

@@ -10,7 +10,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 import gradcoord
 from gradcoord import ArgumentError, LayoutError
 from gradcoord.torch import Stepper
-from gradcoord.torch._stepper import reading
+from gradcoord.torch._stepper.microbatches import reading
 from gradcoord.torch.losses import Terms
 
 from stepper_support import MAX_NORM, Model, Reference, batches, loss_of, relative, run_window, sgd
@@ -160,6 +160,7 @@ def transfers(monkeypatch):
         arrivals.append(Arrival())
         return packed, arrivals[-1]
 
+    monkeypatch.setattr(reading, "_must_travel", lambda tensors: len(tensors) > 0)
     monkeypatch.setattr(reading, "_send_to_host", send)
     return arrivals
 

@@ -32,7 +32,7 @@ absl::StatusOr<LossTotals> SharedLoss::Part(const LossTotals& loss) {
   if (absl::Status status = checks_left_ > 0 ? Check(loss) : absl::OkStatus(); !status.ok()) {
     return status;
   }
-  return sharing_.first == group_.rank() ? loss : LossTotals{.microbatches = loss.microbatches};
+  return counts_here() ? loss : LossTotals{.microbatches = loss.microbatches};
 }
 
 // A rank whose loss is wrong fails the next round, which is the others' step.

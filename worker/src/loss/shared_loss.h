@@ -18,6 +18,8 @@ class SharedLoss {
   // This rank's part of the step's totals. It is a round while checks are left.
   absl::StatusOr<LossTotals> Part(const LossTotals& loss);
 
+  bool counts_here() const { return sharing_.first == group_.rank(); }
+
   // What the checks have to say, once.
   std::string TakeWarning() { return std::exchange(warning_, ""); }
 

@@ -16,6 +16,7 @@ Binding::Binding(std::vector<Shard> shards) : shards_(std::move(shards)) {
   shard_indices_.reserve(shards_.size());
   owned_.reserve(shards_.size());
   row_hashes_.reserve(shards_.size());
+  orders_.reserve(shards_.size());
   tasks_.reserve(shards_.size());
   buffers_.Reserve(shards_.size());
 }
@@ -25,6 +26,7 @@ std::optional<std::string> Binding::Bind(std::span<const Gradient> gradients, bo
   shard_indices_.clear();
   owned_.clear();
   row_hashes_.clear();
+  orders_.clear();
   tasks_.clear();
   buffers_.Clear();
   size_t next = 0;
@@ -107,6 +109,7 @@ std::optional<std::string> Binding::BindOne(const Gradient& gradient, int shard,
   row_hashes_.push_back(row_hash);
   shard_indices_.push_back(shard);
   owned_.push_back(owned);
+  orders_.push_back(gradient.order);
   if (gradient.write) tasks_.push_back({owned, gradient.out.value_or(gradient.values)});
   return std::nullopt;
 }

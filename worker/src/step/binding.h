@@ -52,6 +52,7 @@ class Binding {
   std::span<const int> shard_indices() const { return shard_indices_; }
   std::span<const TensorView> owned() const { return owned_; }          // Without the padding.
   std::span<const uint64_t> row_hashes() const { return row_hashes_; }  // 0 unless it is sparse.
+  std::span<const uint32_t> orders() const { return orders_; }
   // One for each that is written.
   std::span<const kernels::ScaleTask> tasks() const { return tasks_; }
 
@@ -76,6 +77,7 @@ class Binding {
   std::vector<int> shard_indices_;
   std::vector<TensorView> owned_;
   std::vector<uint64_t> row_hashes_;
+  std::vector<uint32_t> orders_;
   std::vector<kernels::ScaleTask> tasks_;
   kernels::Extents buffers_;  // A shard's gradient is number 2 * shard, and its `out` the next.
 };

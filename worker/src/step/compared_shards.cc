@@ -1,7 +1,6 @@
 #include "step/compared_shards.h"
 
 #include "gradcoord/core/sketch.h"
-#include "gradcoord/kernels/projections.h"
 
 namespace gradcoord::worker {
 namespace {
@@ -41,22 +40,14 @@ void ComparedShards::Summarise(const Binding& binding, Stats stats, v1::Step& st
   }
 }
 
-void ComparedShards::Itemise(const Binding& binding, std::span<const Gradient> gradients,
-                             Stats stats, kernels::Backends& backend, v1::ShardSums& sums) const {
+void ComparedShards::Itemise(const Binding& binding, Stats stats, Project project,
+                             v1::ShardSums& sums) const {
   const int count = declared_.sketch_weights_size();
   // New signs each time, so that no difference stays hidden by cancelling itself.
   const uint64_t salt = sketch::Mix(sums.round().sequence());
-  kernels::Projections pass(backend, count);
-  std::vector<sketch::Projection> projections(count);
+  std::vector<sketch::Projection> projections(stats.size());
   // If a GPU fails, the empty lists fail the step in this rank's name.
-  for (size_t i = 0; i < stats.size(); ++i) {
-    const Place place = places_[binding.shard_indices()[i]];
-    const auto add = [&](const TensorView& elements, int64_t offset) {
-      return pass.Add(place.slot, elements, salt + place.first + offset, 1);
-    };
-    if (place.slot >= 0 && ForEachStretch(gradients[i], binding.owned()[i], add)) return;
-  }
-  if (pass.Take(projections)) return;
+  if (!project(salt, projections)) return;
 
   // A copy with no gradient keeps its zeros.
   sums.mutable_mantissas()->Resize(count, 0);
@@ -71,11 +62,11 @@ void ComparedShards::Itemise(const Binding& binding, std::span<const Gradient> g
     sums.set_mantissas(slot, squares.mantissa());
     sums.set_exponents(slot, squares.exponent());
     sums.set_checksums(slot, ChecksumOf(binding, stats, i));
-    sums.set_orders(slot, gradients[i].order);
+    sums.set_orders(slot, binding.orders()[i]);
     const double norm = squares.Sqrt().ToDouble();
     for (int b = 0; b < sketch::kBuckets; ++b) {
       sums.set_directions(slot * sketch::kBuckets + b,
-                          static_cast<float>(projections[slot].sums[b] / norm));
+                          static_cast<float>(projections[i].sums[b] / norm));
     }
   }
 }

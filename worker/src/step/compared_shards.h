@@ -4,17 +4,21 @@
 #include <span>
 #include <vector>
 
-#include "gradcoord/kernels/backends.h"
+#include "absl/functional/function_ref.h"
+#include "gradcoord/kernels/backend.h"
 #include "gradcoord/v1/round.pb.h"
 #include "step/binding.h"
 
 namespace gradcoord::worker {
 
 // A rank's side of the check of copies: two words in each step, and the details if the coordinator
-// asks. Its LayoutStep is its only caller. `stats` are those of the binding's gradients.
+// asks. Its StepRound owns it. `stats` are those of the binding's gradients.
 class ComparedShards {
  public:
   using Stats = std::span<const kernels::TensorStats>;
+  // Reads the gradients again, and sets the projection of each that has a checksum, with `salt`
+  // added to its positions. Returns false if a GPU has failed.
+  using Project = absl::FunctionRef<bool(uint64_t salt, std::span<sketch::Projection> projections)>;
 
   // `declared` has weights for each compared shard.
   ComparedShards(std::span<const Shard> shards, const v1::Declared& declared);
@@ -24,9 +28,7 @@ class ComparedShards {
 
   void Summarise(const Binding& binding, Stats stats, v1::Step& step) const;
 
-  // This reads the gradients again.
-  void Itemise(const Binding& binding, std::span<const Gradient> gradients, Stats stats,
-               kernels::Backends& backend, v1::ShardSums& sums) const;
+  void Itemise(const Binding& binding, Stats stats, Project project, v1::ShardSums& sums) const;
 
  private:
   struct Place {

@@ -1,143 +1,123 @@
 #include "step/layout_step.h"
 
-#include <algorithm>
-#include <cmath>
-#include <string_view>
-#include <unordered_set>
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
 #include "context.h"
 #include "gradcoord/client/status.h"
-#include "gradcoord/core/sketch.h"
-#include "gradcoord/proto/convert.h"
+#include "gradcoord/kernels/projections.h"
+#include "queue/verdict.h"
 
 namespace gradcoord::worker {
 
 LayoutStep::LayoutStep(Channel channel, std::vector<Shard> shards, const v1::Declared& declared)
-    : channel_(std::move(channel)),
-      layout_(declared.layout()),
-      binding_(std::move(shards)),
-      compared_(binding_.shards(), declared),
+    : binding_(std::move(shards)),
+      round_(std::move(channel), binding_, declared),
       backend_(threads()),
-      stats_(binding_.shards().size()) {
-  for (const Shard& shard : binding_.shards()) role_ += static_cast<uint32_t>(TotalElements(shard));
+      stats_(binding_.shards().size()) {}
+
+LayoutStep::~LayoutStep() {
+  if (!queued_) return;
+  Context& context = *channel().context;
+  context.StopQueued("its layout was dropped while a step was queued", queued_);
+  context.relay->Await({}, queued_);
 }
 
-int LayoutStep::threads() const { return channel_.context->Threads(); }
+int LayoutStep::threads() const { return channel().context->Threads(); }
+
+StepRound& LayoutStep::round() {
+  if (queued_) channel().context->AwaitQueued(queued_);
+  return round_;
+}
 
 absl::StatusOr<StepResult> LayoutStep::Run(v1::StepMode mode, std::span<const Gradient> gradients,
                                            const LossTotals* loss, const StepSettings& settings,
                                            Balance* balance) {
-  unused_ = std::exchange(noted_unused_, {});
-  absl::Cleanup unconfirmed = [&] { unused_.clear(); };
-  const bool vetoes = std::exchange(vetoes_, false);
-  const bool rehearses = std::exchange(rehearses_, false);
+  StepCall call{mode, settings, std::exchange(notes, {}), loss};
   const absl::Cleanup forget_origin = [&] {
-    if (mode == v1::STEP_MODE_FINISH) origin_search->Clear();
+    if (loss != nullptr) origin_search->Clear();
   };
-  if (vetoes) gradients = {};
-  const bool writes = mode != v1::STEP_MODE_MEASURE;
+  if (absl::Status status = Settle(); !status.ok()) return status;
+  return Complete(call, gradients, balance, /*fused=*/false);
+}
+
+absl::Status LayoutStep::Settle() {
+  round().ForgetUnused();
+  if (!queued_) return absl::OkStatus();
+  if (!queued_->is_done()) return Refuse("its last step is still queued");  // In a forked child.
+  const std::shared_ptr<QueuedRound> last = std::exchange(queued_, nullptr);
+  absl::Status status = last->outcome().status();
+  if (status.ok() || last->MarkTaken()) return absl::OkStatus();
+  // Ranks that did ask have gone on to this step.
+  Refuse("its last step had failed: " + std::string(status.message())).IgnoreError();
+  return status;
+}
+
+std::optional<std::string> LayoutStep::Prepare(const StepCall& call,
+                                               std::span<const Gradient> gradients, bool fused) {
+  const bool writes = call.mode != v1::STEP_MODE_MEASURE && !fused;
   std::optional<std::string> problem = std::exchange(unwritten_, std::nullopt);
-  if (!problem) problem = CheckSettings(settings);
-  if (!problem && loss != nullptr) problem = CheckLoss(*loss);
-  if (shared_loss_ && settings.loss_replicas != 1) {
-    problem = "loss_replicas must be 1, because the layout already counts a shared loss once";
-  }
-  if (!problem) problem = binding_.Bind(gradients, writes && settings.loss_scale != 1);
-  if (!problem) problem = binding_.FindOverlap();
-  if (problem) return FailRound(channel_, ErrorKind::kArgument, *problem);
-  const bool compares = settings.replica_check != ReplicaCheck::kOff;
+  if (!problem) problem = round_.CheckCall(call);
+  if (!problem) problem = StepRound::CheckLossOf(call);
+  if (!problem) problem = binding_.Bind(gradients, writes && call.settings.loss_scale != 1);
+  return problem ? problem : binding_.FindOverlap();
+}
+
+std::span<const int64_t> LayoutStep::Firsts(const StepCall& call) {
+  if (call.settings.replica_check == ReplicaCheck::kOff) return {};
+  return round_.compared().Firsts(binding_);
+}
+
+absl::Status LayoutStep::Refuse(const std::string& problem) const {
+  return FailRound(channel(), ErrorKind::kArgument, problem);
+}
+
+absl::StatusOr<StepResult> LayoutStep::Complete(StepCall& call, std::span<const Gradient> gradients,
+                                                Balance* balance, bool fused) {
+  if (call.notes.vetoes) gradients = {};
+  if (auto problem = Prepare(call, gradients, fused)) return Refuse(*problem);
   const std::span stats = std::span(stats_).first(gradients.size());
-  const auto firsts = compares ? compared_.Firsts(binding_) : std::span<const int64_t>();
-  if (auto error = backend_.Measure(binding_.owned(), stats, firsts)) {
-    return FailRound(channel_, ErrorKind::kArgument, error->message);
+  const std::span<const int64_t> firsts = Firsts(call);
+  if (auto error = backend_.Measure(binding_.owned(), stats, firsts)) return Refuse(error->message);
+  if (call.loss != nullptr) call.origin = origin_search.get();
+  if (balance != nullptr) {
+    if (auto error = balance->Close(gradients, binding_, account_)) return Refuse(error->message);
+    call.account = &account_;
   }
 
-  v1::Contribution contribution;
-  v1::Step& step = *contribution.mutable_step();
-  step.set_mode(mode);
-  step.set_layout(layout_);
-  proto::Encode(settings, *step.mutable_settings());
-  if (loss != nullptr) {
-    const absl::StatusOr<LossTotals> part = shared_loss_ ? shared_loss_->Part(*loss) : *loss;
-    if (!part.ok()) return part.status();
-    proto::Encode(*part, *step.mutable_loss());
-  }
-  Summarise(step);
-  ListUnused(step);
-  if (compares) compared_.Summarise(binding_, stats, step);
-  step.set_veto(vetoes);
-  step.set_rehearsal(rehearses);
-  if (writes && !rehearses) step.mutable_work()->set_role(role_);
-  if (vetoes) step.set_maximum(std::nan(""));
-  if (auto error = balance == nullptr
-                       ? std::nullopt
-                       : balance->Summarise(gradients, binding_.shard_indices(), binding_.owned(),
-                                            *step.mutable_balance())) {
-    return FailRound(channel_, ErrorKind::kArgument, error->message);
-  }
-  if (mode == v1::STEP_MODE_FINISH) origin_search->Summarise(step);
-  const absl::StatusOr<v1::Result> reply =
-      RunRound(channel_, std::move(contribution), [&](v1::ShardSums& sums) {
-        sums.set_identical(identical_);
-        if (compares) compared_.Itemise(binding_, gradients, stats, backend_, sums);
-        if (balance != nullptr) balance->Itemise(sums);
+  absl::StatusOr<StepResult> result =
+      round_.Run(call, stats, [&](uint64_t salt, std::span<sketch::Projection> projections) {
+        return ProjectAgain(gradients, salt, firsts, projections);
       });
-  if (!reply.ok()) return reply.status();
-
-  std::optional<StepResult> result =
-      reply->has_step() ? proto::Decode(reply->step()) : std::nullopt;
-  if (!result) return MalformedReply("a step");
-  if (shared_loss_ && result->warning.empty()) result->warning = shared_loss_->TakeWarning();
-  std::move(unconfirmed).Cancel();
-  std::erase_if(unused_, [&](const std::string& name) {
-    return !std::ranges::binary_search(reply->step().unused(), sketch::HashName(name));
-  });
-  if (balance != nullptr && result->finite && result->maximum > 0) balance->Advance();
-  if (balance != nullptr && result->origin) balance->CheckAllAgain();
-  if (writes && result->finite) {
-    if (auto error = backend_.Scale(binding_.tasks(), result->factor)) {
-      unwritten_ = "it could not write its last step, which other ranks have: " + error->message;
-      return ToStatus(*error);
-    }
+  if (!result.ok()) return result;
+  if (balance != nullptr) {
+    balance->Advance();
+    balance->Correct(&*result);
   }
-  return *std::move(result);
+  if (call.mode != v1::STEP_MODE_MEASURE && result->finite) {
+    const Factor factor = VerdictOf(result, fused).factor;
+    if (auto error = backend_.Scale(binding_.tasks(), factor)) return NoteUnwritten(*error);
+  }
+  return result;
 }
 
-void LayoutStep::Summarise(v1::Step& step) {
-  for (CopiedSum& term : totals_.squares) term.sum.Clear();
-  double maximum = 0;
-  const std::span<const int> indices = binding_.shard_indices();
-  for (size_t i = 0; i < indices.size(); ++i) {
-    const Shard& shard = shards()[indices[i]];
-    const kernels::TensorStats& stats = stats_[i];
-    if (std::isfinite(maximum) && !std::isfinite(stats.maximum)) {
-      step.set_nonfinite_partition(shard.name);
-    }
-    maximum = Maximum(maximum, stats.maximum);
-    totals_.SquaresFor(shard.replicas).Add(stats.squares);
+bool LayoutStep::ProjectAgain(std::span<const Gradient> gradients, uint64_t salt,
+                              std::span<const int64_t> firsts,
+                              std::span<sketch::Projection> projections) {
+  kernels::Projections pass(backend_, projections.size());
+  for (size_t i = 0; i < projections.size(); ++i) {
+    if (firsts[i] == kernels::Backend::kNoChecksum) continue;
+    const auto add = [&](const TensorView& elements, int64_t offset) {
+      return pass.Add(i, elements, salt + firsts[i] + offset, 1);
+    };
+    if (ForEachStretch(gradients[i], binding_.owned()[i], add)) return false;
   }
-  step.set_maximum(maximum);
-  for (const CopiedSum& term : totals_.squares) {
-    v1::Step::Squares& squares = *step.add_squares();
-    squares.set_replicas(term.copies);
-    proto::Encode(term.sum, *squares.mutable_sum());
-  }
+  return !pass.Take(projections);
 }
 
-void LayoutStep::ListUnused(v1::Step& step) {
-  if (unused_.empty()) return;
-  std::unordered_set<std::string_view> zero(unused_.begin(), unused_.end());
-  const std::span<const int> indices = binding_.shard_indices();
-  for (size_t i = 0; i < indices.size(); ++i) {
-    if (stats_[i].maximum != 0) zero.erase(shards()[indices[i]].name);
-  }
-  for (const Shard& shard : shards()) {
-    if (!zero.contains(shard.name)) continue;
-    step.add_unused(sketch::HashName(shard.name));
-    step.add_unused_holders(shard.replicas * shard.shard_world);
-  }
+absl::Status LayoutStep::NoteUnwritten(const Error& error) {
+  unwritten_ = "it could not write its last step, which other ranks have: " + error.message;
+  return ToStatus(error);
 }
 
 }  // namespace gradcoord::worker

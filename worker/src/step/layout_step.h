@@ -1,10 +1,10 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
-#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -12,61 +12,73 @@
 #include "gradcoord/v1/round.pb.h"
 #include "gradcoord/worker/channel.h"
 #include "gradcoord/worker/layout.h"
-#include "loss/shared_loss.h"
 #include "step/binding.h"
-#include "step/compared_shards.h"
+#include "step/step_round.h"
 
 namespace gradcoord::worker {
 
 // A declared layout's step: the read pass, one round, and the write pass. A Layout owns it,
 // with any Accumulator that is bound to that layout. It takes one call at a time, from any thread.
+//
+// While a step is queued, the Relay's thread has the binding, the round, the stats and the account.
+// So whatever uses those waits for that step first.
 class LayoutStep {
  public:
   // `declared` has weights for each compared shard.
   LayoutStep(Channel channel, std::vector<Shard> shards, const v1::Declared& declared);
+  ~LayoutStep();
 
-  const Channel& channel() const { return channel_; }
+  const Channel& channel() const { return round_.channel(); }
   int threads() const;
-  bool shares_loss() const { return shared_loss_.has_value(); }
+  bool shares_loss() const { return round_.shares_loss(); }
   kernels::Backend& backend() { return backend_; }
   const std::vector<Shard>& shards() const { return binding_.shards(); }
 
-  void VetoNextStep() { vetoes_ = true; }
-  void RehearseNextStep() { rehearses_ = true; }
-  void ShareLoss(LossSharing sharing) { shared_loss_.emplace(channel_, std::move(sharing)); }
-
-  void ExpectIdenticalCopies() { identical_ = true; }
-  void NoteUnused(std::vector<std::string> names) { noted_unused_ = std::move(names); }
-  const std::vector<std::string>& unused() const { return unused_; }
+  // Waits for a step that is queued.
+  StepRound& round();
 
   // `loss` is given under STEP_MODE_FINISH, and `balance` may be.
   absl::StatusOr<StepResult> Run(v1::StepMode mode, std::span<const Gradient> gradients,
                                  const LossTotals* loss, const StepSettings& settings,
                                  Balance* balance = nullptr);
 
+  // The same as Layout::FinishStepAsync. It is in queue/queue_step.cc.
+  absl::StatusOr<PendingStep> Queue(v1::StepMode mode, std::span<const Gradient> gradients,
+                                    const QueuedLoss* loss, const StepSettings& settings,
+                                    const QueueOptions& options, Balance* balance = nullptr);
+
+  StepNotes notes;
   std::shared_ptr<Balance> callers_balance;  // From Layout::CheckBalance.
   const std::shared_ptr<OriginSearch> origin_search = std::make_shared<OriginSearch>();
 
  private:
-  // These add what the read pass found to `step`.
-  void Summarise(v1::Step& step);
-  void ListUnused(v1::Step& step);
+  // Ends the last queued step. If its error was never taken, this step's round fails with it.
+  absl::Status Settle();
+  // Binds the gradients, or says why this rank must fail the round.
+  std::optional<std::string> Prepare(const StepCall& call, std::span<const Gradient> gradients,
+                                     bool fused);
+  std::span<const int64_t> Firsts(const StepCall& call);
+  absl::Status Refuse(const std::string& problem) const;
 
-  Channel channel_;
-  uint64_t layout_;
+  // All of a step on this thread.
+  absl::StatusOr<StepResult> Complete(StepCall& call, std::span<const Gradient> gradients,
+                                      Balance* balance, bool fused);
+  bool ProjectAgain(std::span<const Gradient> gradients, uint64_t salt,
+                    std::span<const int64_t> firsts, std::span<sketch::Projection> projections);
+  absl::Status NoteUnwritten(const Error& error);
+
+  // Sets `queued_`, or returns the error of the round that it has failed.
+  absl::Status Enqueue(const StepCall& call, std::span<const Gradient> gradients,
+                       const QueuedLoss* loss, Place place, const QueueOptions& options,
+                       Balance* balance);
+
   Binding binding_;
-  ComparedShards compared_;
+  StepRound round_;
   kernels::Backends backend_;
   std::vector<kernels::TensorStats> stats_;  // One for each gradient of the last call, and spares.
-  GradientTotals totals_;
-  std::optional<SharedLoss> shared_loss_;
+  BalanceAccount account_;
   std::optional<std::string> unwritten_;  // Why the last write pass failed. The next step says so.
-  uint32_t role_ = 0;  // Ranks with equal amounts of the model have the same work to do.
-  bool vetoes_ = false;
-  bool rehearses_ = false;
-  bool identical_ = false;
-  std::vector<std::string> noted_unused_;
-  std::vector<std::string> unused_;
+  std::shared_ptr<QueuedRound> queued_;   // Until the next step.
 };
 
 }  // namespace gradcoord::worker

@@ -8,7 +8,7 @@
 #include "gradcoord/client/status.h"
 #include "gradcoord/core/text.h"
 #include "gradcoord/kernels/threads.h"
-#include "step/verdict.h"
+#include "queue/verdict.h"
 
 namespace gradcoord {
 namespace {

@@ -55,6 +55,12 @@ void OriginSearch::Summarise(v1::Step& step) const {
   step.mutable_origin()->set_depth(first->depth);
 }
 
+void OriginSearch::CopyTo(OriginSearch& other) const {
+  const std::lock_guard lock(mutex_);
+  std::tie(other.microbatch_, other.stage_, other.stages_, other.forward_, other.backward_) =
+      std::tie(microbatch_, stage_, stages_, forward_, backward_);
+}
+
 void OriginSearch::Clear() {
   const std::lock_guard lock(mutex_);
   microbatch_.reset();

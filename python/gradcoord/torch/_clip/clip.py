@@ -36,6 +36,7 @@ def clip_grad_norm_(
     foreach: bool | None = None,
     *,
     group: "dist.ProcessGroup | DeviceMesh | gradcoord.Group | None" = None,
+    wait: bool = True,
 ) -> Tensor:
     """Clips the gradients of `parameters` in place, and returns their norm before clipping.
 
@@ -49,7 +50,9 @@ def clip_grad_norm_(
 
     With DTensors, every rank of their meshes must call it with the same parameters in the same
     order, with or without gradients; the meshes may differ, and plain tensors among them count as
-    replicated.
+    replicated. With `wait=False` that call is queued too, once the ranks have agreed on their
+    layout. It then leaves zero gradients if their norm is not finite, or after an error, which the
+    next call raises.
 
     The members of `group` hold different parameters, as pipeline stages do. All call this, with or
     without gradients, and all get the norm over all of them and clip by it. A DeviceMesh must have
@@ -64,11 +67,11 @@ def clip_grad_norm_(
             "`parameters` is an empty generator, no gradient clipping will occur.", stacklevel=2
         )
     if not torch.compiler.is_compiling():
-        return _clip(listed, max_norm, norm_type, error_if_nonfinite, foreach)
+        return _clip(listed, max_norm, norm_type, error_if_nonfinite, foreach, wait=wait)
     _refuse_hidden_shards(listed)
     norm = clip_traced(listed, max_norm, norm_type, error_if_nonfinite)
     if norm is None:
-        return _clip_untraced(listed, max_norm, norm_type, error_if_nonfinite, foreach)
+        return _clip_untraced(listed, max_norm, norm_type, error_if_nonfinite, foreach, wait=wait)
     return norm
 
 
@@ -94,12 +97,16 @@ def _clip(
     error_if_nonfinite: bool,
     foreach: bool | None,
     stages: Stages | None = None,
+    *,
+    wait: bool = True,
 ) -> Tensor:
     with torch.no_grad():
         _refuse_hidden_shards(listed)
         is_plain = PLAIN.issuperset(map(type, listed))
         if not is_plain and (survey := survey_of(listed)).meshes:
-            return clip_over_meshes(listed, survey, max_norm, norm_type, error_if_nonfinite, stages)
+            return clip_over_meshes(
+                listed, survey, max_norm, norm_type, error_if_nonfinite, stages, wait
+            )
         request = Request(float(max_norm), float(norm_type), error_if_nonfinite)
         if is_plain and stages is None:
             gradients = [grad for each in listed if (grad := each.grad) is not None]

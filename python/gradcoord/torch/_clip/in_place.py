@@ -1,6 +1,5 @@
 """The usual clip of plain tensors: the kernels read and scale them where they are."""
 
-import functools
 import math
 
 import torch
@@ -8,8 +7,14 @@ from torch import Tensor
 
 import gradcoord
 from gradcoord import _alone, _arrays, _native
-from gradcoord._settings import settings
-from gradcoord.torch._clip.scaling import EPSILON, PLAIN, Request, as_tensor, conclude, fixed_dtype
+from gradcoord.torch._clip.scaling import (
+    PLAIN,
+    Request,
+    as_tensor,
+    conclude,
+    fixed_dtype,
+    settings_for,
+)
 from gradcoord.torch._internals.groups import is_capturing
 from gradcoord.torch._ranks.waits import is_watching, refuse_cut_short
 from gradcoord.torch._scalars import Scalars
@@ -33,7 +38,7 @@ def clip_in_place(gradients: list[Tensor], request: Request) -> Tensor | None:
         dtypes = {gradients[place].dtype for place in bound.samples()}
         if request.may_refuse_finite(dtypes):
             return None
-        step, device, given = _alone.lone_step(), gradients[0].device, _settings(request.limit)
+        step, device, given = _alone.lone_step(), gradients[0].device, settings_for(request.limit)
         if _may_queue(gradients[0], request):
             scalars = Scalars(device)
             if step.clip_async(bound, given, scalars.words):
@@ -58,8 +63,3 @@ def _may_queue(gradient: Tensor, request: Request) -> bool:
     """A guard must learn whether the sums before the clip were aborted, which takes a wait."""
     must_wait = request.error_if_nonfinite or (is_watching() and not is_capturing())
     return Scalars.is_queued(gradient.device) and not must_wait
-
-
-@functools.lru_cache(maxsize=4)
-def _settings(limit: float | None) -> _native.Settings:
-    return settings(limit, EPSILON)

@@ -1,4 +1,4 @@
-"""What a rank brings to a `clip_grad_norm_` of DTensors, and how ranks agree on its layout.
+"""How ranks agree on the layout of a `clip_grad_norm_` of DTensors.
 
 While the parameters stay the same a call is one step, on the last call's layout. A rank that cannot
 take that step vetoes it, and all go on to compare what they hold. All that `Layouts` keeps changes
@@ -8,89 +8,23 @@ alike on all ranks.
 import collections
 import secrets
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 import gradcoord
 from gradcoord import _arrays, _native
 from gradcoord._rounds import Refusing
-from gradcoord.torch._clip.scaling import Request, copy_to_cpu, is_readable, readable, refuse_freed
-from gradcoord.torch._clip.surveys import Survey
-from gradcoord.torch._internals.tensors import is_dtensor, local_tensor, settled_locals
-from gradcoord.torch._placements import is_unsettled, shard_of
+from gradcoord.torch._clip.gradients import Gradients
+from gradcoord.torch._clip.scaling import settings_for
+from gradcoord.torch._placements import shard_of
+from gradcoord.torch._ranks import waits
+from gradcoord.torch._scalars import Scalars
 
 _TAG = "clip_grad_norm_"
 _LAYOUTS_KEPT = 16
 _VALUES_A_ROUND = 4096
-
-
-class Gradients:
-    """This rank's gradients in one call, and the buffers through which the kernels read them."""
-
-    def __init__(
-        self, parameters: dict[str, Tensor], survey: Survey, request: Request, may_write: bool
-    ) -> None:
-        self.parameters = parameters
-        self.description = survey.description
-        self.limit = request.limit
-        self.unsettled: list[str] = []
-        self.buffers: dict[str, Tensor] = {}
-        whole = {name: grad for name, each in parameters.items() if (grad := each.grad) is not None}
-        self.wholes = list(whole.values())
-        self.distributed = any(map(is_dtensor, self.wholes))
-        # One of each type and device, if all are their own buffers.
-        samples = self._take_as_they_are(list(whole)) if len(whole) > 0 else None
-        if samples is None:
-            self.unsettled = [name for name in whole if is_unsettled(name, parameters[name])]
-            self.local = {name: local_tensor(each) for name, each in whole.items()}
-            if not _arrays.all_fit(list(self.local.values())):
-                for name, local in self.local.items():
-                    refuse_freed(name, local)
-        self.dtypes = {each.dtype for each in samples or (self.local or parameters).values()}
-        self.device = local_tensor(next(iter((self.local or parameters).values()))).device
-        # Whether the kernels can read them all.
-        self.exact = all(map(is_readable, samples or self.local.values()))
-        self.write = may_write and request.lets_kernels_write(self.dtypes)
-        if self.exact and samples:
-            self.buffers = self.local
-        elif self.exact and not self.unsettled:
-            self.read(self.local)
-
-    def _take_as_they_are(self, names: list[str]) -> list[Tensor] | None:
-        """The usual case, in a fraction of the time."""
-        local = settled_locals(map(self.parameters.__getitem__, names), self.wholes)
-        bound = None if local is None else _native.torch_gradients(names, local, False)
-        # Copies are compared by their bits, which a negated view does not show.
-        if local is None or bound is None or bound.overlap() or any(map(Tensor.is_neg, local)):
-            return None
-        self.local = dict(zip(names, local, strict=True))
-        return [local[place] for place in bound.samples()]
-
-    def read(self, names: Iterable[str]) -> None:
-        """Makes the buffers of these gradients, in place of any others."""
-        self.buffers = {}
-        addresses = set()
-        for name in names:
-            local = self.local[name]
-            dense = local if local.layout is torch.strided else local.to_dense()
-            values = dense if self.exact or is_readable(dense) else copy_to_cpu(dense)
-            # Copies are compared by position in memory, so all ranks need one order.
-            buffer = readable(values).contiguous()
-            address = buffer.data_ptr()
-            if address in addresses and buffer.numel() > 0:  # Two parameters share a gradient.
-                buffer = buffer.clone()
-            addresses.add(address)
-            self.write &= buffer is local or (
-                dense is local and buffer.data_ptr() == local.data_ptr()
-            )
-            self.buffers[name] = buffer
-
-    def placements(self, name: str) -> str:
-        gradient = self.parameters[name].grad
-        return str(gradient.placements) if is_dtensor(gradient) else "missing"
 
 
 class _Declared(NamedTuple):
@@ -107,6 +41,7 @@ class Layouts:
         self._ranks = ranks
         self._kept: collections.deque[_Declared] = collections.deque(maxlen=_LAYOUTS_KEPT)
         self._steady = False
+        self._queued: tuple[gradcoord.Layout, waits.Queued] | None = None  # The last call's step.
         # Tells these ranks from any others, even of another process group. `agree` shares it.
         self.identity = secrets.randbits(48) + 1
 
@@ -114,17 +49,73 @@ class Layouts:
         """Returns None on all ranks, with nothing written, if they must `agree` first."""
         if not self._steady:
             return None
-        is_ready = gradients.distributed and gradients.exact and not gradients.unsettled
-        vetoes = not is_ready or gradients.description != self.last.description
+        vetoes = not self._is_as_before(gradients)
         if vetoes:
             self.last.layout.veto_next_step()
         try:
-            buffers = {} if vetoes else gradients.buffers
-            result = self.last.layout.clip(buffers, gradients.limit, write=gradients.write)
+            result = self.last.layout.clip({}, gradients.limit) if vetoes else self._clip(gradients)
         except gradcoord.LayoutError:  # The coordinator has dropped it for newer ones.
             self._kept.clear()
             return None
         return None if result.vetoed_by else result
+
+    def queue_as_before(self, gradients: Gradients) -> Scalars | None:
+        """The same with no wait. Nobody hears of a veto in time, so all ranks must make it."""
+        if not self._steady:
+            return None
+        layout, scalars = self.last.layout, Scalars(gradients.device)
+        vetoes = not (self._is_as_before(gradients) and gradients.write)
+        if vetoes:
+            layout.veto_next_step()
+        bound = None if vetoes else gradients.bound
+        bound = bound or _arrays.bind({} if vetoes else gradients.buffers, _native.Use.write)
+        given = settings_for(gradients.limit)
+        step = self.job._round(layout._native.clip_async, bound, given, scalars.words)
+        self._queued = layout, waits.Queued(self.job, step)
+        if vetoes and len(layout._result(self.job._round(step.wait)).vetoed_by) == len(self._ranks):
+            self._queued[1].close()
+            self._queued, self._steady = None, False
+            return None
+        if vetoes:
+            for each in gradients.locals:
+                each.zero_()
+        return scalars
+
+    def take_queued(self) -> None:
+        """Raises the error of the last call, if that did not wait."""
+        queued, self._queued = self._queued, None
+        if queued is None:
+            return
+        layout, step = queued
+        try:
+            vetoed_by = layout._result(self.job._round(step.wait)).vetoed_by
+        except gradcoord.LayoutError:
+            self._kept.clear()
+            self._steady = False
+            raise
+        if vetoed_by:
+            self._steady = False
+            raise gradcoord.ArgumentError(
+                "the last clip_grad_norm_ left zero gradients: it had wait=False, but its "
+                "parameters or the form of their gradients had changed on some ranks and not on "
+                "others. Make such a call with wait=True on all",
+                vetoed_by,
+            )
+
+    def _is_as_before(self, gradients: Gradients) -> bool:
+        is_ready = gradients.distributed and gradients.exact and not gradients.unsettled
+        usual = self.last.description
+        return is_ready and (gradients.description is usual or gradients.description == usual)
+
+    def _clip(self, gradients: Gradients) -> gradcoord.StepResult:
+        layout = self.last.layout
+        if gradients.bound is None:
+            return layout.clip(gradients.buffers, gradients.limit, write=gradients.write)
+        given = settings_for(gradients.limit)
+        result = layout._result(self.job._round(layout._native.clip, gradients.bound, given))
+        if gradients.write and result.finite and result.factor != 1:
+            torch.autograd.graph.increment_version(gradients.locals)
+        return result
 
     def agree(self, gradients: Gradients) -> tuple[bool, bool, bool]:
         """Chooses or declares the layout, and checks that all will reduce the same gradients.
@@ -136,7 +127,7 @@ class Layouts:
         place = kept.index(gradients.description) if gradients.description in kept else -1
         reductions = {name: _digest(gradients.placements(name)) for name in gradients.unsettled}
         row = [place, _digest(repr(reductions)) if reductions else 0]
-        row += [len(gradients.local), gradients.distributed, gradients.exact, self.identity]
+        row += [len(gradients.locals), gradients.distributed, gradients.exact, self.identity]
         rows = self.job.all_gather(row, _TAG)
         places, digests, present, distributed, exact, identities = zip(*rows, strict=True)
         self.identity = int(identities[0])
@@ -154,11 +145,11 @@ class Layouts:
     def step(self, gradients: Gradients) -> gradcoord.StepResult:
         """A step on the agreed layout."""
         try:
-            return self.last.layout.clip(gradients.buffers, gradients.limit, write=gradients.write)
+            return self._clip(gradients)
         except gradcoord.LayoutError:
             self._kept.clear()
         self._declare(gradients)
-        return self.last.layout.clip(gradients.buffers, gradients.limit, write=gradients.write)
+        return self._clip(gradients)
 
     def compare_copies(self, gradients: Gradients) -> None:
         """In place of `step`, where some rank must copy to the CPU all that the kernels read."""

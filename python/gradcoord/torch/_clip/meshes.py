@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING
 
 import torch
@@ -15,9 +15,10 @@ from torch import Tensor
 import gradcoord
 from gradcoord._errors import kind_and_text
 from gradcoord.torch._clip import norms
-from gradcoord.torch._clip.layouts import Gradients, Layouts, layouts_of
+from gradcoord.torch._clip.gradients import Gradients
+from gradcoord.torch._clip.layouts import Layouts, layouts_of
 from gradcoord.torch._clip.peers import Peers
-from gradcoord.torch._clip.scaling import Request, as_tensor, conclude
+from gradcoord.torch._clip.scaling import Request, as_tensor, conclude, fixed_dtype
 from gradcoord.torch._clip.stages import Meshes, Stages
 from gradcoord.torch._clip.surveys import Survey
 from gradcoord.torch._internals.tensors import replicated
@@ -35,16 +36,25 @@ def clip_over_meshes(
     norm_type: float,
     error_if_nonfinite: bool,
     stages: Stages | None,
+    wait: bool,
 ) -> Tensor:
-    parameters = dict(zip(survey.names, map(listed.__getitem__, survey.places), strict=True))
-    meshes = survey.meshes
-    ranks = _connected_ranks(meshes, dist.get_rank())
+    mesh = max(survey.meshes, key=lambda each: each.size())
+    ranks = _connected_ranks(survey.meshes, dist.get_rank())
     peers = Peers(ranks)
     with _explaining(), peers as group:
-        request = _request(group.job, max_norm, norm_type, error_if_nonfinite)
         layouts = layouts_of(group.job, ranks)
+        layouts.take_queued()
+        request = _request(group.job, max_norm, norm_type, error_if_nonfinite)
+        read = functools.partial(_read, group.job, listed, survey, request, stages is None)
+        gradients = read()
+        # An elastic loop must know that a step stands before it keeps the update.
+        must_wait = wait or stages is not None or error_if_nonfinite or group.job._close.is_elastic
+        may_queue = not must_wait and request.lets_kernels_write(())
+        if may_queue and (scalars := layouts.queue_as_before(gradients)) is not None:
+            torch.autograd.graph.increment_version(gradients.wholes + gradients.locals)
+            return replicated(scalars.norm.to(fixed_dtype(gradients.dtypes)), mesh)
         gradients, measured, distributed = _measure(
-            layouts, parameters, survey, request, is_whole=stages is None
+            layouts, gradients, read, request, is_whole=stages is None
         )
     dtypes = set() if measured is None else gradients.dtypes
     if stages is not None:
@@ -55,7 +65,7 @@ def clip_over_meshes(
     if measured is None:
         refuse_cut_short()
         return torch.tensor(0.0)
-    value = conclude(list(gradients.local.values()), request, measured, gradients.write)
+    value = conclude(gradients.locals, request, measured, gradients.write)
     if request.coefficient(value) != 1:
         # Autograd keeps one version for a DTensor, and another for its local tensor.
         torch.autograd.graph.increment_version(gradients.wholes)
@@ -63,7 +73,6 @@ def clip_over_meshes(
     refuse_cut_short()  # A failure of another job than this one does not fail its round.
     if not distributed and stages is None:
         return norm
-    mesh = max(meshes, key=lambda each: each.size())
     return replicated(norm, mesh)
 
 
@@ -110,10 +119,26 @@ def _explaining() -> Iterator[None]:
         raise
 
 
+def _read(
+    job: gradcoord.Job,
+    listed: list[Tensor],
+    survey: Survey,
+    request: Request,
+    may_write: bool,
+    settle: Iterable[tuple[str, Tensor]] = (),
+) -> Gradients:
+    try:
+        for name, parameter in settle:
+            settle_gradient(name, parameter)
+        return Gradients(listed, survey, request, may_write)
+    except Exception as error:
+        job.abort(f"clip_grad_norm_ cannot read its gradients: {kind_and_text(error)}")
+
+
 def _measure(
     layouts: Layouts,
-    parameters: dict[str, Tensor],
-    survey: Survey,
+    gradients: Gradients,
+    read: Callable[[Iterable[tuple[str, Tensor]]], Gradients],
     request: Request,
     *,
     is_whole: bool,
@@ -123,16 +148,6 @@ def _measure(
     The norm is None if no rank has a gradient. It is a step's result only if it `is_whole`, and
     then that step may have clipped.
     """
-
-    def read(settle: Iterable[str] = ()) -> Gradients:
-        try:
-            for name in settle:
-                settle_gradient(name, parameters[name])
-            return Gradients(parameters, survey, request, may_write=is_whole)
-        except Exception as error:
-            layouts.job.abort(f"clip_grad_norm_ cannot read its gradients: {kind_and_text(error)}")
-
-    gradients = read()
     result = layouts.step_as_before(gradients)
     distributed = True
     if result is None:
@@ -140,7 +155,7 @@ def _measure(
         if not present:
             return gradients, None, False
         if gradients.unsettled:
-            gradients = read(settle=gradients.unsettled)
+            gradients = read([(name, gradients.parameters[name]) for name in gradients.unsettled])
         if exact:
             result = layouts.step(gradients)
         else:
@@ -149,7 +164,7 @@ def _measure(
     # A step has checked the layout and the copies, whatever the norm's order.
     if result is not None and request.order == 2 and is_whole:
         return gradients, result, distributed
-    is_complex = any(each.is_complex() for each in parameters.values())
+    is_complex = any(each.is_complex() for each in gradients.parameters.values())
     norm = norms.from_step(result, request.order, is_complex)
     return gradients, norm or _norm_by_torch(layouts, gradients, request), distributed
 

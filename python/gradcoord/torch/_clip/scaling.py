@@ -10,14 +10,15 @@ import torch
 from torch import Tensor
 
 import gradcoord
-from gradcoord import _arrays
+from gradcoord import _arrays, _native
+from gradcoord._settings import settings
 from gradcoord.torch._clip.norms import Norm
 from gradcoord.torch._internals.tensors import stored_values
 from gradcoord.torch._placements import is_dense
 
 PLAIN = frozenset({Tensor, torch.nn.Parameter})
 
-EPSILON = 1e-6
+_EPSILON = 1e-6
 _FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
 # torch multiplies in float32, where smaller factors would lose digits or vanish.
 _SMALLEST_FACTOR = 2.0**-100
@@ -56,8 +57,13 @@ class Request(NamedTuple):
             )
 
     def coefficient(self, norm: float) -> float:
-        ratio = self.max_norm / (norm + EPSILON)
+        ratio = self.max_norm / (norm + _EPSILON)
         return 1.0 if ratio > 1 else ratio
+
+
+@functools.lru_cache(maxsize=4)
+def settings_for(limit: float | None) -> _native.Settings:
+    return settings(limit, _EPSILON)
 
 
 def refuse_freed(name: str, gradient: Tensor) -> None:

@@ -4,11 +4,17 @@ from __future__ import annotations
 
 import collections
 import functools
+import operator
 
 from torch import Tensor
 
-from gradcoord.torch._clip.scaling import PLAIN
-from gradcoord.torch._internals.tensors import distribution, is_dtensor, specs_of
+from gradcoord.torch._internals.tensors import (
+    distribution,
+    is_dtensor,
+    locals_of,
+    settled_locals,
+    specs_of,
+)
 
 _KEPT = 4
 
@@ -51,25 +57,39 @@ class Survey:
         # A mesh is slow to hash, and most parameters share one object.
         by_id = {id(p.device_mesh): p.device_mesh for p in counted.values() if is_dtensor(p)}
         self.meshes = tuple(dict.fromkeys(by_id.values()))
+        self._settled: list[object] = []  # The specs of the last gradients, if all were DTensors.
+
+    def counted(self, listed: list[Tensor]) -> list[Tensor]:
+        return listed if len(listed) == len(self.places) else [listed[i] for i in self.places]
+
+    def settled_locals(self, holders: list[Tensor], gradients: list[Tensor]) -> list[Tensor] | None:
+        """Each gradient's local tensor, if each is plainly placed as its parameter is."""
+        specs = specs_of(gradients)
+        is_whole = len(specs) == len(self.places)
+        if is_whole and self._settled and all(map(operator.is_, specs, self._settled)):
+            return locals_of(gradients)
+        found = settled_locals(holders, gradients)
+        if is_whole and found is not None:
+            self._settled = specs
+        return found
 
 
-# Each survey after its marks, and the specs that keep the identities in those from being reused.
-_kept: collections.deque[tuple[object, object, Survey]] = collections.deque(maxlen=_KEPT)
+_kept: collections.deque[tuple[object, list[object], Survey]] = collections.deque(maxlen=_KEPT)
+_REQUIRES_GRAD = operator.attrgetter("requires_grad")
 
 
 def survey_of(listed: list[Tensor]) -> Survey:
     """That of an earlier call, while the parameters stay the same."""
     specs = specs_of(listed)
+    others = [] if len(specs) == len(listed) else [p for p in listed if not is_dtensor(p)]
     marks = (
         list(map(id, listed)),
-        list(map(id, specs)),
-        [each.requires_grad or each.grad is not None for each in listed],
-        [(each.shape, each.dtype) for each in listed if type(each) in PLAIN],
+        all(map(_REQUIRES_GRAD, listed)) or list(map(_is_live, listed)),
+        [(id(each), each.shape, each.dtype) for each in others],
     )
-    for noted, _, survey in _kept:
-        if noted == marks:
+    for noted, noted_specs, survey in _kept:
+        if noted == marks and all(map(operator.is_, specs, noted_specs)):
             return survey
     survey = Survey(listed)
-    if all(is_dtensor(each) or type(each) in PLAIN for each in listed):
-        _kept.appendleft((marks, specs, survey))
+    _kept.appendleft((marks, specs, survey))
     return survey

@@ -3,6 +3,7 @@
 import inspect
 import sys
 import traceback
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -52,9 +53,10 @@ def is_seed(gradient: Tensor) -> bool:
     return any(each is gradient for value in held if type(value) is tuple for each in value)
 
 
-def renew_hooks(leaf: Tensor) -> None:
+def renew_hooks(leaves: Iterable[Tensor]) -> None:
     """After `swap_tensors`, a tensor still lists its hooks, but autograd no longer calls them."""
-    leaf._backward_hooks = leaf._backward_hooks
+    for leaf in leaves:
+        leaf._backward_hooks = leaf._backward_hooks
 
 
 def is_custom(node: Node) -> bool:

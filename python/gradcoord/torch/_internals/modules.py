@@ -50,6 +50,16 @@ def not_compiled(function: _Function) -> _Function:
     return wrapped
 
 
+def never_traced(function: _Function) -> _Function:
+    """For a hook that autograd calls, perhaps inside a compiled function. It adds no cost."""
+    require(torch, "_C._dynamo.eval_frame")
+    frames: Any = torch._C._dynamo.eval_frame
+    require(frames, "set_code_exec_strategy _FrameExecStrategy _FrameAction.SKIP")
+    skip = frames._FrameAction.SKIP  # Its own frame, and all that it calls.
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
 def takes_grad_scale(optimizer: Optimizer) -> bool:
     """Whether its own step reads `grad_scale` and `found_inf`. Only a fused one says anything."""
     return bool(vars(optimizer).get("_step_supports_amp_scaling")) or hasattr(

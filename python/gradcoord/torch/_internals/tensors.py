@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 from torch import Tensor
+from torch.nn import Parameter
 from torch.utils._pytree import register_pytree_node
 
 from gradcoord.torch._internals.names import require
@@ -20,6 +21,9 @@ if TYPE_CHECKING:
 
 # No DTensor exists before its module is imported, and importing it is slow.
 _DTENSORS = "torch.distributed.tensor"
+# The last spec that `replicated` made, which is slow. It keeps the mesh, and so its identity.
+_scalar_specs: dict[tuple[int, object], Any] = {}
+_PLAIN = (Tensor, Parameter)
 
 
 def has_dtensors() -> bool:
@@ -42,7 +46,7 @@ def is_dtensor(tensor: object) -> TypeGuard[DTensor]:
 
 def local_tensor(tensor: Tensor) -> Tensor:
     """This rank's elements, on the tensor's own memory and outside autograd."""
-    if is_dtensor(tensor):
+    if type(tensor) not in _PLAIN and is_dtensor(tensor):
         tensor = tensor._local_tensor
         # The result of a collective that nothing has read yet.
         if type(tensor).__name__ == "AsyncCollectiveTensor":
@@ -53,7 +57,7 @@ def local_tensor(tensor: Tensor) -> Tensor:
 def version(tensor: Tensor) -> int:
     """Rises with each write in place."""
     # FSDP adds to the local tensor, and an optimizer zeroes the DTensor.
-    if type(tensor) is not Tensor and is_dtensor(tensor):
+    if type(tensor) not in _PLAIN and is_dtensor(tensor):
         return tensor._version + tensor._local_tensor._version
     return tensor._version
 
@@ -72,6 +76,11 @@ def specs_of(tensors: list[Any]) -> list[object]:
     """For each DTensor an object that stays the same while its mesh, placements and shape do."""
     kind = sys.modules[_DTENSORS].DTensor if has_dtensors() else ()
     return [each._spec for each in tensors if isinstance(each, kind)]
+
+
+def locals_of(tensors: list[Any]) -> list[Tensor]:
+    """Of DTensors, as they are: one may be a collective's result that nothing has waited for."""
+    return [each._local_tensor for each in tensors]
 
 
 def settled_locals(parameters: Iterable[Any], gradients: list[Any]) -> list[Tensor] | None:
@@ -93,9 +102,17 @@ def settled_locals(parameters: Iterable[Any], gradients: list[Any]) -> list[Tens
 
 
 def replicated(value: Tensor, mesh: DeviceMesh) -> DTensor:
+    """Of a scalar that all the mesh's ranks have."""
     from torch.distributed.tensor import DTensor, Replicate
 
-    return DTensor.from_local(value, mesh, [Replicate()] * mesh.ndim, run_check=False)
+    spec = _scalar_specs.get((id(mesh), value.dtype))
+    if spec is not None and value.device.type == mesh.device_type:
+        return DTensor(value, spec, requires_grad=False)
+    placements = [Replicate()] * mesh.ndim
+    placed = DTensor.from_local(value, mesh, placements, run_check=False)
+    _scalar_specs.clear()
+    _scalar_specs[id(mesh), value.dtype] = placed._spec
+    return placed
 
 
 def placed_like(parameter: DTensor, local: Tensor) -> DTensor:
@@ -120,6 +137,7 @@ def forget_meshes() -> None:
         return
     import torch.distributed.tensor.debug  # noqa: F401
 
+    _scalar_specs.clear()
     for path in (
         "debug._clear_sharding_prop_cache",
         "_redistribute.clear_redistribute_planner_cache",

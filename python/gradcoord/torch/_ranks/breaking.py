@@ -10,6 +10,7 @@ import weakref
 
 import torch.distributed as dist
 
+from gradcoord import _native
 from gradcoord.torch._internals import groups, recorder
 from gradcoord.torch._internals.recorder import Entry
 
@@ -26,6 +27,9 @@ _forgotten: set[tuple[str, int]] = set()
 _cut_short: set[Entry] = set()
 # When this rank was last sure of all its collectives, and when it last built on them for good.
 _confirmed_ns = _committed_ns = 0
+# Steps that wait on a stream, perhaps behind a collective.
+queued_steps: set[_native.PendingStep] = set()
+CUT_SHORT = "a collective was aborted, because the job has failed"
 
 
 def process_groups() -> list[dist.ProcessGroup]:
@@ -70,6 +74,8 @@ def break_engine() -> None:
         # Before any wait ends: the thread that it frees asks at once.
         _broken.update(live)
         _note_cut_short(live)
+        for step in queued_steps.copy():
+            step.cancel(CUT_SHORT)
         names = {each: groups.backends(each).keys() for each in live}
         for group in live:
             if "gloo" in names[group]:

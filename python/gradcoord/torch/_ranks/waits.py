@@ -4,11 +4,13 @@ import contextlib
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Iterator
+from typing import Any
 
 import torch.distributed as dist
 
-from gradcoord import Error, Job
+from gradcoord import Error, Job, _native
 from gradcoord.torch._internals import recorder
 from gradcoord.torch._ranks import breaking
 
@@ -24,7 +26,7 @@ _watched: list[Job] = []
 
 
 @contextlib.contextmanager
-def watching(job: Job) -> Iterator[None]:
+def watching(job: Job, *, is_guard: bool = True) -> Iterator[None]:
     """Within the block, breaks the engine if the job has failed and a collective is stuck."""
     waiter, stop = threading.get_ident(), threading.Event()
     watchers: list[threading.Thread] = []
@@ -44,18 +46,41 @@ def watching(job: Job) -> Iterator[None]:
             watcher.start()
             watchers.append(watcher)
 
-    _watched.append(job)
+    listed = _watched if is_guard else []
+    listed.append(job)
     try:
         with job.watch(start):
             if job._notices.alarm is not None:
                 start(job._notices.alarm)
             yield
     finally:
-        _watched.remove(job)
+        listed.remove(job)
         stop.set()
         # The collector may close a block on any thread, which may hold what a watcher wants.
         for watcher in () if isinstance(sys.exception(), GeneratorExit) else watchers:
             watcher.join()
+
+
+class Queued:
+    """Watches as `watching` does, for a step that was just queued, until it has been waited for."""
+
+    def __init__(self, job: Job, step: _native.PendingStep) -> None:
+        self.step = step
+        self._undo = contextlib.ExitStack()
+        self.close = weakref.finalize(self, self._undo.close)
+        if job.world_size == 1 or step.ready():
+            return
+        self._undo.enter_context(watching(job, is_guard=False))
+        breaking.queued_steps.add(step)
+        self._undo.callback(breaking.queued_steps.discard, step)
+        if breaking.cut_short() and breaking.is_broken():  # Before it was listed.
+            step.cancel(breaking.CUT_SHORT)
+
+    def wait(self) -> tuple[Any, ...]:
+        try:
+            return self.step.wait()
+        finally:
+            self.close()
 
 
 def is_watching() -> bool:
@@ -69,7 +94,7 @@ def refuse_cut_short(*, has_failed: bool = False) -> None:
     """
     has_failed = has_failed or any(job._notices.alarm for job in _watched)
     if has_failed and breaking.cut_short() and breaking.is_broken():
-        raise dist.DistBackendError("a collective was aborted, because the job has failed")
+        raise dist.DistBackendError(breaking.CUT_SHORT)
 
 
 def settle() -> None:

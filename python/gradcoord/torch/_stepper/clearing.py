@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
@@ -11,7 +12,6 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
-from torch.utils.weak import WeakIdKeyDictionary
 
 from gradcoord.torch._internals.fsdp import Fsdp
 from gradcoord.torch._internals.modules import not_compiled
@@ -62,8 +62,15 @@ class _Versions(NamedTuple):
 
 
 # Both are the process's, since a parameter may have several Steppers.
-_finished = WeakIdKeyDictionary()
+# The first is by a gradient's identity, and its weak reference takes the entry away with it.
+_finished: dict[int, tuple[weakref.ref[Tensor], int | None, int]] = {}
 _leftovers: weakref.WeakSet[Leftovers] = weakref.WeakSet()
+
+
+def _note(gradient: Tensor, own_version: int | None, parameters_version: int) -> None:
+    key = id(gradient)
+    gone = weakref.ref(gradient, functools.partial(_finished.pop, key))
+    _finished[key] = gone, own_version, parameters_version
 
 
 class Leftovers:
@@ -90,14 +97,14 @@ class Leftovers:
     def note_finished(self, parameters: Iterable[Tensor]) -> None:
         for parameter in parameters:
             if (gradient := parameter.grad) is not None:
-                _finished[gradient] = _Versions(version(gradient), version(parameter))
+                _note(gradient, version(gradient), version(parameter))
         for each in list(_leftovers):
             each._has_seen_backward = False
             each._sums_seen.clear()
 
     def drop_finished(self, *, unless_changed: bool) -> None:
         """As a window opens."""
-        for parameter in self.parameters:
+        for parameter in [each for each in self.parameters if each.grad is not None]:
             if self._pop_finished(parameter, unless_changed=unless_changed):
                 parameter.grad = None
         for each in list(_leftovers):
@@ -111,8 +118,9 @@ class Leftovers:
             self._has_seen_backward = True
             # Views of one buffer share a version, so from here on it says nothing of the caller.
             for each in self.parameters:
-                if noted := self._pop_finished(each, unless_changed=True):
-                    _finished[each.grad] = noted._replace(gradient=None)
+                noted = self._pop_finished(each, unless_changed=True)
+                if noted and each.grad is not None:
+                    _note(each.grad, None, noted.parameter)
         self._follow_zero_grad([parameter])
         if parameter in self._aside and parameter.grad is None:
             self._forget([p for p in self._aside if p.grad is None])
@@ -148,7 +156,8 @@ class Leftovers:
         """A gradient that was changed in place, as by `zero_grad`, may be the caller's own."""
         if (gradient := parameter.grad) is None:
             return None
-        noted: _Versions | None = _finished.pop(gradient, None)  # type: ignore[no-untyped-call]
+        entry = _finished.pop(id(gradient), None)
+        noted = None if entry is None else _Versions(*entry[1:])
         if noted and unless_changed and parameter.requires_grad:
             return noted if noted.gradient in (None, version(gradient)) else None
         return noted

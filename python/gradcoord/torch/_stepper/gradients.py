@@ -283,6 +283,18 @@ class Gradients:
         self.watch.stop()
         self.leftovers.note_finished(self.names)
 
+    def devices(self) -> list[torch.device]:
+        """Those of the parameters, the first one's first. The CPU, if there are none."""
+        found = dict.fromkeys([parameter.device for parameter in self.names])
+        return list(found) or [torch.device("cpu")]
+
+    def zero(self) -> None:
+        """After `deliver`."""
+        for parameter in self.names:
+            if parameter.grad is not None:
+                local_tensor(parameter.grad).zero_()
+        self._note_finished()
+
     def clear(self) -> None:
         self.engine.reset()
         self.watch.stop()

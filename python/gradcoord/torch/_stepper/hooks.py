@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from gradcoord.torch._internals.autograd import current_node, renew_hooks
+from gradcoord.torch._internals.modules import never_traced
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -56,8 +57,7 @@ class Hooks(Generic[Key]):
 
     def renew(self) -> None:
         """`Module.to` and `load_state_dict` may swap a leaf, which silences its hooks."""
-        for leaf, _ in self._hooked.values():
-            renew_hooks(leaf)
+        renew_hooks([leaf for leaf, _ in self._hooked.values()])
 
     def leaf(self, key: Key) -> Tensor:
         return self._hooked[key][0]
@@ -68,11 +68,12 @@ class Hooks(Generic[Key]):
 
     def _tell(self, key: Key, gradient: Tensor | None) -> None:
         # torch adds nothing to a leaf that was frozen after the forward.
-        adds = key in self._hooked and self.leaf(key).requires_grad
+        adds = (hooked := self._hooked.get(key)) is not None and hooked[0].requires_grad
         if gradient is not None and adds and (listener := self._listener()):
             listener(key, gradient)
 
 
+@never_traced
 def _on_tensor(owner: weakref.ref[Hooks[Key]], key: Key, gradient: Tensor | None) -> None:
     if (hooks := owner()) is None:
         return
@@ -84,6 +85,7 @@ def _on_tensor(owner: weakref.ref[Hooks[Key]], key: Key, gradient: Tensor | None
         node.metadata[owner] = node.register_prehook(hook)  # type: ignore[index]
 
 
+@never_traced
 def _on_node(owner: weakref.ref[Hooks[Key]], key: Key, given: tuple[Tensor | None, ...]) -> None:
     if (hooks := owner()) is not None:
         hooks._tell(key, given[0])

@@ -2,22 +2,33 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import weakref
-from collections.abc import Generator, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from typing import Any, TypeAlias, TypeVar
 
 from gradcoord import ArgumentError, Group
+from gradcoord._checks import Number
+from gradcoord._checks import number as number_of
 from gradcoord._native import Phase
+from gradcoord.torch._internals.modules import not_compiled
 from gradcoord.torch._ranks import reporting
 from gradcoord.torch._ranks.agreement import require_agreement
 from gradcoord.torch._stepper.engines.engine import Engine
 from gradcoord.torch._stepper.window import Window
 
 Batch = TypeVar("Batch")
+Weights: TypeAlias = Callable[[Batch], Number]
 
 _END: Any = object()  # Follows the last batch.
 _sync = reporting.waiting(Engine.sync)
+
+
+@not_compiled
+def _advance(generator: Iterator[Batch]) -> Batch:
+    batch: Batch = next(generator, _END)
+    return batch
 
 
 class Loop:
@@ -26,9 +37,10 @@ class Loop:
     So closing does no collective. What the caller does next, `finish` or `reset`, decides.
     """
 
-    def __init__(self, window: Window, sync_on_last: bool) -> None:
+    def __init__(self, window: Window, sync_on_last: bool, loss_replicas: int) -> None:
         self._window = window
         self._sync_on_last = sync_on_last
+        self._loss_replicas = loss_replicas
         self._earlier_failure = window.group._last_failure
         self._generator: weakref.ref[Generator[Any, None, None]] | None = None
         self._lockstep: _Lockstep | None = None
@@ -36,8 +48,8 @@ class Loop:
         self._microbatches = 0  # The window's, before that one.
         self._is_last = False
 
-    def iterate(self, batches: Iterable[Batch]) -> Iterator[Batch]:
-        generator = self._run(batches)
+    def iterate(self, batches: Iterable[Batch], weights: Weights[Batch] | None) -> Iterator[Batch]:
+        generator = self._run(batches, weights)
         # Weakly, so that leaving the loop closes it, which turns sync back on.
         self._generator = weakref.ref(generator)
         return self._refusing_to_resume(generator)
@@ -62,15 +74,19 @@ class Loop:
             if not self._is_last:
                 self._lockstep.leave()
 
-    def _refusing_to_resume(self, generator: Iterator[Batch]) -> Iterator[Batch]:
-        yield from generator
+    def _refusing_to_resume(self, generator: Generator[Batch, None, None]) -> Iterator[Batch]:
+        with contextlib.closing(generator):
+            while (batch := _advance(generator)) is not _END:
+                yield batch
         if self._number is not None and not self._is_last:
             raise ArgumentError(
                 "the window was finished or discarded inside its loop, which has microbatches "
                 "left. Call finish() after the loop, and leave the loop after an error"
             )
 
-    def _run(self, batches: Iterable[Batch]) -> Generator[Batch, None, None]:
+    def _run(
+        self, batches: Iterable[Batch], weights: Weights[Batch] | None
+    ) -> Generator[Batch, None, None]:
         window, engine = self._window, self._window.gradients.engine
         try:
             with window.guarded():
@@ -78,6 +94,13 @@ class Loop:
                 number = window.number
                 with window.gradients.watch.moving():
                     engine.enter_window()
+                announced: list[float] = []
+                if weights is not None:
+                    reporting.phase(Phase.data)
+                    batches = list(batches)
+                    announced = [number_of("a result of `weights`", weights(b)) for b in batches]
+                    window.announce(announced, self._loss_replicas)
+                usual_weights = iter(announced)
                 lockstep = self._lockstep = (
                     _Lockstep(window.group, batches) if window.lockstep else None
                 )
@@ -87,6 +110,7 @@ class Loop:
                     if lockstep is not None:
                         lockstep.enter(last=self._is_last)
                     self._number, self._microbatches = number, window.totals.microbatches
+                    window.usual_weight = next(usual_weights, None)
                     engine.set_sync(self._is_last or not self._sync_on_last)
                     reporting.phase(Phase.forward)
                     yield batch
@@ -102,6 +126,7 @@ class Loop:
                     reporting.phase(Phase.other)
                     _sync(engine)
         finally:
+            window.usual_weight = None
             engine.leave_window()
 
     def _refuse_skipped(self) -> None:

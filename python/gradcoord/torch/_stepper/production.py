@@ -166,7 +166,7 @@ class Production:
         partition, sharding, first = source.partition, source.sharding, 0
         if partition.name not in self._due:
             return False
-        if is_dtensor(gradient):
+        if type(gradient) is not Tensor and is_dtensor(gradient):
             placed = _placed(gradient.detach(), self._hooks.leaf(key))
             if placed is None:
                 return self.skip()

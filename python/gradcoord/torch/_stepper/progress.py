@@ -15,6 +15,7 @@ from gradcoord._native import Phase
 from gradcoord.torch._internals.pipelines import Schedule
 from gradcoord.torch._internals.tensors import local_tensor
 from gradcoord.torch._ranks import reporting
+from gradcoord.torch._stepper.microbatches.late import LateLoss
 
 
 class Progress:
@@ -70,8 +71,10 @@ class Progress:
         if not math.isfinite(loss_sum):
             self._origin.note_loss(microbatch)
 
-    def settle(self) -> None:
-        """Reads what was left on a device."""
+    def settle(self, late: LateLoss | None) -> None:
+        """Reads what was left on a device, or leaves it to `late`."""
+        if late is not None:
+            self._outputs = [each for each in self._outputs if not late.take_activations(*each)]
         if self._outputs:
             home = self._outputs[0][2].device
             largest = torch.stack([each.to(home, torch.float32) for *_, each in self._outputs])

@@ -10,6 +10,8 @@ from torch import Tensor
 from gradcoord import Layout, ReplicaError, StepResult
 from gradcoord._settings import ReplicaCheck
 
+PARAMETERS_DIFFER = "the parameters differ between ranks before the first update"
+
 _USUAL_TOLERANCE = 1e-2
 _CLOSE_TOLERANCE = 1e-5
 _CHECKED_STEPS = 3
@@ -65,7 +67,7 @@ class Replicas:
         except ReplicaError as error:
             found = str(error).partition(", copies of ")[2].partition(". ")[0]
             error.args = (
-                f"the parameters differ between ranks before the first update: copies of {found}. "
+                f"{PARAMETERS_DIFFER}: copies of {found}. "
                 "Give them the same values, by one seed, checkpoint or broadcast; or if each rank "
                 "has its own, as with experts, name it in `distinct`.",
             )

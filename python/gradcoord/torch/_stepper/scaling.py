@@ -20,6 +20,7 @@ from gradcoord.torch._internals.modules import (
     unscalers,
 )
 from gradcoord.torch._internals.tensors import local_tensor
+from gradcoord.torch._scalars import Scalars
 
 _CPU = torch.device("cpu")
 _FLOAT32 = torch.finfo(torch.float32)
@@ -63,7 +64,7 @@ class Scaling:
         # A scaler knows an optimizer by its identity, and may be given a wrapper or what it holds.
         self._told = [inner for each in self._optimizers for inner in _nested(each)]
         self._names: Mapping[Tensor, str] = {}
-        self._is_finite = True
+        self._found_inf: Tensor | bool = False
         if self._scaler is not None:
             vars(self._scaler)["step"] = functools.partial(_step, self._scaler)
 
@@ -94,8 +95,19 @@ class Scaling:
 
     def deliver(self, result: StepResult, buffers: Iterable[Tensor]) -> None:
         """Passes on a result that all ranks share, so that they all update or all skip."""
-        divisor = _divisor(result, buffers) if self.fused else 1.0
-        self._is_finite = result.finite
+        self._deliver(_divisor(result, buffers) if self.fused else 1.0, not result.finite)
+
+    def deliver_queued(self, scalars: Scalars) -> None:
+        if self._optimizers:
+            self._deliver(scalars.divisor, scalars.found_inf)
+
+    def deliver_failure(self, names: Mapping[Tensor, str]) -> None:
+        """Of a step whose error is not raised yet."""
+        self._names = names
+        self._deliver(1.0, True)
+
+    def _deliver(self, divisor: Tensor | float, found_inf: Tensor | bool) -> None:
+        self._found_inf = found_inf
         for optimizer in self._told:
             self._tell_scaler(optimizer)
         for optimizer in self._fused:
@@ -103,8 +115,9 @@ class Scaling:
             # the CPU.
             on_cpu = any(local_tensor(p).is_cpu for p in _parameters(optimizer))
             device = _CPU if on_cpu else _device(optimizer)
-            found_inf = _scalar(not result.finite, device)
-            vars(optimizer).update(grad_scale=_scalar(divisor, device), found_inf=found_inf)
+            vars(optimizer).update(
+                grad_scale=_scalar(divisor, device), found_inf=_scalar(found_inf, device)
+            )
 
     def before_step(self, optimizer: Optimizer) -> None:
         """From `deliver` to the scaler's update, it must unscale nothing again."""
@@ -125,7 +138,7 @@ class Scaling:
 
     def _tell_scaler(self, optimizer: Optimizer) -> None:
         if self._scaler is not None:
-            found_inf = _scalar(not self._is_finite, _device(optimizer))
+            found_inf = _scalar(self._found_inf, _device(optimizer))
             set_unscaled(self._scaler, optimizer, found_inf, by=self)
 
 
@@ -182,7 +195,9 @@ def _parameters(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def _scalar(value: float, device: torch.device) -> Tensor:
+def _scalar(value: Tensor | float, device: torch.device) -> Tensor:
+    if isinstance(value, Tensor):
+        return value.to(device)
     return torch.full((), float(value), dtype=torch.float32, device=device)
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
@@ -10,6 +12,8 @@ from torch import Tensor
 from gradcoord import BalanceError, LossTotals, ReplicaError, StepResult, _native
 from gradcoord.torch._ranks import breaking, reporting, waits
 from gradcoord.torch._stepper.gradients import Gradients, failing_together
+from gradcoord.torch._stepper.microbatches.late import LateLoss
+from gradcoord.torch._stepper.replicas import PARAMETERS_DIFFER
 from gradcoord.torch._stepper.window import Window
 
 _REPLICA_HINT = (
@@ -21,28 +25,36 @@ _BALANCE_HINT = (
     ' With a Stepper that is `edited=["pattern"]`; and give it the DDP wrapper or the schedule, '
     "not the module inside."
 )
+_CALLERS_LEVEL = 6  # Above `count`, `finish`, the method, and two frames of `not_compiled`.
 _reduce = reporting.waiting(Gradients.reduce)
 
 
-def finish(window: Window, normalize: str, settings: dict[str, Any]) -> StepResult:
-    """Closes the window, whatever comes of it. `settings` go to `finish_step`."""
+def finish(
+    window: Window, normalize: str, settings: dict[str, Any], *, all_wait: bool = True
+) -> StepResult:
+    """Closes the window, whatever comes of it. `settings` go to `finish_step`.
+
+    Unless `all_wait`, other ranks may have queued the step, and gone on.
+    """
     gradients, scaling = window.gradients, window.scaling
-    window.open(by_caller=True)
-    with window.guarded():
-        window.check_cleared()
-        window.follow_model()
-        buffers = _reduce(gradients, keep_wide=not scaling.fused)
-    window.progress.end_step()
+    buffers = complete_sums(window)
     try:
         with failing_together(window.group):
-            _check(window, buffers)
+            check(window, buffers)
         try:
-            result = _run_round(window, buffers, normalize, settings)
+            with explaining():
+                own, unused = prepare_round(window, buffers, normalize, settings)
+                totals = LossTotals()
+                totals._native = window.totals.loss
+                result = gradients.layout.finish_step(
+                    buffers, totals=totals, write=not scaling.fused, **own
+                )
         except (BalanceError, ReplicaError):
-            # Every rank is here. A sum that was aborted on any of them is the cause to report.
-            with failing_together(window.group):
-                waits.refuse_cut_short(has_failed=True)
-            window.group.barrier()
+            if all_wait:
+                # Every rank is here. A sum that was aborted on any of them is the cause to report.
+                with failing_together(window.group):
+                    waits.refuse_cut_short(has_failed=True)
+                window.group.barrier()
             raise
         with failing_together(window.group):
             # A failure of this group fails the round. One of another group does not.
@@ -57,23 +69,28 @@ def finish(window: Window, normalize: str, settings: dict[str, Any]) -> StepResu
         gradients.engine.reset_ddp()
         raise
     finally:
-        window.close()
-        gradients.deliver()
-        window.progress.after_step()
-    gradients.drop(gradients.layout._native.unused())
-    window.totals.add_update(result.norm, result.clipped)
-    if result.weight == 0 and result.maximum > 0 and normalize == "weight":
-        warnings.warn(
-            "the step has gradients but no weight, so they are now zero. Give each loss to "
-            "the Stepper's backward() or record()",
-            stacklevel=3,
-        )
+        close(window)
+    if unused:
+        gradients.drop(gradients.layout._native.unused())
+    count(window, normalize, result)
     return result
 
 
-def _check(window: Window, buffers: dict[str, Tensor]) -> None:
+def complete_sums(window: Window) -> dict[str, Tensor]:
+    """Returns the step's buffers."""
+    window.open(by_caller=True, for_backward=False)
+    with window.guarded():
+        window.check_cleared()
+        window.follow_model()
+        buffers = _reduce(window.gradients, keep_wide=not window.scaling.fused)
+    window.progress.end_step()
+    return buffers
+
+
+def check(window: Window, buffers: dict[str, Tensor], late: LateLoss | None = None) -> None:
+    """What is on a device is left to `late`, if that is given."""
     try:
-        window.settle()
+        window.settle(late)
         window.gradients.check(buffers, unscaling=window.scale != 1 and not window.scaling.fused)
         window.scaling.check(window.gradients.names, window.scale)
     except Exception:
@@ -81,32 +98,51 @@ def _check(window: Window, buffers: dict[str, Tensor]) -> None:
         raise
 
 
-def _run_round(
+def prepare_round(
     window: Window, buffers: dict[str, Tensor], normalize: str, settings: dict[str, Any]
-) -> StepResult:
-    gradients, totals = window.gradients, LossTotals()
-    layout, totals._native = gradients.layout, window.totals.loss
+) -> tuple[dict[str, Any], list[str]]:
+    """Makes the first steps' rounds. Returns this step's settings, and what it may find unused."""
+    gradients, layout = window.gradients, window.gradients.layout
     gradients.replicas.check_parameters(
         layout,
         gradients.copied_parameters,
         settings["replica_check"],
         settings["replica_tolerance"],
     )
+    gradients.replicas.check(layout, buffers)
+    layout._native.note_unused(unused := gradients.unused())
+    divisor = window.totals.divisor(_native.Normalize[normalize])
+    if (announced := window.announced) is not None:
+        layout._native.note_normalised(announced.own)
+        divisor = 1 if announced.total > 0 else None
+    own = {"loss_scale": window.scale, "divisor": divisor, "step": window.totals.updates + 1}
+    return settings | own, unused
+
+
+@contextlib.contextmanager
+def explaining() -> Iterator[None]:
     try:
-        gradients.replicas.check(layout, buffers)
-        layout._native.note_unused(gradients.unused())
-        return layout.finish_step(
-            buffers,
-            totals=totals,
-            loss_scale=window.scale,
-            divisor=window.totals.divisor(_native.Normalize[normalize]),
-            write=not window.scaling.fused,
-            step=window.totals.updates + 1,
-            **settings,
-        )
+        yield
     except ReplicaError as error:
-        error.args = (f"{error}{_REPLICA_HINT}",)
+        if not str(error).startswith(PARAMETERS_DIFFER):
+            error.args = (f"{error}{_REPLICA_HINT}",)
         raise
     except BalanceError as error:
         error.args = (f"{error}{_BALANCE_HINT}",)
         raise
+
+
+def close(window: Window) -> None:
+    window.close()
+    window.gradients.deliver()
+    window.progress.after_step()
+
+
+def count(window: Window, normalize: str, result: StepResult) -> None:
+    window.totals.add_update(result.norm, result.clipped)
+    if result.weight == 0 and result.maximum > 0 and normalize == "weight":
+        warnings.warn(
+            "the step has gradients but no weight, so they are now zero. Give each loss to "
+            "the Stepper's backward() or record()",
+            stacklevel=_CALLERS_LEVEL,
+        )

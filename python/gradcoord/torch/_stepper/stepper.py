@@ -13,6 +13,7 @@ from gradcoord import (
     AccumulatorStats,
     ArgumentError,
     BackwardResult,
+    Error,
     Group,
     Job,
     Layout,
@@ -20,17 +21,19 @@ from gradcoord import (
 )
 from gradcoord._checks import wrong
 from gradcoord._native import Phase
+from gradcoord.torch._internals.modules import not_compiled
 from gradcoord.torch._internals.pipelines import is_schedule
-from gradcoord.torch._ranks import reporting
+from gradcoord.torch._ranks import reporting, waits
 from gradcoord.torch._ranks.guards import checked_group
-from gradcoord.torch._stepper import saving, step
+from gradcoord.torch._stepper import queued, saving, step
 from gradcoord.torch._stepper.engines import pipeline
 from gradcoord.torch._stepper.gradients import Gradients, failing_together
-from gradcoord.torch._stepper.loop import Batch, Loop
-from gradcoord.torch._stepper.microbatch import PendingBackward
+from gradcoord.torch._stepper.loop import Batch, Loop, Weights
+from gradcoord.torch._stepper.microbatches.microbatch import PendingBackward
+from gradcoord.torch._stepper.microbatches.reading import loss_of
 from gradcoord.torch._stepper.parameters import PatternList, Patterns, Ties, roots_of
+from gradcoord.torch._stepper.pending import PendingStep
 from gradcoord.torch._stepper.progress import Progress
-from gradcoord.torch._stepper.reading import loss_of
 from gradcoord.torch._stepper.scaling import Scaling
 from gradcoord.torch._stepper.window import Window
 
@@ -117,6 +120,7 @@ class Stepper:
         # A schedule turns sync on and off itself.
         self._sync_on_last = bool(sync_on_last) and not self._has_schedule
         self._loop: Loop | None = None
+        self._queued: PendingStep | None = None  # The last step, if it was `finish_async`'s.
         with failing_together(group):
             if job is not None and group.job is not job:
                 raise ArgumentError("`group` is not a group of `job`; give only one of them")
@@ -170,12 +174,16 @@ class Stepper:
     def close(self) -> None:
         """Gives the wrappers back to torch, so that they average again. Dropping it does too.
 
-        It discards a window that is open, for which every rank must call it.
+        It discards a window that is open, for which every rank must call it. It raises the error of
+        a last queued step that nobody has asked for.
         """
-        if self._window.is_open:
+        error = self._untaken_error()
+        if self._window.is_open or error is not None:
             self.reset()
         self._window.is_retired = True
         self.__del__()
+        if error is not None:
+            raise error
 
     def __del__(self) -> None:
         if self._undo is not None:
@@ -184,7 +192,9 @@ class Stepper:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if error is not None:
+            self._forget_queued()
         self.close()
 
     @property
@@ -200,10 +210,18 @@ class Stepper:
     @property
     def stats(self) -> AccumulatorStats:
         """Updates, this rank's microbatches, clips, and the mean and maximum of the norms."""
+        self._untaken_error()
         return AccumulatorStats(*self._window.totals.stats())
 
-    def window(self, batches: Iterable[Batch]) -> Iterator[Batch]:
-        """Yields the microbatches, with gradient sync off until the last. It reads one ahead."""
+    @not_compiled
+    def window(
+        self, batches: Iterable[Batch], *, weights: Weights[Batch] | None = None
+    ) -> Iterator[Batch]:
+        """Yields the microbatches, with gradient sync off until the last. It reads one ahead.
+
+        `weights` gives a batch's weight. All batches are then read first, and one round totals
+        their weights, so that each loss is divided before its backward, which needs no weight.
+        """
         self._window.refuse_pending()
         if self._loop is not None and self._loop.close():
             if not self._loop.has_failed:
@@ -212,9 +230,14 @@ class Stepper:
                     "microbatches, or reset() on every rank to discard them"
                 )
             self.reset()
-        self._loop = Loop(self._window, self._sync_on_last)
-        return self._loop.iterate(batches)
+        if weights is not None and not (callable(weights) and self._normalize == "weight"):
+            self.abort('`weights` must be a function of a batch, and needs normalize="weight"')
+        if self._queued is not None and (weights is not None or self._window.lockstep):
+            self._queued._collect()  # As the window's round would, but this is seen as a wait.
+        self._loop = Loop(self._window, self._sync_on_last, self._settings["loss_replicas"])
+        return self._loop.iterate(batches, weights)
 
+    @not_compiled
     def backward(
         self, loss_sum: Scalar | Terms, weight: Scalar | None = None, count: Scalar | None = None
     ) -> None:
@@ -224,18 +247,21 @@ class Stepper:
         """
         self._window.run(self._window.begin(loss_of(loss_sum, weight, count)), wait=False)
 
+    @not_compiled
     def backward_sum(
         self, loss_sum: Scalar | Terms, weight: Scalar | None = None, count: Scalar | None = None
     ) -> BackwardResult:
         """As `backward`, but first waits for the numbers, and reports them."""
         return self._window.run(self._window.begin(loss_of(loss_sum, weight, count)))
 
+    @not_compiled
     def backward_sum_async(
         self, loss_sum: Scalar | Terms, weight: Scalar | None = None, count: Scalar | None = None
     ) -> PendingBackward:
         """Starts to read the numbers. The handle's `finish` does the rest of `backward_sum`."""
         return self._window.put_off(self._window.begin(loss_of(loss_sum, weight, count)))
 
+    @not_compiled
     def record(
         self, loss_sum: Scalar | Terms, weight: Scalar | None = None, count: Scalar | None = None
     ) -> Tensor:
@@ -244,21 +270,31 @@ class Stepper:
             raise ArgumentError("the Stepper records what the schedule's `loss_fn` returns")
         return self._window.record(loss_of(loss_sum, weight, count), microbatches=1)
 
+    @not_compiled
     def finish(self) -> StepResult:
         """Normalises and clips the gradients, in one round, and ends the window.
 
         If the result is not `finite` they are left unscaled, and no rank should update. An error
         reaches every rank, and ends the window too.
         """
-        self._window.refuse_pending()
-        if self._loop is not None and self._loop.close():
-            self._loop.leave()
-        return step.finish(
-            self._window, self._normalize, self._settings | {"max_norm": self.max_norm}
-        )
+        self._before_step()
+        return step.finish(self._window, self._normalize, self._step_settings())
 
+    @not_compiled
+    def finish_async(self) -> PendingStep:
+        """Queues `finish` on the GPU's stream, and waits only for the step before it.
+
+        A step that is not `ok` leaves zero gradients, and a fused optimizer skips it. Its error is
+        raised by `result`, or if nobody asks, by the next step. On a CPU it simply completes.
+        """
+        self._before_step()
+        self._queued = queued.finish_async(self._window, self._normalize, self._step_settings())
+        return self._queued
+
+    @not_compiled
     def reset(self) -> None:
         """Discards the window and its gradients, also after an exception. Every rank calls it."""
+        self._forget_queued()
         if self._loop is not None:
             self._loop.close()
         self._window.discard()
@@ -275,6 +311,9 @@ class Stepper:
 
         The engine first sums what it holds, so call it between microbatches.
         """
+        self._untaken_error()  # The statistics count the last step.
+        if self._window.announced is not None:
+            self._window.group.abort("a window that was given `weights` cannot be saved")
         with reporting.in_phase(Phase.checkpoint):
             saving.save(self._window, self._normalize, path)
 
@@ -284,3 +323,29 @@ class Stepper:
         self.reset()
         self._window.gradients.held.update(held)
         self._window.restore(totals, scale)
+
+    def _step_settings(self) -> dict[str, Any]:
+        return self._settings | {"max_norm": self.max_norm}
+
+    def _before_step(self) -> None:
+        self._window.refuse_pending()
+        if (error := self._untaken_error()) is not None:
+            # Ranks that did ask for it have gone on to this step.
+            with contextlib.suppress(Error):
+                self.abort(f"its last step had failed: {error}")
+            if self._window.group.world_size > 1:
+                waits.settle()
+            raise error
+        self._queued = None
+        if self._loop is not None and self._loop.close():
+            self._loop.leave()
+
+    def _untaken_error(self) -> Error | None:
+        """Waits for the round of a step that is queued."""
+        return None if self._queued is None else self._queued._untaken_error()
+
+    def _forget_queued(self) -> None:
+        if self._queued is not None:
+            self._queued._collect()
+            self._queued._recover = None
+            self._queued = None

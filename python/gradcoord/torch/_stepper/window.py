@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -13,12 +14,20 @@ from gradcoord._errors import describe
 from gradcoord.torch._ranks import waits
 from gradcoord.torch._ranks.guards import guarded
 from gradcoord.torch._stepper.gradients import Gradients
-from gradcoord.torch._stepper.loss_graph import may_reach
-from gradcoord.torch._stepper.means import MeanCheck
-from gradcoord.torch._stepper.microbatch import Microbatch, PendingBackward, Recorded
+from gradcoord.torch._stepper.microbatches.late import LateLoss
+from gradcoord.torch._stepper.microbatches.loss_graph import may_reach
+from gradcoord.torch._stepper.microbatches.means import MeanCheck
+from gradcoord.torch._stepper.microbatches.microbatch import Microbatch, PendingBackward, Recorded
+from gradcoord.torch._stepper.microbatches.reading import Loss, Reading
 from gradcoord.torch._stepper.progress import Progress
-from gradcoord.torch._stepper.reading import Loss, Reading
 from gradcoord.torch._stepper.scaling import Scaling
+
+
+class Announced(NamedTuple):
+    """The weights of a window that knew them before its first backward."""
+
+    own: float
+    total: float  # Over all ranks.
 
 
 class Window:
@@ -58,7 +67,7 @@ class Window:
         self._pending: Callable[[], PendingBackward | None] = lambda: None  # A weak reference.
         self.close()
 
-    def open(self, *, by_caller: bool) -> None:
+    def open(self, *, by_caller: bool, for_backward: bool = True) -> None:
         """`by_caller`: whether the caller may have run a backward since the last step."""
         self._start_watching()
         if not self.is_open:
@@ -66,7 +75,8 @@ class Window:
             self.follow_model()
             self.gradients.leftovers.drop_finished(unless_changed=by_caller)
             self.scale, self.gradients.leftovers.in_window = self.scaling.scale(), True
-        self.gradients.production.renew_hooks()
+        if for_backward:
+            self.gradients.production.renew_hooks()
 
     def follow_model(self) -> None:
         try:
@@ -78,6 +88,8 @@ class Window:
         """Leaves the gradients alone."""
         self.number += 1
         self.scale = 0.0  # The loss scale, while it is open.
+        self.announced: Announced | None = None
+        self.usual_weight: float | None = None  # The present microbatch's, if it was announced.
         self.totals.clear()
         self.gradients.leftovers.in_window = False
         self.gradients.production.end()
@@ -93,6 +105,26 @@ class Window:
     @property
     def is_open(self) -> bool:
         return self.scale != 0
+
+    @property
+    def factor(self) -> float:
+        """What each loss is multiplied by before its backward."""
+        total = 0 if self.announced is None else self.announced.total
+        return self.scale / total if total > 0 else self.scale
+
+    def announce(self, weights: list[float], loss_replicas: int) -> None:
+        """One round. From then on, gradients are born divided by the weight of all ranks."""
+        if self.totals.microbatches > 0 or self.announced is not None:
+            raise ArgumentError(
+                "`weights` must be those of the whole step, but its window has begun already. Give "
+                "all of the step's batches to one window()"
+            )
+        totals = LossTotals()
+        for weight in weights:
+            totals.add(0.0, weight)
+        announce = self.gradients.layout._native.announce_weight
+        total = self.group._round(announce, totals.weight, loss_replicas)
+        self.announced = Announced(totals.weight, total)
 
     def discard(self) -> None:
         self.close()
@@ -112,6 +144,8 @@ class Window:
 
     def begin(self, loss: Loss) -> Microbatch:
         self.refuse_pending()
+        if loss.weight is None and self.usual_weight is not None:
+            loss = loss._replace(weight=self.usual_weight)
         return Microbatch(loss, self.gradients.loss_ranks, self._means)
 
     def put_off(self, microbatch: Microbatch) -> PendingBackward:
@@ -138,7 +172,7 @@ class Window:
             gradients.production.begin()
             if runs:
                 gradients.widen()
-            gradients.engine.backward(microbatch.scaled(self.scale, has_weight) if runs else None)
+            gradients.engine.backward(microbatch.scaled(self.factor, has_weight) if runs else None)
             self.left_gradients()
         self.progress.leave_backward()
         self.totals.add_microbatches(1)
@@ -155,10 +189,10 @@ class Window:
             with self.guarded():
                 self._require_graph(microbatch)
         self.totals.add_microbatches(microbatches)
-        scaled = microbatch.scaled(self.scale, has_weight)
+        scaled = microbatch.scaled(self.factor, has_weight)
         if self._checks_seeds and microbatch.has_graph and has_weight is not False:
             self._recorded.append(
-                Recorded(scaled, microbatch.loss_sum if self.scale != 1 else None)
+                Recorded(scaled, microbatch.loss_sum if self.factor != 1 else None)
             )
         return scaled
 
@@ -199,17 +233,18 @@ class Window:
     def fail_later(self, problem: Error) -> None:
         self._problem = self._problem or problem
 
-    def settle(self) -> None:
-        """Reads what was left on a device, and raises what was put off."""
+    def settle(self, late: LateLoss | None = None) -> None:
+        """Reads what was left on a device, or leaves it to `late`, and raises what was put off."""
         while self._unread:
             microbatch, reading = self._unread.pop(0)
             try:
-                self._count(microbatch, reading.read())
+                if late is None or not late.take_reading(microbatch, reading):
+                    self._count(microbatch, reading.read())
             except ArgumentError as error:
                 self.fail_later(error)
-        self.progress.settle()
+        self.progress.settle(late)
         for recorded in self._recorded:
-            if (problem := recorded.problem(self.gradients.production.backwards)) is not None:
+            if (problem := recorded.problem(self.gradients.production.backwards, late)) is not None:
                 self.fail_later(ArgumentError(problem))
         if self._problem is not None:
             raise self._problem

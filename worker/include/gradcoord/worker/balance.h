@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <mutex>
@@ -20,12 +21,9 @@
 
 namespace gradcoord {
 
-namespace v1 {
-class Balance;
-class ShardSums;
-}  // namespace v1
-
 namespace worker {
+class BalanceAccount;
+class Binding;
 class LayoutStep;
 }  // namespace worker
 
@@ -82,14 +80,11 @@ class Balance {
   void Clear();
 
  private:
+  friend class worker::BalanceAccount;
   friend class worker::LayoutStep;
 
-  struct Entry {
-    GradientPath path;
-    Shard shard;
-    uint64_t salt;  // Added to positions, so that each partition has signs of its own.
-    int set;
-    // Of the coming step:
+  // Of the coming step.
+  struct Sums {
     uint64_t terms = 0;
     double rounding = 0;  // The relative error of the narrowest type so far.
     uint64_t queued = 0;  // The place of its first gradient among those on a GPU, from 1.
@@ -97,18 +92,28 @@ class Balance {
     sketch::Projection arrived;
   };
 
-  // The step's calls, in order. Each of the `gradients` has its shard's index and owned elements.
-  std::optional<Error> Summarise(std::span<const Gradient> gradients, std::span<const int> shards,
-                                 std::span<const TensorView> owned, v1::Balance& balance);
-  void Itemise(v1::ShardSums& sums) const;
-  void Advance();        // After a step that had gradients to judge, and passed.
-  void CheckAllAgain();  // After one that was not finite: on a GPU only a check finds the origin.
+  struct Entry {
+    GradientPath path;
+    Shard shard;
+    uint64_t salt;  // Added to positions, so that each partition has signs of its own.
+    int set;
+    Sums sums;  // All that changes.
+  };
 
+  // The step's calls, in order. Close projects the gradients that the step has found, and fills the
+  // account. With `rest` it does not wait, as Projections::TakeQueued.
+  std::optional<Error> Close(std::span<const Gradient> gradients, const worker::Binding& binding,
+                             worker::BalanceAccount& account, Place place = {},
+                             std::optional<kernels::Fetch>* rest = nullptr);
+  void AbandonQueued();
+  // Goes on to the next step's shards. Correct takes that back unless the step had gradients to
+  // judge, and passed. `result` is null after an error. It takes no lock, so a Relay may call it.
+  void Advance();
+  void Correct(const StepResult* result);
+
+  uint32_t DueSets() const;
   bool IsDue(const Entry& entry) const;
   std::optional<Error> Project(size_t slot, const TensorView& values, int64_t first, double weight);
-  void FindOriginOnGpu() const;
-  static double Variance(const Entry& entry);
-  static bool IsUntouched(const Entry& entry);
 
   const BalanceCheck check_;
   const std::optional<int> period_;
@@ -122,10 +127,10 @@ class Balance {
   kernels::Projections projections_;  // Slot 2 * i is what entry i produced, and the next arrived.
   std::vector<sketch::Projection> taken_;
   kernels::TensorStats stats_;
-  uint64_t queued_ = 0;
+  std::atomic<uint64_t> queued_ = 0;
   bool has_untaken_ = false;
-  uint64_t steps_ = 0;
-  uint32_t due_;  // A bit for each set.
+  std::atomic<uint64_t> steps_ = 0;
+  mutable std::optional<uint32_t> due_;  // A bit for each set. Its first use in a window fixes it.
   bool skips_ = false;
 };
 

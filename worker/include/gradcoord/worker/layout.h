@@ -17,6 +17,7 @@
 #include "gradcoord/worker/balance.h"
 #include "gradcoord/worker/loss.h"
 #include "gradcoord/worker/origin_search.h"
+#include "gradcoord/worker/pending_step.h"
 
 namespace gradcoord {
 
@@ -74,6 +75,27 @@ class Layout {
   absl::StatusOr<StepResult> FinishTotals(std::span<const Gradient> gradients,
                                           const LossTotals& loss,
                                           const StepSettings& settings = {});
+
+  // Clip and FinishTotals, queued on a GPU's stream, which waits for the round while the host goes
+  // on. Checks, bits and errors are the same, but a step that fails or is not finite leaves zeros.
+  // Unless all buffers are dense and on that one stream, the step is over when the call returns.
+  //
+  // Any later round of the job first waits for this one, the layout's next step included. If this
+  // step's error was never taken from Wait, that next step fails on all ranks, and returns it.
+  absl::StatusOr<PendingStep> ClipAsync(std::span<const Gradient> gradients,
+                                        const StepSettings& settings = {},
+                                        const QueueOptions& options = {});
+  absl::StatusOr<PendingStep> FinishStepAsync(std::span<const Gradient> gradients,
+                                              const QueuedLoss& loss,
+                                              const StepSettings& settings = {},
+                                              const QueueOptions& options = {});
+
+  // For a trainer that knows this rank's `weight` before backward: one round, which returns the
+  // step's total. Divide each loss by that. Then call NoteNormalised, and finish with a `divisor`
+  // of 1, so that a step which is not clipped writes nothing.
+  absl::StatusOr<double> AnnounceWeight(double weight, int loss_replicas = 1);
+  // The next step fails unless this rank's loss has the weight that it announced.
+  void NoteNormalised(double announced_weight);
 
   // This rank's next step reads no gradient, and no rank writes any. All get a result that is not
   // `finite`, with this rank in `vetoed_by`. It is no error, and the coordinator counts no step.

@@ -35,6 +35,7 @@ class OriginSearch {
   bool WantsGradients() const;
 
   void Summarise(v1::Step& step) const;
+  void CopyTo(OriginSearch& other) const;  // No other thread has `other` yet.
   void Clear();
 
  private:

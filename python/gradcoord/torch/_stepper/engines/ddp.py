@@ -17,6 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from gradcoord import ArgumentError, LayoutError
 from gradcoord._native import Phase
 from gradcoord.torch._internals.ddp import GradBucket, HookState, Reducer, hooks
+from gradcoord.torch._internals.modules import never_traced
 from gradcoord.torch._internals.tensors import version
 from gradcoord.torch._ranks import reporting
 from gradcoord.torch._stepper.clearing import Watch
@@ -235,6 +236,7 @@ class Ddp(HookState):
         if self._has_paused_sync:
             self._module.require_backward_grad_sync, self._has_paused_sync = True, False
 
+    @never_traced
     def _sum_bucket(self, bucket: GradBucket) -> torch.futures.Future[Tensor]:
         if bucket.is_last():
             self._is_summed = True

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from gradcoord import ArgumentError
 from gradcoord.torch._internals.pipelines import Schedule
+from gradcoord.torch._stepper.microbatches.reading import Loss, loss_of
 from gradcoord.torch._stepper.progress import Progress
-from gradcoord.torch._stepper.reading import Loss, loss_of
 
 
 def stage_roots(schedule: object) -> list[tuple[str, nn.Module]]:

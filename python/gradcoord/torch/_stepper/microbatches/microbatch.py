@@ -11,12 +11,14 @@ from torch import Tensor
 from gradcoord import ArgumentError, BackwardResult, LossTotals
 from gradcoord._errors import describe
 from gradcoord.torch._internals.autograd import current_backward
+from gradcoord.torch._internals.modules import never_traced, not_compiled
 from gradcoord.torch._internals.tensors import is_dtensor
 from gradcoord.torch._internals.wrappers import backward_reaches_engines
 from gradcoord.torch._placements import mesh_ranks
-from gradcoord.torch._stepper.loss_graph import keep_zeros
-from gradcoord.torch._stepper.means import MeanCheck
-from gradcoord.torch._stepper.reading import Loss, Reading
+from gradcoord.torch._stepper.microbatches.late import LateLoss
+from gradcoord.torch._stepper.microbatches.loss_graph import keep_zeros
+from gradcoord.torch._stepper.microbatches.means import MeanCheck
+from gradcoord.torch._stepper.microbatches.reading import Loss, Reading
 
 
 class Microbatch:
@@ -55,6 +57,8 @@ class Microbatch:
         if has_weight is not True:
             keep_zeros(loss, self._loss_ranks, only_scalars=has_weight is not False)
         loss = loss.to(torch.promote_types(loss.dtype, torch.float32))
+        if has_weight is True:
+            return loss * scale
         if isinstance(has_weight, Tensor):
             # A blocking copy to a GPU would wait for the forward pass.
             counts = has_weight.to(loss.device, non_blocking=has_weight.is_cpu)
@@ -69,8 +73,14 @@ class Microbatch:
 
 # Each gradient of a loss, and the backward's number if that was to reach only certain tensors.
 _Seeds = list[tuple[Tensor | None, int | None]]
+_MULTIPLIED = (
+    "what record() returned was multiplied by {} before its backward, as accelerate and Lightning "
+    "do when they accumulate. finish() divides by the window's weight: call backward() on it as it "
+    "is, and put any factor inside"
+)
 
 
+@never_traced
 def _note(seeds: _Seeds, seed: Tensor | None) -> None:
     seeds.append((seed, None if backward_reaches_engines() else current_backward()))
 
@@ -85,7 +95,7 @@ class Recorded:
             if isinstance(loss, Tensor) and loss.grad_fn is not None:
                 loss.register_hook(functools.partial(_note, seeds))  # type: ignore[no-untyped-call]
 
-    def problem(self, backwards: Container[int]) -> str | None:
+    def problem(self, backwards: Container[int], late: LateLoss | None) -> str | None:
         """`backwards` have added to a gradient, which `autograd.grad` does not."""
         seeds, unscaled_seeds = (
             [seed for seed, backward in each if backward is None or backward in backwards]
@@ -96,13 +106,10 @@ class Recorded:
                 "backward ran on a loss that lacks the loss scale. Backpropagate what record() "
                 "returns, not what it was given"
             )
-        for seed in (each.item() for each in seeds if each is not None):
-            if seed != 1:
-                return (
-                    f"what record() returned was multiplied by {seed:.6g} before its backward, as "
-                    "accelerate and Lightning do when they accumulate. finish() divides by the "
-                    "window's weight: call backward() on it as it is, and put any factor inside"
-                )
+        for seed in (each for each in seeds if each is not None):
+            is_late = late is not None and late.take_condition(seed, 1, _MULTIPLIED)
+            if not is_late and seed.item() != 1:
+                return _MULTIPLIED.format(f"{seed.item():.6g}")
         return None
 
 
@@ -118,6 +125,7 @@ class PendingBackward:
         reading = None if self._microbatch is None else self._microbatch.reading
         return reading is None or reading.ready()
 
+    @not_compiled
     def finish(self) -> BackwardResult:
         """Waits for the numbers, and runs backward on the calling thread."""
         microbatch, self._microbatch = self._microbatch, None

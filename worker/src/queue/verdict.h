@@ -18,7 +18,7 @@ kernels::Verdict VerdictOf(const absl::StatusOr<StepResult>& outcome, bool fused
 // Why `view` cannot hold a StepScalars, or nothing.
 std::optional<std::string> CheckScalarsView(const TensorView& view);
 
-// Whether `place` is on a GPU, and every buffer of the gradients is there.
+// Whether `place` is on a GPU, and every buffer of the gradients is there and dense.
 bool CanQueue(std::span<const Gradient> gradients, Place place);
 
 }  // namespace gradcoord::worker

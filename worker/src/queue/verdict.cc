@@ -1,4 +1,4 @@
-#include "step/verdict.h"
+#include "queue/verdict.h"
 
 #include <algorithm>
 #include <cmath>
@@ -39,7 +39,7 @@ std::optional<std::string> CheckScalarsView(const TensorView& view) {
 bool CanQueue(std::span<const Gradient> gradients, Place place) {
   return place.device.type == DeviceType::kCuda &&
          std::ranges::all_of(gradients, [&](const Gradient& gradient) {
-           return kernels::IsAt(gradient.values, place) &&
+           return gradient.row_length == 0 && kernels::IsAt(gradient.values, place) &&
                   (!gradient.out || kernels::IsAt(*gradient.out, place));
          });
 }

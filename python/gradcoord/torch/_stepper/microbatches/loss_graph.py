@@ -12,6 +12,7 @@ from torch.autograd.graph import Node
 
 from gradcoord.torch._internals.autograd import is_custom, leaf_of, made_scalar
 from gradcoord.torch._internals.groups import collectives_entered, registered
+from gradcoord.torch._internals.modules import never_traced
 from gradcoord.torch._internals.tensors import is_dtensor, local_tensor, placed_like
 
 _Gradients = tuple[Tensor | None, ...]
@@ -53,9 +54,11 @@ class _Zeros:
     def __init__(self, node: Node, groups: list[dist.ProcessGroup]) -> None:
         self._is_custom, self._groups = is_custom(node), groups
 
+    @never_traced
     def before(self, _: _Gradients) -> None:
         self._collectives = collectives_entered(self._groups)
 
+    @never_traced
     def after(self, results: _Gradients, given: _Gradients) -> _Gradients | None:
         present = [local_tensor(each) for each in given if each is not None]
         if not present or not all(map(_is_plain, present)):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
@@ -34,12 +34,16 @@ class Reading:
         self._values = {name: _check(name, value) for name, value in zip(_TYPES, loss, strict=True)}
         self._tensors = {name: v for name, v in self._values.items() if isinstance(v, Tensor)}
         self._arrival: torch.Event | None = None
-        if not self._tensors:
+        self.words: Tensor | None = None  # Those in tensors, if they are packed to travel.
+        if not _must_travel(self._tensors.values()):
+            # The sum makes a number of a bool.
+            self._values |= {name: each.item() + 0 for name, each in self._tensors.items()}
+            self._tensors = {}
             return
         device = next((t.device for t in self._tensors.values() if not t.is_cpu), "cpu")
         words = [t.to(device, _TYPES[name], non_blocking=True) for name, t in self._tensors.items()]
-        packed = torch.stack([word.view(torch.int64) for word in words])
-        self._packed, self._arrival = _send_to_host(packed)
+        self.words = torch.stack([word.view(torch.int64) for word in words])
+        self._packed, self._arrival = _send_to_host(self.words)
 
     @property
     def in_transit(self) -> bool:
@@ -52,6 +56,25 @@ class Reading:
     def has_weight(self) -> bool | Tensor:
         """Answers without waiting, so perhaps on the device."""
         return self._values["weight"] > 0
+
+    def known(self) -> tuple[float, float, int]:
+        """The numbers, with zero for each that is in `words`."""
+        loss_sum, weight, count = (0 if isinstance(v, Tensor) else v for v in self._values.values())
+        return float(loss_sum), float(weight), int(count)
+
+    def addresses(self) -> list[int]:
+        """Of each number in `words`, and zero for the others."""
+        assert self.words is not None
+        start, names = self.words.data_ptr(), list(self._tensors)
+        return [start + 8 * names.index(name) if name in names else 0 for name in _TYPES]
+
+    def check_early(self) -> bool:
+        """Makes the check that only the host can, and returns False if that must wait."""
+        if self._check_weight is not None:
+            if "weight" in self._tensors:
+                return False
+            self._check_weight(self.known()[1])
+        return True
 
     def read(self) -> LossTotals:
         """Waits for the numbers and checks them. At weight 0 the loss sum is left out."""
@@ -70,6 +93,10 @@ class Reading:
 
 # They travel as the bits of these types, since a float64 would round a count above 2^53.
 _TYPES = {"loss_sum": torch.float64, "weight": torch.float64, "count": torch.int64}
+
+
+def _must_travel(tensors: Iterable[Tensor]) -> bool:
+    return not all(each.is_cpu for each in tensors)
 
 
 def _send_to_host(packed: Tensor) -> tuple[Tensor, torch.Event | None]:
@@ -91,7 +118,7 @@ def _check(name: str, value: object) -> Tensor | float:
         if value.is_complex() or (integer and value.is_floating_point()):
             kind = "an integer" if integer else "real"
             raise ArgumentError(f"`{name}` is {value.dtype}; it must be {kind}")
-        return value.detach().reshape(())
+        return value.detach() if value.dim() == 0 else value.detach().reshape(())
     if isinstance(value, Terms):
         raise ArgumentError("Terms carry their own weight and count; give neither beside them")
     return (_checks.whole if integer else _checks.number)(f"`{name}`", value)

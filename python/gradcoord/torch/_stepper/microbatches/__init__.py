@@ -1,0 +1,1 @@
+"""One microbatch: its loss, its numbers, and what is checked of them."""

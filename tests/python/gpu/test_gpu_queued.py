@@ -1,0 +1,90 @@
+"""Steps and clips that do not wait for a card, beside those that do."""
+
+import math
+
+import pytest
+import torch
+
+import gradcoord
+from gradcoord.torch import Stepper, clip_grad_norm_
+
+from gpu_support import late, moved, needs_card, noise, on_both, on_card, same, torch_never_waits
+from stepper_support import MAX_NORM, Model, batches, loss_of
+
+
+@pytest.fixture(scope="module")
+def job():
+    with gradcoord.connect(world_size=1) as alone:
+        yield alone
+
+
+def holding(gradient):
+    parameter = torch.zeros_like(gradient)
+    parameter.grad = gradient
+    return parameter
+
+
+def clipped_on_cpu(values):
+    expected = holding(values.cpu().clone())
+    return clip_grad_norm_(expected, 30.0), expected.grad
+
+
+@needs_card
+def test_clip_returns_while_its_stream_is_busy():
+    values = noise(50_000).cuda()
+    for is_first in (True, False):  # The first allocates, and loads kernels.
+        parameter = holding(late(values))
+        norm = clip_grad_norm_(parameter, 30.0)
+        assert is_first or not torch.cuda.current_stream().query()
+        assert all(map(same, (norm, parameter.grad), clipped_on_cpu(values)))
+
+
+@needs_card
+def test_clip_in_a_cuda_graph_is_exact_in_each_replay():
+    parameter, graph = holding(noise(50_000).cuda()), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        norm = clip_grad_norm_(parameter, 30.0)
+    for scale in (1.0, 1e-6, 1e25):  # torch's norm of the last is infinite.
+        values = noise(50_000, seed=1) * scale
+        parameter.grad.copy_(values)
+        graph.replay()
+        assert all(map(same, (norm, parameter.grad), clipped_on_cpu(values)))
+
+
+@on_card
+def test_compiled_clip_is_exact(device):
+    parameter = holding((values := noise(5000) * 1e25).to(device, copy=True))
+    norm = torch.compile(lambda: clip_grad_norm_([parameter], 30.0), fullgraph=True)()
+    assert all(map(same, (norm, parameter.grad), clipped_on_cpu(values)))
+
+
+@on_both
+@pytest.mark.parametrize("fused", [False, True])
+def test_queued_steps_train_as_blocking_ones_and_skip_a_nan(job, device, fused):
+    def train(is_queued):
+        model = Model().to(device)
+        optimizer = torch.optim.AdamW(model.parameters(), 0.01, fused=True)
+        stepper = Stepper(model, MAX_NORM, optimizer=optimizer, fused=fused, job=job)
+        results = []
+        for step in range(4):
+            for each in stepper.window(moved(batches(step, 0), device)):
+                loss_sum, weight = loss_of(model, each)
+                stepper.backward(loss_sum * (math.nan if step == 2 else 1), weight)
+            if is_queued and step > 0:
+                late(model.gain.detach())
+                with torch_never_waits(device):
+                    pending = stepper.finish_async()
+                assert pending.ready() == (device == "cpu")
+                results.append(pending.result())
+                assert pending.ok.item() == results[-1].finite
+            else:
+                results.append(stepper.finish())
+            if fused or results[-1].finite:
+                optimizer.step()
+            optimizer.zero_grad()
+        return [each.norm for each in results], [p.detach().cpu() for p in model.parameters()]
+
+    (norms, weights), (expected_norms, expected) = train(True), train(False)
+    # Backward's own sums may not repeat to the bit on a card.
+    assert norms == pytest.approx(expected_norms, rel=1e-4, nan_ok=True) and math.isnan(norms[2])
+    torch.testing.assert_close(weights, expected, rtol=1e-3, atol=1e-4)
