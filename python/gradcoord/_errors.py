@@ -89,8 +89,10 @@ def raised(error: BaseException) -> str:
     """For other ranks. What it was raised from comes first, since a long message is cut short."""
     first = causes(error)[-1]
     if first is error or isinstance(error, Error):
-        return f"raised {kind_and_text(error)}"
-    return f"raised {kind_and_text(first)}, and from it {kind_and_text(error)}"
+        text = kind_and_text(error)
+    else:
+        text = f"{kind_and_text(first)}, and from it {kind_and_text(error)}"
+    return "raised " + re.sub(r"\s*\n(?:\s|[-=]{8,})*", " ", text[:4096]).rstrip()
 
 
 def source_of(error: BaseException) -> _native.FailureSource:

@@ -65,6 +65,7 @@ int64_t JobHistory::OnStep(std::optional<int64_t> number, const v1::StepResult& 
   }
   history_.clear_cause();
   last_error_.reset();
+  hang_.reset();
   ++steps_since_logged_;
   if (!step.has_origin()) return kept.number();
 
@@ -90,6 +91,8 @@ int64_t JobHistory::OnStep(std::optional<int64_t> number, const v1::StepResult& 
 void JobHistory::OnError(const Error& error, const Roster& roster) {
   last_error_ = MakeCause(error, roster);
   error_is_last_ = true;
+  if (hang_ && error.kind == ErrorKind::kMembershipChanged) KeepIfFirst(*hang_);
+  hang_.reset();
   if (!CanCarryOn(error.kind)) KeepIfFirst(*last_error_);
 }
 

@@ -29,6 +29,9 @@ class JobHistory {
   void OnStraggler(const v1::Straggler& straggler) { *history_.mutable_straggler() = straggler; }
 
   void OnError(const Error& error, const Roster& roster);  // Of a round, a group or the epoch.
+  // While it lasts it is the cause of whatever follows, as when someone kills the job for it.
+  void OnHang(const Error& warning, const Roster& roster) { hang_ = MakeCause(warning, roster); }
+  void OnHangOver() { hang_.reset(); }
   void OnEpochFailed(const Error& error);
   void OnSymptom(const Error& error, const Roster& roster);
   // A rank is ending on an error of this kind. Returns whether it is one that the job gave it.
@@ -43,6 +46,7 @@ class JobHistory {
   v1::JobHistory history_;
   std::optional<v1::JobHistory::Cause> last_error_;  // Since the last step.
   bool error_is_last_ = false;                       // No round has passed since.
+  std::optional<v1::JobHistory::Cause> hang_;
   uint64_t steps_since_logged_ = 0;
 };
 

@@ -1,6 +1,7 @@
 #include "progress/pace.h"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 #include <utility>
 
@@ -15,6 +16,12 @@ constexpr float kLeastExcess = 1000;
 
 constexpr int kNamedScore = 28;
 constexpr int kHighestScore = 40;
+
+// In standard deviations. Chance passes the first less than once in a million tries.
+constexpr float kNamedEvidence = 5.5F;
+constexpr float kKeptEvidence = 3;
+constexpr float kHighestEvidence = 6.5F;
+constexpr float kFading = 1 - 1.0F / 512;
 
 constexpr uint64_t kWarmUpSteps = 3;
 constexpr size_t kFirstSteps = 9;
@@ -67,13 +74,25 @@ Pace::Verdict Pace::EndStep() {
       verdict.slowest = is_slow ? std::optional(index) : std::nullopt;
     }
     rank.score = std::clamp(rank.score + (is_slow ? 1 : -2), 0, kHighestScore);
-    rank.lost = rank.score == 0 ? 0 : rank.lost + std::max(excess, 0.0F);
-    const bool is_named = rank.score >= (rank.is_named ? 1 : kNamedScore);
+    const float evidence = Evidence(rank, is_slow);
+    rank.lost = rank.score == 0 && evidence == 0 ? 0 : std::max(rank.lost + excess, 0.0);
+    const bool is_named = rank.score >= (rank.is_named ? 1 : kNamedScore) ||
+                          evidence >= (rank.is_named ? kKeptEvidence : kNamedEvidence);
     verdict.is_news |= is_named && !rank.is_named;
     named_ += static_cast<int>(is_named) - static_cast<int>(std::exchange(rank.is_named, is_named));
   }
   verdict.lost = Time(static_cast<int64_t>(most));
   return verdict;
+}
+
+// The sum over the root of its squares, to which no single step can add more than 1.
+float Pace::Evidence(Rank& rank, bool is_slow) {
+  rank.good_steps = is_slow ? 0 : std::min(rank.good_steps + 1, kHighestScore / 2);
+  const float more = rank.surplus - std::max(kShareOfExpected * rank.mean_expected, kLeastExcess);
+  rank.squares = kFading * kFading * rank.squares + more * more;
+  rank.sum = std::min(kFading * rank.sum + more, kHighestEvidence * std::sqrt(rank.squares));
+  if (rank.sum <= 0 || rank.good_steps == kHighestScore / 2) rank.sum = rank.squares = 0;
+  return rank.sum == 0 ? 0 : rank.sum / std::sqrt(rank.squares);
 }
 
 std::optional<v1::Straggler> Pace::Worst() const {
@@ -120,7 +139,14 @@ void Pace::Expect() {
         totals_.size() > 1 || size_ == 1
             ? Median(totals_)
             : ExpectAlone(head, static_cast<float>((sum - head.total) / (size_ - 1)));
-    for (auto each = first; each != last; ++each) ranks_[*each].expected = expected;
+    const double of_role = std::reduce(totals_.begin(), totals_.end(), 0.0);
+    const auto others = static_cast<double>(totals_.size() - 1);
+    for (auto each = first; each != last; ++each) {
+      Rank& rank = ranks_[*each];
+      rank.expected = expected;
+      const bool counts = others > 0 && steps_ > kWarmUpSteps;
+      rank.surplus = counts ? rank.total - static_cast<float>((of_role - rank.total) / others) : 0;
+    }
   }
 }
 

@@ -18,6 +18,8 @@ namespace gradcoord::server {
 //
 // Each step that is clearly slow raises a rank's score, and each other lowers it twice as much. So
 // a slow rank is named in about 30 steps, and one that is slow in half its steps almost never.
+// Where batches are too uneven for that, a rank is named when its excess over its role's mean,
+// summed over many steps, is far beyond what chance gives.
 class Pace {
  public:
   struct Verdict {
@@ -46,6 +48,9 @@ class Pace {
     Phases mean{};
     float mean_expected = 0;
     int score = 0;
+    int good_steps = 0;          // In a row.
+    float surplus = 0;           // Over the mean of its role's others, in this step.
+    float sum = 0, squares = 0;  // Of those, less the margin, since the sum was last 0.
     bool is_named = false;
     double lost = 0;
     // If it is alone in its role: its first totals, and those over the others' mean.
@@ -53,6 +58,7 @@ class Pace {
   };
 
   void Expect();
+  static float Evidence(Rank& rank, bool is_slow);
   float ExpectAlone(Rank& rank, float others) const;
 
   int size_;

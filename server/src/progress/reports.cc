@@ -86,8 +86,8 @@ void Reports::Tell(int rank, Time now, v1::MemberStatus& status) const {
   if (!report.progress) return;
   if (report.progress->has_step()) status.set_step(report.progress->step());
   status.set_phase(report.progress->phase());
-  status.set_phase_ms(std::max<int64_t>(report.progress->phase_us(), 0) / 1000 +
-                      (now - report.heard).count() / 1000);
+  const Time in_phase = std::max(Time(report.progress->phase_us()), Time::zero());
+  status.set_phase_ms(std::min(in_phase, now - report.still_since).count() / 1000);
   status.set_collectives(report.progress->collectives());
 }
 

@@ -42,7 +42,9 @@ std::optional<StallWatch::Failure> StallWatch::Tick(Groups& groups, Time now) {
     blocked.resize(kFollowed);
   }
   const std::optional<HoldUp> in_engine = FollowEngine(roster_, warning() / 2, now);
-  if (!in_engine && blocked.empty()) warned_of_.reset();
+  if (!in_engine && blocked.empty()) {
+    if (std::exchange(warned_of_, std::nullopt)) roster_.history.OnHangOver();
+  }
   if (in_engine) {
     if (auto failure = Judge(*in_engine, now)) return failure;
     if (IsReadyToWarn(*in_engine, now) && warned_of_ != in_engine->behind) Warn(*in_engine, now);
@@ -131,6 +133,7 @@ void StallWatch::Warn(const HoldUp& hold_up, Time now) {
   if (!hold_up.waiting.empty())
     message->mutable_warning()->set_first_waiting_rank(hold_up.waiting[0]);
   roster_.ReportWarning(stall);
+  roster_.history.OnHang(stall, roster_);
   for (const int rank : hold_up.waiting) roster_.Send(rank, message);
 }
 

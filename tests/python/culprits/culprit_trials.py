@@ -56,7 +56,10 @@ class Trial:
 
     @property
     def steps(self):
-        return self.step + (NAMED_WITHIN - 1 if self.fault in ("slow", None) else 2)
+        if self.fault not in ("slow", None):
+            return self.step + 2
+        # The reference worker's shares are very uneven, and often empty.
+        return self.step + NAMED_WITHIN * (4 if self.engine == "reference" else 1) - 1
 
 
 class Fault:

@@ -237,3 +237,20 @@ def test_an_unknown_phase_is_refused_by_name():
         pytest.raises(gradcoord.ArgumentError, match="data"),
     ):
         job.phase("loading")
+
+
+def test_a_job_that_is_killed_for_a_hang_has_that_as_its_cause(serve, python, processes, bin_dir):
+    server = serve("--stall-warning", "500ms")
+    source = """
+        import sys, time, gradcoord
+        job = gradcoord.connect(sys.argv[1], job="j", rank=int(sys.argv[2]), world_size=2)
+        time.sleep(1000) if job.rank == 1 else job.barrier()
+    """
+    ranks = [python(source, server.address, rank) for rank in range(2)]
+    server.wait_for_output("Rank 1 has not moved")
+    for rank in ranks:
+        rank.kill()
+    server.wait_for_output('job "j" ended')
+    status = processes.run(bin_dir / "gradcoord", "status", "--address", server.address, "--json")
+    cause = json.loads(status.stdout)["ended"][0]["history"]["cause"]
+    assert (cause["kind"], cause["ranks"], cause["pid"]) == ("StallError", [1], ranks[1].pid)

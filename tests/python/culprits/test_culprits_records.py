@@ -126,7 +126,7 @@ def test_an_uncaught_exception_is_the_cause_also_after_a_restart(
         return
     assert (cause["kind"], cause["ranks"]) == ("MembershipChanged", [1])
     assert how == "child" or cause["pid"] == ranks[1].pid
-    assert "raised MemoryError: a\\ntest" in cause["message"] and "handled" not in cause["message"]
+    assert "raised MemoryError: a test" in cause["message"] and "handled" not in cause["message"]
     assert cause["message"] in status(server, "--job", "j")
     ranks[0].wait_for_output("MembershipChanged: .* rank 1 .* raised MemoryError")
 
