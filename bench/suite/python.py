@@ -229,11 +229,11 @@ def one_read(setup: Setup, title: str, gradients: list[Tensor]) -> Cases:
     named = {str(i): gradient for i, gradient in enumerate(gradients)}
     wanted = norm_of(gradients)
 
-    def compare(name: str, calls: dict[str, Callable[[], float | Tensor]], target: float) -> Case:
+    def compare(
+        name: str, calls: dict[str, Callable[[], float | Tensor]], answer: float, target: float
+    ) -> Case:
         case = Case(name)
-        contenders = {
-            who: timed(who.partition(",")[0], call, wanted) for who, call in calls.items()
-        }
+        contenders = {who: timed(who.split(",")[0], call, answer) for who, call in calls.items()}
         times = race(case, contenders, setup.pick(TURNS))
         for who in list(calls)[1:]:
             case.add_ratio(f"torch / {who}", times["torch"], times[who], at_least=target)
@@ -244,7 +244,8 @@ def one_read(setup: Setup, title: str, gradients: list[Tensor]) -> Cases:
 
     stock = clip_by(functools.partial(torch.nn.utils.clip_grad_norm_, foreach=True))
     calls = {"torch": stock, "gradcoord": clip_by(gradcoord.torch.clip_grad_norm_)}
-    yield compare(f"A clip that does not bite: {title}", dict(calls), 2.5)
+    returned = float(torch.tensor(wanted, dtype=gradients[0].dtype))
+    yield compare(f"A clip that does not bite: {title}", dict(calls), returned, 2.5)
 
     def divide_and_clip() -> Tensor:
         torch._foreach_div_(gradients, 1.0)  # It costs what any weight does, and changes nothing.
@@ -262,6 +263,7 @@ def one_read(setup: Setup, title: str, gradients: list[Tensor]) -> Cases:
                     step(TOKENS, max_norm=2 * wanted, divisor=1).norm
                 ),
             },
+            wanted,
             3,
         )
 

@@ -114,6 +114,30 @@ TEST(QueuedStep, ReadsItsLossOnTheDeviceAndChecksItThere) {
   });
 }
 
+TEST(QueuedStep, OriginIsFoundInNumbersThatWereOnTheDevice) {
+  Cluster().Run(1, [](Job& job) {
+    const BusyStream stream;
+    Layout layout = Must(job.Declare({{"w", {2}}}));
+    const GpuFloats room = stream.Put(Floats(4));
+    const auto* words = static_cast<const double*>(room.view().data);
+    const auto origin = [&](double loss_sum, double largest) {
+      const double numbers[] = {loss_sum, largest};
+      Require(Gpu()->CopyFromHost(numbers, room.view()));
+      const GpuFloats values = stream.Put({NAN, 4});
+      const Gradient gradient{"w", values.view()};
+      layout.origin_search()->Enter(5, 1, 2);
+      const QueuedLoss loss{.microbatches = {{words, 1.0, int64_t{0}, 5}},
+                            .activations = {{words + 1, 3, 1}}};
+      const StepResult result = Must(Must(layout.FinishStepAsync({&gradient, 1}, loss)).Wait());
+      const Origin found = result.origin.value_or(Origin());
+      return std::pair(found.place, found.microbatch.value_or(-1));
+    };
+    EXPECT_EQ(origin(NAN, INFINITY), std::pair(Origin::Place::kActivations, int64_t{3}));
+    EXPECT_EQ(origin(NAN, 1), std::pair(Origin::Place::kLoss, int64_t{5}));
+    EXPECT_EQ(origin(1, 1), std::pair(Origin::Place::kAfterSum, int64_t{-1}));
+  });
+}
+
 // Rank 1's copy is off by `share`. Returns the step's message, or its warning.
 std::string CompareCopies(Job& job, bool is_queued, float share, ReplicaCheck check) {
   const BusyStream stream(job.rank());
