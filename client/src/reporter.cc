@@ -203,6 +203,7 @@ void Reporter::Report(uint64_t epoch, v1::Heartbeat& heartbeat) {
   progress.set_epoch(epoch);
   if (step_) progress.set_step(*step_);
   progress.set_phase_us((clock_() - marked_at_).count());
+  if (in_call_) ++seen_moves_;  // It waits for others, perhaps for a key, and does not hang.
   progress.set_moves(marks_ + seen_moves_);
   progress.set_collectives(is_watched_ ? seen_collectives_ : engine_calls_);
 

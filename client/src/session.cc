@@ -210,7 +210,9 @@ void Session::SendJoin(Time now) {
 
 void Session::SendLeave(Time now) {
   auto message = NewMessage();
-  message->mutable_leave()->set_unfinished(leave_requested_ || last_words_);
+  // A drained worker that closes at its boundary has not seen the job's end.
+  const bool is_sent_away = leave_requested_ || (drained_ && ending());
+  message->mutable_leave()->set_unfinished(is_sent_away || last_words_);
   message->mutable_leave()->set_finishes_job(marked_finished_);
   if (last_words_) *message->mutable_leave()->mutable_failure() = *last_words_;
   link_.Send(std::move(message), now);

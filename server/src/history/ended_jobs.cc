@@ -22,6 +22,7 @@ void EndedJobs::Add(v1::JobRecord record, Time finished_at, Time ended_at) {
     runs_.push_back({record.job(), record.run(), record.epoch(), record.finished()});
   if (runs_.size() > kMostKept) runs_.pop_front();
   Name& name = names_[record.job()];
+  name.serial = ++added_;
   name.finished_at = finished_at;
   name.last_used = name.ended_at = ended_at;
   record.clear_members();
@@ -87,24 +88,25 @@ void EndedJobs::OnStored(const std::string& job, const std::optional<Error>& fai
 
 void EndedJobs::Tick(Time now, const std::function<bool(const std::string&)>& has_job) {
   if (!context_.has_lease) return;
-  const Time unused = std::max(now - context_.config.abandon_timeout,
-                               Cutoff(&v1::JobRecord::has_finished, &Name::last_used, kMostKept));
-  const Time old =
-      std::max(now - kPostMortemLife,
+  const Moment unused = std::max(Moment(now - context_.config.abandon_timeout, added_),
+                                 Cutoff(&v1::JobRecord::has_finished, &Name::last_used, kMostKept));
+  const Moment old =
+      std::max(Moment(now - kPostMortemLife, added_),
                Cutoff(&v1::JobRecord::has_history, &Name::ended_at, context_.config.keep_ended));
   for (auto next = names_.begin(); next != names_.end();) {
     const auto entry = next++;
     auto& [job, name] = *entry;
     v1::JobRecord& record = name.record;
     if (!name.change) {
-      const bool frees = record.has_finished() && name.last_used <= unused;
-      const bool forgets = record.has_history() && name.ended_at <= old;
+      const bool frees = record.has_finished() && Moment(name.last_used, name.serial) <= unused;
+      const bool forgets = record.has_history() && Moment(name.ended_at, name.serial) <= old;
       if (!(frees || forgets) || has_job(job)) continue;
       if (frees) record.clear_finished();
       if (forgets) record.clear_history();
       if (record.has_finished()) continue;
-      name.change.emplace(job, context_);
-      record.has_history() ? void(name.change->End(name.ended_at) = record) : name.change->Remove();
+      name.change.emplace(job, context_, &record.history());
+      name.change->Load(record);
+      record.has_history() ? name.change->End(name.ended_at) : name.change->Remove();
     }
     name.change->WriteIfDue(now);
     if (!name.change->stored()) continue;
@@ -138,14 +140,14 @@ void EndedJobs::Report(const std::function<bool(const std::string&)>& wanted, Ti
   }
 }
 
-Time EndedJobs::Cutoff(bool (v1::JobRecord::*counted)() const, Time Name::*time,
-                       size_t most) const {
-  if (names_.size() <= most) return Time::min();
-  std::vector<Time> times;
+EndedJobs::Moment EndedJobs::Cutoff(bool (v1::JobRecord::*counted)() const, Time Name::*time,
+                                    size_t most) const {
+  if (names_.size() <= most) return {Time::min(), 0};
+  std::vector<Moment> times;
   for (const auto& [job, name] : names_) {
-    if ((name.record.*counted)()) times.push_back(name.*time);
+    if ((name.record.*counted)()) times.emplace_back(name.*time, name.serial);
   }
-  if (times.size() <= most) return Time::min();
+  if (times.size() <= most) return {Time::min(), 0};
   const auto newest_to_go = times.end() - static_cast<ptrdiff_t>(most) - 1;
   std::ranges::nth_element(times, newest_to_go);
   return *newest_to_go;

@@ -6,6 +6,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <utility>
 
 #include "context.h"
 #include "takeover/stored_record.h"
@@ -56,15 +57,20 @@ class EndedJobs {
     Time finished_at;
     Time ended_at;
     Time last_used;
+    uint64_t serial = 0;
     std::optional<StoredRecord> change;  // While the store has yet to follow.
   };
 
+  // A name's time and its serial, since many jobs may end in one tick.
+  using Moment = std::pair<Time, uint64_t>;
+
   // The latest `time` among the names that are `counted` which must go, for only `most` to stay.
-  Time Cutoff(bool (v1::JobRecord::*counted)() const, Time Name::*time, size_t most) const;
+  Moment Cutoff(bool (v1::JobRecord::*counted)() const, Time Name::*time, size_t most) const;
 
   CoordinatorContext& context_;
   std::deque<Run> runs_;  // The latest, however old: a frozen worker may wake at any time.
   std::map<std::string, Name> names_;
+  uint64_t added_ = 0;
 };
 
 }  // namespace gradcoord::server

@@ -44,6 +44,15 @@ bool CanCarryOn(ErrorKind kind) {
 
 }  // namespace
 
+// Steps are not stored as they commit. So an epoch that was stored as running has most likely made
+// one, and the cause of an earlier epoch's end must not hide that of the next failure.
+void JobHistory::Load(const v1::JobHistory& history) {
+  history_ = history;
+  if (history.epochs().empty()) return;
+  const v1::JobHistory::Epoch& last = *history.epochs().rbegin();
+  if (!last.has_failure() && history.cause().epoch() < last.number()) history_.clear_cause();
+}
+
 void JobHistory::OnEpoch(uint64_t number, int world_size) {
   v1::JobHistory::Epoch& epoch = Append(*history_.mutable_epochs(), kKeptEpochs);
   epoch.set_number(number);

@@ -19,7 +19,7 @@ class Roster;
 class JobHistory {
  public:
   const v1::JobHistory& get() const { return history_; }
-  void Load(const v1::JobHistory& history) { history_ = history; }
+  void Load(const v1::JobHistory& history);
 
   void OnEpoch(uint64_t number, int world_size);
   void OnRoundPassed() { error_is_last_ = false; }

@@ -11,6 +11,8 @@ namespace gradcoord::server {
 namespace {
 
 constexpr int kDrainedHosts = 1024;
+// Drained workers that are not connected may only be on their way back, as after a takeover.
+constexpr int kRememberedAbsent = 256;
 
 std::string SomeHosts(const WorkerMap& workers) {
   constexpr size_t kTold = 4;
@@ -79,20 +81,28 @@ v1::DrainReply ApplyDrain(const v1::DrainRequest& request, Workers& workers, Sto
                       ? "it has no worker there. Its hosts are " + SomeHosts(workers.all())
                       : "no worker has that rank in epoch " + std::to_string(record.get().epoch()));
   }
+  if (!by_host && request.undo() &&
+      std::ranges::count(hosts, (*chosen.begin())->process.host) > 0) {
+    return refuse("all of its host " + Quote((*chosen.begin())->process.host) +
+                  " is drained. Restore that");
+  }
   if (auto problem = request.undo() ? std::nullopt : CheckRest(chosen, workers)) {
     return refuse(*problem);
   }
 
   v1::JobRecord next = record.get();
-  next.clear_drained();  // So those that have gone are forgotten.
+  next.clear_drained();
   const auto& before = record.get().drained();
-  const std::set<uint64_t> drained(before.begin(), before.end());
-  for (const auto& [id, worker] : workers.all()) {
-    const bool stays = drained.contains(worker.incarnation);
-    if (chosen.contains(&worker) ? !request.undo() && (stays || !by_host) : stays) {
-      next.add_drained(worker.incarnation);
-    }
+  const auto is_absent = [&](uint64_t id) { return !workers.all().contains(id); };
+  auto absent = std::ranges::count_if(before, is_absent);
+  for (const uint64_t id : before) {
+    const bool goes = is_absent(id) ? absent-- > kRememberedAbsent
+                                    : request.undo() && chosen.contains(&workers.all().at(id));
+    if (!goes) next.add_drained(id);
   }
+  const uint64_t first = chosen.empty() ? 0 : (*chosen.begin())->incarnation;
+  if (!by_host && !request.undo() && std::ranges::count(before, first) == 0)
+    next.add_drained(first);
   if (by_host && !request.undo() && !is_listed) next.add_drained_hosts(request.host());
   if (is_listed && request.undo()) {
     next.mutable_drained_hosts()->erase(std::ranges::find(next.drained_hosts(), request.host()));

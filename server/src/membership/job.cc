@@ -252,6 +252,13 @@ void Job::OnJoinWithNoRecord(Worker& worker, Time now) {
 }
 
 void Job::Abandon() {
+  if (workers_.Count(State::kMember) > 0) {
+    const Roster& roster = epoch_.get()->roster();
+    const Error error = roster.EpochOver(roster.Ranks(Peer::State::kPresent),
+                                         "did not reconnect after a change of coordinator.");
+    history_.OnError(error, roster);
+    history_.OnEpochFailed(error);
+  }
   while (!workers_.all().empty()) workers_.Remove(workers_.all().begin()->first, std::nullopt);
   context_.streams.Warn("job " + Quote(name()) + " is abandoned: nobody has come for " +
                         FormatDuration(context_.config.abandon_timeout));

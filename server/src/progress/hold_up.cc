@@ -16,7 +16,7 @@ namespace gradcoord::server {
 namespace {
 
 // Longer than a report can be out of date.
-constexpr Time kSurelyCrossed = std::chrono::seconds(2);
+constexpr Time kOutOfDate = std::chrono::seconds(2);
 constexpr size_t kToldFrames = 6;
 constexpr size_t kCallBytes = 128;
 
@@ -81,6 +81,7 @@ class Walk {
   }
 
   void Conclude(HoldUp& hold_up) {
+    Time shortest_wait = age_;
     while (!queue_.empty()) {
       const int rank = queue_.back();
       queue_.pop_back();
@@ -88,15 +89,19 @@ class Walk {
       const v1::EngineWait* wait = EngineWaitOf(rank, roster_, now_);
       if (round != nullptr) FromRound(*round);
       if (wait != nullptr) FromEngine(*wait);
-      // A rank that only just began to wait has been busy, so it shares the blame.
       const Time waited = round  ? round->age(now_)
                           : wait ? EngineAge(rank, roster_, now_)
                                  : Time::zero();
-      if ((!round && !wait) || 2 * waited < age_) behind_.push_back(rank);
+      // A rank that only just began to wait has been busy, so it is behind too. One that reports
+      // nothing may be going from one short round to the next.
+      const bool is_new =
+          2 * waited < age_ && (waited < kOutOfDate || !roster_.reports[rank].progress);
+      if ((!round && !wait) || is_new) behind_.push_back(rank);
+      if (round || wait) shortest_wait = std::min(shortest_wait, waited);
     }
     hold_up.is_indirect = rounds_.size() + collectives_.size() > 1;
     hold_up.behind = Ascending(behind_.empty() ? through_ : behind_);
-    hold_up.hung = hold_up.behind.empty() ? age_ : Time::zero();
+    hold_up.hung = hold_up.behind.empty() ? shortest_wait : Time::zero();
     const auto hung = [&](int rank) {
       // One that has left the job may still be on its way to the engine.
       const bool is_known = roster_[rank].state == Peer::State::kPresent || hold_up.round;
@@ -220,7 +225,7 @@ std::optional<HoldUp> FollowEngine(const Roster& roster, Time least, Time now) {
   return hold_up;
 }
 
-Error Explain(const HoldUp& hold_up, const Roster& roster, Time now) {
+Error Explain(const HoldUp& hold_up, Time warning, const Roster& roster, Time now) {
   const std::vector<int>& behind = hold_up.behind;
   if (behind.empty()) return TellApart(ErrorKind::kStall, AllThatWait(roster, now), roster, now);
   std::string message = hold_up.round != nullptr ? hold_up.round->NameOpenRound() + " has"
@@ -236,7 +241,7 @@ Error Explain(const HoldUp& hold_up, const Roster& roster, Time now) {
   message += " for " + roster.Name(behind) +
              (hold_up.is_indirect ? ", through ranks that wait in other groups. " : ". ") +
              Locate(told, roster, now);
-  if (2 * hold_up.hung < hold_up.age) {
+  if (2 * hold_up.hung < hold_up.age && hold_up.hung < warning) {
     message += " That is no hang, so the wait may last until the coordinator's --busy-timeout.";
   } else if (roster.reports[told].progress) {
     message +=
@@ -254,11 +259,11 @@ std::optional<Error> FindCrossedWaits(const Roster& roster, Time now) {
   std::map<const Group*, std::vector<int>> in_rounds;
   for (int rank = 0; rank < roster.size(); ++rank) {
     const Group* round = RoundOf(rank, roster);
-    if (round != nullptr && round->age(now) >= kSurelyCrossed) in_rounds[round].push_back(rank);
+    if (round != nullptr && round->age(now) >= kOutOfDate) in_rounds[round].push_back(rank);
   }
   for (int rank = 0; rank < roster.size(); ++rank) {
     const v1::EngineWait* wait = EngineWaitOf(rank, roster, now);
-    if (!wait || wait->number() == 0 || EngineAge(rank, roster, now) < kSurelyCrossed) continue;
+    if (!wait || wait->number() == 0 || EngineAge(rank, roster, now) < kOutOfDate) continue;
     const auto [first, is_new] = places.try_emplace({wait->group(), wait->number()}, wait);
     bool is_crossed = first->second->call() != wait->call() && IsIn(*first->second, rank);
     for (auto each = in_rounds.begin(); is_new && each != in_rounds.end(); ++each) {
@@ -278,12 +283,15 @@ std::optional<Error> ExplainEngineTimeout(std::span<const int> timed_out,
   Time longest{};
   const auto still = [&](int rank) { return now - roster.reports[rank].still_since; };
   for (const int rank : suspects) {
-    const bool waits = roster[rank].waiting || EngineWaitOf(rank, roster, now) != nullptr;
+    // The same timeout may have just ended a long wait of its own.
+    const Reports::Report& report = roster.reports[rank];
+    const bool waits = roster[rank].waiting || EngineWaitOf(rank, roster, now) != nullptr ||
+                       now - report.waiting_until < report.waiting_until - report.waiting_since;
     if (waits || roster[rank].state != Peer::State::kPresent) continue;
     behind.push_back(rank);
     longest = std::max(longest, still(rank));
   }
-  // The timeout has also ended others' waits, and those have just moved.
+  // Those whose waits were not seen have just moved.
   std::erase_if(behind, [&](int rank) { return 2 * still(rank) < longest; });
   if (behind.empty()) return std::nullopt;
   return Error{ErrorKind::kStall,

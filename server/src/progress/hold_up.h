@@ -29,8 +29,8 @@ HoldUp FollowRound(const Group& blocked, const Roster& roster, Time now);
 // Of the ranks that have waited in the engine for `least` or more, if there are any.
 std::optional<HoldUp> FollowEngine(const Roster& roster, Time least, Time now);
 
-// A StallError that names those who are behind, and where they are.
-Error Explain(const HoldUp& hold_up, const Roster& roster, Time now);
+// A StallError that names those who are behind, and where they are. After `warning` it is a hang.
+Error Explain(const HoldUp& hold_up, Time warning, const Roster& roster, Time now);
 
 // An OrderError if ranks wait for each other in calls that can never meet: different collectives
 // in one place of a group, or a collective and a round. Both must have lasted a while.

@@ -14,7 +14,26 @@ namespace {
 constexpr Time kBelieved = std::chrono::seconds(4);
 // A rank whose interpreter is locked takes a second, after the heartbeat that asks it.
 constexpr Time kStackPatience = std::chrono::seconds(3);
-constexpr size_t kPlainBytes = 64;  // A report of no more has no lists, and is not charged.
+
+bool IsLong(const v1::Progress& progress) { return progress.phase() >= v1::PHASE_EVALUATION; }
+
+// What its lists and words take once it is parsed.
+size_t BytesToCharge(const v1::Progress& progress, size_t encoded) {
+  return encoded + sizeof(int32_t) * progress.wait().ranks_size() +
+         2 * kMapEntryBytes * progress.entered_size();
+}
+
+// Enough to tell that the rank moves or waits, so that it is not taken to hang.
+v1::Progress WithoutLists(const v1::Progress& progress) {
+  v1::Progress plain;
+  if (progress.has_step()) plain.set_step(progress.step());
+  plain.set_phase(progress.phase());
+  plain.set_phase_us(progress.phase_us());
+  plain.set_moves(progress.moves());
+  plain.set_collectives(progress.collectives());
+  if (progress.has_wait()) plain.mutable_wait()->set_between_steps(progress.wait().between_steps());
+  return plain;
+}
 
 }  // namespace
 
@@ -23,22 +42,28 @@ void Reports::OnHeartbeat(int rank, uint64_t epoch, const v1::Heartbeat& heartbe
   if (heartbeat.has_stack() && report.stack_asked_at) {
     report.stack_asked_at.reset();
     const std::string& stack = heartbeat.stack();
-    const bool fits = stack.size() <= limits::kStackBytes && Charge(report, 0, stack.size());
+    const bool fits = stack.size() <= limits::kStackBytes && Charge(report, stack.size());
     report.stack = fits ? stack : "";
     report.stack_at = now;
   }
   const v1::Progress& progress = heartbeat.progress();
   if (!heartbeat.has_progress() || progress.epoch() != epoch) return;
-  const size_t bytes = progress.ByteSizeLong();
-  if (bytes > limits::kProgressBytes || (bytes > kPlainBytes && !Charge(report, bytes, 0))) return;
-
   const bool has_moved = !report.progress || report.progress->moves() != progress.moves();
   const bool was_waiting = report.progress && report.progress->has_wait();
-  if (has_moved) report.still_since = now;
-  if (has_moved || !was_waiting) report.waiting_since = now;
+  // A look can find that a wait or a long phase is over, before it finds the thread to move.
+  const bool has_emerged = (was_waiting && !progress.has_wait()) ||
+                           (!has_moved && IsLong(*report.progress) && !IsLong(progress));
+  if (has_moved || has_emerged) report.still_since = now;
+  if (progress.has_wait() && (has_moved || !was_waiting)) report.waiting_since = now;
+  if (progress.has_wait()) report.waiting_until = now;
   waiting_ += static_cast<int>(progress.has_wait()) - static_cast<int>(was_waiting);
   report.heard = now;
-  report.progress = progress;
+  const size_t bytes = progress.ByteSizeLong();
+  if (bytes <= limits::kProgressBytes && Charge(report, BytesToCharge(progress, bytes))) {
+    report.progress = progress;
+  } else {
+    report.progress = WithoutLists(progress);
+  }
 }
 
 void Reports::OnRound(int rank, Time now) {
@@ -59,7 +84,8 @@ const v1::EngineWait* Reports::WaitOf(int rank, Time now) const {
 Time Reports::Stillness(int rank, Time now) const {
   const Report& report = reports_[rank];
   if (!report.progress) return Time::max();
-  return report.progress->phase() >= v1::PHASE_EVALUATION ? Time::zero() : now - report.still_since;
+  if (IsLong(*report.progress)) return Time::zero();
+  return now - std::max(report.still_since, report.waiting_until);
 }
 
 void Reports::WantStack(int rank, Time now) { reports_[rank].stack_asked_at = now; }
@@ -91,13 +117,12 @@ void Reports::Tell(int rank, Time now, v1::MemberStatus& status) const {
   status.set_collectives(report.progress->collectives());
 }
 
-// A message keeps the room of its largest contents, and parsed takes several times its bytes.
-bool Reports::Charge(Report& report, size_t progress_bytes, size_t stack_bytes) {
-  constexpr size_t kParsed = 16;
-  const size_t needed = 2 * std::max(kParsed * progress_bytes, stack_bytes);
-  if (needed <= report.charged) return true;
-  if (memory_.Grow(needed - report.charged)) return false;
-  report.charged = needed;
+// A report and a stack each keep the room of their largest contents.
+bool Reports::Charge(Report& report, size_t bytes) {
+  if (2 * bytes <= report.charged) return true;
+  const size_t more = 2 * bytes - report.charged;
+  if (memory_.bytes() + more > most_bytes_ || memory_.Grow(more)) return false;
+  report.charged += more;
   return true;
 }
 

@@ -76,7 +76,7 @@ void StallWatch::Report(const Groups& groups, Time now, v1::JobStatus& status) c
   out.set_age_ms(Milliseconds(worst->age));
   out.set_hung_ms(Milliseconds(worst->hung));
   out.set_is_hang(worst->hung >= warning());
-  out.set_message(Printable(Explain(*worst, roster_, now).message, limits::kErrorBytes));
+  out.set_message(Printable(Explain(*worst, warning(), roster_, now).message, limits::kErrorBytes));
 }
 
 void StallWatch::ReportStacks(bool all, size_t& room, v1::JobStatus& status) const {
@@ -111,7 +111,7 @@ std::optional<StallWatch::Failure> StallWatch::Judge(const HoldUp& hold_up, Time
   });
   const bool hangs = hold_up.hung >= config_.stall_timeout;
   if (hangs || hold_up.age >= std::max(config_.busy_timeout, config_.stall_timeout)) {
-    return Failure{Explain(hold_up, roster_, now), std::move(reporting)};
+    return Failure{Explain(hold_up, warning(), roster_, now), std::move(reporting)};
   }
   reporting.resize(hold_up.hung >= warning() / 2 ? std::min(reporting.size(), kAskedStacks) : 0);
   for (const int rank : reporting) {
@@ -127,7 +127,7 @@ bool StallWatch::IsReadyToWarn(const HoldUp& hold_up, Time now) const {
 
 void StallWatch::Warn(const HoldUp& hold_up, Time now) {
   warned_of_ = hold_up.behind;
-  const Error stall = Explain(hold_up, roster_, now);
+  const Error stall = Explain(hold_up, warning(), roster_, now);
   auto message = NewMessage();
   proto::Encode(stall, *message->mutable_warning()->mutable_stall());
   if (!hold_up.waiting.empty())

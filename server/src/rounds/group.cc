@@ -316,6 +316,7 @@ void Group::Release(const Answers::Messages& messages, Time now) {
   for (int member = 0; member < members_.size(); ++member) {
     if (members_[member].entered != sequence()) continue;
     context_.roster[ranks()[member]].waiting = false;
+    context_.roster.reports.OnRound(ranks()[member], now);
     context_.roster.Send(ranks()[member], Answers::Of(messages, member));
   }
   ++context_.roster.rounds_ended;

@@ -22,10 +22,9 @@ v1::JobRecord& StoredRecord::Change() {
   return record_;
 }
 
-v1::JobRecord& StoredRecord::End(Time ended_at) {
+void StoredRecord::End(Time ended_at) {
   ended_at_ = ended_at;
-  record_.set_ended_unix_time_us(0);
-  return Change();
+  Change().set_ended_unix_time_us(0);
 }
 
 void StoredRecord::Remove() {
@@ -42,8 +41,16 @@ void StoredRecord::WriteIfDue(Time now) {
   write.age = now - ended_at_.value_or(now);
   if (history_ != nullptr) *record.mutable_history() = *history_;
   constexpr size_t kTimesBytes = 32;
-  const size_t bytes = job().size() + record.ByteSizeLong() + kTimesBytes;
-  if (bytes > context_.max_record_bytes.value_or(bytes)) record.clear_history();
+  const auto fits = [&] {
+    return !context_.max_record_bytes ||
+           job().size() + record.ByteSizeLong() + kTimesBytes <= *context_.max_record_bytes;
+  };
+  if (ended_at_ && !fits()) {  // Of a post-mortem, the history is what counts.
+    record.clear_members();
+    record.clear_places();
+    record.clear_holders();
+  }
+  if (!fits()) record.clear_history();
 }
 
 bool StoredRecord::OnStored(const std::optional<Error>& failure, Time now) {

@@ -30,8 +30,8 @@ class StoredRecord {
   }
   // Starts a new version, for the caller to edit at once.
   v1::JobRecord& Change();
-  v1::JobRecord& End(Time ended_at);  // The same, for the job's post-mortem.
-  void Remove();                      // From the store, for good.
+  void End(Time ended_at);  // A new version, which is the job's post-mortem.
+  void Remove();            // From the store, for good.
 
   uint64_t version() const { return version_; }
   bool Stored(uint64_t version) const { return !context_.leadership || stored_version_ >= version; }
