@@ -1,4 +1,6 @@
-gradcoord_test(session_test SOURCES hosts_test.cc session_test.cc LIBRARIES gradcoord_test_cluster)
+gradcoord_test(session_test
+  SOURCES hosts_test.cc reporter_test.cc session_test.cc
+  LIBRARIES gradcoord_test_cluster)
 
 gradcoord_test(job_name_test SOURCES job_name_test.cc LIBRARIES gradcoord::client)
 

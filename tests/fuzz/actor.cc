@@ -146,6 +146,19 @@ void Spoil(Input& input, v1::JobRecord& record) {
       return record.add_holders()->set_last(input.Pick({0, 2, 3, -1}));
     case 26:
       return record.set_max_workers(input.Pick({0, 1, 3, 65536, -1}));
+    case 24: {
+      v1::JobHistory& history = *record.mutable_history();
+      history.mutable_cause()->mutable_error()->add_ranks(input.Pick({0, 99, -1}));
+      history.add_steps()->set_number(static_cast<int64_t>(input.Word() >> 1));
+      history.set_nonfinite_steps(input.Word());
+      if (input.OneIn(2)) history.clear_epochs();
+      return;
+    }
+    case 23:
+      return record.set_ended_unix_time_us(static_cast<int64_t>(input.Word()));
+    case 22:
+      record.add_drained(input.Below(12));
+      return record.add_drained_hosts(input.Pick({"host", "\n"}));
     case 25:
       if (v1::JobRecord patched;
           patched.ParseFromString(record.SerializeAsString() + input.Bytes(24))) {

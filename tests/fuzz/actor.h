@@ -27,6 +27,7 @@ struct Actor {
   std::map<std::string, v1::Declared> layouts;
   client::Memory memory;
   std::shared_ptr<const v1::WorkerMessage> last;  // Its last contribution or key request.
+  v1::WorkerMessage heartbeat;                    // Its last, which it repeats as time passes.
   std::optional<double> sum;
 
   // What it has been asked, and has yet to answer.

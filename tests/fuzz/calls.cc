@@ -79,6 +79,22 @@ void ReadChecks(Input& input, v1::Step& step) {
   ReadSums(input, *total.mutable_gap());
 }
 
+void ReadReports(Input& input, const Caller& caller, v1::Step& step) {
+  step.mutable_work()->set_role(input.Below(4) == caller.rank ? 1 : 0);
+  for (int count = input.Below(12); count > 0; --count) {
+    step.mutable_work()->add_phase_us(input.Word() >> caller.rank);
+  }
+  if (input.OneIn(2)) step.set_number(static_cast<int64_t>(input.Word() >> input.Below(2)));
+  step.set_rehearsal(input.OneIn(8));
+  if (input.OneIn(2)) return;
+  v1::Origin& origin = *step.mutable_origin();
+  origin.add_ranks(input.Pick({0, 99, -1}));
+  origin.set_microbatch(static_cast<int64_t>(input.Word()));
+  origin.set_parameter(std::string(input.Pick({0, 2, 300, 5000}), '\n'));
+  origin.set_place(static_cast<v1::Origin::Place>(input.Below(6) - 1));
+  origin.set_depth(static_cast<uint32_t>(input.Word()) + input.Below(2) * caller.rank);
+}
+
 void ReadStep(Input& input, const Caller& caller, v1::Step& step) {
   step.set_mode(input.Pick({v1::STEP_MODE_FINISH, v1::STEP_MODE_CLIP, v1::STEP_MODE_MEASURE}));
   step.set_layout(caller.layout.layout());
@@ -100,6 +116,7 @@ void ReadStep(Input& input, const Caller& caller, v1::Step& step) {
   step.set_nonfinite_partition("w0");
   step.set_sketch(input.Word());
   if (input.OneIn(2)) ReadChecks(input, step);
+  if (input.OneIn(2)) ReadReports(input, caller, step);
   ReadLoss(input, *step.mutable_loss());
 }
 
@@ -126,7 +143,7 @@ void ReadCall(Input& input, const Caller& caller, v1::Contribution& contribution
     case 2:
       return ReadValues(input, *contribution.mutable_all_gather()->mutable_values());
     case 3:
-      return proto::SetFailure(contribution, ErrorKind::kArgument, input.Bytes(8));
+      return ReadFailure(input, *contribution.mutable_failure());
     case 4:
       return ReadLoss(input, *contribution.mutable_complete_loss()->mutable_loss());
     case 5:
@@ -140,6 +157,34 @@ void ReadCall(Input& input, const Caller& caller, v1::Contribution& contribution
       }
       return ReadStep(input, caller, *contribution.mutable_step());
   }
+}
+
+void ReadFailure(Input& input, v1::Failure& failure) {
+  failure.set_kind(static_cast<v1::ErrorKind>(input.OneIn(2) ? input.Below(16) : 0));
+  failure.set_reason(std::string(input.Pick({0, 8, 3000}), input.Pick({'.', '\n'})));
+  failure.set_source(static_cast<v1::Failure::Source>(input.Below(4)));
+}
+
+void ReadHeartbeat(Input& input, const Caller& caller, v1::Heartbeat& heartbeat) {
+  if (input.OneIn(2)) heartbeat.set_stack(std::string(input.Pick({0, 9, 4096, 4097}), '\x01'));
+  v1::Progress& progress = *heartbeat.mutable_progress();
+  progress.set_step(static_cast<int64_t>(input.Word()));
+  progress.set_phase(static_cast<v1::Phase>(input.Below(12) - 1));
+  progress.set_phase_us(static_cast<int64_t>(input.Word() >> input.Below(2)));
+  progress.set_moves(input.Below(2));
+  for (int group = input.Pick({0, 1, 1, 200}); group > 0; --group) {
+    (*progress.mutable_entered())[std::to_string(group)] = caller.rank;
+  }
+  const bool is_behind = input.Below(5) == caller.rank;
+  const bool is_odd = input.Below(8) == caller.rank;
+  v1::EngineWait& wait = *progress.mutable_wait();
+  wait.set_group(input.Pick({"1", "", "\n"}));
+  for (int count = input.Below(3); count > 0; --count) wait.add_ranks(input.Below(6) - 1);
+  if (input.OneIn(16)) wait.mutable_ranks()->Resize(input.Pick({1024, 17000}), 1);
+  wait.set_number(input.Word());
+  wait.set_call(is_odd ? std::string(300, '\x01') : "all_reduce");
+  wait.set_between_steps(input.OneIn(4));
+  if (is_behind) progress.clear_wait();
 }
 
 void ReadShardSums(Input& input, const Caller& caller, v1::ShardSums& sums) {

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "gradcoord/v1/round.pb.h"
+#include "gradcoord/v1/stream.pb.h"
 #include "input.h"
 
 namespace gradcoord::fuzz {
@@ -19,5 +19,7 @@ struct Caller {
 void ReadCall(Input& input, const Caller& caller, v1::Contribution& contribution);
 
 void ReadShardSums(Input& input, const Caller& caller, v1::ShardSums& sums);
+void ReadFailure(Input& input, v1::Failure& failure);
+void ReadHeartbeat(Input& input, const Caller& caller, v1::Heartbeat& heartbeat);
 
 }  // namespace gradcoord::fuzz

@@ -26,7 +26,9 @@ constexpr server::Config kConfig{.stall_warning = milliseconds(2000),
                                  .max_ranks = 20,
                                  .max_job_bytes = 64000,
                                  .max_bytes = 500000,
-                                 .abandon_timeout = milliseconds(30000)};
+                                 .abandon_timeout = milliseconds(30000),
+                                 .busy_timeout = milliseconds(24000),
+                                 .keep_ended = 2};
 // What a job may hold over its budget: a new epoch's first group, and the last answers.
 constexpr size_t kOverdraftBytes = 24000;
 
@@ -52,7 +54,7 @@ class Stage {
       GRADCOORD_CHECK(coordinator_->bytes_held() <=
                       3 * kConfig.max_job_bytes + 4 * kOverdraftBytes);
     }
-    CheckWellFormed(coordinator_->Status({}, now_));
+    CheckStatus();
     CheckBystanders();
     SetLease(true);
     for (Actor& actor : actors_) Close(actor);
@@ -85,8 +87,10 @@ class Stage {
     const auto [first, count] = input_.Pick({std::pair{0, 3}, {0, 3}, {3, 2}, {5, 3}, {5, 4}});
     std::span<Actor> cast = std::span(actors_).subspan(first, count);
     if (input_.OneIn(8)) cast = cast.subspan(input_.Below(count), 1);
-    const int act = input_.Below(stored_ ? 35 : 32);
-    if (act == 31) {
+    const int act = input_.Below(stored_ ? 41 : 38) - 6;
+    if (act == -1) {
+      Operate(cast[0]);
+    } else if (act == 31 || act == -2 || act == -3) {
       PassTime(cast);
     } else if (act == 32) {
       SetLease(input_.OneIn(2));
@@ -120,6 +124,13 @@ class Stage {
   std::optional<v1::WorkerMessage> Read(int act, Actor& actor) {
     v1::WorkerMessage message;
     switch (act) {
+      case -4:
+      case -5:
+      case -6:
+        ReadHeartbeat(input_, {actor.rank, actor.world_size, actor.layouts[""]},
+                      *message.mutable_heartbeat());
+        message.mutable_heartbeat()->mutable_progress()->set_epoch(actor.epoch);
+        return actor.heartbeat = message;
       case 30:
         Close(actor);
         if (input_.OneIn(4)) return std::nullopt;
@@ -127,6 +138,7 @@ class Stage {
         return actor.Join(!input_.OneIn(4));
       case 29:
         message.mutable_leave()->set_unfinished(input_.OneIn(3));
+        if (input_.OneIn(2)) ReadFailure(input_, *message.mutable_leave()->mutable_failure());
         return message;
       case 28:
       case 27:
@@ -149,6 +161,40 @@ class Stage {
       default:
         actor.ReadContribution(input_, *message.mutable_contribution());
         return message;
+    }
+  }
+
+  // What an operator may ask for.
+  void Operate(const Actor& actor) {
+    v1::DrainRequest request;
+    request.set_job(actor.job);
+    if (!input_.OneIn(8)) request.set_rank(input_.Below(5) - 1);
+    if (input_.OneIn(4)) request.set_host(input_.Pick({"host", "", "\n"}));
+    request.set_undo(input_.OneIn(3));
+    request.set_id(input_.Below(3));
+    const v1::DrainReply reply = coordinator_->Drain(request, now_);
+    CheckWellFormed(reply);
+    reply.has_error() ? CheckText(reply.error().message()) : void(reached_.insert("drain"));
+    coordinator_->WantStacks(actor.job, now_);
+    Drain();
+    v1::StatusRequest stacks;
+    stacks.set_job(actor.job);
+    stacks.set_stacks(true);
+    CheckStatus(stacks);
+  }
+
+  void CheckStatus(const v1::StatusRequest& request = {}) {
+    const v1::StatusReply status = coordinator_->Status(request, now_);
+    CheckWellFormed(status);
+    if (!status.ended().empty()) reached_.insert("post-mortem");
+    for (const v1::JobStatus& job : status.jobs()) {
+      if (job.has_hold_up()) CheckText(job.hold_up().message());
+      if (job.hold_up().is_hang()) reached_.insert("hang");
+      if (!job.stacks().empty()) reached_.insert("stack");
+      if (!job.history().nonfinite().empty()) reached_.insert("origin");
+      for (const v1::MemberStatus& member : job.members()) {
+        if (!member.work_us().empty()) reached_.insert("timed step");
+      }
     }
   }
 
@@ -198,19 +244,18 @@ class Stage {
 
   // Of the cast, a rank may keep silent.
   void PassTime(std::span<Actor> cast) {
-    v1::WorkerMessage heartbeat;
-    heartbeat.mutable_heartbeat();
     const Actor* silent = input_.OneIn(4) ? cast.data() : nullptr;
     now_ += milliseconds(input_.Pick({50, 500, 1000, 3000, 12000}));
     for (Actor& actor : actors_) {
-      if (actor.stream && &actor != silent) Send(actor, heartbeat);
+      actor.heartbeat.mutable_heartbeat();
+      if (actor.stream && &actor != silent) Send(actor, actor.heartbeat);
     }
     coordinator_->OnTick(now_);
     Drain();
     for (Actor& actor : actors_) {  // Without its lease it sends them to look for another leader.
       if (!has_lease_ && !actor.stream && actor.epoch != 0) Send(actor, actor.Join(true));
     }
-    CheckWellFormed(coordinator_->Status({}, now_));
+    CheckStatus();
   }
 
   // `patch` is appended on the wire, where it can set any field or spoil the message.

@@ -24,7 +24,7 @@ inline std::vector<std::vector<uint8_t>> Seeds() {
   std::mt19937 engine(1);
   std::vector<std::vector<uint8_t>> seeds(1000);
   for (size_t i = 0; i < seeds.size(); ++i) {
-    while (seeds[i].size() < 16 + i % 500) seeds[i].push_back(static_cast<uint8_t>(engine()));
+    while (seeds[i].size() < 16 + i) seeds[i].push_back(static_cast<uint8_t>(engine()));
   }
   return seeds;
 }

@@ -4,8 +4,11 @@ target_link_libraries(gradcoord_test_cluster
 
 gradcoord_test(coordinator_test
   SOURCES
+    drain_test.cc
     elastic_test.cc
     fresh_start_test.cc
+    history_test.cc
+    hold_up_test.cc
     large_job_test.cc
     layout_test.cc
     limits_test.cc
@@ -13,6 +16,7 @@ gradcoord_test(coordinator_test
     multiple_test.cc
     order_test.cc
     outage_test.cc
+    pace_test.cc
     replica_test.cc
     takeover_test.cc
   LIBRARIES gradcoord_test_cluster GTest::gmock)

@@ -16,7 +16,10 @@ using testing::AssertionResult;
 using testing::AssertionSuccess;
 
 Worker::Worker(Cluster& cluster, const v1::Join& identity, Time timeout)
-    : rank(identity.rank()), session(identity, "coordinator:7000", timeout), cluster_(cluster) {}
+    : rank(identity.rank()),
+      reporter(cluster.watched, [&cluster] { return cluster.now(); }),
+      session(identity, "coordinator:7000", timeout, {}, false, &reporter),
+      cluster_(cluster) {}
 
 void Worker::Join(std::optional<uint64_t> progress) {
   session.Join(cluster_.now_, progress);
@@ -77,6 +80,20 @@ void Worker::Step(const std::vector<std::vector<double>>& gradients, const StepS
   });
 }
 
+void Worker::Finish(const std::function<void(v1::Step&)>& edit) {
+  v1::Contribution contribution;
+  v1::Step& step = *contribution.mutable_step();
+  step.set_mode(v1::STEP_MODE_FINISH);
+  step.set_layout(layout_.layout());
+  step.mutable_work();
+  proto::Encode(StepSettings(), *step.mutable_settings());
+  LossTotals loss;
+  loss.Add(1.0, 1.0, 1);
+  proto::Encode(loss, *step.mutable_loss());
+  if (edit) edit(step);
+  Call(std::move(contribution));
+}
+
 void Worker::SetKey(const std::string& key, const std::string& value) {
   session.RequestKey(key, value, {}, cluster_.now_);
   Begin();
@@ -87,8 +104,8 @@ void Worker::GetKey(const std::string& key, Time timeout) {
   Begin();
 }
 
-void Worker::Leave() {
-  session.Leave(cluster_.now_);
+void Worker::Leave(std::optional<v1::Failure> failure) {
+  session.Leave(cluster_.now_, std::move(failure));
   Begin();
 }
 
@@ -160,11 +177,13 @@ bool Worker::Pump() {
       inbox_.clear();
     } else {
       if (message->has_contribution()) last_call = *message;
+      if (message->has_heartbeat()) last_heartbeat = message->heartbeat();
       cluster_.coordinator.OnMessage(*stream_, *message, now);
     }
   }
   failures.insert(failures.end(), output.failures.begin(), output.failures.end());
   warnings.insert(warnings.end(), output.warnings.begin(), output.warnings.end());
+  looks.insert(looks.end(), output.looks.begin(), output.looks.end());
   if (auto taken = session.TakeAnswer()) answer.emplace(*taken);
   if (answer && answer->result.has_declared()) layout_ = answer->result.declared();
   return !inbox_.empty();
@@ -225,6 +244,12 @@ Job& Cluster::Start(int world_size, const std::string& name, const std::string& 
     job.emplace_back(*this, identity, minutes(5)).Join();
   }
   EXPECT_TRUE(AllOk(job));
+  return job;
+}
+
+Job& Cluster::StartWithLayout(int world_size) {
+  Job& job = Start(world_size);
+  for (Worker& worker : job) worker.Declare({{"w", {world_size}, worker.rank, world_size}});
   return job;
 }
 

@@ -4,6 +4,7 @@
 
 #include <chrono>
 #include <deque>
+#include <functional>
 #include <map>
 #include <optional>
 #include <string>
@@ -36,9 +37,11 @@ class Worker {
   void Declare(std::vector<Shard> shards);
   // Measures one gradient for each shard last declared. An empty one is missing.
   void Step(const std::vector<std::vector<double>>& gradients, const StepSettings& settings = {});
+  // Finishes a step with no gradients and a loss of 1, as `edit` leaves it.
+  void Finish(const std::function<void(v1::Step&)>& edit = nullptr);
   void SetKey(const std::string& key, const std::string& value);
   void GetKey(const std::string& key, Time timeout = minutes(1));
-  void Leave();
+  void Leave(std::optional<v1::Failure> failure = {});
 
   // Sends what the session never would, and returns the coordinator's replies.
   std::vector<v1::CoordinatorMessage> Inject(const v1::WorkerMessage& message);
@@ -55,10 +58,13 @@ class Worker {
   std::vector<int> holders() const;
 
   const int rank;
+  Reporter reporter;
   client::Session session;
   std::optional<Answer> answer;
   std::vector<Error> failures;  // As on_failure would get them.
   std::vector<StallWarning> warnings;
+  std::vector<bool> looks;  // As on_look would get them.
+  v1::Heartbeat last_heartbeat;
   v1::WorkerMessage last_call;
   int inquiries = 0;
   int streams_opened = 0;
@@ -90,6 +96,7 @@ class Cluster {
 
   // All of a job's ranks, joined. Rank r runs on host "node<r>" with pid 100 + r.
   Job& Start(int world_size, const std::string& name = "run1", const std::string& host = "node");
+  Job& StartWithLayout(int world_size);  // Ready for Finish.
   // One more process, which has called Join.
   Worker& Add(const v1::Join& identity, Time timeout = minutes(5));
   Worker& Add(int rank, int world_size, const std::string& name = "run1");
@@ -111,6 +118,7 @@ class Cluster {
   server::Coordinator coordinator;
   std::map<std::string, v1::JobRecord> store;
   std::optional<Error> store_failure;  // What every write gets.
+  bool watched = false;                // Of the workers that are added next.
   int writes = 0;
   std::vector<server::Event> events;
 

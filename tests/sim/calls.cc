@@ -29,6 +29,7 @@ void FillStep(double copied, double own, uint32_t members, Trouble mistake,
   v1::Step& step = *call.contribution.mutable_step();
   step.set_mode(v1::STEP_MODE_FINISH);
   step.set_layout(layout.layout());
+  step.mutable_work();  // For the Reporter to fill in, or remove.
   proto::Encode(StepSettings{.max_norm = mistake == Trouble::kWrongSettings ? 2 : 1},
                 *step.mutable_settings());
   LossTotals loss;

@@ -15,13 +15,14 @@ v1::Join Complete(v1::Join join, int number, Schedule& schedule) {
 }  // namespace
 
 Process::Process(v1::Join identity, int number, int latency_ms, bool patient, Site& site,
-                 Schedule& schedule)
+                 Schedule& schedule, bool watched)
     : identity_(Complete(std::move(identity), number, schedule)),
       latency_ms_(latency_ms),
       site_(site),
       schedule_(schedule),
-      session_(identity_, site.Addresses(), kTimeout, std::nullopt, patient),
-      clock_offset_(schedule.Millis(0, 1000000)) {}
+      clock_offset_(schedule.Millis(0, 1000000)),
+      reporter_(watched, [this] { return now(); }),
+      session_(identity_, site.Addresses(), kTimeout, std::nullopt, patient, &reporter_) {}
 
 std::string Process::Name() const { return identity_.job() + " " + identity_.host(); }
 
@@ -127,7 +128,11 @@ void Process::Pump() {
   for (const client::Session::Action& action : output.actions) Perform(action);
   output.actions.clear();
   for (const Error& error : std::exchange(output.failures, {})) OnFailure(error);
-  if (!std::exchange(output.warnings, {}).empty()) schedule_.Count("outcome: stall warning");
+  for (const StallWarning& warning : std::exchange(output.warnings, {})) {
+    schedule_.Count("outcome: stall warning");
+    OnWarning(warning);
+  }
+  for (const bool overdue : std::exchange(output.looks, {})) OnLook(overdue);
   if (!std::exchange(output.waits, {}).empty()) schedule_.Count("outcome: told why it waits");
   if (const std::optional<client::Answer> answer = session_.TakeAnswer()) {
     if (!std::exchange(waiting_, false)) return schedule_.Violate(Name() + " was answered twice");

@@ -11,15 +11,17 @@
 
 namespace gradcoord::sim {
 
-// A worker's process: a real Session on the network, and the things that can be done to it.
+// A worker's process: a real Session and Reporter on the network, and the things that can be done
+// to it.
 class Process : public Endpoint {
  public:
   // For a join, a key, or a lost coordinator.
   static constexpr Time kTimeout = std::chrono::seconds(90);
 
   // `identity` has the job, and the rank or the pool's size. `number` names the process in traces.
+  // If it is `watched`, OnLook must answer.
   Process(v1::Join identity, int number, int latency_ms, bool patient, Site& site,
-          Schedule& schedule);
+          Schedule& schedule, bool watched = false);
   Process(const Process&) = delete;
   Process& operator=(const Process&) = delete;
 
@@ -48,6 +50,8 @@ class Process : public Endpoint {
   virtual void OnFailure(const Error& error) = 0;
   // `confirmed` is false if it gave up waiting for the coordinator's Goodbye.
   virtual void OnClosed(bool confirmed) = 0;
+  virtual void OnWarning(const StallWarning& /*warning*/) {}
+  virtual void OnLook(bool /*overdue*/) {}
 
   // Runs `event` in the process: late if it is frozen, and never if it has ended.
   void After(Time delay, std::function<void()> event);
@@ -56,6 +60,7 @@ class Process : public Endpoint {
   Time now() const { return schedule_.now() + clock_offset_; }
   client::Session& session() { return session_; }
   client::Session& StartCall();
+  Reporter& reporter() { return reporter_; }
   Schedule& schedule() { return schedule_; }
 
   const Roster& roster() const { return *rosters_.at(session_.joined().epoch()); }
@@ -77,8 +82,9 @@ class Process : public Endpoint {
   int latency_ms_;
   Site& site_;
   Schedule& schedule_;
-  client::Session session_;
   Time clock_offset_;
+  Reporter reporter_;
+  client::Session session_;
   std::optional<server::StreamId> stream_;
   bool has_had_pulse_ = false;
   bool answered_ = false;  // On that stream.

@@ -9,6 +9,7 @@
 #include <thread>
 
 #include "gradcoord/core/files.h"
+#include "gradcoord/server/coordinator.h"
 #include "staging.h"
 
 namespace gradcoord::server {
@@ -217,6 +218,30 @@ TEST_F(DirectoryStoreTest, Version1OpensUnchanged) {
   EXPECT_EQ(jobs[0].job, "fixed");
   EXPECT_EQ(jobs[1].job, "team/pool");
   EXPECT_EQ(store_->ReadJob("team/pool")->record, jobs[1].record);
+
+  // A coordinator takes its jobs over, and has nothing to write. They have no history.
+  Coordinator coordinator({}, v1::Leadership());
+  for (const StoredJob& job : jobs) {
+    v1::JobRecord record;
+    ASSERT_TRUE(record.ParseFromString(job.record));
+    EXPECT_EQ(coordinator.Restore(record, {}), std::nullopt);
+  }
+  coordinator.OnTick(std::chrono::seconds(1));
+  EXPECT_TRUE(coordinator.output().writes.empty());
+  const v1::StatusReply status = coordinator.Status({}, std::chrono::seconds(1));
+  ASSERT_EQ(status.jobs_size(), 2);
+  for (const v1::JobStatus& job : status.jobs()) {
+    EXPECT_EQ(job.state(), v1::JobStatus::STATE_RECOVERING);
+    EXPECT_EQ(job.history().ByteSizeLong(), 0);
+  }
+
+  // If nobody comes, each leaves a post-mortem that the next coordinator can read.
+  coordinator.OnTick(std::chrono::hours(1));
+  ASSERT_EQ(coordinator.output().writes.size(), 2);
+  for (const Output::Write& write : coordinator.output().writes) {
+    EXPECT_EQ(write.record.value().history().outcome(), v1::JobHistory::OUTCOME_FAILED);
+    EXPECT_EQ(Coordinator::Check(write.record.value()), std::nullopt);
+  }
 }
 
 }  // namespace

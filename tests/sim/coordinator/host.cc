@@ -1,5 +1,6 @@
 #include "host.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "gradcoord/proto/convert.h"
@@ -14,7 +15,22 @@ Host::Host(int index, World world)
       schedule_(world_.schedule),
       network_(world_.network) {}
 
-bool Host::idle() const { return !coordinator_ || coordinator_->Status({}, now()).jobs().empty(); }
+v1::StatusReply Host::Status(const std::string& job) const {
+  v1::StatusRequest request;
+  request.set_job(job);
+  return coordinator_->Status(request, now());
+}
+
+void Host::Drain(const v1::DrainRequest& request, const DrainListener& listener) {
+  if (!coordinator_ || frozen_) return;
+  Run([&] {
+    const v1::DrainReply reply = coordinator_->Drain(request, now());
+    Trace("answers " + request.ShortDebugString() + " with " + reply.ShortDebugString());
+    if (reply.has_error()) return schedule_.Count("outcome: drain refused");
+    listener(reply, false);
+    held_replies_.emplace(request.job(), [=] { listener(reply, true); });
+  });
+}
 
 void Host::Tick() {
   if (!up_ || frozen_) return;
@@ -47,6 +63,7 @@ void Host::Crash(bool machine_too) {
   term_ = 0;
   store_client_.reset();
   coordinator_.reset();
+  held_replies_.clear();
   served_.clear();
   // What it had sent reaches some workers and not others.
   for (const StreamId stream : std::exchange(connected_, {})) {
@@ -138,9 +155,12 @@ void Host::OnTaken(const std::string& job, const std::optional<Store::Entry>& en
     return coordinator_->OnTaken(job, Error{ErrorKind::kUnavailable, "the store failed"}, now());
   }
   if (entry->version != 0) {
-    schedule_.Count(entry->record.has_finished() ? "outcome: finished job taken over"
-                                                 : "outcome: job taken over");
-    if (auto error = coordinator_->Restore(entry->record, now())) {
+    const v1::JobRecord& record = entry->record;
+    schedule_.Count(record.has_finished()             ? "outcome: finished job taken over"
+                    : record.has_ended_unix_time_us() ? "outcome: post-mortem taken over"
+                                                      : "outcome: job taken over");
+    const Time ended(std::max(record.finished().unix_time_us(), record.ended_unix_time_us()));
+    if (auto error = coordinator_->Restore(record, now(), world_.store->wall_clock() - ended)) {
       schedule_.Violate("the record of " + job + " was refused: " + error->message);
     }
   }
@@ -150,6 +170,7 @@ void Host::OnTaken(const std::string& job, const std::optional<Store::Entry>& en
 void Host::StandDown() {
   Trace("stands down");
   coordinator_.reset();
+  held_replies_.clear();
   term_ = 0;
   for (const StreamId stream : std::exchange(served_, {})) Redirect(stream);
 }
@@ -206,13 +227,24 @@ void Host::Flush() {
     served_.erase(stream);
     network_.Reply(stream, nullptr, term_);
   }
-  for (const server::Output::Write& write : output.writes) {
+  for (server::Output::Write write : output.writes) {
     if (!store_client_) return schedule_.Violate("a coordinator with no store asks for a write");
+    const Time wall_clock = world_.store->wall_clock();
+    if (write.record && write.record->has_finished()) {
+      write.record->mutable_finished()->set_unix_time_us(wall_clock.count());
+    }
+    if (write.record && write.record->has_ended_unix_time_us()) {
+      write.record->set_ended_unix_time_us((wall_clock - write.age).count());
+    }
     store_client_->Write(write);
   }
   for (const std::string& job : output.wanted) {
     schedule_.Count("outcome: job taken over on demand");
     store_client_->Take(job);
+  }
+  for (auto next = held_replies_.begin(); next != held_replies_.end();) {
+    const auto held = next++;
+    if (coordinator_->IsStored(held->first)) held_replies_.extract(held).mapped()();
   }
   world_.on_output(*this, output);
 }

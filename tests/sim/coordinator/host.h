@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <memory>
 #include <set>
 #include <vector>
@@ -25,6 +26,8 @@ class Host final : public Listener, private StoreClient::Owner {
   };
 
   using Filter = std::function<bool(const Endpoint&)>;
+  // Called when a drain has been made, and again if the operator is told that it is stored.
+  using DrainListener = std::function<void(const v1::DrainReply&, bool stored)>;
 
   Host(int index, World world);
 
@@ -33,9 +36,12 @@ class Host final : public Listener, private StoreClient::Owner {
   int index() const { return index_; }
   uint64_t term() const { return term_; }  // Zero unless it serves.
   const server::Coordinator* coordinator() const { return coordinator_.get(); }
-  bool idle() const;  // It holds no job.
+  bool taking_over() const { return store_client_ && !store_client_->has_all(); }
+  v1::StatusReply Status(const std::string& job = "") const;  // Only while it serves.
 
   void Tick();
+  void Skip(Time duration) { clock_offset_ += duration; }
+  void Drain(const v1::DrainRequest& request, const DrainListener& listener);
 
   void Boot();
   // If the machine goes too, nobody is told, and new streams get no answer.
@@ -87,6 +93,7 @@ class Host final : public Listener, private StoreClient::Owner {
   std::unique_ptr<server::Coordinator> coordinator_;
   uint64_t term_ = 0;
   bool lease_held_ = false;
+  std::multimap<std::string, std::function<void()>> held_replies_;  // Until that job is stored.
 };
 
 }  // namespace gradcoord::sim

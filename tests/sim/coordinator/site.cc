@@ -41,7 +41,8 @@ Climate MakeClimate(Schedule& schedule) {
 }
 
 Site::Site(const server::Config& config, const Climate& climate, Schedule& schedule)
-    : climate_(climate),
+    : config_(config),
+      climate_(climate),
       schedule_(schedule),
       network_(schedule),
       store_(climate.faults > 0, schedule),
@@ -79,22 +80,50 @@ void Site::Tick() {
   for (Host& host : hosts_) host.Tick();
 }
 
+v1::StatusReply Site::Status(const std::string& job) const {
+  for (const Host& host : hosts_) {
+    if (host.term() != 0 && !IsOver(host.term())) return host.Status(job);
+  }
+  return {};
+}
+
+void Site::Drain(const v1::DrainRequest& request, const Host::DrainListener& listener) {
+  const size_t first = schedule_.Bits() % hosts_.size();
+  hosts_[hosts_[first].term() != 0 ? first : hosts_.size() - 1 - first].Drain(request, listener);
+}
+
+void Site::RestartAll() {
+  for (Host& host : hosts_) {
+    host.Stop();
+    host.Boot();
+  }
+}
+
+void Site::Skip(Time duration) {
+  store_.Skip(duration);
+  for (Host& host : hosts_) host.Skip(duration);
+}
+
 bool Site::IsOver(uint64_t term) const {
   return term < store_.lease().term || std::none_of(hosts_.begin(), hosts_.end(), [&](auto& host) {
            return host.term() == term;
          });
 }
 
-std::string Site::Leftovers() const {
+std::string Site::Leftovers(size_t post_mortems) const {
   bool led = false;
   for (const Host& host : hosts_) {
     if (host.term() == 0) continue;
     led = led || !IsOver(host.term());
-    if (!host.idle()) return "the coordinator keeps a job whose workers have ended";
+    if (host.taking_over()) return "a takeover does not end";
+    const v1::StatusReply status = host.Status();
+    if (!status.jobs().empty()) return "the coordinator keeps a job whose workers have ended";
+    if (std::cmp_greater(status.ended_size(), post_mortems))
+      return "too many post-mortems are kept";
     if (host.coordinator()->bytes_held() != 0) return "the coordinator still holds bytes";
   }
   if (!led) return "no coordinator leads";
-  return store_.empty() ? "" : "the store keeps a job whose workers have ended";
+  return store_.HasOnlyPostMortems(post_mortems) ? "" : "the store keeps too much of ended jobs";
 }
 
 void Site::OnOutput(Host& host, const server::Output& output) {

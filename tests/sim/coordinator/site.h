@@ -30,12 +30,20 @@ class Site {
   Site(const Site&) = delete;
   Site& operator=(const Site&) = delete;
 
+  const server::Config& config() const { return config_; }
   const Climate& climate() const { return climate_; }
   Network& network() { return network_; }
   std::string Addresses();  // For one worker.
   Listener& Find(const std::string& address);
 
   void Tick();
+
+  // What an operator can do. Any coordinator that believes that it leads may get the drain.
+  v1::StatusReply Status(const std::string& job = "") const;  // Empty if none leads.
+  void Drain(const v1::DrainRequest& request, const Host::DrainListener& listener);
+  // These two only while no event is pending.
+  void RestartAll();
+  void Skip(Time duration);
 
   bool struck() const { return faults_left_ < climate_.faults; }
   // Whether a fault has struck that workers may rightly be told of.
@@ -44,7 +52,7 @@ class Site {
   bool IsOver(uint64_t term) const;
 
   // What is left that should not be, once all workers have gone; or "".
-  std::string Leftovers() const;
+  std::string Leftovers(size_t post_mortems) const;
 
  private:
   void OnOutput(Host& host, const server::Output& output);
@@ -52,6 +60,7 @@ class Site {
   Time Restart(Host& host, Time delay);
   Time Partition(Host& host, Time duration, Host::Filter workers);
 
+  const server::Config& config_;
   Climate climate_;
   Schedule& schedule_;
   Network network_;

@@ -44,7 +44,7 @@ Store::Swapped Store::SwapJob(const std::string& job, const std::optional<v1::Jo
     return {true, 0, 0};
   }
   jobs_[job] = {*record, term, ++last_version_};
-  if (record->has_finished()) {
+  if (record->has_finished() || record->has_ended_unix_time_us()) {
     ++removals_[job];
     return {true, term, last_version_};
   }
@@ -66,9 +66,14 @@ std::optional<int> Store::Find(const std::string& job, const v1::Joined& joined,
   return found == memberships_.end() ? std::nullopt : std::optional(found->second);
 }
 
-bool Store::empty() const {
-  return std::all_of(jobs_.begin(), jobs_.end(),
-                     [&](const auto& job) { return job.second.term < lease_.term; });
+bool Store::HasOnlyPostMortems(size_t most) const {
+  size_t count = 0;
+  for (const auto& [name, entry] : jobs_) {
+    if (entry.term < lease_.term) continue;
+    if (entry.record.has_finished() || !entry.record.has_ended_unix_time_us()) return false;
+    ++count;
+  }
+  return count <= most;
 }
 
 Store::Fate Store::DrawFate(int host) {

@@ -73,7 +73,10 @@ class Store {
   std::optional<int> Find(const std::string& job, const v1::Joined& joined,
                           uint64_t incarnation) const;
   // Apart from jobs that only an older leader's late write made, which the next takeover finds.
-  bool empty() const;
+  bool HasOnlyPostMortems(size_t most) const;
+
+  Time wall_clock() const { return schedule_.now() + skipped_; }
+  void Skip(Time duration) { skipped_ += duration; }
 
  private:
   struct Fate {
@@ -86,6 +89,7 @@ class Store {
 
   bool flaky_;
   Schedule& schedule_;
+  Time skipped_{};
   Lease lease_;
   std::map<std::string, Entry> jobs_;
   uint64_t last_version_ = 0;

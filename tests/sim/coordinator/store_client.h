@@ -38,6 +38,7 @@ class StoreClient {
   void GiveUp();                      // As a process that is told to stop does.
 
   bool has_lease() const { return term_ != 0 && owner_.lease_clock() < trusted_until_; }
+  bool has_all() const { return has_all_; }  // Of the jobs, in its takeover.
   int leader() const { return seen_.holder == host_ ? -1 : seen_.holder; }  // As last read.
 
  private:

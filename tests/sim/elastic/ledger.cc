@@ -37,7 +37,9 @@ void Ledger::OnAnnounced(Account& account, const Roster& roster, int rank, uint6
   }
   const bool survivor = IsSurvivor(account, term);
   account.announced = roster.formation;
+  CheckDrains(account, epoch, rank, survivor && account.formation + 1 == roster.formation);
   if (survivor && account.formation + 1 != roster.formation && !site_.excused()) {
+    if (MayBeDrained(account.host)) return CheckHolder(account, epoch, rank, false, term);
     // Only to make the size fit, and never for a worker that had no state.
     const v1::Joined& without = epochs_.at(account.formation + 1).roster->joined;
     if (course_.multiple_of > 1 &&
@@ -71,6 +73,14 @@ void Ledger::OnCall(const Account& account, int index, bool leaving) {
   for (const Account* other : arrived_) {
     if (other->announced == 0) round.newcomers.insert(other);
   }
+  for (const auto& [rank, member] : epochs_.at(account.formation).members) {
+    round.draining = round.draining || DrainedIn(*member);
+  }
+}
+
+void Ledger::OnDrain(const std::string& host, uint64_t epoch, bool stored) {
+  std::optional<uint64_t>& since = drains_[host];
+  if (stored && !since) since = epoch;
 }
 
 void Ledger::OnResult(Account& account, int index, const test::Answer& answer, uint64_t term) {
@@ -143,6 +153,10 @@ void Ledger::Open(Epoch& epoch, const Roster& roster) {
     schedule_.Count("outcome: latecomers were told not to start afresh");
     if (!finished()) schedule_.Violate(course_.name + " is said to have finished");
   }
+  if (joined.holders().empty() && course_.gentle && course_.elastic && !anybody_left_ &&
+      !steps_done_.empty() && !site_.excused() && !finished()) {
+    schedule_.Violate(course_.name + " has lost its state, though no worker has gone");
+  }
   if (epoch.from_checkpoint) {
     if (checkpoint_.steps > 0) schedule_.Count("outcome: resumed from a checkpoint");
     epoch.start = checkpoint_;
@@ -204,6 +218,27 @@ void Ledger::CheckHolder(const Account& account, Epoch& epoch, int rank, bool su
   if (!course_.elastic) schedule_.Count("outcome: a holder in a job of fixed size");
 }
 
+std::optional<uint64_t> Ledger::DrainedIn(const Account& account) const {
+  const auto found = drains_.find(account.host);
+  return found == drains_.end() || site_.excused() || finished() ? std::nullopt : found->second;
+}
+
+// A later epoch takes a drained worker only for state that no other survivor has.
+void Ledger::CheckDrains(const Account& account, Epoch& epoch, int rank, bool survivor) {
+  const v1::Joined& joined = epoch.roster->joined;
+  if (DrainedIn(account).value_or(UINT64_MAX) < joined.epoch()) {
+    schedule_.Count("outcome: a drained worker stayed to hand over the state");
+    if (!account.state) Violate(account, "was drained, but is taken with no state");
+    epoch.has_drained = true;
+  }
+  epoch.undrained_holds |= survivor && IsHolder(joined, rank) && !MayBeDrained(account.host);
+  if (epoch.has_drained && epoch.undrained_holds) Violate(account, "is beside a drained worker");
+  if (rank == 0 && site_.struck() && !epoch.has_drained &&
+      std::ranges::any_of(arrived_, [&](const Account* each) { return !!DrainedIn(*each); })) {
+    schedule_.Count("outcome: an epoch formed after a drain and a coordinator's fault");
+  }
+}
+
 // All survivors have a round's result, or none has.
 void Ledger::CheckAgreement(const Account& account, Epoch& next) {
   const Epoch& last = epochs_.at(account.formation);
@@ -232,8 +267,17 @@ void Ledger::CheckAgreement(const Account& account, Epoch& next) {
 // Whether a step may say so about the epoch's end.
 bool Ledger::MayEnd(const Epoch& epoch, const Round& round, bool ending) const {
   if (round.leaving) return ending;
+  // While too few others are left, the drained go on.
+  const bool must_drain =
+      round.draining && course_.gentle && !anybody_left_ && site_.climate().faults == 0;
+  if (must_drain && ending) schedule_.Count("outcome: a drain ended the epoch");
+  for (const auto& [rank, member] : epoch.members) {
+    if (MayBeDrained(member->host)) return ending || !must_drain;
+  }
   if (epoch.plan.world_size + course_.multiple_of > course_.max_workers) return !ending;
-  const auto waits = [](const Account* newcomer) { return !newcomer->may_blame; };
+  const auto waits = [&](const Account* each) {
+    return !each->may_blame && !MayBeDrained(each->host);
+  };
   return ending || site_.climate().faults > 0 || finished() ||
          std::ranges::count_if(round.newcomers, waits) < course_.multiple_of;
 }

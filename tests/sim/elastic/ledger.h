@@ -38,6 +38,7 @@ struct Course {
 // What the ledger knows of one process.
 struct Account {
   std::string name;
+  std::string host;
   std::optional<State> state;
   int formation = 0;       // The last that it heard of,
   int rank = 0;            // its rank there,
@@ -69,6 +70,10 @@ class Ledger {
   // Applies it to the account's state.
   void OnResult(Account& account, int index, const test::Answer& answer, uint64_t term);
   void OnError(const Account& account, const Error& error);
+  void OnAskedToLeave() { anybody_left_ = true; }
+  // In that epoch. Once it is `stored`, it must hold.
+  void OnDrain(const std::string& host, uint64_t epoch, bool stored);
+  bool MayBeDrained(const std::string& host) const { return drains_.contains(host); }
   void Save(const Account& account) { checkpoint_ = *account.state; }
 
   void Violate(const Account& account, const std::string& what);
@@ -77,6 +82,7 @@ class Ledger {
   struct Round {
     size_t callers = 0;
     bool leaving = false;
+    bool draining = false;               // A member was sure to be drained before it was complete.
     std::set<const Account*> newcomers;  // Those that waited before it was complete.
     std::string answer;
     State after;
@@ -97,11 +103,15 @@ class Ledger {
     std::set<int> survivors;  // By their ranks there.
     bool survivor_holds = false;
     bool evicted_holds = false;
+    bool undrained_holds = false;
+    bool has_drained = false;
   };
 
   void Open(Epoch& epoch, const Roster& roster);
   bool IsSurvivor(const Account& account, uint64_t term) const;
   void CheckHolder(const Account& account, Epoch& epoch, int rank, bool survivor, uint64_t term);
+  std::optional<uint64_t> DrainedIn(const Account& account) const;
+  void CheckDrains(const Account& account, Epoch& epoch, int rank, bool survivor);
   void CheckAgreement(const Account& account, Epoch& next);
   bool MayEnd(const Epoch& epoch, const Round& round, bool ending) const;
   void Apply(Account& account, Round& round, const v1::Result& result);
@@ -111,6 +121,8 @@ class Ledger {
   Schedule& schedule_;
   std::map<int, Epoch> epochs_;  // By formation.
   std::set<const Account*> arrived_;
+  std::map<std::string, std::optional<uint64_t>> drains_;  // By host: the epoch, once it must hold.
+  bool anybody_left_ = false;
   State checkpoint_;
   std::set<uint64_t> steps_done_;
 };

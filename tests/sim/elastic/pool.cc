@@ -97,10 +97,7 @@ void Pool::OnFinished(const Trainee& trainee) {
 
 void Pool::OnGone(const Trainee& trainee) {
   if (finished_) return;
-  const auto left =
-      launches_due_ + std::count_if(trainees_.begin(), trainees_.end(),
-                                    [](const auto& other) { return other->running(); });
-  const bool needed = left < course_.smallest();
+  const bool needed = Usable() < course_.smallest();
   if (needed && course_.elastic) schedule_.Count("fault: below the minimum");
   if (needed || !course_.elastic || schedule_.OneIn(2)) {
     Launch(trainee.identity().rank(), schedule_.Millis(0, schedule_.OneIn(8) ? 20000 : 2000));
@@ -111,22 +108,34 @@ void Pool::Launch(int rank, Time delay) {
   ++launches_due_;
   schedule_.After(delay, [this, rank] {
     --launches_due_;
-    if (finished_) return;
-    v1::Join identity;
-    identity.set_job(course_.name);
-    identity.set_rank(course_.elastic ? 0 : rank);
-    identity.set_world_size(course_.elastic ? 1 : course_.max_workers);
-    identity.set_min_workers(course_.elastic ? course_.min_workers : 0);
-    identity.set_max_workers(course_.elastic ? course_.max_workers : 0);
-    identity.set_multiple_of(course_.multiple_of);
-    trainees_.push_back(std::make_unique<Trainee>(identity, static_cast<int>(trainees_.size()),
-                                                  static_cast<Supervisor&>(*this), ledger_, site_,
-                                                  schedule_));
+    if (!finished_) Add(rank, static_cast<int>(trainees_.size()));
   });
 }
 
+void Pool::Add(int rank, int host) {
+  v1::Join identity;
+  identity.set_job(course_.name);
+  identity.set_rank(course_.elastic ? 0 : rank);
+  identity.set_world_size(course_.elastic ? 1 : course_.max_workers);
+  identity.set_min_workers(course_.elastic ? course_.min_workers : 0);
+  identity.set_max_workers(course_.elastic ? course_.max_workers : 0);
+  identity.set_multiple_of(course_.multiple_of);
+  trainees_.push_back(std::make_unique<Trainee>(identity, host, static_cast<Supervisor&>(*this),
+                                                ledger_, site_, schedule_));
+}
+
+int Pool::Usable() const {
+  return launches_due_ + static_cast<int>(std::ranges::count_if(trainees_, [&](const auto& each) {
+           return each->running() && !ledger_.MayBeDrained(each->account().host);
+         }));
+}
+
 void Pool::Change(Trainee& trainee) {
-  switch (schedule_.Between(course_.elastic ? 0 : 2, course_.gentle ? 3 : 9)) {
+  switch (schedule_.Between(course_.elastic ? -3 : 2, course_.gentle ? 3 : 9)) {
+    case -3:
+    case -2:
+    case -1:
+      return Drain(trainee);
     case 0:
     case 1:
       schedule_.Count("change: newcomer");
@@ -134,6 +143,7 @@ void Pool::Change(Trainee& trainee) {
     case 2:
     case 3:
       schedule_.Count("change: asked to leave");
+      ledger_.OnAskedToLeave();
       return trainee.AskToLeave();
     case 4:
       schedule_.Count("change: most workers killed");
@@ -156,6 +166,24 @@ void Pool::Change(Trainee& trainee) {
       schedule_.Count("change: worker killed");
       return Kill(trainee);
   }
+}
+
+void Pool::Drain(const Trainee& trainee) {
+  const bool by_host = schedule_.OneIn(2);
+  v1::DrainRequest request;
+  request.set_job(course_.name);
+  by_host ? request.set_host(trainee.account().host) : request.set_rank(trainee.account().rank);
+  site_.Drain(request, [this, by_host](const v1::DrainReply& reply, bool stored) {
+    const auto is_there = [&](const auto& each) { return each->account().host == reply.host(); };
+    ledger_.OnDrain(reply.host(), reply.epoch(),
+                    stored && (by_host || std::ranges::count_if(trainees_, is_there) == 1));
+    while (!finished_ && Usable() < course_.smallest()) Launch(0, schedule_.Millis(0, 2000));
+    if (!stored || finished_) return;
+    schedule_.Count(by_host ? "change: host drained" : "change: rank drained");
+    if (!by_host || schedule_.OneIn(2)) return;
+    schedule_.Count("change: newcomer on a drained host");
+    Add(0, static_cast<int>(std::ranges::find_if(trainees_, is_there) - trainees_.begin()));
+  });
 }
 
 void Pool::Kill(Trainee& trainee) {

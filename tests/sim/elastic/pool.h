@@ -28,7 +28,10 @@ class Pool final : private Trainee::Supervisor {
   void OnGone(const Trainee& trainee) override;
 
   void Launch(int rank, Time delay);
+  void Add(int rank, int host);
+  int Usable() const;  // Workers that are running or due, and not drained.
   void Change(Trainee& trainee);
+  void Drain(const Trainee& trainee);
   void Kill(Trainee& trainee);
   void DismissStragglers();
 

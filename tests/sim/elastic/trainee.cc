@@ -21,7 +21,7 @@ Trainee::Trainee(const v1::Join& identity, int number, Supervisor& supervisor, L
       supervisor_(supervisor),
       ledger_(ledger),
       site_(site),
-      account_{.name = Name()} {
+      account_{.name = Name(), .host = Process::identity().host()} {
   Work({}, &Trainee::Join);
 }
 
@@ -141,7 +141,7 @@ void Trainee::Call() {
   while (index_ < end && !plan.Includes(index_, account_.rank)) ++index_;
   if (index_ == end) return Finish();
   if (session().ending() && plan.program[index_].op == Op::kStep) {
-    return asked_to_leave_ ? Leave() : Join();
+    return asked_to_leave_ || (session().drained() && schedule().OneIn(2)) ? Leave() : Join();
   }
   ledger_.OnCall(account_, index_, asked_to_leave_);
   MakeCall(plan, account_.formation, index_, account_.rank, Trouble::kNone, layout_, StartCall(),
