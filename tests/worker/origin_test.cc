@@ -95,7 +95,8 @@ Accumulator SummingAccumulator(Job& job, Layout& layout, bool sync_on_last) {
     if (total.ok()) *static_cast<float*>(sums[0].data) = static_cast<float>((*total)[0]);
     return total.status();
   };
-  return Must(Accumulator::Create(layout, {.steps = 3}, {{{"w", 1}}, reduce, sync_on_last}));
+  return Must(
+      Accumulator::Create(layout, {.steps = 3}, TensorReduction{{{"w", 1}}, reduce, sync_on_last}));
 }
 
 TEST(Origin, AccumulatorTellsTheMicrobatchOfALoss) {

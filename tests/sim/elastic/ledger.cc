@@ -153,9 +153,11 @@ void Ledger::Open(Epoch& epoch, const Roster& roster) {
     schedule_.Count("outcome: latecomers were told not to start afresh");
     if (!finished()) schedule_.Violate(course_.name + " is said to have finished");
   }
-  if (joined.holders().empty() && course_.gentle && course_.elastic && !anybody_left_ &&
-      !steps_done_.empty() && !site_.excused() && !finished()) {
-    schedule_.Violate(course_.name + " has lost its state, though no worker has gone");
+  for (const Account* each : arrived_) {
+    if (joined.holders().empty() && each->state && each->formation + 1 == roster.formation &&
+        !each->harm_ends && !each->has_left && !site_.excused() && !finished()) {
+      Violate(*each, "has the state, but the next epoch has no holder");
+    }
   }
   if (epoch.from_checkpoint) {
     if (checkpoint_.steps > 0) schedule_.Count("outcome: resumed from a checkpoint");

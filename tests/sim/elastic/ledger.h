@@ -47,6 +47,7 @@ struct Account {
   bool ending = false;     // Its last step said so.
   bool evicted = false;    // It has been told so, since it heard of `formation`.
   bool may_blame = false;  // It has been harmed, or left without notice.
+  bool has_left = false;
   std::optional<Time> harm_ends;
 };
 

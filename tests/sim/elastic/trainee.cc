@@ -164,7 +164,7 @@ void Trainee::Leave() {
   // Asked to go as its epoch formed, or after the last boundary, it leaves without notice.
   if (asked_to_leave_ && (joining_ || !session().ending())) account_.may_blame = true;
   ++ticket_;
-  leaving_ = true;
+  leaving_ = account_.has_left = true;
   session().Leave(now());
   supervisor_.OnCall(*this);
 }
