@@ -9,12 +9,13 @@ if(NOT GRADCOORD_NVCC)
 endif()
 
 set(objects "")
-foreach(name IN ITEMS sum_kernels wait_kernel write_kernels)
+foreach(source IN ITEMS queue/wait_kernel.cu sum_kernels.cu write_kernels.cu)
+  cmake_path(GET source STEM name)
   set(object "${CMAKE_CURRENT_BINARY_DIR}/${name}.o")
   add_custom_command(OUTPUT "${object}"
     COMMAND ${CMAKE_CXX_COMPILER_LAUNCHER} ${GRADCOORD_NVCC} ${GRADCOORD_NVCC_TARGETS}
-            -MD -MF "${object}.d" -c "${CMAKE_CURRENT_SOURCE_DIR}/${name}.cu" -o "${object}"
-    DEPENDS ${name}.cu
+            -MD -MF "${object}.d" -c "${CMAKE_CURRENT_SOURCE_DIR}/${source}" -o "${object}"
+    DEPENDS ${source}
     DEPFILE "${object}.d"
     COMMENT "Building CUDA object ${name}.o"
     VERBATIM)
@@ -22,7 +23,8 @@ foreach(name IN ITEMS sum_kernels wait_kernel write_kernels)
 endforeach()
 
 add_library(gradcoord_cuda STATIC
-  batch.cc cuda_backend.cc runtime.cc step_slot.cc step_slots.cc table.cc workspace.cc ${objects})
+  batch.cc cuda_backend.cc queue/step_slot.cc queue/step_slots.cc runtime.cc table.cc workspace.cc
+  ${objects})
 add_library(gradcoord::cuda ALIAS gradcoord_cuda)
 target_include_directories(gradcoord_cuda PRIVATE ..)
 # The static runtime looks for the driver only when it is called.

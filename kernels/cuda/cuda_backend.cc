@@ -4,8 +4,8 @@
 #include <string>
 
 #include "cuda/batch.h"
+#include "cuda/queue/step_slots.h"
 #include "cuda/runtime.h"
-#include "cuda/step_slots.h"
 #include "gradcoord/core/text.h"
 
 namespace gradcoord::kernels {

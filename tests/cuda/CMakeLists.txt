@@ -12,8 +12,8 @@ add_library(cuda_emulated OBJECT
   ${cuda}/batch.cc
   ${cuda}/cuda_backend.cc
   ${cuda}/runtime.cc
-  ${cuda}/step_slot.cc
-  ${cuda}/step_slots.cc
+  ${cuda}/queue/step_slot.cc
+  ${cuda}/queue/step_slots.cc
   ${cuda}/table.cc
   ${cuda}/workspace.cc)
 set_source_files_properties(emulation/kernels.cc emulation/wait_kernel.cc

@@ -1,3 +1,3 @@
 // The real wait, as C++. It is apart from the other kernels, so that ThreadSanitizer can watch it.
 
-#include "cuda/wait_kernel.cu"
+#include "cuda/queue/wait_kernel.cu"

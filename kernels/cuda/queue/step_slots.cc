@@ -1,10 +1,10 @@
-#include "cuda/step_slots.h"
+#include "cuda/queue/step_slots.h"
 
 #include <algorithm>
 #include <mutex>
 
+#include "cuda/queue/step_slot.h"
 #include "cuda/runtime.h"
-#include "cuda/step_slot.h"
 
 namespace gradcoord::kernels::cuda {
 namespace {

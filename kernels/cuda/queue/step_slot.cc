@@ -1,4 +1,4 @@
-#include "cuda/step_slot.h"
+#include "cuda/queue/step_slot.h"
 
 #include <algorithm>
 #include <atomic>

@@ -8,7 +8,7 @@
 #include <optional>
 #include <vector>
 
-#include "cuda/mailbox.h"
+#include "cuda/queue/mailbox.h"
 #include "cuda/table.h"
 #include "gradcoord/kernels/queued_passes.h"
 

@@ -5,7 +5,7 @@
 #include <atomic>
 #include <cstddef>
 
-#include "cuda/mailbox.h"
+#include "cuda/queue/mailbox.h"
 
 namespace gradcoord::kernels::cuda {
 namespace {
