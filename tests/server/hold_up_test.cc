@@ -107,6 +107,18 @@ TEST_F(HoldUpTest, CollectiveThatAllAreInHangsFromWhenTheLastCameAndBlamesNobody
   EXPECT_TRUE(EpochFailed({ErrorKind::kStall, {}, {"no rank is behind"}}));
 }
 
+TEST_F(HoldUpTest, RankThatComesLateToAnOldRoundIsNoDeadlockWithAReportThatIsOutOfDate) {
+  job_[1].reporter.SetPhase(Phase::kEvaluation);
+  See(0, OpenCollective{"tp", {0, 1}, 5, "all_reduce"});
+  for (const int rank : {2, 3}) job_[rank].Call(Barrier());
+  Wait(100);
+  job_[1].Call(Barrier());
+  Wait(1);
+  job_[0].Call(Barrier());
+  EXPECT_TRUE(AllOk(job_));
+  ExpectNoAlarm();
+}
+
 TEST_F(HoldUpTest, BarrierBetweenStepsWaitsUntilTheBusyTimeout) {
   for (Worker& worker : job_) worker.reporter.SetPhase(Phase::kOther);
   for (const int rank : {1, 2, 3}) See(rank, of_all_, {.at_barrier = true});

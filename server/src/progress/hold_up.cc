@@ -89,7 +89,7 @@ class Walk {
       const v1::EngineWait* wait = EngineWaitOf(rank, roster_, now_);
       if (round != nullptr) FromRound(*round);
       if (wait != nullptr) FromEngine(*wait);
-      const Time waited = round  ? round->age(now_)
+      const Time waited = round  ? std::min(round->age(now_), now_ - roster_.reports[rank].round_at)
                           : wait ? EngineAge(rank, roster_, now_)
                                  : Time::zero();
       // A rank that only just began to wait has been busy, so it is behind too. One that reports

@@ -69,7 +69,7 @@ void Reports::OnHeartbeat(int rank, uint64_t epoch, const v1::Heartbeat& heartbe
 void Reports::OnRound(int rank, Time now) {
   Report& report = reports_[rank];
   if (!report.progress) return;
-  report.still_since = now;
+  report.still_since = report.round_at = now;
   waiting_ -= static_cast<int>(report.progress->has_wait());
   report.progress->clear_wait();
   if (!report.progress->entered().empty()) report.progress->clear_entered();

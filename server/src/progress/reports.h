@@ -24,6 +24,7 @@ class Reports {
     Time still_since{};
     Time waiting_since{};  // Of its wait, or its last,
     Time waiting_until{};  // and when it was last heard to be in it.
+    Time round_at{};       // When it last entered or left one.
     std::optional<std::string> stack;
     Time stack_at{};
     std::optional<Time> stack_asked_at;  // Until it answers.
