@@ -101,7 +101,8 @@ void Trainee::OnFailure(const Error& error) {
 
 void Trainee::OnClosed(bool confirmed) {
   if (!confirmed && site_.struck()) Harm(std::nullopt);
-  closed_well_ = finished_ && confirmed && !asked_to_leave_;
+  const bool is_sent_away = asked_to_leave_ || (session().drained() && session().ending());
+  closed_well_ = finished_ && confirmed && !is_sent_away;
   finished_ ? supervisor_.OnFinished(*this) : supervisor_.OnGone(*this);
 }
 
