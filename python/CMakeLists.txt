@@ -8,6 +8,7 @@ find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_native NB_STATIC NB_SUPPRESS_WARNINGS STABLE_ABI NB_DOMAIN gradcoord
   src/arrays.cc
   src/bind_accumulator.cc
+  src/bind_agreement.cc
   src/bind_checkpoints.cc
   src/bind_group.cc
   src/bind_job.cc

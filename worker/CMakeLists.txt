@@ -1,5 +1,6 @@
 gradcoord_room(worker
   SOURCES
+    src/agreement.cc
     src/collective_order.cc
     src/context.cc
     src/group.cc
@@ -14,10 +15,12 @@ gradcoord_room(worker
     src/queue/verdict.cc
     src/saved/json_window.cc
     src/saved/checkpoint_folder.cc
+    src/saved/checkpoint_saver.cc
     src/saved/file_checksum.cc
     src/saved/layout_file.cc
     src/saved/saved_file.cc
     src/saved/saved_window.cc
+    src/scope_needs.cc
     src/step/balance.cc
     src/step/balance_account.cc
     src/step/binding.cc
@@ -27,6 +30,7 @@ gradcoord_room(worker
     src/step/lone_step.cc
     src/step/origin_search.cc
     src/step/step_round.cc
+    src/survival.cc
     src/window/accumulation.cc
     src/window/accumulation_file.cc
     src/window/accumulation_places.cc

@@ -76,6 +76,11 @@ def kind_and_text(error: BaseException) -> str:
     return type(error).__name__ + (f": {text}" if text else "")
 
 
+def what_differs(error: ReplicaError) -> str:
+    """The coordinator's finding, without its advice, which is for gradients."""
+    return "copies of " + str(error).partition(", copies of ")[2].partition(". ")[0]
+
+
 def causes(error: BaseException | None, *, implicit: bool = False) -> list[BaseException]:
     """`error`, what it was raised from, and so on. With `implicit`, also what it interrupted."""
     chain: dict[int, BaseException] = {}

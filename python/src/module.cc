@@ -1,6 +1,7 @@
 #include "bindings.h"
 #include "gradcoord/core/version.h"
 #include "gradcoord/proto/grpc_locks.h"
+#include "refusals.h"
 
 NB_MODULE(_native, module) {
   namespace python = gradcoord::python;
@@ -16,5 +17,6 @@ NB_MODULE(_native, module) {
   python::BindCheckpoints(module);
   python::BindGroup(module);
   python::BindJob(module);
+  python::BindAgreement(module);
   python::BindWindow(module);
 }

@@ -62,16 +62,18 @@ def cluster(serve):
 
 @pytest.fixture
 def python(processes, tmp_path, build_dir):
-    """`python(source, *arguments)` starts a script. Equal sources are one program."""
-    scripts = {}
+    """`python(source, *arguments)` starts a script, maybe on `host`. `before` are for Python."""
+    scripts = {}  # Equal sources are one program.
 
-    def start(source, *arguments, env=None, launcher=()):
+    def start(source, *arguments, env=None, launcher=(), host=None, before=()):
         script = scripts.setdefault(source, tmp_path / f"script{len(scripts)}.py")
         if not script.exists():
             script.write_text(textwrap.dedent(source))
         path = os.pathsep.join([str(build_dir / "python"), os.environ.get("PYTHONPATH", "")])
-        env = {"PYTHONPATH": path.rstrip(os.pathsep), "GLOO_SOCKET_IFNAME": "lo"} | (env or {})
-        return processes.start(*launcher, sys.executable, "-u", script, *arguments, env=env)
+        usual = {"GLOO_SOCKET_IFNAME": "lo"} if host is None else {"OMP_NUM_THREADS": 1}
+        env = {"PYTHONPATH": path.rstrip(os.pathsep)} | usual | (env or {})
+        command = (*launcher, sys.executable, "-u", *before, script, *arguments)
+        return (host or processes).start(*command, env=env)
 
     return start
 

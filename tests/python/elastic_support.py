@@ -118,12 +118,12 @@ def _set_traps(folder):
 
         setattr(owner, name, trapped)
 
-    def note_step(_rules, _draft, step, *_):
-        return (folder / "publishing").write_text(str(step))
+    def note_step(draft, *_):
+        return (folder / "publishing").write_text(str(draft.step))
 
     before(restoring.Survivors, "read", "restore")
     before(files, "write_part", "write")
-    before(gradcoord._native.CheckpointFolder, "publish_step", "publish", note_step)
+    before(gradcoord._native.Draft, "publish", "publish", note_step)
     before(store.EpochStore, "set", "meet")
     # Gloo has told its address, and now asks for a peer's.
     before(store.EpochStore, "get", "dial", lambda _, key: "cpu/" in key)

@@ -9,6 +9,11 @@ gradcoord_test(worker_test
   LIBRARIES worker_cluster PkgConfig::GMP
   LABEL threaded)
 
+gradcoord_test(elastic_rules_test
+  SOURCES agreement_test.cc checkpoint_saver_test.cc
+  LIBRARIES worker_cluster
+  LABEL threaded)
+
 gradcoord_test(hosting_test
   SOURCES hosting_test.cc
   LIBRARIES worker_cluster gradcoord::hosting

@@ -111,7 +111,6 @@ absl::StatusOr<int> Run(const Flags& flags) {
   Progress progress(stdout, flags.settings.steps);
   Worker worker = {flags, *corpus, model, progress};
   worker.recipe = MakeRecipe(flags.settings, corpus->Fingerprint());
-  worker.job_hash = Claimant::HashJob(JobName(*job_options), job_options->address);
   if (logs) {
     absl::StatusOr<StepLog> opened = StepLog::Open(*flags.log);
     if (!opened.ok()) return opened.status();

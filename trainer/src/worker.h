@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cstdint>
 #include <optional>
 
 #include "elastic/held_state.h"
@@ -20,7 +19,6 @@ struct Worker {
   Progress& progress;
   std::optional<StepLog> log;  // If this process may be rank 0.
   Recipe recipe{};
-  uint64_t job_hash = 0;  // See Claimant.
   HeldState held;
   bool stayed_after_signal = false;  // To keep the state alive.
 };

@@ -10,7 +10,6 @@ import pickle
 import random
 import shutil
 import signal
-import sys
 import threading
 from pathlib import Path
 
@@ -282,9 +281,9 @@ sys.exit(eval(sys.argv[2]))
 
 
 @pytest.mark.parametrize(("given", "status"), [(None, 143), (3, 3)])
-def test_a_script_that_did_not_finish_exits_as_terminated(serve, processes, given, status):
-    script = processes.run(sys.executable, "-c", SCRIPT, serve().address, str(given))
-    assert (script.returncode, script.stdout) == (status, "after\nthe last handler\n"), script
+def test_a_script_that_did_not_finish_exits_as_terminated(serve, python, given, status):
+    script = python(SCRIPT, serve().address, str(given))
+    assert (script.wait(), script.stdout) == (status, "after\nthe last handler\n"), script
     assert "training has not finished" in script.stderr
 
 

@@ -2,9 +2,6 @@
 
 import importlib.util
 import json
-import os
-import sys
-import textwrap
 from pathlib import Path
 
 import pytest
@@ -38,23 +35,6 @@ SIDECAR = """
 
 
 @pytest.fixture
-def script(tmp_path, build_dir):
-    """`script(host, source, *arguments)` starts a script there. `before` are Python's own."""
-    paths = {}  # Equal sources are one program.
-
-    def start(host, source, *arguments, env=None, before=()):
-        path = paths.setdefault(source, tmp_path / f"script{len(paths)}.py")
-        if not path.exists():
-            path.write_text(textwrap.dedent(source))
-        # The caller's may choose the release of torch.
-        folders = filter(None, (os.environ.get("PYTHONPATH"), str(build_dir / "python")))
-        env = {"PYTHONPATH": ":".join(folders), "OMP_NUM_THREADS": 1} | (env or {})
-        return host.start(sys.executable, "-u", *before, path, *arguments, env=env)
-
-    return start
-
-
-@pytest.fixture
 def serve_on(bin_dir):
     def start(host):
         flags = ("--listen", "[::]:7411", "--allow-unauthenticated", "--gather", "50ms")
@@ -64,13 +44,13 @@ def serve_on(bin_dir):
 
 
 @pytest.fixture
-def start_ranks(script):
+def start_ranks(python):
     """Takes each rank's host and its address of the coordinator."""
 
     def start(*places, source=DIAL, env=None):
         env = {"WORLD_SIZE": len(places)} | (env or {})
         return [
-            script(host, source, env=env | {"RANK": rank, "GRADCOORD_ADDRESS": address})
+            python(source, env=env | {"RANK": rank, "GRADCOORD_ADDRESS": address}, host=host)
             for rank, (host, address) in enumerate(places)
         ]
 
@@ -143,12 +123,12 @@ def test_ipv6_is_used_by_all_if_one_has_nothing_else(hosts, serve_on, start_rank
     assert said(ranks) == ["fd00::1", "fd00::2"]
 
 
-def test_coordinator_behind_a_sidecar_on_every_host(hosts, serve_on, script, start_ranks):
+def test_coordinator_behind_a_sidecar_on_every_host(hosts, serve_on, python, start_ranks):
     *workers, hub = cluttered(hosts, "10.0.0.1/24", "10.0.0.2/24", "10.0.0.3/24")
     serve_on(hub)
     for number, host in enumerate(workers):
         host.ip(f"route add default via 192.168.{number}.254")
-        script(host, SIDECAR, hub.address).wait_for_output("ready")
+        python(SIDECAR, hub.address, host=host).wait_for_output("ready")
     ranks = start_ranks(*((host, "127.0.0.1:7000") for host in workers))
     assert said(ranks) == ["10.0.0.1", "10.0.0.2"]
 
@@ -192,7 +172,7 @@ def test_hosts_that_share_an_address_but_no_network_say_so(hosts, serve_on, star
         assert f"cannot reach this one, node{own} (" in line and f"route to node{other} (" in line
 
 
-def test_rank_0_hosts_the_coordinator_where_the_others_can_reach_it(hosts, script):
+def test_rank_0_hosts_the_coordinator_where_the_others_can_reach_it(hosts, python):
     source = """
         import os, torch.distributed as dist, gradcoord
         os.environ["GLOO_SOCKET_IFNAME"] = "eth0"  # For torch alone, which has no other way.
@@ -207,12 +187,12 @@ def test_rank_0_hosts_the_coordinator_where_the_others_can_reach_it(hosts, scrip
     for number, host in enumerate(made, start=1):
         hosts.plug(host, "eth1", f"10.9.0.{number}/24", switch="other")
     env = {"MASTER_ADDR": "node0", "MASTER_PORT": 29500, "WORLD_SIZE": 2}
-    ranks = [script(host, source, env=env | {"RANK": rank}) for rank, host in enumerate(made)]
+    ranks = [python(source, env=env | {"RANK": rank}, host=host) for rank, host in enumerate(made)]
     assert said(ranks) == ["10.0.0.1 [2.0]\n10.9.0.1 [2.0]\n10.0.0.1 [2.0]"] * 2
 
 
 def test_hosted_coordinator_speaks_tls_and_its_certificate_lets_the_command_in(
-    hosts, script, bin_dir, tmp_path
+    hosts, python, bin_dir, tmp_path
 ):
     # An exchange through files, in place of torch's store.
     source = """
@@ -240,7 +220,7 @@ def test_hosted_coordinator_speaks_tls_and_its_certificate_lets_the_command_in(
             get("done")
     """
     made, token = hosts.cluster(2), {"GRADCOORD_TOKEN": "s3cret", "GRADCOORD_JOB": "hosted"}
-    ranks = [script(host, source, tmp_path, rank, env=token) for rank, host in enumerate(made)]
+    ranks = [python(source, tmp_path, rank, env=token, host=host) for rank, host in enumerate(made)]
     address = ranks[1].wait_for_output(r"(10.0.0.1:\d+) \[2.0\]").group(1)
     exchanged = (tmp_path / "question").read_text() + (tmp_path / "answer").read_text()
     assert "s3cret" not in exchanged and "PRIVATE" not in exchanged
@@ -255,7 +235,7 @@ def test_hosted_coordinator_speaks_tls_and_its_certificate_lets_the_command_in(
     said(ranks)
 
 
-def test_python_sends_a_token_in_the_clear_only_if_told_to(hosts, script, bin_dir, tmp_path):
+def test_python_sends_a_token_in_the_clear_only_if_told_to(hosts, python, bin_dir, tmp_path):
     source = """
         import gradcoord, pytest
         place = {"address": "node0:7411", "token": "a-token-of-some-length"}
@@ -268,10 +248,10 @@ def test_python_sends_a_token_in_the_clear_only_if_told_to(hosts, script, bin_di
     (tmp_path / "tokens").write_text("a-token-of-some-length")
     flags = ("--listen=0.0.0.0:7411", f"--token-file={tmp_path}/tokens", "--allow-plaintext-token")
     first.start(bin_dir / "gradcoord", "serve", *flags).wait_for_output("listening on")
-    assert said([script(second, source)]) == ["[1.0]"]
+    assert said([python(source, host=second)]) == ["[1.0]"]
 
 
-def test_elastic_pool_that_starts_beside_its_coordinator_gains_a_host(hosts, serve_on, script):
+def test_elastic_pool_that_starts_beside_its_coordinator_gains_a_host(hosts, serve_on, python):
     source = """
         import os, time, torch, torch.distributed as dist, gradcoord.torch
         def train(epoch):
@@ -287,13 +267,13 @@ def test_elastic_pool_that_starts_beside_its_coordinator_gains_a_host(hosts, ser
     first, second = cluttered(hosts, "10.0.0.1/24", "10.0.0.2/24")
     serve_on(first)
     env = {"GRADCOORD_ADDRESS": "node0:7411"}
-    member = script(first, source, env=env)
+    member = python(source, env=env, host=first)
     member.wait_for_output("1 lo")
-    workers = [member, script(second, source, env=env)]
+    workers = [member, python(source, env=env, host=second)]
     assert said(workers) == ["1 lo\n2 eth0\n2 None", "2 eth0\n2 None"]
 
 
-def test_elastic_pool_uses_an_interfaces_second_address(hosts, serve_on, script):
+def test_elastic_pool_uses_an_interfaces_second_address(hosts, serve_on, python):
     source = """
         import torch, torch.distributed as dist, gradcoord.torch
         def train(epoch):
@@ -306,10 +286,10 @@ def test_elastic_pool_uses_an_interfaces_second_address(hosts, serve_on, script)
         hosts.plug(host, "eth0", f"192.168.{number}.1/24", f"10.0.0.{number}/24")
     serve_on(made[0])
     env = {"GRADCOORD_ADDRESS": "10.0.0.1:7411"}
-    assert said([script(host, source, env=env) for host in made]) == ["2", "2"]
+    assert said([python(source, env=env, host=host) for host in made]) == ["2", "2"]
 
 
-def test_torchruns_workers_meet_and_use_gloo(hosts, serve_on, script):
+def test_torchruns_workers_meet_and_use_gloo(hosts, serve_on, python):
     source = """
         import os, torch, torch.distributed as dist
         dist.init_process_group("gloo")
@@ -321,9 +301,9 @@ def test_torchruns_workers_meet_and_use_gloo(hosts, serve_on, script):
     serve_on(first)
     torchrun = ("-m", "torch.distributed.run", "--rdzv-backend=gradcoord", "--nnodes=2")
     torchrun += ("--rdzv-endpoint=node0:7411",)
-    agents = [script(first, source, before=torchrun)]
+    agents = [python(source, before=torchrun, host=first)]
     agents[0].wait_for_output("waits for")  # So it is node 0.
-    agents.append(script(second, source, before=torchrun))
+    agents.append(python(source, before=torchrun, host=second))
     assert said(agents) == ["fd00::1 2"] * 2
 
 

@@ -3,22 +3,21 @@
 #include <unistd.h>
 
 #include <array>
-#include <chrono>
 #include <string>
-#include <thread>
 #include <utility>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "failure.h"
 #include "gradcoord/core/text.h"
+#include "gradcoord/worker/agreement.h"
+#include "gradcoord/worker/checkpoint_saver.h"
 #include "word_halves.h"
 
 namespace gradcoord::trainer {
 namespace {
 
-constexpr std::chrono::milliseconds kRetry{500};
-constexpr int kTries = 1200;
+constexpr int kTries = 1200;  // Ten minutes, with AgreeToRetry's pauses.
 
 }  // namespace
 
@@ -38,9 +37,8 @@ absl::Status Checkpointer::Save(const TrainingState& slice, const Placement& pla
   for (int tries = 1;; ++tries) {
     absl::Status status = TrySave(slice, placement, worker_.flags.elastic && tries < kTries);
     if (!status.ok() || step_ == slice.step) return status;
-    const auto all = job_.AllReduce(std::array{insists ? 1.0 : 0.0}, Reduction::kMin, "retry");
-    if (!all.ok() || all->front() == 0) return all.status();
-    std::this_thread::sleep_for(kRetry);
+    const absl::StatusOr<bool> again = AgreeToRetry(job_, insists);
+    if (!again.value_or(false)) return again.status();
   }
 }
 
@@ -77,37 +75,24 @@ absl::Status Checkpointer::TrySave(const TrainingState& slice, const Placement& 
 
 absl::StatusOr<bool> Checkpointer::Agree(const absl::Status& status, bool may_fail) {
   if (!status.ok() && !may_fail) return FailJob(job_, status);
-  const auto all =
-      job_.AllReduce(std::array{status.ok() ? 1.0 : 0.0}, Reduction::kMin, "checkpoint");
-  if (!all.ok()) return all.status();
+  const absl::StatusOr<bool> failed = AnyRank(job_, !status.ok(), "checkpoint");
+  if (!failed.ok()) return failed.status();
   // No sooner: a rank that was evicted fails to write too, through no fault of the disk.
   if (!status.ok() && !std::exchange(has_warned_, true)) {
     worker_.progress.Say(
         absl::StrCat(status.message(), ". The state is still in memory, and it tries again"),
         stderr);
   }
-  return all->front() > 0;
+  return !*failed;
 }
 
 // Rank 0 claims the directory, and only then do the others read from it.
 absl::Status Checkpointer::StartAttempt(bool may_fail) {
-  absl::Status status;
-  if (job_.rank() == 0) {
-    attempt_ = CheckpointFolder::NewAttempt();
-    const Claimant claimant = {worker_.job_hash, job_.run(), attempt_};
-    status = folder_.Claim(claimant);
-    if (status.ok()) status = folder_.BeginFence(claimant);
-    if (!status.ok() && !may_fail) return FailJob(job_, status);
-  }
-  const uint64_t own = job_.rank() == 0 ? attempt_ : 0;
-  const absl::StatusOr<std::vector<double>> halves =
-      job_.AllReduce(std::array{HighHalf(own), LowHalf(own)}, Reduction::kSum, "attempt");
-  if (!halves.ok()) return halves.status();
-  attempt_ = JoinHalves((*halves)[0], (*halves)[1]);
-  if (job_.rank() == 0) {
-    if (status.ok()) status = folder_.CompleteFence();
-    if (status.ok()) status = EnsureManifest(folder_, attempt_);
-  }
+  const absl::StatusOr<Fence> fence = FenceFolder(job_, folder_, NewClaimant(job_));
+  if (!fence.ok()) return fence.status();
+  attempt_ = fence->first.attempt;
+  absl::Status status = fence->status;
+  if (job_.rank() == 0 && status.ok()) status = EnsureManifest(folder_, attempt_);
   const absl::StatusOr<bool> claimed = Agree(status, may_fail);
   has_claim_ = claimed.value_or(false);
   return claimed.status();

@@ -9,6 +9,7 @@
 #include "checkpoint/checkpointer.h"
 #include "elastic/signals.h"
 #include "failure.h"
+#include "gradcoord/worker/checkpoint_saver.h"
 #include "report/messages.h"
 #include "trainer.h"
 
@@ -159,8 +160,7 @@ class Epoch {
 
     // So each state is saved after the next step is measured.
     if (checkpointer_ && window->finite && summary_.skips == 0 &&
-        step() / *settings_.checkpoint_every >
-            checkpointer_->step() / *settings_.checkpoint_every) {
+        IsCheckpointDue(step(), checkpointer_->step(), *settings_.checkpoint_every)) {
       if (absl::Status saved = Save(/*insists=*/false); !saved.ok()) return saved;
     }
     if (absl::Status status = trainer_.Advance(*window); !status.ok()) return status;

@@ -122,14 +122,12 @@ absl::StatusOr<bool> CheckpointFolder::PublishStep(const fs::path& draft, int64_
   absl::StatusOr<std::vector<int64_t>> steps = Steps();
   if (!steps.ok()) return steps.status();
   if (!steps->empty() && steps->back() >= step) return true;
-  const auto is_sound = [&](int64_t old) {
-    return access((path_ / StepName(old) / kDoubtful).c_str(), F_OK) != 0;
-  };
+  const auto is_sound = [&](int64_t old) { return !IsDoubtful(old); };
   if (!health.finite_parameters && !health.finite_step.value_or(false) &&
       std::ranges::any_of(*steps, is_sound)) {
     return false;
   }
-  if (!health.finite_parameters || !health.finite_step.value_or(true)) {
+  if (!health.finite_parameters || !health.finite_step.value_or(true) || health.has_nan) {
     if (!OpenFile(draft / kDoubtful, O_WRONLY | O_CREAT).is_open()) return Written(LastError());
     std::erase_if(*steps, is_sound);
   }
@@ -157,6 +155,16 @@ absl::StatusOr<std::vector<int64_t>> CheckpointFolder::Steps() const {
   if (error) return Refuse("cannot be read: " + error.message());
   std::ranges::sort(steps);
   return steps;
+}
+
+absl::StatusOr<int64_t> CheckpointFolder::NewestStep() const {
+  const absl::StatusOr<std::vector<int64_t>> steps = Steps();
+  if (!steps.ok()) return steps.status();
+  return steps->empty() ? -1 : steps->back();
+}
+
+bool CheckpointFolder::IsDoubtful(int64_t step) const {
+  return access((path_ / StepName(step) / kDoubtful).c_str(), F_OK) == 0;
 }
 
 absl::Status CheckpointFolder::Refuse(const std::string& problem) const {

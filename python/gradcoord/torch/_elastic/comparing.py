@@ -12,7 +12,8 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from gradcoord import Job, Layout, ReplicaError, Shard
+from gradcoord import Job, Layout, ReplicaError, Shard, _native
+from gradcoord._errors import what_differs
 from gradcoord.torch._elastic.refusals import Refused
 from gradcoord.torch._elastic.snapshot import leaves
 from gradcoord.torch._elastic.state import View
@@ -72,14 +73,7 @@ class Comparison:
 
     def _first_difference(self, numbers: list[int]) -> tuple[int, int] | None:
         """The first index at which some rank differs from rank 0, and that rank."""
-        rows = self._job.all_gather(numbers, tag="state")
-        differing = (
-            (index, rank)
-            for index, first in enumerate(rows[0])
-            for rank, row in enumerate(rows)
-            if row[index] != first
-        )
-        return next(differing, None)
+        return self._job._round(_native.first_difference, self._job._native, numbers, "state")
 
     def _compare_floats(self, tensors: Mapping[str, Tensor], tolerance: float) -> None:
         key = tuple((name, tensor.shape) for name, tensor in tensors.items())
@@ -93,10 +87,8 @@ class Comparison:
         try:
             self._layouts[key].measure(values, replica_tolerance=tolerance)
         except ReplicaError as error:
-            found = str(error).partition(", copies of ")[2].partition(". ")[0]
-            _refuse(
-                found.partition('"')[2].partition('"')[0].partition(".")[0], f"copies of {found}"
-            )
+            found = what_differs(error)
+            _refuse(found.partition('"')[2].partition('"')[0].partition(".")[0], found)
 
 
 def _separate(values: dict[str, Tensor]) -> None:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Protocol, Self, TypeVar
 
 from torch import nn
 
-from gradcoord import ArgumentError, Job, _checks
+from gradcoord import ArgumentError, Job, _checks, _native
 from gradcoord._native import Phase
 from gradcoord.torch._elastic import generators
 from gradcoord.torch._elastic.comparing import Comparison
@@ -27,7 +27,6 @@ if TYPE_CHECKING:
     from gradcoord.torch._elastic.checkpoints import Checkpoints
 
 _log = logging.getLogger("gradcoord")
-_SETTINGS_KEY = "elastic/settings"  # The caller has keys in the same store.
 
 
 class _Sliceable(Protocol):
@@ -67,7 +66,6 @@ class Epoch:
         self._state: State | None = None
         self._kept = 0  # The step at which the state was marked, and would go on from.
         self._at_break: tuple[Snapshot, list[int]] | None = None  # With the parameters' versions.
-        self._saved = 0  # The step of the last checkpoint, written or begun.
         self._comparison = Comparison(job)
         self._was_finite: bool | None = None
         self._in_step = False
@@ -92,7 +90,8 @@ class Epoch:
                 "run_elastic a `checkpoint` folder"
             )
         every = checkpoints and checkpoints.every
-        self._agree(f"{total} steps, checkpoint_every={every} and the state {sorted(state)}")
+        settings = f"{total} steps, checkpoint_every={every} and the state {sorted(state)}"
+        self.job._round(_native.match_rank_zero, self.job._membership, settings)
         self._has_stepper = self.job._steps != self._job_steps  # Making one is a step.
         with reporting.in_phase(Phase.checkpoint):
             is_restored = self._restore(held)
@@ -137,22 +136,12 @@ class Epoch:
         # Once a layout is declared only steps are boundaries, and no round that restores state.
         self._boundary = self.job.declare([])
 
-    def _agree(self, settings: str) -> None:
-        """Rank 0 has been here longest, so a newcomer that differs from it goes alone."""
-        if self.rank == 0:
-            self.job.set_key(_SETTINGS_KEY, settings)
-        self.job.barrier("steps")
-        if (wanted := self.job.get_key(_SETTINGS_KEY).decode()) != settings:
-            raise ArgumentError(f"this worker has {settings}, but rank 0 has {wanted}")
-        self.job.barrier("settings")
-
     def _restore(self, state: State) -> bool:
         """Returns whether there was a state to restore."""
         job, worker = self.job, self._worker
         checkpoints = worker.checkpoints
         newest = None if checkpoints is None else checkpoints.open(job)
-        self._saved = newest or 0
-        has_holders = job.holders and job.progress >= self._saved
+        has_holders = job.holders and job.progress >= (newest or 0)
         survivors = Survivors(job, worker.held) if has_holders else None
         source: Source
         if survivors is not None and survivors.is_complete:
@@ -283,14 +272,11 @@ class Epoch:
 
     def _save_if_due(self, state: State, *, is_first: bool) -> None:
         checkpoints = self._worker.checkpoints
-        if checkpoints is None or self._kept <= self._saved:
-            return
         # Shards that came from memory would go with the next worker that dies.
-        is_due = self._kept // checkpoints.every > self._saved // checkpoints.every
-        if is_due or (is_first and state.is_sharded):
+        is_urgent = is_first and state.is_sharded
+        if checkpoints is not None and checkpoints.is_due(self._kept, is_urgent):
             with reporting.in_phase(Phase.checkpoint):
-                if checkpoints.save_soon(self.job, self._kept, lambda: self._snapshot(state)):
-                    self._saved = self._kept
+                checkpoints.save_soon(self.job, self._kept, lambda: self._snapshot(state))
 
     def _save(self, state: State, *, insist: bool) -> None:
         if (checkpoints := self._worker.checkpoints) is not None:

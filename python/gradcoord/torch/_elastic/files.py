@@ -26,6 +26,7 @@ from gradcoord.torch._internals.saving import storage_info
 
 _INDEX, _METADATA = "state.pickle", ".metadata"
 _VERSION = 2
+SEALED_PARTS = "part-*.sum"
 Place = tuple[str, int, int]  # A file, an offset and a length.
 
 
@@ -52,13 +53,6 @@ def write_part(
     health = is_finite, any(math.isnan(value) for _, value in largest)  # Masks hold infinities.
     fields = part._replace(pieces=[])[:-1], list(map(tuple, part.pieces)), places, *health
     _write(draft / f"part-{part.rank}", fields)
-
-
-def has_parts(draft: Path, count: int) -> bool:
-    return (
-        sum(name.startswith("part-") and name.endswith(".sum") for name in os.listdir(draft))
-        == count
-    )
 
 
 def write_index(draft: Path, ranks: Sequence[int], world_size: int) -> tuple[bool, bool]:

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 import gradcoord
-from gradcoord import ArgumentError, Error, Job, JobFinished, MembershipChanged, StallError, _checks
+from gradcoord import ArgumentError, Error, Job, JobFinished, _checks, _native
 from gradcoord._errors import causes
 from gradcoord.torch import _internals
 from gradcoord.torch._elastic import sigterm
@@ -32,8 +32,6 @@ _log = logging.getLogger("gradcoord")
 _Result = TypeVar("_Result")
 # A worker's state is in its memory, so it outwaits a slow replacement of the coordinator.
 _TIMEOUT_S = 600.0
-# How often in a row a holder may fail to start beside newcomers, and take it for their fault.
-_DOUBTS = 3
 
 
 def run_elastic(
@@ -88,7 +86,7 @@ def run_elastic(
         folder = _checks.file_name(checkpoint)
         if not folder or "://" in folder:
             raise _checks.wrong("checkpoint", folder, "a folder on a shared file system")
-        patience = _checks.milliseconds("timeout", connection["timeout"] or _TIMEOUT_S) / 1000
+        patience = _checks.milliseconds("timeout", connection["timeout"] or _TIMEOUT_S)
         worker.checkpoints = Checkpoints(Path(folder).absolute(), every, keep, patience)
     return _Loop(train, worker, backend, device_id).run(connection)
 
@@ -112,7 +110,7 @@ class _Loop(Generic[_Result]):
     _epoch: Epoch | None = None
     _is_waiting: bool = False
     _was_evicted: bool = False
-    _doubts: int = 0
+    _survival: _native.Survival = dataclasses.field(default_factory=_native.Survival)
 
     def run(self, connection: dict[str, Any]) -> _Result | None:
         sigterm.note_outcome(preempted=False)
@@ -177,7 +175,7 @@ class _Loop(Generic[_Result]):
             engine.stop(abort=not results)
         if not results:
             if had_state := epoch._state is not None:
-                self._doubts = 0
+                self._survival.note_restored()
             epoch._hand_over()
             result = epoch = None  # type: ignore[assignment]
             engine.release()
@@ -192,22 +190,23 @@ class _Loop(Generic[_Result]):
 
         Returns whether all are alive and one has SIGTERM, which often ends a loader's processes.
         """
-        at_fault, error, leaving = self._is_to_blame(job, failure), failure, False
-        # The engine may notice a death before the coordinator does. A round shows if all are alive.
-        while isinstance(error, ArgumentError):
-            try:
-                leaving = job.all_reduce([self._worker.told_to_leave], "max", tag="alive")[0] > 0
-            except Error as later:
-                error = later
-            else:
-                if at_fault and not self._worker.told_to_leave:
-                    raise failure
-                break
-        if not isinstance(error, ArgumentError | MembershipChanged | StallError):
+        named = [e for e in causes(failure, implicit=True) if isinstance(e, Error) and e.ranks]
+        verdict = self._survival.judge(
+            job._membership,
+            type(failure).__name__,
+            failure.ranks,
+            named[-1].ranks if named else [],
+            self._worker.held is not None,
+            lambda: self._worker.told_to_leave,
+        )
+        cause = failure
+        if verdict.cause is not None:
+            job._notices.round_failed(cause := verdict.cause.exception())
+        if not verdict.goes_on:
             raise failure
-        if job.rank == min(set(job.ranks) - set(error.ranks), default=job.rank) or at_fault:
-            _log.warning("%s", error)
-        return leaving
+        if verdict.reports:
+            _log.warning("%s", cause)
+        return verdict.someone_leaves
 
     def _save_together(self, job: Job, checkpoints: Checkpoints, held: Snapshot | None) -> None:
         """Rounds and files need no engine, so shards and a rank's own state can still be saved."""
@@ -216,18 +215,6 @@ class _Loop(Generic[_Result]):
             highest, lowest = job.all_reduce([step, -step], "max", tag="held")
             if held is not None and highest == -lowest:
                 checkpoints.save_now(job, step, lambda: held, insist=False)
-
-    def _is_to_blame(self, job: Job, error: Error) -> bool:
-        """A newcomer with another model makes DDP raise on all, which must not cost the state."""
-        # The first failure counts: cleaning up may fail too, on ranks that did not cause it.
-        named = [e for e in causes(error, implicit=True) if isinstance(e, Error) and e.ranks]
-        ranks = named[-1].ranks if named else []
-        if self._worker.held is None or len(job.holders) == job.world_size:
-            return job.rank in ranks
-        if job.rank not in ranks or not set(job.holders).issuperset(ranks):
-            return False
-        self._doubts += 1
-        return self._doubts > _DOUBTS
 
     @contextlib.contextmanager
     def _waiting(self) -> Iterator[None]:

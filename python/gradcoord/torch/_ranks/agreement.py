@@ -6,10 +6,9 @@ import dataclasses
 import hashlib
 import json
 import zlib
-from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from gradcoord import Group, _native
+from gradcoord import Group
 
 
 def fingerprint(value: object) -> int:
@@ -44,19 +43,3 @@ def gather_kinds(
         for key, held in members.items()
     ]
     return kinds, [row[2:] for row in rows]
-
-
-def require_agreement(
-    group: Group, claims: Sequence[Hashable], explain: Callable[[int], str]
-) -> None:
-    """Fails a round if the members' claims differ. The minority is at fault; on a tie, all are.
-
-    `explain` is given a member that disagrees with this one.
-    """
-    at_fault = set(_native.at_fault(list(map(repr, claims))))
-    if not at_fault:
-        return
-    if group.rank in at_fault:
-        others = [member for member, claim in enumerate(claims) if claim != claims[group.rank]]
-        group.abort(explain(min(others, key=at_fault.__contains__)))
-    group.barrier()

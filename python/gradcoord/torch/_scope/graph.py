@@ -14,10 +14,9 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.autograd.graph import Node
 
-from gradcoord import ArgumentError, Group
+from gradcoord import ArgumentError, Group, _native
 from gradcoord.torch._internals.autograd import is_custom
 from gradcoord.torch._scope.collectives import AllToAll, Gather
-from gradcoord.torch._scope.needs import agree
 from gradcoord.torch._scope.stages import guarding_stages, in_stage
 
 
@@ -117,9 +116,10 @@ class Graph:
         # What made each record's input on this rank. Tokens do not count.
         sources = {index: node.next_functions[0][0] for index, node in nodes.items()}
         known = {node: 1 << index for index, node in nodes.items()}
-        inputs = [_behind(sources.get(i), known) for i in range(len(self.records))]
-        labels = [(each.kind, each.role) for each in self.records]
-        needed = agree(group, labels, inputs, _behind(loss.grad_fn, known), tag)
+        inputs = [_bytes(_behind(sources.get(i), known)) for i in range(len(self.records))]
+        labels = [_native.ScopeRecord(each.kind, each.role, False, []) for each in self.records]
+        used = _bytes(_behind(loss.grad_fn, known))
+        needed = group._round(_native.agree_needs, group._native, labels, inputs, used, tag)
         for record in self.records:
             record.needed = needed[record.index]
 
@@ -151,6 +151,10 @@ def _behind(root: Node | None, known: dict[Node, int]) -> int:
             stack.append((node, sources))
             stack.extend((source, None) for source in sources if source not in known)
     return known[root]
+
+
+def _bytes(bits: int) -> bytes:
+    return bits.to_bytes((bits.bit_length() + 7) // 8, "little")
 
 
 def _silence(roots: Iterable[Node | None], seen: set[Node]) -> None:

@@ -8,13 +8,12 @@ import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias, TypeVar
 
-from gradcoord import ArgumentError, Group
+from gradcoord import ArgumentError
 from gradcoord._checks import Number
 from gradcoord._checks import number as number_of
-from gradcoord._native import Phase
+from gradcoord._native import Lockstep, Phase
 from gradcoord.torch._internals.modules import not_compiled
 from gradcoord.torch._ranks import reporting
-from gradcoord.torch._ranks.agreement import require_agreement
 from gradcoord.torch._stepper.engines.engine import Engine
 from gradcoord.torch._stepper.window import Window
 
@@ -43,7 +42,7 @@ class Loop:
         self._loss_replicas = loss_replicas
         self._earlier_failure = window.group._last_failure
         self._generator: weakref.ref[Generator[Any, None, None]] | None = None
-        self._lockstep: _Lockstep | None = None
+        self._lockstep: Lockstep | None = None
         self._number: int | None = None  # The window's, while the caller has a microbatch.
         self._microbatches = 0  # The window's, before that one.
         self._is_last = False
@@ -72,7 +71,7 @@ class Loop:
         with self._window.guarded():
             self._refuse_skipped()
             if not self._is_last:
-                self._lockstep.leave()
+                self._window.group._round(self._lockstep.leave)
 
     def _refusing_to_resume(self, generator: Generator[Batch, None, None]) -> Iterator[Batch]:
         with contextlib.closing(generator):
@@ -101,14 +100,12 @@ class Loop:
                     announced = [number_of("a result of `weights`", weights(b)) for b in batches]
                     window.announce(announced, self._loss_replicas)
                 usual_weights = iter(announced)
-                lockstep = self._lockstep = (
-                    _Lockstep(window.group, batches) if window.lockstep else None
-                )
+                lockstep = self._lockstep = self._new_lockstep(batches) if window.lockstep else None
                 reporting.phase(Phase.data)
                 for batch, following in itertools.pairwise(itertools.chain(batches, [_END])):
                     self._is_last = following is _END
                     if lockstep is not None:
-                        lockstep.enter(last=self._is_last)
+                        window.group._round(lockstep.enter, self._is_last)
                     self._number, self._microbatches = number, window.totals.microbatches
                     window.usual_weight = next(usual_weights, None)
                     engine.set_sync(self._is_last or not self._sync_on_last)
@@ -119,7 +116,7 @@ class Loop:
                         return
                     self._refuse_skipped()
                 if lockstep is not None and self._number is None:
-                    lockstep.compare(0)
+                    window.group._round(lockstep.leave)
                 self._number = None
                 window.gradients.production.begin()
                 with window.gradients.watch.moving():
@@ -129,55 +126,13 @@ class Loop:
             window.usual_weight = None
             engine.leave_window()
 
+    def _new_lockstep(self, batches: Iterable[object]) -> Lockstep:
+        group, length = self._window.group, len(batches) if isinstance(batches, Sequence) else None
+        return Lockstep(group._native, group.ranks, length)
+
     def _refuse_skipped(self) -> None:
         if self._lockstep and self._window.totals.microbatches == self._microbatches:
             raise ArgumentError(
                 "a microbatch of the window had no backward() or record(), and other ranks may be "
                 "waiting in its collectives. Run it with the weight 0"
             )
-
-
-class _Lockstep:
-    """Compares the ranks' windows before they enter collectives that would not pair up.
-
-    Lists take one round. If any rank has an iterator, each microbatch takes one.
-    """
-
-    def __init__(self, group: Group, batches: Iterable[object]) -> None:
-        self._group = group
-        self._length = len(batches) if isinstance(batches, Sequence) else -1
-        self._done = 0
-        self._is_agreed = False
-
-    def enter(self, *, last: bool) -> None:
-        if not self._is_agreed:
-            self.compare(1 if last else 2)
-        self._done += 1
-
-    def leave(self) -> None:
-        if self._is_agreed:
-            raise ArgumentError(
-                "the window was left before its last microbatch, and other ranks may be waiting "
-                "in its collectives. To leave a window early on all ranks, give it an iterator"
-            )
-        self._length = -1
-        self.compare(0)
-
-    def compare(self, left: int) -> None:
-        """`left` is the microbatches to come: 0, 1, or 2 for any more."""
-        group, done = self._group, self._done
-        rows = group.all_gather([left, self._length], tag="window")
-        self._is_agreed = all(length >= 0 for _, length in rows)
-        if self._is_agreed:
-            claims = [f"{length:.0f}" for _, length in rows]
-        else:
-            claims = [f"{done + n:.0f}" if n < 2 else f"more than {done + 1}" for n, _ in rows]
-        require_agreement(
-            group,
-            claims,
-            lambda other: (
-                f"the window's number of microbatches is {claims[group.rank]} here, but "
-                f"{claims[other]} on rank {group.ranks[other]}. Each holds collectives, so all "
-                "ranks need equally many: pad a short window with microbatches of weight 0"
-            ),
-        )

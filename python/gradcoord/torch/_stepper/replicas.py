@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from torch import Tensor
 
 from gradcoord import Layout, ReplicaError, StepResult
+from gradcoord._errors import what_differs
 from gradcoord._settings import ReplicaCheck
 
 PARAMETERS_DIFFER = "the parameters differ between ranks before the first update"
@@ -65,9 +66,9 @@ class Replicas:
                 unmasked = {name: _unmasked(each) for name, each in given.items()}
                 result = _measure(layout, unmasked, check, tolerance)
         except ReplicaError as error:
-            found = str(error).partition(", copies of ")[2].partition(". ")[0]
+            found = what_differs(error)
             error.args = (
-                f"{PARAMETERS_DIFFER}: copies of {found}. "
+                f"{PARAMETERS_DIFFER}: {found}. "
                 "Give them the same values, by one seed, checkpoint or broadcast; or if each rank "
                 "has its own, as with experts, name it in `distinct`.",
             )

@@ -28,6 +28,7 @@ struct Claimant {
 struct StateHealth {
   bool finite_parameters = true;
   std::optional<bool> finite_step;  // Whether the last step's gradient was.
+  bool has_nan = false;             // Anywhere, as in batch statistics.
 };
 
 // The rules by which files become a checkpoint, for the reference worker and the PyTorch loop.
@@ -37,10 +38,10 @@ struct StateHealth {
 // it. Once a later epoch has taken the claim away, no call that its owner has still to make can
 // publish.
 //
-// It makes no rounds. The caller puts one between BeginFence and CompleteFence, and one between the
-// ranks' writes and their publication. A trainer owns it and calls it from one thread at a time,
-// though any may call PublishStep. Rank 0 alone fences and publishes. Its errors are ArgumentErrors
-// that name the folder.
+// It makes no rounds. FenceFolder (checkpoint_saver.h) puts one between BeginFence and
+// CompleteFence, and another must come between the ranks' writes and their publication. A trainer
+// owns it and calls it from one thread at a time, though any may call PublishStep. Rank 0 alone
+// fences and publishes. Its errors are ArgumentErrors that name the folder.
 class CheckpointFolder {
  public:
   explicit CheckpointFolder(std::filesystem::path path) : path_(std::move(path)) {}
@@ -85,6 +86,8 @@ class CheckpointFolder {
                                    StateHealth health) const;
   static std::string StepName(int64_t step);
   absl::StatusOr<std::vector<int64_t>> Steps() const;  // Ascending.
+  absl::StatusOr<int64_t> NewestStep() const;          // Or -1.
+  bool IsDoubtful(int64_t step) const;
 
   // `cannot use the checkpoint directory: "PATH" PROBLEM`
   absl::Status Refuse(const std::string& problem) const;
