@@ -17,7 +17,8 @@ absl::Status CollectiveOrder::Enter(std::string_view name, int mode) {
     }
     expected = collective;
   }
-  last_ = {last_[1], collective};
+  // With its mode: sums follow a window's last backward, and not the earlier ones.
+  last_ = {last_[1], collective + mode};
   return absl::OkStatus();
 }
 

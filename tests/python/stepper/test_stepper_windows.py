@@ -13,7 +13,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel as Ddp
 from torch.utils.checkpoint import checkpoint
 
-from gradcoord import Group
+from gradcoord import ArgumentError, _native
 from gradcoord.torch import Stepper, default_job, engine_intact, guard
 
 from ranks import run_ranks
@@ -75,15 +75,24 @@ def calls_of(owner, name):
         setattr(owner, name, original)
 
 
+def next_round():
+    """Spends a round to read its number, in a way that the Stepper does not take for a failure."""
+    with pytest.raises(ArgumentError) as failure:
+        default_job()._native.abort("", _native.FailureSource.own)
+    return int(str(failure.value).removeprefix("round ").split()[0])
+
+
 def sync_and_rounds(rank):
     found = {}
     for engine in ("ddp", "fsdp"):
         model, wrapped, stepper, _ = start(engine)
-        run_window(stepper, wrapped, batches(0, rank))  # It also compares the parameters.
+        for _ in range(2):  # They also compare the parameters, and learn FSDP's order.
+            model.zero_grad()
+            run_window(stepper, wrapped, batches(0, rank))
         for kind in (list, iter):
             model.zero_grad()
-            synced = []
-            with calls_of(Group, "_round") as rounds, calls_of(dist, "all_reduce") as sums:
+            synced, before = [], next_round()
+            with calls_of(dist, "all_reduce") as sums:
                 for each in stepper.window(kind(batches(0, rank))):
                     stepper.backward(*loss_of(wrapped, each))
                     synced.append(
@@ -92,7 +101,7 @@ def sync_and_rounds(rank):
                 in_window = len(sums)
                 stepper.finish()
             assert len(sums) == in_window
-            found[engine, kind.__name__] = (synced, len(rounds))
+            found[engine, kind.__name__] = (synced, next_round() - before - 1)
     return found
 
 
