@@ -13,6 +13,7 @@
 #include <cstring>
 #include <deque>
 #include <iostream>
+#include <optional>
 #include <utility>
 
 #include "crowd.h"
@@ -175,7 +176,8 @@ class CoordinatedLoad {
   struct Member {
     std::string request;
     v1::Declared declared;
-    bool beating = false;
+    bool beating = false;  // It is in `due_`.
+    std::optional<Clock::time_point> last_heartbeat;
   };
 
   [[noreturn]] void Unexpected(int i, const v1::CoordinatorMessage& reply) const {
@@ -220,15 +222,19 @@ class CoordinatedLoad {
 
   void OnPulse(int i, const v1::Pulse& pulse) {
     if (ranks_.mute) return;
-    interval_ = std::chrono::microseconds(pulse.heartbeat_interval_us());
-    if (!std::exchange(members_[i].beating, true)) due_.emplace_back(Clock::now() + interval_, i);
+    if (std::exchange(members_[i].beating, true)) return;
+    const std::chrono::microseconds interval(pulse.heartbeat_interval_us());
+    due_.emplace_back(members_[i].last_heartbeat.value_or(Clock::now()) + interval, i);
   }
 
+  // A rank's next waits for the answer to its last. Otherwise, on a busy machine, this one thread
+  // would do nothing else.
   void SendHeartbeats() {
     for (const auto now = Clock::now(); !due_.empty() && due_.front().first < now;) {
       const int i = due_.front().second;
       due_.pop_front();
-      due_.emplace_back(now + interval_, i);
+      members_[i].beating = false;
+      members_[i].last_heartbeat = now;
       v1::WorkerMessage message;
       v1::Progress& progress = *message.mutable_heartbeat()->mutable_progress();
       progress.set_epoch(epoch_);
@@ -245,7 +251,6 @@ class CoordinatedLoad {
   Crowd crowd_;
   std::vector<Member> members_;
   std::deque<std::pair<Clock::time_point, int>> due_;  // Heartbeats, the soonest first.
-  std::chrono::microseconds interval_{};
   uint64_t epoch_ = 0;
   uint64_t moves_ = 0;
   int64_t round_ = 0;

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "gradcoord/server/coordinator.h"
+
 namespace gradcoord::server {
 namespace {
 
@@ -12,6 +14,8 @@ using State = Worker::State;
 constexpr Time kBacklog = std::chrono::milliseconds(5);
 // Long enough for a worker to try another address and come back.
 constexpr Time kSearchInterval = std::chrono::seconds(4);
+// Looking at 16,384 workers in every tick would take a tenth of a core.
+constexpr Time kPausePerWorker = std::chrono::microseconds(10);
 
 }  // namespace
 
@@ -53,6 +57,9 @@ std::array<Eviction, 4> Liveness::FindOverdue(Time now) {
                        (changing || workers_.Count(State::kStray) > 0);
   change_since_ = awaited ? change_since_.value_or(now) : std::optional<Time>();
   const bool late = change_since_ && now - *change_since_ >= config_.stall_timeout;
+  if (now < next_look_) return {};
+  const Time pause = std::ssize(workers_.all()) * kPausePerWorker;
+  if (pause > Coordinator::kTick) next_look_ = now + pause;
   Eviction absent{"did not reconnect after a change of coordinator"};
   Eviction closed{"died or lost the connection"};
   Eviction silent{"sent nothing for", config_.silence_timeout,

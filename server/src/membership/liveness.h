@@ -47,6 +47,7 @@ class Liveness {
   bool contacted_ = true;  // False from a takeover until the first Join.
   Time last_attended_{};
   Time lenient_until_{};
+  Time next_look_{};                  // For overdue workers, in a very large job.
   std::optional<Time> change_since_;  // While workers wait for the members to rejoin.
   std::optional<Time> next_search_;
 };
