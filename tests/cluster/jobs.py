@@ -59,6 +59,8 @@ class Job:
         self.log = StepLog(self.volume)
         self._file = EXAMPLES / f"{example}.yaml"
         given = yaml.safe_load(self._file.read_text())
+        # torchrun imports PyTorch anew, twice, in each pod.
+        self._patience = SLOW_S if given["kind"] == "torchrun" else TIMEOUT_S
         self._values = (
             image("torch" if given["kind"] == "torchrun" else "worker")
             | SMALL_REQUESTS
@@ -85,6 +87,11 @@ class Job:
         self._values |= values
         self._helm("upgrade", values | {"image": self._values["image"]}, "--reuse-values")
 
+    def reinstall(self, *flags):
+        self.__exit__()
+        self._values["command"] += flags
+        self.__enter__()
+
     def pods(self):
         """The oldest first."""
         pods = self.site.pods(f"app.kubernetes.io/instance={self.name}")
@@ -110,7 +117,7 @@ class Job:
         return self
 
     def advance(self):
-        self.log.advance(self.size)
+        self.log.advance(self.size, self._patience)
 
     def wait_until_finished(self):
         """Until it has taken steps, and its pods have gone by themselves."""

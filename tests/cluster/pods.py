@@ -65,7 +65,7 @@ class Node(Api):
         """A file of a projected volume. Any change to a pod has the kubelet bring those up to date,
         which otherwise takes a minute."""
         site.patch(f"pods/{name_of(pod)}", metadata={"annotations": {"now": str(int(time.time()))}})
-        volumes = self._home / "lib/kubelet/pods" / pod["metadata"]["uid"] / "volumes"
+        volumes = self._home / "root/var/lib/kubelet/pods" / pod["metadata"]["uid"] / "volumes"
         with contextlib.suppress(FileNotFoundError):  # In the middle of a change.
             return (volumes / "kubernetes.io~projected" / volume / file).read_text()
 

@@ -21,6 +21,10 @@ def test_example_trains_once_and_frees_its_pods(site, install, undisturbed, shor
     job = install(site, example, f"--steps={steps}", wait=True, keepFinishedPods="0s")
     assert len(job.log.records()) == steps
     job.wait_until_finished()
+    if not short:  # The volume outlives the release, and the next goes on from it.
+        steps += 20
+        job.reinstall(f"--steps={steps}")
+        job.wait_until_finished()
     records = job.log.assert_like(undisturbed)
     assert column(records, "step") == list(range(1, steps + 1))
     assert records[-1]["loss"] < 0.8 * records[0]["loss"]
