@@ -146,7 +146,8 @@ void Reporter::BeginCall(v1::Step* step) {
   const std::lock_guard lock(mutex_);
   Settle();
   in_call_ = true;
-  if (step == nullptr || !step->has_work()) return;
+  // One that was stamped has its times, or no `work`.
+  if (step == nullptr || !step->has_work() || !step->work().phase_us().empty()) return;
   in_step_ = step->mode() == v1::STEP_MODE_FINISH;
   if (is_numbered_) {
     step->set_number(*step_);

@@ -69,6 +69,12 @@ void Session::Contribute(v1::Contribution contribution, ShardSumSource shard_sum
   link_.Send(call_.message(), now);
 }
 
+void Session::Stamp(v1::Step& step) const {
+  if (reporter_ == nullptr) return;
+  reporter_->BeginCall(&step);
+  reporter_->EndCall(/*succeeded=*/true);
+}
+
 void Session::RequestKey(std::string key, std::optional<std::string> value, Time timeout,
                          Time now) {
   if (phase_ != Phase::kMember) return Fail(standing_error_);

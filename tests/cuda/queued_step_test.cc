@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "cuda/busy_stream.h"
+#include "gradcoord/client/fetch_status.h"
 #include "worker/tensors.h"
 
 namespace gradcoord::test {
@@ -54,6 +55,27 @@ TEST(QueuedStep, ReturnsWhileTheStreamIsBusyAndGivesTheBitsOfTheBlockingStep) {
       EXPECT_EQ(Download(own[1].view()), apart);
       EXPECT_EQ(Download(own[2].view()), out);
       EXPECT_EQ(Download(own[3].view()), copied);
+    }
+  });
+}
+
+TEST(QueuedStep, KeepsItsNumberWhenTheHostHasGoneOnToTheNext) {
+  Cluster().Run(1, [](Job& job) {
+    const BusyStream stream;
+    const GpuFloats values = stream.Put({3, 4});
+    const Gradient gradient{"w", values.view()};
+    Layout layout = Must(job.Declare({{"w", {2}}}));
+    job.SetStep(500);
+    for (const int64_t number : {500, 600, 601}) {
+      stream.Hold();
+      const PendingStep pending = Must(layout.FinishStepAsync({&gradient, 1}, Known(1, 1), {}));
+      if (number == 500) job.SetStep(600);
+      stream.Release();
+      Must(pending.Wait());
+      const auto status = Must(client::FetchStatus({.address = job.address(), .job = job.name()}));
+      const auto& steps = status.jobs(0).history().steps();
+      ASSERT_FALSE(steps.empty());
+      EXPECT_EQ(steps.rbegin()->number(), number);
     }
   });
 }

@@ -125,13 +125,15 @@ absl::Status LayoutStep::Enqueue(const StepCall& call, std::span<const Gradient>
   const auto origin = std::make_shared<OriginSearch>();
   if (loss != nullptr) origin_search->CopyTo(*origin);
   if (balance != nullptr) balance->Advance();
-  const auto run = [this, call, origin, has_balance = balance != nullptr,
+  const auto run = [this, call, origin, stamped = round_.Stamp(call),
+                    has_balance = balance != nullptr,
                     late = loss != nullptr ? std::optional(*loss) : std::nullopt,
                     projection_bytes = projections ? projections->bytes : 0](
                        const QueuedRound& round) -> absl::StatusOr<StepResult> {
     if (auto problem = round.AwaitRead()) return Refuse(*problem);
     const kernels::QueuedPasses& read = round.passes();
     StepCall own = call;
+    own.stamped = &stamped;
     LossTotals totals;
     if (late) {
       own.loss = &totals;

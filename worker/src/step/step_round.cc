@@ -51,13 +51,33 @@ std::optional<std::string> StepRound::CheckLossOf(const StepCall& call) {
          "the weight that was announced for it";
 }
 
+void StepRound::Describe(const StepCall& call, v1::Step& step) const {
+  step.set_mode(call.mode);
+  step.set_layout(layout_);
+  proto::Encode(call.settings, *step.mutable_settings());
+  step.set_veto(call.notes.vetoes);
+  step.set_rehearsal(call.notes.rehearses);
+  if (call.mode != v1::STEP_MODE_MEASURE && !call.notes.rehearses) {
+    step.mutable_work()->set_role(role_);
+  }
+}
+
+v1::Step StepRound::Stamp(const StepCall& call) const {
+  v1::Step step;
+  Describe(call, step);
+  channel_.context->connection->Stamp(step);
+  return step;
+}
+
 absl::StatusOr<StepResult> StepRound::Run(const StepCall& call, ComparedShards::Stats stats,
                                           ComparedShards::Project project) {
   v1::Contribution contribution;
   v1::Step& step = *contribution.mutable_step();
-  step.set_mode(call.mode);
-  step.set_layout(layout_);
-  proto::Encode(call.settings, *step.mutable_settings());
+  if (call.stamped != nullptr) {
+    step = *call.stamped;
+  } else {
+    Describe(call, step);
+  }
   if (const LossTotals* loss = call.loss) {
     const absl::StatusOr<LossTotals> part = shared_loss_ ? shared_loss_->Part(*loss) : *loss;
     if (!part.ok()) return part.status();
@@ -67,11 +87,6 @@ absl::StatusOr<StepResult> StepRound::Run(const StepCall& call, ComparedShards::
   ListUnused(call.notes, stats, step);
   const bool compares = call.settings.replica_check != ReplicaCheck::kOff;
   if (compares) compared_.Summarise(binding_, stats, step);
-  step.set_veto(call.notes.vetoes);
-  step.set_rehearsal(call.notes.rehearses);
-  if (call.mode != v1::STEP_MODE_MEASURE && !call.notes.rehearses) {
-    step.mutable_work()->set_role(role_);
-  }
   if (call.notes.vetoes) step.set_maximum(std::nan(""));
   if (call.account != nullptr) {
     call.account->Summarise(*step.mutable_balance());

@@ -33,6 +33,7 @@ struct StepCall {
   const LossTotals* loss = nullptr;         // Under STEP_MODE_FINISH, as is the origin,
   OriginSearch* origin = nullptr;           // and then
   const BalanceAccount* account = nullptr;  // this may be given.
+  const v1::Step* stamped = nullptr;        // From StepRound::Stamp, if the step was queued.
 };
 
 // From what a read pass found to the step's result: the contribution, the round and its reply. It
@@ -57,6 +58,9 @@ class StepRound {
   std::optional<std::string> CheckCall(const StepCall& call) const;
   static std::optional<std::string> CheckLossOf(const StepCall& call);
 
+  // For a step that is run later, when its caller may have begun to report the next.
+  v1::Step Stamp(const StepCall& call) const;
+
   // `stats` are those of the binding's gradients.
   absl::StatusOr<StepResult> Run(const StepCall& call, ComparedShards::Stats stats,
                                  ComparedShards::Project project);
@@ -66,6 +70,8 @@ class StepRound {
   void ForgetUnused() { unused_.clear(); }
 
  private:
+  void Describe(const StepCall& call, v1::Step& step) const;
+
   // These add what the read pass found to `step`.
   void Summarise(ComparedShards::Stats stats, v1::Step& step);
   void ListUnused(const StepNotes& notes, ComparedShards::Stats stats, v1::Step& step) const;

@@ -51,6 +51,7 @@ class Connection {
   absl::Status Rejoin(std::optional<uint64_t> progress = std::nullopt);
   void RequestLeave() { session_.RequestLeave(); }  // Safe in a signal handler.
   void MarkFinished() { session_.MarkFinished(); }
+  void Stamp(v1::Step& step) const { session_.Stamp(step); }
   void Close(std::optional<v1::Failure> failure = {});
 
  private:

@@ -66,6 +66,10 @@ class Session {
   // At any time, with no lock. See Job::MarkFinished.
   void MarkFinished() { marked_finished_ = true; }
 
+  // At any time, with no lock. Gives a step that is contributed later the reporter's number and
+  // times of now, and the reporter goes on to the next.
+  void Stamp(v1::Step& step) const;
+
   // At any time. It fails a call in progress, and is done when closed(). See Leave.failure.
   void Leave(Time now, std::optional<v1::Failure> failure = {});
 
