@@ -92,6 +92,27 @@ TEST(QueuedClip, HostMayRunManyClipsAheadAndThenWaitsForTheOldest) {
   EXPECT_EQ(Download(tensor.view()), (Floats{3, 4}));
 }
 
+TEST(QueuedClip, WithNoMemoryToRunAheadItWaitsForTheLastClip) {
+  auto* const stream = NewStream(0);
+  const GpuFloats scalars(Floats(8), 0, stream);
+  ASSERT_EQ(cudaSetDevice(0), cudaSuccess);
+  int survived = 0;
+  for (int passing = 0; passing < 8; ++passing) {
+    const GpuFloats tensor({12, 16}, 0, stream);
+    const Gradient gradient{"w", tensor.view()};
+    LoneStep step(1);
+    const auto run = [&](double limit) {
+      return step.ClipAsync({&gradient, 1}, {.max_norm = limit, .epsilon = 0}, scalars.view());
+    };
+    ASSERT_TRUE(Must(run(10)));
+    emulation::FailAfter(passing, cudaErrorMemoryAllocation);
+    if (!run(5).ok()) continue;
+    ++survived;
+    EXPECT_EQ(Download(tensor.view()), (Floats{3, 4}));
+  }
+  EXPECT_EQ(survived, 3);  // The event, the pinned memory and the device's.
+}
+
 TEST(QueuedClip, NormThatIsNotFiniteSpreadsAsInTorch) {
   const BusyStream stream;
   for (const float bad : {NAN, INFINITY}) {

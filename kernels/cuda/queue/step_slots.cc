@@ -71,7 +71,14 @@ std::optional<Error> StepSlots::Take(const QueuedWork& work, std::shared_ptr<Ste
   }
   if (!slot || !slot->Fits(device, bytes)) {
     slot = std::make_shared<StepSlot>(device, max_blocks_, /*is_captured=*/false);
-    GRADCOORD_TRY(slot->Allocate(bytes));
+    if (std::optional<Error> error = slot->Allocate(bytes)) {
+      // A framework's cache may have taken all memory since the first step. Waiting will do.
+      chosen = std::ranges::find_if(slots_, [&](auto& each) { return each->Fits(device, bytes); });
+      if (chosen == slots_.end()) return error;
+      GRADCOORD_TRY((*chosen)->Wait());
+      slot = std::move(*chosen);
+      slots_.erase(chosen);
+    }
   }
   slots_.push_back(slot);
   return std::nullopt;
