@@ -73,6 +73,34 @@ def test_clip_of_plain_tensors_does_not_wait_and_has_the_cpus_bits(max_norm, lis
     assert given[1].grad._version > version
 
 
+def test_clip_follows_gradients_that_are_replaced_resized_viewed_or_freed():
+    def change(parameters, how):
+        torch.manual_seed(1)
+        parameter = parameters[2]
+        if how == "replaced":
+            parameter.grad = torch.randn_like(parameter)
+        elif how == "view":
+            parameter.grad = torch.randn(3007, dtype=torch.float64)[7:]
+        elif how == "moved":
+            parameter.grad.untyped_storage().resize_(1 << 20)
+        elif how == "shrunk":
+            parameter.grad.resize_(9)
+        else:
+            parameter.grad = None
+
+    expected, given = holding(), holding()
+    for number, how in enumerate(["replaced", "view", "moved", "shrunk", "dropped"]):
+        change(expected, how)
+        change(given, how)
+        wanted = gt.clip_grad_norm_(expected, 0.1**number)
+        with on_busy_gpu():
+            norm = gt.clip_grad_norm_(given, 0.1**number)
+        assert norm == wanted and same_gradients(given, expected), how
+    given[1].grad.untyped_storage().resize_(0)
+    with on_busy_gpu(may_wait=True), pytest.raises(gradcoord.ArgumentError, match="cannot be read"):
+        gt.clip_grad_norm_(given, 1)
+
+
 @pytest.fixture
 def job():
     with gradcoord.connect(world_size=1) as alone:
@@ -240,5 +268,32 @@ def test_breaking_the_engine_cancels_a_step_that_waits_behind_it(job, mesh, monk
         monkeypatch.undo()
         gt._ranks.breaking.break_engine()
     assert not pending.ok
+    with pytest.raises(gradcoord.ArgumentError, match="a collective was aborted"):
+        pending.result()
+
+
+def abort_a_sum(patch, job):
+    """As a guard's thread leaves things when it has broken NCCL for that job's failure."""
+    patch.setattr("gradcoord.torch._ranks.waits._watched", [job])
+    patch.setattr("gradcoord.torch._ranks.breaking.cut_short", lambda: [object()])
+    patch.setattr("gradcoord.torch._ranks.breaking.is_broken", lambda: True)
+    patch.setattr(job._notices, "alarm", gradcoord.ArgumentError("a peer raised"))
+
+
+def test_clip_in_a_guard_waits_and_refuses_a_sum_that_was_aborted(job, monkeypatch):
+    given = holding()
+    abort_a_sum(monkeypatch, job)
+    with on_busy_gpu(may_wait=True), pytest.raises(dist.DistBackendError, match="was aborted"):
+        gt.clip_grad_norm_(given, 0.5)
+
+
+def test_sum_that_is_aborted_during_a_first_steps_checks_is_not_applied(job, monkeypatch):
+    trainer = Trainer(job).warm_up()
+    trainer.fill(0)
+    replicas = trainer.stepper._window.gradients.replicas
+    monkeypatch.setattr(replicas, "check", lambda *_: abort_a_sum(monkeypatch, job))
+    with on_busy_gpu(may_wait=True):
+        pending = trainer.stepper.finish_async()
+    assert not pending.ok and not any(each.grad.any() for each in trainer.model.parameters())
     with pytest.raises(gradcoord.ArgumentError, match="a collective was aborted"):
         pending.result()

@@ -359,3 +359,12 @@ def test_compiled_clip_is_one_graph_with_the_eager_result(case):
         given, expected = made(seed), made(seed)
         assert compiled(given) == clip(expected)
         assert all(map(torch.equal, [p.grad for p in given[:2]], [p.grad for p in expected[:2]]))
+
+
+def test_whole_graph_may_hold_a_clip_that_finds_no_gradient():
+    parameter = torch.zeros(2, requires_grad=True)
+    torch.compiler.reset()
+    clip = torch.compile(lambda: clip_grad_norm_([parameter], 9), backend="eager", fullgraph=True)
+    assert clip() == 0
+    parameter.grad = torch.tensor([3.0, 4.0])
+    assert clip() == 5

@@ -80,6 +80,23 @@ def test_step_that_is_not_ok_leaves_zeros_and_is_skipped_by_a_fused_optimizer(jo
     assert run_window(stepper, model, batches(0, 0)).finite
 
 
+@pytest.mark.parametrize("by_scaler", [False, True])
+def test_fused_sgd_that_skips_its_first_step_starts_its_momentum_at_the_next(job, by_scaler):
+    model = torch.nn.Linear(1, 1, bias=False)
+    torch.nn.init.zeros_(model.weight)
+    optimizer = torch.optim.SGD(model.parameters(), 1, momentum=0.5, dampening=0.75, fused=True)
+    scaler = torch.amp.GradScaler("cpu", enabled=by_scaler)
+    options = {"loss_scale": scaler, "optimizer": optimizer, "fused": not by_scaler}
+    stepper = Stepper(model, None, job=job, **options)
+    for gradient, weight in ((math.nan, 0), (4, -4), (math.nan, -4), (4, -7)):
+        stepper.backward(model(torch.ones(1)).sum() * gradient, 1)
+        stepper.finish_async()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+        assert model.weight.item() == weight
+
+
 @pytest.mark.parametrize("then", ["finish", "finish_async", "close", "reset"])
 def test_error_that_nobody_asked_for_is_raised_once_by_what_comes_next(job, then):
     model = Model()
@@ -95,6 +112,17 @@ def test_error_that_nobody_asked_for_is_raised_once_by_what_comes_next(job, then
             getattr(stepper, then)()
     assert gradients(model) == [None] * len(gradients(model))
     stepper = Stepper(model, MAX_NORM, job=job) if then == "close" else stepper
+    Reference().step(batches(0, 0)).compare(run_window(stepper, model, batches(0, 0)), model)
+
+
+def test_error_that_is_asked_for_inside_the_next_window_discards_it(job):
+    model = Model()
+    stepper = Stepper(model, MAX_NORM, job=job)
+    fill(stepper, model, batches(0, 0))
+    model.head.weight.grad.mul_(3)
+    pending = stepper.finish_async()
+    fill(stepper, model, batches(1, 0))
+    assert failure_of(pending.result)[0] == "BalanceError" and stepper.microbatches == 0
     Reference().step(batches(0, 0)).compare(run_window(stepper, model, batches(0, 0)), model)
 
 
@@ -122,6 +150,30 @@ def test_with_known_weights_a_float16_sum_does_not_overflow(job):
     assert result.norm == pytest.approx(100, rel=1e-3)
 
 
+@pytest.mark.parametrize("weight", [3e6, 1e8])
+def test_known_weight_whose_reciprocal_a_float16_loss_would_lose_is_refused(job, weight):
+    def norm(loss_scale):
+        model = torch.nn.Linear(1, 1, bias=False)
+        stepper = Stepper(model, None, loss_scale=loss_scale, job=job)
+        for each in stepper.window([torch.ones(1)], weights=lambda _: weight):
+            stepper.backward(model(each).half().sum())
+        return stepper.finish().norm
+
+    with pytest.raises(gradcoord.ArgumentError, match="float16, which cannot hold"):
+        norm(1)
+    assert norm(2**15) == pytest.approx(1 / weight, rel=1e-3)
+
+
+@pytest.mark.parametrize("weights", [[], [0, 0], [0, 3]])
+def test_known_weights_may_be_zero(job, weights):
+    model = torch.nn.Linear(1, 1, bias=False)
+    stepper = Stepper(model, None, job=job)
+    for weight in stepper.window(iter(weights), weights=float):
+        stepper.backward(model(torch.ones(1)).sum() * (6 if weight else math.nan))
+    result = stepper.finish_async().result()
+    assert (result.weight, result.norm) == (sum(weights), 2 if any(weights) else 0)
+
+
 def test_weights_that_were_not_kept_to_are_refused(job, tmp_path):
     model = Model()
     stepper = Stepper(model, MAX_NORM, job=job)
@@ -135,6 +187,7 @@ def test_weights_that_were_not_kept_to_are_refused(job, tmp_path):
     for arguments, words in [
         ((lambda each: 2 * tokens_of(each),), "was announced"),
         ((tokens_of, lambda each: stepper.backward(loss_of(model, each)[0]) or 1), "was announced"),
+        ((lambda _: 0,), "was announced"),
         ((lambda _: -1,), "weight is -1"),
         ((lambda _: {"tokens": 1},), "one real number"),
         (([1, 2, 3],), "a function"),

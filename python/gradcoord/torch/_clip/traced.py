@@ -18,14 +18,14 @@ torch.library.define(
 def clip_traced(
     listed: list[Tensor], max_norm: float, norm_type: float, error_if_nonfinite: bool
 ) -> Tensor | None:
-    """While the compiler traces. None unless the gradients are plain, and there are some."""
+    """While the compiler traces. None unless the gradients are plain."""
     # The compiler tells tensors apart by identity, and checks that a later call's are as distinct.
     gradients = [each.grad for each in dict.fromkeys(listed) if each.grad is not None]
     for each in listed + gradients:
         if type(each) not in (Tensor, torch.nn.Parameter) or each.layout != torch.strided:
             return None
     if not gradients:
-        return None
+        return torch.tensor(0.0)
     with torch.no_grad():
         norm: Tensor = torch.ops.gradcoord.clip_gradients_(
             gradients, float(max_norm), float(norm_type), error_if_nonfinite

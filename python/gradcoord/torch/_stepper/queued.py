@@ -25,10 +25,10 @@ def finish_async(window: Window, normalize: str, settings: dict[str, Any]) -> Pe
     is_elastic = window.group.job._close.is_elastic
     is_queued = Scalars.is_queued(device) and not others and not is_elastic
     pending = PendingStep(Scalars(device))
+    pending._recover = functools.partial(_recover, window, was_queued=is_queued)
     outcome: StepResult | Error
     try:
         if is_queued:
-            pending._recover = functools.partial(_recover, window)
             _queue(window, normalize, settings, pending)
             return pending
         outcome = step.finish(window, normalize, settings, all_wait=False)
@@ -49,13 +49,14 @@ def _queue(window: Window, normalize: str, settings: dict[str, Any], pending: Pe
     try:
         with failing_together(window.group):
             step.check(window, buffers, late)
-            # A break from now on cancels the step.
             waits.refuse_cut_short()
         with step.explaining():
             own, unused = step.prepare_round(window, buffers, normalize, settings)
         with failing_together(window.group):
             given = native_settings(**own)
             bound = layout._bind(buffers, None, write=True)
+            # A break may have ended the first steps' waits. A later one cancels the step.
+            waits.refuse_cut_short()
         late.native.totals = window.totals.loss
         arguments = bound, late.native, given, scalars.words, scaling.fused
         queued = waits.Queued(
@@ -80,11 +81,11 @@ def _collect(window: Window, normalize: str, queued: waits.Queued, _: LateLoss) 
     return result
 
 
-def _recover(window: Window) -> None:
+def _recover(window: Window, *, was_queued: bool) -> None:
     """As after an error of `finish`. Not sooner, since all ranks must do so at the same place."""
-    if window.group.world_size > 1:
+    if was_queued and window.group.world_size > 1:
         waits.settle()
     if window.is_open:
         window.discard()
-    else:
+    elif was_queued:
         window.gradients.engine.reset_ddp()

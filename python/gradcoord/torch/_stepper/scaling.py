@@ -63,6 +63,9 @@ class Scaling:
             each.register_step_post_hook(_forget_factor)
         # A scaler knows an optimizer by its identity, and may be given a wrapper or what it holds.
         self._told = [inner for each in self._optimizers for inner in _nested(each)]
+        for each in self._told:
+            if isinstance(each, torch.optim.SGD) and takes_grad_scale(each):
+                _FirstMomentum(each)
         self._names: Mapping[Tensor, str] = {}
         self._found_inf: Tensor | bool = False
         if self._scaler is not None:
@@ -140,6 +143,30 @@ class Scaling:
         if self._scaler is not None:
             found_inf = _scalar(self._found_inf, _device(optimizer))
             set_unscaled(self._scaler, optimizer, found_inf, by=self)
+
+
+class _FirstMomentum:
+    """A fused SGD that skips its first step would keep momentum buffers that it never wrote."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._unwritten: list[Tensor] = []
+        optimizer.register_step_pre_hook(self._before)
+        optimizer.register_step_post_hook(self._after)
+
+    def _before(self, optimizer: Optimizer, *_: object) -> None:
+        new = [
+            parameter
+            for group in optimizer.param_groups
+            for parameter in (group["params"] if group["momentum"] != 0 else ())
+            if parameter.grad is not None
+            and optimizer.state.get(parameter, {}).get("momentum_buffer") is None
+        ]
+        # Only such a step waits for the device.
+        self._unwritten = new if new and vars(optimizer).get("found_inf") else []
+
+    def _after(self, optimizer: Optimizer, *_: object) -> None:
+        for parameter in self._unwritten:
+            optimizer.state.get(parameter, {}).pop("momentum_buffer", None)
 
 
 def _step(scaler: GradScaler, optimizer: Optimizer, *more: object, **keywords: object) -> object:

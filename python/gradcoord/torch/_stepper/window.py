@@ -146,7 +146,10 @@ class Window:
         self.refuse_pending()
         if loss.weight is None and self.usual_weight is not None:
             loss = loss._replace(weight=self.usual_weight)
-        return Microbatch(loss, self.gradients.loss_ranks, self._means)
+        microbatch = Microbatch(loss, self.gradients.loss_ranks, self._means)
+        if self.announced is not None and self.announced.total > 0:
+            microbatch.check_factor(self.factor)
+        return microbatch
 
     def put_off(self, microbatch: Microbatch) -> PendingBackward:
         pending = PendingBackward(microbatch, self.run)

@@ -20,6 +20,8 @@ from gradcoord.torch._stepper.microbatches.loss_graph import keep_zeros
 from gradcoord.torch._stepper.microbatches.means import MeanCheck
 from gradcoord.torch._stepper.microbatches.reading import Loss, Reading
 
+_SMALLEST_HALF_FACTOR = 2.0**-17  # Below it, float16 has fewer digits than bfloat16.
+
 
 class Microbatch:
     """Making one starts the transfer of its numbers, and raises nothing."""
@@ -44,6 +46,17 @@ class Microbatch:
     @property
     def has_graph(self) -> bool:
         return isinstance(self.loss_sum, Tensor) and self.loss_sum.requires_grad
+
+    def check_factor(self, factor: float) -> None:
+        """Backward rounds the factor to the loss's type, and the step cannot undo that."""
+        is_half = isinstance(self.loss_sum, Tensor) and self.loss_sum.dtype is torch.float16
+        if is_half and self.has_graph and factor < _SMALLEST_HALF_FACTOR:
+            self.reading = None
+            self.problem = self.problem or (
+                f"`loss_sum` is float16, which cannot hold the factor {factor:.3g} that divides it "
+                "by the window's `weights`. Give the Stepper a larger `loss_scale`, or compute the "
+                "loss in float32"
+            )
 
     def scaled(self, scale: float, has_weight: bool | Tensor) -> Tensor:
         """What to backpropagate. With no weight it is a zero on the same graph."""
