@@ -171,8 +171,11 @@ class GrpcServer final : public Server {
     lock.unlock();
     void* tag = nullptr;
     bool ok = false;
-    const gpr_timespec deadline = gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC),
-                                               gpr_time_from_micros(wait.count(), GPR_TIMESPAN));
+    // gRPC rounds a deadline up to a millisecond, and would sleep until one that is now.
+    const gpr_timespec deadline =
+        wait <= Time::zero() ? gpr_inf_past(GPR_CLOCK_MONOTONIC)
+                             : gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC),
+                                            gpr_time_from_micros(wait.count(), GPR_TIMESPAN));
     const bool got = queue_->AsyncNext(&tag, &ok, deadline) == grpc::CompletionQueue::GOT_EVENT;
     lock.lock();
     now_ = clock_.Now();
