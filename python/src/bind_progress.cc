@@ -121,6 +121,8 @@ void BindProgress(nb::module_& module) {
   nb::class_<CollectiveOrder>(module, "CollectiveOrder")
       .def(nb::init<const Group&>())
       .def("enter", BlockingMethod(&CollectiveOrder::Enter))
+      .def("try_enter", &CollectiveOrder::TryEnter)
+      .def("end_step", &CollectiveOrder::EndStep)
       .def("forget", &CollectiveOrder::Forget);
   module.def("prepare_stack_dump",
              [](const nb::callable& install) { StackDump::Get().Prepare(install); });

@@ -44,7 +44,8 @@ class Progress:
         """Fails on every rank if they are about to enter different ones."""
         if self._failures != self._group._failures:
             self.forget_order()
-        self._group._round(self._order.enter, name, is_syncing)
+        if not self._order.try_enter(name, is_syncing):
+            self._group._round(self._order.enter, name, is_syncing)
 
     def forget_order(self) -> None:
         self._failures = self._group._failures
@@ -88,6 +89,7 @@ class Progress:
 
     def after_step(self) -> None:
         reporting.phase(Phase.other)
+        self._order.end_step()
         self._lookout.note_step(self._modules)
 
     def close(self) -> None:
