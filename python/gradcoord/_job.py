@@ -2,7 +2,6 @@
 
 import contextlib
 import sys
-import threading
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Self
@@ -155,13 +154,15 @@ class Job(Group):
 
         A rank in "evaluation", "compilation" or "checkpoint" is not taken to hang. As a `with`
         block, the phase before comes back at its end. `step` is the number of the step in progress,
-        from which the job counts on; give it after resuming from a checkpoint. It is not a round.
+        from which the job counts on; give it after resuming from a checkpoint. It is not a round,
+        and does nothing on another thread or in a forked child.
         """
         phase = _checks.choice("the phase", name, _native.Phase)
         number = None if step is None else _checks.whole("step", step)
-        if not self._notices.is_own:  # As in a data loader's worker.
+        if not self._notices.follow_this_thread(insist=False):
             return InPhase(None, phase)
-        self._notices.native.thread = threading.get_ident()
+        if phase is _native.Phase.data:
+            self._notices.on_data()
         if number is not None:
             self._reporter.set_step(number)
         return InPhase(self._reporter, phase)

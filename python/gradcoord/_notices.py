@@ -24,6 +24,8 @@ class Notices:
         self.rank: int | None = None
         self.reporter: _native.Reporter | None = None
         self.inspect: _progress.Inspect | None = None
+        self.on_data: Callable[[], None] = lambda: None
+        self._trainer: threading.Thread | None = None
         self._must_look = False
         self._process = os.getpid()
         self._lock = threading.RLock()  # Held while callbacks run.
@@ -37,6 +39,12 @@ class Notices:
     def is_own(self) -> bool:
         """False in a forked child."""
         return os.getpid() == self._process
+
+    def follow_this_thread(self, *, insist: bool) -> bool:
+        """Takes it for the one that trains, unless another is. Returns whether it is that one."""
+        if insist or self._trainer is None or not self._trainer.is_alive():
+            self._trainer, self.native.thread = threading.current_thread(), threading.get_ident()
+        return self._trainer is threading.current_thread() and self.is_own
 
     def stop(self) -> None:
         self._stopping = True

@@ -16,20 +16,27 @@ Phase = Literal[
 Inspect = Callable[[_native.Sighting, list[FrameType]], None]
 """Adds to a sighting what it knows of the engine. The frames are innermost first."""
 
+_LONG = ("evaluation", "compilation", "checkpoint")
 _TOLD_FRAMES = 48
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 
 
 class InPhase:
     """What `Job.phase` returns. As a block, it goes back to the phase before when it ends."""
 
+    held = 0
+    """Open blocks of a phase that may be long. Nothing that runs inside one changes the phase."""
+
     def __init__(self, reporter: _native.Reporter | None, phase: _native.Phase) -> None:
         self._reporter = reporter
+        self._holds = reporter is not None and phase.name in _LONG
         self._before = phase if reporter is None else reporter.set_phase(phase)
 
     def __enter__(self) -> None:
-        pass
+        InPhase.held += self._holds
 
     def __exit__(self, *_: object) -> None:
+        InPhase.held -= self._holds
         if self._reporter is not None:
             self._reporter.set_phase(self._before)
 
@@ -60,4 +67,5 @@ def look(reporter: _native.Reporter, thread: int, inspect: Inspect | None) -> No
 
 
 def _short(path: str) -> str:
-    return path.rpartition(f"-packages{os.sep}")[2]
+    """Only the program's own files keep their whole paths."""
+    return path.rpartition(f"-packages{os.sep}")[2].removeprefix(_STANDARD_LIBRARY)

@@ -112,6 +112,7 @@ class Stream:
                 "time_created_ns": each.entered_ns,
                 "retired": False,
                 "is_p2p": False,
+                "thread_id": "",
                 "collective_seq_id": each.place,
                 "profiling_name": "nccl:collective",
             }

@@ -2,13 +2,14 @@
 
 import atexit
 import dis
+import functools
 import multiprocessing
 import multiprocessing.util
 import os
 import sys
 import threading
 import weakref
-from types import FrameType
+from types import FrameType, TracebackType
 from typing import Any
 
 from gradcoord import _checks, _native
@@ -30,6 +31,7 @@ class Closer:
         self.is_elastic = elastic
         self._program = _outermost_frame()
         jobs.add(job)
+        _hook_exceptions()
         weakref.finalize(job, self).atexit = False
         if multiprocessing.parent_process() is not None:
             # A child that multiprocessing forked ends without running atexit's functions.
@@ -54,6 +56,24 @@ class Closer:
     def at_exit(self) -> None:
         uncaught = getattr(sys, "last_value", None) if _was_cut_short(self._program) else None
         self(cause=sys.exception() or uncaught)
+
+    def on_uncaught(self, error: BaseException) -> None:
+        """A prompt or a toolkit calls the same hook, and goes on."""
+        if _was_cut_short(self._program) and not (sys.flags.inspect or hasattr(sys, "ps1")):
+            self(cause=error)
+
+
+@functools.cache
+def _hook_exceptions() -> None:
+    """The exit may be long in coming, since it waits for the program's other threads."""
+    earlier = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        earlier(kind, error, trace)
+        for job in list(jobs):
+            job._close.on_uncaught(error)
+
+    sys.excepthook = hook
 
 
 def _failure_in(error: BaseException | None) -> BaseException | None:

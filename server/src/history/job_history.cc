@@ -100,9 +100,20 @@ int64_t JobHistory::OnStep(std::optional<int64_t> number, const v1::StepResult& 
 void JobHistory::OnError(const Error& error, const Roster& roster) {
   last_error_ = MakeCause(error, roster);
   error_is_last_ = true;
-  if (hang_ && error.kind == ErrorKind::kMembershipChanged) KeepIfFirst(*hang_);
+  if (hang_ && error.kind == ErrorKind::kMembershipChanged) {
+    // How the rank's own hang ended, as on a timeout's exception, says more than the hang.
+    if (std::ranges::equal(error.ranks, hang_->error().ranks())) {
+      const std::string both = error.message + " Before that, " + hang_->error().message();
+      hang_ = MakeCause({error.kind, both, error.ranks}, roster);
+    }
+    KeepIfFirst(*hang_);
+  }
   hang_.reset();
   if (!CanCarryOn(error.kind)) KeepIfFirst(*last_error_);
+}
+
+void JobHistory::MarkErrorAsSymptom() {
+  if (last_error_) last_error_->set_is_symptom(true);
 }
 
 void JobHistory::OnEpochFailed(const Error& error) {

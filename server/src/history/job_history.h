@@ -29,6 +29,7 @@ class JobHistory {
   void OnStraggler(const v1::Straggler& straggler) { *history_.mutable_straggler() = straggler; }
 
   void OnError(const Error& error, const Roster& roster);  // Of a round, a group or the epoch.
+  void MarkErrorAsSymptom();                               // The last.
   // While it lasts it is the cause of whatever follows, as when someone kills the job for it.
   void OnHang(const Error& warning, const Roster& roster) { hang_ = MakeCause(warning, roster); }
   void OnHangOver() { hang_.reset(); }

@@ -140,6 +140,10 @@ std::string Locate(int rank, const Roster& roster, Time now) {
   text += roster.reports.Where(rank);
   if (const std::string* stack = roster.reports.PresentStack(rank); stack && !stack->empty()) {
     std::vector<std::string> frames = absl::StrSplit(*stack, '\n');
+    // The innermost, and then those of the program's own files, which have whole paths.
+    const auto rest = frames.begin() + std::min<ptrdiff_t>(std::ssize(frames), kToldFrames / 2);
+    std::stable_partition(rest, frames.end(),
+                          [](const std::string& frame) { return frame.starts_with("File \"/"); });
     frames.resize(std::min(frames.size(), kToldFrames));
     text += ", at " + Printable(absl::StrJoin(frames, " < "), limits::kReasonBytes);
   }

@@ -274,7 +274,10 @@ void Group::FailDoomedRound(Time now) {
   }
   if (opening()) return FailAndAlarm(open_->FaultError(round), now);
   DropFetchedAnswers();
-  if (members_.missing() == 0 || CanEndEarly()) FailRound(open_->FaultError(round), now);
+  if (members_.missing() > 0 && !CanEndEarly()) return;
+  const bool is_symptom = open_->has_only_symptoms();
+  FailRound(open_->FaultError(round), now);
+  if (is_symptom) context_.roster.history.MarkErrorAsSymptom();
 }
 
 // A round that ends early leaves its error behind for the absent. BytesFor covers the first.

@@ -44,6 +44,7 @@ class Round {
   bool MarkWarned() { return !std::exchange(warned_, true); }  // False if it already was.
 
   bool has_mismatch() const { return !others_.empty() || (operation_ && operation_->disputed()); }
+  bool has_only_symptoms() const { return has_only_symptoms_; }  // Of its faults.
   bool has_fault() const { return !faulty_ranks_.empty(); }
 
   // The ranks that have failed, if all blame the engine and its wait has timed out on some.

@@ -19,11 +19,16 @@ import gradcoord
 from gradcoord.torch import Stepper, default_job, guard
 
 import queued_engine
-from processes import wait_for
 from ranks import run_ranks
 
 TIMERS = ("--stall-warning", "1500ms", "--stall-timeout", "3s")
 LONG_S = 5
+
+
+def in_parallel(run, cases):
+    run_ranks(abs, 1, process_group=False)  # Starts the fork server, which threads must not.
+    with ThreadPoolExecutor(4) as threads:
+        return list(threads.map(run, cases))
 
 
 def one_step(model, stepper):
@@ -51,6 +56,7 @@ def slow_compiler(graph, _):
 
 def in_phase(_):
     with default_job().phase("evaluation"):
+        torch.optim.SGD(nn.Linear(1, 1).parameters()).step()  # As a linear probe would.
         time.sleep(LONG_S)
 
 
@@ -66,7 +72,13 @@ def of_its_own(_):
         part()
 
 
+def awaits_a_save(model):
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(torch.save, model.state_dict(), SlowDisk()).result()
+
+
 LONG_WORK = {
+    "background checkpoint": awaits_a_save,
     "phase": in_phase,
     "eval mode": in_eval_mode,
     "of its own": of_its_own,
@@ -88,10 +100,8 @@ def long_work(rank, address, name):
 
 def test_long_work_is_no_hang(serve):
     server = serve(*TIMERS)
-    run_ranks(abs, 1, process_group=False)  # Starts the fork server, which threads must not.
-    with ThreadPoolExecutor(4) as threads:
-        ends = threads.map(lambda name: run_ranks(long_work, 2, server.address, name), LONG_WORK)
-        assert list(ends) == [[True, True]] * len(LONG_WORK)
+    ends = in_parallel(lambda name: run_ranks(long_work, 2, server.address, name), LONG_WORK)
+    assert ends == [[True, True]] * len(LONG_WORK)
     assert "has not moved" not in server.stderr and "waited" not in server.stderr
 
 
@@ -103,7 +113,75 @@ def failure_of(call):
 
 
 def hang_until_failure():
-    wait_for(lambda: time.sleep(0.2) or default_job()._notices.alarm, "the job's failure")
+    while default_job()._notices.alarm is None:
+        time.sleep(0.2)
+
+
+def beside_the_training(rank, address, name):
+    """Rank 1 is long in a collective of another thread's, or in one that it has not waited for."""
+    model, stepper = start(address, name)
+    group = dist.new_group()
+    with ThreadPoolExecutor(1) as thread:
+        begin = {
+            "thread": lambda: thread.submit(dist.all_reduce, torch.ones(1), group=group).result,
+            "async": lambda: dist.all_reduce(torch.ones(1), group=group, async_op=True).wait,
+        }[name]
+        if rank == 1:
+            wait = begin()
+            time.sleep(LONG_S)
+        default_job().barrier()
+        (wait if rank == 1 else begin())()
+    return one_step(model, stepper).finite
+
+
+def test_a_collective_beside_the_training_is_no_wait(serve):
+    address = serve().address
+    assert (
+        in_parallel(
+            lambda name: run_ranks(beside_the_training, 2, address, name), ["thread", "async"]
+        )
+        == [[True, True]] * 2
+    )
+
+
+def hangs_unusually(rank, address, name):
+    model, stepper = start(address, name)
+    job = default_job()
+
+    def train():
+        for step in range(4):
+            hangs = (rank, step) == (1, 3)
+            if hangs and name == "after an evaluation":
+                model.eval()
+                job.phase("data")
+            if name == "after another thread's phase":
+                with ThreadPoolExecutor(1) as thread:
+                    thread.submit(job.phase, "checkpoint").result()
+            if hangs and name != "after its own backward":
+                return hang_until_failure()
+            if name == "before each step's broadcast":
+                dist.broadcast(torch.ones(1), 1)
+            stepper.record(model(torch.ones(2, 3)).sum(), 2).backward()
+            if hangs and name == "after its own backward":
+                assert not job._reporter.in_engine()
+                hang_until_failure()
+            stepper.finish()
+
+    return failure_of(train)
+
+
+def test_a_hang_is_not_hidden_by_what_came_before(serve):
+    address = serve(*TIMERS).address
+    names = [
+        "after an evaluation",
+        "after another thread's phase",
+        "after its own backward",
+        "before each step's broadcast",
+    ]
+    for (kind, ranks, message), _ in in_parallel(
+        lambda name: run_ranks(hangs_unusually, 2, address, name), names
+    ):
+        assert (kind, ranks) == ("StallError", [1]) and "in hang_until_failure" in message
 
 
 def busy_for_ever(rank, address):
@@ -183,6 +261,24 @@ def test_a_rank_that_skips_an_fsdp2_unit_is_told_apart_before_weights_are_mixed(
     for (kind, ranks, message), done in run_ranks(skips_a_branch, 3, from_step):
         assert (kind, ranks, done) == ("OrderError", [1], [True] * from_step)
         assert re.search("FSDP2 gathers the unit of (image|head).weight", message)
+
+
+def one_replica_runs_a_frozen_unit(rank):
+    model = Branch()
+    model.image.requires_grad_(False)
+    mesh = dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("replica", "shard"))
+    for module in (*model.children(), model):
+        fully_shard(module, mesh=mesh)
+    with default_job():
+        stepper = Stepper(model)
+        for step in range(3):
+            stepper.backward(model(torch.ones(2, 3), step == 0 or rank < 2).sum(), 2)
+            assert stepper.finish().finite
+    model(torch.ones(2, 3), False).sum().backward()  # The model outlives its job.
+
+
+def test_the_check_of_fsdp2s_order_stops_no_healthy_run():
+    run_ranks(one_replica_runs_a_frozen_unit, 4)
 
 
 def rounds_of_steps(_):

@@ -5,14 +5,16 @@ import math
 import os
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+import gradcoord
 from gradcoord import Origin
-from gradcoord._native import Phase
+from gradcoord._native import FailureSource, Phase
 from gradcoord.torch import Stepper
 from gradcoord.torch._ranks.device_clock import DeviceClock
 
@@ -69,12 +71,14 @@ def test_the_origin_is_where_a_nan_was_before_the_sum():
 
 
 CRASH = """
-    import multiprocessing, sys, gradcoord
+    import multiprocessing, sys, threading, time, gradcoord
     address, rank, how = sys.argv[1], int(sys.argv[2]), sys.argv[3]
     jobs = []
 
     def train(job):
         job.barrier()
+        if (rank, how) == (1, "thread"):
+            threading.Thread(target=time.sleep, args=(1000,)).start()
         if rank == 1:
             try:
                 raise KeyError("handled")
@@ -105,7 +109,7 @@ CRASH = """
 """
 
 
-@pytest.mark.parametrize("how", ["uncaught", "with", "exit", "child", "none"])
+@pytest.mark.parametrize("how", ["uncaught", "with", "exit", "child", "thread", "none"])
 def test_an_uncaught_exception_is_the_cause_also_after_a_restart(
     serve, python, processes, bin_dir, tmp_path, how
 ):
@@ -129,6 +133,23 @@ def test_an_uncaught_exception_is_the_cause_also_after_a_restart(
     assert "raised MemoryError: a test" in cause["message"] and "handled" not in cause["message"]
     assert cause["message"] in status(server, "--job", "j")
     ranks[0].wait_for_output("MembershipChanged: .* rank 1 .* raised MemoryError")
+
+
+def test_a_ranks_own_exception_replaces_the_symptom_that_came_first(serve, processes, bin_dir):
+    server = serve("--settle", "10ms")
+    with ThreadPoolExecutor(2) as threads:
+        victim, culprit = threads.map(
+            lambda rank: gradcoord.connect(server.address, job="j", rank=rank, world_size=2),
+            range(2),
+        )
+    with pytest.raises(gradcoord.ArgumentError), victim:
+        victim._abort("its connection was closed", FailureSource.engine)
+    with pytest.raises(MemoryError), culprit:
+        raise MemoryError
+    server.wait_for_output('job "j" ended')
+    status = processes.run(bin_dir / "gradcoord", "status", "--address", server.address, "--json")
+    cause = json.loads(status.stdout)["ended"][0]["history"]["cause"]
+    assert cause["ranks"] == [1] and "raised MemoryError" in cause["message"]
 
 
 class Device:

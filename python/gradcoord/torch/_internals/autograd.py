@@ -3,7 +3,7 @@
 import inspect
 import sys
 import traceback
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +19,7 @@ _NONE, _MEAN = 0, 1  # ATen's numbers for a loss's reduction.
 def check() -> None:
     require(torch, "_C._current_autograd_node _C._current_graph_task_id Tensor._backward_hooks")
     require(torch, "_C._are_functorch_transforms_active autograd.forward_ad._current_level")
+    require(torch, "autograd.Variable._execution_engine.queue_callback")
 
 
 def is_ordinary() -> bool:
@@ -40,6 +41,16 @@ def current_node() -> Node | None:
 def current_backward() -> int:
     """A number for the backward whose hooks are running."""
     return torch._C._current_graph_task_id()
+
+
+def in_backward() -> bool:
+    return current_backward() >= 0
+
+
+def after_backward(call: Callable[[], Any]) -> None:
+    """In a hook: runs it at the backward's end, after all that other hooks put there."""
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+    queue(lambda: queue(call))
 
 
 def is_seed(gradient: Tensor) -> bool:

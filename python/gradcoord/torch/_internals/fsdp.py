@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from gradcoord.torch._internals import groups
+from gradcoord.torch._internals import autograd
 from gradcoord.torch._internals.names import has, require
 
 _Pairs = Iterable[tuple[Tensor, Tensor]]
@@ -238,8 +238,11 @@ def _announce(group: Any, deed: str, *, is_syncing: bool) -> None:  # noqa: ANN4
 
 
 def _unshard(group: Any, *arguments: object, **keywords: object) -> None:  # noqa: ANN401
-    in_backward = groups.in_backward()
+    in_backward = autograd.in_backward()
     is_due = group._all_gather_result is None and not group.is_unsharded
+    # Under HSDP one replica may gather a frozen unit that another has no use for.
+    info = group.mesh_info
+    is_due = is_due and info.shard_mesh_dim is not None and info.shard_mesh_size == info.mesh.size()
     if is_due and (group.unshard_in_backward if in_backward else torch.is_grad_enabled()):
         _announce(group, "gathers", is_syncing=group.reduce_grads or not in_backward)
     type(group).unshard(group, *arguments, **keywords)

@@ -27,7 +27,6 @@ def check() -> None:
         "ProcessGroup._get_sequence_number_for_group",
     )
     require(dist, "ProcessGroupGloo._Options._devices ProcessGroupGloo._Options._timeout")
-    require(torch, "_C._current_graph_task_id")
     if torch.version.cuda is not None:
         require(torch, "_C._cuda_hasPrimaryContext")
 
@@ -48,10 +47,6 @@ def collectives_entered(groups: list[dist.ProcessGroup]) -> int | None:
 def wrap_waits(wrap: Callable[[Any], Any]) -> None:
     """For good. Python's collectives, FSDP2 on Gloo and pipelines all wait in this one method."""
     dist.Work.wait = wrap(dist.Work.wait)  # type: ignore[method-assign]
-
-
-def in_backward() -> bool:
-    return bool(torch._C._current_graph_task_id() >= 0)
 
 
 def backends(group: dist.ProcessGroup) -> dict[str, Any]:

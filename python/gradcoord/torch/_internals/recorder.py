@@ -28,6 +28,7 @@ class Entry(NamedTuple):
     entered_ns: int  # By the wall clock.
     place: int = 0  # Among its group's collectives, from 1 on every member. 0 for a send.
     call: str = ""  # The same on every member.
+    thread: int = 0  # That entered it.
 
     @property
     def is_silent(self) -> bool:
@@ -70,7 +71,9 @@ def open_entries(process_groups: list[dist.ProcessGroup]) -> Iterator[Entry]:
                 group = entry["process_group"][0], entry["pg_id"]
                 place = 0 if entry["is_p2p"] else entry["collective_seq_id"]
                 when = entry["record_id"], entry["time_created_ns"]
-                yield Entry(name, *group, *when, place, _call_of(entry))
+                yield Entry(
+                    name, *group, *when, place, _call_of(entry), int(entry["thread_id"] or 0)
+                )
 
 
 def _call_of(entry: dict[str, Any]) -> str:

@@ -1,5 +1,8 @@
 """What a thread is doing, by the functions of torch that it is in. Frames are innermost first."""
 
+import itertools
+import sys
+import traceback
 from types import FrameType
 
 from gradcoord._native import Phase
@@ -24,6 +27,7 @@ _LONG = (Phase.compilation, Phase.checkpoint)
 _COLLECTIVES = "torch.distributed.distributed_c10d"
 # Their functions only queue a collective, or wait for one.
 _WAITING = (_COLLECTIVES, "torch.distributed.pipelining.schedules")
+_SITE_FRAMES = 8
 _WRAPPER = "gradcoord.torch._ranks.reporting"
 
 
@@ -38,11 +42,33 @@ def phase_of(frames: list[FrameType]) -> Phase | None:
     return next((each for each in found if each in _LONG), found[-1] if found else None)
 
 
+def awaits_a_save(frames: list[FrameType]) -> bool:
+    """Whether it waits for a future while another thread saves, as after `async_save`."""
+    if not any(_module(frame) == "concurrent.futures._base" for frame in frames[:3]):
+        return False
+    others = ([f for f, _ in traceback.walk_stack(top)] for top in sys._current_frames().values())
+    return any(phase_of(each) is Phase.checkpoint for each in others)
+
+
 def at_barrier(frames: list[FrameType]) -> bool:
-    return any(
-        _module(frame) == _COLLECTIVES and frame.f_code.co_name.endswith(("barrier", "broadcast"))
-        for frame in frames[:4]
-    )
+    return any(map(_is_barrier, frames[:4]))
+
+
+def barrier_site(caller: FrameType) -> int | None:
+    """If that is a barrier or a broadcast, a number for the place from which it was called."""
+    if not _is_barrier(caller):
+        return None
+    calls = itertools.islice(traceback.walk_stack(caller), _SITE_FRAMES)
+    return hash(tuple((frame.f_code, line) for frame, line in calls))
+
+
+def _is_barrier(frame: FrameType) -> bool:
+    name = frame.f_code.co_name
+    return name.endswith(("barrier", "broadcast")) and _module(frame) == _COLLECTIVES
+
+
+def in_torch(frames: list[FrameType]) -> bool:
+    return in_wait(frames) or (bool(frames) and _module(frames[0]).startswith("torch."))
 
 
 def in_wait(frames: list[FrameType]) -> bool:

@@ -12,6 +12,7 @@ from torch import nn
 
 from gradcoord import Error, Job, MembershipChanged, OrderError, StallError, _native
 from gradcoord.torch._internals import groups, recorder, stacks
+from gradcoord.torch._internals.recorder import Entry
 from gradcoord.torch._ranks import breaking, waits
 
 _log = logging.getLogger("gradcoord")
@@ -28,12 +29,15 @@ class Lookout:
         self._job = weakref.ref(job)
         self._notices, self._reporter = job._notices, job._reporter
         self._world: weakref.ref[dist.ProcessGroup] | None = None
+        self._modules: list[weakref.ref[nn.Module]] = []
         self._trained: list[weakref.ref[nn.Module]] = []
+        self._barriers: list[set[int]] = [set(), set(), set()]  # By step; the last is this one's.
+        self._is_routine = False  # The last barrier.
         self._step_ended_ns = 0
         self._last_look: object = None
         self._saw_none = False
         self._freed_for: Error | None = None
-        self._notices.inspect = self._inspect
+        self._notices.inspect, self._notices.on_data = self._inspect, self.note_modes
         self._notices.watch_always(self._on_failure)
 
     @property
@@ -50,9 +54,18 @@ class Lookout:
             self._world = weakref.ref(world)
 
     def note_step(self, modules: list[weakref.ref[nn.Module]]) -> None:
-        """One of those that is in training mode now, and later is not, is being evaluated."""
-        self._trained = [each for each in modules if (module := each()) and module.training]
-        self._step_ended_ns = time.time_ns()
+        self._modules, self._step_ended_ns = modules, time.time_ns()
+        self._barriers = [*self._barriers[1:], set()]
+        self.note_modes()
+
+    def note_modes(self) -> None:
+        """A module that is in training mode now, and later is not, is being evaluated."""
+        self._trained = [each for each in self._modules if (module := each()) and module.training]
+
+    def note_barrier(self, site: int) -> None:
+        """One that the last two steps had too is part of the step, and no wait for a long task."""
+        self._is_routine = all(site in each for each in self._barriers[:-1])
+        self._barriers[-1].add(site)
 
     def raise_if_freed(self, symptom: BaseException) -> None:
         if (error := self._freed_for) is not None and error is self._notices.alarm:
@@ -63,7 +76,10 @@ class Lookout:
         return live if live and self._world is not None and live[0] is self._world() else []
 
     def _inspect(self, sighting: _native.Sighting, frames: list[FrameType]) -> None:
-        sighting.phase, sighting.at_barrier = stacks.phase_of(frames), stacks.at_barrier(frames)
+        sighting.phase = stacks.phase_of(frames)
+        sighting.at_barrier = stacks.at_barrier(frames) and not self._is_routine
+        if stacks.awaits_a_save(frames):
+            sighting.phase = _native.Phase.checkpoint
         if any((module := each()) and not module.training for each in self._trained):
             sighting.phase = _native.Phase.evaluation
         if not (live := self._groups()) or live[0].size() == 1:
@@ -80,24 +96,35 @@ class Lookout:
         entries = [] if self._saw_none else breaking.open_collectives(live)
         self._saw_none = not entries
         sighting.sees_waits = recorder.sees_all(live) or not stacks.in_wait(frames)
-        # Gloo's sends and receives stay open until someone waits for them.
-        waited = [
-            each
-            for each in entries
-            if each.place
-            or (each.entered_ns > self._step_ended_ns and (in_engine or each.is_silent))
-        ]
+        is_blocked = in_engine or stacks.in_torch(frames)
+        waited = self._awaited(entries, is_blocked=is_blocked, in_engine=in_engine)
         if waited:
             entry = min(waited, key=lambda each: each.entered_ns)
             group = next(each for each in live if each.group_name == entry.group_name)
             is_alone = all(each.group_name == entry.group_name for each in waited if not each.place)
             ranks = dist.get_process_group_ranks(group) if is_alone and group is not live[0] else []
-            number = entry.place if is_alone else 0
+            number = entry.place if is_alone and is_blocked else 0
             sighting.collective = _native.OpenCollective(
                 entry.group_name, ranks, number, entry.call
             )
         elif not recorder.is_on():
             sighting.sees_waits = False
+
+    def _awaited(self, entries: list[Entry], *, is_blocked: bool, in_engine: bool) -> list[Entry]:
+        """Those that the training thread may be waiting for. On a GPU it can do so anywhere."""
+        # Autograd's threads are not Python's own.
+        beside = {
+            each.ident for each in threading.enumerate() if not each.name.startswith("Dummy-")
+        }
+        beside.discard(self.thread)
+
+        def counts(entry: Entry) -> bool:
+            if entry.place:
+                return is_blocked or entry.is_silent
+            # Gloo's sends and receives stay open until someone waits for them.
+            return entry.entered_ns > self._step_ended_ns and (in_engine or entry.is_silent)
+
+        return [each for each in entries if each.thread not in beside and counts(each)]
 
     def _on_failure(self, error: Error) -> None:
         if isinstance(error, StallError | OrderError | MembershipChanged):

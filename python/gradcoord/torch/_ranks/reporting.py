@@ -6,6 +6,7 @@ A process has one training thread, so each word goes to every job that torch's s
 import contextlib
 import functools
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -20,7 +21,8 @@ from torch.optim.optimizer import (
 
 from gradcoord import Job
 from gradcoord._native import Phase, Reporter
-from gradcoord.torch._internals import groups
+from gradcoord._progress import InPhase
+from gradcoord.torch._internals import autograd, groups, stacks
 from gradcoord.torch._ranks.device_clock import DeviceClock
 from gradcoord.torch._ranks.lookout import Lookout
 
@@ -39,7 +41,7 @@ def attach(job: Job) -> Lookout:
         lookout = _lookouts[job._reporter] = Lookout(job)
         weakref.finalize(job, _drop_closed).atexit = False
         _drop_closed()
-    job._notices.native.thread = threading.get_ident()
+    job._notices.follow_this_thread(insist=True)
     lookout.follow_process_group(job)
     return lookout
 
@@ -68,8 +70,13 @@ def end_step(reporter: Reporter) -> None:
 def phase(now: Phase) -> Phase:
     """Returns the one before."""
     before = now
+    if InPhase.held:
+        _mark()
+        return before
     for reporter in _reporters:
         before = reporter.set_phase(now)
+    for lookout in list(_lookouts.values()) if now is Phase.data else ():
+        lookout.note_modes()
     if _clock is not None:
         _clock.set_phase(now)
     return before
@@ -84,6 +91,13 @@ def in_phase(now: Phase) -> Iterator[None]:
         phase(before)
 
 
+def wait_out_backward() -> None:
+    """From a hook, when backward has nothing left to do but wait for other ranks."""
+    if autograd.in_backward():
+        phase(Phase.engine)
+        autograd.after_backward(lambda: phase(Phase.other))
+
+
 def before_forward(_module: nn.Module | None = None, _arguments: object = None) -> None:
     """A forward without gradients is an evaluation's or a helper's, and only shows life."""
     if torch.compiler.is_compiling():
@@ -91,8 +105,12 @@ def before_forward(_module: nn.Module | None = None, _arguments: object = None) 
     if torch.is_grad_enabled():
         phase(Phase.forward)
     else:
-        for reporter in _reporters:
-            reporter.mark()
+        _mark()
+
+
+def _mark() -> None:
+    for reporter in _reporters:
+        reporter.mark()
 
 
 def waiting(call: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
@@ -102,6 +120,9 @@ def waiting(call: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result
     def in_engine(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
         if torch.compiler.is_compiling() or not _is_training_thread():
             return call(*arguments, **keywords)
+        if (site := stacks.barrier_site(sys._getframe(1))) is not None:
+            for lookout in list(_lookouts.values()):
+                lookout.note_barrier(site)
         reporters, clock = _reporters, _clock
         for reporter in reporters:
             reporter.enter_engine()
@@ -125,7 +146,7 @@ def waiting(call: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result
 def _is_training_thread() -> bool:
     """Or one that runs its backward. Others, such as a checkpoint's, wait beside the training."""
     thread = threading.get_ident()
-    return any(each.thread == thread for each in list(_lookouts.values())) or groups.in_backward()
+    return any(each.thread == thread for each in list(_lookouts.values())) or autograd.in_backward()
 
 
 def _on_optimizer(now: Phase) -> None:

@@ -38,13 +38,17 @@ class Progress:
             reporting.time_on(card)
         self._reporter.set_role(0)
         self._group, self._failures = layout.group, layout.group._failures
+        self._epoch = job.epoch
         self._order = _native.CollectiveOrder(layout.group._native)
 
     def before_collective(self, name: str, is_syncing: bool) -> None:
         """Fails on every rank if they are about to enter different ones."""
         if self._failures != self._group._failures:
             self.forget_order()
-        if not self._order.try_enter(name, is_syncing):
+        if self._order.try_enter(name, is_syncing):
+            return
+        job = self._group.job  # The model may outlive it, or the epoch.
+        if not job.closed and job.epoch == self._epoch:
             self._group._round(self._order.enter, name, is_syncing)
 
     def forget_order(self) -> None:

@@ -15,7 +15,6 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
 
 from gradcoord import ArgumentError, LayoutError
-from gradcoord._native import Phase
 from gradcoord.torch._internals.ddp import GradBucket, HookState, Reducer, hooks
 from gradcoord.torch._internals.modules import never_traced
 from gradcoord.torch._internals.tensors import version
@@ -241,8 +240,8 @@ class Ddp(HookState):
         if bucket.is_last():
             self._is_summed = True
             self._has_run_forward = self._is_aligned = self._expects_backward = False
-            if self.users:  # Backward has nothing left to do but wait.
-                reporting.phase(Phase.engine)
+            if self.users:
+                reporting.wait_out_backward()
         divisor = 1 if self.users else len(self.ranks)
         return all_reduce(bucket.buffer(), self._module.process_group, self.sent_as, divisor)
 
