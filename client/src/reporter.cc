@@ -40,7 +40,7 @@ void Encode(const OpenCollective& collective, v1::EngineWait& wait) {
 
 }  // namespace
 
-Reporter::Reporter(bool is_watched, std::function<Time()> clock)
+Reporter::Reporter(bool is_watched, const std::function<Time()>& clock)
     : is_watched_(is_watched),
       clock_(clock ? clock : SteadyNow),
       is_used_(is_watched),

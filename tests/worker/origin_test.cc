@@ -116,6 +116,25 @@ TEST(Origin, AccumulatorTellsTheMicrobatchOfALoss) {
   });
 }
 
+TEST(Origin, AccumulatorTellsWhoseGradientItWasBeforeItsReductionSpreadIt) {
+  Cluster().Run(2, [](Job& job) {
+    Layout layout = Must(job.Declare({{.name = "w", .shape = {1}, .replicas = 2}}));
+    for (const bool sync_on_last : {true, false}) {
+      Accumulator accumulator = SummingAccumulator(job, layout, sync_on_last);
+      for (const int bad : {1, 3}) {
+        Stepped last;
+        for (int i = 0; i < 3; ++i) {
+          last = Feed(accumulator, {job.rank() == 1 && i == bad ? NAN : 1.0F}, {1, 1});
+        }
+        EXPECT_EQ(Finished(last).origin.has_value(), bad < 3);
+        // Only the window's sum is read where only that is reduced.
+        const auto microbatch = sync_on_last ? std::nullopt : std::optional<int64_t>(bad);
+        if (bad < 3) ExpectOrigin(Finished(last), {{1}, microbatch, "w", Place::kGradient});
+      }
+    }
+  });
+}
+
 TEST(CollectiveOrder, StepThatRepeatsTheLastMakesNoRound) {
   Cluster().Run(2, [](Job& job) {
     CollectiveOrder order(job);

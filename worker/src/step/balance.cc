@@ -117,12 +117,16 @@ void Balance::Skip() {
 }
 
 void Balance::Clear() {
+  ClearSums();
+  origin_search_->Clear();
+}
+
+void Balance::ClearSums() {
   const std::lock_guard lock(mutex_);
   // A GPU that fails here fails the next step too.
   if (std::exchange(has_untaken_, false)) std::ignore = projections_.Take(taken_);
   for (Entry& entry : entries_) entry.sums = {};
   skips_ = false;
-  origin_search_->Clear();
 }
 
 std::optional<Error> Balance::Close(std::span<const Gradient> gradients,

@@ -89,7 +89,8 @@ void Accumulation::MakeBalance() {
     options.paths.push_back({.name = shard.name, .first = first, .narrowest = DType::kBFloat16});
   }
   if (options.paths.size() != sizes.size()) return;
-  reductions_balance_ = std::make_unique<Balance>(step_->shards(), options, step_->threads());
+  reductions_balance_ =
+      std::make_unique<Balance>(step_->shards(), options, step_->threads(), step_->origin_search);
 }
 
 Balance* Accumulation::balance() const {
@@ -98,7 +99,11 @@ Balance* Accumulation::balance() const {
 
 absl::Status Accumulation::AddToBalance(const TensorSet& local) {
   if (!reductions_balance_ || step_->callers_balance) return absl::OkStatus();
-  if (unreduced()) reductions_balance_->Clear();  // A window may be reduced again.
+  if (unreduced()) {
+    reductions_balance_->ClearSums();  // A window may be reduced again.
+  } else {
+    step_->origin_search->Enter(static_cast<int64_t>(totals_.loss.microbatches));
+  }
   for (size_t i = 0; i < local.size(); ++i) {
     const absl::Status added =
         reductions_balance_->Add(local.name(i), local.owned()[i], input_firsts_.at(local.name(i)));

@@ -71,7 +71,7 @@ class Reporter {
   using PhaseTimes = std::array<Time, static_cast<size_t>(Phase::kCheckpoint) + 1>;
 
   // With `is_watched`, something answers requests to look. A simulator gives its own `clock`.
-  explicit Reporter(bool is_watched = false, std::function<Time()> clock = nullptr);
+  explicit Reporter(bool is_watched = false, const std::function<Time()>& clock = nullptr);
 
   Phase SetPhase(Phase phase);  // Returns the last.
   void SetStep(int64_t number);

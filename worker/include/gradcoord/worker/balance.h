@@ -78,6 +78,8 @@ class Balance {
 
   // Forgets what was added, and any Skip. A Layout's step does this, whatever comes of it.
   void Clear();
+  // The same, but what the search for an origin has found stays: for gradients that are added anew.
+  void ClearSums();
 
  private:
   friend class worker::BalanceAccount;
