@@ -76,6 +76,7 @@ def check(losses, steps):
 def test_failure_inside_an_update_never_leaves_half_a_step(alone, tmp_path, caplog):
     def fail_once(epoch):
         if (epoch.number, epoch.step) == (1, 5):  # The optimizer has stepped; the schedule has not.
+            wait_for((tmp_path / "step-000000003").exists, "the checkpoint")
             stale = epoch.job.declare([])
             epoch.job.rejoin()
             stale.measure({})
