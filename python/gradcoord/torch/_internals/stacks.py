@@ -54,8 +54,9 @@ def at_barrier(frames: list[FrameType]) -> bool:
     return any(map(_is_barrier, frames[:4]))
 
 
-def barrier_site(caller: FrameType) -> int | None:
-    """If that is a barrier or a broadcast, a number for the place from which it was called."""
+def barrier_site() -> int | None:
+    """For a wrapper: if a barrier or a broadcast called it, a number for that one's call site."""
+    caller = sys._getframe(2)
     if not _is_barrier(caller):
         return None
     calls = itertools.islice(traceback.walk_stack(caller), _SITE_FRAMES)

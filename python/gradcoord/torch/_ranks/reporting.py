@@ -6,7 +6,6 @@ A process has one training thread, so each word goes to every job that torch's s
 import contextlib
 import functools
 import os
-import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -120,7 +119,7 @@ def waiting(call: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result
     def in_engine(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
         if torch.compiler.is_compiling() or not _is_training_thread():
             return call(*arguments, **keywords)
-        if (site := stacks.barrier_site(sys._getframe(1))) is not None:
+        if (site := stacks.barrier_site()) is not None:
             for lookout in list(_lookouts.values()):
                 lookout.note_barrier(site)
         reporters, clock = _reporters, _clock
