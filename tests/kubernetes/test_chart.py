@@ -104,6 +104,16 @@ def test_all_options_are_accepted_under_an_awkward_release_name(namespace):
         ({"tls": {"trustBundle": "roots"}}, "/tls/existingSecret"),
         ({"networkPolicy": {"istio": True}}, "/networkPolicy/istio"),
         ({"networkPolicy": {"apiServerCidrs": ["192.0.2.1"]}}, "/networkPolicy/apiServerCidrs/0"),
+        (
+            {"networkPolicy": {"grpcFrom": [{"namespaceSelector": {"team": "a"}}]}},
+            "/networkPolicy/grpcFrom/0/namespaceSelector",
+        ),
+        (
+            {"networkPolicy": {"extraIngress": [{"ports": [{"prot": 4191}]}]}},
+            "/networkPolicy/extraIngress/0/ports/0",
+        ),
+        ({"replicas": None}, "replicas"),
+        ({"podSecurityContext": {"runAsUsr": 1}}, "runAsUsr"),
         ({"resources": {"limits": {"memory": "3GB"}}}, "/resources/limits/memory"),
     ],
 )

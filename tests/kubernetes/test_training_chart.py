@@ -50,6 +50,10 @@ def test_all_options_are_accepted(namespace):
     [
         ({"command": []}, "set command"),
         ({"command": "train.py --steps 1"}, "/command"),
+        ({"command": [""]}, "/command/0"),
+        ({"torchrun": {"maxRestarts": None}}, "maxRestarts"),
+        ({"checkpoint": {"size": 0}}, "/checkpoint/size"),
+        ({"volumeMounts": [{"name": "a", "mountPath": "/a", "readonly": True}]}, "readonly"),
         ({"kind": "Job"}, "/kind"),
         ({"replicas": 2}, "replicas"),
         ({"workers": -1}, "/workers"),

@@ -4,6 +4,7 @@
 kind: elastic
 workers: 2  # Pods.
 # The worker's program and arguments. With torchrun, the script and its arguments.
+# Here, in `job` and in `env`, Kubernetes expands $(NAME), and turns $$ into $.
 command: []
 job: ""  # Its name at the coordinator. Empty: NAMESPACE/RELEASE.
 
