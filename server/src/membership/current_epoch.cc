@@ -153,7 +153,7 @@ std::optional<Error> CurrentEpoch::Blame(int rank, const v1::Failure& failure, T
   if (has_kind && history_.OnEcho(static_cast<ErrorKind>(failure.kind()))) return std::nullopt;
   std::string reason = Printable(failure.reason(), limits::kReasonBytes);
   if (reason.ends_with('.')) reason.pop_back();
-  const Error error = roster.EpochOver({rank}, reason + ". Its own log should have more.");
+  Error error = roster.EpochOver({rank}, reason + ". Its own log should have more.");
   if (failure.source() == v1::Failure::SOURCE_OWN) {
     if (epoch_->failure() != nullptr) {
       context_.streams.Warn(error.message);
