@@ -33,7 +33,6 @@ constexpr std::array kEvents = {
     "fault: short freeze",
     "fault: lost request",
     "fault: lost result",
-    "fault: lost inquiry",
     "fault: lost alarm",
     "fault: repeated request",
     "fault: repeated reply",
@@ -108,6 +107,7 @@ constexpr std::array kEvents = {
 
 // Only the full batch is sure to meet these.
 constexpr std::array kRareEvents = {
+    "fault: lost inquiry",
     "fault: an hour between rounds",
     "fault: a last rank that finishes late",
     "outcome: a survivor became a spare",

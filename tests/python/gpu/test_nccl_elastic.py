@@ -28,7 +28,7 @@ GATHER = ("--gather", "200ms")
 
 def make_model():
     torch.manual_seed(0)
-    return nn.Linear(4, 1).double()
+    return nn.Linear(4, 3).double()  # A row for each rank, so that any death loses a shard.
 
 
 def rows_of(step):

@@ -29,7 +29,7 @@ RANGE = "gradcoord needs a release of torch from 2.11 to 2.16"
 @functools.cache
 def defined_by_the_package():
     # Python's, and a mark of ours.
-    found = {"_current_frames", "_exit", "_replace", "_gradcoord_original"}
+    found = {"_current_frames", "_getframe", "_exit", "_replace", "_gradcoord_original"}
     for node in (node for tree in TREES.values() for node in ast.walk(tree)):
         if isinstance(node, ast.FunctionDef | ast.ClassDef):
             found.add(node.name)
