@@ -115,6 +115,10 @@ def test_all_options_are_accepted_under_an_awkward_release_name(namespace):
         ({"replicas": None}, "replicas"),
         ({"podSecurityContext": {"runAsUsr": 1}}, "runAsUsr"),
         ({"resources": {"limits": {"memory": "3GB"}}}, "/resources/limits/memory"),
+        ({"podLabels": {"team": "a b"}}, "podLabels"),
+        ({"networkPolicy": {"apiServerCidrs": ["10.0.0.0/99"]}}, "apiServerCidrs"),
+        ({"imagePullSecrets": [{"name": ""}]}, "imagePullSecrets"),
+        ({"podMonitor": {"interval": "0s"}}, "interval"),
     ],
 )
 def test_bad_values_are_refused(namespace, values, words):

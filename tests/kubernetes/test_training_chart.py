@@ -64,6 +64,8 @@ def test_all_options_are_accepted(namespace):
         ({"coordinator": {"tls": False, "trustBundle": "roots"}}, "/coordinator/trustBundle"),
         ({"podSecurityContext": {"runAsUser": 0}}, "/podSecurityContext/runAsUser"),
         ({"kind": "torchrun", "torchrun": {"maxNodes": 1}}, "torchrun.maxNodes is below"),
+        ({"nodeSelector": {"gpu": "H100!"}}, "nodeSelector"),
+        ({"env": [{"name": "A", "value": "b", "valueFrom": {}}]}, "env"),
     ],
 )
 def test_bad_values_are_refused(namespace, values, words):
