@@ -24,6 +24,7 @@ gradcoord_python_test(nccl "nccl|internals")
 gradcoord_python_test(losses_and_clip "losses|objectives|clip")
 gradcoord_python_test(elastic "elastic")
 gradcoord_python_test(culprits "culprits")
+gradcoord_python_test(manual "manual")
 gradcoord_python_test(package ".")
 
 add_library(faulty_blas MODULE culprits/faulty_blas.cc)
