@@ -48,7 +48,7 @@ class Subject:
         disable_progress_bar()  # type: ignore[no-untyped-call]
         model = GPT2LMHeadModel.from_pretrained(name, dtype=torch.float32, local_files_only=True)
         tokenizer = AutoTokenizer.from_pretrained(name, local_files_only=True)
-        text = "".join(page.read_text(encoding="utf-8") for page in sorted(MANUAL.glob("*.md")))
+        text = "".join(page.read_text(encoding="utf-8") for page in sorted(MANUAL.rglob("*.md")))
         return cls(model, torch.tensor(tokenizer.encode(text, verbose=False)[:count]))
 
 

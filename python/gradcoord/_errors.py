@@ -1,4 +1,4 @@
-"""The errors, as docs/errors.md describes them."""
+"""The errors, as docs/reference/errors.md describes them."""
 
 import re
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""The steps of docs/kubernetes.md, from the last release's chart, images and example."""
+"""docs/guides/kubernetes.md#upgrade, from the last release's chart, images and example."""
 
 import tarfile
 from pathlib import Path

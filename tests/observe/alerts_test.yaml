@@ -34,12 +34,17 @@ tests:
               description: >-
                 Rank 0 has not moved for over 2 minutes, and others wait for it. The status page has
                 its host, phase and stack.
+              runbook: &job_stalled_runbook >-
+                Read the stacks with `gradcoord status --job NAME --stacks`. At --stall-timeout the
+                job fails, or if it is elastic goes on without the rank, whose process you must
+                stop.
           - exp_labels: {severity: critical, job: gc, training_job: crossed}
             exp_annotations:
               summary: Job crossed hangs
               description: >-
                 Its ranks have waited for each other for over 2 minutes. The status page says in
                 which calls.
+              runbook: *job_stalled_runbook
       - {eval_time: 41m, alertname: GradcoordJobStalled}
 
   - name: a job whose ranks are all stuck is idle, one that saves only after hours, and agents never
@@ -70,6 +75,9 @@ tests:
               description: >-
                 For 31m 0s, no round has ended and no rank has moved. Its ranks are all stuck, or
                 too few have joined.
+              runbook: &job_idle_runbook >-
+                If the job is forming, start the workers that the status page says it lacks.
+                Otherwise run `gradcoord status --job NAME --stacks`, and suspect shared storage.
       - {eval_time: 180m, alertname: GradcoordJobIdle}
       - eval_time: 181m
         alertname: GradcoordJobIdle
@@ -80,6 +88,7 @@ tests:
               description: >-
                 For 3h 1m 0s, no round has ended and no rank has moved. Its ranks are all stuck, or
                 too few have joined.
+              runbook: *job_idle_runbook
 
   - name: a straggler fires once it has cost a minute, and until it is no longer named
     interval: 1m
@@ -99,6 +108,9 @@ tests:
               description: >-
                 Rank 4095 keeps working longer than its peers, and has cost the job over a minute.
                 The status page has its host and its time by phase.
+              runbook: >-
+                Look at the slow phase on that host. In an elastic job, `gradcoord drain` takes the
+                rank or the host out, and loses no step.
       - {eval_time: 21m, alertname: GradcoordStraggler}
 
   - name: a failed job fires before it has gone and after, even once its name is used again
@@ -123,6 +135,9 @@ tests:
             exp_annotations:
               summary: Job run has failed
               description: &failed_description The status page has its first cause, with the rank and the host.
+              runbook: &job_failed_runbook >-
+                Read the post-mortem with `gradcoord status --job NAME`. A job that was killed on
+                purpose counts too. The alert clears 15 minutes after the job's end.
       - {eval_time: 5m, alertname: GradcoordJobFailed, exp_alerts: *failed}
       - {eval_time: 19m, alertname: GradcoordJobFailed, exp_alerts: *failed}
       - {eval_time: 20m, alertname: GradcoordJobFailed}
@@ -148,6 +163,7 @@ tests:
             exp_annotations:
               summary: Job dies.round-1-0a3f has failed
               description: *failed_description
+              runbook: *job_failed_runbook
       - {eval_time: 10m, alertname: GradcoordJobFailed, exp_alerts: *gave_up}
 
   - name: drift fires once, under its job's name, and then clears
@@ -168,6 +184,10 @@ tests:
               description: &drift_description >-
                 Copies of a gradient that should be equal were not. The status page names the
                 partition and the ranks.
+              runbook: &replica_drift_runbook >-
+                From the first step, suspect the layout or a missing all-reduce. Later and on one
+                rank, suspect its hardware. If the job has ended, see the status page's recent
+                errors.
       - {eval_time: 36m, alertname: GradcoordReplicaDrift}
 
   - name: drift that is there at the first scrape fires, and outlasts the job
@@ -195,6 +215,7 @@ tests:
             exp_annotations:
               summary: Replicas differ in a job that has ended
               description: *drift_description
+              runbook: *replica_drift_runbook
 
   - name: non-finite steps fire, but not those of loss scaling
     interval: 1m
@@ -222,6 +243,10 @@ tests:
               description: >-
                 Over 1% of its steps in the last 10 minutes met a NaN or an infinity. The last of
                 them began on rank 3.
+              runbook: &non_finite_steps_runbook >-
+                If the status page always names one rank, suspect its data or hardware, and
+                otherwise the learning rate or the loss scale. A float16 run may fire this while its
+                scale settles.
       - {eval_time: 31m, alertname: GradcoordNonFiniteSteps}
 
   - name: a non-finite step that is there at the first scrape fires, also with no one origin
@@ -243,6 +268,7 @@ tests:
             exp_annotations:
               summary: Job diverges has non-finite steps
               description: Over 1% of its steps in the last 10 minutes met a NaN or an infinity.
+              runbook: *non_finite_steps_runbook
 
   - name: churn fires in a new job, but not for an old job's past
     interval: 1m
@@ -264,6 +290,9 @@ tests:
             exp_annotations:
               summary: The members of job flaps keep changing
               description: It has formed 7 epochs in 15 minutes.
+              runbook: >-
+                The status page's recent errors say which workers were lost. Look for preemption,
+                kills for lack of memory, or one bad node.
       - {eval_time: 46m, alertname: GradcoordJobChurn}
 
   - name: a takeover is quiet, and two standbys or no replicas are not
@@ -287,6 +316,9 @@ tests:
               description: >-
                 No job can start or change its members. The coordinators are down, cannot reach
                 their store, or cannot be scraped.
+              runbook: >-
+                Check that the coordinators run and are scraped, and then look in their logs for the
+                store's error. A leader without its lease still completes steps.
       - {eval_time: 7m, alertname: GradcoordNoLeader}
       - {eval_time: 9m, alertname: GradcoordNoLeader, exp_alerts: *no_leader}
 
@@ -312,3 +344,6 @@ tests:
             exp_annotations:
               summary: gradcoord cannot write to its store
               description: An epoch starts only once it is stored. The coordinator's log gives the cause.
+              runbook: >-
+                Look for a full disk, a ResourceQuota or a missing permission. Running epochs go on,
+                and the rest resumes by itself once the store works.

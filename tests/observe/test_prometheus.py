@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import runpy
 import urllib.parse
 import urllib.request
 from pathlib import Path
@@ -14,6 +15,7 @@ from processes import TIMEOUT_S, Processes, wait_for
 from watched import AWKWARD_NAME, Watched, drift
 
 FILES = ROOT / "deploy/helm/gradcoord/files"
+GUIDE = (ROOT / "docs/guides/monitoring.md").read_text()
 TOKEN = "token-of-prometheus"
 PANELS = json.loads((FILES / "dashboard.json").read_text())["panels"]
 
@@ -88,7 +90,7 @@ def test_promtool_passes_the_rules_and_each_has_a_test(processes):
     assert (checked.returncode, tested.returncode) == (0, 0), (checked, tested)
     alerts = set(re.findall(r"alert: (\w+)", (FILES / "alerts.yaml").read_text()))
     assert alerts == set(re.findall(r"alertname: (\w+)", tests.read_text()))
-    assert alerts == set(re.findall(r"`(Gradcoord\w+)`", (ROOT / "docs/monitoring.md").read_text()))
+    assert alerts == set(re.findall(r"`(Gradcoord\w+)`", GUIDE))
 
 
 def test_promtool_passes_the_metrics(run, processes, tmp_path):
@@ -130,9 +132,11 @@ def test_every_dashboard_query_returns_data(run):
 
 def test_the_docs_list_every_metric_and_the_rules_use_no_other(run):
     served = set(re.findall(r"# TYPE (\w+)", run.get("/metrics", TOKEN).text))
-    docs = (ROOT / "docs/monitoring.md").read_text()
+    expand = runpy.run_path(str(ROOT / "scripts/lib/docs/reference.py"))["expand"]
+    reference = expand((ROOT / "docs/reference/metrics.md").read_text())
 
-    assert set(re.findall(r"^\| `(gradcoord_\w+)", docs, re.MULTILINE)) == served
+    assert set(re.findall(r"^\| `(gradcoord_\w+)", reference, re.MULTILINE)) == served
+    assert set(re.findall(r"gradcoord_\w+", GUIDE)) <= served
     assert set(re.findall(r"gradcoord_\w+", (FILES / "alerts.yaml").read_text())) <= served
     drawn = set(re.findall(r"gradcoord_\w+", (FILES / "dashboard.json").read_text()))
     assert {re.sub("_(bucket|sum)$", "", name) for name in drawn} <= served

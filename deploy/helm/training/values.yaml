@@ -2,9 +2,14 @@
 # fixed:    each pod has GRADCOORD_RANK and GRADCOORD_WORLD_SIZE, and the rest wait for a lost one.
 # torchrun: each pod runs torchrun's agent, which restarts its processes when the pods change.
 kind: elastic
-workers: 2  # Pods.
+# Pods. When it changes, a pool keeps its other pods, and a fixed job starts again from its
+# checkpoint. A fixed job's pod on a dead node is replaced only once that node is deleted.
+workers: 2
 # The worker's program and arguments. With torchrun, the script and its arguments.
 # Here, in `job` and in `env`, Kubernetes expands $(NAME), and turns $$ into $.
+# It runs as an init container, with a read-only root file system and a writable /tmp. So a sidecar
+# must be a native one, a pod is Pending while it trains, and `helm install --wait` waits for the
+# job's end.
 command: []
 job: ""  # Its name at the coordinator. Empty: NAMESPACE/RELEASE.
 
@@ -23,7 +28,9 @@ torchrun:
 
 coordinator:
   service: gradcoord
-  namespace: ""  # Empty: this release's.
+  # Empty: this release's. Otherwise copy the coordinator's Secret here, and label this namespace
+  # gradcoord/workers=true, which its NetworkPolicy lets in.
+  namespace: ""
   port: 7411
   secret: ""  # In this namespace, with `token` and `ca.crt`. Empty: named as the service.
   tls: true
@@ -39,10 +46,11 @@ checkpoint:
   storageClassName: ""  # Empty: the cluster's default.
   accessMode: ReadWriteMany
   # fsGroup does not reach most shared volumes, so a Job that runs as root hands a new one to the
-  # workers' user. Where it may not, it fails and holds nothing up.
+  # workers' user. Where it may not, it fails and holds nothing up, and the storage class must make
+  # the volume writable.
   chown: true
 
-gpus: 0  # In each pod.
+gpus: 0  # In each pod. The reference worker also needs --device=cuda.
 gpuResource: nvidia.com/gpu
 resources:
   requests:

@@ -82,7 +82,7 @@ def train(rank, engine, dtype, tokens):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_real_steps_raise_no_alarm(engine, dtype):
     tokenizer = AutoTokenizer.from_pretrained(MODEL, local_files_only=True)
-    text = "".join(page.read_text(encoding="utf-8") for page in sorted(MANUAL.glob("*.md")))
+    text = "".join(page.read_text(encoding="utf-8") for page in sorted(MANUAL.rglob("*.md")))
     tokens = tokenizer.encode(text, verbose=False)
     losses, _ = run_ranks(train, RANKS, engine, getattr(torch, dtype), tokens, timeout=20 * STEPS)
     first, last = (statistics.fmean(part) for part in (losses[: STEPS // 5], losses[-STEPS // 5 :]))

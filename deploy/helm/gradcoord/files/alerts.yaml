@@ -1,4 +1,4 @@
-# Prometheus rules for gradcoord. docs/monitoring.md says what to do about each alert.
+# Prometheus rules for gradcoord. Each alert's `runbook` says what to do about it.
 #
 # `job` and `namespace` are the scrape target's, and tell installations apart. Alerts leave out the
 # instance, so that one which is firing stays the same alert after a takeover.
@@ -23,6 +23,9 @@ groups:
             {{ if ge $value 0.0 }}Rank {{ $value }} has not moved for over 2 minutes, and others wait
             for it. The status page has its host, phase and stack.{{ else }}Its ranks have waited for
             each other for over 2 minutes. The status page says in which calls.{{ end }}
+          runbook: >-
+            Read the stacks with `gradcoord status --job NAME --stacks`. At --stall-timeout the job
+            fails, or if it is elastic goes on without the rank, whose process you must stop.
 
       # An evaluation, a compilation or a checkpoint gets as long as the default --busy-timeout.
       - alert: GradcoordJobIdle
@@ -38,6 +41,9 @@ groups:
           description: >-
             For {{ $value | humanizeDuration }}, no round has ended and no rank has moved. Its ranks
             are all stuck, or too few have joined.
+          runbook: >-
+            If the job is forming, start the workers that the status page says it lacks. Otherwise
+            run `gradcoord status --job NAME --stacks`, and suspect shared storage.
 
       - alert: GradcoordStraggler
         expr: |
@@ -51,6 +57,9 @@ groups:
           description: >-
             Rank {{ $value }} keeps working longer than its peers, and has cost the job over a
             minute. The status page has its host and its time by phase.
+          runbook: >-
+            Look at the slow phase on that host. In an elastic job, `gradcoord drain` takes the rank
+            or the host out, and loses no step.
 
       # A job that has failed lasts until its last worker goes, which a hung one never does.
       #
@@ -76,6 +85,9 @@ groups:
         annotations:
           summary: Job {{ $labels.training_job }} has failed
           description: The status page has its first cause, with the rank and the host.
+          runbook: >-
+            Read the post-mortem with `gradcoord status --job NAME`. A job that was killed on
+            purpose counts too. The alert clears 15 minutes after the job's end.
 
       # The error usually ends the job, perhaps before a scrape has seen it. Then only the
       # coordinator's own counter is left, and the alert has no training_job.
@@ -97,6 +109,9 @@ groups:
           description: >-
             Copies of a gradient that should be equal were not. The status page names the partition
             and the ranks.
+          runbook: >-
+            From the first step, suspect the layout or a missing all-reduce. Later and on one rank,
+            suspect its hardware. If the job has ended, see the status page's recent errors.
 
       # Dynamic loss scaling overflows about once in 2,000 steps on purpose, so this is a share.
       - alert: GradcoordNonFiniteSteps
@@ -119,6 +134,10 @@ groups:
           description: >-
             Over 1% of its steps in the last 10 minutes met a NaN or an infinity.
             {{- if ge $value 0.0 }} The last of them began on rank {{ $value }}.{{ end }}
+          runbook: >-
+            If the status page always names one rank, suspect its data or hardware, and otherwise
+            the learning rate or the loss scale. A float16 run may fire this while its scale
+            settles.
 
       - alert: GradcoordJobChurn
         expr: |
@@ -132,6 +151,9 @@ groups:
         annotations:
           summary: The members of job {{ $labels.training_job }} keep changing
           description: It has formed {{ $value }} epochs in 15 minutes.
+          runbook: >-
+            The status page's recent errors say which workers were lost. Look for preemption, kills
+            for lack of memory, or one bad node.
 
   - name: gradcoord-coordinator
     rules:
@@ -149,6 +171,9 @@ groups:
           description: >-
             No job can start or change its members. The coordinators are down, cannot reach their
             store, or cannot be scraped.
+          runbook: >-
+            Check that the coordinators run and are scraped, and then look in their logs for the
+            store's error. A leader without its lease still completes steps.
 
       - alert: GradcoordStoreWritesFailing
         expr: sum by (namespace, job) (increase(gradcoord_store_writes_total{result="error"}[2m])) > 0
@@ -158,3 +183,6 @@ groups:
         annotations:
           summary: gradcoord cannot write to its store
           description: An epoch starts only once it is stored. The coordinator's log gives the cause.
+          runbook: >-
+            Look for a full disk, a ResourceQuota or a missing permission. Running epochs go on, and
+            the rest resumes by itself once the store works.
