@@ -1,0 +1,1 @@
+"""What the adapters for several trainers share."""
