@@ -5,7 +5,7 @@ README.md and examples/. An unmarked `python` block, or the new side of a `diff`
 among the names that `ddp` of manual_given.py makes. Text, JSON and YAML are only shown.
 
     <!-- given: NAME -->      The Python runs among the names of that function instead.
-    <!-- file: NAME -->       It is saved under that name. A diff changes that file.
+    <!-- file: NAME -->       It is saved under that name. A diff changes or makes that file.
     <!-- fails -->            The commands must fail.
     <!-- output -->           The page's commands print this, from the last `sh` block on.
     <!-- from: PATH -->       It quotes that file, which another test runs. `// ...` skips lines.
@@ -34,6 +34,10 @@ def chosen(test):
     return pytest.mark.parametrize("block", blocks, ids=lambda block: block.place)
 
 
+def new(block):
+    return side(block.code, "+") if block.language == "diff" else block.code
+
+
 def is_command(block):
     return block.language == "sh" and block.mark in (None, "fails")
 
@@ -55,9 +59,10 @@ def test_quotation(block):
 
 
 @chosen(lambda block: block.language in ("python", "diff") and block.mark in (None, "given"))
-def test_fragment(block, tmp_path):
-    code = side(block.code, "+") if block.language == "diff" else block.code
-    run_ranks(run_fragment, 2, code, block.place, block.value or "ddp", tmp_path, timeout=60)
+def test_fragment(block, tmp_path, serve):
+    given = block.value or "ddp"
+    address = serve().address if given == "elastic" else None
+    run_ranks(run_fragment, 2, new(block), block.place, given, tmp_path, address, timeout=60)
 
 
 @pytest.mark.parametrize(
@@ -91,8 +96,8 @@ def test_commands(page, hosts, build_dir, tmp_path):
                 )
             elif block.mark == "file":
                 file = tmp_path / block.value
-                is_edit = block.language == "diff"
-                file.write_text(patched(file.read_text(), block.code) if is_edit else block.code)
+                is_edit = block.language == "diff" and file.exists()
+                file.write_text(patched(file.read_text(), block.code) if is_edit else new(block))
         keyboard.write(b"sleep infinity\n")  # The fixture ends it, with all that it has started.
 
 
