@@ -1,4 +1,16 @@
-"""The exact global norm and loss of a distributed training step, checked across ranks."""
+"""The exact global norm and loss of a distributed training step, checked across ranks.
+
+Every wait and every pass over tensors releases the GIL. Signal handlers run while a call waits. If
+one raises, the rank drops out of its epoch: its peers get MembershipChanged, and all may rejoin.
+
+A forked child, such as a DataLoader's worker, does not disturb its parent's job, but can neither
+use it nor connect, because gRPC does not survive a fork. The child does hold the parent's sockets.
+If it outlives a parent that was killed, the peers hear of that only after the coordinator's
+`--silence-timeout`.
+
+Passes over tensors use this rank's share of the machine's cores, or GRADCOORD_THREADS. On the main
+thread they run on torch's OpenMP threads, if those are from half to all of that share.
+"""
 
 import importlib
 from types import ModuleType

@@ -24,6 +24,25 @@ class Layout(LayoutSteps):
 
     Each step is one round of that group, on `{name: array}`. After an error, or if any value is
     not finite, no rank has written anything. It takes one call at a time.
+
+    Any DLPack array of float16, bfloat16, float32 or float64 will do, on the CPU or a GPU, and none
+    is copied. Give None or no entry for a shard that has no gradient. An array holds the shard's
+    own elements, and may be padded to the length of an even split. Padding is never read, and is
+    zero after a write. torch's autograd learns of every write.
+
+    These are an ArgumentError that names the array:
+
+    - One with gaps or a negative stride. Any dense order works, unless the array is padded or goes
+      to an accumulator. `out` must have the same order.
+    - In a call that writes, one that is read-only, or whose library does not say that it can be
+      written, as with JAX. Give `out`, `write=False` or a copy.
+    - One on a GPU that has no `__dlpack_device__`, or whose `__dlpack__` takes no `stream`.
+    - A tensor whose storage was freed or shrunk, as sharding engines do.
+    - A DTensor, for which give its `to_local()`.
+    - One that is sparse, masked, complex or of integers.
+
+    On a GPU, work on torch's tensors is in order with torch's current stream. Other libraries'
+    arrays are read and written on the default stream, and the call waits for that work.
     """
 
     group: "Group"
@@ -51,7 +70,13 @@ class Group(Rounds):
         return list(self._ranks)
 
     def declare(self, shards: Iterable[Shard]) -> Layout:
-        """Declares every floating parameter that this rank holds, and checks the whole."""
+        """Declares every floating parameter that this rank holds, and checks the whole.
+
+        Ranks may hold different partitions, or none. Declare frozen parameters too, and a tied one
+        once. It is a LayoutError unless each partition's holders agree on `shape`, `replicas` and
+        `frozen`, and their shards make exactly `replicas` complete copies. Those may differ in
+        `shard_world`.
+        """
         with Refusing(self.refuse_layout):
             listed = _checks.items("`shards`", shards, _native.most_shards)
             declared = [native_shard(shard) for shard in listed]
@@ -81,6 +106,7 @@ class Job(Group):
         self.address = native.address()
         """The coordinator's HOST:PORT, or several with commas between them."""
         self.name = native.name()
+        """As it was given, or as `connect` made it up."""
         self._is_named = bool(options.job)  # By the caller or the environment.
         self._membership = native
         self._reporter = notices.reporter = native.reporter()

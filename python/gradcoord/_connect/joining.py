@@ -57,6 +57,29 @@ def connect(
 
     With no address, a lone process hosts the coordinator itself. So does rank 0 of the process
     group, and every rank of that group must then call this.
+
+    A hosted coordinator has the default timers, and dies with rank 0. The others then get
+    MembershipChanged, and must connect again instead of rejoining. After rank 0 has closed the job
+    it serves the others until they leave, but at exit for only 5 s. It ignores the TLS variables
+    and the token file of the environment, and refuses the TLS arguments.
+
+    To see a hosted job with `gradcoord status`, give rank 0 and the command the same
+    GRADCOORD_TOKEN, and print `job.address`. Beyond loopback, first fetch its certificate on rank
+    0's host:
+
+        openssl s_client -connect ADDRESS </dev/null | openssl x509 > hosted.crt
+        export GRADCOORD_TLS_CA=hosted.crt GRADCOORD_TLS_SERVER_NAME=gradcoord
+
+    The launchers' variables for the rank and the world size are these, and the first pair that is
+    set counts:
+
+    - `gradcoord run`: GRADCOORD_RANK and GRADCOORD_WORLD_SIZE.
+    - torchrun: RANK and WORLD_SIZE.
+    - Open MPI: OMPI_COMM_WORLD_RANK and OMPI_COMM_WORLD_SIZE.
+    - MPICH and Intel MPI: PMI_RANK and PMI_SIZE.
+    - `srun`: SLURM_PROCID, and SLURM_STEP_NUM_TASKS or else SLURM_NTASKS. A process that `sbatch`
+      runs without `srun` is a job of one.
+    - An Indexed Job: JOB_COMPLETION_INDEX and GRADCOORD_WORLD_SIZE.
     """
     group = process_group if process_group is not None else default_process_group()
     options = default_options()

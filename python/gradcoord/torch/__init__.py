@@ -1,4 +1,8 @@
-"""gradcoord for PyTorch: exact norms and losses under any parallel layout."""
+"""gradcoord for PyTorch: exact norms and losses under any parallel layout.
+
+It works with torch 2.11 to 2.16. Before 2.16, a guard finds a rank that waits in its own `wait()`
+on a Gloo send or receive only after 5 s, since torch does not record that wait.
+"""
 
 from gradcoord.torch import losses
 from gradcoord.torch._clip.clip import clip_grad_norm_

@@ -35,6 +35,8 @@ def python(module: str, *first: str) -> Iterator[str]:
     """mkdocstrings reads the docstrings of the package's public names. Those in `first` lead."""
     source = (ROOT / "python" / module.replace(".", "/") / "__init__.py").read_text()
     public = re.findall(r'"(\w+)"', source.partition("__all__ = [")[2].partition("]")[0])
+    only_text = "members: false, show_root_heading: false, show_root_toc_entry: false"
+    yield f"::: {module}\n    options: {{{only_text}}}\n"
     for name in dict.fromkeys([*first, *public]):
         yield f"::: {module}.{name}\n    options: {{show_root_full_path: false}}\n"
 

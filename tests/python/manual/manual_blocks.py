@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).parents[3]
-PAGES = [ROOT / p for p in ("README.md", "docs/tutorial.md")] + sorted(ROOT.glob("docs/*/*.md"))
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 MARKS = ("not run", "file", "output", "fails", "from", "given")
 
 _BLOCK = re.compile(

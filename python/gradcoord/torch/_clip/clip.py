@@ -57,6 +57,30 @@ def clip_grad_norm_(
     The members of `group` hold different parameters, as pipeline stages do. All call this, with or
     without gradients, and all get the norm over all of them and clip by it. A DeviceMesh must have
     one dimension.
+
+    **Plain tensors.** The kernels read and scale dense gradients in place. They only read those
+    that are sparse, have gaps or share memory. Other norm orders, other devices and tensor
+    subclasses go to torch's own code, and if that gives 0 or infinity the norm is found again in
+    float64. A subclass that wraps other tensors gets torch's code alone. The host does wait for a
+    GPU unless all gradients are dense and on one device, the limit is positive, and there is no
+    `error_if_nonfinite`, `group` or guard. A norm beyond the returned type is infinite, and the
+    gradients are still clipped correctly. Each CUDA graph that captures the call keeps a few
+    hundred bytes a tensor until the process ends.
+
+    **DTensors.** The first call connects the meshes' ranks and declares their layout, and later
+    ones take one round for the 2-norm or the infinity norm. The result is a replicated DTensor. A
+    `Partial` gradient is reduced first, a missing shard counts as zeros, and a parameter on a mesh
+    without this rank is left out. Lists that differ are a LayoutError, settings that differ an
+    OrderError, and copies that differ a ReplicaError. An error reaches all those ranks before
+    anything is scaled, and names a parameter by its place, as `parameters[3]`. If the meshes cover
+    all ranks the round is one of `default_job()`, which you rejoin after an OrderError. With
+    `wait=False` the parameters may change only on all ranks together. The compiler's graph breaks
+    at the call, and a CUDA graph is refused.
+
+    **Stages.** Each finds its own norm, and one more round combines those in float64, or three if a
+    stage has DTensors. A stage of DTensors counts once, however many of its ranks are in `group`.
+    Under DDP, give each replica of the pipeline its own group. If a stage fails, the others get an
+    ArgumentError that quotes it.
     """
     if group is not None:
         staged = _clip_stage_untraced if torch.compiler.is_compiling() else _clip_stage

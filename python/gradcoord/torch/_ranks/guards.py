@@ -24,12 +24,31 @@ def guard(group: Group | None = None) -> contextlib.AbstractContextManager[None]
 
     NCCL's collectives are only queued, so on a GPU the block waits for the current stream before
     an optimizer's step and at its end, and raises there if one was aborted.
+
+    The same wait comes before `clip_grad_norm_`. An update by hand with neither before it may be
+    applied before the block raises.
+
+    Guards nest. A rank that finishes the block without a round gets the error from its next call. A
+    KeyboardInterrupt aborts too, and stays what it is on its own rank. A rank's death brings its
+    peers out with MembershipChanged.
+
+    torch's flight recorder tells whether a collective is stuck. Where it cannot, the engine is
+    broken if a rank is still in the block 5 s after it heard of the failure. Gloo is broken by
+    letting a receive time out, since its `abort` does nothing. That does not end a `recv` with no
+    `src`, or a `monitored_barrier`. NCCL is aborted, which drops all of torch's process groups.
+    Nothing can abort a communicator that is still forming.
     """
     return _guarding_updates(checked_group(group))
 
 
 def engine_intact(group: Group | None = None) -> bool:
-    """After a failure, whether every rank's process groups still work. It is one round."""
+    """After a failure, whether every rank's process groups still work. It is one round.
+
+    After an error that needs a rejoin, call it after `job.rejoin()`. If it is false, call
+    `destroy_process_group` if torch is still initialised, and `init_process_group` on a fresh
+    store, since the old one holds stale addresses. A job from `connect` outlives the engine, and
+    `default_job` connects again by itself. A gradient may be half summed.
+    """
     group = checked_group(group)
     waits.settle()
     return not group.all_reduce([float(breaking.is_broken())], "max", tag="engine_intact")[0]

@@ -58,6 +58,9 @@ def default_job() -> Job:
 
     The first call connects, so every rank makes it. So does the first after the job is closed or
     the process group is replaced. Inside `run_elastic` it is the elastic job.
+
+    Ranks may come to that call 30 minutes apart. With GRADCOORD_ADDRESS set, it is the job that
+    this process has already joined there, if there is one.
     """
     if _elastic:
         return _elastic[-1]
