@@ -26,6 +26,7 @@ plugins:
             docstring_options: {warn_missing_types: false, warn_unknown_params: false}
             filters: ["!^_"]
             inherited_members: true
+            line_length: 96
             members_order: source
             merge_init_into_class: true
             separate_signature: true

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).parents[3]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+# scripts/docs sees to it that the index lists every page, and no other.
+_LISTED = re.findall(r"\]\((\w[^)#]*\.md)\)", (ROOT / "docs/index.md").read_text())
+PAGES = [ROOT / "README.md", *filter(Path.exists, (ROOT / "docs" / page for page in _LISTED))]
 MARKS = ("not run", "file", "output", "fails", "from", "given")
 
 _BLOCK = re.compile(
