@@ -5,6 +5,7 @@
 
 #include "gradcoord/core/sketch.h"
 #include "gradcoord/proto/convert.h"
+#include "gradcoord/proto/repeated.h"
 
 namespace gradcoord::fuzz {
 namespace {
@@ -17,7 +18,7 @@ double ReadNumber(Input& input) {
 
 void ReadValues(Input& input, google::protobuf::RepeatedField<double>& values) {
   for (int count = input.Below(3); count > 0; --count) values.Add(ReadNumber(input));
-  if (input.OneIn(64)) values.Resize(input.Pick({100, 4097}), 1);
+  if (input.OneIn(64)) proto::Pad(&values, input.Pick({100, 4097}), 1);
 }
 
 void ReadSum(Input& input, v1::ExactSum& sum) {
@@ -61,7 +62,7 @@ void ReadDeclare(Input& input, const Caller& caller, v1::Declare& declare) {
 }
 
 void ReadSums(Input& input, google::protobuf::RepeatedField<double>& sums) {
-  sums.Resize(input.OneIn(32) ? 3 : sketch::kBuckets, 0);
+  proto::Pad(&sums, input.OneIn(32) ? 3 : sketch::kBuckets);
   sums[input.Below(3)] = ReadNumber(input);
 }
 
@@ -180,7 +181,7 @@ void ReadHeartbeat(Input& input, const Caller& caller, v1::Heartbeat& heartbeat)
   v1::EngineWait& wait = *progress.mutable_wait();
   wait.set_group(input.Pick({"1", "", "\n"}));
   for (int count = input.Below(3); count > 0; --count) wait.add_ranks(input.Below(6) - 1);
-  if (input.OneIn(16)) wait.mutable_ranks()->Resize(input.Pick({1024, 17000}), 1);
+  if (input.OneIn(16)) proto::Pad(wait.mutable_ranks(), input.Pick({1024, 17000}), 1);
   wait.set_number(input.Word());
   wait.set_call(is_odd ? std::string(300, '\x01') : "all_reduce");
   wait.set_between_steps(input.OneIn(4));
@@ -196,7 +197,7 @@ void ReadShardSums(Input& input, const Caller& caller, v1::ShardSums& sums) {
   for (int i = 0; i < sums.mantissas_size(); ++i) {
     sums.add_checksums(input.Below(4));
     sums.add_orders(input.Below(2));
-    sums.mutable_directions()->Resize((i + 1) * sketch::kBuckets, ReadNumber(input));
+    proto::Pad(sums.mutable_directions(), (i + 1) * sketch::kBuckets, ReadNumber(input));
   }
   sums.set_identical(input.OneIn(2));
   sums.set_balances_left_out(input.OneIn(32));

@@ -5,6 +5,7 @@
 #include <chrono>
 #include <cmath>
 
+#include "gradcoord/proto/repeated.h"
 #include "scene.h"
 
 namespace gradcoord::observe {
@@ -107,7 +108,7 @@ TEST(Culprits, AStragglerIsSetBesideTheMedianRankInSeriesThatDoNotGrowWithTheJob
     v1::JobStatus& job = scene.Start("run", size);
     Report(job, v1::PHASE_DATA, 0);
     for (v1::MemberStatus& member : *job.mutable_members()) {
-      member.mutable_work_us()->Resize(v1::Phase_ARRAYSIZE, 0);
+      proto::Pad(member.mutable_work_us(), v1::Phase_ARRAYSIZE);
       member.set_work_us(v1::PHASE_DATA, member.rank() == 1 ? 150'000 : 20'000);
       member.set_work_us(v1::PHASE_BACKWARD, 50'000);
     }

@@ -2,6 +2,7 @@
 
 #include <thread>
 
+#include "gradcoord/proto/repeated.h"
 #include "wire_test.h"
 
 namespace gradcoord::wire {
@@ -11,7 +12,7 @@ constexpr int kManyValues = 4096;
 
 v1::WorkerMessage Sums(uint64_t sequence, double value, int count) {
   v1::WorkerMessage message = Sum(sequence, value);
-  message.mutable_contribution()->mutable_all_reduce()->mutable_values()->Resize(count, value);
+  proto::Pad(message.mutable_contribution()->mutable_all_reduce()->mutable_values(), count, value);
   return message;
 }
 

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "gradcoord/core/sketch.h"
+#include "gradcoord/proto/repeated.h"
 
 namespace gradcoord::server {
 namespace {
@@ -48,8 +49,8 @@ std::vector<v1::Declared> SketchWeights(const Layout& layout, uint64_t epoch) {
   std::vector<v1::Declared> members;
   members.reserve(layout.compared_counts.size());
   for (const int count : layout.compared_counts) {
-    members.emplace_back().mutable_sketch_weights()->Resize(count, 0);
-    members.back().mutable_checksum_weights()->Resize(count, 0);
+    proto::Pad(members.emplace_back().mutable_sketch_weights(), count);
+    proto::Pad(members.back().mutable_checksum_weights(), count);
   }
 
   // Holders of one shard cancel each other. The first holder of each shard also carries its

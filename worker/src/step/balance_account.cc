@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "gradcoord/core/limits.h"
+#include "gradcoord/proto/repeated.h"
 
 namespace gradcoord::worker {
 
@@ -29,7 +30,7 @@ void BalanceAccount::Summarise(v1::Balance& balance) const {
     v1::Balance::Total*& total = totals[entry.set];
     if (total == nullptr) {
       (total = balance.add_totals())->set_set(entry.set);
-      total->mutable_gap()->Resize(sketch::kBuckets, 0);
+      proto::Pad(total->mutable_gap(), sketch::kBuckets);
     }
     const auto size = static_cast<double>(TotalElements(entry.shard));
     total->set_variance(total->variance() + line.Variance() / size);

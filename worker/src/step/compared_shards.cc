@@ -1,6 +1,7 @@
 #include "step/compared_shards.h"
 
 #include "gradcoord/core/sketch.h"
+#include "gradcoord/proto/repeated.h"
 
 namespace gradcoord::worker {
 namespace {
@@ -50,11 +51,11 @@ void ComparedShards::Itemise(const Binding& binding, Stats stats, Project projec
   if (!project(salt, projections)) return;
 
   // A copy with no gradient keeps its zeros.
-  sums.mutable_mantissas()->Resize(count, 0);
-  sums.mutable_exponents()->Resize(count, 0);
-  sums.mutable_checksums()->Resize(count, 0);
-  sums.mutable_orders()->Resize(count, 0);
-  sums.mutable_directions()->Resize(count * sketch::kBuckets, 0);
+  proto::Pad(sums.mutable_mantissas(), count);
+  proto::Pad(sums.mutable_exponents(), count);
+  proto::Pad(sums.mutable_checksums(), count);
+  proto::Pad(sums.mutable_orders(), count);
+  proto::Pad(sums.mutable_directions(), count * sketch::kBuckets);
   for (size_t i = 0; i < stats.size(); ++i) {
     const int slot = places_[binding.shard_indices()[i]].slot;
     const WideFloat squares = slot < 0 ? WideFloat() : stats[i].squares.Magnitude();
