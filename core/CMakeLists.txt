@@ -9,6 +9,7 @@ gradcoord_room(core SOURCES
   src/shard.cc
   src/sketch.cc
   src/socket_address.cc
+  src/spikes.cc
   src/step.cc
   src/text.cc
   src/version.cc

@@ -18,12 +18,14 @@ gradcoord_room(coordinator
     src/operations/balances.cc
     src/operations/declare_operation.cc
     src/operations/layout_rules.cc
+    src/operations/match_operation.cc
     src/operations/replicas.cc
     src/operations/scalar_operations.cc
     src/operations/scope_operation.cc
     src/operations/signature.cc
     src/operations/sketch_weights.cc
     src/operations/step_operation.cc
+    src/operations/weights_operation.cc
     src/progress/hold_up.cc
     src/progress/pace.cc
     src/progress/reports.cc

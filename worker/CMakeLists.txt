@@ -4,7 +4,10 @@ gradcoord_room(worker
     src/collective_order.cc
     src/context.cc
     src/group.cc
+    src/groups/parameter_groups.cc
+    src/groups/patterns.cc
     src/job.cc
+    src/loss/announcement.cc
     src/loss/loss.cc
     src/loss/shared_loss.cc
     src/queue/late_loss.cc

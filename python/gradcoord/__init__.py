@@ -36,6 +36,7 @@ from gradcoord._errors import (
     Unavailable,
 )
 from gradcoord._job import Group, Job, Layout
+from gradcoord._settings import SkipSpikes
 from gradcoord._totals import LossTotals
 from gradcoord._values import (
     AccumulatorStats,
@@ -73,6 +74,7 @@ __all__ = [
     "ReplicaError",
     "ScopeRecord",
     "Shard",
+    "SkipSpikes",
     "StallError",
     "StepResult",
     "Unavailable",

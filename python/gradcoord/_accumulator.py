@@ -11,9 +11,9 @@ from gradcoord._checks import Number, Path
 from gradcoord._errors import ArgumentError, Error, describe
 from gradcoord._job import Layout
 from gradcoord._rounds import Refusing
-from gradcoord._settings import ReplicaCheck, settings
+from gradcoord._settings import MaxNorm, Norms, ReplicaCheck, SkipSpikes, settings
 from gradcoord._sums import Forms, in_order
-from gradcoord._totals import LossTotals, given_loss
+from gradcoord._totals import ByTerm, LossTotals, as_given, given_loss, term_weights
 from gradcoord._values import AccumulatorStats, BackwardResult, WindowResult
 
 Reduce = Callable[[dict[str, Any], dict[str, Any]], object]
@@ -32,6 +32,8 @@ class Accumulator:
     With a layout, a microbatch holds its shards, already summed across ranks. Or give
     `reduce(local, shards)`, which reads one dict of flat arrays and sums them into the other; a
     microbatch then holds `inputs`, by default the shards. `balance_check` checks those sums.
+
+    `max_norm`, `norms` and `skip` are as for `Layout.clip`.
     """
 
     def __init__(
@@ -39,7 +41,7 @@ class Accumulator:
         tensors: Mapping[str, int] | Layout,
         steps: int = 4,
         normalize: Literal["weight", "steps", "none"] = "weight",
-        max_norm: Number | None = 1.0,
+        max_norm: MaxNorm = 1.0,
         epsilon: Number = 1e-6,
         *,
         dtype: object = "float32",
@@ -52,13 +54,23 @@ class Accumulator:
         inputs: Mapping[str, int] | None = None,
         sync_on_last: bool = True,
         balance_check: ReplicaCheck = "error",
+        norms: Norms = None,
+        skip: SkipSpikes | None = None,
     ) -> None:
         options = _native.AccumulatorOptions(
             _checks.whole("steps", steps),
             _checks.choice("normalize", normalize, _native.Normalize),
             _is_float64(dtype),
             settings(
-                max_norm, epsilon, loss_scale, loss_replicas, step, replica_check, replica_tolerance
+                max_norm,
+                epsilon,
+                loss_scale,
+                loss_replicas,
+                step,
+                replica_check,
+                replica_tolerance,
+                norms=norms,
+                skip=skip,
             ),
         )
         if reduce is None and inputs is not None:
@@ -98,11 +110,21 @@ class Accumulator:
     def stats(self) -> AccumulatorStats:
         return AccumulatorStats(*self._native.stats())
 
+    def announce_weights(self, weights: ByTerm) -> float | dict[str, float]:
+        """As `Layout.announce_weights`, for a whole window and before its first microbatch.
+
+        With terms, `step` then takes `loss_sum` and `weight` as dicts, and the gradients of each
+        term over its total, times the loss scale. That window cannot be saved until it is finished.
+        """
+        with Refusing(self._pass_on):
+            own = term_weights("`weights`", weights)
+        return as_given(self._call(self._native.announce_weights, own))
+
     def step(
         self,
         gradients: Named,
-        loss_sum: Number | None = None,
-        weight: Number | None = None,
+        loss_sum: ByTerm | None = None,
+        weight: ByTerm | None = None,
         count: Number = 0,
         *,
         totals: LossTotals | None = None,
@@ -130,7 +152,8 @@ class Accumulator:
     ) -> BackwardResult:
         """Adds the gradients that `backward(seed)` returns: those of `seed * loss_sum`.
 
-        The seed is the loss scale. At weight 0 it is 0, and a process alone skips the call.
+        The seed is the loss scale, over the window's weight if that was announced. At weight 0 it
+        is 0, and a process alone skips the call.
         """
         with Refusing(self._pass_on):
             loss = _checks.number("loss_sum", loss_sum), _checks.number("weight", weight)
@@ -157,7 +180,7 @@ class Accumulator:
         self._native.reset()
 
     def save(self, path: Path) -> None:
-        """Writes the window and the statistics. Each rank has a file of its own."""
+        """Writes the window, the statistics and the history of spikes, to a file for each rank."""
         self._native.save(_checks.file_name(path))
 
     def restore(self, path: Path) -> None:

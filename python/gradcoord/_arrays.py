@@ -95,7 +95,7 @@ def note_step(result: StepResult, gradients: Named | list[Any], out: Named | Non
         outs = {n: o for n, o in (out or {}).items() if o is not None and gradients[n] is not None}
         tell_autograd(list(outs.values()))
         gradients = [array for name, array in gradients.items() if name not in outs]
-    if result.factor != 1:
+    if result.factor != 1 or result.clipped:
         tell_autograd(gradients)
 
 

@@ -10,8 +10,8 @@ from gradcoord._arrays import Named
 from gradcoord._balance import Balance
 from gradcoord._checks import Number, Path
 from gradcoord._rounds import Refusing, Rounds
-from gradcoord._settings import ReplicaCheck, settings
-from gradcoord._totals import LossTotals, given_loss
+from gradcoord._settings import MaxNorm, Norms, ReplicaCheck, SkipSpikes, settings
+from gradcoord._totals import ByTerm, LossTotals, as_given, given_loss, term_weights
 from gradcoord._values import Shard, StepResult
 
 _log = logging.getLogger("gradcoord")
@@ -40,17 +40,26 @@ class LayoutSteps:
         step: int | None = None,
         replica_check: ReplicaCheck = "error",
         replica_tolerance: Number = 1e-2,
+        norms: Norms = None,
     ) -> StepResult:
-        """The global norm. Writes nothing."""
+        """The global norm. Writes nothing.
+
+        `norms` asks for the result's `norms`: `{name: pattern or list of patterns}`, which may
+        overlap, or "parameters" for each partition of any rank. A pattern is in the shell's style,
+        and must match a whole name on some rank. The first step with new patterns takes one more
+        round, to match them. There may be 32,768 norms.
+        """
         with Refusing(self.group.abort):
-            given = settings(None, 0.0, loss_scale, 1, step, replica_check, replica_tolerance)
+            given = settings(
+                None, 0.0, loss_scale, 1, step, replica_check, replica_tolerance, norms=norms
+            )
             bound = self._bind(gradients, None, write=False)
         return self._result(self.group._round(self._native.measure, bound, given))
 
     def clip(
         self,
         gradients: Named,
-        max_norm: Number | None = 1.0,
+        max_norm: MaxNorm = 1.0,
         epsilon: Number = 1e-6,
         *,
         loss_scale: Number = 1.0,
@@ -59,14 +68,30 @@ class LayoutSteps:
         step: int | None = None,
         replica_check: ReplicaCheck = "error",
         replica_tolerance: Number = 1e-2,
+        norms: Norms = None,
+        skip: SkipSpikes | None = None,
     ) -> StepResult:
         """Measures, then multiplies by `coefficient / loss_scale`, in place or into `out`.
 
-        With `write=False` the caller applies the result's `factor`.
+        With `write=False` the caller applies the result's `factor`. `norms` is as for `measure`,
+        and `skip` leaves zeros after a spike.
+
+        `max_norm` may be `{pattern: limit or None}`, with up to 4,096 patterns. Each one's
+        partitions are then clipped together, by their own norm. None may match two patterns, but
+        "*" takes the rest, which without it is not clipped. That needs `write`.
         """
         with Refusing(self.group.abort):
             given = settings(
-                max_norm, epsilon, loss_scale, 1, step, replica_check, replica_tolerance
+                max_norm,
+                epsilon,
+                loss_scale,
+                1,
+                step,
+                replica_check,
+                replica_tolerance,
+                None,
+                norms,
+                skip,
             )
             bound = self._bind(gradients, out, write)
         result = self._result(self.group._round(self._native.clip, bound, given))
@@ -77,12 +102,12 @@ class LayoutSteps:
     def finish_step(
         self,
         gradients: Named,
-        loss_sum: Number | None = None,
-        weight: Number | None = None,
+        loss_sum: ByTerm | None = None,
+        weight: ByTerm | None = None,
         count: Number = 0,
         *,
         totals: LossTotals | None = None,
-        max_norm: Number | None = 1.0,
+        max_norm: MaxNorm = 1.0,
         epsilon: Number = 1e-6,
         loss_scale: Number = 1.0,
         loss_replicas: int = 1,
@@ -92,11 +117,14 @@ class LayoutSteps:
         step: int | None = None,
         replica_check: ReplicaCheck = "error",
         replica_tolerance: Number = 1e-2,
+        norms: Norms = None,
+        skip: SkipSpikes | None = None,
     ) -> StepResult:
         """Totals the loss and measures, then multiplies by `coefficient / (weight * loss_scale)`.
 
         The gradients are sums over all ranks' losses. `loss_sum`, `weight` and `count`, or
-        `totals` in their place, are this rank's own.
+        `totals` in their place, are this rank's own. After `announce_weights` with terms, the first
+        two are dicts by term. `max_norm`, `norms` and `skip` are as for `clip`.
         """
         with Refusing(self._refuse_step):
             loss = given_loss(loss_sum, weight, count, totals)
@@ -109,12 +137,55 @@ class LayoutSteps:
                 replica_check,
                 replica_tolerance,
                 divisor,
+                norms,
+                skip,
             )
             bound = self._bind(gradients, out, write)
         result = self._finished(self.group._round(self._native.finish, bound, loss, given))
         if write:
             _arrays.note_step(result, gradients, out)
         return result
+
+    def announce_weights(
+        self, weights: ByTerm, *, loss_replicas: int = 1
+    ) -> float | dict[str, float]:
+        """One round before backward, which totals this rank's weight, or its weight of each term.
+
+        Backpropagate the sum of the terms, each divided by its total, and leave out any whose total
+        is 0. The next `finish_step` takes their undivided sums. It does not divide the gradients
+        again, and fails unless this rank has the weights that it announced.
+
+        A rank may leave out a term in which it has no weight, but some rank must name them all.
+        There may be 64.
+        """
+        with Refusing(self.group.abort):
+            own = term_weights("`weights`", weights)
+            replicas = _checks.whole("loss_replicas", loss_replicas, 32)
+        return as_given(self.group._round(self._native.announce_weights, own, replicas))
+
+    def forget_weights(self) -> None:
+        """Withdraws what was announced, for a step that is given up. It is not a round."""
+        self._native.forget_weights()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The history that `skip` judges by, in plain numbers that are equal on all ranks.
+
+        A layout that is declared again in a later epoch of the job takes it over by itself.
+        """
+        history = self._native.spike_history()
+        return {"steps": history.steps, "norms": history.norms, "skipped": history.skipped}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Not a round. If ranks differ, the next step takes the history with the most steps."""
+        if not isinstance(state, Mapping) or set(state) != {"steps", "norms", "skipped"}:
+            raise _checks.wrong("the state", state, "what state_dict() returned")
+        skipped = _checks.items("skipped", state["skipped"], _native.most_values)
+        history = _native.SpikeHistory(
+            _checks.whole("steps", state["steps"]),
+            _checks.numbers_of("norms", state["norms"]),
+            list(map(bool, skipped)),
+        )
+        self._native.set_spike_history(history)
 
     def veto_next_step(self) -> None:
         """This rank's next step reads no gradient, and no rank writes any. See `vetoed_by`."""
@@ -166,6 +237,7 @@ class LayoutSteps:
     def _refuse_step(self, reason: str) -> NoReturn:
         if self._balance is not None:
             self._balance.clear()  # As the step does on the other ranks.
+        self.forget_weights()
         self.group.abort(reason)
 
     def save(self, path: Path) -> None:

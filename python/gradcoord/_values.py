@@ -58,25 +58,44 @@ class StepResult:
     maximum: float
     """The largest absolute value, as stored."""
     coefficient: float
+    """What clipping multiplies by. With limits by group, the least of `coefficients`."""
     clipped: bool
     finite: bool
     """If false, no gradient was written."""
     nonfinite_ranks: list[int]
     nonfinite_partition: str
     loss: float
+    """`loss_sum` over `weight`. With terms, the sum of `losses`."""
     loss_sum: float
     weight: float
     count: int
     microbatches: int
     """In an accumulator's window, over all ranks."""
     factor: float
-    """What the gradients are multiplied by: coefficient / (weight * loss_scale)."""
+    """What the gradients are multiplied by: coefficient / (weight * loss_scale). Announced weights
+    have divided them already. With limits by group, it is that of the remaining parameters."""
     warning: str
     """Of copies that differ, under replica_check="warn", or of a shared loss."""
     vetoed_by: list[int]
     """The ranks that vetoed the step. If there are any, `finite` is false."""
     origin: Origin | None
     """None unless the loss or a gradient is not finite."""
+    skipped: bool
+    """Whether `SkipSpikes` found it a spike. It has then left zero gradients."""
+    losses: dict[str, float]
+    """Each loss term over its own global weight, or 0 if it has none. Empty without terms."""
+    weights: dict[str, float]
+    """Each term's global weight. `loss_sum` and `weight` are plain totals over the terms."""
+    norms: dict[str, float]
+    """As `norm`, for each group or parameter that `norms` asked for, whichever ranks hold it. Only
+    one that holds NaN or infinity has such a norm."""
+    coefficients: dict[str, float]
+    """With limits by group, that of each pattern, and under "*" that of the rest."""
+
+    @property
+    def ok(self) -> bool:
+        """Whether to update the parameters: the step is finite, and was not skipped."""
+        return self.finite and not self.skipped
 
     @property
     def origin_ranks(self) -> list[int]:

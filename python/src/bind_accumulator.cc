@@ -36,6 +36,11 @@ class BoundAccumulator {
             Accumulator::Create(layout, options, Reduction(reduce, inputs, sync_on_last, check)))),
         in_use_(&layout) {}
 
+  TermWeights AnnounceWeights(const TermWeights& weights) {
+    const Turn turn = Begin();
+    return Blocking([&] { return accumulator_.AnnounceWeights(weights); });
+  }
+
   std::optional<nb::tuple> Step(const Gradients& gradients, const LossTotals& loss) {
     const Turn turn = Begin();
     return ToWindow(
@@ -148,6 +153,7 @@ void BindAccumulator(nb::module_& module) {
       .def(nb::init<const Layout&, const AccumulatorOptions&, const std::optional<nb::callable>&,
                     const Specs&, bool, BalanceCheck>(),
            nb::keep_alive<1, 2>())
+      .def("announce_weights", &BoundAccumulator::AnnounceWeights)
       .def("step", &BoundAccumulator::Step)
       .def("backward_sum", &BoundAccumulator::BackwardSum)
       .def("flush", &BoundAccumulator::Flush)

@@ -11,6 +11,7 @@ namespace gradcoord::python {
 void BindLimits(nb::module_& module) {
   module.attr("most_addresses") = limits::kAddresses;
   module.attr("most_dimensions") = limits::kDimensions;
+  module.attr("most_patterns") = limits::kPatterns;
   module.attr("most_ranks") = limits::kWorldSize;
   module.attr("most_records") = limits::kScopeRecords;
   module.attr("most_shards") = limits::kShardsPerRank;

@@ -61,10 +61,10 @@ void BindLoss(nb::module_& module) {
       .def_rw("totals", &QueuedLoss::totals)
       .def("add_microbatch",
            [](QueuedLoss& loss, int64_t number, double loss_sum, double weight, int64_t count,
-              const std::vector<uintptr_t>& addresses) {
+              const std::vector<uintptr_t>& addresses, std::string term) {
              loss.microbatches.push_back({LateOf(loss_sum, addresses.at(0)),
                                           LateOf(weight, addresses.at(1)),
-                                          LateOf(count, addresses.at(2)), number});
+                                          LateOf(count, addresses.at(2)), number, std::move(term)});
            })
       .def("add_activations",
            [](QueuedLoss& loss, uintptr_t address, int64_t microbatch, int stage) {

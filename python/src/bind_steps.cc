@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "bindings.h"
+#include "gradcoord/core/text.h"
 #include "gradcoord/proto/convert.h"
 #include "gradcoord/worker/lone_step.h"
 
@@ -19,6 +20,16 @@ void Merge(LossTotals& totals, const LossTotals& more) {
   sum.Add(more);
   if (auto problem = CheckLoss(sum)) RaiseArgument(*problem);
   totals = sum;
+}
+
+void AddLossTerm(LossTotals& totals, const std::string& term, double loss_sum, double weight,
+                 int64_t count) {
+  if (auto problem = CheckLoss(weight, count)) {
+    RaiseArgument((term.empty() ? "" : "in term " + Quote(term) + ", ") + *problem);
+  }
+  LossTotals more;
+  more.AddTerm(term, loss_sum, weight, count);
+  Merge(totals, more);
 }
 
 void AddTerms(LossTotals& totals, nb::handle values, nb::handle normalizers, nb::handle valid) {
@@ -36,6 +47,7 @@ void BindTotals(nb::module_& module) {
              Merge(totals, more);
            })
       .def("add_terms", &AddTerms, "values"_a.none(), "normalizers"_a.none(), "valid"_a.none())
+      .def("add_term", &AddLossTerm)
       .def("merge", &Merge)
       .def_prop_ro("loss_sum", [](const LossTotals& totals) { return totals.sum.ToDouble(); })
       .def_prop_ro("weight", [](const LossTotals& totals) { return totals.weight.ToDouble(); })
@@ -83,6 +95,27 @@ void BindBalance(nb::module_& module) {
       .def("clear", &Balance::Clear, without_gil);
 }
 
+void BindSettings(nb::module_& module) {
+  nb::class_<NormGroup>(module, "NormGroup").def(nb::init<std::string, std::vector<std::string>>());
+  nb::class_<GroupLimit>(module, "GroupLimit")
+      .def(nb::init<std::string, std::optional<double>>(), "pattern"_a, "max_norm"_a.none());
+  nb::class_<SkipSpikes>(module, "SkipSpikes")
+      .def(nb::init<int, double, int>())
+      .def("check", &CheckSkip);
+  nb::class_<SpikeHistory>(module, "SpikeHistory")
+      .def(nb::init<int64_t, std::vector<double>, std::vector<bool>>())
+      .def_ro("steps", &SpikeHistory::steps)
+      .def_ro("norms", &SpikeHistory::norms)
+      .def_ro("skipped", &SpikeHistory::skipped);
+  nb::class_<StepSettings>(module, "Settings")
+      .def(nb::init<std::optional<double>, double, double, int, std::optional<int64_t>,
+                    ReplicaCheck, double, std::optional<int64_t>>())
+      .def_rw("norms", &StepSettings::norms)
+      .def_rw("norms_by_partition", &StepSettings::norms_by_partition)
+      .def_rw("limits", &StepSettings::limits)
+      .def_rw("skip", &StepSettings::skip);
+}
+
 nb::list ShardsOf(const Layout& layout) {
   nb::list shards;
   for (const Shard& s : layout.shards()) {
@@ -104,10 +137,12 @@ nb::tuple ToTuple(const StepResult& r) {
                                  name.empty() ? std::nullopt : std::optional(name),
                                  kPlaces.at(static_cast<size_t>(r.origin->place)));
   }
+  nb::dict coefficients;
+  for (const GroupClip& limit : r.limits) coefficients[limit.pattern.c_str()] = limit.coefficient;
   return nb::make_tuple(r.norm, r.maximum, r.coefficient, r.clipped, r.finite, r.nonfinite_ranks,
                         r.nonfinite_partition, r.loss, r.loss_sum, r.weight, r.count,
                         r.microbatches, std::ldexp(r.factor.mantissa, r.factor.exponent), r.warning,
-                        r.vetoed_by, origin);
+                        r.vetoed_by, origin, r.skipped, r.losses, r.weights, r.norms, coefficients);
 }
 
 void BindSteps(nb::module_& module) {
@@ -120,9 +155,7 @@ void BindSteps(nb::module_& module) {
       .value("write", Use::kWrite)
       .value("add", Use::kAdd);
 
-  nb::class_<StepSettings>(module, "Settings")
-      .def(nb::init<std::optional<double>, double, double, int, std::optional<int64_t>,
-                    ReplicaCheck, double, std::optional<int64_t>>());
+  BindSettings(module);
   BindTotals(module);
   BindBalance(module);
   nb::class_<Gradients>(module, "Gradients")
@@ -159,8 +192,24 @@ void BindSteps(nb::module_& module) {
       .def("origin_search", &Layout::origin_search)
       .def("note_unused", &Layout::NoteUnused)
       .def("unused", &Layout::unused, nb::call_guard<WithoutGil>())
-      .def("announce_weight", BlockingMethod(&Layout::AnnounceWeight))
-      .def("note_normalised", &Layout::NoteNormalised)
+      .def("announce_weights",
+           [](Layout& layout, const TermWeights& weights, int loss_replicas) {
+             const Turn turn(&layout, "layout");
+             return Blocking([&] { return layout.AnnounceWeights(weights, loss_replicas); });
+           })
+      .def("forget_weights", &Layout::ForgetWeights)
+      .def("set_aliases", &Layout::SetAliases)
+      .def("spike_history",
+           [](const Layout& layout) {
+             const Turn turn(&layout, "layout");
+             const WithoutGil released;
+             return layout.spike_history();
+           })
+      .def("set_spike_history",
+           [](Layout& layout, const SpikeHistory& history) {
+             const Turn turn(&layout, "layout");
+             Blocking([&] { return layout.SetSpikeHistory(history); });
+           })
       .def("save", BlockingAs<const std::filesystem::path&>(&Layout::Save))
       .def("shards", &ShardsOf);
   nb::class_<LoneStep>(module, "LoneStep")

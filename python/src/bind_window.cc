@@ -3,6 +3,7 @@
 #include <nanobind/stl/tuple.h>
 
 #include "bindings.h"
+#include "gradcoord/proto/convert.h"
 #include "gradcoord/worker/window_files.h"
 
 namespace gradcoord::python {
@@ -29,7 +30,9 @@ void MakeForm(v1::SavedWindow* self, const Layout& layout, int rank, int world_s
 }
 
 void Save(WindowFiles& files, Group& group, const std::filesystem::path& path, v1::SavedWindow form,
-          double loss_scale, const WindowTotals& totals, const Sums& sums) {
+          double loss_scale, const WindowTotals& totals, const SpikeHistory& spikes,
+          const Sums& sums) {
+  if (spikes.steps > 0) proto::Encode(spikes, *form.mutable_spikes());
   form.set_loss_scale(loss_scale);
   std::vector<SavedFile::Section> sections(form.tensors_size());
   for (int i = 0; i < form.tensors_size(); ++i) {
@@ -64,7 +67,8 @@ nb::tuple Load(WindowFiles& files, Group& group, const std::filesystem::path& pa
         nb::make_tuple(bytes, tensor.sparse_dimensions(), loaded.IsSparse(tensor));
     sums.append(tensor.present() ? sum : nb::none());
   }
-  return nb::make_tuple(loaded.saved.loss_scale(), loaded.totals, sums);
+  return nb::make_tuple(loaded.saved.loss_scale(), loaded.totals,
+                        proto::Decode(loaded.saved.spikes()), sums);
 }
 
 }  // namespace

@@ -4,6 +4,7 @@ gradcoord_test(core_test
     float_sum_test.cc
     shard_test.cc
     sketch_test.cc
+    spikes_test.cc
     step_test.cc
     text_test.cc
     wide_float_test.cc

@@ -38,7 +38,7 @@ gradcoord_test(cuda_worker_test
   LIBRARIES cuda_emulated worker_cluster
   LABEL cuda-emulated)
 gradcoord_test(cuda_queued_test
-  SOURCES queued_clip_test.cc queued_ending_test.cc queued_step_test.cc
+  SOURCES queued_clip_test.cc queued_ending_test.cc queued_groups_test.cc queued_step_test.cc
   LIBRARIES cuda_emulated worker_cluster
   LABEL threaded)
 

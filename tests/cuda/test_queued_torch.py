@@ -225,6 +225,44 @@ def test_grad_scaler_backs_off_after_a_queued_step_that_overflowed(job, on_devic
         assert torch.equal(trainer.model[0].bias, before) != bool(pending.ok)
 
 
+def test_terms_groups_and_spikes_do_not_wait_and_have_the_bits_of_finish(job, on_device):
+    def fill(trainer, factor):
+        torch.manual_seed(0)
+        trainer.stepper.announce({"first": 4, "second": 2})
+        output = trainer.model(torch.randn(4, 5))
+        terms = {"first": output.square().sum() * factor, "second": output[:2].sum()}
+        trainer.stepper.backward(terms, {"first": torch.tensor(4), "second": 2})
+
+    options = {"fused": True, "norms": "parameters", "skip": gradcoord.SkipSpikes(4, 100)}
+    queued, blocking = Trainer(job, **options), Trainer(job, **options)
+    for step, factor in enumerate([1, 1, 1, 1e4, 1]):
+        for trainer in (queued, blocking):
+            trainer.stepper.max_norm = {"0.*": 0.01, "1.bias": 0.02}
+            fill(trainer, factor)
+        expected = blocking.stepper.finish()
+        with on_busy_gpu(may_wait=step == 0):
+            pending = queued.stepper.finish_async()
+        assert pending.result() == expected and bool(pending.ok) == expected.ok == (factor == 1)
+        assert same_gradients(queued.model.parameters(), blocking.model.parameters())
+        before = queued.model[0].weight.clone()
+        queued.update()
+        blocking.update()
+        assert torch.equal(queued.model[0].weight, before) != expected.ok
+        assert all(map(torch.equal, queued.model.parameters(), blocking.model.parameters()))
+
+
+@pytest.mark.parametrize(("factor", "rows"), [(1, [[0.3, 0], [0.4, 0]]), (torch.nan, [[0, 0]] * 2)])
+def test_sparse_gradient_is_clipped_or_cleared_and_stays_sparse(job, factor, rows):
+    model = torch.nn.Embedding(1000, 2, sparse=True)
+    stepper = gt.Stepper(model, 0.5, epsilon=0, job=job)
+    stepper.backward(model(torch.tensor([3] * 3 + [900] * 4))[:, 0].sum() * factor, 2)
+    with on_busy_gpu(may_wait=True):
+        pending = stepper.finish_async()
+    assert pending.result().ok == bool(pending.ok) == (pending.norm.item() == 2.5) == (factor == 1)
+    assert model.weight.grad.is_sparse
+    torch.testing.assert_close(model.weight.grad.to_dense()[[3, 900]], torch.Tensor(rows))
+
+
 @pytest.fixture
 def mesh(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")

@@ -26,9 +26,22 @@ void ReadSum(Input& input, v1::ExactSum& sum) {
   for (int count = input.Below(3); count > 0; --count) sum.add_limbs(input.Word());
 }
 
+std::string ReadName(Input& input) {
+  if (input.OneIn(16)) return std::string(input.Pick({0, 256, 257, 1025}), '\n');
+  return input.Pick({"a", "b", "w0"});
+}
+
 void ReadLoss(Input& input, v1::Loss& loss) {
   ReadSum(input, *loss.mutable_sum());
   ReadSum(input, *loss.mutable_weight());
+  for (int count = input.OneIn(32) ? 65 : input.Pick({0, 0, 0, 1, 2}); count > 0; --count) {
+    v1::Loss::Term& term = *loss.add_terms();
+    term.set_name(count > 2 ? std::to_string(count) : ReadName(input));
+    if (count > 2) continue;
+    ReadSum(input, *term.mutable_sum());
+    ReadSum(input, *term.mutable_weight());
+    term.set_nonfinite(ReadNumber(input));
+  }
   if (!input.OneIn(4)) return;
   loss.set_nonfinite(ReadNumber(input));
   loss.set_count(static_cast<int64_t>(input.Word() >> input.Below(2)));
@@ -95,6 +108,55 @@ void ReadReports(Input& input, const Caller& caller, v1::Step& step) {
   origin.set_depth(static_cast<uint32_t>(input.Word()) + input.Below(2) * caller.rank);
 }
 
+void ReadWeights(Input& input, const Caller& caller, v1::Weights& weights) {
+  for (int count = input.Pick({1, 2, 2, 0, 65}); count > 0; --count) {
+    v1::Weights::Term& term = *weights.add_terms();
+    term.set_name(count > 2 ? std::to_string(count) : ReadName(input));
+    term.set_weight(count > 2 ? 1 : ReadNumber(input));
+    if (count == 1 && input.Below(8) == caller.rank) term.set_name("odd");
+  }
+}
+
+void ReadMatches(Input& input, const Caller& caller, v1::Matches& matches) {
+  const auto pattern = [&] {
+    return input.OneIn(16) ? input.Word() : input.Below(2) + caller.rank;
+  };
+  matches.add_patterns(static_cast<uint32_t>(pattern()));
+  for (int count = input.Below(3); count > 0; --count) {
+    v1::Matches::Partition& partition = *matches.add_partitions();
+    partition.set_name(ReadName(input));
+    partition.add_patterns(static_cast<uint32_t>(pattern()));
+  }
+}
+
+void ReadGroups(Input& input, const Caller& caller, v1::Step& step) {
+  v1::GroupSums& groups = *step.mutable_groups();
+  groups.set_fingerprint(input.Below(32) == caller.rank ? 1 : 0);
+  groups.set_norms(input.OneIn(16) ? static_cast<uint32_t>(input.Word()) : input.Below(3));
+  ReadValues(input, *groups.mutable_limits());
+  for (int count = input.Below(3); count > 0; --count) {
+    v1::GroupSums::Sum& sum = *groups.add_sums();
+    sum.set_group(input.Pick({0, 0, 1, 3, -1}));
+    sum.set_replicas(input.OneIn(8) ? input.Below(3) : step.squares(0).replicas());
+    ReadSum(input, *sum.mutable_squares());
+    if (input.OneIn(8)) sum.set_nonfinite(ReadNumber(input));
+  }
+  step.set_veto(input.Below(32) == caller.rank);
+}
+
+void ReadSpikes(Input& input, const Caller& caller, v1::Step& step) {
+  v1::SkipSpikes& skip = *step.mutable_settings()->mutable_skip();
+  skip.set_window(input.OneIn(8) ? input.Pick({1024, 1025, 3, -1}) : 4);
+  skip.set_sigmas(ReadNumber(input));
+  skip.set_patience(input.OneIn(8) ? input.Pick({0, 1, -1}) : 8);
+  v1::SpikeHistory& history = *step.mutable_spikes();
+  const int count = input.OneIn(8) ? input.Pick({0, 1024, 1025}) : 4;
+  history.set_steps(input.OneIn(8) ? static_cast<int64_t>(input.Word() >> input.Below(2))
+                                   : count + caller.rank);
+  history.mutable_norms()->Resize(count, input.OneIn(2) ? 5e-324 : ReadNumber(input));
+  history.mutable_skipped()->Resize(input.OneIn(32) ? 1 : count, input.OneIn(8));
+}
+
 void ReadStep(Input& input, const Caller& caller, v1::Step& step) {
   step.set_mode(input.Pick({v1::STEP_MODE_FINISH, v1::STEP_MODE_CLIP, v1::STEP_MODE_MEASURE}));
   step.set_layout(caller.layout.layout());
@@ -117,6 +179,8 @@ void ReadStep(Input& input, const Caller& caller, v1::Step& step) {
   step.set_sketch(input.Word());
   if (input.OneIn(2)) ReadChecks(input, step);
   if (input.OneIn(2)) ReadReports(input, caller, step);
+  if (input.OneIn(4)) ReadGroups(input, caller, step);
+  if (input.OneIn(3)) ReadSpikes(input, caller, step);
   ReadLoss(input, *step.mutable_loss());
 }
 
@@ -133,7 +197,7 @@ void ReadScope(Input& input, const Caller& caller, v1::AgreeScope& scope) {
 
 void ReadCall(Input& input, const Caller& caller, v1::Contribution& contribution) {
   if (input.OneIn(16)) contribution.set_tag(std::string(input.Pick({1, 256, 257}), '\x01'));
-  switch (input.Below(12)) {
+  switch (input.Below(20)) {
     case 0:
       contribution.mutable_barrier();
       return;
@@ -151,6 +215,10 @@ void ReadCall(Input& input, const Caller& caller, v1::Contribution& contribution
     case 6:
     case 7:
       return ReadDeclare(input, caller, *contribution.mutable_declare());
+    case 8:
+      return ReadWeights(input, caller, *contribution.mutable_announce_weights());
+    case 9:
+      return ReadMatches(input, caller, *contribution.mutable_match_groups());
     default:
       if (caller.layout.layout() == 0 && !input.OneIn(8)) {
         return ReadDeclare(input, caller, *contribution.mutable_declare());

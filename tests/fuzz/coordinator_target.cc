@@ -326,6 +326,14 @@ class Stage {
     actor.Receive(message);
     if (result.has_loss()) reached_.insert("loss");
     if (result.has_scope()) reached_.insert("scope");
+    if (result.weights().terms_size() > 1) reached_.insert("weights");
+    if (result.has_matches()) reached_.insert("matches");
+    if (!result.step().terms().empty()) reached_.insert("terms");
+    if (!result.step().limits().empty()) reached_.insert("limits");
+    if (result.step().has_spikes()) {
+      GRADCOORD_CHECK(term_ > 1 || !CheckHistory(proto::Decode(result.step().spikes())));
+      reached_.insert("spikes");
+    }
     if (result.has_step()) {
       // After a takeover it may be what a member made up.
       GRADCOORD_CHECK(term_ > 1 || proto::Decode(result.step()).has_value());

@@ -15,31 +15,15 @@ TEST(FuzzSeeds, ExactSumAgreesWithGmpAtEveryEdge) {
 TEST(FuzzSeeds, CoordinatorKeepsItsInvariantsInDeepStates) {
   Reached reached;
   for (const std::vector<uint8_t>& seed : Seeds()) FuzzCoordinator(seed, reached);
-  for (const char* outcome : {"step",
-                              "step in a group",
-                              "loss",
-                              "scope",
-                              "later epoch",
-                              "ArgumentError",
-                              "LayoutError",
-                              "ReplicaError",
-                              "OrderError",
-                              "StallError",
-                              "MembershipChanged",
-                              "Unavailable",
-                              "JobFinished",
-                              "ending",
-                              "holders",
-                              "receipt",
-                              "failed write",
-                              "refused record",
-                              "result after a takeover",
-                              "drain",
-                              "post-mortem",
-                              "hang",
-                              "stack",
-                              "origin",
-                              "timed step"}) {
+  for (const char* outcome :
+       {"step",         "step in a group", "loss",           "scope",
+        "weights",      "matches",         "terms",          "limits",
+        "spikes",       "later epoch",     "ArgumentError",  "LayoutError",
+        "ReplicaError", "OrderError",      "StallError",     "MembershipChanged",
+        "Unavailable",  "JobFinished",     "ending",         "holders",
+        "receipt",      "failed write",    "refused record", "result after a takeover",
+        "drain",        "post-mortem",     "hang",           "stack",
+        "origin",       "timed step"}) {
     EXPECT_TRUE(reached.contains(outcome)) << outcome;
   }
 }

@@ -5,7 +5,7 @@ target_link_libraries(worker_cluster
 gradcoord_test(worker_test
   SOURCES
     access_test.cc balance_test.cc bound_accumulator_test.cc copies_test.cc job_test.cc loss_test.cc
-    origin_test.cc step_test.cc
+    inside_test.cc origin_test.cc step_test.cc
   LIBRARIES worker_cluster PkgConfig::GMP
   LABEL threaded)
 

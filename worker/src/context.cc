@@ -5,6 +5,7 @@
 
 #include "gradcoord/client/status.h"
 #include "gradcoord/core/arguments.h"
+#include "gradcoord/core/limits.h"
 #include "gradcoord/kernels/threads.h"
 #include "gradcoord/proto/convert.h"
 
@@ -14,6 +15,16 @@ int Context::Threads() const {
   if (threads_override) return *threads_override;
   const v1::Joined joined = connection->joined();
   return kernels::ThreadShare(joined.ranks_on_machine(), joined.ranks_on_host());
+}
+
+std::shared_ptr<SpikeHistory> Context::TakeSpikeHistory(const std::string& group, uint64_t epoch) {
+  const std::lock_guard lock(groups_mutex);
+  Spikes& own = spikes[group];
+  if (epoch < own.epoch) return std::make_shared<SpikeHistory>();
+  if (std::exchange(own.epoch, epoch) != epoch) own.taken = 0;
+  if (own.taken == limits::kLayouts) return std::make_shared<SpikeHistory>();
+  if (own.taken == own.histories.size()) own.histories.push_back(std::make_shared<SpikeHistory>());
+  return own.histories[own.taken++];
 }
 
 void Context::AwaitQueued(std::shared_ptr<QueuedRound> round) const {

@@ -10,13 +10,14 @@
 #include <vector>
 
 #include "gradcoord/client/connection.h"
+#include "gradcoord/core/spikes.h"
 #include "gradcoord/worker/channel.h"
 #include "queue/relay.h"
 
 namespace gradcoord::worker {
 
 // What a job's handles share, and own together. Any thread may use it: the connection has a lock of
-// its own, and `groups_mutex` guards `groups`.
+// its own, and `groups_mutex` guards `groups` and `spikes`.
 struct Context {
   std::atomic<std::shared_ptr<void>> kept;  // Until the job is closed. It outlives the connection.
   std::shared_ptr<client::Connection> connection;
@@ -27,7 +28,18 @@ struct Context {
   std::mutex groups_mutex;
   std::map<std::string, std::pair<uint64_t, std::vector<int>>> groups;  // Epoch and ranks, by name.
 
+  struct Spikes {
+    uint64_t epoch = 0;
+    size_t taken = 0;  // In that epoch.
+    std::vector<std::shared_ptr<SpikeHistory>> histories;
+  };
+  std::map<std::string, Spikes> spikes;  // By the group's name.
+
   int Threads() const;
+
+  // For a layout, which ends with its epoch. The first of a group's to ask in an epoch gets the
+  // history of the first that asked in the epoch before, and so on.
+  std::shared_ptr<SpikeHistory> TakeSpikeHistory(const std::string& group, uint64_t epoch);
 
   // Wait for that queued round, or for all. Every other call of the connection's does so first, as
   // all ranks must make their rounds in one order. The second gives up after a while.

@@ -28,6 +28,10 @@ struct WaitLaunch {
   // On the device, for the answer. The second may be null.
   Decision* decision = nullptr;
   StepScalars* scalars = nullptr;
+  // A decision for each group of the write pass: in pinned memory, and its place on the device.
+  const Decision* answered_groups = nullptr;
+  Decision* groups = nullptr;
+  size_t group_count = 0;
 };
 
 using WaitFunction = void(WaitLaunch);

@@ -40,7 +40,8 @@ StepSlot::~StepSlot() {
 }
 
 size_t StepSlot::BytesFor(const QueuedWork& work) {
-  size_t bytes = kTables + work.tasks.size() * sizeof(Task);
+  size_t bytes =
+      kTables + work.tasks.size() * sizeof(Task) + work.group_ends.size() * sizeof(Decision);
   for (size_t i = 0; i < work.tensors.size(); ++i) {
     const size_t words = kFirstDigitWord + SquaresShape(work.tensors[i].dtype).Digits();
     bytes += sizeof(Task) + words * sizeof(Word);
@@ -53,6 +54,7 @@ size_t StepSlot::BytesFor(const QueuedWork& work) {
 bool StepSlot::HasTablesOf(const QueuedWork& work) const {
   return has_tables_ && std::ranges::equal(work.tensors, tensors_, SameElements) &&
          std::ranges::equal(work.firsts, firsts_) &&
+         std::ranges::equal(work.group_ends, group_ends_) &&
          std::ranges::equal(work.tasks, tasks_, SameTask);
 }
 
@@ -88,9 +90,9 @@ void StepSlot::WriteTables(const QueuedWork& work) {
   tensors_.assign(work.tensors.begin(), work.tensors.end());
   firsts_.assign(work.firsts.begin(), work.firsts.end());
   tasks_.assign(work.tasks.begin(), work.tasks.end());
+  group_ends_.assign(work.group_ends.begin(), work.group_ends.end());
   std::vector<Item> reads;
   std::vector<Item> projections;
-  std::vector<Item> writes;
   for (size_t i = 0; i < tensors_.size(); ++i) {
     if (tensors_[i].size == 0) continue;
     const bool is_compared = HasChecksum(work, i);
@@ -100,15 +102,11 @@ void StepSlot::WriteTables(const QueuedWork& work) {
     item.kernel = QueuedProjectKernel(tensors_[i].dtype);
     item.record_words = sizeof(sketch::Projection) / sizeof(Word);
   }
-  for (const auto& [source, target] : tasks_) {
-    if (target.size == 0) continue;
-    writes.push_back(ItemOf(ScaleKernel(source.dtype, target.dtype), {source, target, true}));
-  }
+  const size_t writes = std::ranges::count_if(tasks_, [](auto& t) { return t.target.size > 0; });
 
   size_t table = kTables;
-  size_t record = table + (reads.size() + projections.size() + writes.size()) * sizeof(Task);
-  for (const auto& [pass, items] :
-       {std::pair(&read_, &reads), {&project_, &projections}, {&write_, &writes}}) {
+  size_t record = table + (reads.size() + projections.size() + writes) * sizeof(Task);
+  for (const auto& [pass, items] : {std::pair(&read_, &reads), {&project_, &projections}}) {
     SortItems(*items);
     WriteTable(*items, reinterpret_cast<Task*>(host_ + table),
                reinterpret_cast<const Task*>(on_device_ + table), on_device_ + record,
@@ -122,7 +120,33 @@ void StepSlot::WriteTables(const QueuedWork& work) {
       record += item.record_words * sizeof(Word);
     }
   }
-  fetches_ = record;
+  groups_ = record;
+  fetches_ = groups_ + group_ends_.size() * sizeof(Decision);
+  WriteScalingTable(table);
+}
+
+// Each group has launches of its own, which read that group's decision.
+void StepSlot::WriteScalingTable(size_t table) {
+  write_.launches.clear();
+  std::vector<Item> items;
+  std::vector<KernelLaunch> launches;
+  const bool has_groups = !group_ends_.empty();
+  for (size_t group = 0, task = 0; task < tasks_.size(); ++group) {
+    items.clear();
+    for (const size_t end = has_groups ? group_ends_[group] : tasks_.size(); task < end; ++task) {
+      const auto& [source, target] = tasks_[task];
+      if (target.size == 0) continue;
+      items.push_back(ItemOf(ScaleKernel(source.dtype, target.dtype), {source, target, true}));
+    }
+    SortItems(items);
+    WriteTable(items, reinterpret_cast<Task*>(host_ + table),
+               reinterpret_cast<const Task*>(on_device_ + table), nullptr, launches);
+    table += items.size() * sizeof(Task);
+    for (KernelLaunch& each : launches) {
+      if (has_groups) each.launch.decision = GroupsIn(on_device_) + group;
+      write_.launches.push_back(each);
+    }
+  }
 }
 
 std::optional<Error> StepSlot::QueueRead(const QueuedWork& work) {
@@ -179,7 +203,7 @@ std::optional<Error> StepSlot::QueueWrite() {
 
 std::optional<Error> StepSlot::QueuePass(const Pass& pass) {
   for (auto [kernel, launch] : pass.launches) {
-    launch.decision = reinterpret_cast<const Decision*>(on_device_);
+    if (launch.decision == nullptr) launch.decision = reinterpret_cast<const Decision*>(on_device_);
     GRADCOORD_TRY(Queue(kernel, launch, launch.tiles, max_blocks_, device_, stream_));
   }
   if (pass.record_bytes == 0) return std::nullopt;
@@ -189,8 +213,13 @@ std::optional<Error> StepSlot::QueuePass(const Pass& pass) {
 }
 
 std::optional<Error> StepSlot::QueueWait(unsigned wait) {
-  WaitLaunch launch{&mailbox(), wait, reinterpret_cast<Decision*>(on_device_),
-                    wait == kWriteWait ? scalars_ : nullptr};
+  WaitLaunch launch{&mailbox(), wait, reinterpret_cast<Decision*>(on_device_)};
+  if (wait == kWriteWait) {
+    launch.scalars = scalars_;
+    launch.answered_groups = GroupsIn(host_);
+    launch.groups = GroupsIn(on_device_);
+    launch.group_count = group_ends_.size();
+  }
   void* arguments[] = {&launch};
   return Check(
       cudaLaunchKernel<WaitFunction>(WaitKernel(), dim3(1), dim3(1), arguments, 0, stream_),
@@ -228,8 +257,13 @@ void StepSlot::Project(uint64_t salt) {
 }
 
 void StepSlot::Answer(const Verdict& verdict) {
-  const Factor factor = verdict.clears ? Factor{0, 0} : verdict.factor;
-  Post(kWriteWait, {{.factor = factor, .clears = verdict.clears ? 1U : 0U}, verdict.scalars});
+  const auto decide = [&](Factor factor) {
+    return verdict.clears ? Decision{.factor = {0, 0}, .clears = 1} : Decision{.factor = factor};
+  };
+  for (size_t i = 0; i < group_ends_.size(); ++i) {
+    GroupsIn(host_)[i] = decide(verdict.factors.empty() ? verdict.factor : verdict.factors[i]);
+  }
+  Post(kWriteWait, {decide(verdict.factor), verdict.scalars});
 }
 
 void StepSlot::Post(unsigned wait, const Mailbox::Answer& answer) {

@@ -16,7 +16,8 @@ namespace gradcoord::kernels::cuda {
 
 // One queued step's memory, which is laid out alike in pinned memory and on the device:
 //
-//   mailbox, or the decision | the three passes' tables | their records | fetches
+//   mailbox, or the decision | the three passes' tables | their records | groups' decisions |
+//   fetches
 //
 // StepSlots owns it. QueuedPasses says which threads may call it; the rest is the owner's.
 class StepSlot final : public QueuedPasses {
@@ -62,6 +63,10 @@ class StepSlot final : public QueuedPasses {
   void Post(unsigned wait, const Mailbox::Answer& answer);
 
   void WriteTables(const QueuedWork& work);
+  void WriteScalingTable(size_t table);
+  Decision* GroupsIn(std::byte* memory) const {
+    return reinterpret_cast<Decision*>(memory + groups_);
+  }
   std::optional<Error> QueuePass(const Pass& pass);
   std::optional<Error> QueueWait(unsigned wait);
   // Marks the slot as in use up to here, also after an `error`, which it returns.
@@ -80,9 +85,11 @@ class StepSlot final : public QueuedPasses {
   std::vector<TensorView> tensors_;
   std::vector<int64_t> firsts_;
   std::vector<ScaleTask> tasks_;
+  std::vector<size_t> group_ends_;
   Pass read_;
   Pass project_;
   Pass write_;
+  size_t groups_ = 0;
   size_t fetches_ = 0;
 
   // Of the present step.

@@ -50,6 +50,9 @@ __global__ void WaitForHost(WaitLaunch launch) {
   const Mailbox::Answer& answer = mailbox.answers[answered - 1];
   CopyFromHost(answer.decision, launch.decision);
   if (launch.scalars != nullptr) CopyFromHost(answer.scalars, launch.scalars);
+  for (size_t i = 0; i < launch.group_count; ++i) {
+    CopyFromHost(launch.answered_groups[i], launch.groups + i);
+  }
 }
 
 }  // namespace

@@ -9,7 +9,9 @@
 
 #include "budget.h"
 #include "gradcoord/core/error.h"
+#include "gradcoord/core/limits.h"
 #include "gradcoord/core/ranks_by_claim.h"
+#include "gradcoord/proto/convert.h"
 #include "operations/layouts.h"
 #include "operations/signature.h"
 #include "rounds/roster.h"
@@ -71,6 +73,17 @@ class Operation {
   }
 
  protected:
+  // Adds a member's loss to `totals`, and reserves the memory of any terms that are new.
+  std::optional<Error> AddLoss(const v1::Loss& loss, LossTotals& totals, const char* what) {
+    constexpr size_t kTermBytes = sizeof(LossTotals::Term) + kMapEntryBytes + limits::kNameBytes;
+    const size_t terms = totals.terms.size();
+    if (auto problem = proto::AddTo(loss, totals)) {
+      return ArgumentError(std::string("its ") + what + " is malformed: " + *problem);
+    }
+    if (totals.terms.size() == terms) return std::nullopt;
+    return memory_.Grow((totals.terms.size() - terms) * kTermBytes);
+  }
+
   GroupContext& group_;
   Reservation memory_;  // For what it holds until its round ends.
 };
@@ -78,6 +91,8 @@ class Operation {
 std::unique_ptr<Operation> MakeDeclare(GroupContext& group);
 std::unique_ptr<Operation> MakeStep(const Signature& signature, GroupContext& group);
 std::unique_ptr<Operation> MakeAgreeScope(GroupContext& group);
+std::unique_ptr<Operation> MakeAnnounceWeights(GroupContext& group);
+std::unique_ptr<Operation> MakeMatchGroups(GroupContext& group);
 // For every other call. One that carries no numbers is a barrier.
 std::unique_ptr<Operation> MakeScalarOperation(const v1::Contribution& call, GroupContext& group);
 

@@ -82,10 +82,7 @@ class CompleteLoss final : public Operation {
   using Operation::Operation;
 
   std::optional<Error> Add(int /*member*/, const v1::Contribution& contribution) override {
-    if (auto problem = proto::AddTo(contribution.complete_loss().loss(), totals_)) {
-      return ArgumentError("its loss is malformed: " + *problem);
-    }
-    return std::nullopt;
+    return AddLoss(contribution.complete_loss().loss(), totals_, "loss");
   }
 
   Outcome Finish() override {

@@ -1,10 +1,12 @@
 #include "operations/signature.h"
 
+#include <algorithm>
 #include <functional>
 #include <map>
 #include <string_view>
 #include <vector>
 
+#include "absl/strings/str_cat.h"
 #include "errors.h"
 #include "gradcoord/core/arguments.h"
 #include "gradcoord/core/ranks_by_claim.h"
@@ -15,6 +17,25 @@ namespace gradcoord::server {
 namespace {
 
 using std::to_string;
+
+std::string DescribeSkip(const SkipSpikes& skip) {
+  return absl::StrCat("SkipSpikes(", skip.window, ", ", FormatNumber(skip.sigmas), ", ",
+                      skip.patience, ")");
+}
+
+// Short, since a round keeps the signature of every member that differs.
+std::string DescribeGroups(const v1::GroupSums& groups) {
+  constexpr int kShownLimits = 4;
+  const auto& limits = groups.limits();
+  std::string words = FormatCount(groups.norms(), "norm") + ", max_norm [";
+  for (int i = 0; i < std::min(limits.size(), kShownLimits); ++i) {
+    absl::StrAppend(&words, i > 0 ? ", " : "", limits[i] == 0 ? "none" : FormatNumber(limits[i]));
+  }
+  const size_t hash = std::hash<std::string_view>()(
+      {reinterpret_cast<const char*>(limits.data()), limits.size() * sizeof(double)});
+  return absl::StrCat(words, limits.size() > kShownLimits ? ", ...]" : "]", ", #",
+                      absl::Hex(hash ^ groups.fingerprint()));
+}
 
 // One "name=value" for every field, in a fixed order.
 std::vector<std::string> Fields(const Signature& signature) {
@@ -34,6 +55,8 @@ std::vector<std::string> Fields(const Signature& signature) {
       std::string("replica_check=") + kChecks[static_cast<int>(settings.replica_check)],
       "replica_tolerance=" + FormatNumber(settings.replica_tolerance + 0.0),
       "divisor=" + (settings.divisor ? to_string(*settings.divisor) : "none"),
+      "skip=" + (settings.skip ? DescribeSkip(*settings.skip) : "none"),
+      "groups=(" + signature.groups + ")",
       "ranks=[" + signature.ranks + "]",
   };
 }
@@ -73,6 +96,8 @@ const char* CallName(const v1::Contribution& contribution) {
   if (contribution.has_open_group()) return "group";
   if (contribution.has_complete_loss()) return "complete_loss";
   if (contribution.has_agree_scope()) return "agree_scope";
+  if (contribution.has_announce_weights()) return "announce_weights";
+  if (contribution.has_match_groups()) return "match_groups";
   if (contribution.step().mode() == v1::STEP_MODE_MEASURE) return "measure";
   if (contribution.step().mode() == v1::STEP_MODE_CLIP) return "clip";
   if (contribution.step().mode() == v1::STEP_MODE_FINISH) return "finish_step";
@@ -98,6 +123,10 @@ std::optional<Error> ReadSignature(const v1::Contribution& contribution, Signatu
   } else if (contribution.has_step()) {
     signature.layout = contribution.step().layout();
     signature.settings = proto::Decode(contribution.step().settings());
+    if (const v1::Step& step = contribution.step(); step.has_groups()) {
+      if (auto problem = proto::CheckGroupSums(step.groups())) return ArgumentError(*problem);
+      signature.groups = DescribeGroups(step.groups());
+    }
     return AsError(CheckSettings(signature.settings));
   } else if (contribution.has_open_group()) {
     const auto& ranks = contribution.open_group().ranks();

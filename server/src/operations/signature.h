@@ -22,6 +22,7 @@ struct Signature {
   int length = 0;
   uint64_t layout = 0;
   StepSettings settings;
+  std::string groups;     // A step's norms and limits by group, in words and a hash.
   std::string ranks;      // Of a group being opened, in words,
   size_t ranks_hash = 0;  // which can leave some out.
 

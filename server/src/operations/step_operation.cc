@@ -36,6 +36,8 @@ class Step final : public Operation {
                                            " most recently used; declare it again"};
     }
     if (auto error = AddGradients(group_.ranks[member], step)) return error;
+    if (auto error = step.has_groups() ? AddGroups(step) : std::nullopt) return error;
+    if (auto error = settings_.skip ? AddSpikes(member, step) : std::nullopt) return error;
     if (auto problem = balances_.Add(step.balance())) return Malformed(*problem);
     if (auto error = AddUnused(step)) return error;
     if (auto error = AddOrigin(group_.ranks[member], step)) return error;
@@ -46,8 +48,7 @@ class Step final : public Operation {
                            ", but the group's size is " + std::to_string(group_.ranks.size()));
     }
     weighted_ = true;
-    if (auto problem = proto::AddTo(step.loss(), loss_)) return Malformed(*problem);
-    return std::nullopt;
+    return AddLoss(step.loss(), loss_, "step");
   }
 
   std::optional<Error> AddShardSums(int member, const v1::ShardSums& sums) override {
@@ -62,7 +63,11 @@ class Step final : public Operation {
                         "a step of " + group_.title + " failed: " + *problem + ".", group_.ranks}};
     }
     if (!copies_ && !unbalanced_ && NeedsInquiry()) return {};
-    StepResult result = ResolveStep(gradients_, weighted_ ? &loss_ : nullptr, settings_);
+    const LossTotals* loss = weighted_ ? &loss_ : nullptr;
+    StepResult result = ResolveStep(gradients_, loss, settings_);
+    std::vector<double> norms;
+    if (groups_) norms = ResolveGroups(*groups_, loss, settings_, result);
+    if (settings_.skip) ResolveSpike(*settings_.skip, spikes_, result);
     result.nonfinite_ranks.assign(nonfinite_ranks_.begin(), nonfinite_ranks_.end());
     result.nonfinite_partition = std::move(nonfinite_partition_);
     result.vetoed_by = Ascending(std::move(vetoed_by_));
@@ -78,6 +83,8 @@ class Step final : public Operation {
     Outcome outcome;
     v1::StepResult& reply = *outcome.results.emplace_back().mutable_step();
     proto::Encode(result, reply);
+    reply.mutable_norms()->Add(norms.begin(), norms.end());
+    if (settings_.skip) proto::Encode(spikes_, *reply.mutable_spikes());
     for (const auto& [name, count] : unused_) {
       if (count.ranks == count.holders) reply.add_unused(name);
     }
@@ -126,6 +133,45 @@ class Step final : public Operation {
     }
     nonfinite_ranks_.insert(rank);
     if (rank == *nonfinite_ranks_.begin()) nonfinite_partition_ = step.nonfinite_partition();
+    return std::nullopt;
+  }
+
+  std::optional<Error> AddGroups(const v1::Step& step) {
+    if (!groups_) {
+      const size_t count = step.groups().norms() + step.groups().limits_size();
+      if (auto fault = memory_.Grow(count * (sizeof(GradientTotals) + sizeof(double))))
+        return fault;
+      groups_ = proto::EmptyTotals(step.groups());
+    }
+    std::vector<GradientTotals>& groups = groups_->groups;
+    if (step.veto()) {  // That rank's part of each is unknown. The first veto marks them all.
+      for (size_t i = 0; vetoed_by_.size() == 1 && i < groups.size(); ++i) {
+        groups[i].maximum = std::nan("");
+      }
+      return std::nullopt;
+    }
+    for (const v1::GroupSums::Sum& sum : step.groups().sums()) {
+      if (sum.group() >= groups.size() ||
+          !std::ranges::binary_search(layout_->replica_counts, sum.replicas())) {
+        return Malformed("a sum has an unknown group or number of replicas");
+      }
+      GradientTotals& totals = groups[sum.group()];
+      const size_t held = totals.squares.capacity();
+      if (!proto::AddTo(sum, totals)) return Malformed("a group's sum is out of range");
+      const size_t added = totals.squares.capacity() - held;
+      if (auto fault = memory_.Grow(added * sizeof(CopiedSum))) return fault;
+    }
+    return std::nullopt;
+  }
+
+  // Keeps the history with the most steps, and of those the lowest member's.
+  std::optional<Error> AddSpikes(int member, const v1::Step& step) {
+    SpikeHistory history = proto::Decode(step.spikes());
+    if (auto problem = CheckHistory(history)) return Malformed(*problem);
+    if (std::pair(history.steps, -member) > std::pair(spikes_.steps, -spikes_member_)) {
+      spikes_ = std::move(history);
+      spikes_member_ = member;
+    }
     return std::nullopt;
   }
 
@@ -212,6 +258,9 @@ class Step final : public Operation {
   std::shared_ptr<Layout> layout_;
 
   GradientTotals gradients_;
+  std::optional<GroupTotals> groups_;
+  SpikeHistory spikes_;
+  int spikes_member_ = 0;  // Whose that is.
   bool weighted_ = false;
   LossTotals loss_;
   uint64_t sketch_ = 0;

@@ -16,6 +16,8 @@ std::unique_ptr<Operation> MakeOperation(const v1::Contribution& contribution,
   if (contribution.has_declare()) return MakeDeclare(group);
   if (contribution.has_step()) return MakeStep(signature, group);
   if (contribution.has_agree_scope()) return MakeAgreeScope(group);
+  if (contribution.has_announce_weights()) return MakeAnnounceWeights(group);
+  if (contribution.has_match_groups()) return MakeMatchGroups(group);
   return MakeScalarOperation(contribution, group);
 }
 

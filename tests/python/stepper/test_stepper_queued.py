@@ -189,7 +189,8 @@ def test_weights_that_were_not_kept_to_are_refused(job, tmp_path):
         ((tokens_of, lambda each: stepper.backward(loss_of(model, each)[0]) or 1), "was announced"),
         ((lambda _: 0,), "was announced"),
         ((lambda _: -1,), "weight is -1"),
-        ((lambda _: {"tokens": 1},), "one real number"),
+        ((lambda _: [1, 2],), "one real number"),
+        ((lambda _: {"tokens": 1},), "a loss without terms"),
         (([1, 2, 3],), "a function"),
         ((tokens_of, lambda _: stepper.save(tmp_path / "window")), "cannot be saved"),
     ]:

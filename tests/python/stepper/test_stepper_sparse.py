@@ -1,5 +1,7 @@
 """A sparse gradient stays sparse and is never made dense, however it is summed."""
 
+import itertools
+
 import pytest
 import torch
 from torch import nn
@@ -21,10 +23,14 @@ def refuse(*_):
     raise AssertionError("it was made dense")
 
 
+def queue(stepper):
+    return stepper.finish_async().result()
+
+
 def summed(rank, folder):
     torch.Tensor.to_dense = refuse
     found = {}
-    for way in ("ddp", "summed", "bfloat16"):
+    for way, finish in itertools.product(("ddp", "summed", "bfloat16"), (Stepper.finish, queue)):
         model = table(torch.bfloat16 if way == "bfloat16" else torch.float32)
         wrapped = Ddp(model) if way == "ddp" else model
         stepper = Stepper(wrapped, 1.5, epsilon=0, summed=["*"] * (way != "ddp"))
@@ -32,8 +38,8 @@ def summed(rank, folder):
             stepper.backward(wrapped(torch.tensor([row]))[:, 0].sum(), 0.2)
         stepper.save(folder / f"{way}.{rank}")
         stepper.restore(folder / f"{way}.{rank}")
-        norm, gradient = stepper.finish().norm, model.weight.grad.coalesce()
-        found[way] = norm, gradient.indices().tolist(), gradient.values().tolist()
+        norm, gradient = finish(stepper).norm, model.weight.grad.coalesce()
+        found[way, finish.__name__] = norm, gradient.indices().tolist(), gradient.values().tolist()
 
     # Copies that nothing sums have the same values, in other rows.
     stepper = Stepper(model := table(), loss_replicas=1)
@@ -45,7 +51,7 @@ def summed(rank, folder):
 
 def test_ranks_sum_save_clip_and_compare_only_the_rows_that_were_used(tmp_path):
     for found, odd in run_ranks(summed, 3, tmp_path):
-        assert list(odd) == [2] and len(found) == 3
+        assert list(odd) == [2] and len(found) == 6
         for norm, rows, values in found.values():
             assert norm == pytest.approx(3)
             assert (rows, values) == ([[3, 17, 900]], [[1, 0], [0.5, 0], [1, 0]])

@@ -33,7 +33,7 @@ void ListFetches(const QueuedLoss& loss, std::vector<kernels::Fetch>& fetches) {
       fetches.push_back({data, sizeof(Number)});
     }
   };
-  for (const auto& [loss_sum, weight, count, number] : loss.microbatches) {
+  for (const auto& [loss_sum, weight, count, number, term] : loss.microbatches) {
     const size_t first_own = fetches.size();
     list(loss_sum, first_own);
     list(weight, first_own);
@@ -53,7 +53,7 @@ std::optional<std::string> TotalOf(const QueuedLoss& loss, const std::byte* fetc
     const double weight = TakeNumber(microbatch.weight, fetched);
     const int64_t count = TakeNumber(microbatch.count, fetched);
     if (auto problem = CheckLoss(weight, count)) return problem;
-    totals.Add(weight != 0 ? loss_sum : 0, weight, count);
+    totals.AddTerm(microbatch.term, loss_sum, weight, count);
     if (weight != 0 && !std::isfinite(loss_sum)) origin.NoteLoss(microbatch.number);
   }
   for (const auto& [largest, microbatch, stage] : loss.activations) {

@@ -66,8 +66,9 @@ std::optional<Error> Conclude(const kernels::Verdict& verdict, std::span<const G
 absl::StatusOr<PendingStep> LayoutStep::Queue(v1::StepMode mode,
                                               std::span<const Gradient> gradients,
                                               const QueuedLoss* loss, const StepSettings& settings,
-                                              const QueueOptions& options, Balance* balance) {
-  StepCall call{mode, settings, std::exchange(notes, {})};
+                                              const QueueOptions& given, Balance* balance) {
+  StepCall call = Begin(mode, settings);
+  const QueueOptions options{given.scalars, given.fused && settings.limits.empty()};
   const absl::Cleanup forget_origin = [&] {
     if (loss != nullptr) origin_search->Clear();
   };
@@ -96,10 +97,15 @@ absl::StatusOr<PendingStep> LayoutStep::Queue(v1::StepMode mode,
   return PendingStep(channel().context, queued_);
 }
 
-absl::Status LayoutStep::Enqueue(const StepCall& call, std::span<const Gradient> gradients,
+absl::Status LayoutStep::Enqueue(StepCall& call, std::span<const Gradient> gradients,
                                  const QueuedLoss* loss, Place place, const QueueOptions& options,
                                  Balance* balance) {
   if (auto problem = Prepare(call, gradients, options.fused)) return Refuse(*problem);
+  if (absl::Status status = MatchGroups(call); !status.ok()) return status;
+  GroupedTasks grouped;
+  if (!call.settings.limits.empty()) {
+    grouped = call.groups->Sort(binding_.shard_indices(), binding_.tasks());
+  }
   std::optional<kernels::Fetch> projections;
   std::optional<Error> error = backend_.OpenGpu();
   if (!error && balance != nullptr)
@@ -111,7 +117,8 @@ absl::Status LayoutStep::Enqueue(const StepCall& call, std::span<const Gradient>
       .place = place,
       .tensors = binding_.owned(),
       .firsts = Firsts(call),
-      .tasks = binding_.tasks(),
+      .tasks = grouped.ends.empty() ? binding_.tasks() : grouped.tasks,
+      .group_ends = grouped.ends,
       .fetches = fetches,
       .scalars = options.scalars ? static_cast<StepScalars*>(options.scalars->data) : nullptr};
   std::shared_ptr<kernels::QueuedPasses> passes;

@@ -9,8 +9,9 @@ namespace gradcoord::worker {
 
 kernels::Verdict VerdictOf(const absl::StatusOr<StepResult>& outcome, bool fused) {
   constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
-  if (!outcome.ok() || !outcome->finite) {
-    return {.clears = true,
+  if (!outcome.ok() || !outcome->ok()) {
+    return {.factor = {0, 0},
+            .clears = true,
             .scalars = {.norm = outcome.ok() ? outcome->norm : kNan,
                         .loss = outcome.ok() ? outcome->loss : kNan,
                         .found_inf = 1,
@@ -18,6 +19,10 @@ kernels::Verdict VerdictOf(const absl::StatusOr<StepResult>& outcome, bool fused
   }
   const Factor factor = outcome->factor;
   kernels::Verdict verdict{factor, factor.mantissa == 0, {outcome->norm, outcome->loss}};
+  if (!outcome->limits.empty()) {
+    for (const GroupClip& limit : outcome->limits) verdict.factors.push_back(limit.factor);
+    return verdict;
+  }
   constexpr double kSmallest = std::numeric_limits<float>::min();
   const double value = std::ldexp(factor.mantissa, factor.exponent);
   if (fused && value >= kSmallest && value <= 1 / kSmallest) {

@@ -79,6 +79,7 @@ Problem ReadTotals(const v1::SavedWindow& saved, WindowTotals& totals) {
   const bool possible =
       within(saved.loss().microbatches(), totals.microbatches) &&
       within(totals.clips, totals.updates) && within(totals.finite_norms, totals.updates) &&
+      saved.loss().terms().empty() && !CheckHistory(proto::Decode(saved.spikes())) &&
       !saved.norm_sum().negative() && std::isfinite(totals.max_norm) && totals.max_norm >= 0;
   if (possible && !proto::AddTo(saved.loss(), totals.loss) &&
       proto::AddTo(saved.norm_sum(), totals.norm_sum)) {

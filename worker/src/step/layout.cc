@@ -25,6 +25,8 @@ absl::StatusOr<StepResult> Layout::Measure(std::span<const Gradient> gradients,
   StepSettings used = WithoutLoss(settings);
   used.max_norm.reset();
   used.epsilon = 0;
+  used.limits.clear();
+  used.skip.reset();
   return step_->Run(v1::STEP_MODE_MEASURE, gradients, nullptr, used);
 }
 
@@ -44,7 +46,7 @@ absl::StatusOr<StepResult> Layout::FinishStep(std::span<const Gradient> gradient
   if (auto problem = CheckLoss(loss.weight, loss.count)) {
     if (step_->callers_balance) step_->callers_balance->Clear();
     step_->origin_search->Clear();
-    step_->notes.announced_weight.reset();
+    ForgetWeights();
     return worker::FailRound(step_->channel(), ErrorKind::kArgument, *problem);
   }
   LossTotals totals;
@@ -72,11 +74,28 @@ absl::StatusOr<PendingStep> Layout::FinishStepAsync(std::span<const Gradient> gr
 }
 
 absl::StatusOr<double> Layout::AnnounceWeight(double weight, int loss_replicas) {
-  return step_->round().TotalWeight(weight, loss_replicas);
+  absl::StatusOr<TermWeights> total = AnnounceWeights({{"", weight}}, loss_replicas);
+  if (!total.ok()) return total.status();
+  return (*total)[""];
 }
 
-void Layout::NoteNormalised(double announced_weight) {
-  step_->notes.announced_weight = announced_weight;
+absl::StatusOr<TermWeights> Layout::AnnounceWeights(const TermWeights& weights, int loss_replicas) {
+  ForgetWeights();
+  absl::StatusOr<TermWeights> total = step_->round().TotalWeights(weights, loss_replicas);
+  if (total.ok()) step_->announced = {weights, *total};
+  return total;
+}
+
+void Layout::ForgetWeights() { step_->announced.reset(); }
+
+void Layout::SetAliases(Aliases aliases) { step_->SetAliases(std::move(aliases)); }
+
+SpikeHistory Layout::spike_history() const { return step_->spike_history(); }
+
+absl::Status Layout::SetSpikeHistory(SpikeHistory history) {
+  if (auto problem = CheckHistory(history)) return ToStatus({ErrorKind::kArgument, *problem});
+  step_->SetSpikeHistory(std::move(history));
+  return absl::OkStatus();
 }
 
 absl::StatusOr<std::shared_ptr<Balance>> Layout::CheckBalance(const BalanceOptions& options) {

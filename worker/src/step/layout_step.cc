@@ -33,12 +33,35 @@ StepRound& LayoutStep::round() {
 absl::StatusOr<StepResult> LayoutStep::Run(v1::StepMode mode, std::span<const Gradient> gradients,
                                            const LossTotals* loss, const StepSettings& settings,
                                            Balance* balance) {
-  StepCall call{mode, settings, std::exchange(notes, {}), loss};
+  StepCall call = Begin(mode, settings);
+  call.loss = loss;
   const absl::Cleanup forget_origin = [&] {
     if (loss != nullptr) origin_search->Clear();
   };
   if (absl::Status status = Settle(); !status.ok()) return status;
   return Complete(call, gradients, balance, /*fused=*/false);
+}
+
+void LayoutStep::SetAliases(Aliases aliases) {
+  aliases_ = std::move(aliases);
+  groups_.clear();
+}
+
+SpikeHistory LayoutStep::spike_history() {
+  return round().has_spikes() ? round_.spikes() : SpikeHistory();
+}
+
+void LayoutStep::SetSpikeHistory(SpikeHistory history) {
+  if (round().has_spikes() || history.steps > 0) round_.spikes() = std::move(history);
+}
+
+StepCall LayoutStep::Begin(v1::StepMode mode, const StepSettings& settings) {
+  StepCall call{mode, settings, std::exchange(notes, {})};
+  if (mode == v1::STEP_MODE_FINISH && announced) {
+    if (settings.divisor.value_or(1) == 1) call.settings.divisor = announced->Divisor();
+    call.announced = std::exchange(announced, std::nullopt);
+  }
+  return call;
 }
 
 absl::Status LayoutStep::Settle() {
@@ -59,8 +82,23 @@ std::optional<std::string> LayoutStep::Prepare(const StepCall& call,
   std::optional<std::string> problem = std::exchange(unwritten_, std::nullopt);
   if (!problem) problem = round_.CheckCall(call);
   if (!problem) problem = StepRound::CheckLossOf(call);
+  if (!problem) problem = ParameterGroups::CheckWritten(call.settings, gradients);
   if (!problem) problem = binding_.Bind(gradients, writes && call.settings.loss_scale != 1);
   return problem ? problem : binding_.FindOverlap();
+}
+
+absl::Status LayoutStep::MatchGroups(StepCall& call) {
+  constexpr size_t kKept = 4;  // As for a caller who asks for norms only in some steps.
+  if (!ParameterGroups::AreAskedFor(call.settings)) return absl::OkStatus();
+  for (const ParameterGroups::Shared& groups : groups_) {
+    if (groups->IsFor(call.settings)) call.groups = groups;
+  }
+  if (call.groups) return absl::OkStatus();
+  const auto matched = ParameterGroups::Match(call.settings, shards(), aliases_, &channel());
+  if (!matched.ok()) return matched.status();
+  if (groups_.size() == kKept) groups_.pop_front();
+  call.groups = groups_.emplace_back(*matched);
+  return absl::OkStatus();
 }
 
 std::span<const int64_t> LayoutStep::Firsts(const StepCall& call) {
@@ -76,6 +114,7 @@ absl::StatusOr<StepResult> LayoutStep::Complete(StepCall& call, std::span<const 
                                                 Balance* balance, bool fused) {
   if (call.notes.vetoes) gradients = {};
   if (auto problem = Prepare(call, gradients, fused)) return Refuse(*problem);
+  if (absl::Status status = MatchGroups(call); !status.ok()) return status;
   const std::span stats = std::span(stats_).first(gradients.size());
   const std::span<const int64_t> firsts = Firsts(call);
   if (auto error = backend_.Measure(binding_.owned(), stats, firsts)) return Refuse(error->message);
@@ -95,10 +134,18 @@ absl::StatusOr<StepResult> LayoutStep::Complete(StepCall& call, std::span<const 
     balance->Correct(&*result);
   }
   if (call.mode != v1::STEP_MODE_MEASURE && result->finite) {
-    const Factor factor = VerdictOf(result, fused).factor;
-    if (auto error = backend_.Scale(binding_.tasks(), factor)) return NoteUnwritten(*error);
+    if (auto error = Write(call, result, fused)) return NoteUnwritten(*error);
   }
   return result;
+}
+
+std::optional<Error> LayoutStep::Write(const StepCall& call,
+                                       const absl::StatusOr<StepResult>& result, bool fused) {
+  if (result->limits.empty()) {
+    return backend_.Scale(binding_.tasks(), VerdictOf(result, fused).factor);
+  }
+  const GroupedTasks grouped = call.groups->Sort(binding_.shard_indices(), binding_.tasks());
+  return grouped.Scale(backend_, result->limits);
 }
 
 bool LayoutStep::ProjectAgain(std::span<const Gradient> gradients, uint64_t salt,

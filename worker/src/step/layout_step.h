@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <memory>
 #include <optional>
 #include <span>
@@ -45,18 +46,28 @@ class LayoutStep {
   // The same as Layout::FinishStepAsync. It is in queue/queue_step.cc.
   absl::StatusOr<PendingStep> Queue(v1::StepMode mode, std::span<const Gradient> gradients,
                                     const QueuedLoss* loss, const StepSettings& settings,
-                                    const QueueOptions& options, Balance* balance = nullptr);
+                                    const QueueOptions& given, Balance* balance = nullptr);
+
+  // As those of a Layout.
+  void SetAliases(Aliases aliases);
+  SpikeHistory spike_history();
+  void SetSpikeHistory(SpikeHistory history);
 
   StepNotes notes;
+  std::optional<Announcement> announced;     // For the next step that has a loss.
   std::shared_ptr<Balance> callers_balance;  // From Layout::CheckBalance.
   const std::shared_ptr<OriginSearch> origin_search = std::make_shared<OriginSearch>();
 
  private:
+  // Takes what the caller has said of this step.
+  StepCall Begin(v1::StepMode mode, const StepSettings& settings);
   // Ends the last queued step. If its error was never taken, this step's round fails with it.
   absl::Status Settle();
   // Binds the gradients, or says why this rank must fail the round.
   std::optional<std::string> Prepare(const StepCall& call, std::span<const Gradient> gradients,
                                      bool fused);
+  // Sets the call's groups. It is a round if they are none of the last few.
+  absl::Status MatchGroups(StepCall& call);
   std::span<const int64_t> Firsts(const StepCall& call);
   absl::Status Refuse(const std::string& problem) const;
 
@@ -65,18 +76,22 @@ class LayoutStep {
                                       Balance* balance, bool fused);
   bool ProjectAgain(std::span<const Gradient> gradients, uint64_t salt,
                     std::span<const int64_t> firsts, std::span<sketch::Projection> projections);
+  std::optional<Error> Write(const StepCall& call, const absl::StatusOr<StepResult>& result,
+                             bool fused);
   absl::Status NoteUnwritten(const Error& error);
 
   // Sets `queued_`, or returns the error of the round that it has failed.
-  absl::Status Enqueue(const StepCall& call, std::span<const Gradient> gradients,
-                       const QueuedLoss* loss, Place place, const QueueOptions& options,
-                       Balance* balance);
+  absl::Status Enqueue(StepCall& call, std::span<const Gradient> gradients, const QueuedLoss* loss,
+                       Place place, const QueueOptions& options, Balance* balance);
 
   Binding binding_;
   StepRound round_;
   kernels::Backends backend_;
   std::vector<kernels::TensorStats> stats_;  // One for each gradient of the last call, and spares.
   BalanceAccount account_;
+  Aliases aliases_;
+  // Oldest first. Only a round that succeeds changes it, so all members have the same.
+  std::deque<ParameterGroups::Shared> groups_;
   std::optional<std::string> unwritten_;  // Why the last write pass failed. The next step says so.
   std::shared_ptr<QueuedRound> queued_;   // Until the next step.
 };

@@ -21,34 +21,46 @@ StepRound::StepRound(Channel channel, const Binding& binding, const v1::Declared
   for (const Shard& shard : binding.shards()) role_ += static_cast<uint32_t>(TotalElements(shard));
 }
 
-absl::StatusOr<double> StepRound::TotalWeight(double own, int loss_replicas) {
+absl::StatusOr<TermWeights> StepRound::TotalWeights(const TermWeights& own, int loss_replicas) {
   std::optional<std::string> problem = CheckCall({.settings = {.loss_replicas = loss_replicas}});
-  if (!problem) problem = CheckLoss(own, 0);
+  if (!problem) problem = CheckWeights(own);
   if (problem) return FailRound(channel_, ErrorKind::kArgument, *problem);
-  const double part = !shared_loss_ || shared_loss_->counts_here() ? own : 0;
-  const auto total = Group(channel_).AllReduce({&part, 1}, Reduction::kSum, "weights");
-  if (!total.ok()) return total.status();
-  return total->front() / loss_replicas;
+  TermWeights weights = own;
+  if (shared_loss_ && !shared_loss_->counts_here()) {
+    for (auto& [name, weight] : weights) weight = 0;
+  }
+  v1::Contribution contribution;
+  proto::Encode(weights, *contribution.mutable_announce_weights());
+  const absl::StatusOr<v1::Result> reply = RunRound(channel_, std::move(contribution));
+  if (!reply.ok()) return reply.status();
+  if (!reply->has_weights() || proto::Decode(reply->weights(), weights)) {
+    return MalformedReply("announce_weights");
+  }
+  for (auto& [name, weight] : weights) weight /= loss_replicas;
+  return weights;
+}
+
+SpikeHistory& StepRound::spikes() {
+  if (!spikes_) {
+    spikes_ = channel_.context->TakeSpikeHistory(channel_.group, channel_.epoch.value_or(0));
+  }
+  return *spikes_;
 }
 
 std::optional<std::string> StepRound::CheckCall(const StepCall& call) const {
   if (shared_loss_ && call.settings.loss_replicas != 1) {
     return "loss_replicas must be 1, because the layout already counts a shared loss once";
   }
+  if (call.announced && call.settings.divisor.value_or(1) != 1) {
+    return "divisor must not be set, because the gradients are divided by the announced weights";
+  }
   return CheckSettings(call.settings);
 }
 
 std::optional<std::string> StepRound::CheckLossOf(const StepCall& call) {
-  constexpr double kTolerance = 1e-6;  // The caller may have added them up in float32.
   if (call.loss == nullptr) return std::nullopt;
   if (auto problem = CheckLoss(*call.loss)) return problem;
-  const std::optional<double> announced = call.notes.announced_weight;
-  const double weight = announced ? call.loss->weight.ToDouble() : 0;
-  if (!announced || std::abs(weight - *announced) <= kTolerance * *announced) return std::nullopt;
-  return "its microbatches have a total weight of " + FormatNumber(weight) + ", but " +
-         FormatNumber(*announced) +
-         " was announced, and the gradients are divided already. Run each microbatch once, with "
-         "the weight that was announced for it";
+  return CheckAnnounced(call.announced, *call.loss);
 }
 
 void StepRound::Describe(const StepCall& call, v1::Step& step) const {
@@ -79,11 +91,16 @@ absl::StatusOr<StepResult> StepRound::Run(const StepCall& call, ComparedShards::
     Describe(call, step);
   }
   if (const LossTotals* loss = call.loss) {
-    const absl::StatusOr<LossTotals> part = shared_loss_ ? shared_loss_->Part(*loss) : *loss;
+    absl::StatusOr<LossTotals> part = shared_loss_ ? shared_loss_->Part(*loss) : *loss;
     if (!part.ok()) return part.status();
+    if (call.announced) call.announced->AddTermsTo(*part);
     proto::Encode(*part, *step.mutable_loss());
   }
   Summarise(stats, step);
+  if (call.groups) {
+    call.groups->Summarise(call.settings, binding_.shard_indices(), stats, *step.mutable_groups());
+  }
+  if (call.settings.skip) proto::Encode(spikes(), *step.mutable_spikes());
   ListUnused(call.notes, stats, step);
   const bool compares = call.settings.replica_check != ReplicaCheck::kOff;
   if (compares) compared_.Summarise(binding_, stats, step);
@@ -101,8 +118,7 @@ absl::StatusOr<StepResult> StepRound::Run(const StepCall& call, ComparedShards::
       });
   if (!reply.ok()) return reply.status();
 
-  std::optional<StepResult> result =
-      reply->has_step() ? proto::Decode(reply->step()) : std::nullopt;
+  std::optional<StepResult> result = reply->has_step() ? Read(call, reply->step()) : std::nullopt;
   if (!result) return MalformedReply("a step");
   if (shared_loss_ && result->warning.empty()) result->warning = shared_loss_->TakeWarning();
   for (const std::string& name : call.notes.unused) {
@@ -111,6 +127,20 @@ absl::StatusOr<StepResult> StepRound::Run(const StepCall& call, ComparedShards::
     }
   }
   return *std::move(result);
+}
+
+std::optional<StepResult> StepRound::Read(const StepCall& call, const v1::StepResult& reply) {
+  std::optional<StepResult> result = proto::Decode(reply);
+  if (!result) return std::nullopt;
+  const std::span<const double> norms(reply.norms().data(), reply.norms().size());
+  if (call.groups ? !call.groups->Name(norms, *result) : !result->limits.empty()) {
+    return std::nullopt;
+  }
+  if (!call.settings.skip) return result;
+  SpikeHistory history = proto::Decode(reply.spikes());
+  if (!reply.has_spikes() || CheckHistory(history)) return std::nullopt;
+  spikes() = std::move(history);
+  return result;
 }
 
 void StepRound::Summarise(ComparedShards::Stats stats, v1::Step& step) {

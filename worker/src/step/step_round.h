@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -10,6 +11,8 @@
 #include "gradcoord/v1/round.pb.h"
 #include "gradcoord/worker/channel.h"
 #include "gradcoord/worker/origin_search.h"
+#include "groups/parameter_groups.h"
+#include "loss/announcement.h"
 #include "loss/shared_loss.h"
 #include "step/balance_account.h"
 #include "step/binding.h"
@@ -21,7 +24,6 @@ namespace gradcoord::worker {
 struct StepNotes {
   bool vetoes = false;
   bool rehearses = false;
-  std::optional<double> announced_weight;
   std::vector<std::string> unused;
 };
 
@@ -34,6 +36,8 @@ struct StepCall {
   OriginSearch* origin = nullptr;           // and then
   const BalanceAccount* account = nullptr;  // this may be given.
   const v1::Step* stamped = nullptr;        // From StepRound::Stamp, if the step was queued.
+  std::optional<Announcement> announced;    // Only under STEP_MODE_FINISH.
+  ParameterGroups::Shared groups;           // If the settings have any, once they are matched.
 };
 
 // From what a read pass found to the step's result: the contribution, the round and its reply. It
@@ -51,8 +55,12 @@ class StepRound {
   void ShareLoss(LossSharing sharing) { shared_loss_.emplace(channel_, std::move(sharing)); }
   void ExpectIdenticalCopies() { identical_ = true; }
 
-  // As Layout::AnnounceWeight.
-  absl::StatusOr<double> TotalWeight(double own, int loss_replicas);
+  // The round of Layout::AnnounceWeights.
+  absl::StatusOr<TermWeights> TotalWeights(const TermWeights& own, int loss_replicas);
+
+  // The first call takes it from the job, which keeps it from one epoch to the next.
+  SpikeHistory& spikes();
+  bool has_spikes() const { return spikes_ != nullptr; }
 
   // Why this rank must fail the round instead: for its settings, and for its loss.
   std::optional<std::string> CheckCall(const StepCall& call) const;
@@ -76,6 +84,9 @@ class StepRound {
   void Summarise(ComparedShards::Stats stats, v1::Step& step);
   void ListUnused(const StepNotes& notes, ComparedShards::Stats stats, v1::Step& step) const;
 
+  // The result, with the names of its groups. Nothing if it is malformed.
+  std::optional<StepResult> Read(const StepCall& call, const v1::StepResult& reply);
+
   Channel channel_;
   const Binding& binding_;
   uint64_t layout_;
@@ -83,6 +94,7 @@ class StepRound {
   uint32_t role_ = 0;  // Ranks with equal amounts of the model have the same work to do.
   GradientTotals totals_;
   std::optional<SharedLoss> shared_loss_;
+  std::shared_ptr<SpikeHistory> spikes_;
   bool identical_ = false;
   std::vector<std::string> unused_;
 };

@@ -45,7 +45,16 @@ absl::StatusOr<Accumulator> Accumulation::Create(Parts parts) {
     problem = accumulation->PlaceSets(accumulation->options_.place);
   }
   if (problem) return ToStatus({ErrorKind::kArgument, "cannot make an accumulator: " + *problem});
+  if (absl::Status status = accumulation->MatchGroups(); !status.ok()) return status;
   return Accumulator(std::move(accumulation));
+}
+
+// A layout matches them in its first step, which is a round.
+absl::Status Accumulation::MatchGroups() {
+  if (!alone_ || !ParameterGroups::AreAskedFor(options_.settings)) return absl::OkStatus();
+  std::vector<std::string_view> names;
+  for (const Shard& input : binding_.shards()) names.push_back(input.name);
+  return alone_->MatchGroups(options_.settings, names);
 }
 
 Accumulation::Accumulation(Parts parts)
@@ -112,6 +121,28 @@ absl::Status Accumulation::AddToBalance(const TensorSet& local) {
   return absl::OkStatus();
 }
 
+absl::StatusOr<TermWeights> Accumulation::AnnounceWeights(const TermWeights& weights) {
+  if (busy) return Refuse(kBusy);
+  if (options_.normalize != Normalize::kWeight) {
+    return Refuse("weights can be announced only to an accumulator that normalizes by weight");
+  }
+  if (totals_.loss.microbatches > 0) {
+    return Refuse("weights must be those of the whole window, but it has begun already");
+  }
+  if (Problem problem = CheckWeights(weights)) return Refuse(*problem);
+  absl::StatusOr<TermWeights> total =
+      step_ ? step_->round().TotalWeights(weights, options_.settings.loss_replicas) : weights;
+  if (total.ok()) announced_ = {weights, *total};
+  return total;
+}
+
+double Accumulation::Seed() const {
+  const double scale = options_.settings.loss_scale;
+  if (!announced_ || !announced_->total.contains("")) return scale;
+  const double total = announced_->total.at("");
+  return total > 0 ? scale / total : 0;
+}
+
 Accumulation::Finished Accumulation::Step(std::span<const NamedTensor> gradients,
                                           const LossTotals& loss) {
   Problem problem = CheckRoom(loss);
@@ -139,8 +170,7 @@ absl::StatusOr<BackwardResult> Accumulation::BackwardSum(
   if (result.ran) {
     busy = true;
     const absl::Cleanup done = [this] { busy = false; };
-    gradients =
-        Guard("backward", [&] { return backward(weighted ? options_.settings.loss_scale : 0); });
+    gradients = Guard("backward", [&] { return backward(weighted ? Seed() : 0); });
   }
   if (!gradients.ok()) return PassOn("backward", gradients.status());
   Finished finished = result.ran ? Step(*gradients, totals) : Count(totals);
@@ -151,13 +181,17 @@ absl::StatusOr<BackwardResult> Accumulation::BackwardSum(
 
 Accumulation::Finished Accumulation::Flush() {
   if (busy) return Refuse(kBusy);
-  if (!step_ && totals_.loss.microbatches == 0) return std::nullopt;
+  if (!step_ && totals_.loss.microbatches == 0) {
+    announced_.reset();
+    return std::nullopt;
+  }
   return Finish();
 }
 
 void Accumulation::Reset() {
   sums_.Clear();
   totals_.loss.Clear();
+  announced_.reset();
   if (step_) step_->origin_search->Clear();
   if (Balance* checked = balance()) checked->Clear();
 }
@@ -167,6 +201,7 @@ Problem Accumulation::CheckRoom(const LossTotals& loss) const {
   if (totals_.loss.microbatches == options_.steps) {
     return "the window is full, because finishing it failed; flush it again, or reset it";
   }
+  if (!announced_ && !loss.terms.empty()) return CheckAnnounced(announced_, loss);
   return totals_.CheckRoom(loss);
 }
 
@@ -269,6 +304,10 @@ Accumulation::Finished Accumulation::Count(const LossTotals& loss) {
   } else if (step_) {
     total.sum.finite.Add(loss.sum.finite);
   }
+  for (const auto& [name, term] : loss.terms) {
+    total.terms[name].sum.Add(term.sum);
+    total.terms[name].weight.Add(term.weight);
+  }
   total.weight.Add(loss.weight);
   total.count += loss.count;
   totals_.AddMicrobatches(1);
@@ -289,6 +328,11 @@ Accumulation::Finished Accumulation::Finish() {
     return Refuse("the step number would pass 2^63 - 1");
   }
   settings.step = step;
+  if (announced_) {
+    if (Problem problem = CheckAnnounced(announced_, totals_.loss)) return Refuse(*problem);
+    announced_->AddTermsTo(totals_.loss);
+    settings.divisor = announced_->Divisor();
+  }
 
   // If every rank's window turns out empty, the last result must still be there.
   const bool use_spare = unreduced() && is_empty;
@@ -312,11 +356,16 @@ Accumulation::Finished Accumulation::Finish() {
     if (set.present[i]) gradients_.push_back({set.name(i), set.owned()[i]});
   }
 
+  if (step_ && announced_) step_->announced = announced_;
   absl::StatusOr<StepResult> result =
       step_ ? step_->Run(v1::STEP_MODE_FINISH, gradients_, &totals_.loss, settings, balance())
             : alone_->Run(gradients_, &totals_.loss, settings);
   if (!result.ok()) return result.status();
-  if (result->microbatches == 0) return std::nullopt;
+  if (result->microbatches == 0) {
+    totals_.loss.terms.clear();
+    announced_.reset();
+    return std::nullopt;
+  }
   results_.clear();
   for (size_t i = 0; i < set.size(); ++i) {
     results_.push_back(

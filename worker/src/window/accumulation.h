@@ -40,6 +40,7 @@ class Accumulation {
   static absl::StatusOr<Accumulator> Create(Parts parts);
   explicit Accumulation(Parts parts);
 
+  absl::StatusOr<TermWeights> AnnounceWeights(const TermWeights& weights);
   Finished Step(std::span<const NamedTensor> gradients, const LossTotals& loss);
   absl::StatusOr<BackwardResult> BackwardSum(const LocalLoss& loss,
                                              absl::FunctionRef<BackwardSignature> backward);
@@ -98,6 +99,8 @@ class Accumulation {
   absl::Status AddReduced();
   absl::Status ZeroNamed();
   absl::Status ZeroAbsent(const TensorSet& set);
+  absl::Status MatchGroups();
+  double Seed() const;
   void MakeBalance();
   Balance* balance() const;  // The caller's, or else the reduction's, or null.
   absl::Status AddToBalance(const TensorSet& local);
@@ -118,6 +121,7 @@ class Accumulation {
   // The window, and so all that is saved.
   TensorSet sums_;
   WindowTotals totals_;
+  std::optional<Announcement> announced_;  // While it has this, it cannot be saved.
 
   WindowFiles files_{kAccumulatorWindow};
   int64_t updates_at_save_ = 0;

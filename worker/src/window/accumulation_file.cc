@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "context.h"
 #include "gradcoord/client/status.h"
+#include "gradcoord/proto/convert.h"
 #include "gradcoord/worker/group.h"
 #include "gradcoord/worker/saved_window.h"
 #include "window/accumulation.h"
@@ -41,7 +42,13 @@ int64_t Accumulation::Moment(uint64_t saves) const {
 }
 
 absl::Status Accumulation::Save(const std::filesystem::path& path) {
+  if (announced_) {
+    return ToStatus({ErrorKind::kArgument,
+                     "a window whose weights were announced cannot be saved. Finish it first"});
+  }
   v1::SavedWindow form = Form();
+  const SpikeHistory spikes = step_ ? step_->spike_history() : alone_->spikes_;
+  if (spikes.steps > 0) proto::Encode(spikes, *form.mutable_spikes());
   // Each update is a round.
   if (std::exchange(updates_at_save_, totals_.updates) != totals_.updates) {
     files_.OnRound();
@@ -90,6 +97,12 @@ absl::Status Accumulation::Restore(const std::filesystem::path& path) {
     }
   }
   totals_ = loaded->totals;
+  announced_.reset();
+  if (step_) {
+    step_->SetSpikeHistory(proto::Decode(loaded->saved.spikes()));
+  } else {
+    alone_->spikes_ = proto::Decode(loaded->saved.spikes());
+  }
   if (Balance* checked = balance()) {
     checked->Clear();
     if (microbatches > 0) checked->Skip();

@@ -66,6 +66,10 @@ absl::StatusOr<Accumulator> Accumulator::Create(const Layout& layout,
   return Accumulation::Create({options, std::move(inputs), layout.step_, std::move(reduction)});
 }
 
+absl::StatusOr<TermWeights> Accumulator::AnnounceWeights(const TermWeights& weights) {
+  return accumulation_->AnnounceWeights(weights);
+}
+
 absl::StatusOr<std::optional<WindowResult>> Accumulator::Step(
     std::span<const NamedTensor> gradients, const LocalLoss& loss) {
   if (auto problem = CheckLoss(loss.weight, loss.count)) return accumulation_->Refuse(*problem);

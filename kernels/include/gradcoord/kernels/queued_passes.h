@@ -5,6 +5,7 @@
 #include <functional>
 #include <optional>
 #include <span>
+#include <vector>
 
 #include "gradcoord/kernels/backend.h"
 
@@ -16,7 +17,7 @@ struct StepScalars {
   double loss = 0;
   float divisor = 1;    // For a fused optimizer: what is left to divide the gradients by,
   float found_inf = 0;  // and 1 unless the step is `ok`.
-  bool ok = true;       // There was no error, and the step is finite.
+  bool ok = true;       // There was no error, and the step is finite and not skipped.
 };
 static_assert(sizeof(StepScalars) == 32);
 
@@ -27,6 +28,7 @@ struct Verdict {
   Factor factor;        // A mantissa of 0 or NaN is multiplied like any other.
   bool clears = false;  // The targets become zero instead, whatever the sources hold.
   StepScalars scalars;
+  std::vector<Factor> factors;  // If there are any, one for each group, in place of `factor`.
 };
 
 class QueuedPasses;
@@ -45,6 +47,8 @@ struct QueuedWork {
   std::span<const TensorView> tensors;
   std::span<const int64_t> firsts;  // As for Measure. Those with a checksum can be projected too.
   std::span<const ScaleTask> tasks;
+  // If given, the tasks lie in groups that have a factor each, and end at these indices.
+  std::span<const size_t> group_ends;
   std::span<const Fetch> fetches;
   StepScalars* scalars = nullptr;  // On the device, or null.
   // If given, it answers on a thread of CUDA's when the stream gets there, and in each replay of a

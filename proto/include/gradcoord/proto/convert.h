@@ -24,6 +24,7 @@ void Encode(const ExactSum& sum, v1::ExactSum& out);
 void Encode(const Shard& shard, v1::Shard& out);
 Shard Decode(const v1::Shard& shard);
 
+// Without the norms and limits by group, which a GroupSums stands for.
 void Encode(const StepSettings& settings, v1::StepSettings& out);
 StepSettings Decode(const v1::StepSettings& settings);
 
@@ -32,11 +33,26 @@ void Encode(const LossTotals& loss, v1::Loss& out);
 // Says why `loss` is malformed, in which case `totals` may hold part of it.
 [[nodiscard]] std::optional<std::string> AddTo(const v1::Loss& loss, LossTotals& totals);
 
+void Encode(const TermWeights& weights, v1::Weights& out);
+// Says why `weights` is malformed, or sets `out`.
+[[nodiscard]] std::optional<std::string> Decode(const v1::Weights& weights, TermWeights& out);
+
+// Why the counts or the limits of `groups` are wrong, or nothing.
+std::optional<std::string> CheckGroupSums(const v1::GroupSums& groups);
+// Totals of zero, for `groups` that have passed that check.
+GroupTotals EmptyTotals(const v1::GroupSums& groups);
+// Adds `sum` to its group's `totals`, or returns false if it is out of range.
+[[nodiscard]] bool AddTo(const v1::GroupSums::Sum& sum, GradientTotals& totals);
+
+void Encode(const SpikeHistory& history, v1::SpikeHistory& out);
+SpikeHistory Decode(const v1::SpikeHistory& history);  // It has yet to pass CheckHistory.
+
 void Encode(const Origin& origin, v1::Origin& out);
 Origin Decode(const v1::Origin& origin);
 
+// Without the names of groups, and so without `norms`.
 void Encode(const StepResult& result, v1::StepResult& out);
-// Nothing if the factor is malformed.
+// Nothing if a factor is malformed.
 std::optional<StepResult> Decode(const v1::StepResult& result);
 
 void Encode(const ScopeRecord& record, v1::AgreeScope::Record& out);

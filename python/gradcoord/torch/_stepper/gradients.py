@@ -70,6 +70,9 @@ class Gradients:
         # The ranks agree on what is frozen now. Later, one pipeline stage may thaw a parameter
         # while the others have no way to know, so the layout in use freezes nothing.
         self.layout = group.declare([partition.shard() for partition in self.partitions])
+        self.layout._native.set_aliases(
+            {p.name: sorted({a for e in p.ends for a in e.aliases}) for p in self.partitions}
+        )
         self.replicas = derivation.replicas()
         derivation.share_loss(self.layout, self.replicas.any_unsummed)
         replicas = self.replicas
@@ -250,7 +253,7 @@ class Gradients:
                 raise ArgumentError(
                     f'the gradient of "{partition.name}" is float16, and unscaling it would lose '
                     "what the loss scale saved. Keep the parameter in float32 and use autocast, or "
-                    "leave the factor to a fused optimizer"
+                    "leave the factor to a fused optimizer, with one number for `max_norm`"
                 )
         if self._may_be_averaged:
             self._refuse_unseen_ddp()

@@ -9,16 +9,15 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 from gradcoord import ArgumentError
-from gradcoord._checks import Number
-from gradcoord._checks import number as number_of
 from gradcoord._native import Lockstep, Phase
+from gradcoord._totals import ByTerm, term_weights
 from gradcoord.torch._internals.modules import not_compiled
 from gradcoord.torch._ranks import reporting
 from gradcoord.torch._stepper.engines.engine import Engine
 from gradcoord.torch._stepper.window import Window
 
 Batch = TypeVar("Batch")
-Weights: TypeAlias = Callable[[Batch], Number]
+Weights: TypeAlias = Callable[[Batch], ByTerm]
 
 _END: Any = object()  # Follows the last batch.
 _sync = reporting.waiting(Engine.sync)
@@ -93,11 +92,11 @@ class Loop:
                 number = window.number
                 with window.gradients.watch.moving():
                     engine.enter_window()
-                announced: list[float] = []
+                announced: list[dict[str, float]] = []
                 if weights is not None:
                     reporting.phase(Phase.data)
                     batches = list(batches)
-                    announced = [number_of("a result of `weights`", weights(b)) for b in batches]
+                    announced = [term_weights("a result of `weights`", weights(b)) for b in batches]
                     window.announce(announced, self._loss_replicas)
                 usual_weights = iter(announced)
                 lockstep = self._lockstep = self._new_lockstep(batches) if window.lockstep else None
@@ -107,7 +106,7 @@ class Loop:
                     if lockstep is not None:
                         window.group._round(lockstep.enter, self._is_last)
                     self._number, self._microbatches = number, window.totals.microbatches
-                    window.usual_weight = next(usual_weights, None)
+                    window.usual_weights = next(usual_weights, None)
                     engine.set_sync(self._is_last or not self._sync_on_last)
                     reporting.phase(Phase.forward)
                     yield batch
@@ -123,7 +122,7 @@ class Loop:
                     reporting.phase(Phase.other)
                     _sync(engine)
         finally:
-            window.usual_weight = None
+            window.usual_weights = None
             engine.leave_window()
 
     def _new_lockstep(self, batches: Iterable[object]) -> Lockstep:

@@ -38,7 +38,7 @@ class PendingStep:
 
     @property
     def ok(self) -> Tensor:
-        """Whether the step is finite, and had no error. If not, it has left zero gradients."""
+        """Whether the step is finite, not skipped, and had no error. If not, it has left zeros."""
         return self._scalars.ok
 
     def ready(self) -> bool:
@@ -78,5 +78,5 @@ class PendingStep:
         if isinstance(outcome, Error):
             self._scalars.set(math.nan, math.nan, ok=False)
             return False
-        self._scalars.set(outcome.norm, outcome.loss, ok=outcome.finite)
-        return outcome.finite
+        self._scalars.set(outcome.norm, outcome.loss, ok=outcome.ok)
+        return outcome.ok

@@ -58,12 +58,12 @@ def _queue(window: Window, normalize: str, settings: dict[str, Any], pending: Pe
             # A break may have ended the first steps' waits. A later one cancels the step.
             waits.refuse_cut_short()
         late.native.totals = window.totals.loss
-        arguments = bound, late.native, given, scalars.words, scaling.fused
+        arguments = bound, late.native, given, scalars.words, scaling.defers
         queued = waits.Queued(
             window.group.job, window.group._round(layout._native.finish_async, *arguments)
         )
         pending._queued = queued, functools.partial(_collect, window, normalize, queued, late)
-        _arrays.tell_autograd([] if scaling.fused else list(buffers.values()))
+        _arrays.tell_autograd([] if scaling.defers else list(buffers.values()))
         scaling.deliver_queued(scalars)
     finally:
         step.close(window)

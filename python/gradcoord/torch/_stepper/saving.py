@@ -32,8 +32,9 @@ def save(window: Window, normalize: str, path: str | os.PathLike[str]) -> None:
             window.settle()
             sums = [_on_host(gradients.held.get(parameter)) for parameter in gradients.names]
             file, form = _checks.file_name(path), _form_of(window, normalize)
+            spikes = gradients.layout._native.spike_history()
         group._round(
-            window.files.save, group._native, file, form, window.scale, window.totals, sums
+            window.files.save, group._native, file, form, window.scale, window.totals, spikes, sums
         )
     finally:
         window.left_gradients()
@@ -41,13 +42,13 @@ def save(window: Window, normalize: str, path: str | os.PathLike[str]) -> None:
 
 def load(
     window: Window, normalize: str, path: str | os.PathLike[str]
-) -> tuple[_native.WindowTotals, float, Held]:
+) -> tuple[_native.WindowTotals, float, _native.SpikeHistory, Held]:
     """The newest save that every rank has, or an error on all. It changes nothing."""
     group, held = window.group, Held()
     with failing_together(group):
         window.gradients.follow_model()
         file, form = _checks.file_name(path), _form_of(window, normalize)
-    scale, totals, sums = group._round(window.files.load, group._native, file, form)
+    scale, totals, spikes, sums = group._round(window.files.load, group._native, file, form)
     with failing_together(group):
         if scale not in (0, own_scale := window.scaling.scale()):
             raise ArgumentError(
@@ -66,7 +67,7 @@ def load(
                     f'cannot load "{path}": the gradient of "{name}" is malformed'
                 ) from error
     group.barrier(tag="restored")
-    return totals, scale, held
+    return totals, scale, spikes, held
 
 
 def _form_of(window: Window, normalize: str) -> _native.WindowForm:

@@ -38,6 +38,7 @@ class Scaling:
         fused: bool,
     ) -> None:
         self.fused = fused
+        self.defers = fused  # Whether the step leaves its factor to the optimizer.
         self._optimizers = _optimizers_of(optimizer)
         self._scaler: GradScaler | None = None
         self._fixed = 1.0
@@ -71,6 +72,10 @@ class Scaling:
         if self._scaler is not None:
             vars(self._scaler)["step"] = functools.partial(_step, self._scaler)
 
+    def follow(self, max_norm: object) -> None:
+        """Before a step. An optimizer takes one factor, and limits by group have several."""
+        self.defers = self.fused and not isinstance(max_norm, Mapping)
+
     def scale(self) -> float:
         return self._fixed if self._scaler is None else self._scaler.get_scale()
 
@@ -98,7 +103,7 @@ class Scaling:
 
     def deliver(self, result: StepResult, buffers: Iterable[Tensor]) -> None:
         """Passes on a result that all ranks share, so that they all update or all skip."""
-        self._deliver(_divisor(result, buffers) if self.fused else 1.0, not result.finite)
+        self._deliver(_divisor(result, buffers) if self.defers else 1.0, not result.ok)
 
     def deliver_queued(self, scalars: Scalars) -> None:
         if self._optimizers:

@@ -47,7 +47,7 @@ def finish(
                 totals = LossTotals()
                 totals._native = window.totals.loss
                 result = gradients.layout.finish_step(
-                    buffers, totals=totals, write=not scaling.fused, **own
+                    buffers, totals=totals, write=not scaling.defers, **own
                 )
         except (BalanceError, ReplicaError):
             if all_wait:
@@ -82,7 +82,7 @@ def complete_sums(window: Window) -> dict[str, Tensor]:
     with window.guarded():
         window.check_cleared()
         window.follow_model()
-        buffers = _reduce(window.gradients, keep_wide=not window.scaling.fused)
+        buffers = _reduce(window.gradients, keep_wide=not window.scaling.defers)
     window.progress.end_step()
     return buffers
 
@@ -91,7 +91,7 @@ def check(window: Window, buffers: dict[str, Tensor], late: LateLoss | None = No
     """What is on a device is left to `late`, if that is given."""
     try:
         window.settle(late)
-        window.gradients.check(buffers, unscaling=window.scale != 1 and not window.scaling.fused)
+        window.gradients.check(buffers, unscaling=window.scale != 1 and not window.scaling.defers)
         window.scaling.check(window.gradients.names, window.scale)
     except Exception:
         breaking.wait_for_stream()  # Or a sum that is still queued would be taken for stuck.
@@ -112,9 +112,6 @@ def prepare_round(
     gradients.replicas.check(layout, buffers)
     layout._native.note_unused(unused := gradients.unused())
     divisor = window.totals.divisor(_native.Normalize[normalize])
-    if (announced := window.announced) is not None:
-        layout._native.note_normalised(announced.own)
-        divisor = 1 if announced.total > 0 else None
     own = {"loss_scale": window.scale, "divisor": divisor, "step": window.totals.updates + 1}
     return settings | own, unused
 

@@ -21,6 +21,8 @@ from gradcoord import (
 )
 from gradcoord._checks import wrong
 from gradcoord._native import Phase
+from gradcoord._settings import MaxNorm, Norms, SkipSpikes
+from gradcoord._totals import as_given, term_weights
 from gradcoord.torch._internals.modules import not_compiled
 from gradcoord.torch._internals.pipelines import is_schedule
 from gradcoord.torch._ranks import reporting, waits
@@ -45,6 +47,8 @@ if TYPE_CHECKING:
     from gradcoord.torch.losses import Terms
 
 Scalar: TypeAlias = Tensor | float
+Amount: TypeAlias = Scalar | Mapping[str, Scalar]
+LossSum: TypeAlias = "Scalar | Terms | Mapping[str, Scalar | Terms]"
 
 
 class Stepper:
@@ -53,7 +57,7 @@ class Stepper:
         stepper = Stepper(model, max_norm=1.0)
         for batch in stepper.window(batches):
             stepper.backward(loss_sum, weight)
-        if stepper.finish().finite:
+        if stepper.finish().ok:
             optimizer.step()
 
     Every rank makes one, after wrapping its model. It derives the layout, has it checked, and
@@ -63,7 +67,16 @@ class Stepper:
     Args:
         model: A module, a list of modules, a dictionary whose keys go before their names, or a
             pipeline schedule, whose stages are named `stage0`, `stage1` and so on.
-        max_norm: The limit of the norm, or None. The attribute may be changed between steps.
+        max_norm: The limit of the norm, or None. Or `{pattern: limit or None}`, to clip each
+            pattern's parameters together by their own norm. No parameter may match two patterns,
+            but "*" takes the rest, which without it is not clipped. There may be 4,096 patterns.
+            The attribute may be changed between steps, as may `norms` and `skip`.
+        norms: What the result's `norms` has: `{name: pattern or list of patterns}`, which may
+            overlap, or "parameters" for each parameter of any rank, where a `distinct` one has "@"
+            and a rank after its name. There may be 32,768. A pattern is in the shell's style, and
+            must match a whole name on some rank.
+        skip: A `SkipSpikes`, to skip a step whose norm is far above those before it. A GradScaler
+            and a fused optimizer take such a step for one that overflowed.
         distinct: Patterns of parameters that are different on each rank. In a dictionary, a
             pattern has the process group or mesh dimension within which they are.
         tied: Tuples of names that are one parameter, as on two pipeline stages. Their gradients
@@ -77,6 +90,7 @@ class Stepper:
         loss_scale: A number, or a GradScaler, which needs `optimizer`.
         optimizer: One or more, for a GradScaler or `fused`.
         fused: Leave the gradients as they are, and hand their factor to the fused `optimizer`.
+            With limits by group no one factor serves, so the step writes them after all.
         sync_on_last: Whether a window sums across ranks only in its last microbatch.
         lockstep: Whether each microbatch holds collectives, so that windows must be compared.
             By default, whether the engine's do.
@@ -93,8 +107,10 @@ class Stepper:
     def __init__(
         self,
         model: nn.Module | Sequence[nn.Module] | Mapping[str, nn.Module] | AnySchedule,
-        max_norm: float | None = 1.0,
+        max_norm: MaxNorm = 1.0,
         *,
+        norms: Norms = None,
+        skip: SkipSpikes | None = None,
         distinct: PatternList = (),
         tied: Iterable[Sequence[str]] = (),
         summed: PatternList = (),
@@ -115,7 +131,7 @@ class Stepper:
         group: Group | None = None,
     ) -> None:
         group = checked_group(job if group is None else group)
-        self.max_norm = max_norm
+        self.max_norm, self.norms, self.skip = max_norm, norms, skip
         self._has_schedule = is_schedule(model)
         # A schedule turns sync on and off itself.
         self._sync_on_last = bool(sync_on_last) and not self._has_schedule
@@ -153,7 +169,7 @@ class Stepper:
             )
             gradients.layout._native.rehearse_next_step()
             gradients.layout.finish_step(
-                {}, 0, 0, max_norm=max_norm, loss_scale=scaling.scale(), **self._settings
+                {}, 0, 0, loss_scale=scaling.scale(), **self._step_settings()
             )
             gradients.watch_backward(balance_check, balance_period, has_schedule=self._has_schedule)
             undo.callback(gradients.production.detach)
@@ -221,6 +237,8 @@ class Stepper:
 
         `weights` gives a batch's weight. All batches are then read first, and one round totals
         their weights, so that each loss is divided before its backward, which needs no weight.
+        For a loss of several terms it gives a dict, with a weight for each of up to 64. A term that
+        it leaves out has the weight 0 in that batch, but some rank must name them all.
         """
         self._window.refuse_pending()
         if self._loop is not None and self._loop.close():
@@ -238,32 +256,54 @@ class Stepper:
         return self._loop.iterate(batches, weights)
 
     @not_compiled
+    def announce(self, weights: Amount) -> float | dict[str, float]:
+        """What `window(weights=)` does first, for a loop that does not use it. It is one round.
+
+        `weights` is this rank's weight in the whole step, or a dict of them by term. Call it before
+        the step's first backward, and give each microbatch its own weights. It returns the totals.
+        """
+        window = self._window
+        window.refuse_pending()
+        if self._normalize != "weight":
+            self.abort('announce() needs normalize="weight"')
+        if self._queued is not None:
+            self._queued._collect()
+        with window.guarded():
+            window.open(by_caller=False)
+            own = [term_weights("`weights`", weights)]
+            return as_given(dict(window.announce(own, self._settings["loss_replicas"])))
+
+    @not_compiled
     def backward(
-        self, loss_sum: Scalar | Terms, weight: Scalar | None = None, count: Scalar | None = None
+        self, loss_sum: LossSum, weight: Amount | None = None, count: Amount | None = None
     ) -> None:
         """Backpropagates a microbatch's unscaled sum of losses, and notes its weight and count.
 
+        A loss of several terms is a dict of sums, whose weights `window` or `announce` must know.
+        Each is divided by its own global weight. A term may be left out where it has no weight. If
+        `weight` is given it is a dict too, and `count` may be.
+
         With several ranks, a bad argument is raised by `finish`, on all of them.
         """
-        self._window.run(self._window.begin(loss_of(loss_sum, weight, count)), wait=False)
+        self._window.backward(self._window.begin(loss_of(loss_sum, weight, count)), wait=False)
 
     @not_compiled
     def backward_sum(
-        self, loss_sum: Scalar | Terms, weight: Scalar | None = None, count: Scalar | None = None
+        self, loss_sum: LossSum, weight: Amount | None = None, count: Amount | None = None
     ) -> BackwardResult:
         """As `backward`, but first waits for the numbers, and reports them."""
         return self._window.run(self._window.begin(loss_of(loss_sum, weight, count)))
 
     @not_compiled
     def backward_sum_async(
-        self, loss_sum: Scalar | Terms, weight: Scalar | None = None, count: Scalar | None = None
+        self, loss_sum: LossSum, weight: Amount | None = None, count: Amount | None = None
     ) -> PendingBackward:
         """Starts to read the numbers. The handle's `finish` does the rest of `backward_sum`."""
         return self._window.put_off(self._window.begin(loss_of(loss_sum, weight, count)))
 
     @not_compiled
     def record(
-        self, loss_sum: Scalar | Terms, weight: Scalar | None = None, count: Scalar | None = None
+        self, loss_sum: LossSum, weight: Amount | None = None, count: Amount | None = None
     ) -> Tensor:
         """Notes a microbatch whose backward the caller runs, on the scaled loss that it returns."""
         if self._has_schedule:
@@ -274,8 +314,8 @@ class Stepper:
     def finish(self) -> StepResult:
         """Normalises and clips the gradients, in one round, and ends the window.
 
-        If the result is not `finite` they are left unscaled, and no rank should update. An error
-        reaches every rank, and ends the window too.
+        Unless the result is `ok`, no rank should update: the gradients are left unscaled if it is
+        not `finite`, and zero if it is `skipped`. An error reaches every rank, and ends the window.
         """
         self._before_step()
         return step.finish(self._window, self._normalize, self._step_settings())
@@ -307,9 +347,10 @@ class Stepper:
             self.reset()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes this rank's window and statistics. Every rank calls it, with a path of its own.
+        """Writes this rank's window, statistics and history of spikes.
 
-        The engine first sums what it holds, so call it between microbatches.
+        Every rank calls it, with a path of its own. The engine first sums what it holds, so call
+        it between microbatches.
         """
         self._untaken_error()  # The statistics count the last step.
         if self._window.announced is not None:
@@ -318,14 +359,27 @@ class Stepper:
             saving.save(self._window, self._normalize, path)
 
     def restore(self, path: str | os.PathLike[str]) -> None:
-        """Replaces the window and statistics with those of the newest `save` that all have."""
-        totals, scale, held = saving.load(self._window, self._normalize, path)
+        """Replaces what `save` writes with the newest save that all ranks have."""
+        totals, scale, spikes, held = saving.load(self._window, self._normalize, path)
         self.reset()
         self._window.gradients.held.update(held)
         self._window.restore(totals, scale)
+        self.layout._native.set_spike_history(spikes)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The history that `skip` judges by, for a checkpoint that is made without `save`.
+
+        It is plain numbers, equal on all ranks. In an elastic loop it passes from one epoch to the
+        next by itself; give the Stepper to `Epoch.steps` to have it in the checkpoints too.
+        """
+        return self.layout.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Not a round. If ranks differ, the next step takes the history with the most steps."""
+        self.layout.load_state_dict(state)
 
     def _step_settings(self) -> dict[str, Any]:
-        return self._settings | {"max_norm": self.max_norm}
+        return self._settings | {"max_norm": self.max_norm, "norms": self.norms, "skip": self.skip}
 
     def _before_step(self) -> None:
         self._window.refuse_pending()
@@ -337,6 +391,7 @@ class Stepper:
                 waits.settle()
             raise error
         self._queued = None
+        self._window.scaling.follow(self.max_norm)
         if self._loop is not None and self._loop.close():
             self._loop.leave()
 

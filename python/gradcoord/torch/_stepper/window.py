@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping
 
 from torch import Tensor
 
@@ -17,17 +17,15 @@ from gradcoord.torch._stepper.gradients import Gradients
 from gradcoord.torch._stepper.microbatches.late import LateLoss
 from gradcoord.torch._stepper.microbatches.loss_graph import may_reach
 from gradcoord.torch._stepper.microbatches.means import MeanCheck
-from gradcoord.torch._stepper.microbatches.microbatch import Microbatch, PendingBackward, Recorded
-from gradcoord.torch._stepper.microbatches.reading import Loss, Reading
+from gradcoord.torch._stepper.microbatches.microbatch import (
+    Microbatch,
+    PendingBackward,
+    Recorded,
+    Term,
+)
+from gradcoord.torch._stepper.microbatches.reading import Loss, Reading, terms_of
 from gradcoord.torch._stepper.progress import Progress
 from gradcoord.torch._stepper.scaling import Scaling
-
-
-class Announced(NamedTuple):
-    """The weights of a window that knew them before its first backward."""
-
-    own: float
-    total: float  # Over all ranks.
 
 
 class Window:
@@ -48,7 +46,7 @@ class Window:
         checks_seeds: bool,
     ) -> None:
         """If `weighted`, a loss must be a sum. With `checks_seeds`, see `Recorded`."""
-        self._means = MeanCheck() if weighted else None
+        self._means = collections.defaultdict[str, MeanCheck](MeanCheck) if weighted else None
         self._checks_seeds = checks_seeds
         self.is_retired = False  # Its Stepper is closed.
         self.gradients = gradients
@@ -65,6 +63,8 @@ class Window:
         self.number = 0  # Of times that it was closed.
         self._watch: contextlib.ExitStack | None = None
         self._pending: Callable[[], PendingBackward | None] = lambda: None  # A weak reference.
+        # Each term's weight over all ranks, if they were known before the first backward.
+        self.announced: dict[str, float] | None = None
         self.close()
 
     def open(self, *, by_caller: bool, for_backward: bool = True) -> None:
@@ -88,8 +88,10 @@ class Window:
         """Leaves the gradients alone."""
         self.number += 1
         self.scale = 0.0  # The loss scale, while it is open.
-        self.announced: Announced | None = None
-        self.usual_weight: float | None = None  # The present microbatch's, if it was announced.
+        if self.announced is not None:
+            self.announced = None
+            self.gradients.layout.forget_weights()
+        self.usual_weights: dict[str, float] | None = None  # As announced for this microbatch.
         self.totals.clear()
         self.gradients.leftovers.in_window = False
         self.gradients.production.end()
@@ -106,25 +108,26 @@ class Window:
     def is_open(self) -> bool:
         return self.scale != 0
 
-    @property
-    def factor(self) -> float:
-        """What each loss is multiplied by before its backward."""
-        total = 0 if self.announced is None else self.announced.total
+    def factor(self, term: str) -> float:
+        """What a term of the loss is multiplied by before its backward."""
+        total = 0 if self.announced is None else self.announced.get(term, 0)
         return self.scale / total if total > 0 else self.scale
 
-    def announce(self, weights: list[float], loss_replicas: int) -> None:
-        """One round. From then on, gradients are born divided by the weight of all ranks."""
+    def announce(self, weights: list[dict[str, float]], loss_replicas: int) -> dict[str, float]:
+        """One round. From then on, gradients are born divided by the weights of all ranks."""
         if self.totals.microbatches > 0 or self.announced is not None:
             raise ArgumentError(
                 "`weights` must be those of the whole step, but its window has begun already. Give "
                 "all of the step's batches to one window()"
             )
-        totals = LossTotals()
-        for weight in weights:
-            totals.add(0.0, weight)
-        announce = self.gradients.layout._native.announce_weight
-        total = self.group._round(announce, totals.weight, loss_replicas)
-        self.announced = Announced(totals.weight, total)
+        totals = collections.defaultdict[str, LossTotals](LossTotals)
+        for each in weights:
+            for term, weight in each.items():
+                totals[term].add(0.0, weight, term=term or None)
+        own = {term: total.weight for term, total in totals.items()}
+        announce = self.gradients.layout._native.announce_weights
+        self.announced = self.group._round(announce, own, loss_replicas)
+        return self.announced
 
     def discard(self) -> None:
         self.close()
@@ -144,12 +147,35 @@ class Window:
 
     def begin(self, loss: Loss) -> Microbatch:
         self.refuse_pending()
-        if loss.weight is None and self.usual_weight is not None:
-            loss = loss._replace(weight=self.usual_weight)
-        microbatch = Microbatch(loss, self.gradients.loss_ranks, self._means)
-        if self.announced is not None and self.announced.total > 0:
-            microbatch.check_factor(self.factor)
-        return microbatch
+        if not isinstance(loss.loss_sum, Tensor) and isinstance(loss.loss_sum, Mapping):
+            terms = terms_of(loss, self.usual_weights)
+            return Microbatch([self._term(*each) for each in terms.items()], self._misfit(loss))
+        if loss.weight is None and self.usual_weights is not None:
+            loss = loss._replace(weight=sum(self.usual_weights.values()))
+        return Microbatch([self._term("", loss)])
+
+    def _term(self, name: str, loss: Loss) -> Term:
+        means = None if self._means is None else self._means[name]
+        term = Term(name, loss, self.gradients.loss_ranks, means)
+        if self.announced is not None and self.announced.get(name, 0) > 0:
+            term.check_factor(self.factor(name))
+        return term
+
+    def _misfit(self, loss: Loss) -> str | None:
+        """Why this window cannot take a loss that is a dict, if it cannot."""
+        assert isinstance(loss.loss_sum, Mapping)
+        if self.announced is None:
+            return (
+                f"the loss has the terms {list(loss.loss_sum)}, but their weights are not known. "
+                "One backward can divide each by its own global weight only if those are known "
+                "before it. Give window() `weights` that returns a dict, or call announce()"
+            )
+        if unknown := [term for term in loss.loss_sum if not term or term not in self.announced]:
+            known = "one number" if "" in self.announced else f"those of {list(self.announced)}"
+            return f"the loss has the terms {unknown}, but the window's `weights` are {known}"
+        if loss.weight is not None and not isinstance(loss.weight, Mapping):
+            return "the loss is a dict by term, so its `weight` must be one too"
+        return None
 
     def put_off(self, microbatch: Microbatch) -> PendingBackward:
         pending = PendingBackward(microbatch, self.run)
@@ -162,11 +188,15 @@ class Window:
         if (pending := self._pending()) is not None and pending._microbatch is not None:
             raise ArgumentError("a backward_sum_async is pending. Call its finish(), or drop it")
 
-    def run(self, microbatch: Microbatch, *, wait: bool = True) -> BackwardResult:
+    def run(self, microbatch: Microbatch) -> BackwardResult:
+        return microbatch.result(ran=self.backward(microbatch, wait=True))
+
+    def backward(self, microbatch: Microbatch, *, wait: bool) -> bool:
+        """Returns whether backward ran. Unless told to `wait`, it leaves numbers on a device."""
         gradients = self.gradients
         self.progress.enter_backward(self.totals.microbatches)
-        has_weight = self._add(microbatch, wait=wait, by_caller=False)
-        skips = self._alone and has_weight is False and not gradients.engine.has_fsdp
+        self._add(microbatch, wait=wait, by_caller=False)
+        skips = self._alone and not microbatch.may_count and not gradients.engine.has_fsdp
         runs = microbatch.has_graph and not skips
         with self.guarded():
             if self.lockstep:
@@ -175,28 +205,27 @@ class Window:
             gradients.production.begin()
             if runs:
                 gradients.widen()
-            gradients.engine.backward(microbatch.scaled(self.factor, has_weight) if runs else None)
+            gradients.engine.backward(microbatch.scaled(self.factor) if runs else None)
             self.left_gradients()
         self.progress.leave_backward()
         self.totals.add_microbatches(1)
-        return microbatch.result(ran=runs)
+        return runs
 
     def record(self, loss: Loss, microbatches: int = 0) -> Tensor:
         """Adds the numbers of a loss whose backward the caller runs, and returns it scaled."""
         microbatch = self.begin(loss)
         if microbatches:
             self.progress.enter_backward(self.totals.microbatches)
-        has_weight = self._add(microbatch, wait=False, by_caller=True)
+        self._add(microbatch, wait=False, by_caller=True)
         # A stage that has no loss records a constant, and runs another backward.
         if self.lockstep and microbatch.has_graph and self.gradients.engine.has_fsdp:
             with self.guarded():
                 self._require_graph(microbatch)
         self.totals.add_microbatches(microbatches)
-        scaled = microbatch.scaled(self.factor, has_weight)
-        if self._checks_seeds and microbatch.has_graph and has_weight is not False:
-            self._recorded.append(
-                Recorded(scaled, microbatch.loss_sum if self.factor != 1 else None)
-            )
+        scaled = microbatch.scaled(self.factor)
+        if self._checks_seeds and microbatch.has_graph and microbatch.may_count:
+            unscaled = [term.loss_sum for term in microbatch.terms if self.factor(term.name) != 1]
+            self._recorded.append(Recorded(scaled, unscaled))
         return scaled
 
     @contextlib.contextmanager
@@ -268,44 +297,44 @@ class Window:
             self._watch = contextlib.ExitStack()
             self._watch.enter_context(waits.watching(self.group.job))
 
-    def _add(self, microbatch: Microbatch, *, wait: bool, by_caller: bool) -> bool | Tensor:
-        """Adds a microbatch's numbers, and returns whether it has weight."""
+    def _add(self, microbatch: Microbatch, *, wait: bool, by_caller: bool) -> None:
+        """Adds a microbatch's numbers, and tells each term whether it has weight."""
         self._start_watching()
-        reading = microbatch.reading
-        has_weight: bool | Tensor = False
-        if reading is not None and reading.in_transit and not wait and microbatch.has_graph:
-            self._unread.append((self.progress.microbatch, reading))
-            has_weight = reading.has_weight()
-        elif reading is not None:
+        unread: list[tuple[int, Reading]] = []
+        for term in microbatch.terms if microbatch.problem is None else ():
+            reading = term.reading
+            if reading is not None and reading.in_transit and not wait and term.has_graph:
+                unread.append((self.progress.microbatch, reading))
+                term.has_weight = reading.has_weight()
+            else:
+                microbatch.read(term, needs_graph=not by_caller)
+            microbatch.may_count |= term.has_weight is not False
+        if microbatch.problem is None and microbatch.totals is not None:
             try:
-                totals = reading.read()
-                if not by_caller and totals.weight > 0 and not microbatch.has_graph:
-                    raise ArgumentError(
-                        "`loss_sum` has no graph to backpropagate. Pass the tensor itself, not "
-                        "detached and not made under no_grad"
-                    )
-                self._count(self.progress.microbatch, totals)
-                microbatch.totals, has_weight = totals, totals.weight > 0
-            except Exception as error:
+                self._count(self.progress.microbatch, microbatch.totals)
+            except ArgumentError as error:
                 microbatch.problem = describe(error)
-        if microbatch.problem is not None:
-            if self._alone:  # Before the window opens, so that a refusal changes nothing.
-                raise ArgumentError(microbatch.problem)
+        if microbatch.problem is None:
+            self._unread += unread
+        elif self._alone:  # Before the window opens, so that a refusal changes nothing.
+            raise ArgumentError(microbatch.problem)
+        else:
             self.fail_later(ArgumentError(microbatch.problem))
+            microbatch.drop_weight()
         self.open(by_caller=by_caller)
-        return has_weight
 
     def _count(self, microbatch: int, totals: LossTotals) -> None:
         self.totals.add(totals._native)
         self.progress.note_loss(microbatch, totals.loss_sum)
 
     def _require_graph(self, microbatch: Microbatch) -> None:
-        loss, names = microbatch.loss_sum, self.gradients.names
-        if isinstance(loss, Tensor) and loss.requires_grad:
-            if may_reach(loss, names, self.gradients.present_parameters):
-                return
-            if not any(parameter.requires_grad for parameter in names):
-                return
+        names = self.gradients.names
+        for term in microbatch.terms:
+            if isinstance(loss := term.loss_sum, Tensor) and loss.requires_grad:
+                if may_reach(loss, names, self.gradients.present_parameters):
+                    return
+                if not any(parameter.requires_grad for parameter in names):
+                    return
         raise ArgumentError(
             microbatch.problem
             or "`loss_sum` has no graph that reaches the model, but backward holds collectives. "

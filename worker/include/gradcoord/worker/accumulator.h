@@ -66,8 +66,8 @@ struct AccumulatorOptions {
 };
 
 struct WindowResult : StepResult {
-  // Normalised and clipped, or the raw sums if not `finite`; without padding. They belong to the
-  // accumulator, and are valid until its next microbatch or Restore.
+  // Normalised and clipped, zeros if `skipped`, or the raw sums if not `finite`; without padding.
+  // They belong to the accumulator, and are valid until its next microbatch or Restore.
   std::span<const NamedTensor> gradients;
 };
 
@@ -80,7 +80,8 @@ struct BackwardResult {
 };
 
 // Backpropagates `seed` times the loss sum, and returns the gradients, which must stay valid until
-// the accumulator's call returns. The seed is the loss scale, or 0 at weight 0.
+// the accumulator's call returns. The seed is the loss scale, over the window's weight if that was
+// announced; or 0 at weight 0.
 using BackwardSignature = absl::StatusOr<std::span<const NamedTensor>>(double seed);
 
 // A BackwardSum whose scalars are still being read. Until it is finished or destroyed, its
@@ -128,12 +129,18 @@ class Accumulator {
   Accumulator(Accumulator&&) = default;
   Accumulator& operator=(Accumulator&&) = default;
 
+  // As Layout::AnnounceWeights, before a window's first microbatch and under Normalize::kWeight.
+  // When bound it is a round. The window's gradients are then those of each term over its total,
+  // times the loss scale, and StepTotals takes the terms' undivided sums. Until that window is
+  // finished or discarded it cannot be saved.
+  absl::StatusOr<TermWeights> AnnounceWeights(const TermWeights& weights);
+
   // Adds a microbatch: every tensor once, in any order and of any type, scaled by the loss scale.
   // Returns the result if it fills the window. The weight matters under every normalisation: when
   // alone, a microbatch of weight 0 adds nothing.
   absl::StatusOr<std::optional<WindowResult>> Step(std::span<const NamedTensor> gradients,
                                                    const LocalLoss& loss);
-  // The same, with the exact totals of ReduceTerms.
+  // The same, with the exact totals of ReduceTerms, or with a loss that has terms.
   absl::StatusOr<std::optional<WindowResult>> StepTotals(std::span<const NamedTensor> gradients,
                                                          const LossTotals& loss);
 
@@ -162,10 +169,11 @@ class Accumulator {
   // Keeps allocated the memory of a view that a result or the reduction has just been given.
   std::shared_ptr<void> Hold(const TensorView& view) const;
 
-  // The window and the statistics. Each rank has a file of its own. Restore refuses one that does
-  // not fit this accumulator, and then changes nothing. When bound it is a round, in which all
-  // ranks restore the newest save that they all have, or none restores anything. Save is no round,
-  // and keeps earlier files beside `path` for that (docs/saved-state.md).
+  // The window, the statistics and the history of spikes. Each rank has a file of its own. Restore
+  // refuses one that does not fit this accumulator, and then changes nothing. When bound it is a
+  // round, in which all ranks restore the newest save that they all have, or none restores
+  // anything. Save is no round, and keeps earlier files beside `path` for that
+  // (docs/saved-state.md).
   absl::Status Save(const std::filesystem::path& path) const;
   absl::Status Restore(const std::filesystem::path& path);
 

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -42,6 +43,9 @@ struct Gradient {
   std::span<const int64_t> rows;
 };
 
+// Other names of partitions, by the name that each was declared with.
+using Aliases = std::map<std::string, std::vector<std::string>>;
+
 // Which ranks work on one batch and so report the same loss, as tensor-parallel ranks do.
 struct LossSharing {
   int first = 0;  // The one of them whose loss counts, by its place in the group. It names itself.
@@ -59,7 +63,7 @@ class Layout {
 
   const std::vector<Shard>& shards() const;
 
-  // The global norm. Writes nothing, and ignores max_norm and epsilon.
+  // The global norm. Writes nothing, and ignores max_norm, epsilon, limits and skip.
   absl::StatusOr<StepResult> Measure(std::span<const Gradient> gradients,
                                      const StepSettings& settings = {});
 
@@ -71,13 +75,13 @@ class Layout {
   absl::StatusOr<StepResult> FinishStep(std::span<const Gradient> gradients, const LocalLoss& loss,
                                         const StepSettings& settings = {});
 
-  // The same, with the exact totals of ReduceTerms.
+  // The same, with the exact totals of ReduceTerms, or with a loss that has terms.
   absl::StatusOr<StepResult> FinishTotals(std::span<const Gradient> gradients,
                                           const LossTotals& loss,
                                           const StepSettings& settings = {});
 
   // Clip and FinishTotals, queued on a GPU's stream, which waits for the round while the host goes
-  // on. Checks, bits and errors are the same, but a step that fails or is not finite leaves zeros.
+  // on. Checks, bits and errors are the same, but a step that fails or is not ok leaves zeros.
   // Unless all buffers are dense and on that one stream, the step is over when the call returns.
   //
   // Any later round of the job first waits for this one, the layout's next step included. If this
@@ -91,11 +95,30 @@ class Layout {
                                               const QueueOptions& options = {});
 
   // For a trainer that knows this rank's `weight` before backward: one round, which returns the
-  // step's total. Divide each loss by that. Then call NoteNormalised, and finish with a `divisor`
-  // of 1, so that a step which is not clipped writes nothing.
+  // step's total. Divide each loss by that. The next step that has a loss does not divide again, so
+  // it writes nothing unless it is clipped. It fails unless this rank's loss has that weight.
   absl::StatusOr<double> AnnounceWeight(double weight, int loss_replicas = 1);
-  // The next step fails unless this rank's loss has the weight that it announced.
-  void NoteNormalised(double announced_weight);
+
+  // The same for a loss of several terms. Backpropagate the sum of the terms, each divided by its
+  // total, and leave out any whose total is 0. Report their undivided sums by LossTotals::AddTerm.
+  //
+  // A rank may leave out terms in which it has no weight, but some rank must name them all.
+  // Otherwise it is an ArgumentError, which says who named what.
+  absl::StatusOr<TermWeights> AnnounceWeights(const TermWeights& weights, int loss_replicas = 1);
+
+  // Withdraws what was announced, for a step that is given up. It is not a round.
+  void ForgetWeights();
+
+  // The patterns of norms and limits also match these names, such as the other paths to a tied
+  // parameter. What matches on one holder counts on all. Every member calls it, or none, if any has
+  // made a step with groups. It is not a round.
+  void SetAliases(Aliases aliases);
+
+  // What StepSettings::skip judges by, for a checkpoint. All ranks have the same after each such
+  // step. A layout that is declared again in a later epoch of the job takes it over by itself.
+  // Setting it is not a round, and is an ArgumentError if it is malformed.
+  SpikeHistory spike_history() const;
+  absl::Status SetSpikeHistory(SpikeHistory history);
 
   // This rank's next step reads no gradient, and no rank writes any. All get a result that is not
   // `finite`, with this rank in `vetoed_by`. It is no error, and the coordinator counts no step.

@@ -32,6 +32,7 @@ struct QueuedLoss {
     Late<double> weight = 0.0;
     Late<int64_t> count = int64_t{0};
     int64_t number = 0;  // In the window, for StepResult::origin.
+    std::string term;    // As for LossTotals::AddTerm. A microbatch has one of these for each term.
   };
 
   // A pipeline stage's output, as for OriginSearch::NoteActivations if it is not finite.
@@ -59,7 +60,8 @@ struct QueueOptions {
   // it, those of the first gradient are.
   std::optional<TensorView> scalars;
   // Leaves the factor to an optimizer, as StepScalars::divisor. Gradients are then written only if
-  // the step is not ok, or if float32 cannot hold that divisor.
+  // the step is not ok, if float32 cannot hold that divisor, or if there are limits by group, which
+  // no one divisor serves. The divisor is then 1.
   bool fused = false;
 };
 

@@ -22,7 +22,8 @@ inline constexpr SavedFile::Format kStepperWindow{"torch-window", 3};
 
 v1::SavedLayout DescribeLayout(int rank, int world_size, std::span<const Shard> shards);
 
-// `form` also says which tensors are present. `tensors` has a section for each, empty if it is not.
+// `form` also says which tensors are present, and has the history of spikes. `tensors` has a
+// section for each, empty if it is not.
 absl::Status SaveWindow(const std::filesystem::path& path, SavedFile::Format format,
                         v1::SavedWindow form, const WindowTotals& totals,
                         std::vector<SavedFile::Section> tensors);

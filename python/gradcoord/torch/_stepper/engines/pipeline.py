@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 
@@ -47,6 +47,8 @@ def attach(
                 "(loss_sum, weight), (loss_sum, weight, count) or Terms"
             )
         latest = loss_of(*result) if isinstance(result, tuple) else loss_of(result)
+        if isinstance(latest.loss_sum, Mapping):  # The schedule needs one tensor.
+            return sum(cast(Tensor, loss_of(each).loss_sum) for each in latest.loss_sum.values())
         return latest.loss_sum
 
     def record_latest(loss_sum: object) -> object:

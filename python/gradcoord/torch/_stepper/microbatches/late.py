@@ -23,7 +23,7 @@ class LateLoss:
         if not reading.check_early():
             return False
         self._tensors.append(reading.words)
-        self.native.add_microbatch(microbatch, *reading.known(), reading.addresses())
+        self.native.add_microbatch(microbatch, *reading.known(), reading.addresses(), reading.term)
         return True
 
     def take_activations(self, microbatch: int, stage: int, largest: Tensor) -> bool:

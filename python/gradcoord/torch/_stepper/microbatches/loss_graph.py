@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 
 import torch
 import torch.distributed as dist
@@ -33,15 +33,19 @@ def may_reach(
     return any(leaf in parameters or leaf in more for leaf in leaves)
 
 
-def keep_zeros(loss: Tensor, loss_ranks: list[int], *, only_scalars: bool) -> None:
+def keep_zeros(
+    loss: Tensor, loss_ranks: list[int], *, only_scalars: bool, beside: Iterable[Tensor] = ()
+) -> None:
     """Stops backward from turning a zero into NaN, as it does where the loss divides by zero.
 
     Every node and hook still runs, so each collective does, and what it delivers is passed on.
     `loss_ranks` work on this batch too. `only_scalars` is for a loss that most likely has weight:
-    it keeps to the last operations, which cost nothing to watch.
+    it keeps to the last operations, which cost nothing to watch. It also stops where the graph
+    joins that of the terms `beside` it, which have weight.
     """
     others = [g for g in registered() if not {*dist.get_process_group_ranks(g)} <= {*loss_ranks}]
-    for node in _nodes(loss, _takes_scalars if only_scalars else lambda _: True):
+    weighted = set() if only_scalars else {node for each in beside for node in _nodes(each)}
+    for node in _nodes(loss, _takes_scalars if only_scalars else lambda n: n not in weighted):
         if node.next_functions:
             zeros = _Zeros(node, others)
             node.register_prehook(zeros.before)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable
 
 import torch
 from torch import Tensor
@@ -23,44 +23,50 @@ from gradcoord.torch._stepper.microbatches.reading import Loss, Reading
 _SMALLEST_HALF_FACTOR = 2.0**-17  # Below it, float16 has fewer digits than bfloat16.
 
 
-class Microbatch:
-    """Making one starts the transfer of its numbers, and raises nothing."""
+class Term:
+    """One term of a microbatch's loss. A loss that has no terms is one, with the name "".
 
-    def __init__(self, loss: Loss, loss_ranks: list[int] | None, means: MeanCheck | None) -> None:
+    Making one starts the transfer of its numbers, and raises nothing.
+    """
+
+    def __init__(
+        self, name: str, loss: Loss, loss_ranks: list[int] | None, means: MeanCheck | None
+    ) -> None:
         """`loss_ranks` report one loss, if the Stepper has derived that."""
+        self.name = name
         self.loss_sum = loss.loss_sum
         self._loss_ranks = loss_ranks or []
         self.reading: Reading | None = None
         self.problem: str | None = None
-        self.totals = LossTotals()
+        self.has_weight: bool | Tensor = False  # Once its window has taken it.
         try:
             # A DTensor stands for its whole value, of which a rank may hold only a part.
             whole = Loss(*(v.full_tensor() if is_dtensor(v) else v for v in loss))
             self.loss_sum = whole.loss_sum
             if loss_ranks is not None and is_dtensor(loss.loss_sum):
                 _check_mesh(sorted(mesh_ranks(loss.loss_sum)), loss_ranks)
-            self.reading = Reading(whole, None if means is None else means.of(loss.loss_sum))
+            self.reading = Reading(whole, None if means is None else means.of(loss.loss_sum), name)
         except Exception as error:
-            self.problem = describe(error)
+            self.refuse(describe(error))
+        self.has_graph = isinstance(self.loss_sum, Tensor) and self.loss_sum.requires_grad
 
-    @property
-    def has_graph(self) -> bool:
-        return isinstance(self.loss_sum, Tensor) and self.loss_sum.requires_grad
+    def refuse(self, problem: str) -> None:
+        self.reading = None
+        self.problem = self.problem or (f'in term "{self.name}", ' if self.name else "") + problem
 
     def check_factor(self, factor: float) -> None:
         """Backward rounds the factor to the loss's type, and the step cannot undo that."""
         is_half = isinstance(self.loss_sum, Tensor) and self.loss_sum.dtype is torch.float16
         if is_half and self.has_graph and factor < _SMALLEST_HALF_FACTOR:
-            self.reading = None
-            self.problem = self.problem or (
+            self.refuse(
                 f"`loss_sum` is float16, which cannot hold the factor {factor:.3g} that divides it "
                 "by the window's `weights`. Give the Stepper a larger `loss_scale`, or compute the "
                 "loss in float32"
             )
 
-    def scaled(self, scale: float, has_weight: bool | Tensor) -> Tensor:
+    def scaled(self, scale: float, beside: Iterable[Tensor] = ()) -> Tensor:
         """What to backpropagate. With no weight it is a zero on the same graph."""
-        loss = self.loss_sum
+        loss, has_weight = self.loss_sum, self.has_weight
         if not isinstance(loss, Tensor):
             return torch.zeros(())
         if loss.numel() != 1:
@@ -68,7 +74,7 @@ class Microbatch:
         if has_weight is True and scale == 1:
             return loss
         if has_weight is not True:
-            keep_zeros(loss, self._loss_ranks, only_scalars=has_weight is not False)
+            keep_zeros(loss, self._loss_ranks, only_scalars=has_weight is not False, beside=beside)
         loss = loss.to(torch.promote_types(loss.dtype, torch.float32))
         if has_weight is True:
             return loss * scale
@@ -79,8 +85,55 @@ class Microbatch:
             counts = torch.full((), has_weight, dtype=torch.bool, device=loss.device)
         return torch.where(counts, loss, 0) * scale
 
+
+class Microbatch:
+    """The terms that one backward takes together."""
+
+    def __init__(self, terms: list[Term], problem: str | None = None) -> None:
+        self.terms = terms
+        self.problem = problem
+        self.has_graph = False
+        for term in terms:
+            self.has_graph |= term.has_graph
+        self.may_count = False  # Whether a term has weight, or has it on a device.
+        self.totals: LossTotals | None = None  # Of the terms that have been read.
+
+    def read(self, term: Term, *, needs_graph: bool) -> None:
+        """Waits for a term's numbers, and adds them to `totals`, or notes its problem."""
+        try:
+            if term.reading is not None:
+                totals = term.reading.read()
+                term.has_weight = totals.weight > 0
+                if needs_graph and term.has_weight and not term.has_graph:
+                    raise ArgumentError(
+                        "`loss_sum` has no graph to backpropagate. Pass the tensor itself, not "
+                        "detached and not made under no_grad"
+                    )
+                if self.totals is not None:
+                    totals.merge(self.totals)
+                self.totals = totals
+        except Exception as error:
+            term.refuse(describe(error))
+        self.problem = self.problem or term.problem
+
+    def drop_weight(self) -> None:
+        """After a problem. Its backward still runs, so that no rank is left in the engine."""
+        self.totals, self.may_count = None, False
+        for term in self.terms:
+            term.has_weight = False
+
+    def scaled(self, factor: Callable[[str], float]) -> Tensor:
+        """What to backpropagate: the sum of the terms, each times its factor."""
+        if len(self.terms) == 1:
+            return self.terms[0].scaled(factor(self.terms[0].name))
+        sums = [term.loss_sum for term in self.terms if term.has_weight is True]
+        weighted = [each for each in sums if isinstance(each, Tensor)]
+        parts = [term.scaled(factor(term.name), weighted).reshape(()) for term in self.terms]
+        return sum(parts, torch.zeros((), device="cpu"))
+
     def result(self, *, ran: bool) -> BackwardResult:
-        loss_sum, weight = self.totals.loss_sum, self.totals.weight
+        totals = self.totals
+        loss_sum, weight = (0.0, 0.0) if totals is None else (totals.loss_sum, totals.weight)
         return BackwardResult(loss_sum, weight, ran, loss_sum / weight if weight else None, None)
 
 
@@ -101,10 +154,10 @@ def _note(seeds: _Seeds, seed: Tensor | None) -> None:
 class Recorded:
     """Checks that the caller backpropagates what `record` returned, and no multiple of it."""
 
-    def __init__(self, scaled: Tensor, unscaled: object) -> None:
+    def __init__(self, scaled: Tensor, unscaled: Iterable[object]) -> None:
         self._seeds: _Seeds = []
         self._unscaled_seeds: _Seeds = []
-        for loss, seeds in ((scaled, self._seeds), (unscaled, self._unscaled_seeds)):
+        for loss, seeds in ((scaled, self._seeds), *((u, self._unscaled_seeds) for u in unscaled)):
             if isinstance(loss, Tensor) and loss.grad_fn is not None:
                 loss.register_hook(functools.partial(_note, seeds))  # type: ignore[no-untyped-call]
 
@@ -135,8 +188,8 @@ class PendingBackward:
 
     def ready(self) -> bool:
         """Whether `finish` would start backward without waiting. It does not block."""
-        reading = None if self._microbatch is None else self._microbatch.reading
-        return reading is None or reading.ready()
+        terms = [] if self._microbatch is None else self._microbatch.terms
+        return all(term.reading is None or term.reading.ready() for term in terms)
 
     @not_compiled
     def finish(self) -> BackwardResult:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -26,10 +26,30 @@ def loss_of(loss_sum: object, weight: object = None, count: object = None) -> Lo
     return Loss(loss_sum, weight, 0 if count is None else count)
 
 
+def terms_of(loss: Loss, usual_weights: Mapping[str, float] | None) -> dict[str, Loss]:
+    """A loss that is a dict, by term. `usual_weights` serve if it was given no weights."""
+    assert isinstance(loss.loss_sum, Mapping)
+    weights = usual_weights if loss.weight is None else loss.weight
+    terms = {}
+    count: object = None if type(loss.count_) is int and loss.count_ == 0 else loss.count_
+    for name, loss_sum in loss.loss_sum.items():
+        weight = weights.get(name, 0.0) if isinstance(weights, Mapping) else None
+        if isinstance(count, Mapping):
+            own_count = count.get(name)
+        else:
+            own_count, count = count, None  # One number counts once.
+        is_whole = isinstance(loss_sum, Terms) and loss.weight is None
+        terms[name] = loss_of(loss_sum, None if is_whole else weight, own_count)
+    return terms
+
+
 class Reading:
     """The three numbers. Those in tensors travel together, without blocking the host."""
 
-    def __init__(self, loss: Loss, check_weight: Callable[[float], None] | None) -> None:
+    def __init__(
+        self, loss: Loss, check_weight: Callable[[float], None] | None, term: str = ""
+    ) -> None:
+        self.term = term
         self._check_weight = check_weight
         self._values = {name: _check(name, value) for name, value in zip(_TYPES, loss, strict=True)}
         self._tensors = {name: v for name, v in self._values.items() if isinstance(v, Tensor)}
@@ -85,7 +105,7 @@ class Reading:
             values[name] = self._packed.view(_TYPES[name]).tolist()[place]
         loss_sum, weight, count = values.values()
         totals = LossTotals()
-        totals.add(loss_sum if weight != 0 else 0.0, weight, count)
+        totals.add(loss_sum if weight != 0 else 0.0, weight, count, term=self.term or None)
         if self._check_weight is not None:
             self._check_weight(totals.weight)
         return totals
