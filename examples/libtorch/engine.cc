@@ -86,7 +86,7 @@ Engine::Engine(gradcoord::Job& job, at::Device device, const std::atomic<bool>& 
 Engine::~Engine() {
   store_->Close();
   if (!backend_) return;
-  backend_->abort();  // Frees the GPU from NCCL's kernels. Gloo ignores it.
+  backend_->abort();  // NCCL then ends without its peers. Gloo ignores it.
   // A back end's destructor joins its threads, which may be stuck.
   std::thread([backend = std::move(backend_)] {}).detach();
 }
@@ -100,9 +100,9 @@ void Engine::Connect() {
   Await("connect", [made, store = store_, rank = job_.rank(), size = job_.world_size(),
                     device = device_, address = endpoint->ip] {
     *made = MakeBackend(store, rank, size, device, address);
-    SumWith(*made, at::zeros({1}, device));  // NCCL connects in its first collective.
   });
   backend_ = std::move(*made);
+  Sum(at::zeros({1}, device_));  // NCCL connects in its first collective.
 }
 
 void Engine::Sum(const at::Tensor& tensor) {
@@ -129,9 +129,6 @@ std::string Engine::ShareFromRankZero(std::string bytes) {
 
 // Nothing can interrupt a back end that is connecting, or Gloo's wait for a frozen peer. So the
 // call runs on a thread that can be left behind, and must own all that it uses.
-//
-// NCCL is aborted only after this has thrown. So a buffer that an abort left unsummed, which NCCL
-// does not report, is never taken for a result.
 void Engine::Await(const std::string& name, std::function<void()> call) {
   const gradcoord::EngineCall waiting = job_.InEngine(name);
   std::packaged_task<void()> task([call = std::move(call), device = device_] {
@@ -141,11 +138,18 @@ void Engine::Await(const std::string& name, std::function<void()> call) {
   std::future<void> done = task.get_future();
   std::thread(std::move(task)).detach();
   while (done.wait_for(std::chrono::milliseconds(10)) != std::future_status::ready) {
-    if (job_failed_) throw EngineError(name + " was given up, because the job has failed");
+    if (job_failed_) Fail(name + " was given up, because the job has failed");
   }
   try {
     done.get();
   } catch (const std::exception& error) {
-    throw EngineError(name + " failed: " + error.what());
+    Fail(name + " failed: " + error.what());
   }
+}
+
+// The abort cannot wait for the destructor: on the way there a layout frees its memory on the GPU,
+// which waits for NCCL's stuck kernel. It leaves a buffer unsummed, so a throw always follows.
+void Engine::Fail(const std::string& why) {
+  if (backend_) backend_->abort();
+  throw EngineError(why);
 }

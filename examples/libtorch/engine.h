@@ -38,6 +38,7 @@ class Engine {
  private:
   void Broadcast(const at::Tensor& tensor);
   void Await(const std::string& name, std::function<void()> call);
+  [[noreturn]] void Fail(const std::string& why);
 
   gradcoord::Job& job_;
   const at::Device device_;
