@@ -1,6 +1,7 @@
 gradcoord_room(core SOURCES
   src/address.cc
   src/arguments.cc
+  src/elementwise_sum.cc
   src/error.cc
   src/exact_sum.cc
   src/files.cc

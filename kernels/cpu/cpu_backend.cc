@@ -8,8 +8,8 @@
 #include "cpu/thread_pool.h"
 #include "cpu/work_list.h"
 #include "gradcoord/core/exact_sum.h"
+#include "gradcoord/core/float_mode.h"
 #include "gradcoord/kernels/backends.h"
-#include "src/float_mode.h"
 #include "src/positions.h"
 
 namespace gradcoord::kernels {

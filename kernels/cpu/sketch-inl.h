@@ -57,33 +57,39 @@ void ProjectAs(const std::byte* start, size_t groups, uint64_t first, sketch::Pr
   constexpr size_t kGroupBytes = kSignGroup * sizeof(typename F::Bits);
   constexpr size_t kBuckets = sketch::kBuckets;
   constexpr size_t kChains = 4;
-  HWY_ALIGN double by_start[kBuckets][kBuckets] = {};  // The runs that start at each bucket.
+  // A row for the runs that start at each bucket, and one more that is only loaded.
+  HWY_ALIGN double by_start[(kBuckets + 1) * kBuckets] = {};
   DoubleVec squares[kChains];
 #pragma GCC unroll 4
   for (DoubleVec& chain : squares) chain = hn::Zero(Doubles());
-  // Memory delivers several parts side by side faster than one, even one that is prefetched.
-  constexpr size_t kParts = 8;
-  const size_t part = groups / kParts + 1;
-  for (size_t turn = 0; turn < part; ++turn) {
-    for (size_t group = turn; group < groups; group += part) {
-      const std::byte* data = start + group * kGroupBytes;
-      const uint64_t bits = Signs(first + group * kSignGroup);
+  constexpr size_t kPageGroups = 4096 / kGroupBytes;
+  for (size_t group = 0; group < groups; ++group) {
+    const std::byte* data = start + group * kGroupBytes;
+    PrefetchAhead<kGroupBytes>(data);
+    if (group % kPageGroups == 0 && groups - group > 8 * kPageGroups) PrefetchPages(data, 1);
+    const uint64_t bits = Signs(first + group * kSignGroup);
 #pragma GCC unroll 32
-      for (size_t i = 0; i < kSignGroup / kLanes; ++i) {
-        const DoubleVec x = LoadReals<F>(Doubles(), data, i * kLanes);
-        const size_t pattern = (bits >> i * kLanes) % (size_t{1} << kLanes);
-        const DoubleVec signs = hn::Load(Doubles(), &kSignVectors[pattern * kLanes]);
-        const size_t offset = i * kLanes % kBuckets;
-        double* sums = by_start[BucketOf(i * kLanes - offset, bits)] + offset;
-        hn::Store(hn::MulAdd(x, signs, hn::Load(Doubles(), sums)), Doubles(), sums);
-        squares[i % kChains] = hn::MulAdd(x, x, squares[i % kChains]);
-      }
+    for (size_t i = 0; i < kSignGroup / kLanes; ++i) {
+      const DoubleVec x = LoadReals<F>(Doubles(), data, i * kLanes);
+      const size_t pattern = (bits >> i * kLanes) % (size_t{1} << kLanes);
+      const DoubleVec signs = hn::Load(Doubles(), &kSignVectors[pattern * kLanes]);
+      const size_t offset = i * kLanes % kBuckets;
+      double* sums = &by_start[BucketOf(i * kLanes - offset, bits) * kBuckets + offset];
+      hn::Store(hn::MulAdd(x, signs, hn::Load(Doubles(), sums)), Doubles(), sums);
+      squares[i % kChains] = hn::MulAdd(x, x, squares[i % kChains]);
     }
   }
-  for (size_t start_bucket = 0; start_bucket < kBuckets; ++start_bucket) {
-    for (size_t i = 0; i < kBuckets; ++i) {
-      total.sums[(start_bucket + i) % kBuckets] += by_start[start_bucket][i];
+  // Each row is rotated by its start. The buckets before that take the row's end.
+  for (size_t bucket = 0; bucket < kBuckets; bucket += kLanes) {
+    DoubleVec sums = hn::LoadU(Doubles(), &total.sums[bucket]);
+#pragma GCC unroll 16
+    for (size_t row = 0; row < kBuckets; ++row) {
+      const double* rotated = &by_start[row * kBuckets + bucket - row];
+      const auto wraps = hn::FirstN(Doubles(), row - std::min(row, bucket));
+      sums = hn::Add(sums, hn::IfThenElse(wraps, hn::LoadU(Doubles(), rotated + kBuckets),
+                                          hn::LoadU(Doubles(), rotated)));
     }
+    hn::StoreU(sums, Doubles(), &total.sums[bucket]);
   }
   const DoubleVec all = hn::Add(hn::Add(squares[0], squares[1]), hn::Add(squares[2], squares[3]));
   total.squares += hn::GetLane(hn::SumOfLanes(Doubles(), all));

@@ -7,8 +7,8 @@
 #include <cstdint>
 #include <string>
 
+#include "gradcoord/core/float_mode.h"
 #include "gradcoord/core/text.h"
-#include "src/float_mode.h"
 
 namespace gradcoord::kernels {
 namespace {

@@ -4,10 +4,12 @@
 
 #include <algorithm>
 #include <bit>
+#include <cfenv>
 #include <cmath>
 #include <limits>
 #include <vector>
 
+#include "gradcoord/core/elementwise_sum.h"
 #include "random.h"
 
 namespace gradcoord::test {
@@ -66,6 +68,48 @@ TEST(FloatSums, TheMostTermsAtTheEndOfItsReachDoNotOverflow) {
   sums.Add(std::array{1.0});
   for (size_t i = 1; i < FloatSums::kMostTerms; ++i) sums.Add(std::array{largest});
   EXPECT_EQ(sums.ToDouble(0), std::fma(largest, FloatSums::kMostTerms - 1, 1));
+}
+
+TEST(ElementwiseSum, EachHasTheBitsOfAFloatSumInAnyRoundingMode) {
+  Random random;
+  // Pairs hold the first range's sums, and the others' now and then: by span, or by overflow.
+  const std::vector<std::pair<int, int>> fields = {
+      {1020, 1030}, {990, 1050}, {0, 70}, {2044, 2046}, {0, 2046}};
+  const std::array modes = {FE_TONEAREST, FE_UPWARD, FE_TOWARDZERO};
+  for (int trial = 0; trial < 3000; ++trial) {
+    const auto [lowest, highest] = fields[trial % fields.size()];
+    std::optional<ElementwiseSum> sum;
+    std::array<FloatSum, 3> wanted;
+    std::array<double, 3> terms{};
+    std::array<double, 3> found{};
+    for (int count = random.Between(1, 9); count > 0; --count) {
+      for (size_t i = 0; i < terms.size(); ++i) {
+        const std::array odd = {-terms[i], -terms[i], -0.0, kLargest, -kInfinity, -std::nan("7")};
+        terms[i] = random.OneIn(12) ? odd[random.Between(0, 5)] : random.Double(lowest, highest);
+        wanted[i].Add(terms[i]);
+      }
+      std::fesetround(modes[trial % modes.size()]);
+      if (sum) {
+        sum->Add(terms);
+      } else {
+        sum.emplace(terms);
+      }
+      sum->Round(found);
+      std::fesetround(FE_TONEAREST);
+      for (size_t i = 0; i < terms.size(); ++i) {
+        ASSERT_EQ(std::bit_cast<uint64_t>(found[i]), std::bit_cast<uint64_t>(wanted[i].ToDouble()));
+      }
+    }
+  }
+}
+
+TEST(ElementwiseSum, ATermFarBelowBothHalvesStillBreaksATie) {
+  ElementwiseSum sum(std::array{3.0, 1.0, 1.0});
+  sum.Add(std::array{4.0, 0x1p-53, 0x1p-53});
+  sum.Add(std::array{5.0, kSmallest, 0.0});
+  std::array<double, 3> found{};
+  sum.Round(found);
+  EXPECT_EQ(found, (std::array{12.0, 1 + 0x1p-52, 1.0}));
 }
 
 TEST(FloatSum, MaximumAndMinimumInEitherOrderRankZerosAndLetNanWin) {

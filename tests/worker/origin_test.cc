@@ -62,6 +62,23 @@ TEST(Origin, BalanceFindsTheRankMicrobatchAndParameterBeforeTheSumAndForgetsThem
   });
 }
 
+TEST(Origin, BalanceTellsAnInfinityFromSquaresThatOverflowAndLooksInShardsThatAreNotDue) {
+  Cluster().Run(3, [](Job& job) {
+    SpreadNan nan(job);
+    for (const bool is_due : {true, false}) {
+      const auto balance =
+          Must(nan.layout.CheckBalance({.paths = {{.name = "b", .edited = !is_due}}}));
+      std::vector<double> huge = {1e200, 0, 0};
+      Floats values = {0, 0, job.rank() == 1 ? INFINITY : 0};
+      nan.layout.origin_search()->Enter(0);
+      for (const char* name : {"a", "b"}) DieUnlessOk(balance->Add(name, ViewOf(huge)));
+      nan.layout.origin_search()->Enter(1);
+      DieUnlessOk(balance->Add("b", ViewOf(values)));
+      ExpectOrigin(nan.Step(), {{1}, 1, "b", Place::kGradient});
+    }
+  });
+}
+
 TEST(Origin, InAPipelineTheStageThatPassedItOnExplainsTheOthers) {
   Cluster().Run(3, [](Job& job) {
     SpreadNan nan(job);

@@ -74,6 +74,21 @@ TEST(SavedFile, ACrashAfterAnyByteLeavesTheLastCompleteFile) {
   EXPECT_EQ(std::distance(std::filesystem::directory_iterator(folder.path()), {}), 1);
 }
 
+TEST(SavedFile, SectionsComeBackWhereverTheyMeetTheBlocksOfItsWrites) {
+  const TemporaryFolder folder;
+  const Path path = folder / "state";
+  constexpr size_t kBlock = 256 << 10;
+  constexpr size_t kBeforeText = 56;
+  std::string text(17 * kBlock, '\0');
+  for (size_t i = 0; i < text.size(); ++i) text[i] = static_cast<char>(i % 251);
+  for (const size_t end : {kBlock - 1, kBlock, kBlock + 1, text.size()}) {
+    const std::string part = text.substr(0, end - kBeforeText);
+    ASSERT_TRUE(IsOk(Save(path, part)));
+    EXPECT_TRUE(Load(path) == part) << end;
+  }
+  EXPECT_EQ(WEXITSTATUS(SaveWithin(kBlock + 1, SIG_IGN, path, text)), 3);
+}
+
 TEST(SavedFile, AWriteThatFailsSaysWhyAndLeavesOnlyTheLastCompleteFile) {
   const TemporaryFolder folder;
   const Path path = folder / "state";

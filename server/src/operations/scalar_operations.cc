@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "gradcoord/core/elementwise_sum.h"
 #include "gradcoord/core/exact_sum.h"
 #include "gradcoord/core/limits.h"
 #include "gradcoord/proto/convert.h"
@@ -22,34 +23,45 @@ class AllReduce final : public Operation {
   using Operation::Operation;
 
   std::optional<Error> Add(int /*member*/, const v1::Contribution& contribution) override {
-    const auto& values = contribution.all_reduce().values();
+    const auto& field = contribution.all_reduce().values();
+    const std::span<const double> values(field.data(), field.size());
     const v1::Reduction reduction = contribution.all_reduce().reduction();
     const bool sum = reduction == v1::REDUCTION_SUM;
-    if (values_.empty()) {
-      const size_t bytes = values.size() * (sum ? FloatSums::kMostBytes : sizeof(double));
+    if (size_ == 0) {
+      const size_t bytes = values.size() * (sum ? ElementwiseSum::kMostBytes : sizeof(double));
       if (auto fault = memory_.Grow(bytes)) return fault;
-      values_.assign(values.begin(), values.end());
-      if (sum) sums_.emplace(values.size());
+      size_ = field.size();
+      if (sum) {
+        sum_.emplace(values);
+        return std::nullopt;
+      }
+      extremes_.assign(values.begin(), values.end());
     }
-    if (sums_) {
-      sums_->Add({values.data(), values_.size()});
+    if (sum_) {
+      sum_->Add(values);
       return std::nullopt;
     }
     const auto pick = reduction == v1::REDUCTION_MAX ? Maximum : Minimum;
-    for (int i = 0; i < values.size(); ++i) values_[i] = pick(values_[i], values[i]);
+    for (int i = 0; i < size_; ++i) extremes_[i] = pick(extremes_[i], values[i]);
     return std::nullopt;
   }
 
   Outcome Finish() override {
-    for (size_t i = 0; sums_ && i < values_.size(); ++i) values_[i] = sums_->ToDouble(i);
-    return ValuesOutcome(values_);
+    Outcome outcome = ValuesOutcome(extremes_);
+    if (sum_) {
+      auto& sums = *outcome.results[0].mutable_values()->mutable_values();
+      sums.Resize(size_, 0);
+      sum_->Round({sums.mutable_data(), static_cast<size_t>(size_)});
+    }
+    return outcome;
   }
 
  private:
-  static_assert(limits::kWorldSize <= FloatSums::kMostTerms);
+  static_assert(limits::kWorldSize <= ElementwiseSum::kMostLists);
 
-  std::vector<double> values_;
-  std::optional<FloatSums> sums_;
+  int size_ = 0;
+  std::vector<double> extremes_;
+  std::optional<ElementwiseSum> sum_;
 };
 
 class AllGather final : public Operation {

@@ -9,7 +9,7 @@
 #include <cstdio>
 #include <cstdlib>
 
-#include "src/float_mode.h"
+#include "gradcoord/core/float_mode.h"
 
 dim3 threadIdx;
 dim3 blockIdx;
@@ -147,7 +147,7 @@ void Fault(const char* problem) {
 
 void RunGrid(const std::function<void()>& thread, unsigned blocks, unsigned block_threads) {
   if (block_threads % kLanes != 0 || block_threads > kMaxThreads) Fault("an unsupported block");
-  const kernels::DefaultFloatMode mode;  // A GPU does not share the host's.
+  const DefaultFloatMode mode;  // A GPU does not share the host's.
   kernel = &thread;
   gridDim.x = blocks;
   for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) RunBlock(block_threads / kLanes);

@@ -1,5 +1,6 @@
 #include "gradcoord/worker/file_checksum.h"
 
+#include <fcntl.h>
 #include <zlib.h>
 
 #include <algorithm>
@@ -44,6 +45,8 @@ absl::StatusOr<Seal> SumOf(const std::filesystem::path& path) {
 }  // namespace
 
 absl::Status SealFile(const std::filesystem::path& path) {
+  // The disk works while the file is summed. Only the sync promises anything.
+  sync_file_range(OpenFile(path, O_RDONLY).get(), 0, 0, SYNC_FILE_RANGE_WRITE);
   const absl::StatusOr<Seal> sum = SumOf(path);
   if (!sum.ok()) return sum.status();
   if (const std::error_code error = Sync(path)) {

@@ -36,6 +36,7 @@ constexpr std::array<char, 8> kMagic = {'\x89', 'G', 'C', 'D', '\r', '\n', '\x1a
 constexpr size_t kAlignment = 64;
 // Bytes are summed a block at a time, while they are in the cache for their reading or writing.
 constexpr size_t kBlockSize = size_t{256} << 10;
+constexpr size_t kFlushSize = 16 * kBlockSize;
 
 // Followed by each section's length in 8 bytes, the sections, and a CRC-32 of all that came before.
 struct Header {
@@ -74,14 +75,28 @@ std::error_code WriteContent(const Descriptor& file, SavedFile::Format format,
   pieces.insert(pieces.end(), sections.begin(), sections.end());
   uint32_t crc = 0;
   if (ftruncate(file.get(), 0) != 0) return LastError();
-  for (const Section piece : pieces) {
-    for (size_t done = 0; done < piece.size(); done += kBlockSize) {
-      const Section block = piece.subspan(done, std::min(kBlockSize, piece.size() - done));
+  // Whole blocks spare the kernel a call for each small section, and any page that is half written.
+  std::vector<std::byte> block;
+  block.reserve(std::min<size_t>(kBlockSize, header.file_bytes));
+  size_t written = 0;
+  for (Section piece : pieces) {
+    while (!piece.empty()) {
+      const Section part = piece.first(std::min(piece.size(), kBlockSize - block.size()));
+      piece = piece.subspan(part.size());
+      block.insert(block.end(), part.begin(), part.end());
+      if (block.size() < kBlockSize) continue;
       crc = Checksum(crc, block);
-      if (WriteAll(file, block) < block.size()) return LastError();
+      if (WriteAll(file, block) < kBlockSize) return LastError();
+      block.clear();
+      // The disk works while the rest is summed. Only the last sync promises anything.
+      written += kBlockSize;
+      if (written % kFlushSize == 0) {
+        sync_file_range(file.get(), written - kFlushSize, kFlushSize, SYNC_FILE_RANGE_WRITE);
+      }
     }
   }
-  return WriteAndSync(file, std::array{BytesOf(crc)});
+  crc = Checksum(crc, block);
+  return WriteAndSync(file, std::array{Section(block), BytesOf(crc)});
 }
 
 // Whether `fd` is the only writer of the file at `path`. File systems without locks are trusted.

@@ -24,6 +24,9 @@ double RoundingOf(DType dtype) {
   return dtype == DType::kBFloat16 ? 0x1p-8 : dtype == DType::kFloat16 ? 0x1p-11 : 0x1p-20;
 }
 
+// The kernels take positions in groups of 64, and a part of a group costs a pass of its own.
+uint64_t SaltOf(std::string_view name) { return sketch::Mix(sketch::HashName(name)) << 6; }
+
 }  // namespace
 
 std::optional<std::string> Balance::Check(std::span<const Shard> shards,
@@ -65,8 +68,8 @@ Balance::Balance(std::span<const Shard> shards, const BalanceOptions& options, i
   entries_.reserve(shards.size());
   double elements = 0;
   for (const Shard& shard : shards) {
-    const Entry& entry = entries_.emplace_back(Entry{
-        {}, shard, sketch::Mix(sketch::HashName(shard.name)), sketch::BalanceSetOf(shard.name)});
+    const Entry& entry = entries_.emplace_back(
+        Entry{{}, shard, SaltOf(shard.name), sketch::BalanceSetOf(shard.name)});
     by_name_.emplace(entry.shard.name, by_name_.size());
     elements += shard.frozen ? 0 : static_cast<double>(TotalElements(shard));
   }
@@ -99,15 +102,22 @@ absl::Status Balance::Add(std::string_view name, const TensorView& values, int64
   }
   if (!(share > 0 && std::isfinite(share))) return refuse("its share must be finite and positive");
   const std::lock_guard lock(mutex_);
+  const bool is_due = IsDue(entry);
+  if (is_due) {
+    if (auto error = Project(2 * found->second, values, first, share))
+      return refuse(error->message);
+    ++entry.sums.terms;
+  }
   if (kernels::IsOnGpu(values)) {
     if (entry.sums.queued == 0) entry.sums.queued = ++queued_;
-  } else if (origin_search_->WantsGradients()) {
+    return absl::OkStatus();
+  }
+  // Finite squares clear the gradient. Others may have overflowed, or be an earlier gradient's.
+  if (is_due && std::isfinite(entry.sums.produced.squares)) return absl::OkStatus();
+  if (origin_search_->WantsGradients()) {
     if (auto error = backend_.Measure({&values, 1}, {&stats_, 1})) return refuse(error->message);
     if (!std::isfinite(stats_.maximum)) origin_search_->NoteGradient(name);
   }
-  if (!IsDue(entry)) return absl::OkStatus();
-  if (auto error = Project(2 * found->second, values, first, share)) return refuse(error->message);
-  ++entry.sums.terms;
   return absl::OkStatus();
 }
 
@@ -208,8 +218,13 @@ std::optional<Error> Balance::Project(size_t slot, const TensorView& values, int
       std::max({entry.sums.rounding, RoundingOf(values.dtype), RoundingOf(entry.path.narrowest)});
   // There each gradient costs the host a launch, however small it is.
   if (kernels::IsOnGpu(values)) default_period_ = kLongestDefaultPeriod;
+  const uint64_t position = entry.salt + static_cast<uint64_t>(first);
+  // What a CPU produces is summed where Add can see it at once.
+  if (slot % 2 == 0 && !kernels::IsOnGpu(values)) {
+    return backend_.Project(values, position, weight, &entry.sums.produced);
+  }
   has_untaken_ = true;
-  return projections_.Add(slot, values, entry.salt + static_cast<uint64_t>(first), weight);
+  return projections_.Add(slot, values, position, weight);
 }
 
 }  // namespace gradcoord

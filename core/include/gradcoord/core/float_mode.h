@@ -6,7 +6,7 @@
 #include <cfenv>
 #endif
 
-namespace gradcoord::kernels {
+namespace gradcoord {
 
 // While it lives, this thread rounds to nearest, keeps subnormals and traps nothing. Afterwards the
 // thread has its own mode and exception flags back.
@@ -36,4 +36,4 @@ class DefaultFloatMode {
 #endif
 };
 
-}  // namespace gradcoord::kernels
+}  // namespace gradcoord
