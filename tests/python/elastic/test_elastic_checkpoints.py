@@ -189,6 +189,37 @@ def test_numbers_tensors_and_generators_are_state(alone, tmp_path):
     assert run(4) == run(4, checkpoint=None)
 
 
+def test_tensors_of_any_form_come_back_from_memory_that_is_used_again_or_outgrown(alone, folder):
+    def made(step):
+        size = [300, 5, 70_000][step]
+        whole = torch.arange(2 * size).view(2, size) + step
+        odd = {"turned": whole.t(), "bytes": whole[0, :3].to(torch.uint8), "none": whole[:0]}
+        return odd | {"scalar": torch.tensor(step + 1j), "half": whole[1].bfloat16()}
+
+    class Holder:
+        def state_dict(self):
+            return self.state
+
+        def load_state_dict(self, state):
+            self.state = state
+
+    def run(total):
+        def train(epoch):
+            (holder := Holder()).state = {}
+            for step in epoch.steps(total, holder=holder):
+                holder.state = made(step)
+                if step > 0:  # So that the last one's memory is free.
+                    wait_for(lambda: step in steps_in(folder))  # noqa: B023
+            return holder.state
+
+        return alone(train, checkpoint_every=1, keep=3)
+
+    run(3)
+    for step in (3, 2, 1):
+        torch.testing.assert_close(run(step), made(step - 1), rtol=0, atol=0)
+        shutil.rmtree(folder / f"step-{step:09}")
+
+
 def test_a_diverged_run_keeps_its_last_good_checkpoint(alone, folder, caplog):
     def diverge(step, weight):
         if step == 4:

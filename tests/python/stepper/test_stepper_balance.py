@@ -188,6 +188,33 @@ def test_hooks_and_backwards_of_the_callers_own_count_and_autograd_grad_does_not
         reference.step([first, second, third]).compare(stepper.finish(), model)
 
 
+@pytest.mark.parametrize("held", [False, True], ids=["new nodes", "held nodes"])
+def test_each_gradient_counts_once_and_as_it_is_added_while_hooks_come_and_go(held):
+    model = nn.ParameterList(torch.ones(3) for _ in range(4))
+    stepper = Stepper(model, None)
+    nodes = [torch.autograd.graph.get_gradient_edge(p).node for p in model if held]
+
+    def step(*, asks=False):
+        model.zero_grad()
+        loss = torch.cat(list(model)).sum()
+        node = torch.autograd.graph.get_gradient_edge(model[0]).node
+        if not nodes or "halves" not in node.metadata:
+            node.metadata["halves"] = node.register_prehook(lambda given: (given[0] / 2,))
+        if asks:
+            torch.autograd.grad(loss, model[2], retain_graph=True)
+        stepper.backward(loss, 1)
+        assert stepper.finish().finite
+        return [p.grad[0].item() for p in model]
+
+    assert step() == [0.5, 1, 1, 1]
+    with model[1].register_hook(lambda gradient: 3 * gradient):
+        assert step(asks=True) == [0.5, 3, 1, 1]
+    assert step() == [0.5, 1, 1, 1]
+    model[3].register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", 2 * p.grad))
+    with pytest.raises(BalanceError, match='"3"'):
+        step()
+
+
 def summed_by_hand(rank):
     model, reference = Model(), Reference()
     stepper = Stepper(model, MAX_NORM)

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import heapq
+import itertools
 import logging
+import mmap
 import threading
 from collections.abc import Sequence
 
@@ -16,6 +19,7 @@ from gradcoord.torch._elastic import files
 from gradcoord.torch._elastic.snapshot import Snapshot
 
 _log = logging.getLogger("gradcoord")
+_ALIGNMENT = 64
 
 
 class _GivenUp(Exception):
@@ -35,24 +39,26 @@ class Draft:
         skeletons = {n: s for n, s in part.skeletons.items() if is_first or n in part.own}
         self._part = part._replace(skeletons=skeletons, pieces=[part.pieces[i] for i in share])
         self.nbytes = sum(piece.nbytes for piece in self._part.pieces)
+        blocks = [snapshot.blocks[i] for i in share]
+        rooms = (-(-block.nbytes // _ALIGNMENT) * _ALIGNMENT for block in blocks)
+        *starts, end = itertools.accumulate(rooms, initial=0)
         # Fresh memory would cost more in page faults than the copy does.
-        spare = earlier._take_copies() if earlier is not None else {}
-        self._copies = {
-            part.pieces[i].name: _copy(snapshot.blocks[i], spare.get(part.pieces[i].name))
-            for i in share
-        }
+        spare = earlier._take_memory() if earlier is not None else None
+        memory = spare if spare is not None and len(spare) >= end else _allocate(end)
+        self._memory: mmap.mmap | None = memory
+        self._copies = [_copy(b, memory, start) for b, start in zip(blocks, starts, strict=True)]
         threading.Thread(target=self._run, name="gradcoord-checkpoint").start()
 
-    def _take_copies(self) -> dict[str, Tensor]:
-        copies: dict[str, Tensor] = {}
-        if self._native.is_written:
-            copies, self._copies = self._copies, copies
-        return copies
+    def _take_memory(self) -> mmap.mmap | None:
+        if not self._native.is_written:
+            return None
+        memory, self._memory, self._copies = self._memory, None, []
+        return memory
 
     def _run(self) -> None:
         native = self._native
         try:
-            files.write_part(native.path, self._part, [*self._copies.values()], self._go_on)
+            files.write_part(native.path, self._part, self._copies, self._go_on)
             if native.await_parts(files.SEALED_PARTS, len(self._ranks)):
                 self._publish()
         except Exception as error:
@@ -93,7 +99,16 @@ def _share(snapshot: Snapshot, ranks: Sequence[int]) -> list[int]:
     return share
 
 
-def _copy(block: Tensor, spare: Tensor | None) -> Tensor:
-    if spare is None or (spare.shape, spare.dtype) != (block.shape, block.dtype):
-        spare = torch.empty(block.shape, dtype=block.dtype, device="cpu")
-    return spare.copy_(block)
+def _allocate(size: int) -> mmap.mmap:
+    memory = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):  # A kernel may have no huge pages.
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
+
+
+def _copy(block: Tensor, memory: mmap.mmap, start: int) -> Tensor:
+    """It has a storage of its own, or `torch.save` would write all the memory."""
+    if block.numel() == 0:
+        return torch.empty(block.shape, dtype=block.dtype, device="cpu")
+    room = torch.frombuffer(memory, dtype=block.dtype, count=block.numel(), offset=start)
+    return room.view(block.shape).copy_(block)

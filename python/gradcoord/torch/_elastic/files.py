@@ -74,6 +74,8 @@ def write_index(draft: Path, ranks: Sequence[int], world_size: int) -> tuple[boo
 class Checkpoint:
     """A published one, as a source of state. Every rank makes one, and checks some of its files."""
 
+    keeps_blocks = False
+
     def __init__(self, job: Job, path: Path, step: int) -> None:
         self._job, self._path, self.step = job, path, step
         self._problem: str | None = None
@@ -104,9 +106,9 @@ class Checkpoint:
             for key in sorted(keys, key=self._places.__getitem__):
                 name, offset, length = self._places[key]
                 with (self._path / Path(name).name).open("rb") as file:
-                    file.seek(offset)
-                    data = io.BytesIO(file.read(length))
-                yield key, torch.load(data, map_location="cpu", weights_only=True)
+                    stretch: Any = _Stretch(file, offset, length)
+                    block = torch.load(stretch, map_location="cpu", weights_only=True, mmap=False)
+                yield key, block
         refuse_together(self._job, "read", self._problem)
 
     @contextlib.contextmanager
@@ -120,6 +122,26 @@ class Checkpoint:
             self._problem = (
                 f'cannot read "{self._path}" ({cause}). Remove it to go on from an earlier one'
             )
+
+
+class _Stretch(io.RawIOBase):
+    """A part of a file as a file, from which torch reads straight into a tensor's memory."""
+
+    def __init__(self, file: io.BufferedReader, start: int, length: int) -> None:
+        self._file, self._start, self._length, self._position = file, start, length, 0
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._length)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:  # noqa: ANN401
+        self._file.seek(self._start + self._position)
+        count = self._file.readinto(memoryview(buffer)[: max(self._length - self._position, 0)])
+        self._position += count
+        return count
 
 
 def check_loadable(part: Part) -> None:

@@ -31,6 +31,7 @@ class Source(Protocol):
     step: int
     world_size: int  # 0 if it is not known.
     parts: dict[int, Part]  # By former rank. Where they hold the same, the first is taken.
+    keeps_blocks: bool  # If not, what `read` gives is the reader's to keep.
 
     def unpickle(self, skeleton: bytes, tensor: Callable[[str], object]) -> Any: ...  # noqa: ANN401
 
@@ -40,6 +41,8 @@ class Source(Protocol):
 
 class Survivors:
     """The state in the memory of the epoch's holders. Every rank makes one."""
+
+    keeps_blocks = True
 
     def __init__(self, job: Job, held: Snapshot | None) -> None:
         self._rank, self._held = job.rank, held
@@ -126,6 +129,7 @@ class _Blanks:
             for index, piece in enumerate(part.pieces):
                 self._keys[piece.name].append((former, index))
         self._copies: dict[Key, list[tuple[Tensor, tuple[slice, ...]]]] = {}
+        self._whole: dict[Key, Tensor] = {}  # A blank on the CPU that is exactly that piece.
 
     def state(self, name: str, former: int | None, *, whole: bool = False) -> Any:  # noqa: ANN401
         """An object's, as a former rank had it, or as any did."""
@@ -136,6 +140,11 @@ class _Blanks:
 
     def fill(self) -> None:
         for key, block in self._source.read(self._copies):
+            whole = self._whole.get(key)
+            # Memory that was never touched has cost nothing, and a copy into it would.
+            if whole is not None and len(self._copies[key]) == 1 and _is_like(block, whole):
+                whole.set_(block)  # type: ignore[call-overload]
+                continue
             for target, within in self._copies[key]:
                 target.copy_(block[within])
 
@@ -169,6 +178,9 @@ class _Blanks:
                 covered += count
                 copy = local[_slices(overlap, offsets)], _slices(overlap, piece.offsets)
                 self._copies.setdefault(key, []).append(copy)
+                is_whole = count == local.numel() and local is blank and blank.is_cpu
+                if is_whole and not self._source.keeps_blocks:
+                    self._whole[key] = blank
         if covered != local.numel():
             raise ArgumentError(
                 f'"{name}" is a rank\'s own, and was split in another way than it is now. Build '
@@ -189,6 +201,10 @@ class _Blanks:
         # An optimizer moves its own, and keeps some on the CPU.
         device = templates[name].device if name in templates else "cpu"
         return torch.empty(shape, dtype=dtype, device="cpu" if piece.is_parameter else device)
+
+
+def _is_like(a: Tensor, b: Tensor) -> bool:
+    return (a.shape, a.stride(), a.dtype) == (b.shape, b.stride(), b.dtype)
 
 
 def _slices(box: list[tuple[int, int]], origin: tuple[int, ...]) -> tuple[slice, ...]:

@@ -19,6 +19,7 @@ _NONE, _MEAN = 0, 1  # ATen's numbers for a loss's reduction.
 def check() -> None:
     require(torch, "_C._current_autograd_node _C._current_graph_task_id Tensor._backward_hooks")
     require(torch, "_C._are_functorch_transforms_active autograd.forward_ad._current_level")
+    require(torch, "_C._will_engine_execute_node")
     require(torch, "autograd.Variable._execution_engine.queue_callback")
 
 
@@ -36,6 +37,19 @@ def current_node() -> Node | None:
     """The one whose hooks are running. Compiled autograd has none."""
     node: Node | None = torch._C._current_autograd_node()
     return node
+
+
+def is_only_hook(leaf: Tensor, node: Node) -> bool:
+    """In a hook of a leaf: whether the leaf has no other, and its node will add to `.grad`."""
+    try:
+        return len(leaf._backward_hooks or ()) == 1 and torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # Its answer for a leaf whose gradient `autograd.grad` will return.
+        return False
+
+
+def has_prehooks(node: Node) -> bool:
+    with node.register_prehook(lambda _: None) as handle:
+        return len(handle.hooks_dict_ref() or ()) > 1
 
 
 def current_backward() -> int:

@@ -43,9 +43,9 @@ def check_counts(counts: Sequence[int] | Tensor, members: int, rows: int) -> Ten
             f"`counts` has shape {list(table.shape)}, but the process group has {members} ranks"
         )
     table = check_tensor("counts", table, INTEGER).long()
-    wrong = table[(table < 0) | (table > rows)]
-    if len(wrong):
-        raise ArgumentError(f"`counts` holds {int(wrong[0])}, but `rows` has {rows} rows")
-    if int(table.sum()) != rows:
-        raise ArgumentError(f"`counts` totals {int(table.sum())}, but `rows` has {rows} rows")
+    listed = table.reshape(-1).tolist()  # Each of torch's operations would cost more.
+    if wrong := [count for count in listed if not 0 <= count <= rows]:
+        raise ArgumentError(f"`counts` holds {wrong[0]}, but `rows` has {rows} rows")
+    if sum(listed) != rows:
+        raise ArgumentError(f"`counts` totals {sum(listed)}, but `rows` has {rows} rows")
     return table

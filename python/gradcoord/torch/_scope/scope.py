@@ -187,4 +187,4 @@ class Scope:
 
 
 def _totals(counts: Tensor) -> list[int]:
-    return counts.unsqueeze(-1).flatten(1).sum(1).tolist()
+    return (counts if counts.dim() == 1 else counts.flatten(1).sum(1)).tolist()

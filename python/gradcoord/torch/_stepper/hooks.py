@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import Generic, TypeVar
+from types import MethodType
+from typing import Any, Generic, TypeVar
 
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from gradcoord.torch._internals.autograd import current_node, renew_hooks
+from gradcoord.torch._internals.autograd import current_node, has_prehooks, is_only_hook, renew_hooks
 from gradcoord.torch._internals.modules import never_traced
 
 Key = TypeVar("Key", bound=Hashable)
@@ -33,59 +35,78 @@ class Hooks(Generic[Key]):
     """Calls `listener(key, gradient)`, a method, on autograd's threads. They keep nothing alive.
 
     A tensor's hook also runs for `autograd.grad`, which adds to no `.grad`, and before any that the
-    caller registers later. So it only hooks the node that adds, which torch makes anew whenever
-    nothing holds it. With `captured` it listens itself, for code that adds what `autograd.grad`
-    returned, as a pipeline schedule does.
+    caller registers later. Once a leaf meets either, its hook only hooks the node that adds. That
+    costs twice as much, since torch makes the node anew whenever nothing holds it. With `captured`
+    it always listens itself, for code that adds what `autograd.grad` returned, as a pipeline
+    schedule does.
     """
 
     def __init__(self, listener: Callable[[Key, Tensor], None], *, captured: bool) -> None:
-        self._listener = weakref.WeakMethod(listener)
+        # A WeakMethod would make the method anew for each gradient, in Python.
+        assert isinstance(listener, MethodType)
+        self._listener = listener.__func__, weakref.ref(listener.__self__)
         self._captured = captured
-        self._hooked: dict[Key, tuple[Tensor, RemovableHandle]] = {}
+        self._hooked: dict[Key, _Hooked] = {}
 
     def add(self, key: Key, leaf: Tensor) -> None:
         """In place of any other leaf that had this key."""
         if key in self._hooked:
-            if self._hooked[key][0] is leaf:
+            if self._hooked[key].leaf is leaf:
                 return
-            self._hooked.pop(key)[1].remove()
+            self._hooked.pop(key).handle.remove()
         if leaf.is_inference():
             return
-        hook = functools.partial(_on_tensor, weakref.ref(self), key)
+        hooked = self._hooked[key] = _Hooked(key, leaf, *self._listener, self._captured)
+        hook = functools.partial(_on_tensor, weakref.ref(hooked))
         with thawed([leaf]):
-            self._hooked[key] = leaf, leaf.register_hook(hook)  # type: ignore[no-untyped-call]
+            hooked.handle = leaf.register_hook(hook)  # type: ignore[no-untyped-call]
 
     def renew(self) -> None:
         """`Module.to` and `load_state_dict` may swap a leaf, which silences its hooks."""
-        renew_hooks([leaf for leaf, _ in self._hooked.values()])
+        renew_hooks([each.leaf for each in self._hooked.values()])
 
     def leaf(self, key: Key) -> Tensor:
-        return self._hooked[key][0]
+        return self._hooked[key].leaf
 
     def remove(self) -> None:
         while self._hooked:
-            self._hooked.popitem()[1][1].remove()
+            self._hooked.popitem()[1].handle.remove()
 
-    def _tell(self, key: Key, gradient: Tensor | None) -> None:
+
+@dataclasses.dataclass(slots=True, weakref_slot=True, eq=False)
+class _Hooked:
+    """All that a leaf's hooks read. Backward has cleared the caches, so each further object costs."""
+
+    key: Hashable
+    leaf: Tensor
+    function: Callable[..., None]
+    listener: weakref.ref[object]
+    captured: bool
+    # None before its first gradient. It stays true, since a node that is held keeps its hook.
+    by_node: bool | None = None
+    handle: RemovableHandle = dataclasses.field(init=False)
+
+    def tell(self, gradient: Tensor | None) -> None:
         # torch adds nothing to a leaf that was frozen after the forward.
-        adds = (hooked := self._hooked.get(key)) is not None and hooked[0].requires_grad
-        if gradient is not None and adds and (listener := self._listener()):
-            listener(key, gradient)
+        if gradient is not None and self.leaf.requires_grad and (listener := self.listener()):
+            self.function(listener, self.key, gradient)
 
 
 @never_traced
-def _on_tensor(owner: weakref.ref[Hooks[Key]], key: Key, gradient: Tensor | None) -> None:
-    if (hooks := owner()) is None:
+def _on_tensor(owner: weakref.ref[_Hooked], gradient: Tensor | None) -> None:
+    if (hooked := owner()) is None:
         return
-    node = None if hooks._captured else current_node()
-    if node is None:
-        hooks._tell(key, gradient)
-    elif owner not in node.metadata:  # type: ignore[operator]
-        hook = functools.partial(_on_node, owner, key)
-        node.metadata[owner] = node.register_prehook(hook)  # type: ignore[index]
+    node: Any = None if hooked.captured else current_node()
+    if node is not None and not hooked.by_node:
+        is_first = hooked.by_node is None
+        hooked.by_node = not is_only_hook(hooked.leaf, node) or (is_first and has_prehooks(node))
+    if node is None or not hooked.by_node:
+        hooked.tell(gradient)
+    elif owner not in node.metadata:
+        node.metadata[owner] = node.register_prehook(functools.partial(_on_node, owner))
 
 
 @never_traced
-def _on_node(owner: weakref.ref[Hooks[Key]], key: Key, given: tuple[Tensor | None, ...]) -> None:
-    if (hooks := owner()) is not None:
-        hooks._tell(key, given[0])
+def _on_node(owner: weakref.ref[_Hooked], given: tuple[Tensor | None, ...]) -> None:
+    if (hooked := owner()) is not None:
+        hooked.tell(given[0])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import math
 import threading
 from collections.abc import Iterable
@@ -28,11 +27,14 @@ from gradcoord.torch._stepper.layout import Partition
 _Key = tuple[str, bool]
 
 
-@dataclasses.dataclass
 class _Source:
-    partition: Partition
-    parameter: Tensor
-    sharding: Sharding | None
+    __slots__ = ("is_plain", "name", "parameter", "partition", "share", "sharding")
+
+    def __init__(self, partition: Partition, parameter: Tensor, sharding: Sharding | None) -> None:
+        self.partition, self.parameter, self.sharding = partition, parameter, sharding
+        self.name, self.share = partition.name, 1 / partition.loose
+        # Its gradient is the partition's elements, in their order.
+        self.is_plain = sharding is None and partition.order is None and not parameter.is_complex()
 
 
 class Production:
@@ -137,13 +139,24 @@ class Production:
                 # No sooner, since a zero_grad() may come between record() and the backward.
                 if self._leftovers.in_window:
                     self.begin()
+        name, is_strided = source.name, gradient.layout is torch.strided
         # DDP is given empty sparse gradients for what was not used.
-        if not gradient.is_sparse or stored_values(gradient).numel() > 0:
-            self.used.add(source.partition.name)
-        if self.has_begun:
-            self.backwards.add(current_backward())
-            if not self._add(key, gradient):
-                self._scan(source.partition.name, gradient)
+        if is_strided or not gradient.is_sparse or stored_values(gradient).numel() > 0:
+            self.used.add(name)
+        if not self.has_begun:
+            return
+        self.backwards.add(current_backward())
+        # The usual gradient needs nothing done to it. On small layers the rest would show.
+        is_plain = source.is_plain and is_strided and type(gradient) is Tensor
+        if is_plain and gradient.is_contiguous() and not gradient.is_neg():
+            try:
+                if gradient.is_cpu or name in self._due:
+                    self._balance.add(name, to_dlpack(gradient), 0, source.share)
+                return
+            except (ArgumentError, BufferError, RuntimeError):
+                pass
+        if not self._add(key, gradient):
+            self._scan(name, gradient)
 
     def _scan(self, name: str, gradient: Tensor) -> None:
         """For the origin of a NaN, which the balance looks for in whatever it is given on a CPU."""
