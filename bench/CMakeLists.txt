@@ -32,3 +32,14 @@ if(GRADCOORD_TESTS)
     WORKING_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}")
   set_tests_properties(bench.smoke PROPERTIES LABELS e2e)
 endif()
+
+# Each row once at its small size, and a search for public calls that have none.
+if(GRADCOORD_TESTS AND GRADCOORD_PYTHON)
+  add_test(NAME bench.sweep
+    COMMAND "${GRADCOORD_PYTHON}" -P -m suite --smoke --build "${PROJECT_BINARY_DIR}"
+            --json "${CMAKE_CURRENT_BINARY_DIR}/sweep.json" sweep)
+  set_tests_properties(bench.sweep PROPERTIES
+    LABELS python
+    ENVIRONMENT_MODIFICATION "PYTHONDONTWRITEBYTECODE=unset:"
+    ENVIRONMENT "PYTHONPATH=${CMAKE_CURRENT_SOURCE_DIR}:${PROJECT_BINARY_DIR}/python")
+endif()

@@ -18,6 +18,7 @@
 #include <nlohmann/json.hpp>
 
 #include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
 #include "gradcoord/core/files.h"
 #include "gradcoord/proto/grpc_locks.h"
 #include "gradcoord/worker/accumulator.h"
@@ -112,6 +113,7 @@ class Table {
     AddWindows();
     AddRounds();
     AddLosses();
+    AddProgress();
   }
 
   std::vector<Row> rows;
@@ -166,6 +168,21 @@ class Table {
               },
               [&] { return plain.Clip(1 + Echo()), plain.Clip(1.5 + Echo(), 0.5); });
         });
+    // On a CPU these are over when they return. scripts/gpu-check times them on a stream.
+    Tensors(
+        "Layout::ClipAsync, FinishStepAsync and PendingStep::Wait", peer,
+        [this](Model& ours, Model& plain, const Compare& compare) {
+          Layout layout = Must(job_.Declare(ours.shards));
+          const QueuedLoss loss{.microbatches = {{.loss_sum = 1.0, .weight = 0.5}}};
+          compare(
+              [&] {
+                Must(Must(layout.ClipAsync(ours.gradients, {.max_norm = 1})).Wait());
+                return Must(Must(layout.FinishStepAsync(ours.gradients, loss, {.max_norm = 1.5}))
+                                .Wait())
+                    .norm;
+              },
+              [&] { return plain.Clip(1 + Echo()), plain.Clip(1.5 + Echo(), 0.5); });
+        });
     Tensors("Balance::Add", "BLAS's norm",
             [this](Model& ours, Model& plain, const Compare& compare) {
               const auto balance = Must(Must(job_.Declare(ours.shards)).CheckBalance());
@@ -185,11 +202,12 @@ class Table {
       Must(window.Step(model.named, {1, 1}));
       return window;
     };
-    Tensors("Accumulator::Step, BackwardSum and Flush", "BLAS",
+    Tensors("Accumulator::Reset, Step, BackwardSum and Flush", "BLAS",
             [](Model& ours, Model& sums, const Compare& compare) {
               Accumulator window = Must(Accumulator::Create(ours.specs, {}, 1));
               compare(
                   [&] {
+                    window.Reset();
                     Must(window.Step(ours.named, {1, 1}));
                     Must(window.BackwardSum(
                         {1, 1}, [&](double) { return std::span<const NamedTensor>(ours.named); }));
@@ -313,6 +331,38 @@ class Table {
                       };
                       compare(with(CausalCrossEntropy<float>::kChunkRows), with(tokens));
                     }});
+  }
+
+  // Both ways let another process see where a step is, and keep the time.
+  void AddProgress() {
+    rows.push_back(
+        {"Reporter::SetStep, SetPhase, Mark, EnterEngine and LeaveEngine",
+         "a line in a status file", "steps", 1, 100, [this](int steps, const Compare& compare) {
+           Reporter& reporter = *job_.reporter();
+           const Descriptor status = OpenFile(folder_ / "status", O_WRONLY | O_CREAT);
+           compare(
+               [&] {
+                 for (int step = 0; step < steps; ++step) {
+                   reporter.SetStep(step);
+                   reporter.SetPhase(Phase::kBackward);
+                   reporter.Mark();
+                   reporter.EnterEngine("all_reduce");
+                   reporter.LeaveEngine();
+                 }
+                 return 0;
+               },
+               [&] {
+                 for (int step = 0; step < steps; ++step) {
+                   for (const char* now : {"step", "backward", "mark", "all_reduce", "left"}) {
+                     const std::string line =
+                         absl::StrCat(step, " ", now, " ", Clock::now().time_since_epoch().count());
+                     if (pwrite(status.get(), line.data(), line.size(), 0) < 0)
+                       Fail("cannot write");
+                   }
+                 }
+                 return 0;
+               });
+         }});
   }
 
   Job job_;

@@ -5,6 +5,7 @@ A size is checked before anything is copied, since a gradient given by mistake m
 
 import contextlib
 import enum
+import functools
 import itertools
 import math
 import numbers
@@ -74,7 +75,7 @@ def whole(name: str, value: object, bits: int = 64) -> int:
     scalar = value if type(value) is int else _scalar(value)
     if isinstance(scalar, float) and scalar.is_integer():
         scalar = int(scalar)
-    if not isinstance(scalar, numbers.Integral):
+    if not isinstance(scalar, (int, numbers.Integral)):  # The first is far quicker.
         raise wrong(name, value, "a whole number")
     result = int(scalar)
     if not -(1 << bits - 1) <= result < 1 << bits - 1:
@@ -160,8 +161,13 @@ def wholes_of(
     return [whole(f"{quote}{name}[{i}]{quote}", value, bits) for i, value in enumerate(listed)]
 
 
+@functools.cache
+def _members(choices: type[_Choice]) -> dict[str, _Choice]:
+    return dict(choices.__members__)
+
+
 def choice(name: str, value: object, choices: type[_Choice]) -> _Choice:
-    members = choices.__members__
+    members: dict[str, _Choice] = _members(choices)
     if isinstance(value, str) and value in members:
         return members[value]
     *first, last = (f'"{member}"' for member in members)

@@ -187,7 +187,7 @@ class Job(Group):
         number = None if step is None else _checks.whole("step", step)
         if not self._notices.follow_this_thread(insist=False):
             return InPhase(None, phase)
-        if phase is _native.Phase.data:
+        if name == "data":
             self._notices.on_data()
         if number is not None:
             self._reporter.set_step(number)

@@ -42,9 +42,12 @@ class Notices:
 
     def follow_this_thread(self, *, insist: bool) -> bool:
         """Takes it for the one that trains, unless another is. Returns whether it is that one."""
-        if insist or self._trainer is None or not self._trainer.is_alive():
-            self._trainer, self.native.thread = threading.current_thread(), threading.get_ident()
-        return self._trainer is threading.current_thread() and self.is_own
+        trainer, this = self._trainer, threading.current_thread()
+        if trainer is not this:
+            if not insist and trainer is not None and trainer.is_alive():
+                return False
+            self._trainer, self.native.thread = this, threading.get_ident()
+        return os.getpid() == self._process
 
     def stop(self) -> None:
         self._stopping = True

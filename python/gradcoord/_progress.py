@@ -16,7 +16,7 @@ Phase = Literal[
 Inspect = Callable[[_native.Sighting, list[FrameType]], None]
 """Adds to a sighting what it knows of the engine. The frames are innermost first."""
 
-_LONG = ("evaluation", "compilation", "checkpoint")
+_LONG = (_native.Phase.evaluation, _native.Phase.compilation, _native.Phase.checkpoint)
 _TOLD_FRAMES = 48
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 
@@ -24,12 +24,13 @@ _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 class InPhase:
     """What `Job.phase` returns. As a block, it goes back to the phase before when it ends."""
 
+    __slots__ = ("_before", "_holds", "_reporter")
     held = 0
     """Open blocks of a phase that may be long. Nothing that runs inside one changes the phase."""
 
     def __init__(self, reporter: _native.Reporter | None, phase: _native.Phase) -> None:
         self._reporter = reporter
-        self._holds = reporter is not None and phase.name in _LONG
+        self._holds = reporter is not None and phase in _LONG
         self._before = phase if reporter is None else reporter.set_phase(phase)
 
     def __enter__(self) -> None:

@@ -7,11 +7,11 @@ which prints a line of JSON for each row.
 import json
 import statistics
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 from ..figures import Case, Cases
-from ..programs import Program, Setup, Sizes, Stage
+from ..programs import Failed, Program, Setup, Sizes, Stage
+from . import coverage
 
 TURNS = Sizes(full=9, quick=3, smoke=0)  # With none, only the small size's answers are checked.
 TARGET = 1.5
@@ -34,13 +34,9 @@ def case_of(row: dict[str, Any]) -> Case:
     return case
 
 
-def rows_of(program: Program) -> Iterator[Case]:
-    while row := json.loads(program.line()):
-        yield case_of(row)
-
-
 def run(setup: Setup) -> Cases:
     turns, cases = setup.pick(TURNS), list[Case]()
+    public, called = dict[str, str](), set[str]()
     with Stage(setup) as stage:
         _, address = stage.serve("gradcoord", 1)
         _, bare = stage.serve("bare", 1)
@@ -51,9 +47,14 @@ def run(setup: Setup) -> Cases:
             [*python, turns, 2],
         ):
             with Program(*command) as program:
-                for case in rows_of(program):
-                    cases.append(case)
-                    yield case
+                while line := json.loads(program.line()):
+                    if "called" in line:
+                        public, called = line["public"], called | set(line["called"])
+                    else:
+                        cases.append(case_of(line))
+                        yield cases[-1]
+    if not turns and (problems := coverage.problems(public, called)):
+        raise Failed(f"{'; '.join(problems)}. See bench/suite/sweep/coverage.py")
     missed = [case.title for case in cases if any(each.met is False for each in case.figures)]
     if turns:
         yield Case("\n  ".join([f"Of {len(cases)} rows, {len(missed)} missed a target", *missed]))

@@ -192,9 +192,12 @@ def _(count: int, _: Place) -> Pair:
 
 
 def packing(
-    calls: str, ours: Callable[[Batch], object], plain: Callable[[Batch], object], usual: int = 3200
+    calls: str, ours: Callable[[Batch], object], plain: Callable[[Batch], object], usual: int = 4800
 ) -> None:
-    """The plain way has the lengths as a list too, or makes that list."""
+    """The plain way has the lengths as a list too, or makes that list.
+
+    The usual ids take over 1 MiB, so that they come fresh from the kernel as the largest do.
+    """
 
     @row(calls, "a few lines of torch", "documents, in rows of 512 tokens", 16, usual)
     def _(count: int, _: Place) -> Pair:

@@ -3,6 +3,7 @@
 Each rank has one thread. A process alone is timed by its CPU, and several by the clock.
 """
 
+import contextlib
 import ctypes
 import gc
 import json
@@ -19,7 +20,7 @@ import torch.distributed as dist
 import gradcoord
 
 from ..figures import take_turns
-from . import losses, rounds, steps  # noqa: F401
+from . import coverage, losses, rounds, steps  # noqa: F401
 from .table import ROWS, Pair, Place, Work
 
 SAMPLE_S = 0.01  # Work that is shorter is repeated.
@@ -58,18 +59,23 @@ def measure(address: str, turns: int, rank: int, ranks: int, text: str, folder: 
     if ranks > 1:
         dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=ranks)
     gc.freeze()  # Or each collection would walk all that torch has imported.
+    called = set[str]()
     with gradcoord.connect(address, job=folder.name, rank=rank, world_size=ranks) as job:
         for row in (row for row in ROWS if row.ranks == ranks and re.search(text, row.calls)):
             sizes, samples = [row.small, row.usual, 10 * row.usual][: 3 if turns else 1], []
             for size in sizes:
                 torch.manual_seed(0)
-                samples.append(times(row.make(size, Place(job, folder)), turns, ranks))
-                gc.collect()
+                with contextlib.nullcontext() if turns else coverage.noting(called):
+                    samples.append(times(row.make(size, Place(job, folder)), turns, ranks))
+                if turns:
+                    gc.collect()
             ours, plain = zip(*samples, strict=True)
             calls = row.calls if ranks == 1 else f"{row.calls} on {ranks} ranks"
             line = {"calls": calls, "peer": row.peer, "unit": row.unit, "sizes": sizes}
             if rank == 0:
                 print(json.dumps(line | {"ours": ours, "plain": plain}), flush=True)
+    if rank == 0 and not turns:
+        print(json.dumps({"public": coverage.python_calls(), "called": [*called]}), flush=True)
 
 
 def main(address: str, turns: int, ranks: int, text: str = "") -> None:

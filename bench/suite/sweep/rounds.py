@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 import gradcoord
-from gradcoord.torch import Scope, Stepper, guard
+from gradcoord.torch import Scope, Stepper, engine_intact, guard
 
 from .table import Pair, Place, row
 
@@ -72,6 +72,7 @@ repeated("Group.barrier", "Gloo", lambda job: job.barrier(), dist.barrier)
 repeated(
     "guard of an all-reduce", "no guard", guarded, lambda: dist.all_reduce(torch.ones(100_000)), 4
 )
+repeated("engine_intact", "Gloo", engine_intact, lambda: reduced([0.0], dist.ReduceOp.MAX))
 repeated("Job.group", "new_group", lambda job: job.group(str(next(serial)), [0, 1]), subgroup, 1)
 repeated("Job.rejoin", "new_group", lambda job: job.rejoin(), subgroup, 1)
 

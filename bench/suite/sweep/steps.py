@@ -7,11 +7,12 @@ import math
 import os
 import pickle
 import tempfile
+import time
 from collections.abc import Callable
 from fractions import Fraction
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -216,6 +217,7 @@ def training(
     batches: list[Tensor],
     place: Place,
     wrap: Callable[[nn.Module], nn.Module] = lambda each: each,
+    finish: Callable[[Stepper], gradcoord.StepResult] = Stepper.finish,
 ) -> Pair:
     """A step, which gives its norm. It takes the Stepper's ways to run a backward in turn."""
     ours, stock = wrap(model), wrap(copy.deepcopy(model))
@@ -231,7 +233,7 @@ def training(
         ours.zero_grad()
         for index, batch in enumerate(stepper.window(batches)):
             ways[index % len(ways)](ours(batch).square().sum())
-        return stepper.finish().norm
+        return finish(stepper).norm
 
     def plain() -> float:
         stock.zero_grad()
@@ -249,16 +251,36 @@ def training(
 STEP = "Stepper.window, backward and finish"
 
 
-@row(f"{STEP}, by size", "the stock recipe", "layers of 512", 1, 3)
-def _(layers: int, place: Place) -> Pair:
-    model = nn.Sequential(*(nn.Linear(512, 512) for _ in range(layers)))
-    return training(model, [torch.randn(32, 512)] * 2, place)
+def layered(calls: str, finish: Callable[[Stepper], gradcoord.StepResult]) -> None:
+    def make(width: int, layers: int, place: Place) -> Pair:
+        model = nn.Sequential(*(nn.Linear(width, width) for _ in range(layers)))
+        return training(model, [torch.randn(32, width)] * 2, place, finish=finish)
+
+    peer = "the stock recipe"
+    row(f"{calls}, by size", peer, "layers of 512", 1, 3)(functools.partial(make, 512))
+    row(f"{calls}, by number", peer, "layers of 16", 1, 50)(functools.partial(make, 16))
 
 
-@row(f"{STEP}, by number", "the stock recipe", "layers of 16", 1, 50)
-def _(layers: int, place: Place) -> Pair:
-    model = nn.Sequential(*(nn.Linear(16, 16) for _ in range(layers)))
-    return training(model, [torch.randn(32, 16)] * 2, place)
+layered(STEP, Stepper.finish)
+# On a CPU it is over when it returns. scripts/gpu-check times it on a stream.
+layered("Stepper.finish_async and PendingStep.result", lambda each: each.finish_async().result())
+
+
+@row("Job.phase", "a line in a status file", "steps", 1, 100)
+def _(steps: int, place: Place) -> Pair:
+    """Both let another process see where a step is, and keep the time."""
+    phases: list[Literal["data", "forward", "backward"]] = ["data", "forward", "backward"]
+
+    def ours() -> None:
+        for step, phase in itertools.product(range(steps), phases):
+            place.job.phase(phase, step=step if phase == "data" else None)
+
+    def plain() -> None:
+        with open(place.folder / "status", "wb", buffering=0) as file:
+            for step, phase in itertools.product(range(steps), phases):
+                os.pwrite(file.fileno(), f"{step} {phase} {time.monotonic()}".encode(), 0)
+
+    return ours, plain
 
 
 @row(

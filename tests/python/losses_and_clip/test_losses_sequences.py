@@ -353,6 +353,10 @@ H, W, Y = torch.zeros(2, 3, 4), torch.zeros(6, 4, requires_grad=True), torch.zer
             lambda: Packing.from_offsets(torch.tensor([0, 2, 2, 8]), shape=(4, 2)),
             "document 2 crosses from row 1 to row 3",
         ),
+        (  # The empty document ends the first row again, and nothing ends the second.
+            lambda: Packing.from_offsets(torch.tensor([0, 3, 3, 9]), shape=(3, 3)),
+            "document 2 crosses from row 1 to row 2",
+        ),
         (lambda: Packing.from_position_ids(H), "`position_ids` is torch.float32"),
         (lambda: Packing([2]).cross_attention_mask(Packing([1, 1])), "`source` has 2 documents"),
         (

@@ -13,7 +13,12 @@ from typing import Any, Generic, TypeVar
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from gradcoord.torch._internals.autograd import current_node, has_prehooks, is_only_hook, renew_hooks
+from gradcoord.torch._internals.autograd import (
+    current_node,
+    has_prehooks,
+    is_only_hook,
+    renew_hooks,
+)
 from gradcoord.torch._internals.modules import never_traced
 
 Key = TypeVar("Key", bound=Hashable)
@@ -75,7 +80,7 @@ class Hooks(Generic[Key]):
 
 @dataclasses.dataclass(slots=True, weakref_slot=True, eq=False)
 class _Hooked:
-    """All that a leaf's hooks read. Backward has cleared the caches, so each further object costs."""
+    """All that a leaf's hooks read, in one place, since backward has pushed it out of the cache."""
 
     key: Hashable
     leaf: Tensor

@@ -28,7 +28,7 @@ _Key = tuple[str, bool]
 
 
 class _Source:
-    __slots__ = ("is_plain", "name", "parameter", "partition", "share", "sharding")
+    __slots__ = ("is_plain", "name", "parameter", "partition", "sharding", "share")
 
     def __init__(self, partition: Partition, parameter: Tensor, sharding: Sharding | None) -> None:
         self.partition, self.parameter, self.sharding = partition, parameter, sharding

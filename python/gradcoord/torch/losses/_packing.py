@@ -179,12 +179,10 @@ def _sound(offsets: Tensor, shape: Sequence[int] | None) -> tuple[list[int], Seq
     shape = (total,) if shape is None else _counts("shape", shape)
     if ends[0] != 0 or lengths.min() < 0 or not shape or not 0 < total == math.prod(shape):
         return None
-    row_ends = torch.arange(0, total, shape[-1], device="cpu")
-    return (
-        (lengths.tolist(), shape)
-        if ends[torch.searchsorted(ends, row_ends)].equal(row_ends)
-        else None
-    )
+    # Each row must end with a document. The quotient is whole only then, and quicker than `%`.
+    ends_row = ends[1:].double().div_(shape[-1]).frac_().bool().logical_not_()
+    is_sound = total < 2**52 and (ends_row & lengths.bool()).count_nonzero() == total // shape[-1]
+    return (lengths.tolist(), shape) if is_sound else None
 
 
 def _meeting(queries: Tensor, keys: Tensor) -> Tensor:
