@@ -8,6 +8,8 @@ import os
 import sys
 from pathlib import Path
 
+import pytest
+
 _HERE = Path(__file__).parent
 _SHARED = _HERE.parent / "python"
 
@@ -20,6 +22,7 @@ os.environ.update(
 )
 
 sys.path += [str(_SHARED), str(_SHARED / "huggingface")]
+pytest.register_assert_rewrite("adapter_cases")
 
 _spec = importlib.util.spec_from_file_location("python_conftest", _SHARED / "conftest.py")
 _shared = importlib.util.module_from_spec(_spec)
