@@ -173,7 +173,8 @@ class Table {
         "Layout::ClipAsync, FinishStepAsync and PendingStep::Wait", peer,
         [this](Model& ours, Model& plain, const Compare& compare) {
           Layout layout = Must(job_.Declare(ours.shards));
-          const QueuedLoss loss{.microbatches = {{.loss_sum = 1.0, .weight = 0.5}}};
+          QueuedLoss loss;
+          loss.microbatches.push_back({.loss_sum = 1.0, .weight = 0.5});
           compare(
               [&] {
                 Must(Must(layout.ClipAsync(ours.gradients, {.max_norm = 1})).Wait());

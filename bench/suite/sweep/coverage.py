@@ -23,13 +23,16 @@ EXCUSED = {
     "It reads, sets or clears a few fields": """
         Balance.clear Epoch.share Layout.share_loss Layout.veto_next_step PendingStep.ready
         Scope.objective was_preempted
-        Check CheckFreshStart Clear ClearSums ExpectIdenticalCopies FindEndpoint Hold LoneThreads
-        NoteNormalised ReadLoss RehearseNextStep SetRole SetWork ShareLoss Skip ThreadsOverride
+        Check CheckFreshStart Clear ClearSums ExpectIdenticalCopies FindEndpoint ForgetWeights Hold
+        LoneThreads ReadLoss RehearseNextStep SetRole SetWork ShareLoss Skip ThreadsOverride
         VetoNextStep""",
+    "It copies at most 1,024 norms": """
+        Layout.state_dict Layout.load_state_dict Stepper.state_dict Stepper.load_state_dict
+        SetSpikeHistory""",
     "It runs only while a rank is silent": "Saw SawStack",
     "It is the work of a call that has a row, or of Python's form of it": """
-        AnnounceWeight BackwardSumAsync CompleteTotals Due Finish FinishTotals NoteUnused OpenGroup
-        Rejoin StepTotals""",
+        AnnounceWeight AnnounceWeights BackwardSumAsync CompleteTotals Due Finish FinishTotals
+        NoteUnused OpenGroup Rejoin SetAliases StepTotals""",
 }
 
 

@@ -20,7 +20,7 @@ import torch.distributed as dist
 import gradcoord
 
 from ..figures import take_turns
-from . import coverage, losses, rounds, steps  # noqa: F401
+from . import coverage, losses, rounds, settings, steps  # noqa: F401
 from .table import ROWS, Pair, Place, Work
 
 SAMPLE_S = 0.01  # Work that is shorter is repeated.
