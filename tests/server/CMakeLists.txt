@@ -9,6 +9,7 @@ gradcoord_test(coordinator_test
     fresh_start_test.cc
     history_test.cc
     hold_up_test.cc
+    inside_test.cc
     large_job_test.cc
     layout_test.cc
     limits_test.cc

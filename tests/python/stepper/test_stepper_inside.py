@@ -184,6 +184,39 @@ def test_ddp_and_fsdp_match_one_process_and_ranks_that_disagree_are_named():
         assert [kind, list(ranks)] == wanted and words in message, message
 
 
+class TwoHeads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.trunk, self.a, self.b = nn.Linear(3, 3), nn.Linear(3, 2), nn.Linear(3, 1)
+
+    def forward(self, x):
+        return {
+            "a": self.a(self.trunk(x)).square().sum(),
+            "b": self.b(self.trunk(x)).square().sum(),
+        }
+
+
+def lack_a_head(rank):
+    """One rank never has the second term, and the other not in the microbatch that syncs."""
+    rows = torch.arange(12.0).reshape(4, 1, 3) / 10
+    data = [[(rows[0], "a"), (rows[1], "a")], [(rows[2], "ab"), (rows[3], "a")]]
+    reference = TwoHeads().double()
+    (reference(rows.double())["a"] / 4 + reference(rows[2].double())["b"]).backward()
+    for wrap in (Ddp, fully_shard):
+        wrapped = wrap(model := TwoHeads())
+        stepper = Stepper(wrapped, None)
+        for x, terms in stepper.window(data[rank], weights=lambda each: dict.fromkeys(each[1], 1)):
+            stepper.backward({term: loss for term, loss in wrapped(x).items() if term in terms})
+        assert stepper.finish().weights == {"a": 4, "b": 1}
+        for own, expected in zip(model.parameters(), reference.parameters(), strict=True):
+            assert relative(whole(own.grad), expected.grad) <= TOLERANCE
+
+
+def test_rank_may_lack_the_only_term_that_reaches_some_parameters():
+    run_ranks(lack_a_head, 2, timeout=60)
+
+
 def pipeline_layers():
     torch.manual_seed(0)
     embed, head = nn.Embedding(VOCABULARY, WIDTH), nn.Linear(WIDTH, VOCABULARY, bias=False)
