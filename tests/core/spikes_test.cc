@@ -57,8 +57,8 @@ TEST(Spikes, ANewLevelIsSoonAccepted) {
   SpikeHistory alternating = lasting;
   EXPECT_EQ(Verdicts({}, lasting, std::vector<double>(300, 50)),
             "ssssssss" + std::string(292, '.'));
-  std::vector<double> norms;
-  for (int i = 0; i < 300; ++i) norms.push_back(i % 2 == 0 ? 50 : 1);
+  std::vector<double> norms(300, 1);
+  for (size_t i = 0; i < norms.size(); i += 2) norms[i] = 50;
   EXPECT_EQ(Verdicts({}, alternating, norms), "s.s.s.s.s.s.s.s." + std::string(284, '.'));
   SpikeHistory brief = HistoryOf({1, 1, 1, 1});
   EXPECT_EQ(Verdicts({.window = 4}, brief, {50, 50, 50, 50}), "ss..");
