@@ -194,7 +194,7 @@ def test_each_gradient_counts_once_and_as_it_is_added_while_hooks_come_and_go(he
     stepper = Stepper(model, None)
     nodes = [torch.autograd.graph.get_gradient_edge(p).node for p in model if held]
 
-    def step(*, asks=False):
+    def step(*, asks=False, only=False):
         model.zero_grad()
         loss = torch.cat(list(model)).sum()
         node = torch.autograd.graph.get_gradient_edge(model[0]).node
@@ -202,14 +202,17 @@ def test_each_gradient_counts_once_and_as_it_is_added_while_hooks_come_and_go(he
             node.metadata["halves"] = node.register_prehook(lambda given: (given[0] / 2,))
         if asks:
             torch.autograd.grad(loss, model[2], retain_graph=True)
-        stepper.backward(loss, 1)
+        if only:
+            stepper.record(loss, 1).backward(inputs=list(model))
+        else:
+            stepper.backward(loss, 1)
         assert stepper.finish().finite
         return [p.grad[0].item() for p in model]
 
     assert step() == [0.5, 1, 1, 1]
     with model[1].register_hook(lambda gradient: 3 * gradient):
         assert step(asks=True) == [0.5, 3, 1, 1]
-    assert step() == [0.5, 1, 1, 1]
+    assert step() == step(only=True) == step() == [0.5, 1, 1, 1]
     model[3].register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", 2 * p.grad))
     with pytest.raises(BalanceError, match='"3"'):
         step()

@@ -19,7 +19,7 @@ _NONE, _MEAN = 0, 1  # ATen's numbers for a loss's reduction.
 def check() -> None:
     require(torch, "_C._current_autograd_node _C._current_graph_task_id Tensor._backward_hooks")
     require(torch, "_C._are_functorch_transforms_active autograd.forward_ad._current_level")
-    require(torch, "_C._will_engine_execute_node")
+    require(torch, "_C._will_engine_execute_node autograd._is_checkpoint_valid")
     require(torch, "autograd.Variable._execution_engine.queue_callback")
 
 
@@ -39,11 +39,13 @@ def current_node() -> Node | None:
     return node
 
 
-def is_only_hook(leaf: Tensor, node: Node) -> bool:
-    """In a hook of a leaf: whether the leaf has no other, and its node will add to `.grad`."""
+def adds_to_all(node: Node) -> bool:
+    """In a hook of a leaf: whether this backward adds to the `.grad` of all that it reaches."""
     try:
-        return len(leaf._backward_hooks or ()) == 1 and torch._C._will_engine_execute_node(node)
-    except RuntimeError:  # Its answer for a leaf whose gradient `autograd.grad` will return.
+        # The second holds only while a node runs. It is false if the backward was given inputs.
+        runs = torch._C._will_engine_execute_node(node)
+        return runs and bool(torch.autograd._is_checkpoint_valid())  # type: ignore[no-untyped-call]
+    except RuntimeError:  # The answer for a leaf whose gradient `autograd.grad` will return.
         return False
 
 

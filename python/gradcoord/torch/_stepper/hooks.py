@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sized
 from types import MethodType
 from typing import Any, Generic, TypeVar
 
@@ -14,14 +14,16 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from gradcoord.torch._internals.autograd import (
+    adds_to_all,
+    current_backward,
     current_node,
     has_prehooks,
-    is_only_hook,
     renew_hooks,
 )
 from gradcoord.torch._internals.modules import never_traced
 
 Key = TypeVar("Key", bound=Hashable)
+_adding: int | None = None  # The last backward that was found to add to all its leaves.
 
 
 @contextlib.contextmanager
@@ -65,6 +67,7 @@ class Hooks(Generic[Key]):
         hook = functools.partial(_on_tensor, weakref.ref(hooked))
         with thawed([leaf]):
             hooked.handle = leaf.register_hook(hook)  # type: ignore[no-untyped-call]
+        hooked.all_hooks = hooked.handle.hooks_dict_ref() or ()
 
     def renew(self) -> None:
         """`Module.to` and `load_state_dict` may swap a leaf, which silences its hooks."""
@@ -90,6 +93,7 @@ class _Hooked:
     # None before its first gradient. It stays true, since a node that is held keeps its hook.
     by_node: bool | None = None
     handle: RemovableHandle = dataclasses.field(init=False)
+    all_hooks: Sized = ()  # The leaf's, with this one.
 
     def tell(self, gradient: Tensor | None) -> None:
         # torch adds nothing to a leaf that was frozen after the forward.
@@ -99,12 +103,17 @@ class _Hooked:
 
 @never_traced
 def _on_tensor(owner: weakref.ref[_Hooked], gradient: Tensor | None) -> None:
+    global _adding
     if (hooked := owner()) is None:
         return
+    is_alone = len(hooked.all_hooks) == 1
+    if is_alone and hooked.by_node is False and current_backward() == _adding:
+        return hooked.tell(gradient)
     node: Any = None if hooked.captured else current_node()
     if node is not None and not hooked.by_node:
-        is_first = hooked.by_node is None
-        hooked.by_node = not is_only_hook(hooked.leaf, node) or (is_first and has_prehooks(node))
+        if is_direct := is_alone and adds_to_all(node):
+            _adding = current_backward()
+        hooked.by_node = not is_direct or (hooked.by_node is None and has_prehooks(node))
     if node is None or not hooked.by_node:
         hooked.tell(gradient)
     elif owner not in node.metadata:
