@@ -19,6 +19,7 @@ _NONE, _MEAN = 0, 1  # ATen's numbers for a loss's reduction.
 def check() -> None:
     require(torch, "_C._current_autograd_node _C._current_graph_task_id Tensor._backward_hooks")
     require(torch, "_C._are_functorch_transforms_active autograd.forward_ad._current_level")
+    require(torch, "_C._will_engine_execute_node autograd._is_checkpoint_valid")
     require(torch, "autograd.Variable._execution_engine.queue_callback")
 
 
@@ -36,6 +37,21 @@ def current_node() -> Node | None:
     """The one whose hooks are running. Compiled autograd has none."""
     node: Node | None = torch._C._current_autograd_node()
     return node
+
+
+def adds_to_all(node: Node) -> bool:
+    """In a hook of a leaf: whether this backward adds to the `.grad` of all that it reaches."""
+    try:
+        # The second holds only while a node runs. It is false if the backward was given inputs.
+        runs = torch._C._will_engine_execute_node(node)
+        return runs and bool(torch.autograd._is_checkpoint_valid())  # type: ignore[no-untyped-call]
+    except RuntimeError:  # The answer for a leaf whose gradient `autograd.grad` will return.
+        return False
+
+
+def has_prehooks(node: Node) -> bool:
+    with node.register_prehook(lambda _: None) as handle:
+        return len(handle.hooks_dict_ref() or ()) > 1
 
 
 def current_backward() -> int:
