@@ -138,10 +138,22 @@ CLI::App& AddCommand(CLI::App& app, const std::string& name, const std::string& 
   return command;
 }
 
+constexpr const char* kServeFooter =
+    R"(Workers find it through GRADCOORD_ADDRESS. It prints where it listens, logs to standard
+error, and stops on SIGINT or SIGTERM.
+
+To listen beyond loopback it needs --token-file, --tls-client-ca or --allow-unauthenticated,
+and with tokens also TLS or --allow-plaintext-token. 0.0.0.0 is IPv4 alone, and [::] is both
+families. The host's own name then means all its addresses, even where it resolves to loopback.
+
+With a wildcard --listen, --advertise defaults to the address of the default route's interface.
+
+Example:
+  gradcoord serve --listen 127.0.0.1:7411)";
+
 CLI::App& AddServe(CLI::App& app, CoordinatorOptions& options) {
-  CLI::App& serve = AddCommand(app, "serve", "Serve as the coordinator of any number of jobs",
-                               "Workers find it through GRADCOORD_ADDRESS. It stops on SIGINT or "
-                               "SIGTERM.\n\nExample:\n  gradcoord serve --listen 127.0.0.1:7411");
+  CLI::App& serve =
+      AddCommand(app, "serve", "Serve as the coordinator of any number of jobs", kServeFooter);
   AddChoice(serve, "--log-format", "FORMAT", options.log_format, kLogFormats);
   AddCoordinator(serve, options);
   AddStore(serve, options);
@@ -157,14 +169,23 @@ struct RunFormatter : CLI::Formatter {
   }
 };
 
+constexpr const char* kRunFooter =
+    R"(Each worker gets GRADCOORD_ADDRESS, GRADCOORD_JOB, GRADCOORD_RANK and GRADCOORD_WORLD_SIZE,
+and torchrun's variables, such as RANK, LOCAL_RANK and MASTER_PORT. Unless you have set
+OMP_NUM_THREADS, it gets its share of the cores there. Only rank 0 gets standard input. This
+coordinator has no store, tokens or TLS. Give --listen a port to use `gradcoord status` on it.
+
+SIGINT, SIGTERM, SIGHUP and SIGQUIT are passed on, and SIGKILL follows after --kill-after or a
+second Ctrl-C. SIGUSR1, SIGUSR2 and Ctrl-Z are passed on too. No process outlives the run.
+
+The exit code is that of the first worker to fail, or 128 plus its signal. It is 127 if the
+command was not found, and 126 if it cannot be run.
+
+Example:
+  gradcoord run -n 4 -- gradcoord-worker --data README.md --steps 100)";
+
 CLI::App& AddRun(CLI::App& app, RunOptions& options) {
-  CLI::App& run = AddCommand(
-      app, "run", "Run a coordinator and N local workers",
-      "Each worker gets GRADCOORD_ADDRESS, GRADCOORD_JOB, GRADCOORD_RANK and "
-      "GRADCOORD_WORLD_SIZE,\n"
-      "and torchrun's variables, such as RANK, LOCAL_RANK and MASTER_PORT. Signals are passed on.\n"
-      "The exit code is that of the first worker to fail.\n\n"
-      "Example:\n  gradcoord run -n 4 -- gradcoord-worker --data README.md --steps 100");
+  CLI::App& run = AddCommand(app, "run", "Run a coordinator and N local workers", kRunFooter);
   run.prefix_command()->formatter(std::make_shared<RunFormatter>());
   AddCount(run, "-n,--workers", options.workers, kMaxLocalWorkers, "How many workers (required)");
   AddCount(run, "--max-failures", options.max_failures, kMaxLocalWorkers,
@@ -173,7 +194,7 @@ CLI::App& AddRun(CLI::App& app, RunOptions& options) {
   AddDuration(run, "--stop-after", options.stop_after, Time::zero(),
               "From the first failure until the other workers get SIGTERM");
   AddDuration(run, "--kill-after", options.kill_after, Time::zero(),
-              "From a signal to stop until SIGKILL");
+              "From a signal to stop until SIGKILL; allow for a checkpoint");
   AddCoordinator(run, options.coordinator);
   return run;
 }
@@ -186,12 +207,14 @@ std::optional<std::string> CheckAddresses(const std::string& text) {
 
 // A command that calls a coordinator at `address`.
 CLI::App& AddCaller(CLI::App& app, const std::string& name, const std::string& description,
-                    const std::string& example, std::string& address, Time& timeout) {
+                    const std::string& notes, const std::string& example, std::string& address,
+                    Time& timeout) {
   CLI::App& command = AddCommand(
       app, name, description,
-      "It presents GRADCOORD_TOKEN or GRADCOORD_TOKEN_FILE, and reads GRADCOORD_TLS_CA, "
-      "_CERT,\n_KEY, _SERVER_NAME and GRADCOORD_ALLOW_PLAINTEXT_TOKEN, as workers do.\n\n"
-      "Example:\n  gradcoord " +
+      notes +
+          "\n\nIt presents GRADCOORD_TOKEN or GRADCOORD_TOKEN_FILE, and reads GRADCOORD_TLS_CA, "
+          "_CERT,\n_KEY, _SERVER_NAME and GRADCOORD_ALLOW_PLAINTEXT_TOKEN, as workers do.\n\n"
+          "Example:\n  gradcoord " +
           name + " --address 127.0.0.1:7411 --job run1 " + example);
   const std::string inherited = Variable("GRADCOORD_ADDRESS");
   if (!inherited.empty()) address = inherited;
@@ -208,8 +231,11 @@ CLI::App& AddCaller(CLI::App& app, const std::string& name, const std::string& d
 }
 
 CLI::App& AddStatus(CLI::App& app, StatusOptions& options) {
-  CLI::App& status = AddCaller(app, "status", "Show a coordinator's jobs, and who holds them up",
-                               "--json", options.address, options.timeout);
+  CLI::App& status = AddCaller(
+      app, "status", "Show a coordinator's jobs, and who holds them up",
+      "In a large job it shows the members and groups that need attention, and counts the rest.\n"
+      "It follows a standby to its leader, and exits with 1 if only a standby answers.",
+      "--json", options.address, options.timeout);
   AddJob(status, options.job, "Show this job alone, also after it has ended");
   status.add_flag("--stacks", options.stacks, "Show each rank's Python stack, equal ones together")
       ->needs("--job");
@@ -220,6 +246,8 @@ CLI::App& AddStatus(CLI::App& app, StatusOptions& options) {
 CLI::App& AddDrain(CLI::App& app, DrainOptions& options) {
   CLI::App& drain =
       AddCaller(app, "drain", "Take a rank or a host out of an elastic job, losing no step",
+                "It is refused if fewer than the job's minimum would remain.\n"
+                "A worker that is out has no rank, so give --undo its host.",
                 "--host node-7 --wait 5m", options.address, options.timeout);
   AddJob(drain, options.job, "The job (required)");
   AddCount(drain, "--rank", options.rank, limits::kWorldSize - 1,
@@ -295,7 +323,8 @@ int RunCommandLine(int argc, char** argv) {
   app.get_formatter()->column_width(kHelpColumn);
   app.get_formatter()->label("SUBCOMMAND", "COMMAND");
   app.require_subcommand(0, 1)->allow_extras();
-  app.footer("See gradcoord COMMAND --help for a command's options.");
+  app.footer(
+      "See gradcoord COMMAND --help for a command's options. A bad command line exits with 2.");
   AddVersion(app);
   CoordinatorOptions serve_options;
   RunOptions run_options;

@@ -8,6 +8,12 @@
 #include "absl/status/statusor.h"
 
 // The contents of a store's file: a format version, a checksum, and named fields.
+//
+//     gradcoord-store 1
+//     sha256 CHECKSUM OF ALL THAT FOLLOWS
+//     nonce RANDOM
+//     NAME SIZE
+//     VALUE, of SIZE bytes
 namespace gradcoord::server {
 
 struct Sealed {

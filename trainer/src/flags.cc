@@ -39,6 +39,12 @@ constexpr const char* kFooter = R"(Environment:
                               others wait for its replacement
   GLOO_SOCKET_IFNAME          The interface for Gloo (default: one that the other ranks can reach)
   RANK, WORLD_SIZE            Set by the launcher; those of Open MPI, MPICH and srun work too
+  LOCAL_RANK                  With --device cuda, the card, modulo their number (default: the rank)
+
+The text is a regular file of at most 1 GiB. Ranks exchange gradients over TCP, with no
+authentication or encryption. A run has diverged, and fails, if three steps in a row or its last
+are not finite. If --replicas does not divide an elastic epoch's size, the next number that does is
+used; the same --multiple-of keeps it exact.
 
 Example:
   gradcoord run -n 4 -- gradcoord-worker --data book.txt --steps 300 --log steps.jsonl)";

@@ -1,4 +1,4 @@
-// gradcoord-worker, the reference worker. docs/reference-worker.md describes it.
+// gradcoord-worker, the reference worker. docs/guides/reference-worker.md describes it.
 
 #include <algorithm>
 #include <csignal>

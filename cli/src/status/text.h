@@ -13,7 +13,7 @@ namespace gradcoord::cli {
 // needs attention is shown, and the rest is counted.
 std::string StatusReport(const std::string& address, const v1::StatusReply& reply);
 
-// The whole reply. docs/cli.md lists the keys, which scripts rely on: add to them, never rename.
+// The whole reply. Scripts rely on its keys: add to them, and never rename one.
 std::string StatusJson(const std::string& address, const v1::StatusReply& reply);
 
 // Parts of a job's report: what is wrong with it now, what has happened to it, and its stacks.

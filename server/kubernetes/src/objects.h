@@ -7,7 +7,14 @@
 #include "api_client.h"
 #include "gradcoord/server/store.h"
 
-// A store's values as Kubernetes objects. docs/kubernetes.md describes the format.
+// A store's values as Kubernetes objects. Each has the annotations gradcoord/format (1) and
+// gradcoord/term.
+//
+//   Lease STORE                    holderIdentity, and the annotations gradcoord/store-id, /address
+//                                  and /duration-us
+//   ConfigMap STORE-job-HASH       `job` and `record`, a JobRecord, in binaryData. HASH is the
+//                                  first 32 hexadecimal digits of the SHA-256 of the job's name.
+//   ConfigMap STORE-damaged-HASH   A record that could not be used, labelled gradcoord/damaged
 namespace gradcoord::server::kubernetes {
 
 // On every object, with the store's name.

@@ -7,7 +7,7 @@
 
 namespace gradcoord::sim {
 
-// The training loop that docs/elastic.md asks for: it takes its state from the holders or from a
+// The training loop that an elastic Job asks for: it takes its state from the holders or from a
 // checkpoint, steps until the epoch ends or fails, and rejoins with what it has.
 class Trainee final : public Process {
  public:

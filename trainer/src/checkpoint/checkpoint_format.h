@@ -11,7 +11,15 @@
 #include "model/adamw.h"
 #include "settings.h"
 
-// The two kinds of file in a checkpoint (docs/reference-worker.md). Errors name the file.
+// The two kinds of SavedFile in a checkpoint, both at version 1. Errors name the file.
+//
+//   manifest.gcd                   Kind "checkpoint": the Counters, the Recipe, and the model as
+//                                  text
+//   shard-STEP-ATTEMPT-INDEX.gcd   Kind "checkpoint shard": the ShardId, and in float32 the
+//                                  parameters, AdamW's mean and its mean square
+//
+// The structs are written as they lie in memory. Each array has the shard's piece of every
+// parameter in turn, padded with zeros. tests/data/checkpoint-v1 is an example.
 namespace gradcoord::trainer {
 
 inline constexpr char kManifestName[] = "manifest.gcd";

@@ -59,7 +59,9 @@ struct JobOptions {
   // Both set for an elastic job. Each epoch then gives the ranks, and the two above are ignored.
   int min_workers = 0;
   int max_workers = 0;
-  // Each epoch's size is a multiple of it, and the other workers are spares.
+  // Each epoch's size is a multiple of it, and the other workers are spares. After a death, the
+  // blocks of so many consecutive ranks that are still whole become the first ranks, since each may
+  // hold a copy of the state. Other survivors keep their place within a block where they can.
   int multiple_of = 1;
 
   // False if this process has no place to look for a checkpoint. As a latecomer to an elastic job
@@ -81,7 +83,8 @@ struct JobOptions {
 
   TlsOptions tls;
 
-  // Used if `token` is empty. It is read again for each new connection.
+  // Used if `token` is empty. It is read again for each new connection, and its first token
+  // counts.
   std::string token_file;
 
   // Without TLS the token is sent only to a loopback address, unless this is set.
@@ -96,9 +99,9 @@ struct JobOptions {
 // JoinError or AuthError if the options, apart from the address, are malformed.
 absl::Status CheckOptions(const JobOptions& options);
 
-// Options from GRADCOORD_ADDRESS, _JOB and the variables of docs/access.md, with the rank and world
-// size of the launcher: `gradcoord run`, torchrun, Open MPI, MPICH, srun or an Indexed Job. With no
-// launcher, rank 0 of 1. The address is left empty if it is not set.
+// Options from GRADCOORD_ADDRESS, _JOB and the variables of docs/guides/access.md, with the rank
+// and world size of the launcher: `gradcoord run`, torchrun, Open MPI, MPICH, srun or an Indexed
+// Job. With no launcher, rank 0 of 1. The address is left empty if it is not set.
 absl::StatusOr<JobOptions> OptionsFromEnvironment();
 
 // Without white space around it, or a byte order mark from a file. Empty if it is not set.

@@ -5,7 +5,7 @@
 
 namespace gradcoord {
 
-// docs/errors.md gives each kind's causes and remedies. The numbers are those of the wire.
+// docs/reference/errors.md explains each kind. The numbers are those of the wire.
 enum class ErrorKind {
   kArgument = 1,
   kLayout = 2,
@@ -23,6 +23,19 @@ enum class ErrorKind {
 // "ArgumentError", "MembershipChanged" and so on.
 const char* ErrorKindName(ErrorKind kind);
 
+// `ranks` is complete even where the message, to fit a screen, names only a few. It has the job's
+// ranks, also for an error in a group:
+//
+//   Ranks disagree                 The minority, or on a tie all involved. A rank that comes more
+//                                  than --settle late gets the same error, but has no vote.
+//   A bad argument, or an abort    Each rank that did so. One that reports only a broken engine
+//                                  counts if no other does.
+//   A gradient out of balance      The rank that makes the difference, or else all that hold it.
+//   A shard held too often         Its holders.
+//   A deadlock                     The ranks of the cycle.
+//   A stall                        Those that are waited for, and wait for nobody.
+//   A rank dies, leaves, rejoins   That rank.
+//   Unavailable, AuthError         Usually none.
 struct Error {
   ErrorKind kind = ErrorKind::kArgument;
   std::string message;

@@ -2,7 +2,7 @@
 
 #include <cstddef>
 
-// Limits that workers and the coordinator share. docs/coordinator.md lists them.
+// Limits that workers and the coordinator share. See also docs/reference/limits.md.
 namespace gradcoord::limits {
 
 inline constexpr int kWorldSize = 65536;

@@ -27,7 +27,8 @@ struct ScopedToken {
 };
 
 // At least one token. A line that may be a heading or a part of a token is refused. An error gives
-// a line's number and never its text.
+// a line's number and never its text. A token is printable ASCII with no space or quote. In a job's
+// name, a backslash escapes a quote or a backslash.
 //
 //     # A comment.
 //     TOKEN

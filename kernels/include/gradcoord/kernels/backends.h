@@ -10,7 +10,7 @@
 namespace gradcoord::kernels {
 
 // The instruction sets that this build can use on this machine, fastest first. The last is always
-// "portable", which is plain C++.
+// "portable", which is plain C++. NEON has been checked only under emulation.
 std::vector<std::string> CpuInstructionSets();
 
 // Choices that change the CPU back end's speed and never its results.

@@ -15,6 +15,10 @@ namespace gradcoord::kernels {
 // the other calls wait for it. A task runs on its target's stream, and is ordered with its source's
 // too. Both are on one device. The caller's current device is left as it was. A failed CUDA call is
 // an ArgumentError that names it.
+//
+// A null stream is the legacy default one. Several devices or streams are read one after another.
+// Four passes can be queued on a device, and a fifth waits for the first. A card that holds none of
+// the tensors is given no context, so do not count on card 0 being current: call cudaSetDevice.
 class CudaBackend : public Backend {
  public:
   // Sets `memory` to `bytes` of zeros on the device, aligned to 256. It may outlive the back end.

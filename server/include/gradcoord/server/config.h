@@ -9,7 +9,17 @@ namespace gradcoord::server {
 
 using gradcoord::Time;
 
-// The coordinator's timers and limits. docs/coordinator.md explains each.
+// The coordinator's timers and limits, which are the flags of `gradcoord serve`.
+//
+//   grace            A rank's stream closed, and no new one came: MembershipChanged.
+//   silence_timeout  A rank sent nothing, not even a heartbeat: it is evicted. A worker that hears
+//                    nothing opens a new stream after three quarters of it.
+//   stall_warning    Ranks wait for one that does not move: they and the log are warned.
+//   stall_timeout    They still wait: StallError, and an elastic job evicts that rank.
+//
+// Both ends use a clock that stands still while their own process is stopped, so a coordinator that
+// was paused evicts nobody for it. But a worker's pause can add up with its coordinator's to an
+// eviction that neither would cause alone.
 struct Config {
   Time grace = std::chrono::milliseconds(500);  // For a closed stream to come back.
   Time silence_timeout = std::chrono::seconds(10);

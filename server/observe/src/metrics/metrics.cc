@@ -89,7 +89,8 @@ void AddCoordinator(const View& view, Samples& out) {
           Timestamp(log.started));
   out.Add("gradcoord_leader", "1 if this coordinator serves jobs, and 0 on a standby.",
           log.role != Role::kStandby);
-  out.Add("gradcoord_lease_held", "1 if it leads and may form epochs.", log.role == Role::kLeader);
+  out.Add("gradcoord_lease_held", "1 if it leads and may form epochs. Always 1 with no store.",
+          log.role == Role::kLeader);
   out.Add("gradcoord_term", "The term of leadership, or 0 with no store.", log.term);
   out.Add("gradcoord_terms_led_total", "Times that this coordinator became the leader.",
           log.terms_led);
@@ -174,7 +175,7 @@ void AddCulprits(const v1::JobStatus& status, Samples& out) {
   const auto add = [&](const char* fault, int rank) {
     out.Add("gradcoord_job_culprit_rank",
             "The first rank that hangs, the straggler, and the one rank on which the last "
-            "non-finite step began; or -1.",
+            "non-finite step began; or -1. The label `fault` says which.",
             rank, {{"fault", fault}});
   };
   const v1::JobStatus::HoldUp& hold_up = status.hold_up();
@@ -198,7 +199,7 @@ void AddProgress(const JobView& job, WallTime now, Samples& out) {
           Seconds(Milliseconds(hold_up.is_hang() ? hold_up.hung_ms() : 0)));
   out.Add("gradcoord_job_idle_seconds",
           "For how long a job that trains or forms has ended no round, with no rank moving or "
-          "waited for.",
+          "waited for. A running job that has never trained is not idle.",
           Seconds(job.Idle(now)));
   out.Add("gradcoord_job_busy_ranks", "Ranks in an evaluation, a compilation or a checkpoint.",
           std::ranges::count_if(status.members(), IsBusy));
@@ -210,14 +211,16 @@ void AddProgress(const JobView& job, WallTime now, Samples& out) {
     if (member == nullptr) continue;
     for (const v1::Phase phase : kWorkPhases) {
       out.Add("gradcoord_job_work_seconds",
-              "Recent time for a step without waits, of the median rank and of the slowest.",
+              "Recent time for a step without waits, by phase, of the median rank and of the "
+              "slowest. Only a job whose ranks report their phases has it.",
               Seconds(WorkOf(*member, phase)), {{"of", of}, {"phase", proto::PhaseWord(phase)}});
     }
   }
 }
 
 void AddSteps(const JobLog& log, Samples& out) {
-  out.Add("gradcoord_job_steps_total", "Steps that committed.", log.steps);
+  out.Add("gradcoord_job_steps_total",
+          "Steps of any group that committed. A clip is one, and a measure is not.", log.steps);
   out.Add("gradcoord_job_clipped_steps_total", "Steps whose gradients were clipped.",
           log.clipped_steps);
   out.Add("gradcoord_job_nonfinite_steps_total", "Steps that met a NaN or an infinity.",
@@ -226,7 +229,7 @@ void AddSteps(const JobLog& log, Samples& out) {
           "Times that copies of a gradient differed, whether refused or warned of.", log.drift);
   if (!log.step) return;
   const LastStep& step = *log.step;
-  out.Add("gradcoord_job_step", "The number of the last step.", step.number);
+  out.Add("gradcoord_job_step", "The number of the whole job's last step.", step.number);
   out.Add("gradcoord_job_gradient_norm", "The last step's global norm, before clipping.",
           step.norm);
   out.Add("gradcoord_job_clip_coefficient", "What clipping multiplied the last step by.",

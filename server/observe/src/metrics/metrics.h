@@ -6,7 +6,7 @@
 
 namespace gradcoord::observe {
 
-// In Prometheus's text format. docs/monitoring.md lists them.
+// In Prometheus's text format. The manual's reference is made from their help.
 std::string RenderMetrics(const View& view);
 
 }  // namespace gradcoord::observe

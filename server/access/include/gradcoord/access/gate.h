@@ -26,12 +26,15 @@ struct ScopedToken;
 
 namespace gradcoord::access {
 
-// Who may call a coordinator. With nothing set, everyone may, unencrypted. See docs/access.md.
+// Who may call a coordinator, as docs/guides/access.md describes. With nothing set, everyone may,
+// unencrypted. An embedded coordinator takes the Gate as ServerOptions::gate.
 struct Options {
   std::string token;  // Good for every job, beside those of the file.
   std::string token_file;
 
-  // PEM files. The first two turn TLS on, and the third has callers show a certificate.
+  // PEM files. The first two turn TLS on, and the third has callers show a certificate. A
+  // certificate comes before its intermediates, and a key has no password. The CA file may hold
+  // several. Revocation lists are not read.
   std::string tls_cert;
   std::string tls_key;
   std::string tls_client_ca;

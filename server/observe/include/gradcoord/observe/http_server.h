@@ -21,13 +21,17 @@ struct HttpOptions {
   // plain HTTP. Without a gate, everyone sees everything.
   std::shared_ptr<const access::Gate> gate;
 
-  // Host names that it answers to, beside those that docs/monitoring.md lists.
+  // More host names to answer to, beside IP addresses, localhost, the machine's name, the host
+  // that it listens on and the names in its certificate. The probes answer to any.
   std::vector<std::string> names;
 };
 
 // Serves /metrics, /healthz, /readyz and the status page. Destroying it closes its connections, and
 // waits for any call of `status` that is running. Whoever starts it owns it. It runs on threads of
 // its own, and any thread may ask for its address.
+//
+// /healthz is 200 while the coordinator answers within five seconds. So is /readyz, except on a
+// standby that cannot use its store.
 class HttpServer {
  public:
   // Listens on HOST:PORT; port 0 picks a free one. Fails, with the cause, on a malformed address,
