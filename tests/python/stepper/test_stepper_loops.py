@@ -141,6 +141,21 @@ def test_a_wrapper_averages_again_once_its_last_stepper_is_closed_or_gone():
         assert found == {key: 3 if key[1] == "replaced" else 1.5 for key in found}
 
 
+def test_a_stepper_that_lives_until_exit_ends_quietly(python, tmp_path):
+    script = """
+        import sys, torch, gradcoord.torch
+        torch.distributed.init_process_group("gloo", f"file://{sys.argv[1]}", rank=0, world_size=1)
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+        stepper = gradcoord.torch.Stepper(model)
+        stepper.backward(model(torch.ones(2)).sum(), 1)
+        stepper.finish()
+        torch.distributed.destroy_process_group()
+    """
+    process = python(script, tmp_path / "store")
+    assert process.wait() == 0, process
+    assert "Exception ignored" not in process.stderr, process
+
+
 def putting_off_the_all_reduce(rank):
     model, reference = Model(), Reference()
     stepper = Stepper(wrap(model, "fsdp", (2, 2)), MAX_NORM, sync_on_last=False)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self, TypeAlias
 
 from torch import Tensor, nn
@@ -185,8 +186,9 @@ class Stepper:
         if error is not None:
             raise error
 
-    def __del__(self) -> None:
-        if self._undo is not None:
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        # At exit the globals of modules may be gone, both torch's and this one's.
+        if self._undo is not None and not is_exiting():
             self._undo.close()
 
     def __enter__(self) -> Self:
