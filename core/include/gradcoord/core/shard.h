@@ -10,6 +10,9 @@ namespace gradcoord {
 
 // One rank's piece of a partition. A partition is one logical tensor: a parameter, a
 // tensor-parallel slice or an expert. Plain data, checked when it is declared.
+//
+// Under the flat rule each shard has ceil(total / shard_world) slots, which are filled in order. So
+// the last shards may own fewer elements, or none.
 struct Shard {
   std::string name;                 // The partition's identity across the job.
   std::vector<int64_t> shape;       // The partition's own shape; empty for a scalar.

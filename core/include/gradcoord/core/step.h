@@ -76,6 +76,10 @@ struct Origin {
 };
 
 // A step's outcome, the same on every rank.
+//
+// The norm and each scaled element are within 2 ulp of their true values, even if the factor lies
+// outside their type. A total weight of 0 gives loss 0 and, unless there is a divisor, zero
+// gradients.
 struct StepResult {
   double norm = 0;         // Of the unscaled, normalised gradient, before clipping.
   double maximum = 0;      // The largest absolute value, as stored.

@@ -61,7 +61,9 @@ struct AccumulatorOptions {
   // on the CPU. The accumulator keeps the function and the streams.
   std::function<Place(std::string_view name)> place;
   // A tensor's first gradient moves its sum to that gradient's device and stream, if the device is
-  // another. docs/accumulation.md says where the tensors go that have had none.
+  // another, and a later one on another device is refused. A tensor that has had none goes with
+  // the first gradient of the first microbatch, and a reduction's shard with the input of its name.
+  // A move allocates all buffers anew, which ends the life of earlier views unless they are held.
   bool follow_gradients = false;
 };
 
@@ -110,8 +112,12 @@ class PendingBackward {
 // a time. A microbatch that is refused adds nothing.
 //
 // Bound to a layout, each window ends in one round, and a rank's refused call fails the group's
-// next round on every rank. The window is kept after any error; docs/accumulation.md says how to go
-// on.
+// next round on every rank. The window is kept after any error. The rank at fault has skipped its
+// collectives, so break the engine in `on_failure` and build it anew. Then every rank calls Reset,
+// or those whose windows are full call Flush while the others give the microbatches that they lack.
+// A failed Create and a dropped PendingBackward tell no peer, so call Abort if the rank gives up.
+//
+// After its first window, one that is alone allocates nothing, and a bound one only its messages.
 class Accumulator {
  public:
   // Alone in one process, on `threads` threads; 0 means all that it may use.
@@ -165,7 +171,7 @@ class Accumulator {
   // The window and the statistics. Each rank has a file of its own. Restore refuses one that does
   // not fit this accumulator, and then changes nothing. When bound it is a round, in which all
   // ranks restore the newest save that they all have, or none restores anything. Save is no round,
-  // and keeps earlier files beside `path` for that (docs/saved-state.md).
+  // and keeps earlier files beside `path` for that (docs/reference/formats.md).
   absl::Status Save(const std::filesystem::path& path) const;
   absl::Status Restore(const std::filesystem::path& path);
 

@@ -55,6 +55,16 @@ struct BalanceOptions {
 // One rank's account of the gradients that its backward passes have produced since the last step.
 // That step fails with a BalanceError unless, over all ranks, they are the gradients that it finds.
 // A Layout or an Accumulator shares it with the caller. Any thread may call it.
+//
+// Each gradient is projected onto 16 signed sums as it is produced, and each shard as the step
+// finds it. A projection is linear, so the totals must be equal however the gradients were sharded
+// and summed. Partitions fall into 32 sets by their names, and a rank sends one difference for each
+// set that is due. A step that fails or is not finite keeps its turn. Its gradients must be
+// row-major.
+//
+// For m microbatches on each of r ranks, rounding may explain about 5 * sqrt(m + r) * u of a
+// gradient's norm, plus 1e-6 of the global norm. u is 2^-8 in bfloat16 or if the caller sums, 2^-11
+// in float16, and otherwise 2^-20.
 class Balance {
  public:
   // Why these cannot be its options, or nothing.

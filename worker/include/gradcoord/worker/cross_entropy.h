@@ -53,6 +53,9 @@ struct HeadGradients {
 // Cross-entropy over a head that runs on a few rows at a time, so that the matrix of all positions'
 // logits never exists. Positions with no target or no weight are not read, and may hold NaN.
 //
+// With sample weight s, class weights w, smoothing a, C classes and label y, a term's normalizer is
+// s * w[y], and its value is s * ((1 - a) * w[y] * -log p[y] + a / C * sum of w[c] * -log p[c]).
+//
 // Real is float or double. The object holds working memory, which later calls reuse, and the terms
 // that it returns: one for each position, valid until the next call. After an error, which is an
 // ArgumentError, nothing has been written.

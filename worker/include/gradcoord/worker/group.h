@@ -17,7 +17,8 @@ namespace gradcoord {
 enum class Reduction { kSum, kMax, kMin };
 
 // Ranks that make the same calls in the same order. Each call is one round, and gives every member
-// the same answer or the same error (docs/errors.md). A `tag` is any label that must match too.
+// the same answer or the same error (docs/reference/errors.md). A `tag` is any label that must
+// match too.
 class Group {
  public:
   // For the library's own use. Job::OpenGroup makes one for a caller.
@@ -38,6 +39,11 @@ class Group {
   absl::Status Barrier(std::string_view tag = "");
 
   // Declares every floating parameter that this rank holds, and checks the whole across ranks.
+  //
+  // A LayoutError unless, for each partition: its holders agree on shape, replicas and frozen; for
+  // each shard_world in use, every index is held equally often, holders of one index own equally
+  // many elements, and the indices total the shape; and the shards make exactly `replicas` complete
+  // copies.
   absl::StatusOr<Layout> Declare(std::vector<Shard> shards);
 
   // Declares the shards that Layout::Save wrote on this rank, in a group of the same size.

@@ -52,6 +52,12 @@ struct LossSharing {
 // The shards that a group has declared. Each call is one round of that group, and one round trip
 // while copies are equal. After an error, or if any value is not finite, no rank has written
 // anything. One call at a time.
+//
+// Every step compares the copies of a partition. One with no gradient counts as zeros. Their
+// distance is exact as far as their norms differ, and the rest is estimated to about 18%.
+// Differences under 1e-6 of the global norm are ignored. Only norms are compared between copies in
+// different memory orders, and between those that have both their own `elements` and different
+// shard_worlds. Under kWarn, copies are compared at most once in 100 steps.
 class Layout {
  public:
   Layout(Layout&&) = default;

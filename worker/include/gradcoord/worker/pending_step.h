@@ -65,6 +65,11 @@ struct QueueOptions {
 
 // A step that its stream may not have reached yet. It may outlive its Layout, and dropping it
 // leaves the step queued. Any thread may call it.
+//
+// The stream's wait always ends, and leaves zeros unless the step succeeded. An error, a peer's
+// death, an interrupt or a lost coordinator fails the round as usual. Closing the job or dropping
+// the layout gives the step 30 s, or the job's timeout if that is less, and `exit` gives it up at
+// once. A forked child cannot wait for it.
 class PendingStep {
  public:
   // Whether Wait would return at once. The write pass may still be to come.

@@ -14,7 +14,7 @@
 namespace gradcoord {
 
 // The container of everything that gradcoord saves: a kind, a version, sections of bytes and a
-// checksum (docs/saved-state.md). Its errors are ArgumentErrors that name the file.
+// checksum (docs/reference/formats.md). Its errors are ArgumentErrors that name the file.
 class SavedFile {
  public:
   using Section = std::span<const std::byte>;
