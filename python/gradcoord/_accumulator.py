@@ -32,6 +32,21 @@ class Accumulator:
     With a layout, a microbatch holds its shards, already summed across ranks. Or give
     `reduce(local, shards)`, which reads one dict of flat arrays and sums them into the other; a
     microbatch then holds `inputs`, by default the shards. `balance_check` checks those sums.
+
+    `steps` is the microbatches in a full window, and `dtype` the sums' type: float32 or float64.
+    `normalize` divides by the total weight, by one rank's microbatches, which must then be equal on
+    all, or by nothing. The other settings are those of `Layout.finish_step`. A result's `gradients`
+    are views of the accumulator's memory, which on a GPU is outside torch's cache.
+
+    With `sync_on_last`, `reduce` runs once a window, and ranks may have different numbers of
+    microbatches. Otherwise it runs after each. The balance check takes each rank to have its own
+    batch, and covers the inputs that are named like a shard and have its length or its whole
+    partition's. For other cases use `Layout.check_balance` first, and for a reduction that is no
+    sum turn the check off.
+
+    With a layout, one rank's failure fails the next round on all, and no window is lost. Its peers
+    may be blocked in the engine, so break that in `Job.watch` and build it again. Then all ranks
+    `reset`, or those whose windows are full `flush` while the others give what they lack.
     """
 
     def __init__(

@@ -97,6 +97,20 @@ class LayoutSteps:
 
         The gradients are sums over all ranks' losses. `loss_sum`, `weight` and `count`, or
         `totals` in their place, are this rank's own.
+
+        The settings must be equal on all ranks:
+
+        - `max_norm` is finite and positive, or None for no clip. `epsilon` is added to the norm.
+        - `loss_scale` is what the gradients were multiplied by. The loss is passed unscaled.
+          float16 gradients with a scale need `out`, or they would lose what the scale saved.
+        - `loss_replicas` is how many ranks report the same loss. `share_loss` also checks that they
+          do.
+        - `divisor` divides the gradients in place of the weight.
+        - `step` is a step's number, to catch a rank that is ahead or behind.
+        - `replica_tolerance` is how far copies may lie apart, as a share of the larger norm.
+
+        `out` has float32 or float64 buffers to write instead of the gradients. With `write=False`
+        the caller applies the result's `factor`. A number may be a one-element array.
         """
         with Refusing(self._refuse_step):
             loss = given_loss(loss_sum, weight, count, totals)

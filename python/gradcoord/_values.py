@@ -14,12 +14,14 @@ class Shard:
     shape: Sequence[int] = ()
     """The whole partition's shape."""
     shard_rank: int = 0
+    """Which piece this is, of the `shard_world` that make one copy."""
     shard_world: int = 1
     replicas: int = 1
     """Complete copies across the group."""
     elements: int | None = None
     """Elements owned; by default, an even split of the flat tensor."""
     frozen: bool = False
+    """If so, a gradient for it is an error."""
 
 
 @dataclass(frozen=True)
@@ -58,12 +60,16 @@ class StepResult:
     maximum: float
     """The largest absolute value, as stored."""
     coefficient: float
+    """min(1, max_norm / (norm + epsilon))."""
     clipped: bool
+    """Whether the coefficient is below 1."""
     finite: bool
     """If false, no gradient was written."""
     nonfinite_ranks: list[int]
+    """The ranks that hold NaN or infinity. `origin` says where it began."""
     nonfinite_partition: str
     loss: float
+    """loss_sum / weight, which are exact totals over all ranks. It is 0 if the weight is."""
     loss_sum: float
     weight: float
     count: int

@@ -79,6 +79,21 @@ class Epoch:
         `state` is all that training changes: anything with `state_dict` and `load_state_dict`,
         tensors, generators, and dictionaries of numbers. What differs between ranks must be a
         DTensor, an expert or stage that a Stepper knows, or marked `PerRank`.
+
+        Lists and dataclasses will do too, and objects may be in containers. Experts and stages need
+        `PerRank` with a `divide` if the number of ranks changes. Each rank gets back its own
+        buffers and default generators. A rank that had none gets another's buffers, and a new
+        random stream unless `train` seeds all ranks alike.
+
+        All else is compared between ranks after an epoch's first step, and whenever it is saved or
+        handed over. Floating tensors may differ by 0.1% of their norm, or 2% in 16 bits, and
+        Python's fractions from the seventh digit.
+
+        A step that fails before an optimizer's `step` is undone. For that, each step begins by
+        copying persistent buffers, and the state of what is neither a module nor an optimizer.
+        Gradients are not state, so a step that updated nothing is repeated unless a later update
+        has used it. A body with no `Stepper.finish` costs two rounds, and every rank must then step
+        an optimizer in the same steps.
         """
         total = _checks.whole("the number of steps", total)
         if self._state is not None:

@@ -59,13 +59,33 @@ def run_elastic(
     was a spare when the job finished, or left on SIGTERM. In the last case `was_preempted()` is
     true, the program's own handler has run, and an exit status of 0 becomes 143.
 
+    An exception in `train` is raised here as the cause of an ArgumentError, and is a death to the
+    others. So is a newcomer's error if its settings or model differ from rank 0's. A worker that
+    comes after the job has finished goes on from the checkpoint, or with none trains nothing.
+    Whatever outlives `train` keeps the old process group's sockets open.
+
+    Gloo can lose a send to a peer that has just gone, and nothing can interrupt that wait. After 2
+    s such a worker exits with status 75. For NCCL this sets TORCH_NCCL_ASYNC_ERROR_HANDLING=0, and
+    TORCH_NCCL_USE_COMM_NONBLOCKING=1 unless that is set. Ranks find each other through the epoch's
+    keys, so none hosts a TCPStore.
+
+    A thread writes each checkpoint, and rank 0's renames it into place once all parts are on the
+    disk. The highest step counts, so a frozen worker that wakes cannot replace a newer one. One
+    that falls due during a write is put off, and one whose epoch fails is given up. A save that the
+    job's end depends on is tried for `timeout`. The state at a `break` is written when `train`
+    returns. If the last step or a tensor is not finite, the checkpoint holds a file named
+    `doubtful`, displaces no sound one, and loads with a warning. A folder that cannot be written,
+    or that another live run has, is an error before the first step.
+
     Args:
         checkpoint: A folder that all workers share. Sharded state needs one.
-        checkpoint_every, keep: The steps between checkpoints, and how many to keep.
+        checkpoint_every: The steps between checkpoints.
+        keep: How many of them to keep.
         backend: For `init_process_group`.
         device_id: This worker's GPU, which becomes the current one. By default the one that was
             set, unless that is the first, or else that of the launcher's local rank.
-        connection: For `gradcoord.connect`, such as `address`, `job` and `multiple_of`.
+        connection: For `gradcoord.connect`, such as `address`, `job` and `multiple_of`. Here it is
+            `patient` by default, with a `timeout` of 600.
     """
     if not callable(train):
         raise _checks.wrong("`train`", train, "a function of the epoch")

@@ -40,6 +40,18 @@ class Scope:
     Every rank of `group`, by default the job, enters the `with` block, runs the same collectives
     in the same order, completes its loss and backpropagates it. An exception on any rank leaves
     the block on all of them, as a `ScopeError`.
+
+    Ranks that differ in their collectives, or in whether they call backward, get an OrderError and
+    must rejoin. `backward(inputs=...)` can cause that. A backward that follows the block, as in a
+    pipeline, belongs under `guard(scope.group)`. There are no second derivatives.
+
+    A `process_group` is by default the world, and lies within `group`. If DDP uses the same one,
+    the scope makes a second of the same ranks, so that DDP's sums cannot meet its collectives. That
+    needs all of torch's ranks; a scope of fewer must be given one from `new_group`. A `role` is at
+    most 100 bytes.
+
+    It takes one round before each collective, forward and backward, one at the end of the block,
+    and one in `complete`, or two for Terms. With more than 724 collectives `complete` takes more.
     """
 
     def __init__(self, group: Group | None = None) -> None:
@@ -140,6 +152,10 @@ class Scope:
 
         Terms are also totalled over the group. A tensor, such as a loss sum for a `Stepper`, comes
         back with its value unchanged. Either way `loss` must hold every auxiliary term.
+
+        A rank sends fresh zeros where it has no gradient, so a NaN in a value that it did not use
+        goes nowhere. What no rank used keeps a `.grad` of None; for that, skip an expert that has
+        no rows. `requires_grad` may differ between ranks.
         """
         with in_stage("objective"):
             self._check_open("complete")

@@ -17,7 +17,12 @@ _MARK = "_gradcoord_stage"
 
 
 class ScopeError(ArgumentError):
-    """A failure inside a scope. `ranks` and `stage` say where, and are the same on every rank."""
+    """A failure inside a scope. `ranks` and `stage` say where, and are the same on every rank.
+
+    `stage` is "objective" for `Scope.objective` and `Scope.complete`, "collective" for one of the
+    scope's collectives, and otherwise "model". On the rank at fault, `__cause__` is the original
+    exception.
+    """
 
     __module__ = "gradcoord.torch"
     stage: Stage

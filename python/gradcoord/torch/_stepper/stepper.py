@@ -60,6 +60,43 @@ class Stepper:
     makes DDP, FSDP2 and a pipeline schedule sum gradients instead of averaging, until it is closed
     or gone.
 
+    **Names.** A partition is named after its parameter, without the prefixes of DDP,
+    `torch.compile` and checkpoint wrappers. Patterns are shell-style, match whole names, are the
+    same on all ranks, and must each match on some rank. `requires_grad` may change between steps,
+    under DDP on all ranks together. After adding or removing a parameter, or after a `rejoin`, make
+    a new Stepper.
+
+    **Engines.** DDP gets a hook that sums, and keeps torch's float16 or bfloat16 compression. FSDP2
+    sums, and reduces zeros for what a rank did not use. `Partial` gradients are reduced. A schedule
+    gets `scale_grads=False`, its `losses` are the scaled sums, and its `eval` counts for nothing.
+    These are refused: FSDP1; the wrappers of DeepSpeed, Megatron, FairScale and Colossal-AI; the
+    `replicate` that is built on DDP; DDP with another hook, `mixed_precision`, a delayed
+    all-reduce, an optimizer in backward, tensor parallelism or `join()`; and a module whose
+    averaging wrapper or schedule it was not given. An unknown engine fails the balance check unless
+    it sums.
+
+    **Types.** bfloat16 and float16 microbatches add up in a float32 copy of the gradients. DDP
+    still sums across ranks in the gradients' own type, and FSDP2 in its `reduce_dtype`. float16
+    gradients can have a loss scale only with `fused`. A complex parameter counts as its real and
+    imaginary parts.
+
+    **Copies.** The first step compares the parameters themselves, except an embedding with
+    `max_norm`, which each rank's forward changes. `summed` and `tied` parameters must start equal
+    and be placed alike. You may instead sum such a `.grad` yourself, once, before `finish`. Copies
+    that were never summed can be close, so those must then be equal. If the layout also has copies
+    that ranks compute apart, as under tensor parallelism, the tolerance stays 1e-2, and a round in
+    each of the first three steps holds the unsummed ones to 1e-5.
+
+    **Other backward passes.** A gradient that another model's backward leaves between steps counts
+    in the next step, unless `zero_grad` clears it. Those of the last step, and those from before
+    the Stepper was made, never count. A backward between `finish` and the optimizer's step adds to
+    that update, and only `zero_grad(set_to_none=True)` discards it. A `zero_grad` between
+    `backward` and `finish` is an error.
+
+    **Failures.** An exception in `backward` frees ranks that are blocked in the engine by breaking
+    their process groups; see `engine_intact`. For one in your own code, use `guard` or `abort`. The
+    sum of a collective that was aborted is never applied: `finish` raises.
+
     Args:
         model: A module, a list of modules, a dictionary whose keys go before their names, or a
             pipeline schedule, whose stages are named `stage0`, `stage1` and so on.
@@ -76,7 +113,8 @@ class Stepper:
         normalize: Divide by the total weight, by a rank's number of microbatches, or by nothing.
         loss_scale: A number, or a GradScaler, which needs `optimizer`.
         optimizer: One or more, for a GradScaler or `fused`.
-        fused: Leave the gradients as they are, and hand their factor to the fused `optimizer`.
+        fused: Leave the gradients as they are, and hand their factor to the fused `optimizer`,
+            as its `grad_scale` and `found_inf`.
         sync_on_last: Whether a window sums across ranks only in its last microbatch.
         lockstep: Whether each microbatch holds collectives, so that windows must be compared.
             By default, whether the engine's do.
@@ -85,7 +123,8 @@ class Stepper:
         balance_check: What to do if the gradients are not those that backward produced.
         balance_period: After the first steps, each parameter's balance is checked in one step of
             so many. By default from 1 for a small model on CPUs to 8.
-        job, group: Either; the ranks that train the model. By default, `default_job()`.
+        job: The ranks that train the model. By default, `default_job()`.
+        group: In place of `job`, if only some of its ranks do.
     """
 
     _undo: contextlib.ExitStack | None = None
@@ -221,6 +260,24 @@ class Stepper:
 
         `weights` gives a batch's weight. All batches are then read first, and one round totals
         their weights, so that each loss is divided before its backward, which needs no weight.
+
+        All ranks give `weights`, or none. If a rank's weights do not add up to what it announced,
+        as after a `break`, the step is an ArgumentError. Backward begins with 1 over the total in
+        the loss's own type, which bfloat16 rounds by up to 0.4%. A float16 loss is refused if the
+        total is over 131,072 times the loss scale. A gradient from a backward of your own is not
+        divided.
+
+        Ranks are in lockstep under FSDP2, DTensors, a schedule, `SyncBatchNorm`, DDP's
+        `static_graph`, or `sync_on_last=False`. They must then have equally many microbatches, each
+        with a `backward` or `record`. To check that takes one round for a list, and one a
+        microbatch for an iterator. A `break` is then allowed only on an iterator, and on all ranks
+        after the same backward. Otherwise ranks may differ in all of these, and `finish` uses the
+        microbatches so far.
+
+        DDP broadcasts its buffers as the window begins, and again only after a sum, so a microbatch
+        may run any number of forwards. Several wrappers must run in the order in which the model
+        lists them. With no window, the engine syncs as the caller has set it, and ranks must make
+        equally many backward passes.
         """
         self._window.refuse_pending()
         if self._loop is not None and self._loop.close():
@@ -244,6 +301,18 @@ class Stepper:
         """Backpropagates a microbatch's unscaled sum of losses, and notes its weight and count.
 
         With several ranks, a bad argument is raised by `finish`, on all of them.
+
+        A lone process raises it at once, and keeps its window. A mean with a weight above 1 is
+        refused if the graph shows it: one of torch's losses with `reduction="mean"`, or in the
+        first microbatch a `mean()` or a final division that matches the weight. One inside compiled
+        code, one that also counts padding, and one to which a sum is added are not seen.
+
+        A microbatch of weight 0 is counted, and its loss is left out. A lone process skips its
+        backward. With several ranks it runs on a zero, so in lockstep the loss must come from the
+        model's output. That loss may be NaN. A NaN still gets into the gradients in three places: a
+        reentrant checkpoint; one operation that also exchanges gradients with other ranks; and
+        before the loss's last scalar operations, if the weight is still on a device and you do not
+        use `backward_sum`. There, mask the inputs, or divide by `count.clamp(min=1)`.
         """
         self._window.run(self._window.begin(loss_of(loss_sum, weight, count)), wait=False)
 
@@ -265,7 +334,11 @@ class Stepper:
     def record(
         self, loss_sum: Scalar | Terms, weight: Scalar | None = None, count: Scalar | None = None
     ) -> Tensor:
-        """Notes a microbatch whose backward the caller runs, on the scaled loss that it returns."""
+        """Notes a microbatch whose backward the caller runs, on the scaled loss that it returns.
+
+        Backpropagate just that. A multiple of it is an ArgumentError, so put any factor inside
+        `loss_sum`.
+        """
         if self._has_schedule:
             raise ArgumentError("the Stepper records what the schedule's `loss_fn` returns")
         return self._window.record(loss_of(loss_sum, weight, count), microbatches=1)
@@ -286,6 +359,16 @@ class Stepper:
 
         A step that is not `ok` leaves zero gradients, and a fused optimizer skips it. Its error is
         raised by `result`, or if nobody asks, by the next step. On a CPU it simply completes.
+
+        That next window is then discarded too, and so is one that has begun when `result` raises.
+        `reset` drops the error.
+
+        The host also waits for the last step's round before any other round, and before `stats`,
+        `save` and `restore`. It waits for this step's if its backward left out a parameter that an
+        engine has filled with zeros, to learn whether that `.grad` must become None. With gradients
+        that are sparse or on several devices, and in an elastic job, it waits for the whole step.
+        On a card that drives a display, the driver may end a wait of a few seconds, so use `finish`
+        there.
         """
         self._before_step()
         self._queued = queued.finish_async(self._window, self._normalize, self._step_settings())
@@ -310,6 +393,11 @@ class Stepper:
         """Writes this rank's window and statistics. Every rank calls it, with a path of its own.
 
         The engine first sums what it holds, so call it between microbatches.
+
+        All ranks call it between the same two. After `restore`, at the same rank and layout, go on
+        with the microbatches from `microbatches` on, and the step has the same bits. Load a
+        GradScaler's state first. The restored step's balance is not checked.
+        docs/reference/formats.md describes the files.
         """
         self._untaken_error()  # The statistics count the last step.
         if self._window.announced is not None:

@@ -33,6 +33,18 @@ def causal_cross_entropy(
     `sample_weights` go with the labels, and positions before the first valid one are padding that
     predicts nothing. There is a term for each position. Those with no target are not valid, and
     their hidden states are not read. The other options are `cross_entropy`'s.
+
+    `hidden` is `[rows, tokens, width]` or `[tokens, width]`. Turn `shift` off for an
+    encoder-decoder. Padding whose labels differ from each other looks like a masked prompt, and is
+    an ArgumentError.
+
+    The head runs on `chunk_rows` positions at a time, and multiplies in the type that a linear
+    layer would. Working memory is a few chunks of logits, and a float32 gradient for the hidden
+    states or the head, whichever has fewer rows. There is no second derivative.
+
+    Under FSDP2, or DDP's `find_unused_parameters`, call it inside the model's `forward`. If tensor
+    parallelism splits the head among ranks that hold the same tokens, pass the `full_tensor()` of
+    its weight and bias.
     """
     weight, bias = _parameters(head, bias, check_hidden(hidden))
     documents = documents_of(packing, hidden.shape[:-1], hidden.device)

@@ -29,6 +29,10 @@ def cross_entropy(logits: Tensor, labels: Tensor, **options: Unpack[ClassOptions
 
     The classes are the last dimension of `logits`. The options are `class_weights=None`,
     `smoothing=0.0`, `ignore_index=-100`, `sample_weights=None` and `valid=None`.
+
+    With the softmax `p` over `C` classes, label `y`, class weights `w` and smoothing `a`, it is
+
+        (1 - a) * w[y] * -log p[y] + a / C * (sum over c of w[c] * -log p[c])
     """
     count = math.prod(_row_shape(logits))
     loss = ClassLoss(logits, labels, logits.shape[-1], **options)
@@ -39,7 +43,10 @@ def cross_entropy(logits: Tensor, labels: Tensor, **options: Unpack[ClassOptions
 
 
 def soft_cross_entropy(logits: Tensor, targets: Tensor, **weighting: Unpack[Weighting]) -> Terms:
-    """One term for each row of probabilities in `targets`, summed over the last dimension."""
+    """One term for each row of probabilities in `targets`, summed over the last dimension.
+
+    It is `-(targets * log_softmax(logits)).sum(-1)`.
+    """
 
     def loss(logits: Tensor, targets: Tensor) -> Tensor:
         present = targets.bool()

@@ -23,6 +23,9 @@ class Packing:
     `shape` is that of the batch's tokens: by default one dimension that holds them all, or
     `(rows, row_length)` if no document crosses from one row to the next. The tensors that a packing
     makes are on `device`: by default that of the tensor it was made from, or torch's default.
+
+    For one weight a document, pass `sample_weights=weights[packing.document_ids()]` to an
+    objective.
     """
 
     lengths: tuple[int, ...]

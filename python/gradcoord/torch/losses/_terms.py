@@ -147,6 +147,9 @@ class Terms:
         """Totals the terms over `group`, by default the whole job, exactly and in one round.
 
         Every member calls it. If any rank's terms are wrong, all raise `ArgumentError`.
+
+        Ranks that compute the same loss, as tensor-parallel ranks do, must complete it in separate
+        groups.
         """
         group = checked_group(group)
         try:
