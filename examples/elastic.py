@@ -96,7 +96,7 @@ def main() -> None:
             loss_sum = F.cross_entropy(model(rows[:, :-1]), rows[:, -1], reduction="sum")
             stepper.backward(loss_sum, len(rows))
             result = stepper.finish()
-            if result.finite:
+            if result.ok:
                 optimizer.step()
             optimizer.zero_grad()
             schedule.step()

@@ -89,7 +89,7 @@ absl::Status Train(gradcoord::Job& job, Engine& engine, State& state, int64_t st
     if (!result.ok()) return result.status();
 
     job.SetPhase(gradcoord::Phase::kOptimizer);
-    if (result->finite) state.optimizer.step();
+    if (result->ok()) state.optimizer.step();
     ++state.step;
     job.SetPhase(gradcoord::Phase::kOther);
     std::printf("step %" PRId64 ", rank %d of %d: %" PRId64 " of %g tokens, loss %.8f, norm %.8f\n",

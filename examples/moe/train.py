@@ -65,7 +65,7 @@ def main() -> None:
             terms = model(batch, scope, arguments.balance)
             stepper.backward(scope.complete(terms.sum()), terms.weight())
         result = stepper.finish()
-        if result.finite:
+        if result.ok:
             optimizer.step()
         optimizer.zero_grad()
         if job.rank == 0:

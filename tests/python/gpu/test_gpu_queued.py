@@ -88,3 +88,64 @@ def test_queued_steps_train_as_blocking_ones_and_skip_a_nan(job, device, fused):
     # Backward's own sums may not repeat to the bit on a card.
     assert norms == pytest.approx(expected_norms, rel=1e-4, nan_ok=True) and math.isnan(norms[2])
     torch.testing.assert_close(weights, expected, rtol=1e-3, atol=1e-4)
+
+
+class Scales(torch.nn.Module):
+    """Its backward has no sums, so it repeats to the bit."""
+
+    def __init__(self, count):
+        super().__init__()
+        types = [torch.float32, torch.bfloat16, torch.float32]
+        self.p = torch.nn.ParameterList(noise(33, dtype=types[i % 3], seed=i) for i in range(count))
+
+    def forward(self, first):
+        return torch.cat([each.float() for each in self.p[first::2]]).square().sum()
+
+
+# The last has more launches behind the wait than CUDA's queue holds.
+@on_both
+@pytest.mark.parametrize(("fused", "count"), [(False, 12), (True, 12), (False, 1200)])
+def test_terms_limits_and_spikes_are_queued_with_the_bits_of_finish(job, device, fused, count):
+    limits = {f"p.{i}": 1.0 + i for i in range(1, count)} if count > 12 else {"p.[147]": 0.1}
+
+    def train(is_queued):
+        model = Scales(count).to(device)
+        optimizer = torch.optim.AdamW(model.parameters(), 1e-3, fused=True)
+        options = {"optimizer": optimizer, "fused": fused, "norms": "parameters", "job": job}
+        stepper = Stepper(model, limits | {"*": 0.5}, skip=gradcoord.SkipSpikes(4, 100), **options)
+        weights = {"even": 4, "odd": 2, "none": 0}
+        on_device = {name: torch.tensor(each, device=device) for name, each in weights.items()}
+        results = []
+        for step, factor in enumerate([1, 1, 1, 1e4, 1]):
+            stepper.announce(weights)
+            terms = {"even": model(0) * factor, "odd": model(1), "none": model(1) * math.nan}
+            stepper.backward(terms, on_device)
+            if is_queued and step > 0:
+                late(model.p[0].detach())
+                with torch_never_waits(device):
+                    pending = stepper.finish_async()
+                results.append(pending.result())
+                assert pending.ok.item() == results[-1].ok
+            else:
+                results.append(stepper.finish())
+            assert results[-1].finite and results[-1].ok == (factor == 1)
+            before = model.p[0].detach().clone()
+            if fused or results[-1].ok:
+                optimizer.step()
+            assert torch.equal(before, model.p[0]) != results[-1].ok
+            assert any(each.grad.any() for each in model.p) == results[-1].ok
+            optimizer.zero_grad()
+        return results, list(model.parameters())
+
+    (results, parameters), (expected_results, expected) = train(True), train(False)
+    assert results == expected_results and all(map(same, parameters, expected))
+
+
+@on_both
+def test_sparse_gradient_is_clipped_by_finish_async(job, device):
+    model = torch.nn.Embedding(1000, 2, sparse=True).to(device)
+    stepper = Stepper(model, 0.5, epsilon=0, job=job)
+    stepper.backward(model(torch.tensor([3] * 3 + [900] * 4, device=device))[:, 0].sum(), 2)
+    assert stepper.finish_async().norm.item() == 2.5 and model.weight.grad.is_sparse
+    rows = model.weight.grad.to_dense()[[3, 900], 0].tolist()
+    assert rows == pytest.approx([0.3, 0.4])
