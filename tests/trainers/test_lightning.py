@@ -249,6 +249,49 @@ def test_a_resumed_fit_goes_on_as_one_that_never_stopped_and_still_knows_a_spike
     assert [each.skipped for each in runs[0].more[6:]] == [True, False, False]
 
 
+def resumed_within_an_epoch(folder):
+    saving = pl.callbacks.ModelCheckpoint(folder, "saved", every_n_train_steps=1)
+    first = fit(
+        loader=DataLoader(rows(13), 3), more=[saving], enable_checkpointing=True, max_steps=1
+    )
+    dist.barrier()
+    return first + fit(loader=DataLoader(rows(13), 3), ckpt_path=folder / "saved.ckpt")
+
+
+@pytest.mark.wide
+def test_a_loader_that_starts_afresh_within_an_epoch_has_no_repeat_at_its_end(tmp_path):
+    check(on_ranks(resumed_within_an_epoch, tmp_path), reference(rows(13), [range(12), range(6)]))
+
+
+@pytest.mark.wide
+def test_lightnings_own_launcher(python):
+    source = """
+        import lightning as L
+        import torch
+        from gradcoord.torch.lightning import StepperCallback
+
+        class Module(L.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.gain = torch.nn.Parameter(torch.ones(()))
+
+            def training_step(self, batch):
+                return (self.gain * batch).mean()
+
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters())
+
+        exact = StepperCallback(len)
+        quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+        trainer = L.Trainer(accelerator="cpu", devices=2, max_epochs=1, callbacks=[exact], **quiet)
+        trainer.fit(Module(), torch.utils.data.DataLoader(torch.tensor([1.0, 2.0, 6.0]), 2))
+        if trainer.is_global_zero:
+            print("found:", exact.result.loss, exact.result.weight)
+    """
+    process = python(source, env={"OMP_NUM_THREADS": 1})
+    assert process.wait() == 0 and "found: 3.0 3.0" in process.stdout, process
+
+
 class Editing(Module):
     def on_before_optimizer_step(self, optimizer):
         self.model.embed.weight.grad.zero_()

@@ -108,7 +108,6 @@ def lightning_step(size, adapted):
 
     from gradcoord.torch.lightning import StepperCallback
 
-    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     turn, done = threading.Semaphore(0), threading.Semaphore(0)
 
     class Module(pl.LightningModule):
@@ -156,13 +155,11 @@ def lightning_step(size, adapted):
 
 
 def torchtitan_step(size, adapted):
-    from torchtitan.components.optim import AdamW
+    import titan_cases  # First, since it prepares torchtitan.
 
+    # isort: split
     from gradcoord.torch.torchtitan import GradientClipper
 
-    import titan_cases
-
-    logging.getLogger("torchtitan").setLevel(logging.ERROR)
     os.environ.setdefault("LOCAL_RANK", "0")
     if not dist.is_initialized():
         alone = (
@@ -179,7 +176,7 @@ def torchtitan_step(size, adapted):
     )
     config.precision.param_dtype = "bfloat16" if size.on_gpu else "float32"
     config.metrics.log_freq = 10
-    config.optim.optimizer.optimizers = [AdamW.Config(pattern=".*", lr=1e-4)]
+    config.optim.optimizer.optimizers = [titan_cases.AdamW.Config(pattern=".*", lr=1e-4)]
     if adapted:
         config.optim.gradient_clipper = GradientClipper.Config()
     trainer, batches = titan_cases.start(config)
@@ -248,6 +245,7 @@ def main():
     if not size.on_gpu:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
     with tempfile.TemporaryDirectory() as size.folder:
         for name in size.adapters or ADAPTERS:
             line = compare(name, size)

@@ -176,7 +176,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     def clip_grad_norm_(
         self, parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2
     ) -> Tensor:
-        """Clips by the exact norm of the whole batch's gradient, and returns it, on the CPU.
+        """Clips by the exact norm of the whole batch's gradient, and returns it.
 
         The 2-norm of all trained parameters is part of the step, and any other takes a pass of its
         own. Before a window's last microbatch it does nothing, and returns the last step's norm.
@@ -187,7 +187,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             norm = steps.clip(listed, max_norm, norm_type)
         else:
             norm = 0.0 if steps.result is None else steps.result.norm
-        return torch.tensor(float(norm), device="cpu")
+        return torch.full((), float(norm), device=self.device)
 
     def clip_grad_value_(self, parameters: Tensor | Iterable[Tensor], clip_value: float) -> None:
         """Clips the whole batch's gradient. Before a window's last microbatch it does nothing."""

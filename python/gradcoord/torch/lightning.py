@@ -213,7 +213,8 @@ class _Fit:
             output = training_step(batch, *more)
             if output is None:
                 self._microbatch = _LEFT_OUT
-                return torch.zeros(())  # With None, Lightning would skip its backward, or raise.
+                # With None, Lightning would skip its backward, or raise.
+                return torch.zeros((), device=trainer.strategy.root_device)
             named = output if isinstance(output, Mapping) else {"loss": output}
             if (loss := named.get("loss")) is None:
                 return output  # Lightning says what is wrong.
