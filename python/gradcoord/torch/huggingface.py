@@ -1,37 +1,36 @@
-"""Hugging Face's Trainer, with the loss, norm and clipping of the whole global batch.
+"""Hugging Face's and TRL's trainers, with the loss, norm and clipping of the whole global batch.
 
     from gradcoord.torch.huggingface import Trainer
 
-The Trainer keeps its loop. Each microbatch is shown to it as if it were a whole batch, so that
-nothing divides by more than that microbatch's own count. Its mean becomes a sum again, and a
-Stepper divides once, by the count of the whole window on all ranks.
+`Seq2SeqTrainer` is here too and, if TRL is installed, `SFTTrainer`, `DPOTrainer` and `GRPOTrainer`.
+Each is the library's class with `TrainerMixin`, which describes them all.
 """
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import logging
+import importlib
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
-from unittest.mock import patch
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
-from gradcoord import ArgumentError, Job, StepResult
-from gradcoord.torch._ranks.guards import checked_group, guarded
+from gradcoord import ArgumentError, Job, SkipSpikes, StepResult
+from gradcoord.torch._ranks.guards import checked_group
 from gradcoord.torch._stepper.gradients import failing_together
 from gradcoord.torch._stepper.parameters import PatternList
 from gradcoord.torch._stepper.stepper import Stepper
 
 try:
     import transformers
-    from accelerate.utils import is_compiled_module  # type: ignore[import-untyped]
 
     from gradcoord.torch._huggingface.checks import check_hooks, check_setup
-    from gradcoord.torch._huggingface.loss_weight import confirm_weight, count_items
+    from gradcoord.torch._huggingface.labels import Weights
+    from gradcoord.torch._huggingface.objectives import objective_of
+    from gradcoord.torch._huggingface.run import Run, summed
+    from gradcoord.torch._trainers.repeats import drop_repeats
 except ImportError as error:
     raise ImportError(
         "gradcoord.torch.huggingface needs transformers 5 and accelerate "
@@ -43,7 +42,8 @@ __all__ = ["Seq2SeqTrainer", "Trainer", "TrainerMixin"]
 
 _Theirs: TypeAlias = Any  # What is only passed to or from the Trainer class that is mixed in.
 
-_logger = logging.getLogger("gradcoord")
+_TRL_TRAINERS = ("SFTTrainer", "DPOTrainer", "GRPOTrainer")
+_STATE = "gradcoord"  # Its key among the callbacks' states in trainer_state.json.
 
 if TYPE_CHECKING:
     _Base = transformers.Trainer
@@ -52,14 +52,51 @@ else:
 
 
 class TrainerMixin(_Base):
-    """Goes before any Trainer class: `class Mine(TrainerMixin, SomeTrainer)`.
+    """Makes each step the one that a single process would take on the whole batch.
+
+        class Mine(TrainerMixin, SomeTrainer):
+            pass
+
+    The logged `loss` and `grad_norm` are those of all ranks' microbatches together. Rows that
+    accelerate repeats to fill an epoch's last batch are left out, so that there the ranks' batches
+    may differ in size: `self.accelerator.gather` allows for that, and a loss that gathers rows by
+    other means needs `dataloader_drop_last=True`. Evaluation is the Trainer's own.
+
+    The model, `compute_loss_func`, `compute_loss` or `training_step` gives a mean over one
+    microbatch, or a sum over `num_items_in_batch`, which is that microbatch's own count.
+    `loss_weight` says how its denominator is found. While `training_step` runs,
+    `gradient_accumulation_steps` reads 1 and `average_tokens_across_devices` false. Do not multiply
+    the loss by the number of processes, and call `self.accelerator.backward` exactly once.
+
+    A `max_grad_norm` of 0, None or infinity measures the norm and clips nothing. A step that is not
+    finite is skipped on all ranks, with a warning that names a parameter and the ranks; under
+    `fp16` the GradScaler skips it. An exception on one rank is an `ArgumentError` on all, which
+    names that one. After `train` the wrapped model averages again.
+
+    It runs alone, under DDP and under FSDP2, whether accelerate shards the model or
+    `from_pretrained(distributed_config=...)` does. On CPUs the Trainer is distributed only with
+    `use_cpu=True`. These are refused with an `ArgumentError` when the trainer is made:
+
+    - DeepSpeed, Megatron-LM, XLA, SageMaker's model parallelism, FSDP1 and `DataParallel`;
+    - tensor, context, sequence, pipeline or expert parallelism, as these libraries set it up;
+    - trainable parameters that were added to a model that was sharded as it loaded;
+    - LOMO and the layer-wise optimizers, which update during backward;
+    - unless `loss_weight` is overridden, TRL's losses that are no sum over a batch's parts: DPO's
+      "aot" and "aot_unpaired", its "sft" with `use_weighting`, and GRPO's `top_entropy_quantile`
+      with accumulation; and TRL's trainers other than SFT, DPO, GRPO, RLOO and Reward.
 
     Args:
+        max_norm: Takes the place of `max_grad_norm`. As for `Stepper`, it may be limits by group.
+        norms: Groups of parameters, as for `Stepper`. Each is logged as `grad_norm/NAME`.
+        skip: Skips spikes, as for `Stepper`. Its history is saved in the Trainer's checkpoints.
         distinct: Patterns of parameters that are different on each rank, as for `Stepper`.
         edited: Patterns of parameters whose `.grad` is changed before the step, likewise.
         job: The ranks that train the model. By default, `default_job()`.
 
     Other arguments are the Trainer's.
+
+    Attributes:
+        step_result: The last step's `StepResult`, or None before it and inside a window.
     """
 
     def __init_subclass__(cls, **kwargs: _Theirs) -> None:
@@ -70,70 +107,103 @@ class TrainerMixin(_Base):
     def __init__(
         self,
         *args: _Theirs,
+        max_norm: float | Mapping[str, float | None] | None = None,
+        norms: Mapping[str, str | Sequence[str]] | Literal["parameters"] | None = None,
+        skip: SkipSpikes | None = None,
         distinct: PatternList = (),
         edited: Sequence[str] = (),
         job: Job | None = None,
         **kwargs: _Theirs,
     ) -> None:
         check_hooks(type(self))
+        self.step_result: StepResult | None = None
+        self.__run: Run | None = None
         super().__init__(*args, **kwargs)
+        self.__is_declared = type(self).loss_weight is not TrainerMixin.loss_weight
         check_setup(self, self.model)
+        if not self.__is_declared:
+            objective_of(self).check()
         if self.args.max_grad_norm is None:
             self.args.max_grad_norm = 0.0  # The Trainer compares it with 0.
-        self.__distinct, self.__edited = distinct, edited
-        self.__job = job
-        self.__stepper: Stepper | None = None
-        self.__model: nn.Module | None = None
-        self.__result: StepResult | None = None
-        # Set on the instance, so that it also surrounds a subclass's own training_step.
-        vars(self)["training_step"] = functools.partial(self.__step, self.training_step)
+        self.__max_norm, self.__job, self.__skip = max_norm, job, skip
+        self.__options: dict[str, Any] = {"norms": norms, "distinct": distinct, "edited": edited}
+        self.__loader: object = None
+        # Set on the instance, so that they also surround a subclass's own methods.
+        vars(self).update(
+            get_batch_samples=functools.partial(self.__read, self.get_batch_samples),
+            training_step=functools.partial(self.__step, self.training_step),
+            compute_loss=functools.partial(self.__compute_loss, self.compute_loss),
+        )
 
-    def loss_weight(self, inputs: Mapping[str, Any]) -> float:
-        """What a microbatch's loss is a mean over: its labels after any shift, or else its rows.
+    def loss_weight(self, inputs: Mapping[str, Any]) -> Weights:
+        """What a microbatch's loss is divided by. Override it where an error asks you to.
 
-        This default is checked against the loss's own cross-entropy. An override is taken as given.
+        By default this is only a forecast, from the labels or the rows. The weight that is used is
+        read from the loss's autograd graph: the targets of a cross-entropy or the total of their
+        class weights, the items of a `mean`, or the count that divides a sum. These are errors:
+
+        - a sum that is not divided, or is divided by a constant;
+        - a loss that is not a sum of means, such as the root of a mean;
+        - means whose denominators do not keep one proportion, such as tokens and rows. Question
+          answering, BERT's pretraining, DPO's "sft" term and GRPO's entropy bonus are known, and
+          each of their means gets its own weight;
+        - a loss inside a compiled graph or a fused kernel, unless it is divided by
+          `num_items_in_batch` outside, or is one of transformers' own losses on labels.
+
+        A router's loss is a statistic of one microbatch, and gets that microbatch's weight. So does
+        a penalty on the parameters. A loss that compares rows, as a contrastive one does, sees only
+        its own microbatch, and nothing can notice that.
+
+        An override returns a number or a tensor, which is taken as given. For several means it
+        returns a dictionary, and `compute_loss` returns the means under the same names. That is
+        not needed if they are all plain cross-entropies, added in the dictionary's order.
+
+        In GRPO, `inputs` holds the completions. While TRL's `_compute_loss` makes the loss, its
+        denominators are known, and an override only accepts what would otherwise be refused.
         """
-        if type(self)._get_num_items_in_batch is not transformers.Trainer._get_num_items_in_batch:
-            count = self._get_num_items_in_batch([inputs], self.args.device)
-            if count is not None:
-                return float(count)
-        model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
-        is_default = self.compute_loss_func is None
-        smoothed = is_default and self.label_smoother is not None
-        compiled = is_default and any(map(is_compiled_module, (self.model, self.model_wrapped)))
-        return count_items(model, inputs, smoothed=smoothed, compiled=compiled)
+        return (objective_of(self) if self.__run is None else self.__run.objective).forecast(inputs)
 
     def train(self, *args: _Theirs, **kwargs: _Theirs) -> _Theirs:
         """As the Trainer's. The layout is derived and checked anew for each call."""
+        self.step_result = None
         try:
             return super().train(*args, **kwargs)
         finally:
-            stepper = self.__stepper
-            self.__stepper = self.__model = self.__result = None
-            if stepper is not None:
-                stepper.close()
+            run, self.__run, self.__loader = self.__run, None, None
+            if run is not None:
+                run.stepper.close()
 
-    def get_batch_samples(self, *args: _Theirs, **kwargs: _Theirs) -> _Theirs:
-        """As the Trainer's, without its collective: the step's one round totals the counts."""
-        stepper = self.__stepper_of(self.model_wrapped)
-        stepper.layout.group.job.phase("data", step=self.state.global_step + 1)
-        with self.__guarded(stepper):
-            return super().get_batch_samples(*args, **kwargs)
+    def log(self, logs: dict[str, float], *args: _Theirs, **kwargs: _Theirs) -> None:
+        """As the Trainer's, with each of `norms` beside `grad_norm`."""
+        if "grad_norm" in logs and self.step_result is not None:
+            logs.update({f"grad_norm/{name}": n for name, n in self.step_result.norms.items()})
+        super().log(logs, *args, **kwargs)
+
+    def _run_epoch(self, *args: _Theirs, **kwargs: _Theirs) -> None:
+        self.__loader = kwargs["train_dataloader"]
+        drop_repeats(self.__loader)
+        super()._run_epoch(*args, **kwargs)  # type: ignore[no-untyped-call]
+
+    def _save_checkpoint(self, *args: _Theirs, **kwargs: _Theirs) -> None:
+        if self.__run is not None and self.__skip is not None:
+            states: _Theirs = self.state.stateful_callbacks
+            states[_STATE] = self.__run.stepper.state_dict()
+        super()._save_checkpoint(*args, **kwargs)
 
     def _clip_grad_norm(self, model: nn.Module) -> float:
         return self._get_grad_norm(model)
 
     def _get_grad_norm(self, model: nn.Module, grad_norm: object = None) -> float:
-        if self.__result is None:
+        if self.step_result is None:
             raise ArgumentError(
                 "the step did not pass through gradcoord, because the trainer's `training_step` "
                 "attribute was replaced. Override it in a subclass instead"
             )
-        return self.__result.norm
+        return self.step_result.norm
 
-    def __stepper_of(self, model: nn.Module) -> Stepper:
-        if self.__stepper is not None and self.__model is model:
-            return self.__stepper
+    def __run_of(self, model: nn.Module) -> Run:
+        if self.__run is not None and self.__run.model is model:
+            return self.__run
         job = checked_group(self.__job)
         with failing_together(job):
             check_setup(self, self.model)  # `model_init` may have made another.
@@ -143,96 +213,58 @@ class TrainerMixin(_Base):
                     f"{self.args.world_size}. On CPUs, it is distributed only with use_cpu=True"
                 )
         scaler = self.accelerator.scaler
-        self.__stepper = Stepper(
+        stepper = Stepper(
             model,
-            self.__max_norm(),
-            distinct=self.__distinct,
-            edited=self.__edited,
+            self.__limit(),
+            skip=self.__skip,
             loss_scale=1.0 if scaler is None else scaler,
             optimizer=None if scaler is None else self.optimizer,
             group=job,
+            **self.__options,
         )
-        self.__model = model
-        return self.__stepper
+        self.__run = Run(self, model, stepper, is_declared=self.__is_declared)
+        states: _Theirs = self.state.stateful_callbacks
+        if self.__skip is not None and _STATE in (states or ()):
+            stepper.load_state_dict(states[_STATE])
+        return self.__run
 
-    @contextlib.contextmanager
-    def __guarded(self, stepper: Stepper) -> Iterator[None]:
-        """Here the Trainer counts this rank's tokens alone, and a failure reaches all ranks."""
-        job = checked_group(self.__job)
-        # A lone process keeps its own exception, which auto_find_batch_size looks at.
-        guard = guarded(job) if job.world_size > 1 else contextlib.nullcontext()
-        try:
-            with guard, patch.multiple(self.args, average_tokens_across_devices=False):
-                yield
-        except Exception:
-            stepper.reset()
-            raise
+    def __limit(self) -> float | Mapping[str, float | None] | None:
+        limit = self.args.max_grad_norm if self.__max_norm is None else self.__max_norm
+        return (
+            limit if isinstance(limit, Mapping) or not (limit <= 0 or limit == math.inf) else None
+        )
 
-    def __max_norm(self) -> float | None:
-        limit = self.args.max_grad_norm
-        return None if limit <= 0 or limit == math.inf else limit
+    def __read(
+        self,
+        method: Callable[..., _Theirs],
+        epoch_iterator: Iterator[_Theirs],
+        *args: _Theirs,
+        **kwargs: _Theirs,
+    ) -> _Theirs:
+        run = self.__run_of(self.model_wrapped)
+        return run.read(self.__loader, epoch_iterator, lambda real: method(real, *args, **kwargs))
+
+    def __compute_loss(
+        self, method: Callable[..., _Theirs], *args: _Theirs, **kwargs: _Theirs
+    ) -> _Theirs:
+        return summed(method(*args, **kwargs), self.__run)
 
     def __step(
         self,
-        training_step: Callable[..., object],
+        method: Callable[..., object],
         model: nn.Module,
-        inputs: Mapping[str, Any],
+        inputs: _Theirs,
         num_items_in_batch: object = None,
     ) -> Tensor:
         """Returns what the Trainer adds up and logs: the window's loss, at its last microbatch."""
-        stepper = self.__stepper_of(model)
-        self.__result = None
-        stepper.layout.group.job.phase("forward")
-        with (
-            self.__guarded(stepper),
-            patch.multiple(self, create=True, current_gradient_accumulation_steps=1),
-            patch.multiple(self.args, gradient_accumulation_steps=1),
-        ):
-            self.__run_microbatch(stepper, training_step, model, inputs, num_items_in_batch)
-        if not self.accelerator.sync_gradients:
-            return torch.zeros((), device=self.args.device)
-
-        stepper.max_norm = self.__max_norm()
-        self.__result = result = stepper.finish()
-        if not result.finite and self.accelerator.scaler is None:
-            model.zero_grad()  # An optimizer passes over parameters that have no gradient.
-            _logger.warning(
-                'step %d is skipped: the gradient of "%s" is not finite, which began on ranks %s',
-                self.state.global_step + 1,
-                (result.origin and result.origin.parameter) or result.nonfinite_partition,
-                result.origin_ranks,
-            )
-        return torch.tensor(result.loss, device=self.args.device)
-
-    def __run_microbatch(
-        self,
-        stepper: Stepper,
-        training_step: Callable[..., object],
-        model: nn.Module,
-        inputs: Mapping[str, Any],
-        window_count: object,
-    ) -> None:
-        expected = float(self.loss_weight(inputs))
-        is_declared = type(self).loss_weight is not TrainerMixin.loss_weight
-        calls = 0
-
-        def backward(loss: Tensor) -> None:
-            nonlocal calls
-            calls += 1
-            if calls > 1:
-                raise ArgumentError(_ONE_BACKWARD)
-            weight = expected if is_declared else confirm_weight(loss, expected)
-            loss = loss.to(torch.promote_types(loss.dtype, torch.float32))
-            # A mean of nothing is NaN.
-            stepper.backward(loss * weight if weight else loss.nan_to_num() * 0, weight)
-
-        # With the microbatch's own count, a loss that divides by it and one that ignores it agree.
-        has_count = is_declared or window_count is not None or torch.is_tensor(inputs.get("labels"))
-        count = torch.tensor(expected or 1.0, device=self.args.device) if has_count else None
-        with patch.multiple(self.accelerator, backward=backward):
-            training_step(model, inputs, count)
-        if calls == 0:
-            raise ArgumentError(_ONE_BACKWARD)
+        run, loss = self.__run_of(model), 0.0
+        self.step_result = None
+        run.run_microbatch(method, inputs, num_items_in_batch)
+        if self.accelerator.sync_gradients:
+            run.stepper.max_norm = self.__limit()
+            self.step_result = run.finish()
+            loss = self.step_result.loss
+        return torch.full((), loss, device=self.args.device)
 
 
 class Trainer(TrainerMixin, transformers.Trainer):
@@ -243,6 +275,11 @@ class Seq2SeqTrainer(TrainerMixin, transformers.Seq2SeqTrainer):
     """`transformers.Seq2SeqTrainer` with `TrainerMixin`."""
 
 
-_ONE_BACKWARD = (
-    "training_step must call self.accelerator.backward(loss) exactly once, on the sum of its losses"
-)
+def __getattr__(name: str) -> type:
+    """TRL is slow to import, and need not be installed."""
+    if name not in _TRL_TRAINERS:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    base = getattr(importlib.import_module("trl"), name)
+    members = {"__module__": __name__, "__doc__": f"`trl.{name}` with `TrainerMixin`."}
+    made = globals()[name] = type(name, (TrainerMixin, base), members)
+    return made

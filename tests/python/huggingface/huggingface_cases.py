@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import accelerate
 import pytest
 import torch
 import torch.distributed as dist
@@ -13,6 +14,8 @@ import tqdm
 import transformers
 from torch.distributed.tensor import DTensor
 from torch.nn.functional import cross_entropy
+
+from gradcoord.torch.huggingface import Trainer
 
 import ranks
 
@@ -108,11 +111,8 @@ def collate(rows):
             return torch.stack(tensors)
         return torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_value=value)
 
-    return {
-        "input_ids": pad([row["input_ids"] for row in rows], 0),
-        "attention_mask": pad([torch.ones_like(row["input_ids"]) for row in rows], 0),
-        "labels": pad([row["labels"] for row in rows], -100),
-    }
+    batch = {key: pad([row[key] for row in rows], -100 * (key == "labels")) for key in rows[0]}
+    return batch | {"attention_mask": pad([torch.ones_like(row["input_ids"]) for row in rows], 0)}
 
 
 def logits_of(model, batch):
@@ -162,6 +162,22 @@ class Recorder(transformers.TrainerCallback):
     def on_log(self, args, state, control, logs, **_):
         if "loss" in logs:
             self.steps[-1].update(loss=logs["loss"], norm=logs["grad_norm"])
+
+
+class AsFsdp2:
+    """Accelerate chooses FSDP only on an accelerator, but runs it anywhere."""
+
+    def create_accelerator_and_postprocess(self):
+        super().create_accelerator_and_postprocess()
+        self.is_fsdp_enabled = True
+        self.accelerator.state.distributed_type = accelerate.DistributedType.FSDP
+        self.accelerator.state.fsdp_plugin = accelerate.FullyShardedDataParallelPlugin(
+            fsdp_version=2, auto_wrap_policy="transformer_based_wrap"
+        )
+
+
+class Fsdp2(AsFsdp2, Trainer):
+    pass
 
 
 TRAINS_SHARDED_MODELS = hasattr(

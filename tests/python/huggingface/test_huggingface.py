@@ -3,7 +3,6 @@
 import functools
 import math
 
-import accelerate
 import pytest
 import torch
 import transformers
@@ -15,7 +14,7 @@ import gradcoord
 from gradcoord.torch.huggingface import Seq2SeqTrainer, Trainer, TrainerMixin
 
 import huggingface_cases as cases
-from huggingface_cases import Task, aligned_loss, arguments, build, check, run, shifted_loss
+from huggingface_cases import Fsdp2, Task, aligned_loss, arguments, build, check, run, shifted_loss
 
 GPT2 = Task()
 LLAMA = Task(cases.llama)
@@ -82,7 +81,13 @@ def plain_mean(outputs, labels, num_items_in_batch):
     return cross_entropy(outputs.logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
 
 
-@pytest.mark.parametrize("function", [divided_sum, plain_mean])
+def in_chunks(outputs, labels, num_items_in_batch):
+    chunks = outputs.logits[:, :-1].flatten(0, 1).split(5), labels[:, 1:].flatten().split(5)
+    pairs = zip(*chunks, strict=True)
+    return sum(cross_entropy(*pair, reduction="sum") / num_items_in_batch for pair in pairs)
+
+
+@pytest.mark.parametrize("function", [divided_sum, plain_mean, in_chunks])
 def test_compute_loss_func(function):
     check(run(train, 2, GPT2, Trainer, {}, {"compute_loss_func": function}), GPT2)
 
@@ -207,18 +212,6 @@ class StopOnce(transformers.TrainerCallback):
             self.stopped = control.should_training_stop = True
 
 
-class Fsdp2(Trainer):
-    """Accelerate chooses FSDP only on an accelerator, but runs it anywhere."""
-
-    def create_accelerator_and_postprocess(self):
-        super().create_accelerator_and_postprocess()
-        self.is_fsdp_enabled = True
-        self.accelerator.state.distributed_type = accelerate.DistributedType.FSDP
-        self.accelerator.state.fsdp_plugin = accelerate.FullyShardedDataParallelPlugin(
-            fsdp_version=2, auto_wrap_policy="transformer_based_wrap"
-        )
-
-
 def train_twice(rank, trainer_class):
     trainer, steps = build(trainer_class, GPT2)
     trainer.add_callback(StopOnce())
@@ -291,3 +284,85 @@ def test_distinct_parameters_each_count_in_the_norm_of_a_given_job():
         assert step["norm"] == pytest.approx(norm, rel=1e-5)
         clipped = gradient * cases.MAX_NORM / (norm + 1e-6)
         assert (step["gradients"][EXPERT] - clipped).norm() < 1e-5 * clipped.norm()
+
+
+def first_rows(count, world_size):
+    return [row | {"labels": row["input_ids"]} for row in cases.token_rows(world_size)[:count]]
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        # A dispatched batch is all ranks' together, so its rows need one length.
+        padded = cases.collate(self.rows)
+        return ({key: padded[key][i] for key in padded} for i in range(len(self.rows)))
+
+    def __len__(self):
+        return len(self.rows)
+
+
+def train_on_stream(rank, task, dispatch):
+    args = arguments(accelerator_config={"dispatch_batches": dispatch})
+    trainer, steps = build(Trainer, task, args)
+    trainer.train_dataset = Stream(trainer.train_dataset)
+    trainer.data_collator = torch.utils.data.default_collate
+    trainer.train()
+    return steps
+
+
+# Rank 1 is left with no row, and with one.
+@pytest.mark.parametrize("count", [9, 15])
+@pytest.mark.parametrize("source", ["list", "sharded stream", "dispatched stream", "fsdp"])
+def test_rows_that_accelerate_repeats_count_once(source, count):
+    task = Task(rows=functools.partial(first_rows, count))
+    if "stream" in source:
+        results = run(train_on_stream, 2, task, source == "dispatched stream")
+    else:
+        results = run(train, 2, task, Fsdp2 if source == "fsdp" else Trainer)
+    check(results, task, indices=(0, 1))
+
+
+def train_by_group(rank):
+    options = {"norms": {"final": "*.ln_f.*"}, "max_norm": {"*.ln_f.*": 1e-3}}
+    trainer, steps = build(Trainer, GPT2, arguments(max_steps=1), **options)
+    trainer.train()
+    return steps[0], trainer.state.log_history[0]
+
+
+def test_norms_are_logged_and_limits_apply_by_group():
+    model, size = cases.gpt2().double(), 2 * cases.BATCH * cases.MICROBATCHES
+    for step, logs in run(train_by_group, 2):
+        model.zero_grad()
+        model.load_state_dict(step["weights"], strict=False)
+        shifted_loss(model, cases.collate(cases.token_rows(2)[:size])).backward()
+        norm = torch.cat([p.grad for p in model.transformer.ln_f.parameters()]).norm().item()
+        assert logs["grad_norm/final"] == pytest.approx(norm, rel=1e-5)
+        for name, gradient in step["gradients"].items():
+            right = model.get_parameter(name).grad * (1e-3 / (norm + 1e-6) if "ln_f" in name else 1)
+            assert (gradient - right).norm() < 1e-5 * right.norm() + 1e-9
+
+
+class Spiking(Trainer):
+    def compute_loss(self, model, inputs, **options):
+        loss = super().compute_loss(model, inputs, **options)
+        return loss * 1e4 if self.state.global_step == 9 else loss
+
+
+def train_into_spike(rank, folder):
+    torch.serialization.register_package(
+        99, lambda _: None, lambda storage, place: storage if place == "cpu:0" else None
+    )
+    settings = {"save_strategy": "steps", "save_steps": 9, "optim": "adamw_torch", "max_steps": 11}
+    task, skip = Task(rows=functools.partial(first_rows, 16)), gradcoord.SkipSpikes(window=8)
+    for checkpoint in (None, str(folder / "checkpoint-9")):
+        args = arguments(folder, learning_rate=1e-3, **settings)
+        trainer, steps = build(Spiking, task, args, skip=skip)
+        trainer.train(resume_from_checkpoint=checkpoint)
+        assert not steps[-2]["gradients"] and steps[-1]["gradients"]
+        torch.testing.assert_close(steps[-1]["weights"], steps[-2]["weights"], rtol=0, atol=0)
+
+
+def test_a_spike_is_skipped_also_just_after_a_resume(tmp_path):
+    run(train_into_spike, 2, tmp_path)

@@ -22,6 +22,7 @@ from huggingface_cases import Task, arguments, build, run
 def test_a_missing_package_says_what_to_install(monkeypatch, package):
     monkeypatch.setitem(sys.modules, package, None)
     monkeypatch.delitem(sys.modules, "gradcoord.torch.huggingface")
+    monkeypatch.delitem(sys.modules, "gradcoord.torch._trainers.repeats")
     with pytest.raises(ImportError, match=f"pip install .*transformers accelerate.*{package}"):
         importlib.import_module("gradcoord.torch.huggingface")
 
@@ -116,20 +117,35 @@ def test_a_loss_that_is_not_divided_is_refused():
         trainer.train()
 
 
-def test_a_compiled_model_is_counted_only_if_its_shift_is_known():
-    batch = cases.collate(cases.token_rows(1)[:2])
-    trainer, _ = build(Trainer, Task(), model=torch.compile(cases.gpt2(), backend="eager"))
-    assert trainer.loss_weight(batch) == batch["attention_mask"].sum() - 2
-    compiling = arguments(torch_compile=True, torch_compile_backend="eager")
-    trainer, _ = build(Trainer, Task(cases.bart), compiling)
-    with pytest.raises(ArgumentError, match=r"BartForCausalLM .*compiled.*loss_weight"):
+def test_a_count_of_a_whole_window_is_refused():
+    class Counting(Trainer):
+        def get_batch_samples(self, *args):
+            batches, count = super().get_batch_samples(*args)
+            return batches, count + self.extra
+
+    trainer, _ = build(Counting, Task(cases.llama))
+    trainer.extra = 0
+    trainer.train()
+    trainer.extra = 1
+    with pytest.raises(ArgumentError, match=r"its own count.*loss_weight"):
         trainer.train()
 
 
-def test_a_ctc_model_needs_a_declared_weight():
-    model = type("TinyForCTC", (cases.GPT2,), {})(cases.gpt2().config)
-    trainer, _ = build(Trainer, Task(), model=model)
-    with pytest.raises(ArgumentError, match=r"CTC loss of TinyForCTC.*loss_weight"):
+COMPILING = {"torch_compile": True, "torch_compile_backend": "aot_eager"}
+
+
+def test_a_compiled_model_is_trusted_only_if_its_loss_is_known():
+    task = Task(cases.bert, cases.aligned_loss, cases.class_rows)
+
+    class Calling(Trainer):
+        def compute_loss(self, *args, **kwargs):
+            return super().compute_loss(*args, **kwargs)
+
+    trainer, steps = build(Calling, task, arguments(max_steps=1, **COMPILING))
+    trainer.train()
+    cases.check([steps], task, indices=(0,))
+    trainer, _ = build(Trainer, Task(cases.bart), arguments(**COMPILING))
+    with pytest.raises(ArgumentError, match=r"BartForCausalLM .*compiled.*loss_weight"):
         trainer.train()
 
 

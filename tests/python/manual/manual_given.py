@@ -143,3 +143,18 @@ def numpy(_rank):
 
 def job(rank):
     return {"job": gradcoord.connect(), "seconds": 0.1 * rank}
+
+
+def hugging_face(rank):
+    import transformers
+
+    world = str(dist.get_world_size())  # Accelerate takes these from the launcher.
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), OMP_NUM_THREADS="1")
+    os.environ.update(WORLD_SIZE=world, LOCAL_WORLD_SIZE=world)
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    config = transformers.LlamaConfig(vocab_size=CLASSES, num_attention_heads=2, **sizes)
+    return {
+        "model": transformers.LlamaForCausalLM(config),
+        "args": transformers.TrainingArguments(".", use_cpu=True, save_strategy="no", report_to=[]),
+        "rows": [{"input_ids": row, "labels": row} for row in torch.randint(CLASSES, (19, 5))],
+    }

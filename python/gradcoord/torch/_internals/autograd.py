@@ -4,7 +4,7 @@ import inspect
 import sys
 import traceback
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from torch.autograd.graph import Node
 
 from gradcoord.torch._internals.names import require
 
-_NONE, _MEAN = 0, 1  # ATen's numbers for a loss's reduction.
+_MEAN = 1  # ATen's number for a loss's reduction.
 
 
 def check() -> None:
@@ -147,28 +147,3 @@ def operand_of(node: Any) -> Tensor | float | None:  # noqa: ANN401
     if type(other) is not Tensor or other.numel() != 1 or other.is_complex():
         return None
     return float(other) if other.is_cpu else other
-
-
-class CrossEntropy(NamedTuple):
-    is_mean: bool
-    size: float  # A mean's denominator, or the number of targets in a sum.
-
-
-def cross_entropy_of(node: Any) -> CrossEntropy | None:  # noqa: ANN401
-    """What the node has reduced, if it is a cross-entropy's."""
-    if node.name() not in ("NllLossBackward0", "NllLoss2DBackward0"):
-        return None
-    require(
-        type(node),
-        "_saved_reduction _saved_weight _saved_total_weight _saved_ignore_index _saved_target",
-    )
-    # An unreduced one, which is a scalar only in a batch of one, says nothing of a denominator.
-    if node._saved_reduction == _NONE:
-        return None
-    is_mean = node._saved_reduction == _MEAN
-    if is_mean and node._saved_weight is not None:
-        return CrossEntropy(is_mean, float(node._saved_total_weight))
-    # The saved total has the logits' type, and bfloat16 cannot count past 256.
-    ignored = node._saved_ignore_index
-    ignored -= (ignored >= 2**63) << 64  # Autograd hands a negative index back as unsigned.
-    return CrossEntropy(is_mean, int((node._saved_target != ignored).sum()))
