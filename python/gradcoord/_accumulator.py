@@ -253,7 +253,7 @@ class Accumulator:
             if array is not None:
                 gradients[name] = self._forms.shaped(name, array)
         self._lent = _arrays.torch_tensors(list(gradients.values()))
-        result = WindowResult(*(*fields, gradients))
+        result = WindowResult(*fields, gradients=gradients)
         if self._layout is not None:
             self._layout._report(result)
         return result

@@ -112,6 +112,9 @@ class Job(Group):
         self._reporter = notices.reporter = native.reporter()
         notices.native.wake()  # It may have been asked to look already.
         self._groups = weakref.WeakValueDictionary[tuple[int, str], Group]()
+        # Until an elastic loop's epoch has its state: each layout that a Stepper skips spikes on,
+        # and the history that it began with.
+        self._judged: list[tuple[Layout, object]] | None = None
         self._close = shutdown.Closer(self, native, notices, elastic=options.max_workers > 0)
 
     @property

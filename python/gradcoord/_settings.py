@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from gradcoord import _native
 from gradcoord._checks import Number, choice, items, number, text, whole, wrong
@@ -85,15 +85,20 @@ def settings(
     return given
 
 
+def _sorted_items(what: str, key: str, given: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    """Ranks number their groups by this order. A dict made from a set has another in each."""
+    listed = items(what, given.items(), _native.most_patterns)
+    return sorted((text(f"{key} in {what}", name), value) for name, value in listed)
+
+
 def _limits_of(limits: Mapping[str, Number | None]) -> list[_native.GroupLimit]:
     if not limits:
         raise wrong("max_norm", limits, "a number, None, or a dict with at least one pattern")
     return [
         _native.GroupLimit(
-            text("a pattern in `max_norm`", pattern),
-            None if limit is None else number(f'max_norm of "{pattern}"', limit),
+            pattern, None if limit is None else number(f'max_norm of "{pattern}"', limit)
         )
-        for pattern, limit in items("`max_norm`", limits.items(), _native.most_patterns)
+        for pattern, limit in _sorted_items("`max_norm`", "a pattern", limits)
         if pattern != "*"
     ]
 
@@ -102,10 +107,9 @@ def _groups_of(norms: object) -> list[_native.NormGroup]:
     if not isinstance(norms, Mapping):
         raise wrong("`norms`", norms, '"parameters", or a dict of patterns by name')
     groups = []
-    for name, given in items("`norms`", norms.items(), _native.most_patterns):
-        text("a name in `norms`", name)
+    for name, given in _sorted_items("`norms`", "a name", norms):
         what = f'`norms["{name}"]`'
         patterns = [given] if isinstance(given, str) else items(what, given, _native.most_patterns)
-        checked = [text(f"a pattern in {what}", pattern) for pattern in patterns]
+        checked = sorted(text(f"a pattern in {what}", pattern) for pattern in patterns)
         groups.append(_native.NormGroup(name, checked))
     return groups

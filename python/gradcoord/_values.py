@@ -80,20 +80,20 @@ class StepResult:
     have divided them already. With limits by group, it is that of the remaining parameters."""
     warning: str
     """Of copies that differ, under replica_check="warn", or of a shared loss."""
-    vetoed_by: list[int]
+    vetoed_by: list[int] = field(default_factory=list)
     """The ranks that vetoed the step. If there are any, `finite` is false."""
-    origin: Origin | None
+    origin: Origin | None = None
     """None unless the loss or a gradient is not finite."""
-    skipped: bool
+    skipped: bool = False
     """Whether `SkipSpikes` found it a spike. It has then left zero gradients."""
-    losses: dict[str, float]
+    losses: dict[str, float] = field(default_factory=dict)
     """Each loss term over its own global weight, or 0 if it has none. Empty without terms."""
-    weights: dict[str, float]
+    weights: dict[str, float] = field(default_factory=dict)
     """Each term's global weight. `loss_sum` and `weight` are plain totals over the terms."""
-    norms: dict[str, float]
+    norms: dict[str, float] = field(default_factory=dict)
     """As `norm`, for each group or parameter that `norms` asked for, whichever ranks hold it. Only
     one that holds NaN or infinity has such a norm."""
-    coefficients: dict[str, float]
+    coefficients: dict[str, float] = field(default_factory=dict)
     """With limits by group, that of each pattern, and under "*" that of the rest."""
 
     @property
@@ -111,7 +111,7 @@ class StepResult:
 class WindowResult(StepResult):
     """A full window's step."""
 
-    gradients: dict[str, Any] = field(repr=False, compare=False)
+    gradients: dict[str, Any] = field(repr=False, compare=False, kw_only=True)
     """The accumulator's own arrays, until its next microbatch. None where there is no gradient."""
 
 

@@ -1,6 +1,7 @@
 """Loss terms, norms and limits by group, and spikes, on plain layouts and accumulators."""
 
 import math
+import pickle
 
 import numpy as np
 import pytest
@@ -32,6 +33,25 @@ def test_layout_divides_each_term_once_and_clips_each_group(cluster):
     assert (result.losses, result.loss) == ({"x": 3, "y": 0.5}, 3.5)
     assert result.norms == {"a.w": 5, "b.0": 1, "b.1": 1}
     assert result.coefficients == {"a.*": 0.5, "*": 1} and result.clipped
+
+
+def test_ranks_may_list_their_groups_in_any_order(cluster):
+    def body(job):
+        layout = job.declare([Shard(name, [2], job.rank, 2) for name in "ab"])
+        gradients = {"a": np.array([3.0 + job.rank]), "b": np.array([6.0 + 2 * job.rank])}
+        order = ["ab", "ba"][job.rank]
+        norms = {name: name for name in order} | {"both": list(order)}
+        result = layout.clip(gradients, dict.fromkeys(order, 2.5), 0, norms=norms)
+        assert result.norms == {"a": 5, "b": 10, "both": result.norm}
+        return result.coefficients
+
+    assert cluster(2, body) == [{"a": 0.5, "b": 0.25, "*": 1}] * 2
+
+
+def test_result_that_is_made_from_the_basic_fields_is_that_of_a_plain_step():
+    result = gradcoord.clip([np.array([3.0, 4.0])], None)
+    made = gradcoord.StepResult(5, 4, 1, False, True, [], "", 0, 0, 0, 0, 0, 1, "")
+    assert made.ok and made == result == pickle.loads(pickle.dumps(result))
 
 
 def test_thousands_of_parameters_have_a_norm_and_a_limit_each(cluster):

@@ -6,8 +6,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel as Ddp
 
 import gradcoord
@@ -249,6 +251,27 @@ def train_pipeline(rank):
     return result
 
 
+def train_in_two_dimensions(rank):
+    """Under tensor parallelism two ranks report each loss. Under HSDP two hold each shard."""
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "model"))
+    for is_hybrid, place, places in ((True, rank, 4), (False, rank // 2, 2)):
+        model = Model()
+        for block in () if is_hybrid else model.blocks:
+            plan = {"up": ColwiseParallel(), "down": RowwiseParallel()}
+            parallelize_module(block, mesh["model"], plan)
+        fully_shard(model, mesh=mesh if is_hybrid else mesh["data"])
+        with Stepper(model, LIMITS, norms=NORMS, loss_scale=4.0) as stepper:
+            feed(stepper, model, batches(1, place), "backward")
+            result, expected = stepper.finish(), Expected(Model(torch.float64), everyone(1, places))
+        expected.compare(result, dict(model.named_parameters()))
+        norms = {name: expected.norm(starts) for name, starts in IN_NORM.items()}
+        assert result.norms == pytest.approx(norms, rel=TOLERANCE, abs=0)
+
+
+def test_hsdp_and_tensor_parallelism_match_one_process():
+    run_ranks(train_in_two_dimensions, 4)
+
+
 def test_pipeline_matches_one_process():
     first, last = run_ranks(train_pipeline, 2)
     assert first == last
@@ -281,6 +304,18 @@ def test_terms_whose_weights_are_not_known_are_refused_and_change_nothing(job):
         stepper.backward({"pairs": nn.functional.mse_loss(model(x), model(x) + 1)}, {"pairs": 2})
     stepper.reset()  # It withdraws the weights too.
     assert run_window(stepper, model, batches(0, 0)).weights == {}
+
+
+def test_weights_can_be_announced_after_a_window_in_which_a_round_failed(job):
+    model = Model()
+    stepper = Stepper(model, LIMITS, job=job)
+    stepper.announce(1)
+    with pytest.raises(gradcoord.Error, match="bad batch"):
+        for _ in stepper.window(batches(0, 0)):
+            job.abort("bad batch")
+    feed(stepper, model, everyone(0, 2), "announce")
+    expected = Expected(Model(torch.float64), everyone(0, 2))
+    expected.compare(stepper.finish(), dict(model.named_parameters()))
 
 
 def test_step_in_which_no_term_has_weight_leaves_zeros(job):

@@ -1,6 +1,7 @@
 """Skipping spikes: one decision, whose history outlasts a restore, an epoch and a coordinator."""
 
 import json
+import math
 import signal
 import time
 
@@ -11,6 +12,9 @@ from torch.nn.parallel import DistributedDataParallel as Ddp
 
 import gradcoord
 from gradcoord.torch import Stepper
+from gradcoord.torch._elastic.epoch import EpochEnded
+from gradcoord.torch._scalars import Scalars
+from gradcoord.torch._stepper.scaling import Scaling
 
 from processes import wait_for
 from ranks import run_ranks
@@ -68,6 +72,34 @@ def test_fused_optimizer_skips_a_spike(finish):
             assert (model.weight.item() == before) == (gradient == 50)
 
 
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("finish", [Stepper.finish, Stepper.finish_async])
+def test_grad_scaler_skips_a_spike_and_backs_off_only_after_an_overflow(finish, fused):
+    model, scaler = line(), torch.amp.GradScaler("cpu", init_scale=64.0)
+    optimizer = torch.optim.SGD(model.parameters(), 1.0, weight_decay=0.5, fused=fused)
+    with gradcoord.connect(world_size=1) as job:
+        options = {"optimizer": optimizer, "loss_scale": scaler, "fused": fused}
+        stepper = Stepper(model, skip=RULE, job=job, **options)
+        for gradient in [*USUAL, 50.0, 0.5, math.inf]:
+            before = model.weight.item()
+            push(stepper, model, gradient, finish)
+            scaler.step(optimizer)
+            scaler.update()
+            assert (model.weight.item() == before) == (gradient >= 50)
+            assert scaler.get_scale() == (32 if gradient == math.inf else 64)
+
+
+@pytest.mark.parametrize(("norm", "scale"), [(50.0, 64), (math.inf, 32), (math.nan, 32)])
+def test_grad_scaler_tells_a_spike_by_what_a_queued_step_leaves_on_the_device(norm, scale):
+    model, scaler = line(), torch.amp.GradScaler("cpu", init_scale=64.0)
+    model.weight.grad, optimizer = torch.ones(1, 1), torch.optim.SGD(model.parameters(), 1.0)
+    (scalars := Scalars(torch.device("cpu"))).set(norm, 1, ok=False)
+    Scaling(scaler, optimizer, False).deliver_queued(scalars, skips_spikes=True)
+    scaler.step(optimizer)
+    scaler.update()
+    assert (model.weight.item(), scaler.get_scale()) == (0, scale)
+
+
 @pytest.mark.parametrize(
     "options", [{"window": 3}, {"window": 1025}, {"sigmas": 0}, {"patience": 0}, {"window": "8"}]
 )
@@ -118,3 +150,38 @@ def test_history_outlasts_an_epoch_and_a_coordinator(pool, serve, tmp_path, is_s
         steps = worker.steps
         assert [line["norm"] > 10 for line in steps] == [not line["ok"] for line in steps]
         assert sum(not line["ok"] for line in steps) == 2
+
+
+def roll_back(folder, *, skip=RULE, has_checkpoint=True, total=40):
+    """Norms fall tenfold in 20 steps. Returns each epoch's first step, history and skips."""
+    epochs = []
+
+    def train(epoch):
+        model = line()
+        stepper = Stepper(model, skip=skip)
+        steps = epoch.steps(total, model=model)
+        epochs.append((epoch.step, stepper.state_dict()["steps"], skipped := []))
+        for step in steps:
+            skipped += [] if push(stepper, model, 0.1 ** (step / 20)).ok else [step]
+            if step == 38 and len(epochs) == 1:
+                model.weight.detach().add_(1)  # In a step that fails, so the state is lost.
+                raise EpochEnded
+
+    options = {"checkpoint": folder, "checkpoint_every": 1000} if has_checkpoint else {}
+    gradcoord.torch.run_elastic(train, min_workers=1, max_workers=1, backend="gloo", **options)
+    return epochs
+
+
+def test_history_goes_back_with_the_state(serve, tmp_path, monkeypatch):
+    monkeypatch.setenv("GRADCOORD_ADDRESS", serve().address)
+
+    def run(name, **options):
+        monkeypatch.setenv("GRADCOORD_JOB", f"{name}-{len(list(tmp_path.rglob('*')))}")
+        return roll_back(tmp_path / name, **options)
+
+    assert run("none", has_checkpoint=False) == [(0, 0, [])] * 2
+    assert run("kept", total=10) == [(0, 0, [])]
+    assert run("kept") == [(10, 10, [])] * 2
+    assert run("kept", skip=None, total=41) == [(40, 0, [])]
+    assert run("begun", skip=None, total=10) == [(0, 0, [])]
+    assert run("begun") == [(10, 0, [])] * 2

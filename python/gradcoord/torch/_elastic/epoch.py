@@ -15,6 +15,7 @@ from gradcoord import ArgumentError, Job, _checks, _native
 from gradcoord._native import Phase
 from gradcoord.torch._elastic import generators
 from gradcoord.torch._elastic.comparing import Comparison
+from gradcoord.torch._elastic.histories import HISTORIES, Histories
 from gradcoord.torch._elastic.refusals import Refused
 from gradcoord.torch._elastic.restoring import Source, Survivors, restore
 from gradcoord.torch._elastic.snapshot import Snapshot
@@ -72,6 +73,7 @@ class Epoch:
         self._has_updated = False
         self._job_steps = job._steps
         self._has_stepper = False
+        job._judged = []
 
     def steps(self, total: int, /, **state: object) -> Iterator[int]:
         """Restores `state`, and yields the numbers of the steps that are left, from 0 to `total`.
@@ -98,7 +100,8 @@ class Epoch:
         total = _checks.whole("the number of steps", total)
         if self._state is not None:
             raise ArgumentError("steps() was called twice in an epoch. Count all steps in one loop")
-        held, checkpoints = State(self.job, state), self._worker.checkpoints
+        histories, checkpoints = Histories(self.job), self._worker.checkpoints
+        held = State(self.job, state | ({HISTORIES: histories} if histories.common else {}))
         if held.is_sharded and checkpoints is None:
             raise ArgumentError(
                 "the state is sharded, so a worker that goes takes a part with it. Give "
@@ -109,7 +112,7 @@ class Epoch:
         self.job._round(_native.match_rank_zero, self.job._membership, settings)
         self._has_stepper = self.job._steps != self._job_steps  # Making one is a step.
         with reporting.in_phase(Phase.checkpoint):
-            is_restored = self._restore(held)
+            is_restored = self._restore(held, histories)
         confirm_collectives(self.job, "restored")
         held.mark()
         self._kept = self.step
@@ -151,7 +154,7 @@ class Epoch:
         # Once a layout is declared only steps are boundaries, and no round that restores state.
         self._boundary = self.job.declare([])
 
-    def _restore(self, state: State) -> bool:
+    def _restore(self, state: State, histories: Histories) -> bool:
         """Returns whether there was a state to restore."""
         job, worker = self.job, self._worker
         checkpoints = worker.checkpoints
@@ -162,8 +165,10 @@ class Epoch:
         if survivors is not None and survivors.is_complete:
             source, name = survivors, f"rank {job.holders[0]}"
         elif checkpoints is not None and newest is not None:
+            histories.forget()
             source, name = checkpoints.load(job, newest), "a checkpoint"
         else:
+            histories.forget()
             self._start_afresh(state, survivors)
             return False
         restore(job, state, source)

@@ -16,6 +16,7 @@ from torch import Tensor
 from gradcoord import ArgumentError, Job
 from gradcoord._checks import wrong
 from gradcoord.torch._elastic import generators
+from gradcoord.torch._elastic.histories import HISTORIES
 from gradcoord.torch._elastic.refusals import refuse_together
 from gradcoord.torch._elastic.snapshot import Part, Piece, Snapshot, from_peer, is_complete
 from gradcoord.torch._elastic.state import State
@@ -83,9 +84,9 @@ def _gather(value: object) -> list[Any]:
 def restore(job: Job, state: State, source: Source) -> None:
     """Every rank calls it."""
     first = next(iter(source.parts.values()))
-    if first.skeletons.keys() != state.objects.keys():
-        saved = f"{sorted(first.skeletons)}, as saved"
-        raise wrong("the state given to steps()", sorted(state.objects), saved)
+    saved, given = (sorted(each.keys() - {HISTORIES}) for each in (first.skeletons, state.objects))
+    if saved != given:
+        raise wrong("the state given to steps()", given, f"{saved}, as saved")
     own = {name for part in source.parts.values() for name in part.own}
     is_same_size = source.world_size == job.world_size
     divides = {name: each.divide for name, each in state.per_rank.items() if each.divide}
@@ -96,7 +97,9 @@ def restore(job: Job, state: State, source: Source) -> None:
     states: dict[str, Any] = {}
     to_divide: dict[str, list[Any]] = {}
     for name in state.objects:
-        if name in own and is_same_size:
+        if name == HISTORIES and name not in first.skeletons:
+            states[name] = []
+        elif name in own and is_same_size:
             states[name] = blanks.state(name, job.rank)
         elif name in own:
             to_divide[name] = [blanks.state(name, r, whole=True) for r in range(source.world_size)]

@@ -82,6 +82,15 @@ def set_unscaled(scaler: GradScaler, optimizer: Optimizer, found_inf: Tensor, by
     }
 
 
+def replace_found_inf(
+    scaler: GradScaler, found_inf: Callable[[torch.device], Tensor], by: object
+) -> None:
+    """In all that `set_unscaled` has left for `by`."""
+    for state in scaler._per_optimizer_states.values():
+        if state.get("gradcoord") is by:
+            state["found_inf_per_device"] = {d: found_inf(d) for d in state["found_inf_per_device"]}
+
+
 def unscalers(scaler: GradScaler) -> list[Any]:
     """Each `by` of `set_unscaled` since the scaler's last `update`, once."""
     states = scaler._per_optimizer_states.values()

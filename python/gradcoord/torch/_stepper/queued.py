@@ -38,6 +38,7 @@ def finish_async(window: Window, normalize: str, settings: dict[str, Any]) -> Pe
         outcome = error
     if not pending._complete(outcome):
         window.gradients.zero()
+    if isinstance(outcome, Error):
         window.scaling.deliver_failure(window.gradients.names)
     return pending
 
@@ -64,7 +65,7 @@ def _queue(window: Window, normalize: str, settings: dict[str, Any], pending: Pe
         )
         pending._queued = queued, functools.partial(_collect, window, normalize, queued, late)
         _arrays.tell_autograd([] if scaling.defers else list(buffers.values()))
-        scaling.deliver_queued(scalars)
+        scaling.deliver_queued(scalars, skips_spikes=settings["skip"] is not None)
     finally:
         step.close(window)
     if any(name in buffers for name in unused):

@@ -6,6 +6,7 @@ import functools
 import math
 import numbers
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from torch.optim import Optimizer
 from gradcoord import ArgumentError, StepResult
 from gradcoord.torch._internals.modules import (
     has_unscaled,
+    replace_found_inf,
     set_unscaled,
     takes_grad_scale,
     unscalers,
@@ -68,9 +70,11 @@ class Scaling:
             if isinstance(each, torch.optim.SGD) and takes_grad_scale(each):
                 _FirstMomentum(each)
         self._names: Mapping[Tensor, str] = {}
-        self._found_inf: Tensor | bool = False
+        self._found_inf: Tensor | bool = False  # Whether to skip the update,
+        self._overflowed: Tensor | bool = False  # and whether a lower scale might have saved it.
         if self._scaler is not None:
             vars(self._scaler)["step"] = functools.partial(_step, self._scaler)
+            vars(self._scaler)["update"] = functools.partial(_update, self._scaler)
 
     def follow(self, max_norm: object) -> None:
         """Before a step. An optimizer takes one factor, and limits by group have several."""
@@ -103,19 +107,25 @@ class Scaling:
 
     def deliver(self, result: StepResult, buffers: Iterable[Tensor]) -> None:
         """Passes on a result that all ranks share, so that they all update or all skip."""
-        self._deliver(_divisor(result, buffers) if self.defers else 1.0, not result.ok)
+        divisor = _divisor(result, buffers) if self.defers else 1.0
+        self._deliver(divisor, not result.ok, not result.finite)
 
-    def deliver_queued(self, scalars: Scalars) -> None:
+    def deliver_queued(self, scalars: Scalars, *, skips_spikes: bool) -> None:
+        overflowed = scalars.found_inf
+        if skips_spikes and self._scaler is not None:  # Only a spike is not ok with a finite norm.
+            overflowed = overflowed * ~scalars.norm.isfinite()
         if self._optimizers:
-            self._deliver(scalars.divisor, scalars.found_inf)
+            self._deliver(scalars.divisor, scalars.found_inf, overflowed)
 
     def deliver_failure(self, names: Mapping[Tensor, str]) -> None:
         """Of a step whose error is not raised yet."""
         self._names = names
-        self._deliver(1.0, True)
+        self._deliver(1.0, True, True)
 
-    def _deliver(self, divisor: Tensor | float, found_inf: Tensor | bool) -> None:
-        self._found_inf = found_inf
+    def _deliver(
+        self, divisor: Tensor | float, found_inf: Tensor | bool, overflowed: Tensor | bool
+    ) -> None:
+        self._found_inf, self._overflowed = found_inf, overflowed
         for optimizer in self._told:
             self._tell_scaler(optimizer)
         for optimizer in self._fused:
@@ -143,6 +153,11 @@ class Scaling:
         if has_unscaled(scaler, optimizer):
             raise ArgumentError(_OUT_OF_STEP)
         self._tell_scaler(optimizer)
+
+    def before_update(self, scaler: GradScaler) -> None:
+        """A spike must not lower the scale. Each would halve it, until gradients underflow."""
+        if self._overflowed is not self._found_inf:
+            replace_found_inf(scaler, functools.partial(_scalar, self._overflowed), by=self)
 
     def _tell_scaler(self, optimizer: Optimizer) -> None:
         if self._scaler is not None:
@@ -178,6 +193,12 @@ def _step(scaler: GradScaler, optimizer: Optimizer, *more: object, **keywords: o
     for scaling in unscalers(scaler):
         scaling.before_step(optimizer)
     return type(scaler).step(scaler, optimizer, *more, **keywords)
+
+
+def _update(scaler: GradScaler, *more: Any, **keywords: Any) -> None:  # noqa: ANN401
+    for scaling in unscalers(scaler):
+        scaling.before_update(scaler)
+    type(scaler).update(scaler, *more, **keywords)
 
 
 def _nested(optimizer: Optimizer) -> list[Optimizer]:

@@ -114,7 +114,7 @@ class Stepper:
             and a rank after its name. There may be 32,768. A pattern is in the shell's style, and
             must match a whole name on some rank.
         skip: A `SkipSpikes`, to skip a step whose norm is far above those before it. A GradScaler
-            and a fused optimizer take such a step for one that overflowed.
+            and a fused optimizer leave out its update, and the loss scale is not lowered.
         distinct: Patterns of parameters that are different on each rank. In a dictionary, a
             pattern has the process group or mesh dimension within which they are.
         tied: Tuples of names that are one parameter, as on two pipeline stages. Their gradients
@@ -226,6 +226,8 @@ class Stepper:
                     pipeline.attach(model, window.scheduled, window.record, window.progress)
                 )
             self._undo = undo.pop_all()
+        if skip is not None and group.job._judged is not None:
+            group.job._judged.append((gradients.layout, self.state_dict()))
 
     def close(self) -> None:
         """Gives the wrappers back to torch, so that they average again. Dropping it does too.
@@ -323,6 +325,8 @@ class Stepper:
         """
         window = self._window
         window.refuse_pending()
+        if self._loop is not None and self._loop.has_failed and self._loop.close():
+            self.reset()  # As `window` does, which would take the new weights with it.
         if self._normalize != "weight":
             self.abort('announce() needs normalize="weight"')
         if self._queued is not None:
@@ -457,8 +461,8 @@ class Stepper:
     def state_dict(self) -> dict[str, Any]:
         """The history that `skip` judges by, for a checkpoint that is made without `save`.
 
-        It is plain numbers, equal on all ranks. In an elastic loop it passes from one epoch to the
-        next by itself; give the Stepper to `Epoch.steps` to have it in the checkpoints too.
+        It is plain numbers, equal on all ranks. In an elastic loop it is part of the state by
+        itself, if the Stepper is made for the whole job, with `skip`, before `Epoch.steps`.
         """
         return self.layout.state_dict()
 

@@ -118,7 +118,7 @@ class Window:
         if self.totals.microbatches > 0 or self.announced is not None:
             raise ArgumentError(
                 "`weights` must be those of the whole step, but its window has begun already. Give "
-                "all of the step's batches to one window()"
+                "all of the step's batches to one window(), and call reset() to give up a step"
             )
         totals = collections.defaultdict[str, LossTotals](LossTotals)
         for each in weights:
