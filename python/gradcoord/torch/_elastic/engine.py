@@ -92,7 +92,7 @@ class EpochEngine:
 
     def release(self) -> None:
         """After the epoch's model is dropped: frees its memory, sockets and threads."""
-        tensors.forget_meshes()  # Taking the state has used them again.
+        tensors.forget_meshes(even_held=True)  # Taking the state has used them again.
         gc.collect()
         # Last, and from Python: a group's destructor joins threads that may want the GIL. One of
         # them may be stuck in a collective that nobody waited for.

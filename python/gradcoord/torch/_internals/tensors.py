@@ -130,12 +130,15 @@ def splitting_placements() -> tuple[type, ...]:
     return Shard, _StridedShard
 
 
-def forget_meshes() -> None:
-    """DTensor's caches take a new mesh for an equal old one, with its groups and its rank."""
+def forget_meshes(*, even_held: bool = False) -> None:
+    """DTensor's caches take a new mesh for an equal old one, with its groups and its rank.
+
+    With `even_held`, a mesh that is still in use lets go of its groups too. That searches the heap.
+    """
     module = sys.modules.get(_DTENSORS)
     if module is None:
         return
-    import torch.distributed.tensor.debug  # noqa: F401
+    import torch.distributed.tensor.debug
 
     _scalar_specs.clear()
     for path in (
@@ -148,6 +151,8 @@ def forget_meshes() -> None:
         require(module, path)
         operator.attrgetter(path)(module)()
     # 2.11 never frees a mesh that an operation has seen, and so would keep its groups' sockets.
+    if not even_held and torch.__version__ >= "2.16":
+        return
     for mesh in gc.get_referrers(module.DeviceMesh):
         if type(mesh) is module.DeviceMesh and "_dim_group_names" in vars(mesh):
             require(mesh, "_pg_registry")
