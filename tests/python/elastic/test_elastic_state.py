@@ -235,7 +235,7 @@ def _example(folder, environment, arguments):
 
     gradcoord.torch.Epoch.commit = commit_or_die
     os.environ.update(environment)
-    sys.argv = ["elastic.py", str(ROOT / "docs" / "python.md"), *arguments]
+    sys.argv = ["elastic.py", str(ROOT / "README.md"), *arguments]
     runpy.run_path(str(ROOT / "examples" / "elastic.py"), run_name="__main__")
 
 

@@ -48,6 +48,14 @@ def test_ranks_may_list_their_groups_in_any_order(cluster):
     assert cluster(2, body) == [{"a": 0.5, "b": 0.25, "*": 1}] * 2
 
 
+def test_name_is_its_own_pattern_whatever_it_holds():
+    names = ["a[0].w", "b[.w", "c\\d", "\u00e9 f"]
+    with gradcoord.connect() as job:
+        layout = job.declare([Shard(name, [1]) for name in names])
+        result = layout.clip({name: np.array([2.0]) for name in names}, dict.fromkeys(names, 1), 0)
+    assert result.coefficients == dict.fromkeys(names, 0.5) | {"*": 1}
+
+
 def test_result_that_is_made_from_the_basic_fields_is_that_of_a_plain_step():
     result = gradcoord.clip([np.array([3.0, 4.0])], None)
     made = gradcoord.StepResult(5, 4, 1, False, True, [], "", 0, 0, 0, 0, 0, 1, "")

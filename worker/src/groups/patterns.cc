@@ -36,7 +36,10 @@ std::vector<std::vector<uint32_t>> MatchPatterns(std::span<const std::string> pa
       const std::string& name = names[*at];
       if (start == pattern && name != pattern) break;
       if (name.find(run) == std::string::npos) continue;
-      if (fnmatch(pattern.c_str(), name.c_str(), FNM_NOESCAPE) == 0) matches[*at].push_back(index);
+      // A name that holds brackets must match itself too.
+      if (name == pattern || fnmatch(pattern.c_str(), name.c_str(), FNM_NOESCAPE) == 0) {
+        matches[*at].push_back(index);
+      }
     }
   }
   return matches;
