@@ -345,3 +345,10 @@ def test_step_in_which_no_term_has_weight_leaves_zeros(job):
 def test_bad_groups_are_refused_when_the_stepper_is_made(job, options, kind, words):
     found, message, _ = failure_of(Stepper, Model(), job=job, **options)
     assert found == kind and words in message, message
+
+
+def test_pattern_does_not_see_the_rank_of_a_distinct_parameter(job):
+    model = nn.ParameterDict({name: nn.Parameter(torch.ones(1)) for name in ("w0", "w1")})
+    stepper = Stepper(model, None, distinct=["w1"], norms={"last": "*0", "own": "w1"}, job=job)
+    stepper.backward(3 * model["w0"].sum() + 4 * model["w1"].sum(), 1)
+    assert stepper.finish().norms == {"last": 3, "own": 4}

@@ -119,7 +119,13 @@ ParameterGroups::Matches ParameterGroups::MatchOwn(std::span<const Shard> shards
                                                    const Aliases& aliases, v1::Matches& own) const {
   std::vector<std::string> names;  // The shards' own, and then their others.
   std::vector<size_t> shard_of_alias;
-  for (const Shard& shard : shards) names.push_back(shard.name);
+  for (const Shard& shard : shards) {
+    // An "@" and a rank tell a Stepper's distinct parameters apart. "*1" must not match rank 1's.
+    const size_t end = shard.name.find_last_not_of("0123456789");
+    const bool has_rank =
+        aliases.contains(shard.name) && end != std::string::npos && shard.name[end] == '@';
+    names.push_back(has_rank ? shard.name.substr(0, end) : shard.name);
+  }
   for (size_t i = 0; i < shards.size(); ++i) {
     const auto others = aliases.find(shards[i].name);
     if (others == aliases.end()) continue;
