@@ -28,7 +28,7 @@ try:
 
     from gradcoord.torch._huggingface.checks import check_hooks, check_setup
     from gradcoord.torch._huggingface.labels import Weights
-    from gradcoord.torch._huggingface.objectives import objective_of
+    from gradcoord.torch._huggingface.objectives import objective_of, replaced
     from gradcoord.torch._huggingface.run import Run, summed
     from gradcoord.torch._trainers.repeats import drop_repeats
 except ImportError as error:
@@ -128,6 +128,7 @@ class TrainerMixin(_Base):
         self.__max_norm, self.__job, self.__skip = max_norm, job, skip
         self.__options: dict[str, Any] = {"norms": norms, "distinct": distinct, "edited": edited}
         self.__loader: object = None
+        self.__filters_loss = False
         # Set on the instance, so that they also surround a subclass's own methods.
         vars(self).update(
             get_batch_samples=functools.partial(self.__read, self.get_batch_samples),
@@ -182,13 +183,18 @@ class TrainerMixin(_Base):
     def _run_epoch(self, *args: _Theirs, **kwargs: _Theirs) -> None:
         self.__loader = kwargs["train_dataloader"]
         drop_repeats(self.__loader)
-        super()._run_epoch(*args, **kwargs)  # type: ignore[no-untyped-call]
+        # The Trainer's filter waits for the device after each microbatch. `__step` needs no wait.
+        self.__filters_loss = self.args.logging_nan_inf_filter
+        with replaced(self.args, logging_nan_inf_filter=False):
+            super()._run_epoch(*args, **kwargs)  # type: ignore[no-untyped-call]
 
     def _save_checkpoint(self, *args: _Theirs, **kwargs: _Theirs) -> None:
         if self.__run is not None and self.__skip is not None:
             states: _Theirs = self.state.stateful_callbacks
             states[_STATE] = self.__run.stepper.state_dict()
-        super()._save_checkpoint(*args, **kwargs)
+        filters = self.args.logging_nan_inf_filter or self.__filters_loss
+        with replaced(self.args, logging_nan_inf_filter=filters):  # It saves the arguments.
+            super()._save_checkpoint(*args, **kwargs)
 
     def _clip_grad_norm(self, model: nn.Module) -> float:
         return self._get_grad_norm(model)
@@ -264,6 +270,8 @@ class TrainerMixin(_Base):
             run.stepper.max_norm = self.__limit()
             self.step_result = run.finish()
             loss = self.step_result.loss
+        if self.__filters_loss and not math.isfinite(loss):  # As the Trainer: the mean so far.
+            return self._tr_loss / (1 + self.state.global_step - self._globalstep_last_logged)
         return torch.full((), loss, device=self.args.device)
 
 

@@ -194,6 +194,8 @@ def train_and_resume(rank, folder):
     saving = {"save_strategy": "steps", "save_steps": 1, "optim": "adamw_torch"}
     trainer, steps = build(Trainer, GPT2, arguments(folder, learning_rate=0.01, **saving))
     trainer.train()
+    saved = torch.load(folder / "checkpoint-1" / "training_args.bin", weights_only=False)
+    assert saved.logging_nan_inf_filter
     resumed, later = build(Trainer, GPT2, arguments(folder, learning_rate=0.01, **saving))
     resumed.train(resume_from_checkpoint=str(folder / "checkpoint-1"))
     assert [(s["loss"], s["norm"]) for s in later] == [(s["loss"], s["norm"]) for s in steps[1:]]

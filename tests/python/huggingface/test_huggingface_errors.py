@@ -259,5 +259,7 @@ def test_a_step_that_is_not_finite_is_skipped_with_a_warning(caplog):
     trainer, steps = build(Overflowing, Task(), arguments(optim="adamw_torch", learning_rate=0.01))
     trainer.train()
     assert "step 1 is skipped: the gradient of" in caplog.text
+    assert steps[0]["loss"] == 0  # What the Trainer's `logging_nan_inf_filter` makes of it.
+    assert trainer.args.logging_nan_inf_filter
     torch.testing.assert_close(steps[1]["weights"], steps[0]["weights"], rtol=0, atol=0)
     cases.check([steps[1:]], Task(), indices=(1, 2))

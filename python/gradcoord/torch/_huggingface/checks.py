@@ -14,7 +14,7 @@ _TESTED_VERSIONS = "5.17 and 5.27"
 # What each of the Trainer's methods must mention. An override that nothing calls would do nothing.
 _HOOKS = {
     "_run_epoch": ("get_batch_samples", "training_step", "_clip_grad_norm", "_get_grad_norm"),
-    "_inner_training_loop": ("_run_epoch",),
+    "_inner_training_loop": ("_run_epoch", "_tr_loss", "_globalstep_last_logged"),
     "_save_checkpoint": (),
     "training_step": ("accelerator", "backward", "current_gradient_accumulation_steps"),
     "compute_loss": ("average_tokens_across_devices",),

@@ -60,7 +60,8 @@ class Lookout:
 
     def note_modes(self) -> None:
         """A module that is in training mode now, and later is not, is being evaluated."""
-        self._trained = [each for each in self._modules if (module := each()) and module.training]
+        # Not by its truth: a compiled module may refuse `len`, and an empty container is false.
+        self._trained = [m for m in self._modules if getattr(m(), "training", False)]
 
     def note_barrier(self, site: int) -> None:
         """One that the last two steps had too is part of the step, and no wait for a long task."""
@@ -80,7 +81,7 @@ class Lookout:
         sighting.at_barrier = stacks.at_barrier(frames) and not self._is_routine
         if stacks.awaits_a_save(frames):
             sighting.phase = _native.Phase.checkpoint
-        if any((module := each()) and not module.training for each in self._trained):
+        if not all(getattr(each(), "training", True) for each in self._trained):
             sighting.phase = _native.Phase.evaluation
         if not (live := self._groups()) or live[0].size() == 1:
             return
