@@ -154,8 +154,8 @@ void ReadSpikes(Input& input, const Caller& caller, v1::Step& step) {
   const int count = input.OneIn(8) ? input.Pick({0, 1024, 1025}) : 4;
   history.set_steps(input.OneIn(8) ? static_cast<int64_t>(input.Word() >> input.Below(2))
                                    : count + caller.rank);
-  history.mutable_norms()->Resize(count, input.OneIn(2) ? 5e-324 : ReadNumber(input));
-  history.mutable_skipped()->Resize(input.OneIn(32) ? 1 : count, input.OneIn(8));
+  proto::Pad(history.mutable_norms(), count, input.OneIn(2) ? 5e-324 : ReadNumber(input));
+  proto::Pad(history.mutable_skipped(), input.OneIn(32) ? 1 : count, input.OneIn(8));
 }
 
 void ReadStep(Input& input, const Caller& caller, v1::Step& step) {

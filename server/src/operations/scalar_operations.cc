@@ -6,6 +6,7 @@
 #include "gradcoord/core/exact_sum.h"
 #include "gradcoord/core/limits.h"
 #include "gradcoord/proto/convert.h"
+#include "gradcoord/proto/repeated.h"
 #include "operations/operation.h"
 
 namespace gradcoord::server {
@@ -50,7 +51,7 @@ class AllReduce final : public Operation {
     Outcome outcome = ValuesOutcome(extremes_);
     if (sum_) {
       auto& sums = *outcome.results[0].mutable_values()->mutable_values();
-      sums.Resize(size_, 0);
+      proto::Pad(&sums, size_);
       sum_->Round({sums.mutable_data(), static_cast<size_t>(size_)});
     }
     return outcome;
