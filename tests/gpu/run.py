@@ -62,12 +62,12 @@ def packed_parts(options, folder):
         env["GRADCOORD_EMULATED_WORKER"] = str(EMULATED / "worker_emulated")
         settings["may_skip"] = "it needs a GPU"
 
-    def tests(name, *files, seconds=TOGETHER_S, pattern="", alone=False):
+    def tests(name, *files, seconds=TOGETHER_S, pattern="", alone=False, **more):
         report = folder / f"{name}.xml"
         command = [sys.executable, "-m", "pytest", "-vv", "--tb=short", "-k", pattern]
         command += [f"--junit-xml={report}", "-o", "junit_family=legacy"]
         command += [f"--basetemp={folder}/{name}.tmp", *(f"{ROOT}/tests/{file}" for file in files)]
-        return Part(name, seconds, [command], env, alone, report=report, **settings)
+        return Part(name, seconds, [command], env, alone, report=report, **more | settings)
 
     def ranks(name, **more):
         pattern = f"test_{name}_ and {'cpu' if options.rehearse else 'cuda'}"
@@ -89,6 +89,7 @@ def packed_parts(options, folder):
         tests("training", "python/gpu/test_gpu_training.py"),
         tests("queued", "python/gpu/test_gpu_queued.py"),
         tests("worker", *worker),
+        tests("trainers", "trainers/test_on_device.py", may_skip="could not import"),
         ranks("ddp"),
         ranks("fsdp"),
         ranks("elastic"),

@@ -21,7 +21,7 @@ os.environ.update(
     WANDB_MODE="disabled",
 )
 
-sys.path += [str(_SHARED), str(_SHARED / "huggingface")]
+sys.path += [str(_SHARED), str(_SHARED / "huggingface"), str(_SHARED / "gpu")]
 pytest.register_assert_rewrite("adapter_cases")
 
 _spec = importlib.util.spec_from_file_location("python_conftest", _SHARED / "conftest.py")

@@ -149,3 +149,22 @@ def test_sparse_gradient_is_clipped_by_finish_async(job, device):
     assert stepper.finish_async().norm.item() == 2.5 and model.weight.grad.is_sparse
     rows = model.weight.grad.to_dense()[[3, 900], 0].tolist()
     assert rows == pytest.approx([0.3, 0.4])
+
+
+@on_both
+@pytest.mark.parametrize("fused", [False, True])
+def test_grad_scaler_tells_a_queued_spike_from_an_overflow(job, device, fused):
+    model = torch.nn.Linear(1, 1, bias=False, device=device)
+    scaler = torch.amp.GradScaler(device, init_scale=64.0)
+    optimizer = torch.optim.SGD(model.parameters(), 1.0, weight_decay=0.5, fused=fused)
+    options = {"optimizer": optimizer, "loss_scale": scaler, "fused": fused, "job": job}
+    stepper = Stepper(model, skip=gradcoord.SkipSpikes(8, 6), **options)
+    for gradient in [0.4, 0.6, 0.5, 0.4, 0.6, 50.0, 0.5, math.inf]:
+        before = model.weight.item()
+        stepper.backward(model.weight.sum() * gradient, 1)
+        stepper.finish_async()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+        assert (model.weight.item() == before) == (gradient >= 50)
+        assert scaler.get_scale() == (32 if gradient == math.inf else 64)
