@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 
 import accelerate
 import pytest
@@ -67,7 +66,7 @@ class Script:
                 self.optimizer.zero_grad()
             if accelerator.sync_gradients:
                 run.more.append(accelerator.result)
-                if not accelerator.optimizer_step_was_skipped:
+                if not accelerator.optimizer_step_was_skipped and accelerator.result.ok:
                     run.losses.append(accelerator.result.loss)
                     run.norms.append(accelerator.result.norm)
         run.parameters = cases.whole(self.model)
@@ -154,6 +153,15 @@ def with_a_nan():
 def test_a_nan_on_one_rank_holds_back_the_optimizer_and_the_scheduler_on_all():
     # A prepared scheduler takes one step for each rank.
     check(on_ranks(with_a_nan), reference(DATA, STEPS[::2], rates=[0.5, 0.125]))
+
+
+def queued():
+    script = Script(optimizing={"fused": True}, fused=True)
+    return script.train(loss=cases.poisoned(cases.mean_loss, 16))
+
+
+def test_a_queued_step_is_skipped_by_its_optimizer():
+    check(on_ranks(queued), reference(DATA, STEPS[::2]))
 
 
 def use_scaler(accelerator, scale=2.0**127):
@@ -309,18 +317,10 @@ def test_what_cannot_be_exact_is_refused_by_name():
         assert text.startswith("ArgumentError") and words in text, (words, text)
 
 
-def reading_ahead(loader, count):
-    batches = iter(loader)
-    while ahead := list(itertools.islice(batches, count)):
-        yield from ahead
-
-
 def refused_together(mistake):
     script = Script()
     options = {
         "no weight": {"weight": lambda batch: 1 if dist.get_rank() == 0 else None},
-        "read ahead": {"batches": reading_ahead(script.loader, 3)},
-        "read whole": {"batches": reading_ahead(script.loader, 9)},
         "another's loader": {"batches": accelerate.skip_first_batches(script.loader, 2)},
     }
     return failure(script.train, **options[mistake])
@@ -330,8 +330,6 @@ def refused_together(mistake):
     ("mistake", "words"),
     [
         ("no weight", "backward(loss, weight=...)"),
-        ("read ahead", "read ahead"),
-        ("read whole", "read ahead"),
         ("another's loader", "skip_first_batches()"),
     ],
 )

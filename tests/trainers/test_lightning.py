@@ -1,9 +1,11 @@
 """Lightning's Trainer on real processes, against one float64 process on the whole batch."""
 
 import functools
+import gc
 import importlib
 import logging
 import warnings
+import weakref
 
 import lightning.pytorch as pl
 import pytest
@@ -81,7 +83,7 @@ def fit(module=None, exact=None, loader=None, package=pl, strategy=None, more=()
         "enable_progress_bar": False,
         "enable_model_summary": False,
     }
-    loader = loader or DataLoader(DATA, batch_size=6 // ranks)
+    loader = DataLoader(DATA, batch_size=6 // ranks) if loader is None else loader or None
     if ranks > 1 and isinstance(loader, DataLoader) and changes.pop("ordered", True):
         settings["use_distributed_sampler"] = False
         if not isinstance(loader.sampler, DistributedSampler) and loader.batch_size:
@@ -129,16 +131,19 @@ def with_each_padding():
 
 def test_the_row_that_the_injected_sampler_repeats_counts_once():
     by_rank = on_ranks(with_each_padding)
-    for name, (count, _) in PADDED.items():
+    for name, (count, options) in PADDED.items():
         runs, steps = [each[name] for each in by_rank], []
         batches = len(runs[0].more) // 2
+        drops_last = options.get("drop_last", False)
+        assert not drops_last or all(len(each) == 3 for run in runs for each in run.more)
         for epoch in range(2):
             left = set(range(count))
             for start in range(0, batches, 2):
                 places = range(epoch * batches, (epoch + 1) * batches)[start : start + 2]
+                places = places[:-1] if drops_last else places  # 11 rows fill one batch of 6.
                 steps.append(left & {n for run in runs for i in places for n in run.more[i]})
                 left -= steps[-1]
-            assert not left
+            assert len(left) == (count % 6 if drops_last else 0)
         check(runs, reference(rows(count), steps))
 
 
@@ -187,6 +192,40 @@ def test_a_batch_that_returns_none_is_left_out_and_a_nan_skips_the_update_on_all
     check(nones, reference(DATA, steps))
     check(nans, reference(DATA, STEPS[::2]))
     assert [each.finite for each in nans[0].more] == [True, False, True]
+
+
+def queued(precision):
+    module = Module(cases.poisoned(cases.mean_loss, 13), fused=True)
+    return fit(module, StepperCallback(labels_in, fused=True), precision=precision)
+
+
+@pytest.mark.parametrize(
+    ("precision", "tolerance"),
+    [("32-true", 1e-5), pytest.param("bf16-mixed", 2e-2, marks=pytest.mark.wide)],
+)
+def test_a_queued_step_is_skipped_by_its_optimizer(precision, tolerance):
+    check(on_ranks(queued, precision), reference(DATA, STEPS[::2]), tolerance)
+
+
+def reloading():
+    loaders, alive = [], []
+
+    class Reloading(Module):
+        def train_dataloader(self):
+            gc.collect()
+            alive.append(sum(each() is not None for each in loaders))
+            loader = DataLoader(DATA, 3, sampler=DistributedSampler(DATA, shuffle=False))
+            loaders.append(weakref.ref(loader))
+            return loader
+
+    return fit(Reloading(), loader=False, max_epochs=4, reload_dataloaders_every_n_epochs=1), alive
+
+
+@pytest.mark.wide
+def test_a_loader_that_is_replaced_in_each_epoch_is_freed():
+    runs, alive = zip(*on_ranks(reloading), strict=True)
+    check(runs, reference(DATA, STEPS * 4))
+    assert all(each == [0, 1, 1, 1] for each in alive)
 
 
 def with_a_scaler(fused):

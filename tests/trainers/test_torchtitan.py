@@ -59,6 +59,11 @@ def test_stages_that_are_sharded(tmp_path):
     check(launch(tmp_path, ["sharded pipeline"], ranks=4), "sharded pipeline")
 
 
+@pytest.mark.wide
+def test_a_checkpoint_has_the_spikes_and_torchtitans_own_are_still_read(tmp_path):
+    assert all(each["resumed"] == [True, False] for each in launch(tmp_path, ["resumed"]))
+
+
 def test_a_nan_on_one_rank_stops_all_before_the_update(short):
     for run in (each["nan"] for each in short):
         assert "not finite" in run["failure"] and not run["has updated"]

@@ -6,6 +6,8 @@
 A step is two microbatches, a clip and AdamW. Lightning and accelerate train a model of GPT-2's
 shape: on a GPU in bfloat16 with its 124M parameters, and on CPUs with a third of its layers and
 words. torchtitan trains a model of its own. A library that cannot be imported is left out.
+
+On a GPU, a line that says "fused" has a fused AdamW on both sides, and the adapter's `fused`.
 """
 
 import argparse
@@ -52,9 +54,10 @@ class Gpt(nn.Module):
     def __init__(self, size):
         super().__init__()
         torch.manual_seed(0)
-        self.embed = nn.Embedding(size.words, WIDTH)
-        nn.init.normal_(self.embed.weight, std=0.02)
-        self.blocks = nn.Sequential(*(Block() for _ in range(size.layers)), nn.LayerNorm(WIDTH))
+        with torch.device(size.device, int(os.environ.get("LOCAL_RANK", "0")) * size.on_gpu):
+            self.embed = nn.Embedding(size.words, WIDTH)
+            nn.init.normal_(self.embed.weight, std=0.02)
+            self.blocks = nn.Sequential(*(Block() for _ in range(size.layers)), nn.LayerNorm(WIDTH))
 
     def forward(self, batch):
         logits = self.blocks(self.embed(batch["tokens"])) @ self.embed.weight.T
@@ -75,7 +78,7 @@ def loader_of(size):
     return DataLoader(rows, size.rows, pin_memory=size.on_gpu)
 
 
-def accelerate_step(size, adapted):
+def accelerate_step(size, adapted, fused=None):
     import accelerate
 
     import gradcoord.torch.accelerate
@@ -84,9 +87,10 @@ def accelerate_step(size, adapted):
         cpu=not size.on_gpu,
         mixed_precision="bf16" if size.on_gpu else "no",
         gradient_accumulation_steps=MICROBATCHES,
+        **{"fused": True} if adapted and fused else {},
     )
     model = Gpt(size)
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=fused)
     model, optimizer, loader = accelerator.prepare(model, optimizer, loader_of(size))
     batches = iter(loader)
 
@@ -102,7 +106,7 @@ def accelerate_step(size, adapted):
     return step
 
 
-def lightning_step(size, adapted):
+def lightning_step(size, adapted, fused=None):
     """`fit` keeps its loop to itself, so it runs on a thread that waits for its turn."""
     import lightning.pytorch as pl
 
@@ -119,7 +123,7 @@ def lightning_step(size, adapted):
             return self.model(batch)
 
         def configure_optimizers(self):
-            return torch.optim.AdamW(self.parameters(), 1e-4)
+            return torch.optim.AdamW(self.parameters(), 1e-4, fused=fused)
 
         def on_train_batch_start(self, batch, batch_idx):
             if batch_idx % MICROBATCHES == 0:
@@ -133,7 +137,7 @@ def lightning_step(size, adapted):
         accumulate_grad_batches=MICROBATCHES,
         gradient_clip_val=1.0,
         max_epochs=1,
-        callbacks=[StepperCallback(labels_in)] if adapted else [],
+        callbacks=[StepperCallback(labels_in, fused=bool(fused))] if adapted else [],
         logger=False,
         enable_checkpointing=False,
         enable_progress_bar=False,
@@ -201,11 +205,12 @@ def seconds(step, count, size):
     return (time.perf_counter() - start) / count
 
 
-def compare(name, size):
+def compare(name, size, **options):
+    label = f"{' '.join([name, *options]):<17}"
     try:
-        steps = [ADAPTERS[name](size, adapted) for adapted in (False, True)]
+        steps = [ADAPTERS[name](size, adapted, **options) for adapted in (False, True)]
     except ImportError as error:
-        return f"{name:<11} left out: {error}"
+        return f"{label} left out: {error}"
     for step in steps:
         seconds(step, WARM_UP, size)
     times = [], []
@@ -215,7 +220,7 @@ def compare(name, size):
     low, ratio, high = statistics.quantiles([b / a for a, b in zip(*times, strict=True)])
     stock, adapted = (1000 * statistics.median(each) for each in times)
     return (
-        f"{name:<11} stock {stock:.1f} ms, adapted {adapted:.1f} ms, "
+        f"{label} stock {stock:.1f} ms, adapted {adapted:.1f} ms, "
         f"ratio {ratio:.3f} (quartiles {low:.3f} to {high:.3f})"
     )
 
@@ -227,8 +232,8 @@ def main():
     parser.add_argument("device", choices=["cpu", "cuda"])
     parser.add_argument("adapters", nargs="*", help=f"of {', '.join(ADAPTERS)}; by default all")
     usual = {  # On CPUs, and on a GPU.
-        "turns": (12, 20, "of each side"),
-        "steps": (1, 8, "in a turn"),
+        "turns": (8, 6, "of each side"),
+        "steps": (1, 4, "in a turn"),
         "rows": (2, 16, "in a microbatch"),
         "length": (256, 1024, "of a row"),
         "layers": (4, 12, "of the model"),
@@ -248,9 +253,10 @@ def main():
     logging.disable(logging.WARNING)
     with tempfile.TemporaryDirectory() as size.folder:
         for name in size.adapters or ADAPTERS:
-            line = compare(name, size)
-            if os.environ.get("RANK", "0") == "0":
-                print(line, flush=True)
+            for options in ({}, {"fused": True})[: 1 + (size.on_gpu and name != "torchtitan")]:
+                line = compare(name, size, **options)
+                if os.environ.get("RANK", "0") == "0":
+                    print(line, flush=True)
 
 
 if __name__ == "__main__":

@@ -17,6 +17,9 @@ from gradcoord import SkipSpikes
 import titan_cases as cases
 from adapter_cases import failure
 
+# isort: split
+from torchtitan.components.checkpointer import CheckpointManager  # After `cases` has prepared it.
+
 STEPS, MICROBATCHES = 3, 4
 SPIKE = 4  # The step that has one, in a longer run.
 PIPELINE = {
@@ -146,6 +149,32 @@ def looking_inside():
     )
 
 
+def resuming(with_history):
+    """Whether a spike in the first step after a checkpoint is skipped."""
+
+    def start(saves_spikes):
+        def change(config):
+            if saves_spikes:
+                use_optim(config, skip=SkipSpikes(window=2 * SPIKE, sigmas=50))
+            config.checkpointer = CheckpointManager.Config(folder=f"{with_history}", interval=SPIKE)
+
+        return build({}, change)
+
+    trainer, batches = start(with_history)
+    for _ in range(SPIKE):
+        trainer.train_step(batches)
+    assert trainer.engine.save_checkpoint()
+    trainer, batches = start(True)
+    assert trainer.engine.load_checkpoint()
+    assert trainer.engine.optim.lr_schedulers.schedulers[0].last_epoch == SPIKE
+    optim_step = trainer.engine.optim_step
+    trainer.engine.optim_step = lambda: spike_on_rank_1(trainer) or optim_step()
+    trainer.train_step(batches)
+    stock, _ = start(False)
+    assert stock.engine.load_checkpoint() and stock.engine.num_completed_steps == SPIKE
+    return trainer.engine.optim.gradient_clipper.pending.result().skipped
+
+
 def spoiled(degrees, factor):
     trainer, batches = build(degrees)
     trainer.train_step(batches)
@@ -191,6 +220,7 @@ CASES = {
     "a spike and limits by group": looking_inside,
     "fused": lambda: compare({}, functools.partial(use_optim, fused=True)),
     "refusals": refusals,
+    "resumed": lambda: [resuming(True), resuming(False)],
 }
 
 if __name__ == "__main__":

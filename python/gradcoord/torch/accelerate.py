@@ -23,6 +23,7 @@ from gradcoord.torch._trainers.steps import (
     Means,
     Steps,
     Weights,
+    on_device,
     stepped_by,
     stray_parameter,
 )
@@ -31,7 +32,7 @@ try:
     import accelerate  # type: ignore[import-untyped]
     from accelerate.optimizer import AcceleratedOptimizer  # type: ignore[import-untyped]
 
-    from gradcoord.torch._trainers.loaders import Fillers, Followed, follow
+    from gradcoord.torch._trainers.loaders import Followed, Loaders
     from gradcoord.torch._trainers.repeats import gather_uneven
 except ImportError as error:
     raise ImportError(
@@ -65,10 +66,17 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
       change it, or clip with torch's own function.
     - If a step is not `ok` or has no weight, no rank updates. `optimizer_step_was_skipped` is then
       true, and a prepared scheduler waits.
-    - Prepared loaders leave out the rows that `even_batches` would repeat. A rank with no rows left
-      gets a filler, whose weight `backward` sets to 0. So the ranks' last batches may differ in
-      size, which `gather` and `gather_for_metrics` allow for.
-      Call `backward` for each batch before you read the next, or a filler is an error.
+    - In training, prepared loaders leave out the rows that `even_batches` would repeat. So the
+      ranks' last batches may differ in size, which `gather` and `gather_for_metrics` allow for. A
+      loader that you do not train on is accelerate's own, if its loop begins in `eval` mode or
+      under `no_grad`.
+    - A rank with no rows left gets a filler, whose weight `backward` sets to 0. If the loop reads
+      ahead or leaves batches out, a filler is known by its place or by the tensors that go into
+      the model. If neither tells, it counts as in accelerate, and a warning follows.
+    - With `fused` and no loss scale the step is queued, and only `result` waits for the GPU. The
+      optimizer then skips a step that is not `ok` by itself, and a scheduler moves on. A step with
+      no weight is an update with zero gradients. An error is raised by the next step, `result` or
+      `end_training`.
     - `save_state` saves the history that `skip` judges by. As in accelerate it saves no gradients,
       so if it is called within a window, the resumed step has only the microbatches that were left.
 
@@ -86,8 +94,9 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         self.__steps: Steps | None = None
         self.__prepared: list[object] = []  # What that was made for.
         self.__wrappers: dict[nn.Module, nn.Module] = {}  # accelerate keeps only what they wrap.
-        self.__fillers = Fillers()
+        self.__loaders = Loaders()
         self.__backwards: int | None = None  # In the present `accumulate` block.
+        self.__is_unapplied = False  # The window has ended, and no optimizer has stepped.
         super().__init__(*args, **options)
         self.__refuse_unsupported()
         if self.__options.get("skip") is not None:
@@ -117,28 +126,33 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     def prepare_optimizer(self, *args: _Theirs, **kwargs: _Theirs) -> _Theirs:
         """As accelerate's. Its `step` ends the window, and skips the update if it must."""
         optimizer = super().prepare_optimizer(*args, **kwargs)
+        if not isinstance(optimizer, _Optimizer):
+            optimizer.optimizer.register_step_pre_hook(self.__refuse_sums)
         optimizer.__class__, optimizer.may_update = _Optimizer, self.__may_update
         return optimizer
 
     def prepare_data_loader(self, *args: _Theirs, **kwargs: _Theirs) -> _Theirs:
-        """As accelerate's, with no repeated rows."""
-        return follow(super().prepare_data_loader(*args, **kwargs))
+        """As accelerate's, with no repeated rows in training."""
+        loader = super().prepare_data_loader(*args, **kwargs)
+        return self.__loaders.follow(loader)
 
-    def skip_first_batches(self, *args: _Theirs, **kwargs: _Theirs) -> _Theirs:
-        """As accelerate's, with no repeated rows."""
-        return follow(super().skip_first_batches(*args, **kwargs))
+    def skip_first_batches(self, dataloader: _Theirs, num_batches: int = 0) -> _Theirs:
+        """As accelerate's, with no repeated rows in training."""
+        loader = super().skip_first_batches(dataloader, num_batches)
+        return self.__loaders.follow(loader, dataloader)
 
     def gather(self, tensor: _Theirs) -> _Theirs:
         """As accelerate's, also at a loader's end, where the ranks' numbers of rows may differ."""
         loader = self.gradient_state.active_dataloader
-        if isinstance(loader, Followed) and loader.is_uneven:
-            loader.unused = 0
+        if isinstance(loader, Followed) and loader.source.is_uneven:
             return gather_uneven(super().gather, tensor)
         return super().gather(tensor)
 
     @contextlib.contextmanager
     def accumulate(self, *models: nn.Module) -> Iterator[None]:
         """As accelerate's. An exception inside it reaches all ranks, and discards the window."""
+        if self.gradient_state.sync_with_dataloader and self.__loaders.is_overdue():
+            self.step = self.gradient_accumulation_steps - 1  # Or that batch might get no step.
         with self.__current_steps().guarded(), super().accumulate(*models):
             self.__backwards = 0
             try:
@@ -166,10 +180,19 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
                     "backward() was called twice in one accumulate() block, and would count its "
                     "batch twice. Call it once, on the sum of the losses"
                 )
+            if self.__is_unapplied and any(
+                p.grad is not None and p.grad.any() for p in steps.parameters
+            ):
+                raise ArgumentError(
+                    "the gradients were clipped or unscaled, which ends their window, but no "
+                    "optimizer.step() or zero_grad() came before this backward(). Clip only "
+                    "before the step, and step the optimizer that prepare() returned"
+                )
+            self.__is_unapplied = False
             if self.__backwards is not None:
                 self.__backwards += 1
             active = self.gradient_state.active_dataloader
-            is_filler = self.num_processes > 1 and self.__fillers.take(active, self._dataloaders)
+            is_filler = self.__loaders.take(active, may_repeat=self.num_processes > 1)
             accumulates = self.gradient_accumulation_steps > 1
             steps.backward(loss, weight, accumulates=accumulates, counts=not is_filler)
 
@@ -185,9 +208,10 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         if self.sync_gradients:
             listed = [parameters] if isinstance(parameters, Tensor) else parameters
             norm = steps.clip(listed, max_norm, norm_type)
+            self.__is_unapplied = True
         else:
-            norm = 0.0 if steps.result is None else steps.result.norm
-        return torch.full((), float(norm), device=self.device)
+            norm = 0.0 if steps.last is None else steps.last.norm
+        return on_device(norm, self.device)
 
     def clip_grad_value_(self, parameters: Tensor | Iterable[Tensor], clip_value: float) -> None:
         """Clips the whole batch's gradient. Before a window's last microbatch it does nothing."""
@@ -198,18 +222,26 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         """After a window's last microbatch, leaves the whole batch's gradients in `.grad`."""
         if self.sync_gradients:
             self.__current_steps().show("unscale_gradients()")
+            self.__is_unapplied = True
 
     def load_state(self, *args: _Theirs, **kwargs: _Theirs) -> None:
         """As accelerate's. It discards a window that is open."""
         if self.__steps is not None and self.__steps.is_open:
             self.__steps.reset()
+        self.__is_unapplied = False
         super().load_state(*args, **kwargs)
 
     def free_memory(self, *objects: _Theirs) -> _Theirs:
         """As accelerate's. The models' wrappers average again."""
         self.__close()
         self.__wrappers.clear()
+        self.__loaders = Loaders()
         return super().free_memory(*objects)
+
+    def end_training(self) -> None:
+        """As accelerate's. It raises the error of a last step that was queued."""
+        _ = self.result
+        super().end_training()
 
     def join_uneven_inputs(self, *_: object, **__: object) -> NoReturn:
         """Refused, since a rank that has joined would miss the step's round."""
@@ -239,12 +271,12 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
                 self.num_processes,
                 self.__options,
             )
-        self.__prepared = prepared
+        self.__prepared, self.__loaders.models = prepared, models
         return self.__steps
 
     def __save_history(self, _models: object, _weights: object, folder: str) -> None:
         if self.__steps is not None:
-            self.save(self.__steps.stepper.state_dict(), Path(folder, _HISTORY))
+            self.save(self.__steps.history(), Path(folder, _HISTORY))
 
     def __load_history(self, _models: object, folder: str) -> None:
         if self.__steps is not None and (file := Path(folder, _HISTORY)).exists():
@@ -256,12 +288,19 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             steps.stepper.close()
 
     def __may_update(self) -> bool:
-        steps = self.__current_steps()
+        steps, self.__is_unapplied = self.__current_steps(), False
         if steps.is_open:
             steps.finish()
         if not steps.should_update:
             steps.skip_update()
         return steps.should_update
+
+    def __refuse_sums(self, *_: object) -> None:
+        if self.__steps is not None and self.__steps.is_open:
+            raise ArgumentError(
+                "this optimizer would apply sums that are not divided yet. Step the one that "
+                "prepare() returned"
+            )
 
     def __refuse_unsupported(self) -> None:
         feature = _OTHER_ENGINES.get(self.distributed_type.value)
@@ -282,12 +321,16 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
 
 class _Optimizer(AcceleratedOptimizer):  # type: ignore[misc]
-    may_update: Callable[[], bool]
+    may_update: Callable[[], bool] | None
+
+    def __getstate__(self) -> _Theirs:
+        return super().__getstate__() | {"may_update": None}  # A copy has parameters of its own.
 
     def step(self, closure: object = None) -> None:
         if closure is not None:
             raise ArgumentError("an optimizer's closure is not supported. Call backward() before")
         if self.gradient_state.sync_gradients:
-            self._is_overflow = not self.may_update()  # What `step_was_skipped` reports.
+            # What `step_was_skipped` reports.
+            self._is_overflow = self.may_update is not None and not self.may_update()
             if not self._is_overflow:
                 super().step()

@@ -23,9 +23,16 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from gradcoord import ArgumentError, StepResult
+from gradcoord import ArgumentError, Error, StepResult
 from gradcoord.torch._trainers.padding import Padding
-from gradcoord.torch._trainers.steps import Means, Steps, Weights, checked_options, stepped_by
+from gradcoord.torch._trainers.steps import (
+    Means,
+    Steps,
+    Weights,
+    checked_options,
+    on_device,
+    stepped_by,
+)
 
 __all__ = ["StepperCallback"]
 
@@ -75,7 +82,11 @@ class StepperCallback(_Callback):
     - `training_step` may return None on any rank under DDP, and that batch is left out. Under FSDP2
       the other ranks need its backward, so return the loss with the weight 0.
     - The rows that a `DistributedSampler` repeats are left out, so some ranks' last batch is one
-      row shorter.
+      row shorter. With the loader's `drop_last`, batches keep their size, and a last global batch
+      that only those rows fill has the weight 0.
+    - With `fused` and no loss scale the step is queued, and only `result` waits for the GPU. The
+      optimizer is then always called, and skips a step that is not `ok` by itself. A step with no
+      weight is an update with zero gradients. An error is raised by the next step or the fit's end.
     - `on_before_optimizer_step` and `configure_gradient_clipping` find the whole batch's gradients,
       not yet clipped. If either is overridden, the clip takes a pass of its own.
     - A checkpoint has the history that `skip` judges by. As in Lightning it has no gradients, so if
@@ -93,21 +104,25 @@ class StepperCallback(_Callback):
         **options: For the `Stepper`, such as `norms`, `skip`, `fused` or `job`. Its `max_norm` may
             stand in place of `gradient_clip_val`, for limits by group. Patterns match the
             LightningModule's names.
-
-    Attributes:
-        result: The last step's `StepResult`, or None before the first.
     """
 
     def __init__(self, weight: Callable[[Any], Weights] | None = None, **options: _Theirs) -> None:
         if weight is not None and not callable(weight):
             raise ArgumentError(f"`weight` is {weight!r}; it must be a function of a batch")
-        self.result: StepResult | None = None
+        self._result: StepResult | None = None  # Once the fit has ended.
+        self._logged: object = None  # The last step that was.
         self._weight = weight
         self._options = checked_options(options)
         self._paddings: dict[int, Padding] = {}  # By the loader's identity.
+        self._epoch = 0  # In which those were loaded.
         self._fit: _Fit | None = None
         self._history: dict[str, Any] = {}  # The Stepper's state, while there is none.
         self._undo = contextlib.ExitStack()
+
+    @property
+    def result(self) -> StepResult | None:
+        """The last step's, with the global `loss` and `norm`. None before the first."""
+        return self._result if self._fit is None else self._fit.steps.result
 
     def setup(self, trainer: _Theirs, pl_module: _Theirs, stage: str) -> None:
         if stage != "fit":
@@ -130,42 +145,50 @@ class StepperCallback(_Callback):
 
     def state_dict(self) -> dict[str, Any]:
         if self._fit is not None and self._options.get("skip") is not None:
-            self._history = self._fit.steps.stepper.state_dict()
+            self._history = self._fit.steps.history()
         return self._history
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._history = state_dict
 
     def on_train_batch_end(self, trainer: _Theirs, pl_module: _Theirs, *_: _Theirs) -> None:
-        if self._fit is not None and (result := self._fit.steps.result) is not self.result:
-            self.result = result
-            if result is not None and result.weight > 0:
-                logged = {"global_loss": result.loss, "global_norm": result.norm}
-                for name, value in logged.items():
-                    # A number would be copied to the device, which waits for the optimizer.
-                    pl_module.log(name, torch.full((), value, device=pl_module.device))
+        if self._fit is None or (step := self._fit.steps.last) is self._logged:
+            return
+        self._logged = step
+        if step is not None and not (isinstance(step, StepResult) and step.weight == 0):
+            pl_module.log("global_loss", on_device(step.loss, pl_module.device))
+            pl_module.log("global_norm", on_device(step.norm, pl_module.device))
 
     def on_train_end(self, trainer: _Theirs, pl_module: _Theirs) -> None:
+        self._result = self.result
         if (fit := self._end_fit()) is not None:
             fit.steps.stepper.close()
 
     def on_exception(self, trainer: _Theirs, pl_module: _Theirs, exception: BaseException) -> None:
+        with contextlib.suppress(Error):  # That of a queued step must not hide this one.
+            self._result = self.result
         self._end_fit()  # Closing the Stepper may need the other ranks, so it is only dropped.
         self.teardown(trainer, pl_module, "fit")
 
     def teardown(self, trainer: _Theirs, pl_module: _Theirs, stage: str) -> None:
         self._undo.close()
+        self._close_paddings()
+
+    def _close_paddings(self) -> None:
         while self._paddings:
             self._paddings.popitem()[1].close()
 
     def _end_fit(self) -> _Fit | None:
         self.state_dict()
-        fit, self._fit = self._fit, None
+        fit, self._fit, self._logged = self._fit, None, None
         if fit is not None:
             fit.undo.close()
         return fit
 
     def _process(self, trainer: _Theirs, process: _Theirs, loader: object) -> object:
+        if trainer.training and self._epoch != trainer.current_epoch:
+            self._epoch = trainer.current_epoch
+            self._close_paddings()  # Loaders that are replaced would keep their data and workers.
         is_new = trainer.training and id(loader) not in self._paddings
         if is_new and (padding := Padding.of(loader)) is not None:
             self._paddings[id(loader)] = padding
@@ -234,7 +257,7 @@ class _Fit:
         is_combined = isinstance(loaders, Mapping | list | tuple)
         if is_combined and any(each.fills_a_batch for each in self._paddings.values()):
             raise ArgumentError(
-                "the last batch of one of the combined loaders is only a row that its "
+                "the last batch of one of the combined loaders is filled by a row that its "
                 "DistributedSampler repeats. Give it a DistributedSampler with drop_last=True"
             )
         return False

@@ -15,7 +15,7 @@ import dataclasses
 import logging
 import math
 import weakref
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +23,7 @@ from torch.optim import Optimizer
 
 from gradcoord import ArgumentError, Error
 from gradcoord.torch._internals.groups import is_capturing
+from gradcoord.torch._scalars import Scalars
 from gradcoord.torch._stepper.pending import PendingStep
 from gradcoord.torch._stepper.stepper import Stepper
 from gradcoord.torch._trainers.steps import checked_options, warn_of
@@ -32,7 +33,7 @@ try:
     from torchtitan.components.checkpointer.utils import canonical_fqn
 except ImportError as error:
     raise ImportError(
-        f"gradcoord.torch.torchtitan needs torchtitan 0.5 (pip install torchtitan): {error}",
+        f"gradcoord.torch.torchtitan needs torchtitan 0.5: {error}",
         name=error.name,
     ) from error
 
@@ -81,6 +82,7 @@ class GradientClipper(optim.GradientClipper):  # type: ignore[misc]
         self.pending: PendingStep | None = None
         self._options = checked_options(config.options, _OPTIONS | _OPTIM_OPTIONS)
         self._stepper: Stepper | None = None
+        self._history: dict[str, Any] | None = None  # A checkpoint's, until the next step.
         self._parameters: list[int] = []
         self._named: _Named = []  # These two are `Optim`'s to fill in.
         self._optimizers: list[Optimizer] = []
@@ -98,13 +100,23 @@ class GradientClipper(optim.GradientClipper):  # type: ignore[misc]
             self._stepper.abort("the clipper was given other parameters than in its first step")
         # A graph's replay writes the last step's tensors again, which must not pass for leftovers.
         torch.autograd.graph.increment_version([g for p in parameters if (g := p.grad) is not None])
+        if self._history is not None:
+            self._stepper.load_state_dict(self._history)
+            self._history = None
         if "max_norm" not in self._options:
             self._stepper.max_norm = None if max_norm == math.inf else max_norm
         self.pending = pending = self._stepper.finish_async()
         norm = pending.norm.to(torch.float32)
-        if norm.is_cpu and not (result := pending.result()).ok:
+        if not Scalars.is_queued(norm.device) and not (result := pending.result()).ok:
             warn_of(result, "the step is skipped" if result.skipped else "torchtitan stops")
         return norm
+
+    def _spikes(self) -> dict[str, Any] | None:
+        if self._history is not None or self._stepper is None:
+            return self._history
+        if self.pending is not None:
+            self.pending.result()  # The history must have the last step.
+        return self._stepper.state_dict()
 
     def _by_place(self, parameters: list[nn.Parameter], context: _Theirs) -> _Named:
         for name in self._options.keys() & _OPTIM_OPTIONS:
@@ -143,8 +155,9 @@ class Optim(optim.Optim):  # type: ignore[misc]
 
     Patterns match the names that torchtitan's checkpoints have, and so do errors. The norms by
     group are in `gradient_clipper.pending.result()`. `skip` needs fused optimizers, as torchtitan's
-    are by default. The learning rate moves on after a skipped step, and a resumed run begins with
-    no history of spikes.
+    are by default. The learning rate moves on after a skipped step. With `skip`, checkpoints have
+    the history of spikes in the scheduler's state, so gradcoord must be installed to resume from
+    them. One that lacks the history still loads.
     """
 
     @dataclasses.dataclass(kw_only=True, slots=True)
@@ -163,12 +176,49 @@ class Optim(optim.Optim):  # type: ignore[misc]
             raise ArgumentError("gradcoord's Optim needs gradcoord's GradientClipper")
         named = [(canonical_fqn(n), p) for part in model_parts for n, p in part.named_parameters()]
         clipper._named, clipper._optimizers = named, self.optimizers.optimizers
+        if clipper._options.get("skip") is not None:
+            _save_spikes_with(self.lr_schedulers, clipper)
+
+
+class _Epoch(int):
+    """Checkpoints name this class, so it must keep its name and its module."""
+
+    spikes: dict[str, Any] | None
+
+    def __new__(cls, number: int, spikes: dict[str, Any] | None) -> Self:
+        made = super().__new__(cls, number)
+        made.spikes = spikes
+        return made
+
+    def __reduce__(self) -> tuple[type[_Epoch], tuple[object, ...]]:
+        return _Epoch, (int(self), self.spikes)
+
+
+torch.serialization.add_safe_globals([_Epoch])
+
+
+def _save_spikes_with(schedulers: _Theirs, clipper: GradientClipper) -> None:
+    """A checkpoint must have every key that is asked of it, so this adds none.
+
+    The history travels on `last_epoch`, in a form that torchtitan alone reads as that number.
+    """
+    save, load = schedulers.state_dict, schedulers.load_state_dict
+
+    def state_dict() -> dict[str, Any]:
+        state: dict[str, Any] = save()
+        return state | {"last_epoch": _Epoch(state["last_epoch"], clipper._spikes())}
+
+    def load_state_dict(state: dict[str, Any]) -> None:
+        clipper._history = getattr(state["last_epoch"], "spikes", None)
+        load(state | {"last_epoch": int(state["last_epoch"])})
+
+    schedulers.state_dict, schedulers.load_state_dict = state_dict, load_state_dict
 
 
 def _explain(clipper: weakref.ref[GradientClipper]) -> None:
     """torchtitan's assertion on the device ends the run before the next step could raise."""
     pending = getattr(clipper(), "pending", None)
-    if pending is None or pending.norm.is_cpu or not pending.ready():
+    if pending is None or not Scalars.is_queued(pending.norm.device) or not pending.ready():
         return
     try:
         if not (result := pending.result()).finite:

@@ -15,6 +15,8 @@ class Padding:
 
     The row is left out before it is loaded, so any collator will do. If it is a batch by itself
     it must stay, or this rank would have one batch fewer, and that batch must get the weight 0.
+    With `drop_last` no batch may be short. One process would drop the last global batch, which is
+    not full, so that gets the weight 0 on all ranks.
     """
 
     def __init__(self, loader: DataLoader[Any], sampler: DistributedSampler[Any]) -> None:
@@ -28,10 +30,12 @@ class Padding:
                 "put in any batch. Make the sampler with drop_last=True"
             )
         rest = sampler.num_samples % size
-        is_dropped = rest > 0 and getattr(self._batches, "drop_last", False)
+        drops_last = size > 1 and getattr(self._batches, "drop_last", False)
+        is_dropped = drops_last and rest > 0
         rows = len(sampler.dataset)  # type: ignore[arg-type]
-        is_here = not is_dropped and sampler.rank >= rows % sampler.num_replicas
-        self.fills_a_batch = not is_dropped and (rest == 1 or size == 1)  # The same on all ranks.
+        is_here = not is_dropped and (drops_last or sampler.rank >= rows % sampler.num_replicas)
+        # The same on all ranks.
+        self.fills_a_batch = not is_dropped and (drops_last or rest == 1 or size == 1)
         self._lone_batch = len(loader) - 1 if is_here and self.fills_a_batch else None
         self._is_resumable = hasattr(loader, "load_state_dict")
         if is_here and not self.fills_a_batch:

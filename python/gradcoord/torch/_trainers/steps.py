@@ -19,6 +19,7 @@ from gradcoord.torch._clip.clip import clip_grad_norm_
 from gradcoord.torch._internals.tensors import is_dtensor
 from gradcoord.torch._ranks.guards import checked_group, guarded
 from gradcoord.torch._stepper.gradients import failing_together
+from gradcoord.torch._stepper.pending import PendingStep
 from gradcoord.torch._stepper.stepper import Stepper
 
 Means: TypeAlias = Tensor | Mapping[str, Tensor]
@@ -60,6 +61,13 @@ def stray_parameter(models: Iterable[nn.Module], optimizers: Iterable[Optimizer]
     return next((p for p in stepped_by(optimizers) if p.requires_grad and id(p) not in known), None)
 
 
+def on_device(value: Tensor | float, device: torch.device) -> Tensor:
+    """With no wait for the device, which a copy of a number would need."""
+    if isinstance(value, Tensor):
+        return value.to(device, torch.float32)
+    return torch.full((), value, device=device)
+
+
 def warn_of(result: StepResult, consequence: str) -> None:
     """Says why a step is not `ok`."""
     if result.skipped:
@@ -92,11 +100,23 @@ class Steps:
             _check(roots, optimizers, self._group.world_size, world_size)
         loss_scale = self._scaler or 1.0
         self.stepper = Stepper(models, loss_scale=loss_scale, optimizer=optimizers, **options)
-        self._parameters = [p for root in roots for p in root.parameters()]
+        self.parameters = [p for root in roots for p in root.parameters()]
         self._terms: list[str] | None = None  # None until some rank has had a loss.
         self._has_terms = False
         self.made_for = [*roots, *optimizers]
-        self.result: StepResult | None = None
+        # Only a fused optimizer can skip with no word from the host, and a scaler waits anyway.
+        self._queues = bool(options.get("fused")) and self._scaler is None
+        self.last: StepResult | PendingStep | None = None  # Its loss and norm need no wait.
+        self._result: StepResult | None = None  # Once it is known.
+
+    @property
+    def result(self) -> StepResult | None:
+        """The last step's. It waits for one that is queued, and raises its error once."""
+        if self._result is None and isinstance(pending := self.last, PendingStep):
+            self.last = None
+            self._note(pending.result())
+            self.last = pending
+        return self._result
 
     @property
     def is_open(self) -> bool:
@@ -104,7 +124,14 @@ class Steps:
 
     @property
     def should_update(self) -> bool:
-        return self.result is not None and self.result.ok and self.result.weight > 0
+        if isinstance(self.last, PendingStep):
+            return True
+        return self.last is not None and self.last.ok and self.last.weight > 0
+
+    def history(self) -> dict[str, Any]:
+        """Of spikes, up to the last step."""
+        _ = self.result
+        return self.stepper.state_dict()
 
     @contextlib.contextmanager
     def guarded(self) -> Iterator[None]:
@@ -150,9 +177,9 @@ class Steps:
     def reset(self) -> None:
         self.stepper.reset()
 
-    def finish(self) -> StepResult:
+    def finish(self) -> None:
         """With no limit but that of the options."""
-        return self._finish(self._options["max_norm"])
+        self._finish(self._options["max_norm"])
 
     def clip(
         self, parameters: Iterable[Tensor], limit: float, order: float = 2.0
@@ -198,15 +225,21 @@ class Steps:
 
     def _is_whole(self, parameters: list[Tensor]) -> bool:
         given = set(map(id, parameters))
-        return all(id(p) in given for p in self._parameters if p.requires_grad)
+        return not any(p.requires_grad for p in self.parameters if id(p) not in given)
 
-    def _finish(self, limit: Any) -> StepResult:  # noqa: ANN401
-        self.stepper.max_norm, self.result = limit, None
-        self.result = result = self.stepper.finish()
+    def _finish(self, limit: Any) -> StepResult | PendingStep:  # noqa: ANN401
+        _ = self.result  # The Stepper would wait for the step before anyway.
+        self.stepper.max_norm, self.last, self._result = limit, None, None
+        self.last = last = self.stepper.finish_async() if self._queues else self.stepper.finish()
+        if isinstance(last, StepResult):
+            self._note(last)
+        return last
+
+    def _note(self, result: StepResult) -> None:
+        self._result = result
         is_overflow = not result.finite and self._scaler is not None  # Which is routine.
         if not (result.ok or is_overflow) and self._group.rank == 0:
             warn_of(result, "the step is skipped")
-        return result
 
 
 def _check(
