@@ -232,7 +232,7 @@ def main():
     parser.add_argument("device", choices=["cpu", "cuda"])
     parser.add_argument("adapters", nargs="*", help=f"of {', '.join(ADAPTERS)}; by default all")
     usual = {  # On CPUs, and on a GPU.
-        "turns": (8, 6, "of each side"),
+        "turns": (6, 6, "of each side"),
         "steps": (1, 4, "in a turn"),
         "rows": (2, 16, "in a microbatch"),
         "length": (256, 1024, "of a row"),
