@@ -122,6 +122,7 @@ class Accumulator:
 
     @property
     def stats(self) -> AccumulatorStats:
+        """Updates, microbatches, clips, and the mean and maximum of the norms."""
         return AccumulatorStats(*self._native.stats())
 
     def announce_weights(self, weights: ByTerm) -> float | dict[str, float]:

@@ -13,6 +13,7 @@ class Error(Exception):
         # Whatever a name or a path has put in it, a message is only text.
         super().__init__(_native.printable(str(message).encode(errors="backslashreplace")))
         self.ranks: list[int] = list(ranks)
+        """The job's ranks at fault, ascending."""
 
 
 class ArgumentError(Error):
@@ -36,7 +37,7 @@ class OrderError(Error):
 
 
 class StallError(Error):
-    """A live rank that never came. Rejoin."""
+    """A live rank hung while the others waited for it. Rejoin."""
 
 
 class MembershipChanged(Error):

@@ -62,6 +62,7 @@ class Group(Rounds):
 
     @property
     def job(self) -> "Job":
+        """The job that the group belongs to."""
         return self._job
 
     @property
@@ -119,10 +120,12 @@ class Job(Group):
 
     @property
     def job(self) -> "Job":
+        """The job itself, so that it can stand for a group."""
         return self
 
     @property
     def ranks(self) -> list[int]:
+        """All its ranks, ascending."""
         return list(range(self.world_size))
 
     @property
@@ -150,6 +153,7 @@ class Job(Group):
 
     @property
     def leave_requested(self) -> bool:
+        """Whether this process has called `request_leave`."""
         return self._membership.leave_requested()
 
     @property
@@ -176,10 +180,14 @@ class Job(Group):
 
     @property
     def closed(self) -> bool:
+        """Whether this process has closed the job."""
         return self._close.closed
 
     def phase(self, name: Phase, *, step: int | None = None) -> InPhase:
         """Says what the training thread does from now on, so that a hang or a slow rank is placed.
+
+        The phases of a step are "data", "forward", "backward", "engine" and "optimizer", and
+        "other" lies between steps. Time in "engine" is a wait for other ranks, and not work.
 
         A rank in "evaluation", "compilation" or "checkpoint" is not taken to hang. As a `with`
         block, the phase before comes back at its end. `step` is the number of the step in progress,

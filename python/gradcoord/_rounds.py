@@ -35,6 +35,7 @@ class Rounds:
 
     @property
     def world_size(self) -> int:
+        """The number of members."""
         return self._native.world_size()
 
     def all_reduce(
@@ -58,6 +59,7 @@ class Rounds:
         return self._round(self._native.all_gather, floats, tag)
 
     def barrier(self, tag: str = "") -> None:
+        """Waits for every member."""
         with Refusing(self.abort):
             _checks.text("the tag", tag)
         self._round(self._native.barrier, tag)

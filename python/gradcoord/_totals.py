@@ -43,18 +43,22 @@ class LossTotals:
         )
 
     def merge(self, other: "LossTotals") -> None:
+        """Adds the totals of `other`."""
         self._native.merge(other._native)
 
     @property
     def loss_sum(self) -> float:
+        """The total of the loss sums, rounded once."""
         return self._native.loss_sum
 
     @property
     def weight(self) -> float:
+        """The total of the weights, rounded once."""
         return self._native.weight
 
     @property
     def count(self) -> int:
+        """The total of the counts."""
         return self._native.count
 
     def to_bytes(self) -> bytes:
@@ -63,6 +67,7 @@ class LossTotals:
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
+        """Reads what `to_bytes` made."""
         totals = cls()
         totals._native.add_bytes(_checks.octets("`data`", data))
         return totals

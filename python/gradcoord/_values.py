@@ -16,6 +16,7 @@ class Shard:
     shard_rank: int = 0
     """Which piece this is, of the `shard_world` that make one copy."""
     shard_world: int = 1
+    """How many pieces make one copy."""
     replicas: int = 1
     """Complete copies across the group."""
     elements: int | None = None
@@ -29,6 +30,7 @@ class ScopeRecord:
     """One differentiable collective of a forward pass, as this rank saw it."""
 
     kind: str
+    """A label for the collective, such as "gather": the same on every rank."""
     group: str
     """The role of the group that ran it, such as "data": the same on every rank."""
     needed: bool = False
@@ -56,7 +58,7 @@ class StepResult:
     """A step's outcome, the same on every rank."""
 
     norm: float
-    """Of the unscaled, normalised gradient, before clipping."""
+    """The 2-norm of the whole batch's mean gradient, without the loss scale and before clipping."""
     maximum: float
     """The largest absolute value, as stored."""
     coefficient: float
@@ -64,22 +66,26 @@ class StepResult:
     clipped: bool
     """Whether the coefficient is below 1."""
     finite: bool
-    """If false, no gradient was written."""
+    """False if a gradient holds NaN or infinity. The gradients are then not divided or clipped."""
     nonfinite_ranks: list[int]
     """The ranks that hold NaN or infinity. `origin` says where it began."""
     nonfinite_partition: str
+    """The name of a partition that holds one, or empty."""
     loss: float
     """`loss_sum` over `weight`, or 0 if the weight is. With terms, the sum of `losses`."""
     loss_sum: float
+    """The total of all ranks' loss sums, without the loss scale."""
     weight: float
+    """The total of all ranks' weights, such as the step's tokens."""
     count: int
+    """The total of the counts that ranks gave beside their weights. Nothing is divided by it."""
     microbatches: int
-    """In an accumulator's window, over all ranks."""
+    """How many the window of a Stepper or an accumulator had, over all ranks."""
     factor: float
     """What the gradients are multiplied by: coefficient / (weight * loss_scale). Announced weights
     have divided them already. With limits by group, it is that of the remaining parameters."""
     warning: str
-    """Of copies that differ, under replica_check="warn", or of a shared loss."""
+    """A finding that did not fail the step, as under a check that is set to "warn". Or empty."""
     vetoed_by: list[int] = field(default_factory=list)
     """The ranks that vetoed the step. If there are any, `finite` is false."""
     origin: Origin | None = None
@@ -120,7 +126,9 @@ class BackwardResult:
     """What `backward_sum` did with one microbatch."""
 
     loss_sum: float
+    """The microbatch's own, as it was given."""
     weight: float
+    """The same for its weight."""
     ran: bool
     """Whether backward was called."""
     mean: float | None
@@ -134,10 +142,15 @@ class AccumulatorStats:
     """Counts since an accumulator was made. The norms are the finite ones, before clipping."""
 
     updates: int
+    """Windows that were finished."""
     microbatches: int
+    """Microbatches that this rank added."""
     clips: int
+    """Steps that were clipped."""
     mean_norm: float
+    """The mean of the steps' norms."""
     max_norm: float
+    """The largest of them."""
 
 
 @dataclass(frozen=True)
@@ -145,11 +158,17 @@ class CompletedLoss:
     """A loss totalled over a group. A zero denominator gives zero."""
 
     local_sum: float
+    """This rank's sum of losses."""
     local_weight: float
+    """This rank's weight."""
     global_sum: float
+    """The total of all members' sums."""
     global_weight: float
+    """The total of their weights."""
     global_count: int
+    """The total of their valid terms."""
     global_mean: float
+    """`global_sum / global_weight`, which is the metric."""
 
     def mean(self) -> float:
         """This rank's share of the global mean."""

@@ -14,6 +14,10 @@ BOILERPLATE = re.compile(
 DECLARED = re.compile(
     r"^(?:class|struct|enum class|enum|message|service) (\w+)|^\w.*?(\w+)\(", re.M
 )
+# Users never make these, so their constructors are not shown.
+HANDED_OUT = {"Balance", "Epoch", "Group", "Job", "Layout", "PendingStep", "Route"}
+# This paragraph is for those who read a page in the repository.
+UNFILLED = re.compile(r"(?ms)^\[The site\]\(index\.md\) fills in .*?\n\n")
 
 
 def fenced(text: str, suffix: str = "") -> str:
@@ -38,13 +42,15 @@ def python(module: str, *first: str) -> Iterator[str]:
     only_text = "members: false, show_root_heading: false, show_root_toc_entry: false"
     yield f"::: {module}\n    options: {{{only_text}}}\n"
     for name in dict.fromkeys([*first, *public]):
-        yield f"::: {module}.{name}\n    options: {{show_root_full_path: false}}\n"
+        options = f"show_root_full_path: false, merge_init_into_class: {name not in HANDED_OUT}"
+        yield f"::: {module}.{name}\n    options: {{{options}}}\n"
 
 
 def adapters(pattern: str) -> Iterator[str]:
     """The same for each module that matches, under a heading of its own."""
     for path in matches(pattern):
-        yield f"::: {'.'.join(path.relative_to(ROOT / 'python').with_suffix('').parts)}\n"
+        module = ".".join(path.relative_to(ROOT / "python").with_suffix("").parts)
+        yield f"::: {module}\n    options: {{inherited_members: false}}\n"
 
 
 def declarations(*patterns: str) -> Iterator[str]:
@@ -113,4 +119,4 @@ def expand(text: str) -> str:
         kind, *arguments = asked[1].split()
         return "\n".join(KINDS[kind](*arguments))
 
-    return re.sub(r"(?ms)^<!-- reference: (.*?) -->$", part, text)
+    return re.sub(r"(?ms)^<!-- reference: (.*?) -->$", part, UNFILLED.sub("", text))

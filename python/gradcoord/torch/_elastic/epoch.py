@@ -58,9 +58,13 @@ class Epoch:
 
     def __init__(self, job: Job, worker: Worker) -> None:
         self.job = job
+        """The elastic job, which is also `default_job()`."""
         self.number = job.epoch
+        """From 1. It rises with each change of workers."""
         self.rank = job.rank
+        """This worker's rank in the epoch. It may have had another before."""
         self.world_size = job.world_size
+        """The number of ranks in the epoch."""
         self.step = 0
         """The steps that the state has had, once `steps` has restored it."""
         self._worker = worker

@@ -78,12 +78,16 @@ def run_elastic(
     or that another live run has, is an error before the first step.
 
     Args:
+        train: Builds the model and trains it. It is given the `Epoch`.
+        min_workers: With fewer workers, the job waits.
+        max_workers: Workers beyond this number wait as spares.
         checkpoint: A folder that all workers share. Sharded state needs one.
         checkpoint_every: The steps between checkpoints.
         keep: How many of them to keep.
         backend: For `init_process_group`.
-        device_id: This worker's GPU, which becomes the current one. By default the one that was
-            set, unless that is the first, or else that of the launcher's local rank.
+        device_id: This worker's GPU, which becomes the current one. By default it is the
+            current GPU if you have set one other than 0, and otherwise that of the launcher's
+            local rank.
         connection: For `gradcoord.connect`, such as `address`, `job` and `multiple_of`. Here it is
             `patient` by default, with a `timeout` of 600.
     """

@@ -124,6 +124,7 @@ class Stepper:
         edited: Patterns of parameters whose gradients the caller changes between backward and
             `finish`. The balance check leaves them out.
         loss_replicas: How many ranks report each loss. By default, those of a tensor-parallel mesh.
+        epsilon: What is added to the norm in the clip's coefficient, as in torch.
         normalize: Divide by the total weight, by a rank's number of microbatches, or by nothing.
         loss_scale: A number, or a GradScaler, which needs `optimizer`.
         optimizer: One or more, for a GradScaler or `fused`.
@@ -133,8 +134,9 @@ class Stepper:
         sync_on_last: Whether a window sums across ranks only in its last microbatch.
         lockstep: Whether each microbatch holds collectives, so that windows must be compared.
             By default, whether the engine's do.
-        replica_tolerance: By default 1e-2, but copies that only the caller can have summed must
-            be equal.
+        replica_check: What to do if the ranks' copies of a gradient differ.
+        replica_tolerance: How far copies may lie apart, as a share of the larger norm. By default
+            1e-2, but copies that only the caller can have summed must be equal.
         balance_check: What to do if the gradients are not those that backward produced.
         balance_period: After the first steps, each parameter's balance is checked in one step of
             so many. By default from 1 for a small model on CPUs to 8.
@@ -342,16 +344,20 @@ class Stepper:
     ) -> None:
         """Backpropagates a microbatch's unscaled sum of losses, and notes its weight and count.
 
+        `weight` is what the mean would divide by, and `count` is only totalled for the result. Each
+        is a number or a tensor of one element. A `Terms` of `losses` stands for all three.
+
         A loss of several terms is a dict of sums, whose weights `window` or `announce` must know.
         Each is divided by its own global weight. A term may be left out where it has no weight. If
         `weight` is given it is a dict too, and `count` may be.
 
-        With several ranks, a bad argument is raised by `finish`, on all of them.
+        With several ranks, a bad argument is raised by `finish`, on all of them. A lone process
+        raises it at once, and keeps its window.
 
-        A lone process raises it at once, and keeps its window. A mean with a weight above 1 is
-        refused if the graph shows it: one of torch's losses with `reduction="mean"`, or in the
-        first microbatch a `mean()` or a final division that matches the weight. One inside compiled
-        code, one that also counts padding, and one to which a sum is added are not seen.
+        A mean with a weight above 1 is refused if the graph shows it: one of torch's losses with
+        `reduction="mean"`, or in the first microbatch a `mean()` or a final division that matches
+        the weight. One inside compiled code, one that also counts padding, and one to which a sum
+        is added are not seen.
 
         A microbatch of weight 0 is counted, and its loss is left out. A lone process skips its
         backward. With several ranks it runs on a zero, so in lockstep the loss must come from the

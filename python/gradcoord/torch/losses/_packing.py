@@ -107,6 +107,7 @@ class Packing:
         return cls._unchecked(offsets.diff().tolist(), starts.shape, starts.device)
 
     def to(self, device: torch.device | str) -> "Packing":
+        """The same packing, which makes its tensors on `device`."""
         return Packing._unchecked(self.lengths, self.shape, torch.device(device))
 
     def offsets(self) -> Tensor:

@@ -36,10 +36,15 @@ class CompletedLoss:
     """
 
     local_sum: Tensor
+    """This rank's sum of losses."""
     local_weight: float
+    """This rank's weight."""
     global_sum: float
+    """The total of all members' sums."""
     global_weight: float
+    """The total of their weights."""
     global_count: int
+    """The total of their valid terms."""
     # Rounded once from the exact totals, so it is not quite global_sum / global_weight.
     _global_mean: float = dataclasses.field(repr=False)
     _ranks: int = dataclasses.field(repr=False)
