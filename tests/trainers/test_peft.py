@@ -31,10 +31,18 @@ def task(kind, model=llama, loss=causal_loss, rows=cases.token_rows, **settings)
     return Task(functools.partial(adapted, model, kind, **settings), loss, rows)
 
 
+def models_own(model, batch):
+    return model(**batch).loss
+
+
 SHORT = {"prompt tuning": task(peft.PromptTuningConfig, **CAUSAL, **VIRTUAL)}
 WIDE = {
     "lora": task(peft.LoraConfig, **CAUSAL, **LORA),
     "lora and a saved head": task(peft.LoraConfig, modules_to_save=["lm_head"], **CAUSAL, **LORA),
+    "dora": task(peft.LoraConfig, use_dora=True, **CAUSAL, **LORA),
+    "adalora, which adds a penalty": task(
+        peft.AdaLoraConfig, loss=models_own, init_r=2, target_r=1, total_step=3, **CAUSAL
+    ),
     "prefix tuning": task(peft.PrefixTuningConfig, **CAUSAL, **VIRTUAL),
     "p-tuning": task(peft.PromptEncoderConfig, encoder_hidden_size=4, **CAUSAL, **VIRTUAL),
     "prompt tuning of gpt2": task(peft.PromptTuningConfig, cases.gpt2, **CAUSAL, **VIRTUAL),

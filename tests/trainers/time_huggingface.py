@@ -4,10 +4,12 @@
     torchrun --nproc-per-node 2 tests/trainers/time_huggingface.py cpu --size small
 
 The models are random, so it needs no network. TRL's trainers are timed if TRL is installed.
+It takes as many turns as fit into 25 seconds on a GPU, or 180 on CPUs.
 """
 
 import argparse
 import copy
+import gc
 import importlib.util
 import os
 import statistics
@@ -24,7 +26,7 @@ from gradcoord.torch import huggingface
 # Layers, width, vocabulary, and a microbatch's rows and tokens.
 SIZES = {
     "tiny": (1, 64, 256, 2, 16),
-    "small": (4, 512, 8192, 4, 128),  # 25 million parameters.
+    "small": (4, 256, 8192, 4, 128),  # 8 million parameters.
     "large": (16, 1024, 32000, 8, 1024),  # 330 million.
 }
 WARM_STEPS = 4  # A Stepper checks more in its first steps.
@@ -131,11 +133,20 @@ def trl_recipes(model, ids, settings):
 
 
 def time_step(trainer_class, make):
+    gc.collect()  # The last trainer, which would otherwise be freed during a timed step.
     clock = Clock()
     trainer = trainer_class(callbacks=[clock], **make())
     trainer.remove_callback(transformers.PrinterCallback)
     trainer.train()
     return clock.seconds
+
+
+def has_time(seconds):
+    """All ranks follow the first."""
+    answer = [seconds > 0]
+    if torch.distributed.is_initialized():
+        torch.distributed.broadcast_object_list(answer)
+    return answer[0]
 
 
 def main():
@@ -144,8 +155,8 @@ def main():
     parser.add_argument(
         "--size", choices=SIZES, help="by default, large on a GPU and small on CPUs"
     )
-    parser.add_argument("--turns", type=int, default=3, help="runs of each trainer")
-    parser.add_argument("--steps", type=int, default=8, help="timed steps in a run")
+    parser.add_argument("--seconds", type=float, help="for all trainers; each gets at least a turn")
+    parser.add_argument("--steps", type=int, default=6, help="timed steps in a run")
     parser.add_argument("--microbatches", type=int, default=2)
     parser.add_argument("--only", default="", help="a part of the names of the trainers to time")
     options = parser.parse_args()
@@ -155,7 +166,9 @@ def main():
     *shape, rows, tokens = SIZES[options.size or ("small" if on_cpu else "large")]
     steps, ranks = WARM_STEPS + options.steps, int(os.environ.get("WORLD_SIZE", "1"))
     transformers.logging.set_verbosity_error()
-    model = make_model(*shape)
+    end = time.time() + (options.seconds or (180 if on_cpu else 25))
+    with torch.device("cpu" if on_cpu else f"cuda:{os.environ.get('LOCAL_RANK', '0')}"):
+        model = make_model(*shape)
     ids = torch.randint(2, shape[2], (steps * options.microbatches * rows * ranks, tokens))
 
     with tempfile.TemporaryDirectory() as folder:
@@ -174,11 +187,14 @@ def main():
         recipes = list(plain_recipes(model, ids, settings))
         if importlib.util.find_spec("trl"):
             recipes += trl_recipes(model, ids, settings)
-        for name, library, trainer, make in (each for each in recipes if options.only in each[0]):
+        recipes = [each for each in recipes if options.only in each[0]]
+        for done, (name, library, trainer, make) in enumerate(recipes):
             stock, adapted = [], []
             sides = [(getattr(library, trainer), stock), (getattr(huggingface, trainer), adapted)]
-            for turn in range(options.turns):
-                for trainer_class, seconds in sides[:: -1 if turn % 2 else 1]:
+            start = time.time()
+            share = (end - start) / (len(recipes) - done)
+            while not stock or has_time(share - (time.time() - start) * (1 + 1 / len(stock))):
+                for trainer_class, seconds in sides[:: -1 if len(stock) % 2 else 1]:
                     seconds.append(time_step(trainer_class, make))
             ratios = [ours / theirs for ours, theirs in zip(adapted, stock, strict=True)]
             if os.environ.get("RANK", "0") == "0":
@@ -186,7 +202,7 @@ def main():
                     f"{name:26} stock {1e3 * statistics.median(stock):8.1f} ms   "
                     f"adapted {1e3 * statistics.median(adapted):8.1f} ms   "
                     f"ratio {statistics.median(ratios):.3f} "
-                    f"({min(ratios):.3f} to {max(ratios):.3f})",
+                    f"({min(ratios):.3f} to {max(ratios):.3f} in {len(ratios)} turns)",
                     flush=True,
                 )
 

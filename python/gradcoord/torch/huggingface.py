@@ -29,6 +29,7 @@ try:
     from gradcoord.torch._huggingface.checks import check_hooks, check_setup
     from gradcoord.torch._huggingface.labels import Weights
     from gradcoord.torch._huggingface.objectives import objective_of, replaced
+    from gradcoord.torch._huggingface.rebalance import watch_padding
     from gradcoord.torch._huggingface.run import Run, summed
     from gradcoord.torch._trainers.repeats import drop_repeats
 except ImportError as error:
@@ -58,9 +59,10 @@ class TrainerMixin(_Base):
             pass
 
     The logged `loss` and `grad_norm` are those of all ranks' microbatches together. Rows that
-    accelerate repeats to fill an epoch's last batch are left out, so that there the ranks' batches
-    may differ in size: `self.accelerator.gather` allows for that, and a loss that gathers rows by
-    other means needs `dataloader_drop_last=True`. Evaluation is the Trainer's own.
+    accelerate or `batch_rebalance` repeats to fill an epoch's last batch are left out, so that
+    there the ranks' batches may differ in size: `self.accelerator.gather` allows for that, and a
+    loss that gathers rows by other means needs `dataloader_drop_last=True`. Evaluation is the
+    Trainer's own.
 
     The model, `compute_loss_func`, `compute_loss` or `training_step` gives a mean over one
     microbatch, or a sum over `num_items_in_batch`, which is that microbatch's own count.
@@ -143,7 +145,7 @@ class TrainerMixin(_Base):
         read from the loss's autograd graph: the targets of a cross-entropy or the total of their
         class weights, the items of a `mean`, or the count that divides a sum. These are errors:
 
-        - a sum that is not divided, or is divided by a constant;
+        - a sum that is not divided, or is divided by a constant or by a count of the whole window;
         - a loss that is not a sum of means, such as the root of a mean;
         - means whose denominators do not keep one proportion, such as tokens and rows. Question
           answering, BERT's pretraining, DPO's "sft" term and GRPO's entropy bonus are known, and
@@ -153,7 +155,8 @@ class TrainerMixin(_Base):
 
         A router's loss is a statistic of one microbatch, and gets that microbatch's weight. So does
         a penalty on the parameters. A loss that compares rows, as a contrastive one does, sees only
-        its own microbatch, and nothing can notice that.
+        its own microbatch, and nothing can notice that. A tensor that divides a sum is otherwise
+        taken as the microbatch's count, and a Python number that multiplies a mean as meant.
 
         An override returns a number or a tensor, which is taken as given. For several means it
         returns a dictionary, and `compute_loss` returns the means under the same names. That is
@@ -183,6 +186,7 @@ class TrainerMixin(_Base):
     def _run_epoch(self, *args: _Theirs, **kwargs: _Theirs) -> None:
         self.__loader = kwargs["train_dataloader"]
         drop_repeats(self.__loader)
+        watch_padding(self.__loader)
         # The Trainer's filter waits for the device after each microbatch. `__step` needs no wait.
         self.__filters_loss = self.args.logging_nan_inf_filter
         with replaced(self.args, logging_nan_inf_filter=False):

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import collections
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -17,7 +17,10 @@ from gradcoord import ArgumentError, Group
 from gradcoord.torch._internals.reductions import Number
 from gradcoord.torch._stepper.gradients import failing_together
 
-REMEDY = "Override the trainer's loss_weight(inputs) to return what the loss is divided by."
+REMEDY = (
+    "Override the trainer's loss_weight(inputs) to return what the loss is divided by, which must "
+    "be a count of that microbatch alone."
+)
 SEVERAL = (
     "Override the trainer's loss_weight(inputs) to return a dictionary of what each mean is "
     "divided by, and compute_loss to return the means under the same names. If it returns one "
@@ -32,7 +35,10 @@ _FLOAT32_ROUNDING = 2e-5  # Of class weights that are totalled in two orders.
 class Audit:
     """One for each window."""
 
-    def __init__(self) -> None:
+    def __init__(self, last: Audit | None = None) -> None:
+        # Once a divisor has differed inside a window, it is known to be no count of windows.
+        self._divisor_varies: bool = last is not None and last._divisor_varies
+        self._divisors: list[tuple[Number, Callable[[float], bool]]] = []
         self._sizes: dict[str, list[Sequence[Number]]] = collections.defaultdict(list)
         self._counts: list[tuple[Number, Sequence[Number]]] = []
         self.has_doubts = False  # If no rank has any, nobody needs to `settle`.
@@ -47,6 +53,12 @@ class Audit:
         self._counts.append((given, targets))
         self.has_doubts = True
 
+    def note_divisor(self, divisor: Number, is_foreign: Callable[[float], bool]) -> None:
+        """A sum was divided by it. `is_foreign` says if a number came from outside the batch."""
+        if not self._divisor_varies:
+            self._divisors.append((divisor, is_foreign))
+            self.has_doubts = True
+
     def settle(self, group: Group, terms: Sequence[str]) -> None:
         """One round. It raises on all ranks or on none."""
         with failing_together(group):
@@ -57,6 +69,7 @@ class Audit:
                         f"the batch seems to hold {float(given):g} items, but the loss's "
                         f"cross-entropy covers {sum(sizes):g}. {REMEDY}"
                     )
+            self._check_divisors()
             bounds = [bound for term in terms for bound in _bounds(self._sizes[term])]
         bounds = group.all_reduce(bounds, "max", tag="loss_weight")
         for term, low, negated_high in zip(terms, bounds[::2], bounds[1::2], strict=True):
@@ -67,6 +80,19 @@ class Audit:
                     "up means whose denominators differ in proportion from one microbatch to "
                     f"another. On this rank they were {seen}. {SEVERAL}"
                 )
+
+    def _check_divisors(self) -> None:
+        if len(self._divisors) < 2:
+            return
+        divisor, *others = {float(each) for each, _ in self._divisors}
+        self._divisor_varies = bool(others)
+        if not others and any(is_foreign(divisor) for _, is_foreign in self._divisors):
+            raise ArgumentError(
+                f"every microbatch's loss is divided by {divisor:g}, which seems to count the "
+                "whole window. Divide by the microbatch's own count: gradcoord makes the mean of "
+                "the window from those. If it is that already, override the trainer's "
+                "loss_weight(inputs) to return it"
+            )
 
 
 def _bounds(microbatches: list[Sequence[Number]]) -> tuple[float, float]:

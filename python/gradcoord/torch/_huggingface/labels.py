@@ -47,12 +47,11 @@ class Labels:
             return {key: (inputs[key] < length).sum() for key in _POSITIONS}
         if not isinstance(labels := inputs.get("labels"), Tensor):
             return count_rows(inputs)
-        if labels.is_floating_point():
-            return labels.numel()
+        are_tokens = labels.dim() > 1 and not labels.is_floating_point()
         if isinstance(inputs.get("shift_labels"), Tensor) and not self._smoothed:
             labels = inputs["shift_labels"]
-        elif self.shifts and not self._has_prompt:  # A virtual token predicts the first label.
-            labels = labels[..., 1:]
+        elif are_tokens and self.shifts and not self._has_prompt:
+            labels = labels[..., 1:]  # With a prompt, a virtual token predicts the first label.
         count = (labels != _IGNORED).sum()
         for key in _SENTENCE_LABELS:
             if isinstance(inputs.get(key), Tensor):

@@ -76,7 +76,7 @@ class Microbatch:
 
     def weigh(self, loss: Tensor, audit: Audit) -> tuple[Tensor | dict[str, Tensor], Weights]:
         """Returns the arguments of `Stepper.backward`."""
-        reader = Reader(self._auxiliary, self.count, self._is_count)
+        reader = Reader(self._auxiliary, self.count, count_rows(self.inputs), self._is_count)
         if not (self._is_strict or (self._source == "declared" and self._counts)):
             audit = Audit()  # Nobody will settle this one.
         if isinstance(weights := self.weights, Mapping):
@@ -98,6 +98,7 @@ class Microbatch:
         if targets:
             audit.note_count(weights, targets)
         sizes = self._sizes(loss, terms, weights, reader)
+        self._note_divisor(terms, reader, audit)
         if not sizes:  # As where a loss is `0 * logits.sum()` for a batch with no labels.
             sizes = [(loss.detach() != 0).reshape(()) * weights]
         audit.note_sizes(WHOLE, sizes)
@@ -171,7 +172,24 @@ class Microbatch:
             sizes.append(size)
             if isinstance(term.factor, Tensor):  # It might depend on the batch.
                 sizes.append(size * term.factor)
+            if term.divisor != 1:  # So might this, as in `total / rows / length`.
+                sizes.append(size * term.divisor)
         return sizes
+
+    def _note_divisor(self, terms: list[Term], reader: Reader, audit: Audit) -> None:
+        """A divisor that may have been counted outside this microbatch is left to the audit."""
+        term = next((each for each in terms if each.sums and not reader.is_given(each.size)), None)
+        if term is None or term.size is None:
+            return
+        sees_windows = self._objective.sees_windows
+        numbers = [each for each in self.inputs.values() if _is_number(each)]
+
+        def is_foreign(divisor: float) -> bool:
+            is_passed = sees_windows or divisor in map(float, numbers)
+            return is_passed and not self._is_count(divisor, term.sums, least=1 + sees_windows)
+
+        if sees_windows or (numbers and not self._objective.is_stock):
+            audit.note_divisor(term.size, is_foreign)
 
     def _is_models(self, term: Term) -> bool:
         return self._objective.is_stock or term.node in self._models_own
@@ -182,7 +200,7 @@ class Microbatch:
             return
         if term.kind is Kind.SUM:
             raise ArgumentError(
-                "the loss is a sum, or holds one, that is not divided by a count of the batch. "
+                "the loss is a sum, or holds one, that is not divided by the microbatch's count. "
                 f"Return the mean, or divide by num_items_in_batch. Or else: {REMEDY}"
             )
         if term.kind is Kind.OTHER:
@@ -202,8 +220,11 @@ class Microbatch:
             extents.add(math.prod(shape[:1] + shape[2:]))  # Classes come second.
         return number in extents
 
-    def _is_count(self, number: float, sums: Sequence[Term]) -> bool:
-        """Whether a Python number that divides `sums` grows with the batch, as no constant does."""
+    def _is_count(self, number: float, sums: Sequence[Term], least: int = 1) -> bool:
+        """Whether a number that divides `sums` grows with the batch, as no constant does.
+
+        It may count or total an input that has at `least` so many items.
+        """
         if self._is_extent(number, sums):
             return True
         weights = self.weights
@@ -214,11 +235,20 @@ class Microbatch:
             (
                 count
                 for whole in tensors
+                if whole.numel() >= least
                 for part in (whole, whole[..., 1:])
                 for count in (part.sum(), (part != -100).sum())
             ),
         )
-        return any(math.isclose(number, float(count) or 1, rel_tol=1e-6) for count in counts)
+        # A count of 0 is raised to 1, or to a tiny number.
+        return any(
+            math.isclose(number, count, rel_tol=1e-6) if count else number <= 1
+            for count in map(float, counts)
+        )
+
+
+def _is_number(value: object) -> bool:
+    return value.dim() == 0 if isinstance(value, Tensor) else isinstance(value, int | float)
 
 
 def _wide(loss: Tensor) -> Tensor:

@@ -83,6 +83,7 @@ class Objective:
         self.trainer = trainer
         has_function = callable(trainer.compute_loss_func)
         self.is_stock = not has_function and _is_stock(trainer, "compute_loss")
+        self.sees_windows = not _is_stock(trainer, "get_batch_samples")
         model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
         self.labels = Labels(
             model, smoothed=not has_function and trainer.label_smoother is not None
@@ -94,13 +95,14 @@ class Objective:
     def check_count(self, window: list[_Theirs], count: _Theirs) -> None:
         """Raises if `get_batch_samples` has counted items that a microbatch's count leaves out."""
         trainer = self.trainer
-        if count is None or _is_stock(trainer, "get_batch_samples"):
+        if count is None or not self.sees_windows:
             return
         usual = trainer._get_num_items_in_batch(window, trainer.args.device)
         if usual is None or float(usual) != float(count):
             raise ArgumentError(
                 "get_batch_samples has its own count of a window, but a microbatch's is needed. "
-                + REMEDY
+                "Override the trainer's loss_weight(inputs) to return that, which the loss then "
+                "gets as num_items_in_batch"
             )
 
     def prepare(self, batches: list[_Theirs]) -> list[_Theirs]:

@@ -15,6 +15,7 @@ from gradcoord import ArgumentError, StepResult
 from gradcoord.torch._huggingface.audit import WHOLE, Audit
 from gradcoord.torch._huggingface.microbatch import Microbatch, Source
 from gradcoord.torch._huggingface.objectives import objective_of, replaced
+from gradcoord.torch._huggingface.rebalance import mark_padding
 from gradcoord.torch._ranks.guards import guarded
 from gradcoord.torch._stepper.stepper import Stepper
 from gradcoord.torch._trainers.repeats import Part, gather_uneven, real_part
@@ -63,6 +64,8 @@ class Run:
                 active = state.active_dataloader
                 is_ours = active is not None and active.dataset is getattr(loader, "dataset", None)
                 parts.append(real_part(active if is_ours else None, batch))
+                if is_ours and active.end_of_dataloader:
+                    mark_padding(loader, parts)
                 yield parts[-1].batch
 
         self._job.phase("data", step=self._trainer.state.global_step + 1)
@@ -115,14 +118,15 @@ class Run:
 
     def finish(self) -> StepResult:
         """Leaves no gradients if the step is not to be taken, as an optimizer then passes it by."""
-        audit, self._audit = self._audit, Audit()
-        result = self.stepper.finish()
-        if result.count:
-            try:
-                audit.settle(self._job, self._terms)
-            except Exception:
-                self.model.zero_grad()
-                raise
+        try:
+            result = self.stepper.finish()
+            if result.count:
+                self._audit.settle(self._job, self._terms)
+        except Exception:
+            self.model.zero_grad()
+            raise
+        finally:
+            self._audit = Audit(self._audit)
         if result.ok or self._trainer.accelerator.scaler is not None:
             return result
         self.model.zero_grad()

@@ -15,6 +15,11 @@ from gradcoord.torch._internals.autograd import is_custom, leaf_of
 from gradcoord.torch._internals.reductions import Edge, Number, operation, shape_of, sources_of
 
 _PENALTY_DEPTH = 8  # Operations between a parameter and the reduction of a penalty on it.
+# Through these nothing of a batch can enter, if all their operands are in the graph.
+_REARRANGING = frozenset(
+    ("Bmm", "Cat", "LinalgVectorNorm", "Mean", "Mm", "Permute", "ReshapeAlias", "Select", "Slice")
+) | {"Squeeze", "Stack", "Sum", "T", "Transpose", "UnsafeView", "Unsqueeze", "View"}
+_LOOKUPS = ("Addmm", "Convolution", "Embedding", "Gather", "Index", "IndexSelect")
 
 
 class Kind(enum.Enum):
@@ -32,6 +37,7 @@ class Term(NamedTuple):
     size: Number | None = None  # A mean's denominator, or the targets of a cross-entropy's sum.
     shape: tuple[int, ...] = ()  # Of what was reduced.
     sums: tuple[Term, ...] = ()  # If the mean is these, divided by `size`.
+    divisor: float = 1.0  # The Python numbers that `factor` has been divided by.
 
 
 class Reader:
@@ -41,6 +47,7 @@ class Reader:
         self,
         auxiliary: Sequence[Edge],
         count: Tensor | None,
+        rows: int,
         is_count: Callable[[float, Sequence[Term]], bool],
     ) -> None:
         """`count` is the `num_items_in_batch` that the loss was given.
@@ -48,7 +55,7 @@ class Reader:
         A sum over a tensor is a mean. Over a Python number it is one only if `is_count` says so.
         """
         self._auxiliary = set(auxiliary)
-        self._count = count
+        self._count, self._rows = count, rows
         self._is_count = is_count
 
     def terms(self, loss: Tensor) -> list[Term]:
@@ -92,8 +99,9 @@ class Reader:
             is_mean, size, shape = reduction
             kind = Kind.SUM if not is_mean else Kind.HIDDEN if size is None else Kind.MEAN
             terms, inner = [Term(kind, node, 1.0, size, shape)], sources[0][0]
-            divides_first = kind is Kind.SUM and reductions.is_quotient(inner)
-            if divides_first and reductions.divisor_of(inner) is not None:
+            is_linear = operation(node) in ("Sum", "Nansum", "Mean")
+            is_divided = is_linear and reductions.divides_alike(inner)
+            if is_divided and (not is_mean or isinstance(reductions.divisor_of(inner), Tensor)):
                 return self._quotient(inner, terms)  # As in `(losses / count).sum()`.
             return terms
         is_product = operation(node) == "Mul" or (operation(node) == "Div" and main[0] is sides[0])
@@ -115,25 +123,39 @@ class Reader:
             return [Term(Kind.AUXILIARY if _are_auxiliary(terms) else Kind.HIDDEN, node)]
         kinds = {Kind.SUM, Kind.HIDDEN} if self.is_given(divisor) else {Kind.SUM}
         are_sums = bool(terms) and all(term.kind in kinds for term in terms)
-        if are_sums and (isinstance(divisor, Tensor) or self._is_count(divisor, terms)):
-            return [Term(Kind.MEAN, node, 1.0, divisor, (), tuple(terms))]
-        return _scaled(terms, 1 / divisor if isinstance(divisor, Tensor) or divisor else math.nan)
+        is_tensor = isinstance(divisor, Tensor)
+        is_mean = are_sums and (is_tensor or self._is_count(float(divisor), terms))
+        if not is_mean and operation(sources_of(node)[0][0]) in ("Add", "Sum"):  # A loop's total?
+            is_mean = (is_tensor or divisor in (self._rows, len(terms))) and self._are_rows(terms)
+        if is_mean:
+            earlier = terms[0].divisor if are_sums else 1.0
+            return [Term(Kind.MEAN, node, 1.0, divisor, (), tuple(terms), earlier)]
+        if isinstance(divisor, Tensor):
+            return _scaled(terms, 1 / divisor)
+        terms = [term._replace(divisor=term.divisor * divisor) for term in terms]
+        return _scaled(terms, 1 / divisor if divisor else math.nan)
 
     def _of_losses(self, node: Node) -> list[Term] | None:
         """If it only sums or averages whole losses, as `torch.stack(losses).mean()` does, those."""
         if operation(node) not in ("Mean", "Sum"):
             return None
         (source,) = edges = sources_of(node)
-        if operation(source[0]) in ("Stack", "Expand"):
+        if operation(source[0]) in ("Stack", "Expand", "Squeeze", "Unsqueeze", "View"):
             edges = sources_of(source[0])
         if any(map(shape_of, edges)):
             return None
         terms = [term for edge in edges for term in self._terms(edge)]
-        if any(term.kind in (Kind.SUM, Kind.OTHER) for term in terms):
+        is_loop = operation(source[0]) == "Stack" and self._are_rows(terms)
+        if is_loop or any(term.kind in (Kind.SUM, Kind.OTHER) for term in terms):
             return None  # They are the losses of rows.
         size = math.prod(shape_of(source))
         copies = size if operation(source[0]) == "Expand" else 1
         return _scaled(terms, copies / max(size, 1) if operation(node) == "Mean" else copies)
+
+    def _are_rows(self, terms: list[Term]) -> bool:
+        return not _are_auxiliary(terms) and all(
+            reductions.is_of_one_row(term.node, self._rows) for term in terms
+        )
 
 
 def _edge_of(tensor: Tensor) -> Edge:
@@ -158,10 +180,14 @@ def _are_auxiliary(terms: list[Term]) -> bool:
 
 
 def _is_of_parameters(edge: Edge, depth: int) -> bool:
-    """Whether it has kept a parameter's shape all the way, so that no batch has entered it."""
+    """Whether no batch has entered it: what met a tensor from outside the graph kept its shape."""
     if leaf_of(edge[0]) is not None:
         return True
-    shape, sources = shape_of(edge), sources_of(edge[0])
-    if depth == 0 or is_custom(edge[0]) or "mm" in operation(edge[0]).lower():
+    node, name, sources = edge[0], operation(edge[0]), sources_of(edge[0])
+    if depth == 0 or is_custom(node) or name in _LOOKUPS:
         return False
-    return all(shape_of(each) == shape and _is_of_parameters(each, depth - 1) for each in sources)
+    if name in _REARRANGING:
+        is_closed = len(sources) == len(node.next_functions)
+    else:
+        is_closed = all(shape_of(each) == shape_of(edge) for each in sources)
+    return is_closed and all(_is_of_parameters(each, depth - 1) for each in sources)

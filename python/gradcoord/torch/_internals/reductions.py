@@ -20,6 +20,7 @@ _Node: TypeAlias = Any
 _NONE, _MEAN = 0, 1  # ATen's numbers for a loss's reduction.
 _CROSS_ENTROPIES = ("NllLoss", "NllLoss2D")
 _UNCHANGED = {"Alias", "Clone", "NanToNum", "Squeeze", "ToCopy", "Unsqueeze", "View", "Where"}
+_ROW_DEPTH = 12  # Operations between a row of logits and its loss.
 _NARROW = {torch.float64: torch.float16, torch.int64: torch.int8}
 
 
@@ -78,6 +79,14 @@ def divisor_of(node: Node) -> Number | None:
     return _constant(node, "other")
 
 
+def divides_alike(node: Node) -> bool:
+    """Whether it divides all rows by one number, and not a lone row by that row's own."""
+    if not is_quotient(node) or divisor_of(node) is None:
+        return False
+    shape, divisor = shape_of(sources_of(node)[0]), _saved(node, "other")
+    return not (shape[:1] == (1,) and isinstance(divisor, Tensor) and divisor.dim() == len(shape))
+
+
 def reduction_of(node: _Node) -> Reduction | None:
     """If the node sums or averages, what it has reduced to a scalar."""
     name, sources = operation(node), sources_of(node)
@@ -98,6 +107,21 @@ def reduction_of(node: _Node) -> Reduction | None:
         if 0 in (source._saved_dim or (0,)):
             name, shape = operation(source), shape_of(sources_of(source)[0])
     return Reduction(name == "Mean", math.prod(shape) if name == "Mean" else None, shape)
+
+
+def is_of_one_row(node: _Node, rows: int) -> bool:
+    """Whether it comes from `tensor[row]`, as the losses of a loop over a batch's rows do."""
+    for _ in range(_ROW_DEPTH):
+        if not (sources := sources_of(node)):
+            break
+        name = operation(node)
+        is_one = name == "Slice" and _saved(node, "end") == (_saved(node, "start") or 0) + 1
+        if (is_one or name in ("Select", "Unbind")) and _saved(node, "dim") == 0:
+            shape = shape_of(sources[0])
+            if len(shape) <= 3 and shape[0] == rows:  # With more, it selects a head or a layer.
+                return True
+        node = sources[0][0]
+    return False
 
 
 def cross_entropy_again(node: _Node) -> Tensor | None:
