@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Self, TypeAlias
 
@@ -14,6 +13,7 @@ from torch import Tensor
 from gradcoord import ArgumentError
 from gradcoord.torch._huggingface.audit import REMEDY
 from gradcoord.torch._huggingface.labels import Inputs, Labels, Weights
+from gradcoord.torch._internals import trainers
 
 _Theirs: TypeAlias = Any
 
@@ -94,10 +94,9 @@ class Objective:
 
     def check_count(self, window: list[_Theirs], count: _Theirs) -> None:
         """Raises if `get_batch_samples` has counted items that a microbatch's count leaves out."""
-        trainer = self.trainer
         if count is None or not self.sees_windows:
             return
-        usual = trainer._get_num_items_in_batch(window, trainer.args.device)
+        usual = trainers.count_items(self.trainer, window)
         if usual is None or float(usual) != float(count):
             raise ArgumentError(
                 "get_batch_samples has its own count of a window, but a microbatch's is needed. "
@@ -111,15 +110,9 @@ class Objective:
 
     def forecast(self, inputs: Inputs) -> Weights:
         """What the loss should turn out to be divided by."""
-        trainer = self.trainer
-        if (
-            type(trainer)._get_num_items_in_batch
-            is not transformers.Trainer._get_num_items_in_batch
-        ):
-            count: Tensor | None = trainer._get_num_items_in_batch([inputs], trainer.args.device)
-            if count is not None:
-                return count
-        return self.labels.count(inputs)
+        is_own = trainers.counts_items_its_own_way(self.trainer, transformers.Trainer)
+        count = trainers.count_items(self.trainer, [inputs]) if is_own else None
+        return self.labels.count(inputs) if count is None else count
 
     def is_certain(self, inputs: Inputs, *, is_models: bool) -> bool:
         """Whether the forecast holds for a term whose graph shows nothing.
@@ -194,16 +187,11 @@ class _Generating(Objective):
 
     def prepare(self, batches: list[_Theirs]) -> list[_Theirs]:
         # The weights do not change inside a window, so all its completions can be made first.
-        trainer, start, prepared = self.trainer, time.perf_counter(), []
+        trainer = self.trainer
         trainer.model_wrapped.train()
         if callable(getattr(trainer.optimizer, "train", None)):
             trainer.optimizer.train()
-        for batch in batches:
-            prepared.append(trainer._prepare_inputs(batch))
-            trainer._step += 1
-        trainer._step -= len(batches)
-        trainer._current_train_step_time += time.perf_counter() - start
-        return prepared
+        return trainers.generate_ahead(trainer, batches)
 
     def forecast(self, inputs: Inputs) -> Weights:
         return len(inputs["completion_mask"])
@@ -213,10 +201,8 @@ class _Generating(Objective):
         trainer = self.trainer
         with replaced(trainer, _prepare_inputs=lambda _: inputs):
             yield
-        # It has taken the microbatch for a whole step.
-        times = trainer._metrics["train"]["step_time"]
-        if times and not trainer.accelerator.sync_gradients:
-            trainer._current_train_step_time = times.pop()
+        if not trainer.accelerator.sync_gradients:  # It has taken the microbatch for a whole step.
+            trainers.resume_step_time(trainer)
 
 
 class _Grpo(_Generating):
@@ -239,7 +225,7 @@ class _Grpo(_Generating):
             return _completion_tokens(inputs)
         if trainer.loss_type == "dr_grpo":
             rows *= trainer.max_completion_length
-        if trainer._entropy_bonus_enabled:
+        if trainers.has_entropy_bonus(trainer):
             return {"sequences": rows, "tokens": _completion_tokens(inputs)}
         return rows
 
@@ -274,8 +260,7 @@ def objective_of(trainer: _Theirs) -> Objective:
     names = _trl_classes(trainer)
     if not names:
         return Objective(trainer)
-    generates = all(hasattr(trainer, name) for name in ("_step", "_current_train_step_time"))
-    unknown = _UnknownGenerating if generates else _Unknown
+    unknown = _UnknownGenerating if trainers.generates(trainer) else _Unknown
     return next((_TRL[name] for name in names if name in _TRL), unknown)(trainer)
 
 

@@ -1,4 +1,4 @@
-"""Every private name of torch, and every difference between its releases.
+"""Every private name of torch and its trainers, and every difference between releases.
 
 A name that is missing is either another way of doing the job, or an error that names the releases
 to use. It is never a default. Each module lists the names that it needs.

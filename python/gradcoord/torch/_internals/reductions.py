@@ -128,11 +128,11 @@ def cross_entropy_again(node: _Node) -> Tensor | None:
     """If the node is a mean cross-entropy's, a new one on the same log-probabilities."""
     if operation(node) not in _CROSS_ENTROPIES or node._saved_reduction != _MEAN:
         return None
-    if _saved(node, "target") is None:
+    if (target := _saved(node, "target")) is None:
         return None
     require(type(node), "_saved_self _saved_weight")
     return torch.nn.functional.nll_loss(
-        node._saved_self, node._saved_target, node._saved_weight, ignore_index=_ignored(node)
+        node._saved_self, target, node._saved_weight, ignore_index=_ignored(node)
     )
 
 
@@ -155,11 +155,13 @@ def _ignored(node: _Node) -> int:
 
 def _saved(node: _Node, name: str) -> Any:  # noqa: ANN401
     require(type(node), f"_saved_{name}")
-    if (raw := getattr(node, f"_raw_saved_{name}", None)) is not None:  # A plain number has none.
-        require(type(raw), "unpack_hook")
+    if hasattr(node, raw_name := f"_raw_saved_{name}"):
+        require(type(raw := getattr(node, raw_name)), "unpack_hook")
         if raw.unpack_hook:
             return None
-    return getattr(node, f"_saved_{name}")
+    if isinstance(value := getattr(node, f"_saved_{name}"), Tensor):
+        require(type(node), raw_name)  # Only a plain number may have none.
+    return value
 
 
 def _constant(node: Node, name: str) -> Number | None:
