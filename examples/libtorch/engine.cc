@@ -97,10 +97,9 @@ void Engine::Connect() {
   if (!endpoint.ok()) throw std::runtime_error(gradcoord::Describe(endpoint.status()));
 
   const auto made = std::make_shared<Backend>();
-  Await("connect", [made, store = store_, rank = job_.rank(), size = job_.world_size(),
-                    device = device_, address = endpoint->ip] {
-    *made = MakeBackend(store, rank, size, device, address);
-  });
+  Await("connect",
+        [made, store = store_, rank = job_.rank(), size = job_.world_size(), device = device_,
+         address = endpoint->ip] { *made = MakeBackend(store, rank, size, device, address); });
   backend_ = std::move(*made);
   Sum(at::zeros({1}, device_));  // NCCL connects in its first collective.
 }
