@@ -72,13 +72,16 @@ def number(name: str, value: object) -> float:
 
 
 def whole(name: str, value: object, bits: int = 64) -> int:
-    scalar = value if type(value) is int else _scalar(value)
-    if isinstance(scalar, float) and scalar.is_integer():
-        scalar = int(scalar)
-    if not isinstance(scalar, (int, numbers.Integral)):  # The first is far quicker.
-        raise wrong(name, value, "a whole number")
-    result = int(scalar)
-    if not -(1 << bits - 1) <= result < 1 << bits - 1:
+    if type(value) is int:
+        result = value
+    else:
+        scalar = _scalar(value)
+        if isinstance(scalar, float) and scalar.is_integer():
+            scalar = int(scalar)
+        if not isinstance(scalar, (int, numbers.Integral)):  # The first is far quicker.
+            raise wrong(name, value, "a whole number")
+        result = int(scalar)
+    if result >> bits - 1 not in (0, -1):
         raise wrong(name, value, f"a signed {bits}-bit integer")
     return result
 

@@ -75,7 +75,8 @@ class Term:
             return loss
         if has_weight is not True:
             keep_zeros(loss, self._loss_ranks, only_scalars=has_weight is not False, beside=beside)
-        loss = loss.to(torch.promote_types(loss.dtype, torch.float32))
+        if loss.dtype not in (torch.float32, torch.float64):
+            loss = loss.to(torch.promote_types(loss.dtype, torch.float32))
         if has_weight is True:
             return loss * scale
         if isinstance(has_weight, Tensor):
@@ -109,9 +110,10 @@ class Microbatch:
                         "`loss_sum` has no graph to backpropagate. Pass the tensor itself, not "
                         "detached and not made under no_grad"
                     )
-                if self.totals is not None:
-                    totals.merge(self.totals)
-                self.totals = totals
+                if self.totals is None:
+                    self.totals = totals
+                else:
+                    self.totals.merge(totals)
         except Exception as error:
             term.refuse(describe(error))
         self.problem = self.problem or term.problem
@@ -128,8 +130,9 @@ class Microbatch:
             return self.terms[0].scaled(factor(self.terms[0].name))
         sums = [term.loss_sum for term in self.terms if term.has_weight is True]
         weighted = [each for each in sums if isinstance(each, Tensor)]
-        parts = [term.scaled(factor(term.name), weighted).reshape(()) for term in self.terms]
-        return sum(parts, torch.zeros((), device="cpu"))
+        parts = [term.scaled(factor(term.name), weighted) for term in self.terms]
+        scalars = (part.reshape(()) if part.dim() else part for part in parts)
+        return sum(scalars, torch.zeros((), device="cpu"))
 
     def result(self, *, ran: bool) -> BackwardResult:
         totals = self.totals
