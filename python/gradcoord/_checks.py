@@ -81,7 +81,7 @@ def whole(name: str, value: object, bits: int = 64) -> int:
         if not isinstance(scalar, (int, numbers.Integral)):  # The first is far quicker.
             raise wrong(name, value, "a whole number")
         result = int(scalar)
-    if result >> bits - 1 not in (0, -1):
+    if not -(1 << bits - 1) <= result < 1 << bits - 1:
         raise wrong(name, value, f"a signed {bits}-bit integer")
     return result
 
