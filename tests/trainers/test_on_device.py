@@ -67,6 +67,7 @@ def with_accelerate(rank, device):
 
 def with_lightning(rank, device):
     import lightning
+    from lightning.pytorch.plugins.environments import LightningEnvironment
 
     from gradcoord.torch.lightning import StepperCallback
 
@@ -99,6 +100,7 @@ def with_lightning(rank, device):
         accumulate_grad_batches=cases.MICROBATCHES,
         gradient_clip_val=cases.MAX_NORM,
         callbacks=[callback],
+        plugins=[LightningEnvironment()],  # Or it starts MPI, to see whether that launched it.
         **quiet,
     ).fit(module, torch.utils.data.DataLoader(BATCHES, None))
     return on_cpu(steps)

@@ -130,6 +130,12 @@ def lightning_step(size, adapted, fused=None):
                 done.release()
                 turn.acquire()
 
+    # In mixed precision, Lightning's own clip refuses a fused optimizer.
+    if fused and not adapted:
+        Module.configure_gradient_clipping = lambda self, *_, **__: nn.utils.clip_grad_norm_(
+            self.parameters(), 1.0
+        )
+
     trainer = pl.Trainer(
         accelerator=size.device,
         devices=int(os.environ.get("LOCAL_WORLD_SIZE", "1")),
