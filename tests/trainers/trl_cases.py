@@ -92,17 +92,12 @@ def compare(step, model, loss_of):
     """Checks a recorded step against `loss_of()`, on the float64 `model` with the same weights."""
     model.zero_grad()
     model.train()
-    with torch.no_grad():
-        for name, parameter in model.named_parameters():
-            parameter.copy_(step["weights"][name])
+    cases.load_weights(model, step)
     with mock.patch.object(trl.trainer.utils._ChunkedLogProbFunction, "apply", plain_head):
         loss = loss_of()
     assert loss.dtype is torch.float64
     loss.backward()
-    gradients = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
-    assert step["gradients"].keys() == gradients.keys()
-    expected = torch.cat([gradient.flatten() for gradient in gradients.values()])
-    actual = torch.cat([step["gradients"][name].flatten() for name in gradients])
+    expected, actual = cases.flat_gradients(model, step)
     norm = expected.norm().item()
     assert norm > MAX_NORM
     expected *= MAX_NORM / (norm + 1e-6)

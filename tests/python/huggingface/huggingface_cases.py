@@ -227,21 +227,30 @@ def build(trainer_class, task, args=None, model=None, **options):
     return trainer, recorder.steps
 
 
+def load_weights(model, step):
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            parameter.copy_(step["weights"][name])
+
+
+def flat_gradients(model, step):
+    """The model's and the recorded step's, which must be of the same parameters."""
+    gradients = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+    assert step["gradients"].keys() == gradients.keys()
+    expected = torch.cat([gradient.flatten() for gradient in gradients.values()])
+    actual = torch.cat([step["gradients"][name].flatten() for name in gradients])
+    return expected, actual
+
+
 def errors(step, task, world_size, max_norm=MAX_NORM):
     """Returns a step's relative errors against one float64 process with the same weights."""
     size = world_size * BATCH * MICROBATCHES
     rows = task.rows(world_size)[step["index"] * size :][:size]
     model = task.model().double()
-    with torch.no_grad():
-        for name, parameter in model.named_parameters():
-            parameter.copy_(step["weights"][name])
+    load_weights(model, step)
     loss = task.loss(model, collate(rows))
     loss.backward()
-    gradients = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
-    assert step["gradients"].keys() == gradients.keys()
-
-    expected = torch.cat([gradient.flatten() for gradient in gradients.values()])
-    actual = torch.cat([step["gradients"][name].flatten() for name in gradients])
+    expected, actual = flat_gradients(model, step)
     norm = expected.norm().item()
     if max_norm:
         assert norm > max_norm

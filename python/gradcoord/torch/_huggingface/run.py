@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
-import logging
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
@@ -19,10 +18,9 @@ from gradcoord.torch._huggingface.rebalance import mark_padding
 from gradcoord.torch._ranks.guards import guarded
 from gradcoord.torch._stepper.stepper import Stepper
 from gradcoord.torch._trainers.repeats import Part, gather_uneven, real_part
+from gradcoord.torch._trainers.steps import warn_of
 
 _Theirs: TypeAlias = Any
-
-_logger = logging.getLogger("gradcoord")
 
 _ONE_BACKWARD = (
     "training_step must call self.accelerator.backward(loss) exactly once, on the sum of its losses"
@@ -130,16 +128,7 @@ class Run:
         if result.ok or self._trainer.accelerator.scaler is not None:
             return result
         self.model.zero_grad()
-        step = self._trainer.state.global_step + 1
-        if result.finite:
-            _logger.warning("step %d is skipped: its norm of %g is a spike", step, result.norm)
-        else:
-            _logger.warning(
-                'step %d is skipped: the gradient of "%s" is not finite, which began on ranks %s',
-                step,
-                (result.origin and result.origin.parameter) or result.nonfinite_partition,
-                result.origin_ranks,
-            )
+        warn_of(result, f"step {self._trainer.state.global_step + 1} is skipped")
         return result
 
     def _open(self, parts: list[Part]) -> None:
