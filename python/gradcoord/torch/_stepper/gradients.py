@@ -156,6 +156,11 @@ class Gradients:
         """Before a backward: lets bfloat16 and float16 gradients add up in float32."""
         self.held.take(self._narrow)
 
+    def backward(self, loss: Tensor | None) -> None:
+        """With no loss, this rank still takes part in DDP's sum."""
+        with self.production.own_backward(self._filled):
+            self.engine.backward(loss)
+
     def show(self) -> None:
         """Puts in `.grad` the whole of each gradient that the caller may sum across ranks."""
         self.held.release(self._by_hand, keep_rest=True)
@@ -190,6 +195,8 @@ class Gradients:
         buffers = {}
         for parameter, partition in self._measured:
             gradient, order = parameter.grad, partition.order
+            if gradient is None and not held:
+                continue
             plain = type(gradient) is Tensor and gradient.layout is torch.strided and order is None
             if (
                 gradient is not None

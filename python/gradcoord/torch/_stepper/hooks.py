@@ -73,6 +73,18 @@ class Hooks(Generic[Key]):
         """`Module.to` and `load_state_dict` may swap a leaf, which silences its hooks."""
         renew_hooks([each.leaf for each in self._hooked.values()])
 
+    @contextlib.contextmanager
+    def muted(self, is_muted: Callable[[Key, Tensor], bool]) -> Iterator[None]:
+        """Within the block, the listener need not be called for those keys and leaves."""
+        chosen = [each for key, each in self._hooked.items() if is_muted(key, each.leaf)]
+        try:
+            for each in chosen:
+                each.is_muted = True
+            yield
+        finally:
+            for each in chosen:
+                each.is_muted = False
+
     def leaf(self, key: Key) -> Tensor:
         return self._hooked[key].leaf
 
@@ -90,6 +102,7 @@ class _Hooked:
     function: Callable[..., None]
     listener: weakref.ref[object]
     captured: bool
+    is_muted: bool = False
     # None before its first gradient. It stays true, since a node that is held keeps its hook.
     by_node: bool | None = None
     handle: RemovableHandle = dataclasses.field(init=False)
@@ -104,7 +117,7 @@ class _Hooked:
 @never_traced
 def _on_tensor(owner: weakref.ref[_Hooked], gradient: Tensor | None) -> None:
     global _adding
-    if (hooked := owner()) is None:
+    if (hooked := owner()) is None or hooked.is_muted:
         return
     is_alone = len(hooked.all_hooks) == 1
     if is_alone and hooked.by_node is False and current_backward() == _adding:

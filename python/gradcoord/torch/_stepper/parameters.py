@@ -62,6 +62,7 @@ class Tree:
     ) -> None:
         self._stand_ins = stand_ins
         self._views: list[Iterable[object]] = []  # Live, of each module's own members.
+        self._empty: list[Mapping[str, object]] = []  # Those with none are quicker to look at.
         self._found: dict[torch.Tensor, Named] = {}
         self._constants: list[torch.Tensor] = []
         self.named: dict[str, Named] = {}
@@ -71,14 +72,15 @@ class Tree:
 
     def is_current(self) -> bool:
         """Whether no parameter or module has been added, removed or replaced since."""
-        if any(each.requires_grad for each in self._constants):
+        if any(self._empty) or any(each.requires_grad for each in self._constants):
             return False
         members = list(itertools.chain.from_iterable(self._views))
         return len(members) == len(self._members) and all(map(operator.is_, members, self._members))
 
     def _walk(self, module: nn.Module, prefix: str, full_prefix: str) -> None:
         parameters, children = own_members(module)
-        self._views += (parameters.values(), children.values())
+        self._views += (each.values() for each in (parameters, children) if each)
+        self._empty += (each for each in (parameters, children) if not each)
         for key, parameter in parameters.items():
             if parameter is not None:
                 self._add(prefix + key, full_prefix + key, parameter)

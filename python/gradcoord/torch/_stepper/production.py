@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import threading
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 import torch
 from torch import Tensor
@@ -25,6 +25,11 @@ from gradcoord.torch._stepper.layout import Partition
 
 # A parameter's name, and whether the tensor is the whole that FSDP gathers.
 _Key = tuple[str, bool]
+
+
+def is_scanned(tensor: Tensor) -> bool:
+    """For the origin of a NaN, which the balance looks for in whatever it is given on a CPU."""
+    return tensor.is_cpu
 
 
 class _Source:
@@ -96,21 +101,30 @@ class Production:
             self._due = set(self._balance.due())
             if self._engine.fsdp.has_partial_sums:
                 self.skip()
-            held = [((name, False), p.grad) for p, name in self._names.items()]
-            held += [
-                ((self._names[p], True), g)
-                for p, g in self._engine.fsdp.unsummed()
-                if p in self._names
-            ]
+            names = self._names
+            held = [((n, False), g) for p, n in names.items() if (g := p.grad) is not None]
+            held += [((names[p], True), g) for p, g in self._engine.fsdp.unsummed() if p in names]
             present = set()
             for key, gradient in held:
-                if gradient is not None:
-                    source = self._sources[key[0]]
-                    present.add(source.partition.name)
-                    self._add(key, gradient, summed_over.get(source.parameter, 1))
+                source = self._sources[key[0]]
+                present.add(source.partition.name)
+                self._add(key, gradient, summed_over.get(source.parameter, 1))
             self.used &= present  # The rest was cleared.
             self.by_hand = present - self.used
             self.has_begun = True
+
+    def own_backward(self, filled: Container[str]) -> contextlib.AbstractContextManager[None]:
+        """Surrounds the Stepper's, after `begin`. Hooks hold up a GPU, and most have nothing to do.
+
+        Of the partitions that are not due, only those that an engine has `filled` need be `used`.
+        """
+        due, used, sources = self._due, self.used, self._sources
+
+        def is_idle(key: _Key, leaf: Tensor) -> bool:
+            name = sources[key[0]].name
+            return not (is_scanned(leaf) or name in due or (name in filled and name not in used))
+
+        return self._hooks.muted(is_idle)
 
     def skip(self) -> bool:
         """This window's gradients cannot all be accounted for. Returns False, for `_add`."""
@@ -150,7 +164,7 @@ class Production:
         is_plain = source.is_plain and is_strided and type(gradient) is Tensor
         if is_plain and gradient.is_contiguous() and not gradient.is_neg():
             try:
-                if gradient.is_cpu or name in self._due:
+                if name in self._due or is_scanned(gradient):
                     self._balance.add(name, to_dlpack(gradient), 0, source.share)
                 return
             except (ArgumentError, BufferError, RuntimeError):
@@ -159,9 +173,8 @@ class Production:
             self._scan(name, gradient)
 
     def _scan(self, name: str, gradient: Tensor) -> None:
-        """For the origin of a NaN, which the balance looks for in whatever it is given on a CPU."""
         values = local_tensor(gradient)
-        if not values.is_cpu:
+        if not is_scanned(values):
             return
         with contextlib.suppress(ArgumentError, RuntimeError):
             values = values if values.layout is torch.strided else stored_values(values)

@@ -205,7 +205,7 @@ class Window:
             gradients.production.begin()
             if runs:
                 gradients.widen()
-            gradients.engine.backward(microbatch.scaled(self.factor) if runs else None)
+            gradients.backward(microbatch.scaled(self.factor) if runs else None)
             self.left_gradients()
         self.progress.leave_backward()
         self.totals.add_microbatches(1)

@@ -70,6 +70,10 @@ class _Zeros:
         entered = collectives_entered(self._groups)
         if entered != self._collectives or (entered is None and self._is_custom):
             return None
+        if not self._is_custom and _are_alike_scalars([*present, *results]) and len(present) == 1:
+            # The usual case, in a quarter of the launches. torch's own nodes make 0 or NaN of a 0.
+            is_zero = (seed := present[0]) == 0
+            return tuple(None if each is None else seed.where(is_zero, each) for each in results)
         is_zero = ~torch.stack([each.any().to(present[0].device) for each in present]).any()
         return tuple(None if each is None else _without_nan(each, is_zero) for each in results)
 
@@ -80,6 +84,11 @@ def _without_nan(gradient: Tensor, wanted: Tensor) -> Tensor:
     if not _is_plain(gradient):
         return gradient
     return torch.where(gradient.isnan() & wanted.to(gradient.device), 0, gradient)
+
+
+def _are_alike_scalars(gradients: list[Tensor | None]) -> bool:
+    kinds = {(type(g), g.shape, g.dtype, g.device) for g in gradients if g is not None}
+    return len(kinds) == 1 and kinds.pop()[:2] == (Tensor, ())
 
 
 def _takes_scalars(node: Node) -> bool:
