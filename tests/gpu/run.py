@@ -21,7 +21,7 @@ BUILD = ROOT / "build-gpu-check"
 LOGS = BUILD / "logs"
 EMULATED = ROOT / "build" / "tests" / "bin"
 CORES_PER_PART = 2
-# The limit of the parts that run together. With the others' it comes to less than eight minutes.
+# The limit of the parts that run together. With the others' it comes to less than ten minutes.
 TOGETHER_S = 180
 NEEDS_NO_PACK = ("kernels", "time-passes")
 FIND_CARD = """
@@ -84,6 +84,15 @@ def packed_parts(options, folder):
         command += ["cpu" if options.rehearse else "cuda", *["--small"] * options.small]
         return Part(f"time-{name}", seconds, [command], env, alone=True)
 
+    def timing_trainers():
+        device, scripts = "cpu" if options.rehearse else "cuda", ROOT / "tests/trainers"
+        adapters = [sys.executable, scripts / "time_adapters.py", device, "accelerate", "lightning"]
+        hugging_face = [sys.executable, scripts / "time_huggingface.py", device]
+        if options.small:
+            adapters += ["--turns=2", "--layers=1", "--rows=1", "--length=8", "--words=64"]
+            hugging_face += ["--turns=2", "--size=tiny"]
+        return Part("time-trainers", 170, [adapters, hugging_face], env, alone=True)
+
     return [
         tests("python", "python/gpu/test_gpu.py"),
         tests("training", "python/gpu/test_gpu_training.py"),
@@ -96,6 +105,7 @@ def packed_parts(options, folder):
         ranks("raising", seconds=55, alone=True),
         timing("clip", 60),
         timing("step", 90),
+        timing_trainers(),
     ]
 
 

@@ -7,18 +7,15 @@ A step is two microbatches, a clip and AdamW. Lightning and accelerate train a m
 shape: on a GPU in bfloat16 with its 124M parameters, and on CPUs with a third of its layers and
 words. torchtitan trains a model of its own. A library that cannot be imported is left out.
 
-On a GPU, a line that says "fused" has a fused AdamW on both sides, and the adapter's `fused`.
+On a GPU, a line that says "fused" has an AdamW with `fused=True` on both sides.
 """
 
 import argparse
 import itertools
 import logging
 import os
-import statistics
 import sys
 import tempfile
-import threading
-import time
 import warnings
 from pathlib import Path
 
@@ -31,8 +28,9 @@ from torch import nn
 from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 from torch.utils.data import DataLoader
 
+import turns
+
 MICROBATCHES, WIDTH, HEADS = 2, 768, 12
-WARM_UP = 5  # A Stepper's first steps make checks that later ones do not.
 
 
 class Block(nn.Module):
@@ -72,8 +70,8 @@ def loader_of(size):
     tokens = torch.randint(size.words, (256, 2, size.length), generator=torch.Generator())
     rows = [{"tokens": each[0], "labels": each[1]} for each in tokens]
     # Enough for every step to be in one epoch.
-    steps = WARM_UP + size.turns * size.steps + 1
-    count = steps * MICROBATCHES * size.rows * int(os.environ.get("WORLD_SIZE", "1"))
+    ranks = int(os.environ.get("WORLD_SIZE", "1"))
+    count = turns.steps_needed(size) * MICROBATCHES * size.rows * ranks
     rows = list(itertools.islice(itertools.cycle(rows), count))
     return DataLoader(rows, size.rows, pin_memory=size.on_gpu)
 
@@ -87,7 +85,6 @@ def accelerate_step(size, adapted, fused=None):
         cpu=not size.on_gpu,
         mixed_precision="bf16" if size.on_gpu else "no",
         gradient_accumulation_steps=MICROBATCHES,
-        **{"fused": True} if adapted and fused else {},
     )
     model = Gpt(size)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=fused)
@@ -107,12 +104,10 @@ def accelerate_step(size, adapted, fused=None):
 
 
 def lightning_step(size, adapted, fused=None):
-    """`fit` keeps its loop to itself, so it runs on a thread that waits for its turn."""
     import lightning.pytorch as pl
+    from lightning.pytorch.plugins.environments import LightningEnvironment
 
     from gradcoord.torch.lightning import StepperCallback
-
-    turn, done = threading.Semaphore(0), threading.Semaphore(0)
 
     class Module(pl.LightningModule):
         def __init__(self):
@@ -126,9 +121,8 @@ def lightning_step(size, adapted, fused=None):
             return torch.optim.AdamW(self.parameters(), 1e-4, fused=fused)
 
         def on_train_batch_start(self, batch, batch_idx):
-            if batch_idx % MICROBATCHES == 0:
-                done.release()
-                turn.acquire()
+            if batch_idx % MICROBATCHES == 0 and not self.pause():
+                return -1  # It ends the epoch.
 
     # In mixed precision, Lightning's own clip refuses a fused optimizer.
     if fused and not adapted:
@@ -143,25 +137,20 @@ def lightning_step(size, adapted, fused=None):
         accumulate_grad_batches=MICROBATCHES,
         gradient_clip_val=1.0,
         max_epochs=1,
-        callbacks=[StepperCallback(labels_in, fused=bool(fused))] if adapted else [],
+        callbacks=[StepperCallback(labels_in)] if adapted else [],
+        # Or it starts MPI, to see whether that launched it.
+        plugins=[] if "RANK" in os.environ else [LightningEnvironment()],
         logger=False,
         enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,
     )
-    thread = threading.Thread(target=trainer.fit, args=(Module(), loader_of(size)), daemon=True)
 
-    def wait():
-        while not done.acquire(timeout=1):
-            assert thread.is_alive(), "the fit has ended"
+    def fit(pause):
+        (module := Module()).pause = pause
+        trainer.fit(module, loader_of(size))
 
-    def step():
-        turn.release()
-        wait()
-
-    thread.start()
-    wait()
-    return step
+    return turns.Paused(fit)
 
 
 def torchtitan_step(size, adapted):
@@ -200,35 +189,13 @@ ADAPTERS = {
 }
 
 
-def seconds(step, count, size):
-    """Of one step, among several that the host may queue ahead."""
-    wait = torch.cuda.synchronize if size.on_gpu else lambda: None
-    wait()
-    start = time.perf_counter()
-    for _ in range(count):
-        step()
-    wait()
-    return (time.perf_counter() - start) / count
-
-
 def compare(name, size, **options):
-    label = f"{' '.join([name, *options]):<17}"
+    label = " ".join([name, *options])
     try:
         steps = [ADAPTERS[name](size, adapted, **options) for adapted in (False, True)]
     except ImportError as error:
-        return f"{label} left out: {error}"
-    for step in steps:
-        seconds(step, WARM_UP, size)
-    times = [], []
-    for turn in range(size.turns):
-        for side in (0, 1) if turn % 2 else (1, 0):
-            times[side].append(seconds(steps[side], size.steps, size))
-    low, ratio, high = statistics.quantiles([b / a for a, b in zip(*times, strict=True)])
-    stock, adapted = (1000 * statistics.median(each) for each in times)
-    return (
-        f"{label} stock {stock:.1f} ms, adapted {adapted:.1f} ms, "
-        f"ratio {ratio:.3f} (quartiles {low:.3f} to {high:.3f})"
-    )
+        return turns.report(label, f"left out: {error}")
+    turns.compare(label, steps, size)
 
 
 def main():
@@ -238,8 +205,8 @@ def main():
     parser.add_argument("device", choices=["cpu", "cuda"])
     parser.add_argument("adapters", nargs="*", help=f"of {', '.join(ADAPTERS)}; by default all")
     usual = {  # On CPUs, and on a GPU.
-        "turns": (6, 6, "of each side"),
-        "steps": (1, 4, "in a turn"),
+        "turns": (20, 6, "of each side"),
+        "steps": (1, 8, "in a turn"),
         "rows": (2, 16, "in a microbatch"),
         "length": (256, 1024, "of a row"),
         "layers": (4, 12, "of the model"),
@@ -260,9 +227,7 @@ def main():
     with tempfile.TemporaryDirectory() as size.folder:
         for name in size.adapters or ADAPTERS:
             for options in ({}, {"fused": True})[: 1 + (size.on_gpu and name != "torchtitan")]:
-                line = compare(name, size, **options)
-                if os.environ.get("RANK", "0") == "0":
-                    print(line, flush=True)
+                compare(name, size, **options)
 
 
 if __name__ == "__main__":

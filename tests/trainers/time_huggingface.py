@@ -4,7 +4,6 @@
     torchrun --nproc-per-node 2 tests/trainers/time_huggingface.py cpu --size small
 
 The models are random, so it needs no network. TRL's trainers are timed if TRL is installed.
-It takes as many turns as fit into 25 seconds on a GPU, or 180 on CPUs.
 """
 
 import argparse
@@ -12,9 +11,7 @@ import copy
 import gc
 import importlib.util
 import os
-import statistics
 import tempfile
-import time
 
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
 
@@ -23,27 +20,15 @@ import transformers
 
 from gradcoord.torch import huggingface
 
+import turns
+
 # Layers, width, vocabulary, and a microbatch's rows and tokens.
 SIZES = {
     "tiny": (1, 64, 256, 2, 16),
+    "thin": (16, 64, 64, 1, 2),  # As many tensors as "large", and next to no arithmetic.
     "small": (4, 256, 8192, 4, 128),  # 8 million parameters.
     "large": (16, 1024, 32000, 8, 1024),  # 330 million.
 }
-WARM_STEPS = 4  # A Stepper checks more in its first steps.
-
-
-class Clock(transformers.TrainerCallback):
-    """Times all steps after the first few together, so that it adds no wait between them."""
-
-    def on_step_end(self, args, state, control, **_):
-        if state.global_step not in (WARM_STEPS, state.max_steps):
-            return
-        if args.device.type != "cpu":
-            torch.accelerator.synchronize()
-        if state.global_step == WARM_STEPS:
-            self.start = time.perf_counter()
-        else:
-            self.seconds = (time.perf_counter() - self.start) / (state.max_steps - WARM_STEPS)
 
 
 def make_model(layers, width, vocabulary):
@@ -132,21 +117,17 @@ def trl_recipes(model, ids, settings):
     yield "GRPOTrainer", trl, "GRPOTrainer", grpo
 
 
-def time_step(trainer_class, make):
-    gc.collect()  # The last trainer, which would otherwise be freed during a timed step.
-    clock = Clock()
-    trainer = trainer_class(callbacks=[clock], **make())
-    trainer.remove_callback(transformers.PrinterCallback)
-    trainer.train()
-    return clock.seconds
+def step_of(trainer_class, make):
+    def train(pause):
+        class Pausing(transformers.TrainerCallback):
+            def on_step_end(self, args, state, control, **_):
+                control.should_training_stop = not pause()
 
+        trainer = trainer_class(callbacks=[Pausing()], **make())
+        trainer.remove_callback(transformers.PrinterCallback)
+        trainer.train()
 
-def has_time(seconds):
-    """All ranks follow the first."""
-    answer = [seconds > 0]
-    if torch.distributed.is_initialized():
-        torch.distributed.broadcast_object_list(answer)
-    return answer[0]
+    return turns.Paused(train)
 
 
 def main():
@@ -155,18 +136,22 @@ def main():
     parser.add_argument(
         "--size", choices=SIZES, help="by default, large on a GPU and small on CPUs"
     )
-    parser.add_argument("--seconds", type=float, help="for all trainers; each gets at least a turn")
-    parser.add_argument("--steps", type=int, default=6, help="timed steps in a run")
+    parser.add_argument("--turns", type=int, help="of each side; by default 6 on a GPU, or 40")
+    parser.add_argument("--steps", type=int, help="in a turn; by default 8 on a GPU, or 1")
     parser.add_argument("--microbatches", type=int, default=2)
     parser.add_argument("--only", default="", help="a part of the names of the trainers to time")
     options = parser.parse_args()
     on_cpu = options.device == "cpu"
+    options.on_gpu = not on_cpu
+    options.turns = options.turns or (40 if on_cpu else 6)
+    options.steps = options.steps or (1 if on_cpu else 8)
+    if options.turns < 2:
+        parser.error("it needs at least 2 turns")
     if not on_cpu and not torch.cuda.is_available():
         parser.error("torch finds no GPU")
     *shape, rows, tokens = SIZES[options.size or ("small" if on_cpu else "large")]
-    steps, ranks = WARM_STEPS + options.steps, int(os.environ.get("WORLD_SIZE", "1"))
+    steps, ranks = turns.steps_needed(options), int(os.environ.get("WORLD_SIZE", "1"))
     transformers.logging.set_verbosity_error()
-    end = time.time() + (options.seconds or (180 if on_cpu else 25))
     with torch.device("cpu" if on_cpu else f"cuda:{os.environ.get('LOCAL_RANK', '0')}"):
         model = make_model(*shape)
     ids = torch.randint(2, shape[2], (steps * options.microbatches * rows * ranks, tokens))
@@ -187,24 +172,11 @@ def main():
         recipes = list(plain_recipes(model, ids, settings))
         if importlib.util.find_spec("trl"):
             recipes += trl_recipes(model, ids, settings)
-        recipes = [each for each in recipes if options.only in each[0]]
-        for done, (name, library, trainer, make) in enumerate(recipes):
-            stock, adapted = [], []
-            sides = [(getattr(library, trainer), stock), (getattr(huggingface, trainer), adapted)]
-            start = time.time()
-            share = (end - start) / (len(recipes) - done)
-            while not stock or has_time(share - (time.time() - start) * (1 + 1 / len(stock))):
-                for trainer_class, seconds in sides[:: -1 if len(stock) % 2 else 1]:
-                    seconds.append(time_step(trainer_class, make))
-            ratios = [ours / theirs for ours, theirs in zip(adapted, stock, strict=True)]
-            if os.environ.get("RANK", "0") == "0":
-                print(
-                    f"{name:26} stock {1e3 * statistics.median(stock):8.1f} ms   "
-                    f"adapted {1e3 * statistics.median(adapted):8.1f} ms   "
-                    f"ratio {statistics.median(ratios):.3f} "
-                    f"({min(ratios):.3f} to {max(ratios):.3f} in {len(ratios)} turns)",
-                    flush=True,
-                )
+        for name, library, trainer, make in recipes:
+            if options.only in name:
+                gc.collect()  # The last trainers, which would otherwise be freed during a turn.
+                sides = [step_of(getattr(each, trainer), make) for each in (library, huggingface)]
+                turns.compare(name, sides, options)
 
 
 if __name__ == "__main__":
