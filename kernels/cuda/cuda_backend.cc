@@ -2,6 +2,7 @@
 
 #include <limits>
 #include <string>
+#include <vector>
 
 #include "cuda/batch.h"
 #include "cuda/queue/step_slots.h"
@@ -26,7 +27,8 @@ class Gpus final : public CudaBackend {
       : devices_(devices),
         max_blocks_(options.max_blocks),
         batch_(devices, options.max_blocks),
-        slots_(options.max_blocks) {}
+        slots_(options.max_blocks),
+        time_limits_(devices) {}
 
   std::optional<Error> Allocate(int device, size_t bytes, std::shared_ptr<void>& memory) override {
     GRADCOORD_TRY(CheckExists({DeviceType::kCuda, device}));
@@ -59,6 +61,19 @@ class Gpus final : public CudaBackend {
 
   std::optional<Error> CopyFromHost(const void* host, const TensorView& view) override {
     return Copy(view.data, host, view, cudaMemcpyHostToDevice);
+  }
+
+  std::optional<Error> HasTimeLimit(Device device, bool& has_limit) override {
+    GRADCOORD_TRY(CheckExists(device));
+    std::optional<bool>& known = time_limits_[device.index];
+    if (!known) {
+      int value = 0;
+      GRADCOORD_CUDA(device.index, cudaDeviceGetAttribute, &value, cudaDevAttrKernelExecTimeout,
+                     device.index);
+      known = value != 0;
+    }
+    has_limit = *known;
+    return std::nullopt;
   }
 
   std::optional<Error> QueueRead(const QueuedWork& work,
@@ -157,6 +172,7 @@ class Gpus final : public CudaBackend {
   const int max_blocks_;
   Batch batch_;
   StepSlots slots_;
+  std::vector<std::optional<bool>> time_limits_;  // By device. The driver is slow to say.
 };
 
 }  // namespace

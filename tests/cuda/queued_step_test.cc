@@ -59,6 +59,24 @@ TEST(QueuedStep, ReturnsWhileTheStreamIsBusyAndGivesTheBitsOfTheBlockingStep) {
   });
 }
 
+TEST(QueuedStep, OnACardThatDrivesADisplayLeavesNoKernelWaitingForTheRound) {
+  emulation::SetDrivesDisplay(true);
+  Cluster().Run(1, [](Job& job) {
+    const BusyStream stream;
+    const GpuFloats values = stream.Put({6, 8});
+    const Gradient gradient{"w", values.view()};
+    Layout layout = Must(job.Declare({{"w", {2}}}));
+    TakeCounts();
+    const PendingStep pending =
+        Must(layout.FinishStepAsync({&gradient, 1}, Known(1, 2), {10}, {stream.scalars()}));
+    EXPECT_TRUE(pending.ready());
+    EXPECT_GT(TakeCounts().waits, 0);
+    EXPECT_EQ(stream.ReadScalars().norm, 5);
+    EXPECT_EQ(Download(values.view()), (Floats{3, 4}));
+  });
+  emulation::SetDrivesDisplay(false);
+}
+
 TEST(QueuedStep, KeepsItsNumberWhenTheHostHasGoneOnToTheNext) {
   Cluster().Run(1, [](Job& job) {
     const BusyStream stream;
@@ -236,6 +254,7 @@ TEST(QueuedStep, ThatIsNotOkLeavesZerosAndTellsAFusedOptimizerOnEveryKindOfDevic
       const bool has_error = !pending.Wait().ok();
       if (job.rank() == 1)
         std::tie(values, scalars) = std::pair(Download(on_gpu.view()), stream.ReadScalars());
+      EXPECT_EQ(scalars.no_update, scalars.ok && weight > 0 ? 0 : 1);
       return std::tuple(values, scalars.ok, scalars.divisor, scalars.found_inf, has_error);
     };
     EXPECT_EQ(step({3, 4}, 2), std::tuple(Floats{3, 4}, true, 4, 0, false));

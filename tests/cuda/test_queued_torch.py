@@ -31,7 +31,7 @@ def run_dry():
 
 
 @contextlib.contextmanager
-def on_busy_gpu(*, may_wait=False):
+def on_busy_gpu(*, may_wait=False, stays_busy=False):
     """Unless it `may_wait`, the block must queue work, and not wait for it."""
     capsule, *types = gradcoord._arrays.torch_exchange()
     exchange = emulation.on_gpu(capsule), *types
@@ -45,7 +45,8 @@ def on_busy_gpu(*, may_wait=False):
             yield
             assert may_wait or (emulation.take_waits() == 0 and not emulation.is_idle(STREAM))
         finally:
-            run_dry()
+            if may_wait or not stays_busy:
+                run_dry()
 
 
 def holding(seed=0):
@@ -174,8 +175,9 @@ def test_stepper_does_not_wait_and_trains_with_the_bits_of_finish(job, on_device
     assert queued.stepper.stats.updates == 5
 
 
+@pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("fault", ["nan", "weight", "seed", "balance"])
-def test_step_that_is_not_ok_has_the_outcome_of_finish_and_is_skipped(job, on_device, fault):
+def test_step_that_is_not_ok_has_the_outcome_of_finish_and_is_skipped(job, on_device, fault, fused):
     def spoil(trainer):
         faults = {"nan": {"factor": torch.nan}, "weight": {"weight": -2.0}, "seed": {"own": 0.25}}
         trainer.fill(0, **faults.get(fault, {}))
@@ -190,8 +192,8 @@ def test_step_that_is_not_ok_has_the_outcome_of_finish_and_is_skipped(job, on_de
             return type(error), re.sub(r"round \d+|step \d+", "", str(error))
         return result.finite, result.origin
 
-    expected = outcome(spoil(Trainer(job, fused=True)).stepper.finish)
-    trainer = spoil(Trainer(job, fused=True).warm_up())
+    expected = outcome(spoil(Trainer(job, fused=fused)).stepper.finish)
+    trainer = spoil(Trainer(job, fused=fused).warm_up())
     pending, before = trainer.queue(), [each.clone() for each in trainer.model.parameters()]
     assert not pending.ok and not any(each.grad.any() for each in trainer.model.parameters())
     trainer.update()

@@ -63,8 +63,10 @@ def term_weights(batch):
     return {"words": labels_in(batch), "rows": len(batch["labels"])}
 
 
-def optimizer_of(parameters, **options):
+def optimizer_of(parameters, adam=False, **options):
     """With momentum and decay, a step that should have been skipped shows."""
+    if adam:  # With the usual `eps`, rounding decides the update of a tiny gradient.
+        return torch.optim.AdamW(parameters, lr=0.1, eps=0.01, **options)
     return torch.optim.SGD(parameters, lr=0.5, momentum=0.9, weight_decay=0.01, **options)
 
 
@@ -94,10 +96,10 @@ class Run:
         return Run(*lists, later.parameters, self.more + later.more)
 
 
-def reference(data, steps, clip=clip_norm, loss=mean_loss, trained=None, rates=None):
+def reference(data, steps, clip=clip_norm, loss=mean_loss, trained=None, rates=None, adam=False):
     """`steps` has the numbers of each update's rows."""
     model, losses, norms = Model().double(), [], []
-    optimizer = optimizer_of((model if trained is None else trained(model)).parameters())
+    optimizer = optimizer_of((model if trained is None else trained(model)).parameters(), adam)
     for place, numbers in enumerate(steps):
         model.zero_grad()
         value = loss(model, torch.utils.data.default_collate([data[n] for n in numbers]))

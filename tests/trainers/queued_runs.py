@@ -1,23 +1,25 @@
-"""Usage: torchrun queued_runs.py FOLDER. Each adapter's norm, and the right one, go to norms.json.
+"""Usage: torchrun queued_runs.py FOLDER. Each rank trains on an emulated GPU, and pickles its runs.
 
-torch's own operations do not wait for the emulated stream. So only the last step is queued, and its
-optimizer's kernel is left out.
+torch's own operations do not wait for the emulated stream. So a `Card` lets the stream run dry
+before an optimizer's kernel, or else leaves that kernel out.
 """
 
 import contextlib
-import json
+import pickle
 import sys
 from pathlib import Path
 from unittest.mock import patch
 
-from test_queued_torch import on_busy_gpu  # First, for the emulated extension.
+from test_queued_torch import on_busy_gpu, run_dry  # First, for the emulated extension.
 
 # isort: split
 import lightning.pytorch as pl
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from gradcoord.torch import Stepper
+from gradcoord.torch._stepper import queued
 from gradcoord.torch.lightning import StepperCallback
 
 import adapter_cases as cases
@@ -25,85 +27,148 @@ import test_accelerate
 import test_lightning
 import titan_runs
 
-STEPS = 6  # The first ones wait for their checks.
-DATA = cases.rows(6 * STEPS)
-EXPECTED = cases.reference(DATA, cases.in_steps(len(DATA), 6)).norms[-1]
+STEPS = 7
+CHECKED = 3  # So many first steps wait, for checks that later ones do not make.
+DATA = cases.rows(12 * STEPS, empty=range(48, 60))  # The fifth step has no weight,
+POISONED = 63  # and with this row the sixth is not finite.
 
 
-@contextlib.contextmanager
-def queued(is_last):
-    kernel = (lambda *_, **__: None) if is_last else torch._fused_sgd_
-    with patch.object(torch, "_fused_sgd_", kernel), on_busy_gpu(may_wait=not is_last):
-        yield
+class Card(contextlib.ExitStack):
+    """Holds the stream from each step until the host waits for it, and notes what the host does.
+
+    A host that waited in any other way would hang. Unless it `updates`, no parameter changes.
+    """
+
+    def __init__(self, *, updates=True):
+        super().__init__()
+        self.events, self.results = [], []
+        finish_async, collect, kernel = Stepper.finish_async, queued._collect, torch._fused_adamw_
+
+        def queue(stepper):
+            # Unlike a GPU's, this memory would be reused while the step is still queued.
+            self._kept = [each.grad for each in stepper._window.gradients.names]
+            self.events.append("queue")
+            with on_busy_gpu(may_wait=len(self.results) < CHECKED, stays_busy=True):
+                return finish_async(stepper)
+
+        def wait(*arguments):
+            self.events.append("wait")
+            run_dry()
+            self.results.append(collect(*arguments))
+            return self.results[-1]
+
+        def update(*arguments, **keywords):
+            if updates:
+                run_dry()
+                kernel(*arguments, **keywords)
+
+        self.enter_context(patch.object(Stepper, "finish_async", queue))
+        self.enter_context(patch.object(queued, "_collect", wait))
+        self.enter_context(patch.object(torch, "_fused_adamw_", update))
+        self.enter_context(patch("gradcoord.torch._scalars.Scalars.is_queued", lambda _: True))
+        self.enter_context(patch("gradcoord.torch._stepper.production.is_scanned", lambda _: False))
+        self.enter_context(
+            register_optimizer_step_pre_hook(lambda *_: self.events.append("update"))
+        )
+
+    def loss(self, model, batch):
+        self.events.append("forward")
+        return cases.poisoned(cases.mean_loss, POISONED)(model, batch)
+
+    def run(self, model, more=None):
+        taken = [each for each in self.results if each.ok and each.weight > 0]
+        numbers = [each.loss for each in taken], [each.norm for each in taken]
+        return cases.Run(*numbers, cases.whole(model), (self.events, more))
 
 
-def with_accelerate():
-    script = test_accelerate.Script(
-        DATA, gradient_accumulation_steps=1, optimizing={"fused": True}, fused=True
-    )
-    accelerator, scheduler = script.accelerator, test_accelerate.scheduled(script).scheduler
-    scheduler.scheduler.lr_lambdas = [lambda _: 1]
-    for number, batch in enumerate(script.loader, 1):
-        script.optimizer.zero_grad()
-        with accelerator.accumulate(script.model):
-            accelerator.backward(cases.mean_loss(script.model, batch), cases.labels_in(batch))
-            with queued(number == STEPS):
-                accelerator.clip_grad_norm_(script.model.parameters(), cases.LIMIT)
-                if number == STEPS:
-                    script.optimizer.step()
-                    scheduler.step()
-            if number < STEPS:
+def with_accelerate(optimizing, edited_step=None, **options):
+    script = test_accelerate.Script(DATA, optimizing=optimizing, **options)
+    accelerator, skipped = script.accelerator, []
+    with Card() as card:
+        for batch in script.loader:
+            with accelerator.accumulate(script.model):
+                accelerator.backward(card.loss(script.model, batch), cases.labels_in(batch))
+                if accelerator.sync_gradients:
+                    if len(skipped) == edited_step:
+                        script.model.module.head.weight.grad.mul_(3)
+                    accelerator.clip_grad_norm_(script.model.parameters(), cases.LIMIT)
                 script.optimizer.step()
-    return accelerator.result.norm, EXPECTED
+                script.optimizer.zero_grad()
+            if accelerator.sync_gradients:
+                skipped.append(accelerator.optimizer_step_was_skipped)
+        _ = accelerator.result
+    return card.run(script.model, skipped)
 
 
-def with_lightning():
-    exact, held = StepperCallback(cases.labels_in, fused=True), contextlib.ExitStack()
-
-    class Module(test_lightning.Module):
+def with_lightning(kind, optimizing, *, updates=True, edited_step=None, folder=None):
+    class Module(kind):
         def on_after_backward(self):
-            held.enter_context(queued(self.global_step == STEPS - 1))
+            if self.global_step == edited_step:
+                self.model.head.weight.grad.mul_(3)
 
-        def on_train_batch_end(self, *_):  # After the callbacks'.
-            held.close()
-
-        def configure_optimizers(self):
-            optimizer = super().configure_optimizers()
-            optimizer.register_step_pre_hook(self.let_run)
-            return optimizer
-
-        def let_run(self, *_):
-            if self.global_step < STEPS - 1:
-                held.close()
-
-    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"), False)
+    cases.as_launched()
+    sampler = torch.utils.data.DistributedSampler(DATA, shuffle=False)
+    saving = pl.callbacks.ModelCheckpoint(folder, "{step}", every_n_train_steps=1, save_top_k=-1)
+    exact = StepperCallback(cases.labels_in, balance_period=edited_step and 1)
+    is_sharded = kind is test_lightning.Sharded
     trainer = pl.Trainer(
-        accelerator="cpu", max_epochs=1, gradient_clip_val=cases.LIMIT, callbacks=[exact], **quiet
+        accelerator="cpu",
+        devices=2,
+        strategy=pl.strategies.ModelParallelStrategy(2, 1) if is_sharded else "ddp",
+        max_epochs=1,
+        accumulate_grad_batches=2,
+        gradient_clip_val=cases.LIMIT,
+        callbacks=[exact, *[saving] * bool(folder)],
+        enable_checkpointing=bool(folder),
+        **dict.fromkeys(("logger", "enable_progress_bar", "enable_model_summary"), False),
     )
-    trainer.fit(Module(fused=True), DataLoader(DATA, 6))
-    return exact.result.norm, EXPECTED
+    with Card(updates=updates) as card:
+        module = Module(card.loss, **optimizing)
+        trainer.fit(module, torch.utils.data.DataLoader(DATA, 3, sampler=sampler))
+    return card.run(module)
 
 
 def with_torchtitan():
+    """Returns its last norm, and the right one."""
     trainer, batches = titan_runs.build({})
     clipper, norms = trainer.engine.optim.gradient_clipper, []
     clip = clipper.clip_grad_norm_
 
     def held(parameters, *arguments, **keywords):
-        gradients = [getattr(p.grad, "to_local", p.grad.detach)().double() for p in parameters]
+        gradients = [getattr(p.grad, "full_tensor", p.grad.detach)().double() for p in parameters]
         norms.append(torch.nn.utils.get_total_norm(gradients).item())
-        with queued(len(norms) == STEPS):
+        with on_busy_gpu(may_wait=len(norms) <= CHECKED):
             clip(parameters, *arguments, **keywords)
         return clipper.pending.norm.float()
 
     clipper.clip_grad_norm_ = held
-    for _ in range(STEPS):
+    for _ in range(CHECKED + 2):
         trainer.train_step(batches)
     return clipper.pending.result().norm, norms[-1]
 
 
+def main(folder):
+    usual, fused = {"adam": True}, {"adam": True, "fused": True}
+    plain, last = test_lightning.Module, STEPS - 1
+    runs = {
+        "accelerate": with_accelerate(usual),
+        "accelerate, fused optimizer": with_accelerate(fused),
+        "accelerate, fused": with_accelerate(fused, fused=True),
+        "accelerate, edited": cases.failure(with_accelerate, fused, last, balance_period=1),
+        "lightning": with_lightning(plain, usual),
+        "lightning, fused optimizer": with_lightning(plain, fused),
+        "lightning, fused optimizer, FSDP2": with_lightning(test_lightning.Sharded, fused),
+        "lightning, held": with_lightning(plain, fused, updates=False),
+        "lightning, edited": cases.failure(with_lightning, plain, fused, edited_step=3),
+        "lightning, edited last": cases.failure(with_lightning, plain, fused, edited_step=last),
+        "lightning, edited and saved": cases.failure(
+            with_lightning, plain, fused, edited_step=3, folder=folder / "saved"
+        ),
+        "torchtitan": with_torchtitan(),
+    }
+    (folder / f"{dist.get_rank()}.pickle").write_bytes(pickle.dumps(runs))
+
+
 if __name__ == "__main__":
     dist.init_process_group("gloo")
-    runs = with_accelerate, with_lightning, with_torchtitan
-    found = {run.__name__.removeprefix("with_"): run() for run in runs}
-    Path(sys.argv[1], "norms.json").write_text(json.dumps(found))
+    main(Path(sys.argv[1]))

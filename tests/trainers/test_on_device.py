@@ -6,8 +6,10 @@ import torch
 pytest.importorskip("transformers")
 pytest.importorskip("accelerate")
 
+import adapter_cases
 import huggingface_cases as cases
 from gpu_support import on_card
+from ranks import run_ranks
 
 TASK = cases.Task(cases.llama)
 ROWS = TASK.rows(1)
@@ -65,9 +67,25 @@ def with_accelerate(rank, device):
     return on_cpu(steps)
 
 
-def with_lightning(rank, device):
+def lightning_trainer(device, callback, microbatches, limit):
     import lightning
     from lightning.pytorch.plugins.environments import LightningEnvironment
+
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    return lightning.Trainer(
+        accelerator=device,
+        devices=1,
+        max_epochs=1,
+        accumulate_grad_batches=microbatches,
+        gradient_clip_val=limit,
+        callbacks=[callback],
+        plugins=[LightningEnvironment()],  # Or it starts MPI, to see whether that launched it.
+        **quiet,
+    )
+
+
+def with_lightning(rank, device):
+    import lightning
 
     from gradcoord.torch.lightning import StepperCallback
 
@@ -92,17 +110,8 @@ def with_lightning(rank, device):
             return Recording(self.parameters(), 1.0)
 
     (module := Module()).model = model
-    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    lightning.Trainer(
-        accelerator=device,
-        devices=1,
-        max_epochs=1,
-        accumulate_grad_batches=cases.MICROBATCHES,
-        gradient_clip_val=cases.MAX_NORM,
-        callbacks=[callback],
-        plugins=[LightningEnvironment()],  # Or it starts MPI, to see whether that launched it.
-        **quiet,
-    ).fit(module, torch.utils.data.DataLoader(BATCHES, None))
+    trainer = lightning_trainer(device, callback, cases.MICROBATCHES, cases.MAX_NORM)
+    trainer.fit(module, torch.utils.data.DataLoader(BATCHES, None))
     return on_cpu(steps)
 
 
@@ -112,3 +121,51 @@ def test_uneven_microbatches_give_the_steps_of_one_process(train, device):
     if train is with_lightning:
         pytest.importorskip("lightning")
     cases.check(cases.run(train, 1, device), TASK)
+
+
+def with_bad_steps(rank, device, library, fused):
+    """The second step has no weight, and the third is not finite."""
+    loader = torch.utils.data.DataLoader(adapter_cases.rows(30, empty=range(6, 12)), 3)
+    model, loss = adapter_cases.Model(), adapter_cases.poisoned(adapter_cases.mean_loss, 13)
+
+    def optimizer():
+        return adapter_cases.optimizer_of(model.parameters(), adam=True, fused=fused)
+
+    if library == "lightning":
+        import lightning
+
+        from gradcoord.torch.lightning import StepperCallback
+
+        class Module(lightning.LightningModule):
+            def training_step(self, batch):
+                return loss(model, batch)
+
+            def configure_optimizers(self):
+                return optimizer()
+
+        (module := Module()).model = model
+        callback = StepperCallback(adapter_cases.labels_in)
+        lightning_trainer(device, callback, 2, adapter_cases.LIMIT).fit(module, loader)
+    else:
+        from gradcoord.torch.accelerate import Accelerator
+
+        accelerator = Accelerator(cpu=device == "cpu", gradient_accumulation_steps=2)
+        model, stepped, loader = accelerator.prepare(model.to(device), optimizer(), loader)
+        for batch in loader:
+            with accelerator.accumulate(model):
+                accelerator.backward(loss(model, batch), adapter_cases.labels_in(batch))
+                accelerator.clip_grad_norm_(model.parameters(), adapter_cases.LIMIT)
+                stepped.step()
+                stepped.zero_grad()
+    return adapter_cases.whole(model).cpu()
+
+
+@on_card
+@pytest.mark.parametrize("fused", [None, True])
+@pytest.mark.parametrize("library", ["accelerate", "lightning"])
+def test_a_step_with_no_weight_or_a_nan_is_no_update(library, fused, device):
+    pytest.importorskip(library)
+    steps = [range(start, start + 6) for start in (0, 18, 24)]
+    expected = adapter_cases.reference(adapter_cases.rows(30), steps, adam=True).parameters
+    (found,) = run_ranks(with_bad_steps, 1, device, library, fused, process_group=False)
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)

@@ -17,9 +17,11 @@ class Scalars:
         """Whether the kernels' work on that device runs behind the host."""
         return device.type == "cuda"
 
-    def set(self, norm: float, loss: float, *, ok: bool) -> None:
+    def set(self, norm: float, loss: float, *, ok: bool, has_weight: bool = False) -> None:
         """For a step that was never queued."""
-        packed = bytearray(struct.pack("ddff?7x", norm, loss, 1, not ok, ok))
+        packed = bytearray(
+            struct.pack("ddff?3xf", norm, loss, 1, not ok, ok, not (ok and has_weight))
+        )
         self.words.copy_(torch.frombuffer(packed, dtype=torch.float64))
 
     @property
@@ -37,6 +39,10 @@ class Scalars:
     @property
     def found_inf(self) -> Tensor:
         return self.words.view(torch.float32)[5]
+
+    @property
+    def no_update(self) -> Tensor:
+        return self.words.view(torch.float32)[7]
 
     @property
     def ok(self) -> Tensor:

@@ -73,10 +73,10 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     - A rank with no rows left gets a filler, whose weight `backward` sets to 0. If the loop reads
       ahead or leaves batches out, a filler is known by its place or by the tensors that go into
       the model. If neither tells, it counts as in accelerate, and a warning follows.
-    - With `fused` and no loss scale the step is queued, and only `result` waits for the GPU. The
-      optimizer then skips a step that is not `ok` by itself, and a scheduler moves on. A step with
-      no weight is an update with zero gradients. An error is raised by the next step, `result` or
-      `end_training`.
+    - On a GPU with no loss scale the step is queued, and `optimizer.step` waits for it and raises
+      its error. It first queues the update, if the optimizer was made with `fused=True`.
+    - With the option `fused` too, only `result` waits. A scheduler then moves on after a step that
+      was skipped, and an error is raised by the next step, `result` or `end_training`.
     - `save_state` saves the history that `skip` judges by. As in accelerate it saves no gradients,
       so if it is called within a window, the resumed step has only the microbatches that were left.
 
@@ -128,7 +128,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         optimizer = super().prepare_optimizer(*args, **kwargs)
         if not isinstance(optimizer, _Optimizer):
             optimizer.optimizer.register_step_pre_hook(self.__refuse_sums)
-        optimizer.__class__, optimizer.may_update = _Optimizer, self.__may_update
+        optimizer.__class__, optimizer.update = _Optimizer, self.__update
         return optimizer
 
     def prepare_data_loader(self, *args: _Theirs, **kwargs: _Theirs) -> _Theirs:
@@ -261,12 +261,13 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         if not models:
             raise ArgumentError("give the model and its optimizer to prepare() before training")
         # As when a model is prepared for evaluation, perhaps within a window.
-        if self.__steps is None or self.__steps.made_for != [*models, *self._optimizers]:
+        optimizers = [each.optimizer for each in self._optimizers]
+        if self.__steps is None or self.__steps.made_for != [*models, *optimizers]:
             self.__close()
             named = {str(place): model for place, model in enumerate(models)}
             self.__steps = Steps(
                 named if len(models) > 1 else models[0],
-                list(self._optimizers),
+                optimizers,
                 self.scaler,
                 self.num_processes,
                 self.__options,
@@ -287,13 +288,17 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         if steps is not None:
             steps.stepper.close()
 
-    def __may_update(self) -> bool:
+    def __update(self, step: Callable[[], None]) -> bool:
+        """Returns False if the update is known to have been skipped."""
         steps, self.__is_unapplied = self.__current_steps(), False
         if steps.is_open:
             steps.finish()
         if not steps.should_update:
             steps.skip_update()
-        return steps.should_update
+            return False
+        step()
+        # The loop may end here, with nobody left to raise an error. The card has the update to do.
+        return steps.is_fused or steps.is_update
 
     def __refuse_sums(self, *_: object) -> None:
         if self.__steps is not None and self.__steps.is_open:
@@ -321,16 +326,17 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
 
 class _Optimizer(AcceleratedOptimizer):  # type: ignore[misc]
-    may_update: Callable[[], bool] | None
+    update: Callable[[Callable[[], None]], bool] | None
 
     def __getstate__(self) -> _Theirs:
-        return super().__getstate__() | {"may_update": None}  # A copy has parameters of its own.
+        return super().__getstate__() | {"update": None}  # A copy has parameters of its own.
 
     def step(self, closure: object = None) -> None:
         if closure is not None:
             raise ArgumentError("an optimizer's closure is not supported. Call backward() before")
-        if self.gradient_state.sync_gradients:
-            # What `step_was_skipped` reports.
-            self._is_overflow = self.may_update is not None and not self.may_update()
-            if not self._is_overflow:
-                super().step()
+        if self.update is None:
+            super().step()
+        elif self.gradient_state.sync_gradients:
+            self._is_overflow = False  # What `step_was_skipped` reports. A scaler may set it too.
+            if not self.update(super().step):
+                self._is_overflow = True

@@ -78,15 +78,16 @@ class StepperCallback(_Callback):
 
     - `gradient_clip_val` limits the exact norm. Each step logs `global_loss` and `global_norm`,
       which is the norm before clipping.
-    - If a step is not `ok` or has no weight, no rank calls its optimizer or the hooks before it.
+    - If a step is not `ok` or has no weight, no rank updates.
     - `training_step` may return None on any rank under DDP, and that batch is left out. Under FSDP2
       the other ranks need its backward, so return the loss with the weight 0.
     - The rows that a `DistributedSampler` repeats are left out, so some ranks' last batch is one
       row shorter. With the loader's `drop_last`, batches keep their size, and a last global batch
       that only those rows fill has the weight 0.
-    - With `fused` and no loss scale the step is queued, and only `result` waits for the GPU. The
-      optimizer is then always called, and skips a step that is not `ok` by itself. A step with no
-      weight is an update with zero gradients. An error is raised by the next step or the fit's end.
+    - On a GPU with no loss scale the step is queued. An optimizer that was made with `fused=True`
+      is then always called, and skips by itself, so the host goes on to the next batch. A step with
+      no weight logs zeros, and an error is raised by the next step, a checkpoint or the fit's end.
+      For any other optimizer the host waits, and calls it only for an update.
     - `on_before_optimizer_step` and `configure_gradient_clipping` find the whole batch's gradients,
       not yet clipped. If either is overridden, the clip takes a pass of its own.
     - A checkpoint has the history that `skip` judges by. As in Lightning it has no gradients, so if
@@ -144,6 +145,7 @@ class StepperCallback(_Callback):
             self._fit.steps.stepper.load_state_dict(self._history)
 
     def state_dict(self) -> dict[str, Any]:
+        _ = self.result  # No checkpoint may follow a step that failed.
         if self._fit is not None and self._options.get("skip") is not None:
             self._history = self._fit.steps.history()
         return self._history
@@ -155,7 +157,7 @@ class StepperCallback(_Callback):
         if self._fit is None or (step := self._fit.steps.last) is self._logged:
             return
         self._logged = step
-        if step is not None and not (isinstance(step, StepResult) and step.weight == 0):
+        if step is not None and not self._fit.steps.is_empty:
             pl_module.log("global_loss", on_device(step.loss, pl_module.device))
             pl_module.log("global_norm", on_device(step.norm, pl_module.device))
 

@@ -52,6 +52,9 @@ void Replay(const Graph& graph, cudaStream_t stream);
 // From now on ordinary memory counts as managed, so that a library's can stand for a GPU's.
 void ShareHostMemory();
 
+// Whether the devices say that their kernels have a time limit.
+void SetDrivesDisplay(bool drives);
+
 // As in a new process, no device has a context until cudaSetDevice names it.
 void ForgetContexts();
 

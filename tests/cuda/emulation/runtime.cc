@@ -127,6 +127,11 @@ void ShareHostMemory() {
   State().shares_host_memory = true;
 }
 
+void SetDrivesDisplay(bool drives) {
+  const std::lock_guard lock(State().mutex);
+  State().drives_display = drives;
+}
+
 void ForgetContexts() {
   const std::lock_guard lock(State().mutex);
   State().has_context = {};
@@ -202,8 +207,8 @@ cudaError_t cudaSetDevice(int device) {
   });
 }
 
-cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr /*attribute*/, int /*device*/) {
-  return Call([&] { *value = 1; });
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int /*device*/) {
+  return Call([&] { *value = attribute != cudaDevAttrKernelExecTimeout || State().drives_display; });
 }
 
 cudaError_t cudaDeviceSynchronize() {

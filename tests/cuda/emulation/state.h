@@ -39,6 +39,7 @@ struct Runtime {
   Allocations allocations;
   std::array<bool, kDevices> has_context{};  // An element's address is that context's handle.
   bool shares_host_memory = false;
+  bool drives_display = false;
   int running_device = 0;
   Counts counts;
   int calls_to_failure = -1;

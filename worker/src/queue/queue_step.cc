@@ -19,6 +19,13 @@ Place PlaceOf(std::span<const Gradient> gradients, const QueueOptions& options) 
   return {gradients[0].values.device, gradients[0].values.stream};
 }
 
+// A round lasts until its slowest rank comes. If the card cannot be used, the step says why.
+bool MayWait(Place place, kernels::Backends& backend) {
+  bool has_limit = false;
+  if (!backend.OpenGpu()) std::ignore = backend.gpu().HasTimeLimit(place.device, has_limit);
+  return !has_limit;
+}
+
 // For a step that is not queued. It waits for the stream.
 std::optional<std::string> TotalNow(const QueuedLoss& loss, Place place, kernels::Backends& backend,
                                     OriginSearch& origin, LossTotals& totals) {
@@ -78,7 +85,7 @@ absl::StatusOr<PendingStep> LayoutStep::Queue(v1::StepMode mode,
   absl::StatusOr<StepResult> outcome;
   if (auto problem = options.scalars ? CheckScalarsView(*options.scalars) : std::nullopt) {
     outcome = Refuse(*problem);
-  } else if (CanQueue(gradients, place) && !call.notes.vetoes) {
+  } else if (CanQueue(gradients, place) && !call.notes.vetoes && MayWait(place, backend_)) {
     const absl::Status status = Enqueue(call, gradients, loss, place, options, balance);
     if (status.ok()) return PendingStep(channel().context, queued_);
     outcome = status;

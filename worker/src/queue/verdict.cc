@@ -15,10 +15,12 @@ kernels::Verdict VerdictOf(const absl::StatusOr<StepResult>& outcome, bool fused
             .scalars = {.norm = outcome.ok() ? outcome->norm : kNan,
                         .loss = outcome.ok() ? outcome->loss : kNan,
                         .found_inf = 1,
-                        .ok = false}};
+                        .ok = false,
+                        .no_update = 1}};
   }
   const Factor factor = outcome->factor;
   kernels::Verdict verdict{factor, factor.mantissa == 0, {outcome->norm, outcome->loss}};
+  verdict.scalars.no_update = outcome->weight > 0 ? 0 : 1;
   if (!outcome->limits.empty()) {
     for (const GroupClip& limit : outcome->limits) verdict.factors.push_back(limit.factor);
     return verdict;

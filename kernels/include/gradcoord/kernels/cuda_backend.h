@@ -33,6 +33,9 @@ class CudaBackend : public Backend {
   [[nodiscard]] virtual std::optional<Error> CopyFromHost(const void* host,
                                                           const TensorView& view) = 0;
 
+  // Whether the driver kills a kernel that runs for seconds, as on a card that drives a display.
+  [[nodiscard]] virtual std::optional<Error> HasTimeLimit(Device device, bool& has_limit) = 0;
+
   // Queues a step's read pass and fetches, and sets `passes` to the rest of it. It waits only if 32
   // steps are queued already, and allocates only if no finished step has left it room. A stream
   // that is capturing a graph is refused, unless the work can `decide`.

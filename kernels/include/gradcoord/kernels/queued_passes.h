@@ -18,6 +18,7 @@ struct StepScalars {
   float divisor = 1;    // For a fused optimizer: what is left to divide the gradients by,
   float found_inf = 0;  // and 1 unless the step is `ok`.
   bool ok = true;       // There was no error, and the step is finite and not skipped.
+  float no_update = 0;  // A `found_inf` that is also 1 if the step has no weight.
 };
 static_assert(sizeof(StepScalars) == 32);
 

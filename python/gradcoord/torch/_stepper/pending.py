@@ -78,5 +78,5 @@ class PendingStep:
         if isinstance(outcome, Error):
             self._scalars.set(math.nan, math.nan, ok=False)
             return False
-        self._scalars.set(outcome.norm, outcome.loss, ok=outcome.ok)
+        self._scalars.set(outcome.norm, outcome.loss, ok=outcome.ok, has_weight=outcome.weight > 0)
         return outcome.ok

@@ -21,10 +21,20 @@ from gradcoord.torch._internals.modules import (
     takes_grad_scale,
     unscalers,
 )
-from gradcoord.torch._internals.tensors import local_tensor
 from gradcoord.torch._scalars import Scalars
+from gradcoord.torch._stepper.optimizers import (
+    FirstMomentum,
+    Verdict,
+    device_of,
+    innermost,
+    is_fused,
+    nested,
+    optimizers_of,
+    parameters_of,
+    scalar,
+    scalars_for,
+)
 
-_CPU = torch.device("cpu")
 _FLOAT32 = torch.finfo(torch.float32)
 _OUT_OF_STEP = (
     "the GradScaler is out of step. Call scaler.step(optimizer) and scaler.update() once after "
@@ -41,7 +51,9 @@ class Scaling:
     ) -> None:
         self.fused = fused
         self.defers = fused  # Whether the step leaves its factor to the optimizer.
-        self._optimizers = _optimizers_of(optimizer)
+        self.needs_weight = False  # Whether a fused optimizer also skips a step that has none.
+        self._optimizers = optimizers_of(optimizer)
+        self._verdicts: dict[Optimizer, Verdict] = {}
         self._scaler: GradScaler | None = None
         self._fixed = 1.0
         if isinstance(loss_scale, GradScaler):
@@ -53,28 +65,34 @@ class Scaling:
                 f"`loss_scale` is {loss_scale!r}; it must be finite and positive, or a GradScaler"
             )
         if not fused and self._scaler is None:
-            self._optimizers = []  # They need to be told nothing.
+            inner = (each for outer in self._optimizers for each in innermost(outer))
+            self._verdicts = {each: Verdict(each) for each in inner if is_fused(each)}
+            self._optimizers = []  # Their gradients come finished.
         elif not self._optimizers:
             feature = "`fused`" if fused else "a GradScaler"
             raise ArgumentError(f"{feature} needs `optimizer`, to tell it what the step has done")
-        self._fused = [inner for each in self._optimizers if fused for inner in _innermost(each)]
+        self._fused = [inner for each in self._optimizers if fused for inner in innermost(each)]
         for each in self._fused:
-            if not (takes_grad_scale(each) and all(g.get("fused") for g in each.param_groups)):
+            if not is_fused(each):
                 raise ArgumentError(
                     f"`fused` is set, but the {type(each).__name__} was not made with fused=True"
                 )
             each.register_step_post_hook(_forget_factor)
         # A scaler knows an optimizer by its identity, and may be given a wrapper or what it holds.
-        self._told = [inner for each in self._optimizers for inner in _nested(each)]
-        for each in self._told:
+        self._told = [inner for each in self._optimizers for inner in nested(each)]
+        for each in (*self._told, *self._verdicts):
             if isinstance(each, torch.optim.SGD) and takes_grad_scale(each):
-                _FirstMomentum(each)
+                FirstMomentum(each)
         self._names: Mapping[Tensor, str] = {}
         self._found_inf: Tensor | bool = False  # Whether to skip the update,
         self._overflowed: Tensor | bool = False  # and whether a lower scale might have saved it.
         if self._scaler is not None:
             vars(self._scaler)["step"] = functools.partial(_step, self._scaler)
             vars(self._scaler)["update"] = functools.partial(_update, self._scaler)
+
+    def close(self) -> None:
+        for optimizer, verdict in self._verdicts.items():
+            verdict.withdraw(optimizer)
 
     def follow(self, max_norm: object) -> None:
         """Before a step. An optimizer takes one factor, and limits by group have several."""
@@ -88,7 +106,7 @@ class Scaling:
         if not self._optimizers:
             return
         self._names = names
-        stepped = {p for each in self._optimizers for p in _parameters(each)}
+        stepped = {p for each in self._optimizers for p in parameters_of(each)}
         for parameter in stepped - names.keys():
             if parameter.grad is not None:
                 raise ArgumentError(
@@ -108,14 +126,16 @@ class Scaling:
     def deliver(self, result: StepResult, buffers: Iterable[Tensor]) -> None:
         """Passes on a result that all ranks share, so that they all update or all skip."""
         divisor = _divisor(result, buffers) if self.defers else 1.0
-        self._deliver(divisor, not result.ok, not result.finite)
+        is_empty = self.needs_weight and result.weight == 0
+        self._deliver(divisor, not result.ok or is_empty, not result.finite)
 
     def deliver_queued(self, scalars: Scalars, *, skips_spikes: bool) -> None:
         overflowed = scalars.found_inf
         if skips_spikes and self._scaler is not None:  # Only a spike is not ok with a finite norm.
             overflowed = overflowed * ~scalars.norm.isfinite()
-        if self._optimizers:
-            self._deliver(scalars.divisor, scalars.found_inf, overflowed)
+        if self._optimizers or self._verdicts:
+            skips = scalars.no_update if self.needs_weight else scalars.found_inf
+            self._deliver(scalars.divisor, skips, overflowed)
 
     def deliver_failure(self, names: Mapping[Tensor, str]) -> None:
         """Of a step whose error is not raised yet."""
@@ -129,20 +149,16 @@ class Scaling:
         for optimizer in self._told:
             self._tell_scaler(optimizer)
         for optimizer in self._fused:
-            # torch copies both to each parameter's device without waiting, which is unsafe towards
-            # the CPU.
-            on_cpu = any(local_tensor(p).is_cpu for p in _parameters(optimizer))
-            device = _CPU if on_cpu else _device(optimizer)
-            vars(optimizer).update(
-                grad_scale=_scalar(divisor, device), found_inf=_scalar(found_inf, device)
-            )
+            vars(optimizer).update(scalars_for(optimizer, grad_scale=divisor, found_inf=found_inf))
+        for optimizer, verdict in self._verdicts.items():
+            verdict.give(optimizer, found_inf)
 
     def before_step(self, optimizer: Optimizer) -> None:
         """From `deliver` to the scaler's update, it must unscale nothing again."""
         scaler = self._scaler
         if scaler is None or optimizer in self._told:
             return
-        parameters = _parameters(optimizer)
+        parameters = parameters_of(optimizer)
         if not any(p in self._names for p in parameters):
             return
         if any(p.grad is not None and p not in self._names for p in parameters):
@@ -157,36 +173,12 @@ class Scaling:
     def before_update(self, scaler: GradScaler) -> None:
         """A spike must not lower the scale. Each would halve it, until gradients underflow."""
         if self._overflowed is not self._found_inf:
-            replace_found_inf(scaler, functools.partial(_scalar, self._overflowed), by=self)
+            replace_found_inf(scaler, functools.partial(scalar, self._overflowed), by=self)
 
     def _tell_scaler(self, optimizer: Optimizer) -> None:
         if self._scaler is not None:
-            found_inf = _scalar(self._found_inf, _device(optimizer))
+            found_inf = scalar(self._found_inf, device_of(optimizer))
             set_unscaled(self._scaler, optimizer, found_inf, by=self)
-
-
-class _FirstMomentum:
-    """A fused SGD that skips its first step would keep momentum buffers that it never wrote."""
-
-    def __init__(self, optimizer: Optimizer) -> None:
-        self._unwritten: list[Tensor] = []
-        optimizer.register_step_pre_hook(self._before)
-        optimizer.register_step_post_hook(self._after)
-
-    def _before(self, optimizer: Optimizer, *_: object) -> None:
-        new = [
-            parameter
-            for group in optimizer.param_groups
-            for parameter in (group["params"] if group["momentum"] != 0 else ())
-            if parameter.grad is not None
-            and optimizer.state.get(parameter, {}).get("momentum_buffer") is None
-        ]
-        # Only such a step waits for the device.
-        self._unwritten = new if new and vars(optimizer).get("found_inf") else []
-
-    def _after(self, optimizer: Optimizer, *_: object) -> None:
-        for parameter in self._unwritten:
-            optimizer.state.get(parameter, {}).pop("momentum_buffer", None)
 
 
 def _step(scaler: GradScaler, optimizer: Optimizer, *more: object, **keywords: object) -> object:
@@ -201,38 +193,6 @@ def _update(scaler: GradScaler, *more: Any, **keywords: Any) -> None:  # noqa: A
     type(scaler).update(scaler, *more, **keywords)
 
 
-def _nested(optimizer: Optimizer) -> list[Optimizer]:
-    """It and those that it wraps, as accelerate's, Lightning's and ZeroRedundancyOptimizer do."""
-    found = [optimizer]
-    for each in found:
-        found += [inner for inner in _wrapped(each) if inner not in found]
-    return found
-
-
-def _wrapped(optimizer: Optimizer) -> list[Optimizer]:
-    values = [v if isinstance(v, list | tuple) else [v] for v in vars(optimizer).values()]
-    return [each for value in values for each in value if isinstance(each, Optimizer)]
-
-
-def _innermost(optimizer: Optimizer) -> list[Optimizer]:
-    return [each for each in _nested(optimizer) if not _wrapped(each)]
-
-
-def _device(optimizer: Optimizer) -> torch.device:
-    parameters = _parameters(optimizer)
-    return local_tensor(parameters[0]).device if parameters else _CPU
-
-
-def _optimizers_of(optimizer: Optimizer | Iterable[Optimizer] | None) -> list[Optimizer]:
-    if optimizer is None:
-        return []
-    optimizers = list(optimizer) if isinstance(optimizer, Iterable) else [optimizer]
-    for each in optimizers:
-        if not isinstance(each, Optimizer):
-            raise ArgumentError(f"`optimizer` has a {type(each).__name__}, which is no Optimizer")
-    return optimizers
-
-
 def _divisor(result: StepResult, buffers: Iterable[Tensor]) -> float:
     """A fused optimizer divides by a float32. A factor beyond its range is applied here."""
     if not result.finite:
@@ -242,16 +202,6 @@ def _divisor(result: StepResult, buffers: Iterable[Tensor]) -> float:
     for buffer in buffers:
         buffer.copy_(buffer.double() * result.factor)
     return 1.0
-
-
-def _parameters(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
-def _scalar(value: Tensor | float, device: torch.device) -> Tensor:
-    if isinstance(value, Tensor):
-        return value.to(device)
-    return torch.full((), float(value), dtype=torch.float32, device=device)
 
 
 def _forget_factor(optimizer: Optimizer, *_: object) -> None:

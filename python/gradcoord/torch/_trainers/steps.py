@@ -15,10 +15,13 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from gradcoord import ArgumentError, StepResult, _checks
+from gradcoord._settings import MaxNorm
 from gradcoord.torch._clip.clip import clip_grad_norm_
 from gradcoord.torch._internals.tensors import is_dtensor
 from gradcoord.torch._ranks.guards import checked_group, guarded
+from gradcoord.torch._scalars import Scalars
 from gradcoord.torch._stepper.gradients import failing_together
+from gradcoord.torch._stepper.optimizers import is_fused, parameters_of
 from gradcoord.torch._stepper.pending import PendingStep
 from gradcoord.torch._stepper.stepper import Stepper
 
@@ -52,7 +55,7 @@ def checked_options(options: Mapping[str, Any], known: frozenset[str] = OPTIONS)
 
 
 def stepped_by(optimizers: Iterable[Optimizer]) -> list[Tensor]:
-    return [p for each in optimizers for group in each.param_groups for p in group["params"]]
+    return [parameter for each in optimizers for parameter in parameters_of(each)]
 
 
 def stray_parameter(models: Iterable[nn.Module], optimizers: Iterable[Optimizer]) -> Tensor | None:
@@ -82,7 +85,10 @@ def warn_of(result: StepResult, consequence: str) -> None:
 
 
 class Steps:
-    """An adapter makes one on every rank, and calls it from the thread of the training loop."""
+    """An adapter makes one on every rank, and calls it from the thread of the training loop.
+
+    On a GPU a step is queued, and the host waits for it as late as the optimizers allow.
+    """
 
     def __init__(
         self,
@@ -104,8 +110,9 @@ class Steps:
         self._terms: list[str] | None = None  # None until some rank has had a loss.
         self._has_terms = False
         self.made_for = [*roots, *optimizers]
-        # Only a fused optimizer can skip with no word from the host, and a scaler waits anyway.
-        self._queues = bool(options.get("fused")) and self._scaler is None
+        self._optimizers = optimizers
+        self.is_fused = bool(options.get("fused"))
+        self.stepper._window.scaling.needs_weight = self._scaler is None
         self.last: StepResult | PendingStep | None = None  # Its loss and norm need no wait.
         self._result: StepResult | None = None  # Once it is known.
 
@@ -123,10 +130,22 @@ class Steps:
         return self.stepper.microbatches > 0
 
     @property
+    def is_update(self) -> bool:
+        """Whether the last step is one to apply. It waits, as `result` does."""
+        return (result := self.result) is not None and result.ok and result.weight > 0
+
+    @property
     def should_update(self) -> bool:
-        if isinstance(self.last, PendingStep):
+        """Whether to call the optimizers. Fused ones skip on the device, so need no wait."""
+        is_unknown = self._result is None and self.last is not None
+        if is_unknown and (self.is_fused or all(map(is_fused, self._optimizers))):
             return True
-        return self.last is not None and self.last.ok and self.last.weight > 0
+        return self.is_update
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether the last step is known to have had no weight."""
+        return self._result is not None and self._result.weight == 0
 
     def history(self) -> dict[str, Any]:
         """Of spikes, up to the last step."""
@@ -210,13 +229,13 @@ class Steps:
 
     def show(self, reader: str) -> None:
         """Ends a window that is open, so that `reader` finds the step's gradients in `.grad`."""
-        if self._options.get("fused"):
+        if self.is_fused:
             raise ArgumentError(
                 f"`fused` leaves the gradients undivided until the optimizer's step, so {reader} "
                 "would find sums. Leave out `fused`"
             )
         if self.is_open:
-            self.finish()
+            self._finish(self._options["max_norm"], may_queue=False)  # That would clear a NaN.
 
     def skip_update(self) -> None:
         """In place of the optimizer's step. Only an overflow lowers the loss scale."""
@@ -227,10 +246,12 @@ class Steps:
         given = set(map(id, parameters))
         return not any(p.requires_grad for p in self.parameters if id(p) not in given)
 
-    def _finish(self, limit: Any) -> StepResult | PendingStep:  # noqa: ANN401
+    def _finish(self, limit: MaxNorm, *, may_queue: bool = True) -> StepResult | PendingStep:
         _ = self.result  # The Stepper would wait for the step before anyway.
         self.stepper.max_norm, self.last, self._result = limit, None, None
-        self.last = last = self.stepper.finish_async() if self._queues else self.stepper.finish()
+        on_gpu = Scalars.is_queued(self.parameters[0].device)
+        queues = may_queue and self._scaler is None and (on_gpu or self.is_fused)  # A scaler waits.
+        self.last = last = self.stepper.finish_async() if queues else self.stepper.finish()
         if isinstance(last, StepResult):
             self._note(last)
         return last
@@ -253,7 +274,7 @@ def _check(
             "the trainer's, so its gradient would not be that of the whole batch. Put it in one"
         )
     for optimizer in optimizers:
-        if isinstance(getattr(optimizer, "optimizer", optimizer), torch.optim.LBFGS):
+        if isinstance(optimizer, torch.optim.LBFGS):
             raise ArgumentError("LBFGS is not supported, since it repeats backward in its step")
 
 

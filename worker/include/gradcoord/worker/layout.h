@@ -89,6 +89,7 @@ class Layout {
   // Clip and FinishTotals, queued on a GPU's stream, which waits for the round while the host goes
   // on. Checks, bits and errors are the same, but a step that fails or is not ok leaves zeros.
   // Unless all buffers are dense and on that one stream, the step is over when the call returns.
+  // So it is on a card that drives a display, whose driver would kill a stream that waits.
   //
   // Any later round of the job first waits for this one, the layout's next step included. If this
   // step's error was never taken from Wait, that next step fails on all ranks, and returns it.

@@ -1,0 +1,112 @@
+"""Optimizers, and how a fused one is made to skip an update with no word from the host."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from gradcoord import ArgumentError
+from gradcoord.torch._internals.modules import takes_grad_scale
+from gradcoord.torch._internals.tensors import is_dtensor, local_tensor
+
+_CPU = torch.device("cpu")
+
+
+def optimizers_of(optimizer: Optimizer | Iterable[Optimizer] | None) -> list[Optimizer]:
+    if optimizer is None:
+        return []
+    optimizers = list(optimizer) if isinstance(optimizer, Iterable) else [optimizer]
+    for each in optimizers:
+        if not isinstance(each, Optimizer):
+            raise ArgumentError(f"`optimizer` has a {type(each).__name__}, which is no Optimizer")
+    return optimizers
+
+
+def nested(optimizer: Optimizer) -> list[Optimizer]:
+    """It and those that it wraps, as accelerate's, Lightning's and ZeroRedundancyOptimizer do."""
+    found = [optimizer]
+    for each in found:
+        found += [inner for inner in _wrapped(each) if inner not in found]
+    return found
+
+
+def innermost(optimizer: Optimizer) -> list[Optimizer]:
+    return [each for each in nested(optimizer) if not _wrapped(each)]
+
+
+def _wrapped(optimizer: Optimizer) -> list[Optimizer]:
+    values = [v if isinstance(v, list | tuple) else [v] for v in vars(optimizer).values()]
+    return [each for value in values for each in value if isinstance(each, Optimizer)]
+
+
+def is_fused(optimizer: Optimizer) -> bool:
+    """Loading a state can change the answer, since that replaces the groups' settings."""
+    return takes_grad_scale(optimizer) and all(g.get("fused") for g in optimizer.param_groups)
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def device_of(optimizer: Optimizer) -> torch.device:
+    parameters = parameters_of(optimizer)
+    return local_tensor(parameters[0]).device if parameters else _CPU
+
+
+def scalar(value: Tensor | float, device: torch.device) -> Tensor:
+    if isinstance(value, Tensor):
+        return value.to(device)
+    return torch.full((), float(value), dtype=torch.float32, device=device)
+
+
+def scalars_for(optimizer: Optimizer, **values: Tensor | float) -> dict[str, Tensor]:
+    """torch copies them to each parameter's device without waiting, which is unsafe to a CPU."""
+    on_cpu = any((local_tensor(p) if is_dtensor(p) else p).is_cpu for p in parameters_of(optimizer))
+    device = _CPU if on_cpu else device_of(optimizer)
+    return {name: scalar(value, device) for name, value in values.items()}
+
+
+class Verdict:
+    """The `found_inf` of one fused optimizer that no GradScaler steps. It holds for one update."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._given: Tensor | None = None
+        optimizer.register_step_post_hook(self.withdraw)
+
+    def give(self, optimizer: Optimizer, skips: Tensor | bool) -> None:
+        self.withdraw(optimizer)
+        if skips is not False and is_fused(optimizer):
+            vars(optimizer).update(scalars_for(optimizer, found_inf=skips))
+            self._given = vars(optimizer)["found_inf"]
+
+    def withdraw(self, optimizer: Optimizer, *_: object) -> None:
+        given, self._given = self._given, None
+        if given is not None and vars(optimizer).get("found_inf") is given:
+            del vars(optimizer)["found_inf"]
+
+
+class FirstMomentum:
+    """A fused SGD that skips its first step would keep momentum buffers that it never wrote."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._unwritten: list[Tensor] = []
+        optimizer.register_step_pre_hook(self._before)
+        optimizer.register_step_post_hook(self._after)
+
+    def _before(self, optimizer: Optimizer, *_: object) -> None:
+        new = [
+            parameter
+            for group in optimizer.param_groups
+            for parameter in (group["params"] if group["momentum"] != 0 else ())
+            if parameter.grad is not None
+            and optimizer.state.get(parameter, {}).get("momentum_buffer") is None
+        ]
+        # Only such a step waits for the device.
+        self._unwritten = new if new and vars(optimizer).get("found_inf") else []
+
+    def _after(self, optimizer: Optimizer, *_: object) -> None:
+        for parameter in self._unwritten:
+            optimizer.state.get(parameter, {}).pop("momentum_buffer", None)
