@@ -89,8 +89,15 @@ def packed_parts(options, folder):
         adapters = [sys.executable, scripts / "time_adapters.py", device, "accelerate", "lightning"]
         hugging_face = [sys.executable, scripts / "time_huggingface.py", device]
         if options.small:
-            adapters += ["--turns=2", "--layers=1", "--rows=1", "--length=8", "--words=64"]
-            hugging_face += ["--turns=2", "--size=tiny"]
+            adapters += [
+                "--pairs=1",
+                "--turns=1",
+                "--layers=1",
+                "--rows=1",
+                "--length=8",
+                "--words=64",
+            ]
+            hugging_face += ["--pairs=1", "--turns=1", "--size=tiny"]
         return Part("time-trainers", 170, [adapters, hugging_face], env, alone=True)
 
     return [

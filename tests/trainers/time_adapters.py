@@ -4,13 +4,14 @@
     torchrun --nproc-per-node 2 tests/trainers/time_adapters.py cpu lightning
 
 A step is two microbatches, a clip and AdamW. Lightning and accelerate train a model of GPT-2's
-shape: on a GPU in bfloat16 with its 124M parameters, and on CPUs with a third of its layers and
+shape: on a GPU in bfloat16 with its 124M parameters, and on CPUs with two layers and 4,096
 words. torchtitan trains a model of its own. A library that cannot be imported is left out.
 
 On a GPU, a line that says "fused" has an AdamW with `fused=True` on both sides.
 """
 
 import argparse
+import functools
 import itertools
 import logging
 import os
@@ -192,10 +193,9 @@ ADAPTERS = {
 def compare(name, size, **options):
     label = " ".join([name, *options])
     try:
-        steps = [ADAPTERS[name](size, adapted, **options) for adapted in (False, True)]
+        turns.compare(label, functools.partial(ADAPTERS[name], size, **options), size)
     except ImportError as error:
-        return turns.report(label, f"left out: {error}")
-    turns.compare(label, steps, size)
+        turns.report(label, f"left out: {error}")
 
 
 def main():
@@ -205,21 +205,18 @@ def main():
     parser.add_argument("device", choices=["cpu", "cuda"])
     parser.add_argument("adapters", nargs="*", help=f"of {', '.join(ADAPTERS)}; by default all")
     usual = {  # On CPUs, and on a GPU.
-        "turns": (20, 6, "of each side"),
-        "steps": (1, 8, "in a turn"),
         "rows": (2, 16, "in a microbatch"),
         "length": (256, 1024, "of a row"),
-        "layers": (4, 12, "of the model"),
-        "words": (16768, 50304, "in its vocabulary"),
+        "layers": (2, 12, "of the model"),
+        "words": (4096, 50304, "in its vocabulary"),
     }
     for name, (*_, meaning) in usual.items():
         parser.add_argument(f"--{name}", type=int, help=meaning)
-    size = parser.parse_args()
-    size.on_gpu = size.device == "cuda"
+    size = turns.parse(parser)
     for name, values in usual.items():
         vars(size)[name] = vars(size)[name] or values[size.on_gpu]
-    if size.turns < 2 or not ADAPTERS.keys() >= set(size.adapters):
-        parser.error(f"it needs at least 2 turns, and adapters among {', '.join(ADAPTERS)}")
+    if not ADAPTERS.keys() >= set(size.adapters):
+        parser.error(f"the adapters are {', '.join(ADAPTERS)}")
     if not size.on_gpu:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     warnings.simplefilter("ignore")

@@ -8,7 +8,7 @@ The models are random, so it needs no network. TRL's trainers are timed if TRL i
 
 import argparse
 import copy
-import gc
+import functools
 import importlib.util
 import os
 import tempfile
@@ -117,13 +117,13 @@ def trl_recipes(model, ids, settings):
     yield "GRPOTrainer", trl, "GRPOTrainer", grpo
 
 
-def step_of(trainer_class, make):
+def step_of(classes, make, adapted):
     def train(pause):
         class Pausing(transformers.TrainerCallback):
             def on_step_end(self, args, state, control, **_):
                 control.should_training_stop = not pause()
 
-        trainer = trainer_class(callbacks=[Pausing()], **make())
+        trainer = classes[adapted](callbacks=[Pausing()], **make())
         trainer.remove_callback(transformers.PrinterCallback)
         trainer.train()
 
@@ -136,19 +136,10 @@ def main():
     parser.add_argument(
         "--size", choices=SIZES, help="by default, large on a GPU and small on CPUs"
     )
-    parser.add_argument("--turns", type=int, help="of each side; by default 6 on a GPU, or 40")
-    parser.add_argument("--steps", type=int, help="in a turn; by default 8 on a GPU, or 1")
     parser.add_argument("--microbatches", type=int, default=2)
     parser.add_argument("--only", default="", help="a part of the names of the trainers to time")
-    options = parser.parse_args()
-    on_cpu = options.device == "cpu"
-    options.on_gpu = not on_cpu
-    options.turns = options.turns or (40 if on_cpu else 6)
-    options.steps = options.steps or (1 if on_cpu else 8)
-    if options.turns < 2:
-        parser.error("it needs at least 2 turns")
-    if not on_cpu and not torch.cuda.is_available():
-        parser.error("torch finds no GPU")
+    options = turns.parse(parser)
+    on_cpu = not options.on_gpu
     *shape, rows, tokens = SIZES[options.size or ("small" if on_cpu else "large")]
     steps, ranks = turns.steps_needed(options), int(os.environ.get("WORLD_SIZE", "1"))
     transformers.logging.set_verbosity_error()
@@ -174,9 +165,8 @@ def main():
             recipes += trl_recipes(model, ids, settings)
         for name, library, trainer, make in recipes:
             if options.only in name:
-                gc.collect()  # The last trainers, which would otherwise be freed during a turn.
-                sides = [step_of(getattr(each, trainer), make) for each in (library, huggingface)]
-                turns.compare(name, sides, options)
+                classes = [getattr(each, trainer) for each in (library, huggingface)]
+                turns.compare(name, functools.partial(step_of, classes, make), options)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,9 @@
 """Times a stock and an adapted step in turns, so that a machine's drift falls on both alike."""
 
+import ctypes
+import gc
+import itertools
+import operator
 import os
 import statistics
 import threading
@@ -8,6 +12,34 @@ import time
 import torch
 
 WARM_UP = 5  # A Stepper's first steps make checks that later ones do not.
+
+
+def parse(parser):
+    """Adds the numbers of turns to a script's arguments, and readies the process."""
+    usual = {  # On CPUs, and on a GPU.
+        "pairs": (6, 2, "of a stock and an adapted trainer"),
+        "turns": (10, 4, "of each side of a pair"),
+        "steps": (1, 8, "in a turn"),
+    }
+    for name, (*_, meaning) in usual.items():
+        parser.add_argument(f"--{name}", type=int, help=meaning)
+    size = parser.parse_args()
+    size.on_gpu = size.device == "cuda"
+    for name, values in usual.items():
+        vars(size)[name] = vars(size)[name] or values[size.on_gpu]
+    if size.on_gpu and not torch.cuda.is_available():
+        parser.error("torch finds no GPU")
+    if not size.on_gpu:
+        _steady()
+    return size
+
+
+def _steady():
+    """Or two stock trainers would differ by several per cent, through their heaps and cores."""
+    for option, value in ((-8, 1), (-4, 0), (-1, -1)):  # M_ARENA_MAX, M_MMAP_MAX, M_TRIM_THRESHOLD.
+        ctypes.CDLL(None).mallopt(option, value)
+    cores, rank = sorted(os.sched_getaffinity(0)), int(os.environ.get("LOCAL_RANK", "0"))
+    os.sched_setaffinity(0, cores[rank :: int(os.environ.get("LOCAL_WORLD_SIZE", "1"))] or cores)
 
 
 class Paused:
@@ -58,24 +90,29 @@ def _seconds(step, count, on_gpu):
     return (time.perf_counter() - start) / count
 
 
-def compare(label, steps, size):
-    """`steps` are the stock and the adapted one. `size` has `turns`, `steps` and `on_gpu`."""
-    for step in steps:
+def _time_pair(make, order, size):
+    """Returns the seconds of each turn, by whether the step is the adapted one."""
+    gc.collect()  # The last pair, which would otherwise be freed during a turn.
+    steps, times = {adapted: make(adapted) for adapted in order}, {False: [], True: []}
+    for step in steps.values():
         _seconds(step, WARM_UP, size.on_gpu)
-    times = [], []
     for turn in range(size.turns):
-        for side in (0, 1) if turn % 2 else (1, 0):
-            times[side].append(_seconds(steps[side], size.steps, size.on_gpu))
-    for step in steps:
+        for adapted in order[:: -1 if turn % 2 else 1]:
+            times[adapted].append(_seconds(steps[adapted], size.steps, size.on_gpu))
+    for step in steps.values():
         if isinstance(step, Paused):
             step.close()
-    low, ratio, high = statistics.quantiles([b / a for a, b in zip(*times, strict=True)])
-    stock, adapted = (1000 * statistics.median(each) for each in times)
-    report(
-        label,
-        f"stock {stock:.1f} ms, adapted {adapted:.1f} ms, "
-        f"ratio {ratio:.3f} (quartiles {low:.3f} to {high:.3f})",
-    )
+    return times
+
+
+def compare(label, make, size):
+    """`make(adapted)` returns a step. Two like ones keep a difference, hence several pairs."""
+    orders = itertools.islice(itertools.cycle([(False, True), (True, False)]), size.pairs)
+    pairs = [_time_pair(make, order, size) for order in orders]
+    ratios = [statistics.median(map(operator.truediv, each[True], each[False])) for each in pairs]
+    stock = statistics.median(seconds for each in pairs for seconds in each[False])
+    spread = f"{min(ratios):.3f} to {max(ratios):.3f} in {size.pairs} pairs"
+    report(label, f"stock {1000 * stock:.1f} ms, ratio {statistics.mean(ratios):.3f} ({spread})")
 
 
 def report(label, text):
