@@ -15,7 +15,7 @@ from gradcoord.torch._huggingface.audit import WHOLE, Audit
 from gradcoord.torch._huggingface.microbatch import Microbatch, Source
 from gradcoord.torch._huggingface.objectives import objective_of, replaced
 from gradcoord.torch._huggingface.rebalance import mark_padding
-from gradcoord.torch._ranks.guards import guarded
+from gradcoord.torch._ranks.guards import guarded_unless_alone
 from gradcoord.torch._stepper.stepper import Stepper
 from gradcoord.torch._trainers.repeats import Part, gather_uneven, real_part
 from gradcoord.torch._trainers.steps import warn_of
@@ -155,8 +155,7 @@ class Run:
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[None]:
         """Here the Trainer counts this rank's tokens alone, and a failure reaches all ranks."""
-        # A lone process keeps its own exception, which auto_find_batch_size looks at.
-        guard = guarded(self._job) if self._job.world_size > 1 else contextlib.nullcontext()
+        guard = guarded_unless_alone(self._job)
         try:
             with guard, replaced(self._trainer.args, average_tokens_across_devices=False):
                 yield

@@ -1,6 +1,7 @@
 """The private names of transformers' and TRL's trainers. Neither library is imported here."""
 
 import time
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from torch import Tensor
@@ -59,3 +60,27 @@ def resume_step_time(trainer: _Trainer) -> None:
 def has_entropy_bonus(trainer: _Trainer) -> bool:
     _require(trainer, "_entropy_bonus_enabled")
     return bool(trainer._entropy_bonus_enabled)
+
+
+class Dealing:
+    """Stands in for the method that deals a window's rows, and keeps the last deal."""
+
+    def __init__(self, assign: Callable[..., list[list[list[int]]]]) -> None:
+        self._assign = assign
+
+    def __call__(self, rows: list[int], lengths: list[int]) -> list[list[list[int]]]:
+        self.rows, self.by_rank = rows, self._assign(rows, lengths)
+        return self.by_rank
+
+
+def dealing_of(sampler: _Trainer) -> Dealing:
+    """Of a `batch_rebalance` sampler. It sees the deals after the first call."""
+    if not hasattr(sampler, "_assign"):
+        raise ArgumentError(
+            "gradcoord cannot tell which rows this release of transformers repeats with "
+            '"batch_rebalance". Set dataloader_drop_last=True'
+        )
+    if not isinstance(sampler._assign, Dealing):
+        sampler._assign = Dealing(sampler._assign)
+    dealing: Dealing = sampler._assign
+    return dealing

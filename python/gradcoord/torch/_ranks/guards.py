@@ -106,6 +106,11 @@ def _guarding_updates(group: Group) -> Iterator[None]:
         complete_collectives()
 
 
+def guarded_unless_alone(group: Group) -> contextlib.AbstractContextManager[None]:
+    """A lone process keeps its own exception, such as the one that shows a lack of memory."""
+    return guarded(group) if group.world_size > 1 else contextlib.nullcontext()
+
+
 @contextlib.contextmanager
 def guarded(
     group: Group,

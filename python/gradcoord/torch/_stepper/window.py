@@ -12,7 +12,7 @@ from torch import Tensor
 from gradcoord import ArgumentError, BackwardResult, Error, Group, LayoutError, LossTotals, _native
 from gradcoord._errors import describe
 from gradcoord.torch._ranks import waits
-from gradcoord.torch._ranks.guards import guarded
+from gradcoord.torch._ranks.guards import guarded_unless_alone
 from gradcoord.torch._stepper.gradients import Gradients
 from gradcoord.torch._stepper.microbatches.late import LateLoss
 from gradcoord.torch._stepper.microbatches.loss_graph import may_reach
@@ -285,7 +285,7 @@ class Window:
     def guarded(self) -> Iterator[None]:
         """An exception fails the step on every rank, and discards what it left half done."""
         try:
-            with contextlib.nullcontext() if self._alone else guarded(self.group):
+            with guarded_unless_alone(self.group):
                 yield
         except (Exception, KeyboardInterrupt):
             self.discard()

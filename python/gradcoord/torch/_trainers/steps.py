@@ -18,7 +18,7 @@ from gradcoord import ArgumentError, StepResult, _checks
 from gradcoord._settings import MaxNorm
 from gradcoord.torch._clip.clip import clip_grad_norm_
 from gradcoord.torch._internals.tensors import is_dtensor
-from gradcoord.torch._ranks.guards import checked_group, guarded
+from gradcoord.torch._ranks.guards import checked_group, guarded_unless_alone
 from gradcoord.torch._scalars import Scalars
 from gradcoord.torch._stepper.gradients import failing_together
 from gradcoord.torch._stepper.optimizers import is_fused, parameters_of
@@ -154,9 +154,9 @@ class Steps:
 
     @contextlib.contextmanager
     def guarded(self) -> Iterator[None]:
-        """An exception reaches all ranks, and ends the window. A lone process keeps its own."""
+        """An exception reaches all ranks, and ends the window."""
         try:
-            with guarded(self._group) if self._group.world_size > 1 else contextlib.nullcontext():
+            with guarded_unless_alone(self._group):
                 yield
         except Exception:
             self.stepper.reset()
