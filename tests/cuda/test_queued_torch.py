@@ -175,9 +175,8 @@ def test_stepper_does_not_wait_and_trains_with_the_bits_of_finish(job, on_device
     assert queued.stepper.stats.updates == 5
 
 
-@pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("fault", ["nan", "weight", "seed", "balance"])
-def test_step_that_is_not_ok_has_the_outcome_of_finish_and_is_skipped(job, on_device, fault, fused):
+def test_step_that_is_not_ok_has_the_outcome_of_finish_and_is_skipped(job, on_device, fault):
     def spoil(trainer):
         faults = {"nan": {"factor": torch.nan}, "weight": {"weight": -2.0}, "seed": {"own": 0.25}}
         trainer.fill(0, **faults.get(fault, {}))
@@ -192,8 +191,8 @@ def test_step_that_is_not_ok_has_the_outcome_of_finish_and_is_skipped(job, on_de
             return type(error), re.sub(r"round \d+|step \d+", "", str(error))
         return result.finite, result.origin
 
-    expected = outcome(spoil(Trainer(job, fused=fused)).stepper.finish)
-    trainer = spoil(Trainer(job, fused=fused).warm_up())
+    expected = outcome(spoil(Trainer(job, fused=True)).stepper.finish)
+    trainer = spoil(Trainer(job, fused=True).warm_up())
     pending, before = trainer.queue(), [each.clone() for each in trainer.model.parameters()]
     assert not pending.ok and not any(each.grad.any() for each in trainer.model.parameters())
     trainer.update()

@@ -97,11 +97,22 @@ def with_accelerate(optimizing, edited_step=None, **options):
             if accelerator.sync_gradients:
                 skipped.append(accelerator.optimizer_step_was_skipped)
         _ = accelerator.result
+    assert getattr(script.optimizer.optimizer, "found_inf", None) is None
     return card.run(script.model, skipped)
 
 
-def with_lightning(kind, optimizing, *, updates=True, edited_step=None, folder=None):
+def with_lightning(kind, optimizing, *, updates=True, edited_step=None, folder=None, later=None):
+    logged = []
+
     class Module(kind):
+        def on_train_start(self):  # After the callbacks'.
+            if later is not None:
+                self.trainer.optimizers = [cases.optimizer_of(self.parameters(), **later)]
+
+        def on_train_batch_end(self, *_):
+            if self.global_step == 5:
+                logged.append(self.trainer.callback_metrics["global_loss"].item())
+
         def on_after_backward(self):
             if self.global_step == edited_step:
                 self.model.head.weight.grad.mul_(3)
@@ -125,7 +136,7 @@ def with_lightning(kind, optimizing, *, updates=True, edited_step=None, folder=N
     with Card(updates=updates) as card:
         module = Module(card.loss, **optimizing)
         trainer.fit(module, torch.utils.data.DataLoader(DATA, 3, sampler=sampler))
-    return card.run(module)
+    return card.run(module, logged)
 
 
 def with_torchtitan():
@@ -158,6 +169,8 @@ def main(folder):
         "lightning": with_lightning(plain, usual),
         "lightning, fused optimizer": with_lightning(plain, fused),
         "lightning, fused optimizer, FSDP2": with_lightning(test_lightning.Sharded, fused),
+        "lightning, replaced by fused": with_lightning(plain, fused, later=fused),
+        "lightning, replaced by another": with_lightning(plain, fused, later=usual),
         "lightning, held": with_lightning(plain, fused, updates=False),
         "lightning, edited": cases.failure(with_lightning, plain, fused, edited_step=3),
         "lightning, edited last": cases.failure(with_lightning, plain, fused, edited_step=last),

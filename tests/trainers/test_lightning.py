@@ -207,6 +207,27 @@ def test_a_queued_step_is_skipped_by_its_optimizer(precision, tolerance):
     check(on_ranks(queued, precision), reference(DATA, STEPS[::2]), tolerance)
 
 
+def with_a_first_step_that_is_skipped():
+    module = Module(cases.poisoned(cases.mean_loss, 1), fused=True)
+    return fit(module, StepperCallback(labels_in, fused=True))
+
+
+def test_a_fused_sgd_that_skips_its_first_step_keeps_no_momentum_from_it():
+    check(on_ranks(with_a_first_step_that_is_skipped), reference(DATA, STEPS[1:]))
+
+
+def replacing():
+    class Replacing(Module):
+        def on_train_epoch_start(self):
+            self.trainer.optimizers = [self.configure_optimizers()]
+
+    return failure(fit, Replacing(fused=True), StepperCallback(labels_in, fused=True))
+
+
+def test_fused_refuses_an_optimizer_that_would_not_get_its_factor():
+    assert "the optimizer was replaced" in on_ranks(replacing, ranks=1)[0]
+
+
 def reloading():
     loaders, alive = [], []
 

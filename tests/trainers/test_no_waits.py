@@ -48,6 +48,8 @@ def runs(folder):
         ("accelerate, fused", "update forward forward wait queue update wait"),
         ("lightning", "forward forward queue wait update"),
         ("lightning, fused optimizer", "update forward forward wait queue update wait"),
+        ("lightning, replaced by fused", "update forward forward wait queue update wait"),
+        ("lightning, replaced by another", "forward forward queue wait update"),
         ("lightning, fused optimizer, FSDP2", "update forward forward wait queue update wait"),
     ],
 )
@@ -63,6 +65,11 @@ def test_the_host_waits_as_late_as_it_can_and_a_nan_or_no_weight_is_no_update(
 def test_accelerate_still_says_which_steps_were_skipped(runs, name):
     for run in runs[name]:
         assert run.more[1] == [False] * 4 + [True, True, False]
+
+
+def test_a_step_with_no_weight_logs_no_loss_of_zero_which_a_monitor_would_take_for_the_best(runs):
+    for run in runs["lightning"] + runs["lightning, fused optimizer"]:
+        assert run.more[1] == pytest.approx([run.losses[3]] * 2)
 
 
 def test_ranks_run_a_whole_window_while_the_step_before_it_is_queued(runs):

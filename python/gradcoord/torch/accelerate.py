@@ -288,15 +288,15 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         if steps is not None:
             steps.stepper.close()
 
-    def __update(self, step: Callable[[], None]) -> bool:
+    def __update(self, optimizer: torch.optim.Optimizer, step: Callable[[], None]) -> bool:
         """Returns False if the update is known to have been skipped."""
         steps, self.__is_unapplied = self.__current_steps(), False
         if steps.is_open:
             steps.finish()
-        if not steps.should_update:
-            steps.skip_update()
-            return False
-        step()
+        with steps.updating(optimizer) as should_update:
+            if not should_update:
+                return False
+            step()
         # The loop may end here, with nobody left to raise an error. The card has the update to do.
         return steps.is_fused or steps.is_update
 
@@ -326,7 +326,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
 
 class _Optimizer(AcceleratedOptimizer):  # type: ignore[misc]
-    update: Callable[[Callable[[], None]], bool] | None
+    update: Callable[[torch.optim.Optimizer, Callable[[], None]], bool] | None
 
     def __getstate__(self) -> _Theirs:
         return super().__getstate__() | {"update": None}  # A copy has parameters of its own.
@@ -338,5 +338,5 @@ class _Optimizer(AcceleratedOptimizer):  # type: ignore[misc]
             super().step()
         elif self.gradient_state.sync_gradients:
             self._is_overflow = False  # What `step_was_skipped` reports. A scaler may set it too.
-            if not self.update(super().step):
+            if not self.update(self.optimizer, super().step):
                 self._is_overflow = True

@@ -30,7 +30,6 @@ from gradcoord.torch._trainers.steps import (
     Steps,
     Weights,
     checked_options,
-    on_device,
     stepped_by,
 )
 
@@ -77,7 +76,7 @@ class StepperCallback(_Callback):
     `ModelParallelStrategy`, in any precision.
 
     - `gradient_clip_val` limits the exact norm. Each step logs `global_loss` and `global_norm`,
-      which is the norm before clipping.
+      which is the norm before clipping. A step with no weight repeats those of the one before.
     - If a step is not `ok` or has no weight, no rank updates.
     - `training_step` may return None on any rank under DDP, and that batch is left out. Under FSDP2
       the other ranks need its backward, so return the loss with the weight 0.
@@ -85,9 +84,9 @@ class StepperCallback(_Callback):
       row shorter. With the loader's `drop_last`, batches keep their size, and a last global batch
       that only those rows fill has the weight 0.
     - On a GPU with no loss scale the step is queued. An optimizer that was made with `fused=True`
-      is then always called, and skips by itself, so the host goes on to the next batch. A step with
-      no weight logs zeros, and an error is raised by the next step, a checkpoint or the fit's end.
-      For any other optimizer the host waits, and calls it only for an update.
+      is then always called, and skips by itself, so the host goes on to the next batch. An error is
+      raised by the next step, a full checkpoint or the fit's end. For any other optimizer the host
+      waits, and calls it only for an update.
     - `on_before_optimizer_step` and `configure_gradient_clipping` find the whole batch's gradients,
       not yet clipped. If either is overridden, the clip takes a pass of its own.
     - A checkpoint has the history that `skip` judges by. As in Lightning it has no gradients, so if
@@ -157,9 +156,8 @@ class StepperCallback(_Callback):
         if self._fit is None or (step := self._fit.steps.last) is self._logged:
             return
         self._logged = step
-        if step is not None and not self._fit.steps.is_empty:
-            pl_module.log("global_loss", on_device(step.loss, pl_module.device))
-            pl_module.log("global_norm", on_device(step.norm, pl_module.device))
+        for name, value in self._fit.steps.numbers(pl_module.device).items():
+            pl_module.log(f"global_{name}", value)
 
     def on_train_end(self, trainer: _Theirs, pl_module: _Theirs) -> None:
         self._result = self.result
@@ -292,9 +290,6 @@ class _Fit:
             steps.show(self._hook or "clipping by value")
         else:
             steps.finish()
-        if not steps.should_update:
-            steps.skip_update()
-            return loss
         losses = [loss]
 
         def once() -> Tensor | None:
@@ -304,7 +299,10 @@ class _Fit:
                 )
             return losses.pop()
 
-        return optimizer_step(optimizer, model=model, closure=once, **keywords)
+        with steps.updating(optimizer) as should_update:
+            if should_update:
+                return optimizer_step(optimizer, model=model, closure=once, **keywords)
+        return loss
 
     def _clip(
         self, optimizer: Optimizer, clip_val: float = 0.0, gradient_clip_algorithm: str = "norm"

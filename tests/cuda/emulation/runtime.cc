@@ -208,7 +208,8 @@ cudaError_t cudaSetDevice(int device) {
 }
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int /*device*/) {
-  return Call([&] { *value = attribute != cudaDevAttrKernelExecTimeout || State().drives_display; });
+  return Call(
+      [&] { *value = attribute != cudaDevAttrKernelExecTimeout || State().drives_display; });
 }
 
 cudaError_t cudaDeviceSynchronize() {

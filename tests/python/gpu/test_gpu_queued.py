@@ -79,7 +79,7 @@ def test_queued_steps_train_as_blocking_ones_and_skip_a_nan(job, device, fused):
                 assert pending.ok.item() == results[-1].finite
             else:
                 results.append(stepper.finish())
-            if is_queued or results[-1].finite:
+            if fused or results[-1].finite:
                 optimizer.step()
             optimizer.zero_grad()
         return [each.norm for each in results], [p.detach().cpu() for p in model.parameters()]

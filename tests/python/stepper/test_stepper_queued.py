@@ -62,12 +62,11 @@ def test_on_a_cpu_it_completes_with_the_bits_of_finish(job):
     assert all(map(torch.equal, gradients(model), gradients(twin)))
 
 
-@pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("fault", ["nan", "error"])
-def test_step_that_is_not_ok_leaves_zeros_and_is_skipped_by_a_fused_optimizer(job, fault, fused):
+def test_step_that_is_not_ok_leaves_zeros_and_is_skipped_by_a_fused_optimizer(job, fault):
     model = Model()
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-    stepper = Stepper(model, optimizer=optimizer, fused=fused, job=job)
+    stepper = Stepper(model, optimizer=optimizer, fused=True, job=job)
     fill(stepper, model, batches(0, 0), math.nan if fault == "nan" else 1)
     model.head.weight.grad.mul_(3)
     pending = stepper.finish_async()
@@ -81,45 +80,13 @@ def test_step_that_is_not_ok_leaves_zeros_and_is_skipped_by_a_fused_optimizer(jo
     assert run_window(stepper, model, batches(0, 0)).finite
 
 
-@pytest.mark.parametrize("then", ["update", "step", "close"])
-def test_order_to_skip_ends_with_the_update_the_next_step_or_the_stepper(job, then):
-    model = torch.nn.Linear(1, 1, bias=False)
-    torch.nn.init.zeros_(model.weight)
-    optimizer = torch.optim.SGD(model.parameters(), 1, fused=True)
-    stepper = Stepper(model, None, optimizer=optimizer, job=job)
-    stepper.backward(model(torch.ones(1)).sum() * math.nan, 1)
-    stepper.finish_async()
-    if then == "step":
-        stepper.backward(model(torch.ones(1)).sum(), 1)
-        stepper.finish()
-    else:
-        (optimizer.step if then == "update" else stepper.close)()
-    model.weight.grad = torch.ones(1, 1)
-    optimizer.step()
-    assert model.weight.item() == -1
-
-
-def test_optimizer_that_has_loaded_a_state_that_is_not_fused_still_steps(job):
-    model = torch.nn.Linear(1, 1, bias=False)
-    torch.nn.init.ones_(model.weight)
-    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-    stepper = Stepper(model, None, optimizer=optimizer, job=job)
-    optimizer.load_state_dict(
-        torch.optim.AdamW(model.parameters(), 0.5, weight_decay=1).state_dict()
-    )
-    stepper.backward(model(torch.ones(1)).sum() * math.nan, 1)
-    stepper.finish_async()
-    optimizer.step()
-    assert model.weight.item() == 0.5  # Its decay, and no more.
-
-
-@pytest.mark.parametrize(("by_scaler", "fused"), [(False, False), (False, True), (True, False)])
-def test_fused_sgd_that_skips_its_first_step_starts_its_momentum_at_the_next(job, by_scaler, fused):
+@pytest.mark.parametrize("by_scaler", [False, True])
+def test_fused_sgd_that_skips_its_first_step_starts_its_momentum_at_the_next(job, by_scaler):
     model = torch.nn.Linear(1, 1, bias=False)
     torch.nn.init.zeros_(model.weight)
     optimizer = torch.optim.SGD(model.parameters(), 1, momentum=0.5, dampening=0.75, fused=True)
     scaler = torch.amp.GradScaler("cpu", enabled=by_scaler)
-    options = {"loss_scale": scaler, "optimizer": optimizer, "fused": fused}
+    options = {"loss_scale": scaler, "optimizer": optimizer, "fused": not by_scaler}
     stepper = Stepper(model, None, job=job, **options)
     for gradient, weight in ((math.nan, 0), (4, -4), (math.nan, -4), (4, -7)):
         stepper.backward(model(torch.ones(1)).sum() * gradient, 1)

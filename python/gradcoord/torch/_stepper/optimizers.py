@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from gradcoord import ArgumentError
-from gradcoord.torch._internals.modules import takes_grad_scale
+from gradcoord.torch._internals.modules import not_compiled, takes_grad_scale
 from gradcoord.torch._internals.tensors import is_dtensor, local_tensor
 
 _CPU = torch.device("cpu")
@@ -69,23 +70,37 @@ def scalars_for(optimizer: Optimizer, **values: Tensor | float) -> dict[str, Ten
     return {name: scalar(value, device) for name, value in values.items()}
 
 
-class Verdict:
-    """The `found_inf` of one fused optimizer that no GradScaler steps. It holds for one update."""
+def can_skip(optimizer: Optimizer) -> bool:
+    """Whether `skipping` makes its next update leave no trace."""
+    return is_fused(optimizer) and not _without_momentum(optimizer)
 
-    def __init__(self, optimizer: Optimizer) -> None:
-        self._given: Tensor | None = None
-        optimizer.register_step_post_hook(self.withdraw)
 
-    def give(self, optimizer: Optimizer, skips: Tensor | bool) -> None:
-        self.withdraw(optimizer)
-        if skips is not False and is_fused(optimizer):
-            vars(optimizer).update(scalars_for(optimizer, found_inf=skips))
-            self._given = vars(optimizer)["found_inf"]
+@contextlib.contextmanager
+def skipping(optimizer: Optimizer, flag: Tensor) -> Iterator[None]:
+    """An update within the block is skipped if `flag` is 1 when the device gets there."""
+    _set_found_inf(optimizer, flag)
+    try:
+        yield
+    finally:
+        _set_found_inf(optimizer, None)
 
-    def withdraw(self, optimizer: Optimizer, *_: object) -> None:
-        given, self._given = self._given, None
-        if given is not None and vars(optimizer).get("found_inf") is given:
-            del vars(optimizer)["found_inf"]
+
+@not_compiled  # The compiler would lose the removal.
+def _set_found_inf(optimizer: Optimizer, flag: Tensor | None) -> None:
+    vars(optimizer).pop("found_inf", None)
+    if flag is not None:
+        vars(optimizer).update(scalars_for(optimizer, found_inf=flag))
+
+
+def _without_momentum(optimizer: Optimizer) -> list[Tensor]:
+    """The parameters for which an SGD is about to make a momentum buffer."""
+    return [
+        parameter
+        for group in (optimizer.param_groups if isinstance(optimizer, torch.optim.SGD) else ())
+        for parameter in (group["params"] if group["momentum"] != 0 else ())
+        if parameter.grad is not None
+        and optimizer.state.get(parameter, {}).get("momentum_buffer") is None
+    ]
 
 
 class FirstMomentum:
@@ -97,13 +112,7 @@ class FirstMomentum:
         optimizer.register_step_post_hook(self._after)
 
     def _before(self, optimizer: Optimizer, *_: object) -> None:
-        new = [
-            parameter
-            for group in optimizer.param_groups
-            for parameter in (group["params"] if group["momentum"] != 0 else ())
-            if parameter.grad is not None
-            and optimizer.state.get(parameter, {}).get("momentum_buffer") is None
-        ]
+        new = _without_momentum(optimizer)
         # Only such a step waits for the device.
         self._unwritten = new if new and vars(optimizer).get("found_inf") else []
 

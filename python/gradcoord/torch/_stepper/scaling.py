@@ -24,7 +24,6 @@ from gradcoord.torch._internals.modules import (
 from gradcoord.torch._scalars import Scalars
 from gradcoord.torch._stepper.optimizers import (
     FirstMomentum,
-    Verdict,
     device_of,
     innermost,
     is_fused,
@@ -51,9 +50,7 @@ class Scaling:
     ) -> None:
         self.fused = fused
         self.defers = fused  # Whether the step leaves its factor to the optimizer.
-        self.needs_weight = False  # Whether a fused optimizer also skips a step that has none.
         self._optimizers = optimizers_of(optimizer)
-        self._verdicts: dict[Optimizer, Verdict] = {}
         self._scaler: GradScaler | None = None
         self._fixed = 1.0
         if isinstance(loss_scale, GradScaler):
@@ -65,9 +62,7 @@ class Scaling:
                 f"`loss_scale` is {loss_scale!r}; it must be finite and positive, or a GradScaler"
             )
         if not fused and self._scaler is None:
-            inner = (each for outer in self._optimizers for each in innermost(outer))
-            self._verdicts = {each: Verdict(each) for each in inner if is_fused(each)}
-            self._optimizers = []  # Their gradients come finished.
+            self._optimizers = []  # They need to be told nothing.
         elif not self._optimizers:
             feature = "`fused`" if fused else "a GradScaler"
             raise ArgumentError(f"{feature} needs `optimizer`, to tell it what the step has done")
@@ -80,7 +75,7 @@ class Scaling:
             each.register_step_post_hook(_forget_factor)
         # A scaler knows an optimizer by its identity, and may be given a wrapper or what it holds.
         self._told = [inner for each in self._optimizers for inner in nested(each)]
-        for each in (*self._told, *self._verdicts):
+        for each in self._told:
             if isinstance(each, torch.optim.SGD) and takes_grad_scale(each):
                 FirstMomentum(each)
         self._names: Mapping[Tensor, str] = {}
@@ -89,10 +84,6 @@ class Scaling:
         if self._scaler is not None:
             vars(self._scaler)["step"] = functools.partial(_step, self._scaler)
             vars(self._scaler)["update"] = functools.partial(_update, self._scaler)
-
-    def close(self) -> None:
-        for optimizer, verdict in self._verdicts.items():
-            verdict.withdraw(optimizer)
 
     def follow(self, max_norm: object) -> None:
         """Before a step. An optimizer takes one factor, and limits by group have several."""
@@ -126,16 +117,14 @@ class Scaling:
     def deliver(self, result: StepResult, buffers: Iterable[Tensor]) -> None:
         """Passes on a result that all ranks share, so that they all update or all skip."""
         divisor = _divisor(result, buffers) if self.defers else 1.0
-        is_empty = self.needs_weight and result.weight == 0
-        self._deliver(divisor, not result.ok or is_empty, not result.finite)
+        self._deliver(divisor, not result.ok, not result.finite)
 
     def deliver_queued(self, scalars: Scalars, *, skips_spikes: bool) -> None:
         overflowed = scalars.found_inf
         if skips_spikes and self._scaler is not None:  # Only a spike is not ok with a finite norm.
             overflowed = overflowed * ~scalars.norm.isfinite()
-        if self._optimizers or self._verdicts:
-            skips = scalars.no_update if self.needs_weight else scalars.found_inf
-            self._deliver(scalars.divisor, skips, overflowed)
+        if self._optimizers:
+            self._deliver(scalars.divisor, scalars.found_inf, overflowed)
 
     def deliver_failure(self, names: Mapping[Tensor, str]) -> None:
         """Of a step whose error is not raised yet."""
@@ -150,8 +139,6 @@ class Scaling:
             self._tell_scaler(optimizer)
         for optimizer in self._fused:
             vars(optimizer).update(scalars_for(optimizer, grad_scale=divisor, found_inf=found_inf))
-        for optimizer, verdict in self._verdicts.items():
-            verdict.give(optimizer, found_inf)
 
     def before_step(self, optimizer: Optimizer) -> None:
         """From `deliver` to the scaler's update, it must unscale nothing again."""

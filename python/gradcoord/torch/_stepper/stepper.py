@@ -127,8 +127,7 @@ class Stepper:
         epsilon: What is added to the norm in the clip's coefficient, as in torch.
         normalize: Divide by the total weight, by a rank's number of microbatches, or by nothing.
         loss_scale: A number, or a GradScaler, which needs `optimizer`.
-        optimizer: One or more, which a GradScaler and `fused` need. One that was made with
-            `fused=True` skips its update after a step that is not `ok`.
+        optimizer: One or more, for a GradScaler or `fused`.
         fused: Leave the gradients as they are, and hand their factor to the fused `optimizer`,
             as its `grad_scale` and `found_inf`. With limits by group no one factor serves, so the
             step writes them after all.
@@ -216,7 +215,6 @@ class Stepper:
             )
             gradients.watch_backward(balance_check, balance_period, has_schedule=self._has_schedule)
             undo.callback(gradients.production.detach)
-            undo.callback(scaling.close)
             self._window = window = Window(
                 gradients,
                 scaling,
@@ -411,8 +409,8 @@ class Stepper:
     def finish_async(self) -> PendingStep:
         """Queues `finish` on the GPU's stream, and waits only for the step before it.
 
-        A step that is not `ok` leaves zero gradients, and a fused `optimizer` skips it. Its error
-        is raised by `result`, or if nobody asks, by the next step. On a CPU it simply completes.
+        A step that is not `ok` leaves zero gradients, and with `fused` the optimizer skips it. Its
+        error is raised by `result`, or if nobody asks, by the next step. On a CPU it completes.
 
         That next window is then discarded too, and so is one that has begun when `result` raises.
         `reset` drops the error.

@@ -21,7 +21,7 @@ from gradcoord.torch._internals.tensors import is_dtensor
 from gradcoord.torch._ranks.guards import checked_group, guarded_unless_alone
 from gradcoord.torch._scalars import Scalars
 from gradcoord.torch._stepper.gradients import failing_together
-from gradcoord.torch._stepper.optimizers import is_fused, parameters_of
+from gradcoord.torch._stepper.optimizers import can_skip, parameters_of, skipping
 from gradcoord.torch._stepper.pending import PendingStep
 from gradcoord.torch._stepper.stepper import Stepper
 
@@ -112,7 +112,7 @@ class Steps:
         self.made_for = [*roots, *optimizers]
         self._optimizers = optimizers
         self.is_fused = bool(options.get("fused"))
-        self.stepper._window.scaling.needs_weight = self._scaler is None
+        self._numbers: dict[str, Tensor] = {}
         self.last: StepResult | PendingStep | None = None  # Its loss and norm need no wait.
         self._result: StepResult | None = None  # Once it is known.
 
@@ -134,18 +134,36 @@ class Steps:
         """Whether the last step is one to apply. It waits, as `result` does."""
         return (result := self.result) is not None and result.ok and result.weight > 0
 
-    @property
-    def should_update(self) -> bool:
-        """Whether to call the optimizers. Fused ones skip on the device, so need no wait."""
-        is_unknown = self._result is None and self.last is not None
-        if is_unknown and (self.is_fused or all(map(is_fused, self._optimizers))):
-            return True
-        return self.is_update
+    @contextlib.contextmanager
+    def updating(self, optimizer: Optimizer) -> Iterator[bool]:
+        """Yields whether to step it in the block. A fused one skips by itself, so needs no wait."""
+        if self.is_fused and optimizer not in self._optimizers:
+            raise ArgumentError(
+                "the optimizer was replaced, but `fused` hands the step's factor to the earlier "
+                "one. Leave out `fused`"
+            )
+        if self._result is None and isinstance(self.last, PendingStep) and can_skip(optimizer):
+            with skipping(optimizer, self.last._scalars.no_update):
+                yield True
+            return
+        if not self.is_update and self._scaler is not None and self.result is not None:
+            # In place of its step. Only an overflow lowers the loss scale.
+            self._scaler.update(self._scaler.get_scale() if self.result.finite else None)
+        yield self.is_update
 
-    @property
-    def is_empty(self) -> bool:
-        """Whether the last step is known to have had no weight."""
-        return self._result is not None and self._result.weight == 0
+    def numbers(self, device: torch.device) -> dict[str, Tensor]:
+        """After each step: the loss and norm of the last one with weight. Only the first waits."""
+        if isinstance(step := self.last, PendingStep) and self._numbers:
+            is_empty = (step.ok & step._scalars.no_update.bool()).to(device)
+            self._numbers = {
+                name: earlier.where(is_empty, on_device(getattr(step, name), device))
+                for name, earlier in self._numbers.items()
+            }
+        elif (result := self.result) is not None and result.weight > 0:
+            self._numbers = {
+                name: on_device(getattr(result, name), device) for name in ("loss", "norm")
+            }
+        return self._numbers
 
     def history(self) -> dict[str, Any]:
         """Of spikes, up to the last step."""
@@ -236,11 +254,6 @@ class Steps:
             )
         if self.is_open:
             self._finish(self._options["max_norm"], may_queue=False)  # That would clear a NaN.
-
-    def skip_update(self) -> None:
-        """In place of the optimizer's step. Only an overflow lowers the loss scale."""
-        if self._scaler is not None and self.result is not None:
-            self._scaler.update(self._scaler.get_scale() if self.result.finite else None)
 
     def _is_whole(self, parameters: list[Tensor]) -> bool:
         given = set(map(id, parameters))
