@@ -84,6 +84,9 @@ class Card(contextlib.ExitStack):
 def with_accelerate(optimizing, edited_step=None, **options):
     script = test_accelerate.Script(DATA, optimizing=optimizing, **options)
     accelerator, skipped = script.accelerator, []
+    scheduler = accelerator.prepare(
+        torch.optim.lr_scheduler.LambdaLR(script.optimizer, lambda _: 1)
+    )
     with Card() as card:
         for batch in script.loader:
             with accelerator.accumulate(script.model):
@@ -93,6 +96,7 @@ def with_accelerate(optimizing, edited_step=None, **options):
                         script.model.module.head.weight.grad.mul_(3)
                     accelerator.clip_grad_norm_(script.model.parameters(), cases.LIMIT)
                 script.optimizer.step()
+                scheduler.step()
                 script.optimizer.zero_grad()
             if accelerator.sync_gradients:
                 skipped.append(accelerator.optimizer_step_was_skipped)

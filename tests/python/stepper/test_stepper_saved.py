@@ -1,4 +1,4 @@
-"""The file of a Stepper's window. test_stepper_windows.py saves and restores under each engine."""
+"""The file of a Stepper's window. test_stepper_resuming.py restores one under each engine."""
 
 import dataclasses
 import json

@@ -19,6 +19,7 @@ from gradcoord.torch._internals.saving import local_offsets
 from gradcoord.torch._internals.tensors import is_dtensor, local_tensor, version
 from gradcoord.torch._placements import mesh_ranks
 from gradcoord.torch._ranks import holding
+from gradcoord.torch._stepper.optimizers import parameters_of
 
 
 class Held(NamedTuple):
@@ -53,7 +54,7 @@ def _memory(tensor: Tensor) -> object:
 
 def _parameters(each: object) -> list[Tensor]:
     if isinstance(each, Optimizer):
-        return [parameter for group in each.param_groups for parameter in group["params"]]
+        return parameters_of(each)
     return list(each.parameters()) if isinstance(each, nn.Module) else []
 
 

@@ -17,6 +17,7 @@ from gradcoord.torch._internals.fsdp import Fsdp
 from gradcoord.torch._internals.modules import not_compiled
 from gradcoord.torch._internals.tensors import local_tensor, stored_values, version
 from gradcoord.torch._stepper.held import Held, set_gradient
+from gradcoord.torch._stepper.optimizers import parameters_of
 
 
 class Watch:
@@ -175,7 +176,7 @@ class Leftovers:
 
     @not_compiled
     def _before_step(self, optimizer: Optimizer, *_: object) -> None:
-        self._give_back(p for group in optimizer.param_groups for p in group["params"])
+        self._give_back(parameters_of(optimizer))
 
     def _forget(self, parameters: list[Tensor]) -> None:
         for parameter in parameters:
