@@ -50,16 +50,15 @@ class CpuBackend final : public Backend {
   CpuBackend(InstructionSet passes, const CpuOptions& options)
       : Backend(DeviceType::kCpu),
         passes_(passes),
-        threads_(std::max(options.threads, 1)),
-        bytes_per_thread_(std::max<size_t>(options.bytes_per_thread, 1)),
-        pool_(threads_) {}
+        work_(std::max(options.threads, 1), std::max<size_t>(options.bytes_per_thread, 1)),
+        pool_(options.threads) {}
 
  private:
   std::optional<Error> Read(std::span<const TensorView> tensors, std::span<TensorStats> stats,
                             std::span<const int64_t> firsts) override {
     work_.Clear();
     for (const TensorView& tensor : tensors) work_.Add(BytesOnCpu(tensor));
-    const int threads = work_.Cut(threads_, bytes_per_thread_);
+    const int threads = work_.Cut();
     // A whole tensor's result is left to the thread that takes it, and so to that core's cache.
     for (size_t i = 0; i < tensors.size(); ++i) {
       if (!work_.IsWhole(i) && !IsOnGpu(tensors[i])) Clear(stats[i]);
@@ -95,8 +94,7 @@ class CpuBackend final : public Backend {
   std::optional<Error> Write(std::span<const AddTask> tasks, Factor factor) override {
     work_.Clear();
     for (const AddTask& task : tasks) work_.Add(BytesOnCpu(task.target));
-    const int threads = work_.Cut(threads_, bytes_per_thread_);
-    Share(threads, [&](size_t i, size_t begin_byte, size_t end_byte) {
+    Share(work_.Cut(), [&](size_t i, size_t begin_byte, size_t end_byte) {
       const auto& [source, target, overwrite] = tasks[i];
       const int64_t begin = IndexAt(target, begin_byte);
       const int64_t end = IndexAt(target, end_byte);
@@ -124,7 +122,7 @@ class CpuBackend final : public Backend {
     work_.Clear();
     work_.Add(view.bytes());
     std::mutex merging;
-    Share(work_.Cut(threads_, bytes_per_thread_), [&](size_t, size_t begin_byte, size_t end_byte) {
+    Share(work_.Cut(), [&](size_t, size_t begin_byte, size_t end_byte) {
       const int64_t begin = IndexAt(view, begin_byte);
       const sketch::Projection part =
           ProjectionOf(Part(view, begin, IndexAt(view, end_byte)), first + begin);
@@ -157,17 +155,15 @@ class CpuBackend final : public Backend {
 
   template <typename Visit>
   void Share(int threads, const Visit& visit) {
-    if (threads == 1) return work_.Drain(visit);
+    if (threads == 1) return work_.Drain(0, visit);
     // With two captures, a std::function does not allocate.
-    pool_.Run(threads - 1, [this, &visit] {
+    pool_.Run(threads - 1, [this, &visit](int lane) {
       const DefaultFloatMode mode;
-      work_.Drain(visit);
+      work_.Drain(lane, visit);
     });
   }
 
   const InstructionSet passes_;
-  const int threads_;
-  const size_t bytes_per_thread_;
   WorkList work_;
   ThreadPool pool_;
 };

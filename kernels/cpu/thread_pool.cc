@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <condition_variable>
 #include <csignal>
 #include <mutex>
@@ -21,7 +22,7 @@ class ThreadPool::Helpers {
   bool inherited() const { return process_ != getpid(); }
   const TorchTeam& torch() const { return torch_; }
 
-  void Run(int helpers, const std::function<void()>& work) {
+  void Run(int helpers, const std::function<void(int)>& work) {
     if (std::ssize(threads_) < helpers) Start(helpers);
     {
       const std::lock_guard lock(mutex_);
@@ -33,7 +34,7 @@ class ThreadPool::Helpers {
     } else {
       invited_.notify_all();
     }
-    work();
+    work(0);
     std::unique_lock lock(mutex_);
     invitations_ = 0;
     finished_.wait(lock, [this] { return working_ == 0; });
@@ -49,7 +50,8 @@ class ThreadPool::Helpers {
     pthread_sigmask(SIG_SETMASK, &blocked, &previous);
     try {
       while (std::ssize(threads_) < helpers) {
-        threads_.emplace_back([this](const std::stop_token& stop) { Help(stop); });
+        const int lane = static_cast<int>(threads_.size()) + 1;
+        threads_.emplace_back([this, lane](const std::stop_token& stop) { Help(stop, lane); });
       }
     } catch (const std::system_error&) {
       // Out of threads. Those that exist do the work.
@@ -57,13 +59,13 @@ class ThreadPool::Helpers {
     pthread_sigmask(SIG_SETMASK, &previous, nullptr);
   }
 
-  void Help(const std::stop_token& stop) {
+  void Help(const std::stop_token& stop, int lane) {
     std::unique_lock lock(mutex_);
     while (invited_.wait(lock, stop, [this] { return invitations_ > 0; })) {
       --invitations_;
       ++working_;
       lock.unlock();
-      (*work_)();
+      (*work_)(lane);
       lock.lock();
       invitations_ = 0;  // A call returns only when no work is left to take.
       if (--working_ == 0) finished_.notify_one();
@@ -76,7 +78,7 @@ class ThreadPool::Helpers {
   std::mutex mutex_;  // Guards changes to the work and the counts.
   std::condition_variable_any invited_;
   std::condition_variable finished_;
-  const std::function<void()>* work_ = nullptr;
+  const std::function<void(int)>* work_ = nullptr;
   int invitations_ = 0;
   int working_ = 0;
 
@@ -87,13 +89,13 @@ ThreadPool::ThreadPool(int threads) : threads_(threads) {}
 
 ThreadPool::~ThreadPool() { AbandonIfForked(); }
 
-void ThreadPool::Run(int helpers, const std::function<void()>& work) {
+void ThreadPool::Run(int helpers, const std::function<void(int)>& work) {
   AbandonIfForked();
   if (!helpers_) helpers_ = std::make_unique<Helpers>();
   // By default torch has one thread for a core's two hardware threads, which is enough.
   if (const int team = helpers_->torch().size();
       team > 1 && team <= threads_ && 2 * team > helpers) {
-    return helpers_->torch().Run(work);
+    return helpers_->torch().Run(std::max(helpers + 1, team), work);
   }
   helpers_->Run(helpers, work);
 }

@@ -14,10 +14,10 @@ class ThreadPool {
   explicit ThreadPool(int threads);
   ~ThreadPool();
 
-  // Calls work() here and on about `helpers` other threads, and returns when all those calls have.
-  // A helper that wakes late, or cannot be started, is left out: any one call must be able to do
-  // all the work.
-  void Run(int helpers, const std::function<void()>& work);
+  // Calls work(lane) here and on about `helpers` other threads, and returns when all those calls
+  // have. A thread has the same lane in like calls, and the caller's is 0. A helper that wakes
+  // late, or cannot be started, is left out: any one call must be able to do all the work.
+  void Run(int helpers, const std::function<void(int)>& work);
 
  private:
   class Helpers;

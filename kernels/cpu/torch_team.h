@@ -19,18 +19,22 @@ class TorchTeam {
     void* torch = dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD);
     if (torch != nullptr && !IsForked()) {
       size_ = reinterpret_cast<decltype(size_)>(dlsym(torch, "omp_get_max_threads"));
+      number_ = reinterpret_cast<decltype(number_)>(dlsym(torch, "omp_get_thread_num"));
       run_ = reinterpret_cast<decltype(run_)>(dlsym(torch, "GOMP_parallel"));
     }
     dlerror();
   }
 
   // Zero where there is none to use: any thread but the main one would start a team of its own.
-  int size() const { return size_ && run_ && syscall(SYS_gettid) == kLoadedBy ? size_() : 0; }
+  int size() const {
+    return size_ && number_ && run_ && syscall(SYS_gettid) == kLoadedBy ? size_() : 0;
+  }
 
-  // Calls work() on the whole team, since OpenMP ends the threads that it leaves out.
-  void Run(const std::function<void()>& work) const {
-    run_([](const void* each) { (*static_cast<const std::function<void()>*>(each))(); }, &work, 0,
-         0);
+  // Calls work(lane) on the whole team, since OpenMP ends the threads that it leaves out. They are
+  // spread evenly over so many lanes, in their order.
+  void Run(int lanes, const std::function<void(int)>& work) const {
+    const auto each = [&, team = size_()] { work(number_() * lanes / team); };
+    run_([](const void* call) { (*static_cast<decltype(&each)>(call))(); }, &each, 0, 0);
   }
 
  private:
@@ -52,6 +56,7 @@ class TorchTeam {
   static inline const pid_t kLoadedBy = getpid();
 
   int (*size_)() = nullptr;
+  int (*number_)() = nullptr;
   void (*run_)(void (*)(const void*), const void*, unsigned threads, unsigned flags) = nullptr;
 };
 

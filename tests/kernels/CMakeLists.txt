@@ -12,10 +12,10 @@ add_library(kernels_contract OBJECT
   write_pass_test.cc)
 target_link_libraries(kernels_contract
   PUBLIC gradcoord_test_support gradcoord::kernels PkgConfig::GMP)
-target_include_directories(kernels_contract PRIVATE "${PROJECT_SOURCE_DIR}/kernels")
+target_include_directories(kernels_contract PUBLIC "${PROJECT_SOURCE_DIR}/kernels")
 
 gradcoord_test(kernels_cpu_test
-  SOURCES cpu_backend_test.cc threads_test.cc
+  SOURCES cpu_backend_test.cc threads_test.cc work_list_test.cc
   LIBRARIES kernels_contract
   LABEL threaded)
 gradcoord_test(kernels_allocation_test SOURCES allocation_test.cc LIBRARIES gradcoord::kernels)
