@@ -30,7 +30,8 @@ class WorkList {
   // Cuts the pieces, and returns how many lanes have them.
   int Cut() {
     used_ = ThreadsFor(total_);
-    piece_bytes_ = RoundUp(std::min(total_ / (used_ * kPiecesPerThread) + 1, kMaxPieceBytes));
+    const size_t share = std::min(total_ / (used_ * kPiecesPerThread), kMaxPieceBytes);
+    piece_bytes_ = RoundUp(std::max(share, bytes_per_thread_));
     for (size_t lane = 0; lane < used_; ++lane) {
       lanes_[lane].pieces.clear();
       lanes_[lane].next.store(0, std::memory_order_relaxed);
@@ -69,7 +70,7 @@ class WorkList {
 
  private:
   static constexpr size_t kGrainBytes = 256;
-  static constexpr size_t kPiecesPerThread = 8;  // So that a late or slow thread costs little.
+  static constexpr size_t kPiecesPerThread = 32;  // So that a late or slow thread costs little.
   static constexpr size_t kMaxPieceBytes = size_t{2} << 20;
 
   struct Piece {
@@ -100,9 +101,7 @@ class WorkList {
     return std::clamp<size_t>(bytes / bytes_per_thread_, 1, lanes_.size());
   }
 
-  bool Fits(size_t bytes) const {
-    return used_ == 1 || (bytes <= piece_bytes_ && bytes / 2 < bytes_per_thread_);
-  }
+  bool Fits(size_t bytes) const { return used_ == 1 || bytes / 2 < bytes_per_thread_; }
 
   void Split(size_t index) {
     const size_t bytes = sizes_[index];
