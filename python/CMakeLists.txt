@@ -13,6 +13,7 @@ nanobind_add_module(_native NB_STATIC NB_SUPPRESS_WARNINGS STABLE_ABI NB_DOMAIN 
   src/bind_group.cc
   src/bind_job.cc
   src/bind_limits.cc
+  src/bind_members.cc
   src/bind_progress.cc
   src/bind_queued.cc
   src/bind_steps.cc

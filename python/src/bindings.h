@@ -27,6 +27,7 @@ void BindProgress(nb::module_& module);
 void BindSteps(nb::module_& module);
 void BindQueued(nb::module_& module);  // After BindSteps, to whose classes it adds.
 void BindLimits(nb::module_& module);
+void BindMembers(nb::module_& module);
 void BindWindow(nb::module_& module);
 void BindAccumulator(nb::module_& module);
 void BindCheckpoints(nb::module_& module);

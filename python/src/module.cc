@@ -18,5 +18,6 @@ NB_MODULE(_native, module) {
   python::BindGroup(module);
   python::BindJob(module);
   python::BindAgreement(module);
+  python::BindMembers(module);
   python::BindWindow(module);
 }

@@ -327,6 +327,33 @@ def test_a_replaced_parameter_is_followed_and_a_new_one_is_named():
         run_window(stepper, model, batches(0, 0))
 
 
+def move_to_the_next_module(model):
+    model[1].weight = model[0].weight
+    del model[0].weight
+
+
+CHANGES = {
+    '"1.weight" was added': move_to_the_next_module,
+    '"0.weight" was removed': lambda model: delattr(model[0], "weight"),
+    '"2.bias" was removed': lambda model: delattr(model[2], "bias"),
+    '"2.weight" was removed': lambda model: model.pop(2),
+    '"3.weight" was added': lambda model: model.append(torch.nn.Linear(2, 2)),
+    '"2.last.weight" was added': lambda model: model[2].add_module("last", torch.nn.Linear(2, 2)),
+}
+
+
+@pytest.mark.parametrize("message", CHANGES)
+def test_a_change_to_any_module_is_named(message):
+    first = torch.nn.Module()
+    first.weight = torch.nn.Parameter(torch.ones(2))
+    model = torch.nn.Sequential(first, torch.nn.Identity(), torch.nn.Linear(2, 2))
+    stepper = Stepper(model)
+    assert stepper.finish().ok
+    CHANGES[message](model)
+    with pytest.raises(LayoutError, match=message):
+        stepper.finish()
+
+
 def test_names_do_not_depend_on_wrappers_and_a_shared_parameter_has_one():
     model = Model()
     model.head.weight = model.embed.weight

@@ -5,8 +5,6 @@ from __future__ import annotations
 import collections
 import dataclasses
 import fnmatch
-import itertools
-import operator
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TypeAlias
@@ -16,7 +14,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from gradcoord import ArgumentError, LayoutError
+from gradcoord import ArgumentError, LayoutError, _native
 from gradcoord.torch._internals.modules import WRAPPED, own_members
 
 Within: TypeAlias = "dist.ProcessGroup | DeviceMesh | None"
@@ -61,26 +59,23 @@ class Tree:
         self, roots: list[tuple[str, nn.Module]], stand_ins: Mapping[torch.Tensor, nn.Parameter]
     ) -> None:
         self._stand_ins = stand_ins
-        self._views: list[Iterable[object]] = []  # Live, of each module's own members.
-        self._empty: list[Mapping[str, object]] = []  # Those with none are quicker to look at.
+        self._members: list[object] = []  # Each module's dictionaries, each before its values.
         self._found: dict[torch.Tensor, Named] = {}
         self._constants: list[torch.Tensor] = []
         self.named: dict[str, Named] = {}
         for prefix, root in roots:
             self._walk(root, prefix, prefix)
-        self._members = list(itertools.chain.from_iterable(self._views))
 
     def is_current(self) -> bool:
         """Whether no parameter or module has been added, removed or replaced since."""
-        if any(self._empty) or any(each.requires_grad for each in self._constants):
-            return False
-        members = list(itertools.chain.from_iterable(self._views))
-        return len(members) == len(self._members) and all(map(operator.is_, members, self._members))
+        is_thawed = any(each.requires_grad for each in self._constants)
+        return not is_thawed and _native.have_same_values(self._members)
 
     def _walk(self, module: nn.Module, prefix: str, full_prefix: str) -> None:
         parameters, children = own_members(module)
-        self._views += (each.values() for each in (parameters, children) if each)
-        self._empty += (each for each in (parameters, children) if not each)
+        for members in (parameters, children):
+            if isinstance(members, dict):  # A scripted module has others, and gains no members.
+                self._members += (members, *dict.values(members))
         for key, parameter in parameters.items():
             if parameter is not None:
                 self._add(prefix + key, full_prefix + key, parameter)
