@@ -137,6 +137,10 @@ class TrainerMixin(_Base):
             training_step=functools.partial(self.__step, self.training_step),
             compute_loss=functools.partial(self.__compute_loss, self.compute_loss),
         )
+        if type(self).floating_point_ops is transformers.Trainer.floating_point_ops:
+            vars(self)["floating_point_ops"] = functools.partial(
+                self.__ops, self.floating_point_ops
+            )
 
     def loss_weight(self, inputs: Mapping[str, Any]) -> Weights:
         """What a microbatch's loss is divided by. Override it where an error asks you to.
@@ -258,6 +262,10 @@ class TrainerMixin(_Base):
         self, method: Callable[..., _Theirs], *args: _Theirs, **kwargs: _Theirs
     ) -> _Theirs:
         return summed(method(*args, **kwargs), self.__run)
+
+    def __ops(self, method: Callable[..., int], inputs: _Theirs) -> int:
+        with replaced(self.model, **({} if self.__run is None else self.__run.constant_methods)):
+            return method(inputs)
 
     def __step(
         self,

@@ -206,6 +206,24 @@ def test_resuming_from_a_checkpoint_gives_the_same_steps(tmp_path):
     check(run(train_and_resume, 2, tmp_path), GPT2, indices=(1, 2))
 
 
+def count_operations(rank):
+    totals = []
+    for trainer_class in (transformers.Trainer, Trainer):
+        trainer, _ = build(trainer_class, LLAMA)
+        trainer.callback_handler.remove_callback(cases.Recorder)
+        for _ in range(2):
+            totals.append(trainer.train().metrics["total_flos"])
+            trainer.model.model.layers[0].mlp.down_proj.bias = torch.nn.Parameter(
+                torch.zeros(trainer.model.config.hidden_size)
+            )
+    return totals
+
+
+def test_total_flos_are_the_stock_trainers_also_after_the_model_grows():
+    ((stock, stock_grown, own, own_grown),) = run(count_operations, 1)
+    assert 0 < own == stock < own_grown == stock_grown
+
+
 class StopOnce(transformers.TrainerCallback):
     stopped = False
 

@@ -49,6 +49,9 @@ class Run:
         self._terms = [WHOLE]
         self._audit = Audit()
         self.microbatch: Microbatch | None = None  # The one that is running.
+        # The Trainer counts the parameters after each microbatch. The Stepper refuses a change.
+        count = getattr(trainer.model, "num_parameters", None)
+        self.constant_methods = {"num_parameters": functools.cache(count)} if count else {}
 
     def read(
         self, loader: _Theirs, batches: Iterator[_Theirs], take: Callable[..., _Theirs]
