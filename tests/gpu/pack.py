@@ -55,7 +55,8 @@ def unpack(folder):
     wheel = next(filter(suits_this_python, sorted(FOLDER.glob("gradcoord-*.whl"))), None)
     if wheel is None:
         raise OSError(f"{FOLDER} has no wheel for Python 3.{sys.version_info.minor}. Pack one")
-    for each in (wheel, *FOLDER.glob("*-none-any.whl")):
+    compiled = filter(suits_this_python, FOLDER.glob("greenlet-*.whl"))
+    for each in (wheel, *compiled, *FOLDER.glob("*-none-any.whl")):
         unzip(each, folder / "python")
     with tarfile.open(FOLDER / "worker.tar.xz") as archive:
         archive.extraction_filter = getattr(tarfile, "data_filter", None)  # From Python 3.11.4.

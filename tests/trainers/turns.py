@@ -6,9 +6,9 @@ import itertools
 import operator
 import os
 import statistics
-import threading
 import time
 
+import greenlet
 import torch
 
 WARM_UP = 5  # A Stepper's first steps make checks that later ones do not.
@@ -43,36 +43,23 @@ def _steady():
 
 
 class Paused:
-    """Makes a step of a trainer that keeps its loop to itself, by running that on a thread.
+    """Makes a step of a trainer that keeps its loop to itself, by running that as a coroutine.
 
     `train` gets a function to call before each step, which returns False when the loop is to end.
+    On a thread, each trainer would have an OpenMP team of its own, and gradcoord could use neither.
     """
 
     def __init__(self, train):
-        self._turn, self._done = threading.Semaphore(0), threading.Semaphore(0)
-        self._goes_on = True
-        self._thread = threading.Thread(target=train, args=(self._pause,), daemon=True)
-        self._thread.start()
-        self._wait()
+        self._loop = greenlet.greenlet(train)
+        self._loop.switch(greenlet.getcurrent().switch)
 
     def __call__(self):
-        self._turn.release()
-        self._wait()
+        self._loop.switch(True)
+        assert not self._loop.dead, "the training has ended"
 
     def close(self):
-        self._goes_on = False
-        self._turn.release()
-        self._thread.join()
-
-    def _pause(self):
-        if self._goes_on:
-            self._done.release()
-            self._turn.acquire()
-        return self._goes_on
-
-    def _wait(self):
-        while not self._done.acquire(timeout=1):
-            assert self._thread.is_alive(), "the training has ended"
+        while not self._loop.dead:
+            self._loop.switch(False)
 
 
 def steps_needed(size):
