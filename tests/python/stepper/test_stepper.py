@@ -1,5 +1,6 @@
 """A Stepper in a lone process."""
 
+import collections
 import math
 
 import pytest
@@ -325,6 +326,16 @@ def test_a_replaced_parameter_is_followed_and_a_new_one_is_named():
     model.blocks[1].adapter = Weights()
     with pytest.raises(LayoutError, match=r'"blocks\.1\.adapter\.w" was added'):
         run_window(stepper, model, batches(0, 0))
+
+
+def test_a_parameter_is_followed_in_a_mapping_that_is_no_dict_as_a_scripted_modules_is():
+    model = torch.nn.Linear(2, 1, bias=False)
+    vars(model)["_parameters"] = collections.UserDict(model._parameters)
+    stepper = Stepper(model, None)
+    for _ in range(2):
+        stepper.backward(model(torch.tensor([3.0, 4.0])).sum(), 1)
+        assert stepper.finish().norm == 5
+        model.weight = torch.nn.Parameter(torch.ones(1, 2))
 
 
 def move_to_the_next_module(model):

@@ -60,6 +60,8 @@ class Tree:
     ) -> None:
         self._stand_ins = stand_ins
         self._members: list[object] = []  # Each module's dictionaries, each before its values.
+        # A scripted module has other mappings.
+        self._scripted: list[tuple[Mapping[str, object], list[object]]] = []
         self._found: dict[torch.Tensor, Named] = {}
         self._constants: list[torch.Tensor] = []
         self.named: dict[str, Named] = {}
@@ -68,14 +70,19 @@ class Tree:
 
     def is_current(self) -> bool:
         """Whether no parameter or module has been added, removed or replaced since."""
-        is_thawed = any(each.requires_grad for each in self._constants)
-        return not is_thawed and _native.have_same_values(self._members)
+        if any(each.requires_grad for each in self._constants):
+            return False
+        return _native.have_same_values(self._members) and all(
+            [*map(id, members.values())] == [*map(id, noted)] for members, noted in self._scripted
+        )
 
     def _walk(self, module: nn.Module, prefix: str, full_prefix: str) -> None:
         parameters, children = own_members(module)
         for members in (parameters, children):
-            if isinstance(members, dict):  # A scripted module has others, and gains no members.
+            if isinstance(members, dict):
                 self._members += (members, *dict.values(members))
+            else:
+                self._scripted.append((members, list(members.values())))
         for key, parameter in parameters.items():
             if parameter is not None:
                 self._add(prefix + key, full_prefix + key, parameter)
