@@ -224,6 +224,24 @@ def test_total_flos_are_the_stock_trainers_also_after_the_model_grows():
     assert 0 < own == stock < own_grown == stock_grown
 
 
+class Regression(torch.nn.Linear):
+    num_parameters = 2  # No method, unlike that of transformers' models.
+
+    def forward(self, features, labels):
+        return {"loss": torch.nn.functional.mse_loss(super().forward(features), labels)}
+
+
+def train_regression(rank):
+    model, rows = Regression(1, 1), [{"features": torch.ones(1), "labels": torch.ones(1)}]
+    expected = model(**rows[0])["loss"].item()
+    return Trainer(model, arguments(), train_dataset=rows).train().training_loss, expected
+
+
+def test_a_model_of_ones_own_needs_no_method_of_transformers():
+    ((loss, expected),) = run(train_regression, 1)
+    assert loss == pytest.approx(expected)
+
+
 class StopOnce(transformers.TrainerCallback):
     stopped = False
 

@@ -51,7 +51,9 @@ class Run:
         self.microbatch: Microbatch | None = None  # The one that is running.
         # The Trainer counts the parameters after each microbatch. The Stepper refuses a change.
         count = getattr(trainer.model, "num_parameters", None)
-        self.constant_methods = {"num_parameters": functools.cache(count)} if count else {}
+        self.constant_methods = (
+            {"num_parameters": functools.cache(count)} if callable(count) else {}
+        )
 
     def read(
         self, loader: _Theirs, batches: Iterator[_Theirs], take: Callable[..., _Theirs]
