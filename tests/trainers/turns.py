@@ -86,7 +86,7 @@ def _time_pair(make, order, size):
     for turn in range(size.turns):
         for adapted in order[:: -1 if turn % 2 else 1]:
             times[adapted].append(_seconds(steps[adapted], size.steps, size.on_gpu))
-    for step in steps.values():
+    for step in reversed(steps.values()):  # Each puts back the signal handlers that it found.
         if isinstance(step, Paused):
             step.close()
     return times
