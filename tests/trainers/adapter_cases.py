@@ -63,8 +63,20 @@ def term_weights(batch):
     return {"words": labels_in(batch), "rows": len(batch["labels"])}
 
 
-def optimizer_of(parameters, adam=False, **options):
+class Wrapper(torch.optim.Optimizer):
+    """It looks like the optimizer inside, which does not see what is set on it."""
+
+    def __init__(self, inner):
+        vars(self).update(vars(inner), inner=inner)
+
+    def step(self, closure=None):
+        return self.inner.step(closure)
+
+
+def optimizer_of(parameters, adam=False, wrapped=False, **options):
     """With momentum and decay, a step that should have been skipped shows."""
+    if wrapped:
+        return Wrapper(optimizer_of(parameters, adam, **options))
     if adam:  # With the usual `eps`, rounding decides the update of a tiny gradient.
         return torch.optim.AdamW(parameters, lr=0.1, eps=0.01, **options)
     return torch.optim.SGD(parameters, lr=0.5, momentum=0.9, weight_decay=0.01, **options)

@@ -168,6 +168,7 @@ def main(folder):
     runs = {
         "accelerate": with_accelerate(usual),
         "accelerate, fused optimizer": with_accelerate(fused),
+        "accelerate, wrapped fused optimizer": with_accelerate(fused | {"wrapped": True}),
         "accelerate, fused": with_accelerate(fused, fused=True),
         "accelerate, edited": cases.failure(with_accelerate, fused, last, balance_period=1),
         "lightning": with_lightning(plain, usual),

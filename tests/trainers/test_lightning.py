@@ -216,16 +216,19 @@ def test_a_fused_sgd_that_skips_its_first_step_keeps_no_momentum_from_it():
     check(on_ranks(with_a_first_step_that_is_skipped), reference(DATA, STEPS[1:]))
 
 
-def replacing():
+def replacing(in_place):
     class Replacing(Module):
         def on_train_epoch_start(self):
-            self.trainer.optimizers = [self.configure_optimizers()]
+            optimizers = self.trainer.optimizers if in_place else [None]
+            optimizers[0] = self.configure_optimizers()
+            self.trainer.optimizers = optimizers
 
     return failure(fit, Replacing(fused=True), StepperCallback(labels_in, fused=True))
 
 
-def test_fused_refuses_an_optimizer_that_would_not_get_its_factor():
-    assert "the optimizer was replaced" in on_ranks(replacing, ranks=1)[0]
+@pytest.mark.parametrize("in_place", [False, True])
+def test_fused_refuses_an_optimizer_that_would_not_get_its_factor(in_place):
+    assert "the optimizer was replaced" in on_ranks(replacing, in_place, ranks=1)[0]
 
 
 def reloading():

@@ -46,6 +46,7 @@ def runs(folder):
         ("accelerate", "forward forward queue wait update"),
         ("accelerate, fused optimizer", "forward forward queue update wait"),
         ("accelerate, fused", "update forward forward wait queue update wait"),
+        ("accelerate, wrapped fused optimizer", "forward forward queue wait update update"),
         ("lightning", "forward forward queue wait update"),
         ("lightning, fused optimizer", "update forward forward wait queue update wait"),
         ("lightning, replaced by fused", "update forward forward wait queue update wait"),

@@ -71,8 +71,8 @@ def scalars_for(optimizer: Optimizer, **values: Tensor | float) -> dict[str, Ten
 
 
 def can_skip(optimizer: Optimizer) -> bool:
-    """Whether `skipping` makes its next update leave no trace."""
-    return is_fused(optimizer) and not _without_momentum(optimizer)
+    """Whether `skipping` makes its next update leave no trace. A wrapper would not pass that on."""
+    return is_fused(optimizer) and not _wrapped(optimizer) and not _without_momentum(optimizer)
 
 
 @contextlib.contextmanager

@@ -110,7 +110,7 @@ class Steps:
         self._terms: list[str] | None = None  # None until some rank has had a loss.
         self._has_terms = False
         self.made_for = [*roots, *optimizers]
-        self._optimizers = optimizers
+        self._optimizers = list(optimizers)  # Lightning's own list may be changed in place.
         self.is_fused = bool(options.get("fused"))
         self._numbers: dict[str, Tensor] = {}
         self.last: StepResult | PendingStep | None = None  # Its loss and norm need no wait.
