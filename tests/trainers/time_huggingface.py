@@ -11,6 +11,7 @@ import copy
 import functools
 import importlib.util
 import os
+import re
 import tempfile
 
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
@@ -136,11 +137,13 @@ def main():
     parser.add_argument(
         "--size", choices=SIZES, help="by default, large on a GPU and small on CPUs"
     )
+    parser.add_argument("--rows", type=int, help="in a microbatch, in place of the size's")
     parser.add_argument("--microbatches", type=int, default=2)
-    parser.add_argument("--only", default="", help="a part of the names of the trainers to time")
+    parser.add_argument("--only", default="", help="a regular expression for the trainers' names")
     options = turns.parse(parser)
     on_cpu = not options.on_gpu
     *shape, rows, tokens = SIZES[options.size or ("small" if on_cpu else "large")]
+    rows = options.rows or rows
     steps, ranks = turns.steps_needed(options), int(os.environ.get("WORLD_SIZE", "1"))
     transformers.logging.set_verbosity_error()
     with torch.device("cpu" if on_cpu else f"cuda:{os.environ.get('LOCAL_RANK', '0')}"):
@@ -164,7 +167,7 @@ def main():
         if importlib.util.find_spec("trl"):
             recipes += trl_recipes(model, ids, settings)
         for name, library, trainer, make in recipes:
-            if options.only in name:
+            if re.search(options.only, name):
                 classes = [getattr(each, trainer) for each in (library, huggingface)]
                 turns.compare(name, functools.partial(step_of, classes, make), options)
 
