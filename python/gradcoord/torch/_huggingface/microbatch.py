@@ -49,12 +49,10 @@ class Microbatch:
         weight = self.weights
         if isinstance(weight, Mapping) or not (is_expected or self._source == "declared"):
             return None
-        if not isinstance(weight, Tensor):
-            self.count = torch.full((), weight or 1, device=device)
-        elif weight.dtype is torch.int64:  # The usual count, in a third of the launches.
-            self.count = weight.clamp(min=1).to(device)
-        else:
+        if isinstance(weight, Tensor):
             self.count = torch.where(weight == 0, 1, weight).to(device)
+        else:
+            self.count = torch.full((), weight or 1, device=device)
         return self.count
 
     def note_outputs(self, _model: object, _inputs: object, outputs: object) -> None:
