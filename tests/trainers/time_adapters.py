@@ -210,11 +210,7 @@ def main():
         "layers": (2, 12, "of the model"),
         "words": (4096, 50304, "in its vocabulary"),
     }
-    for name, (*_, meaning) in usual.items():
-        parser.add_argument(f"--{name}", type=int, help=meaning)
-    size = turns.parse(parser)
-    for name, values in usual.items():
-        vars(size)[name] = vars(size)[name] or values[size.on_gpu]
+    size = turns.parse(parser, **usual)
     if not ADAPTERS.keys() >= set(size.adapters):
         parser.error(f"the adapters are {', '.join(ADAPTERS)}")
     if not size.on_gpu:

@@ -14,9 +14,9 @@ import torch
 WARM_UP = 5  # A Stepper's first steps make checks that later ones do not.
 
 
-def parse(parser):
-    """Adds the numbers of turns to a script's arguments, and readies the process."""
-    usual = {  # On CPUs, and on a GPU.
+def parse(parser, **more):
+    """Adds the numbers of turns and `more` to a script's arguments, and readies the process."""
+    usual = more | {  # On CPUs, and on a GPU.
         "pairs": (6, 2, "of a stock and an adapted trainer"),
         "turns": (10, 4, "of each side of a pair"),
         "steps": (1, 8, "in a turn"),
